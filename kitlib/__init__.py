@@ -1,0 +1,47 @@
+"""Fast image loading and training that goes on across sessions. These names are the whole public interface."""
+
+import importlib
+import sys
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Loaded on first use, so that `import kitlib` does not wait for torch.
+_PUBLIC = {
+    "Config": "config",
+    "UserError": "errors",
+    "read": "data.reader",
+    "prepare": "feed.build",
+    "Loader": "feed.loader",
+    "Augment": "feed.augment",
+    "backbone": "training.models",
+    "freeze": "training.methods",
+    "adamw": "training.methods",
+    "cosine": "training.methods",
+    "mix": "training.methods",
+    "EMA": "training.methods",
+    "Session": "training.session",
+    "inspect": "api",
+    "train": "api",
+    "resume": "api",
+    "predict": "api",
+    "find_run": "api",
+    "doctor": "checkup",
+    "plots": "plots",
+}
+__all__ = list(_PUBLIC)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PUBLIC:
+        raise AttributeError(f"kitlib has no {name!r}. It has: {', '.join(__all__)}")
+    module = importlib.import_module(f"kitlib.{_PUBLIC[name]}")
+    return module if name == "plots" else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if "IPython" in sys.modules:
+    importlib.import_module("kitlib.training.recipe").register_magic()

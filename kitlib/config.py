@@ -1,0 +1,178 @@
+"""The settings of a run. Every field is also a command-line flag."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from kitlib.errors import UserError
+
+TASKS = ("binary", "multiclass", "multilabel", "regression", "segmentation")
+METRICS = ("auc", "accuracy", "f1", "kappa", "log_loss", "rmse", "dice")
+
+Location = str | os.PathLike[str]
+Size = int | tuple[int, int]
+
+
+def _setting(default: Any, kind: str | tuple[str, ...], text: str, *, free: bool = False, **bounds: float) -> Any:
+    """`kind` names a converter below or lists the choices. A `free` setting may change between sessions."""
+    return dataclasses.field(default=default, metadata={"kind": kind, "help": text, "free": free, **bounds})
+
+
+@dataclasses.dataclass(kw_only=True, slots=True)
+class Config:
+    """What to train on, how, and for how long in this session. docs/settings.md lists every field."""
+
+    # The data. Paths are free to change because a run compares the data itself.
+    data: Location | None = _setting(None, "path", "folder or file with the training data", free=True)
+    labels: Any = _setting(None, "table", "table of labels: a CSV file, or a DataFrame in Python", free=True)
+    images: Location | None = _setting(None, "path", "where the images are, if there are several places", free=True)
+    id: str | None = _setting(None, "text", "column that names the image", free=True)
+    target: str | Sequence[str] | None = _setting(None, "names", "column or columns to predict", free=True)
+    task: str | None = _setting(None, TASKS, "kind of problem; worked out when left out", free=True)
+    group: str | None = _setting(None, "text", "column whose rows stay in one fold, such as the patient")
+    meta: str | Sequence[str] | None = _setting(None, "names", "columns given to the model beside the image")
+    external: Any = _setting(None, "paths", "more data, used in the training folds only", free=True)
+    missing: str = _setting("error", ("error", "skip"), "what to do with rows that lack an image or a label", free=True)
+    test: Location | None = _setting(None, "path", "data to predict; found beside the data when left out", free=True)
+    sample: Location | None = _setting(None, "path", "sample submission whose form to follow", free=True)
+
+    # The model and its training.
+    model: str = _setting("tf_efficientnet_b0.aa_in1k", "text", "any timm model")
+    pretrained: bool = _setting(True, "flag", "start from the model's pretrained weights")
+    weights: Location | None = _setting(None, "path", "start from this weights file, or this run's folds", free=True)
+    size: Size = _setting(224, "size", "the model's input: a number, or height and width")
+    batch_size: int = _setting(32, "int", "images in a batch, over all devices together", low=1)
+    accumulate: int = _setting(1, "int", "batches in one optimizer step", low=1)
+    epochs: int = _setting(10, "int", "passes over the data; 0 only builds the cache", free=True, low=0)
+    lr: float = _setting(1e-3, "float", "peak learning rate", low=1e-12)
+    weight_decay: float = _setting(0.01, "float", "AdamW's weight decay", low=0)
+    clip: float = _setting(1.0, "float", "largest gradient norm; 0 turns clipping off", low=0)
+    label_smoothing: float = _setting(0.0, "float", "share of each label spread over all classes", low=0, high=1)
+    mixup: float = _setting(0.0, "float", "mixup's alpha; 0 is off", low=0)
+    cutmix: float = _setting(0.0, "float", "cutmix's alpha; 0 is off", low=0)
+    ema: float = _setting(0.0, "float", "decay of a moving average of the weights; 0 is off", low=0, high=0.999999)
+    balance: str = _setting("none", ("none", "weights", "sampling"), "how to make up for rare classes")
+    freeze: float = _setting(0.0, "float", "share of the lower layers that is not trained", low=0, high=1)
+    patience: int = _setting(0, "int", "end a fold after this many epochs without a better score; 0 is off", low=0)
+    seed: int = _setting(0, "int", "seed of the folds, the order and every random draw", low=0, high=2**32 - 1)
+    recipe: Location | None = _setting(None, "path", "Python file with your own model, augmentation or loop", free=True)
+
+    # Validation and prediction.
+    folds: int = _setting(5, "int", "number of folds; 1 is a single split", free=True, low=1, high=100)
+    only_folds: Sequence[int] | None = _setting(None, "ints", "train only these folds, counted from 0", free=True)
+    fold_column: str | None = _setting(None, "text", "column that already holds each row's fold")
+    metric: str | None = _setting(None, METRICS, "the score; chosen for the task when left out")
+    average_by: str | None = _setting(None, "text", "average predictions over rows that share this column")
+    tta: int = _setting(1, "int", "flipped views averaged for each test image", free=True, low=1, high=8)
+
+    # The run and this session.
+    name: str | None = _setting(None, "text", "tells this experiment from others", free=True)
+    out: Location | None = _setting(None, "path", "the run's folder", free=True)
+    resume: str = _setting("auto", ("auto", "require", "never"), "whether to go on with an earlier run", free=True)
+    accept_edits: bool = _setting(False, "flag", "go on although the recipe was edited", free=True)
+    hours: float = _setting(9.0, "float", "this session's time limit", free=True, low=1e-9)
+    margin_minutes: float = _setting(10.0, "float", "stop this early, at most a tenth of the limit", free=True, low=0)
+    save_minutes: float = _setting(5.0, "float", "time between checkpoints", free=True, low=0)
+    session_steps: int | None = _setting(None, "int", "pause after this many optimizer steps", free=True, low=1)
+
+    # The machine.
+    device: str = _setting("auto", ("auto", "cpu", "cuda", "xla"), "where to train; xla is the TPU", free=True)
+    processes: int | None = _setting(None, "int", "training processes; one per GPU when left out", free=True, low=1)
+    precision: str = _setting("auto", ("auto", "fp32", "fp16", "bf16"), "type used by the forward pass", free=True)
+    compile: bool = _setting(False, "flag", "use torch.compile", free=True)
+    deterministic: bool = _setting(False, "flag", "on CUDA, give up some speed to repeat bit for bit", free=True)
+    workers: int | None = _setting(None, "int", "loader threads; one per core when left out", free=True, low=0)
+    cache: Location | None = _setting(None, "path", "folder for caches; beside the run when left out", free=True)
+    cache_size: Size | None = _setting(None, "size", "stored size of the images; follows size when left out", free=True)
+    storage: str = _setting("auto", ("auto", "raw", "jpeg", "source"), "how the cache holds its images", free=True)
+    memory_gb: float | None = _setting(None, "float", "memory for the cache; measured when left out", free=True, low=0)
+    output_gb: float = _setting(20.0, "float", "what Kaggle keeps of a session's output", free=True, low=0)
+    scratch_gb: float = _setting(55.0, "float", "what Kaggle allows in scratch space", free=True, low=0)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is not None or field.default is not None:
+                setattr(self, field.name, _convert(field, value))
+        if self.name is not None and not re.fullmatch(r"\w[\w .+-]*", self.name):
+            raise UserError(f"name={self.name!r} cannot name a folder.\nUse letters, digits, spaces and . _ + -")
+        if self.only_folds and not self.fold_column and max(self.only_folds) >= self.folds:
+            raise UserError(f"only_folds={self.only_folds} with folds={self.folds}.\nUse 0 to {self.folds - 1}.")
+
+
+def changed(config: Config, **changes: Any) -> Config:
+    """A validated copy with other values."""
+    names = [field.name for field in dataclasses.fields(Config)]
+    for name in changes.keys() - names:
+        close = difflib.get_close_matches(name, names, 1)
+        raise UserError(f"There is no setting {name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
+    return dataclasses.replace(config, **changes)
+
+
+def pair(size: Size) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+
+def _convert(field: dataclasses.Field[Any], value: Any) -> Any:
+    kind = field.metadata["kind"]
+    if isinstance(kind, tuple):
+        if value not in kind:
+            raise UserError(f"{field.name}={value!r} is not known.\nUse one of: {', '.join(kind)}.")
+        return value
+    convert, wanted = _KINDS[kind]
+    try:
+        result = convert(value)
+    except (TypeError, ValueError):
+        raise UserError(f"{field.name}={value!r} cannot be used.\nGive {wanted}.") from None
+    low, high = field.metadata.get("low"), field.metadata.get("high", math.inf)
+    if low is not None and not low <= result <= high:
+        floor = "above 0" if 0 < low < 1e-6 else f"from {low}"
+        raise UserError(f"{field.name}={value!r} is out of range.\nGive {wanted} {floor}" + _up_to(high))
+    return result
+
+
+def _up_to(high: float) -> str:
+    return "." if high == math.inf else f" to {high}."
+
+
+def _only(kind: type, value: Any) -> Any:
+    if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
+        raise TypeError
+    return value
+
+
+def _many(value: Any) -> list[Any]:
+    return [value] if isinstance(value, (str, os.PathLike, numbers.Number)) else list(value)
+
+
+def _counts(value: Any, least: int) -> tuple[int, ...]:
+    counts = tuple(int(_only(numbers.Integral, item)) for item in _many(value))
+    if not counts or min(counts) < least:
+        raise ValueError
+    return counts
+
+
+def _size(value: Any) -> Size:
+    sides = _counts(value, 8)
+    if len(sides) > 2:
+        raise ValueError
+    return sides[0] if len(sides) == 1 else (sides[0], sides[1])
+
+
+_KINDS: dict[str, tuple[Any, str]] = {
+    "text": (lambda value: _only(str, value), "text in quotes"),
+    "flag": (lambda value: _only(bool, value), "True or False"),
+    "int": (lambda value: int(_only(numbers.Integral, value)), "a whole number"),
+    "float": (lambda value: float(_only(numbers.Real, value)), "a number"),
+    "path": (os.fspath, "a path"),
+    "table": (lambda value: value if hasattr(value, "to_csv") else os.fspath(value), "a CSV file or a DataFrame"),
+    "paths": (lambda value: tuple(map(os.fspath, _many(value))) or None, "a path or a list of paths"),
+    "names": (lambda value: tuple(_only(str, name) for name in _many(value)) or None, "a column or a list of columns"),
+    "ints": (lambda value: tuple(sorted(set(_counts(value, 0)))), "a list of whole numbers from 0"),
+    "size": (_size, "a number of pixels from 8, or (height, width)"),
+}

@@ -1,0 +1,1 @@
+"""From a Dataset to batches: the cache, augmentation and the loader."""

@@ -1,0 +1,1 @@
+"""From batches to a run folder: recipes, the clock, checkpoints, devices and prediction."""

@@ -1,0 +1,26 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Nothing in the tests may look for an update, a TPU or a metadata server.
+os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1", CPU_NUM_DEVICES="8")
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+ROOT = Path(__file__).resolve().parent.parent
+os.environ["PYTHONPATH"] = str(ROOT)  # for the processes that tests start
+
+settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real images. Tests that need it skip without it, except in the full check."""
+    folder = Path(os.environ.get("KITLIB_TEST_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        if os.environ.get("KITLIB_REQUIRE_DATA"):
+            pytest.fail(f"{folder} is missing")
+        pytest.skip("needs the real image sets; set KITLIB_TEST_DATA to their folder")
+    return folder
