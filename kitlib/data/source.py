@@ -1,8 +1,21 @@
 """The one interface behind every format: pictures by position."""
 
+import hashlib
 from abc import ABC, abstractmethod
+from bisect import bisect_right
+from itertools import accumulate
 
 import numpy as np
+
+
+def digest(*parts: str | bytes | np.ndarray) -> str:
+    """A fingerprint of the parts and of where one ends and the next begins."""
+    total = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, str):
+            part = part.encode(errors="surrogatepass")
+        total.update(hashlib.sha256(part if isinstance(part, bytes) else np.ascontiguousarray(part).data).digest())
+    return total.hexdigest()[:32]
 
 
 class Source(ABC):
@@ -33,3 +46,51 @@ class Masks(ABC):
 
     @abstractmethod
     def fingerprint(self) -> str: ...
+
+
+class Subset(Source):
+    """Some pictures of a source, in any order."""
+
+    def __init__(self, source: Source, rows: np.ndarray) -> None:
+        self.source, self.rows = source, np.asarray(rows, np.int64)
+        self._fingerprint = ""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def fetch(self, index: int) -> bytes | np.ndarray:
+        return self.source.fetch(int(self.rows[index]))
+
+    def name(self, index: int) -> str:
+        return self.source.name(int(self.rows[index]))
+
+    def fingerprint(self) -> str:
+        self._fingerprint = self._fingerprint or digest(self.source.fingerprint(), self.rows)
+        return self._fingerprint
+
+
+class Joined(Source):
+    """Several sources, one after another."""
+
+    def __init__(self, sources: list[Source]) -> None:
+        self.sources = sources
+        self.starts = [0, *accumulate(len(source) for source in sources)]
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def _find(self, index: int) -> tuple[Source, int]:
+        index = range(len(self))[index]
+        part = bisect_right(self.starts, index) - 1
+        return self.sources[part], index - self.starts[part]
+
+    def fetch(self, index: int) -> bytes | np.ndarray:
+        source, index = self._find(index)
+        return source.fetch(index)
+
+    def name(self, index: int) -> str:
+        source, index = self._find(index)
+        return source.name(index)
+
+    def fingerprint(self) -> str:
+        return digest(*(source.fingerprint() for source in self.sources))

@@ -1,0 +1,111 @@
+"""From stored bytes to pixels. The content decides the format, never the file's name."""
+
+import io
+
+import cv2
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from kitlib.config import Size
+from kitlib.data import dicom, jpeg, limits
+from kitlib.data.pixels import Picture, channels, orientation, to_uint8, upright
+from kitlib.data.source import Source
+from kitlib.errors import UserError
+
+PILLOW_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "JPEG2000", "PPM", "AVIF")
+BITS_PER_SAMPLE = 258  # a TIFF tag
+
+# Pillow warns from 89 million pixels and refuses from twice that. There is one limit, and it is ours.
+if Image.MAX_IMAGE_PIXELS is not None:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, limits.MAX_PIXELS)
+
+
+def decode(payload: bytes | np.ndarray, name: str, size: Size | None = None) -> Picture:
+    """With `size`, the pixels may come at a reduced scale that still covers it."""
+    if isinstance(payload, np.ndarray):
+        pixels = channels(payload, name)
+    elif dicom.is_dicom(payload):
+        return dicom.decode_dicom(payload, name, size)
+    elif payload.startswith(jpeg.START) and (header := jpeg.read_header(payload, name)).channels in (1, 3):
+        return jpeg.decode_jpeg(payload, header, name, size)
+    else:
+        pixels = stored_values(payload, name)
+    return Picture(np.require(to_uint8(pixels, name), requirements="CWE"), (pixels.shape[0], pixels.shape[1]))
+
+
+def stored_values(data: bytes, name: str, indices: bool = False) -> np.ndarray:
+    """Upright grey or RGB values at the file's own depth. With `indices`, a palette is not looked up."""
+    try:
+        with Image.open(io.BytesIO(data), formats=PILLOW_FORMATS) as image:
+            limits.check_pixels(name, image.height, image.width)
+            deep = _has_deep_colour(image, data)
+            pixels = _with_opencv(data) if deep else _with_pillow(image, indices)
+            # Both decoders turn a TIFF upright themselves.
+            turn = 1 if image.format == "TIFF" else orientation(image.info.get("exif", b""))
+            return upright(channels(pixels, name), turn)
+    except UserError:
+        raise
+    except Image.DecompressionBombError:
+        raise UserError(
+            f"{name} claims more pixels than the limit of {limits.MAX_PIXELS:,}.\n"
+            "If the size is real, cut the image into tiles first; otherwise the file is damaged."
+        ) from None
+    except UnidentifiedImageError:
+        found = (
+            "a web page" if data.lstrip()[:1] == b"<" else f"it starts with {data[:12]!r}" if data else "it is empty"
+        )
+        raise UserError(
+            f"{name} is not an image that kitlib can decode ({found}).\n"
+            "Download it again, convert it to PNG or JPEG, or leave it out."
+        ) from None
+    except Exception as error:  # the decoders raise many kinds
+        raise UserError(
+            f"{name} is truncated or damaged ({error}).\nCopy or download it again, or leave it out."
+        ) from error
+
+
+def _has_deep_colour(image: Image.Image, data: bytes) -> bool:
+    """Pillow keeps only the high byte of 16-bit colour, which is nearly black where 10 or 12 bits are used."""
+    if image.mode not in ("RGB", "RGBA"):
+        return False
+    return data[24] == 16 if image.format == "PNG" else 16 in getattr(image, "tag_v2", {}).get(BITS_PER_SAMPLE, ())
+
+
+def _with_opencv(data: bytes) -> np.ndarray:
+    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    if pixels is None:
+        raise OSError("its pixels cannot be read")
+    return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB if pixels.shape[2] == 3 else cv2.COLOR_BGRA2RGBA)
+
+
+def _with_pillow(image: Image.Image, indices: bool) -> np.ndarray:
+    if image.mode == "1":
+        image = image.convert("L")
+    elif image.mode == "P" and not indices:
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    elif image.mode not in ("L", "LA", "P", "RGB", "RGBA", "F") and not image.mode.startswith("I"):
+        image = image.convert("RGB")
+    pixels = np.asarray(image)
+    return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
+
+
+def shrink(pixels: np.ndarray, size: Size) -> np.ndarray:
+    """Anti-aliased. A number is the shorter side, keeps the aspect and never enlarges; (height, width) is exact."""
+    height, width = pixels.shape[:2]
+    if not isinstance(size, tuple | list):
+        scale = min(size / min(height, width), 1)
+        size = round(height * scale), round(width * scale)
+    result = pixels
+    # OpenCV averages only if no side grows, so growing is a step of its own.
+    for shape, method in ((min(height, size[0]), min(width, size[1])), cv2.INTER_AREA), (size, cv2.INTER_LINEAR):
+        if result.shape[:2] != tuple(shape):
+            result = cv2.resize(result, (shape[1], shape[0]), interpolation=method)
+    return result.reshape(*size, *pixels.shape[2:])
+
+
+def load(source: Source, index: int, size: Size | None = None) -> np.ndarray:
+    """One picture as HxWx3 RGB, shrunk to `size`."""
+    pixels = decode(source.fetch(index), source.name(index), size).pixels
+    if size is not None:
+        pixels = shrink(pixels, size)
+    return pixels if pixels.shape[2] == 3 else cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
