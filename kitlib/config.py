@@ -69,6 +69,7 @@ class Config:
     metric: str | None = _setting(None, METRICS, "the score; chosen for the task when left out")
     average_by: str | None = _setting(None, "text", "average predictions over rows that share this column")
     tta: int = _setting(1, "int", "flipped views averaged for each test image", free=True, low=1, high=8)
+    mask_size: Size | None = _setting(None, "size", "size of submitted masks; the image's when left out", free=True)
 
     # The run and this session.
     name: str | None = _setting(None, "text", "tells this experiment from others", free=True)

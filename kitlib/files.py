@@ -2,8 +2,10 @@
 
 import contextlib
 import errno
+import fcntl
 import json
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -62,3 +64,22 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
 def require_version(path: Path, found: int, known: int) -> None:
     if found > known:
         raise UserError(f"{path} has format {found}, and this kitlib reads up to {known}.\nUse a newer kitlib.")
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[int]:
+    """Hold a run's folder for this process. The system lets go when the process ends, however it ends."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        handle = os.open(folder, os.O_RDONLY)
+    try:
+        for _ in range(30):  # the children of a killed process take a moment to follow it
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            time.sleep(0.1)
+        else:
+            raise UserError(f"{folder} is in use by another process.\nStop that one, or choose another output folder.")
+        yield handle
+    finally:
+        os.close(handle)

@@ -1,0 +1,135 @@
+"""The recipe: the user's code, kept as text and run in a module of its own."""
+
+import ast
+import builtins
+import difflib
+import hashlib
+import linecache
+import os
+import symtable
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from kitlib.errors import UserError
+
+_cell: str | None = None  # the last %%recipe cell that ran in this kernel
+
+
+def default_text() -> str:
+    return Path(__file__).with_name("default_recipe.py").read_text(encoding="utf-8")
+
+
+def chosen_text(path: str | os.PathLike[str] | None) -> str | None:
+    """The text of the recipe file, else of the %%recipe cell, else None."""
+    if path is None:
+        return _cell
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UserError(f"The recipe {path} cannot be read ({error}).\nGive the path of a Python file.") from error
+
+
+class Recipe:
+    """The default recipe runs first and the user's on top of it, so that what one leaves out comes from the other."""
+
+    def __init__(self, text: str | None, defaults: str | None = None) -> None:
+        os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # its import would otherwise call the network
+        self.defaults = defaults or default_text()
+        self.text = text or self.defaults
+        module = sys.modules["kitlib_recipe"] = types.ModuleType("kitlib_recipe")
+        self.names = vars(module)
+        for source, label in ((self.defaults, "<default recipe>"), (self.text, "<recipe>")):
+            tree = _parse(source)
+            linecache.cache[label] = (len(source), None, source.splitlines(True), label)  # for tracebacks
+            try:
+                exec(compile(tree, label, "exec"), self.names)
+            except NameError as error:
+                raise _undefined({error.name or str(error)}) from error
+        used, assigned = _globals(symtable.symtable(self.text, "<recipe>", "exec"))
+        if unknown := used - assigned - self.names.keys() - vars(builtins).keys() - {"__annotations__"}:
+            raise _undefined(unknown)
+        self.augment: Any = self.names["augment"]
+        self.build_model: Callable[..., Any] = self.names["build_model"]
+        self.forward: Callable[..., Any] = self.names["forward"]
+        self.fit: Callable[..., Any] = self.names["fit"]
+        self.metric: Callable[..., Any] | None = self.names.get("metric")
+        self.preprocess = _Preprocess(self.names["preprocess"], self.text) if self.names.get("preprocess") else None
+
+
+class _Preprocess:
+    """Known to the cache by its own code and whatever that uses, so that other edits do not rebuild the cache."""
+
+    def __init__(self, function: Callable[..., Any], text: str) -> None:
+        self.function = function
+        statements = [(ast.unparse(node), node) for node in _parse(text).body]
+        wanted: set[str] = {"preprocess"}
+        parts: set[str] = set()
+        for _ in statements:  # each pass follows the names one step further
+            for code, node in statements:
+                used, assigned = _globals(symtable.symtable(code, "<recipe>", "exec"))
+                if assigned & wanted and not isinstance(node, (ast.Import, ast.ImportFrom)):
+                    wanted |= used
+                    parts.add("".join(code.split()))
+        self.identity = hashlib.sha256("\n".join(sorted(parts)).encode()).hexdigest()
+
+    def __call__(self, image: Any) -> Any:
+        return self.function(image)
+
+
+def difference(old: str, new: str) -> str:
+    """What differs between two recipes, comments and layout aside; empty if nothing does."""
+    lines = difflib.unified_diff(_bare(old), _bare(new), "the run's recipe", "this recipe", n=1, lineterm="")
+    return "\n".join(lines)
+
+
+def _bare(text: str) -> list[str]:
+    tree = _parse(text)
+    for node in ast.walk(tree):
+        documented = isinstance(node, (ast.Module, ast.FunctionDef, ast.ClassDef)) and ast.get_docstring(node)
+        if documented:
+            node.body = node.body[1:] or [ast.Pass()]  # type: ignore[attr-defined]
+    return ast.unparse(tree).splitlines()
+
+
+def _parse(text: str) -> ast.Module:
+    try:
+        return ast.parse(text, "<recipe>")
+    except SyntaxError as error:
+        line = (error.text or "").strip()
+        raise UserError(f"The recipe's line {error.lineno} is not plain Python ({error.msg}):\n    {line}") from None
+
+
+def _globals(scope: symtable.SymbolTable) -> tuple[set[str], set[str]]:
+    """The module-level names that the code reads, and those that it sets."""
+    symbols = [symbol for symbol in scope.get_symbols() if symbol.is_global()]
+    used = {symbol.get_name() for symbol in symbols if symbol.is_referenced()}
+    assigned = {symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()}
+    for child in scope.get_children():
+        more_used, more_assigned = _globals(child)
+        used |= more_used
+        assigned |= more_assigned
+    return used, assigned
+
+
+def _undefined(names: set[str]) -> UserError:
+    return UserError(
+        f"The recipe uses {', '.join(sorted(names))}, which it does not define.\n"
+        "A recipe runs alone in later sessions: define or import that inside the recipe."
+    )
+
+
+def register_magic() -> None:
+    shell = sys.modules["IPython"].get_ipython()
+
+    def recipe(line: str, cell: str) -> None:
+        """Check this cell and make it the recipe of the next kit.train."""
+        global _cell
+        _cell = cell  # first, so that a cell that fails is not quietly replaced by an older one
+        names = Recipe(cell).names
+        shell.user_ns.update({name: value for name, value in names.items() if not name.startswith("_")})
+
+    if shell is not None:
+        shell.register_magic_function(recipe, "cell")
