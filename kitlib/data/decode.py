@@ -30,7 +30,7 @@ def decode(payload: bytes | np.ndarray, name: str, size: Size | None = None) -> 
         return jpeg.decode_jpeg(payload, header, name, size)
     else:
         pixels = stored_values(payload, name)
-    return Picture(np.require(to_uint8(pixels, name), requirements="CWE"), (pixels.shape[0], pixels.shape[1]))
+    return Picture(np.require(to_uint8(pixels, name), requirements=("C", "W")), (pixels.shape[0], pixels.shape[1]))
 
 
 def stored_values(data: bytes, name: str, indices: bool = False) -> np.ndarray:

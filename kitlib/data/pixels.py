@@ -55,7 +55,7 @@ def to_uint8(pixels: np.ndarray, name: str, span: tuple[float, float] = (0, 0)) 
 
 
 def stretch(pixels: np.ndarray, black: float, white: float) -> np.ndarray:
-    scaled = pixels.astype(np.float64 if max(abs(black), abs(white)) > 1 << 24 else np.float32)
+    scaled: np.ndarray = pixels.astype(np.float64 if max(abs(black), abs(white)) > 1 << 24 else np.float32)
     scaled -= black
     scaled *= 255 / max(white - black, 1e-12)
     return np.rint(np.clip(scaled, 0, 255, out=scaled), out=scaled).astype(np.uint8)
