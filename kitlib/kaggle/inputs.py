@@ -1,7 +1,9 @@
 """Finding data, runs, caches and weights among a notebook's inputs. Off Kaggle nothing is found."""
 
+import contextlib
 import hashlib
 import itertools
+import json
 import os
 import re
 import shutil
@@ -10,6 +12,7 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from kitlib import report
 from kitlib.errors import UserError
@@ -41,12 +44,12 @@ def find_weights(model: str) -> Path | None:
     """A file with exactly this timm model's weights. Those of the same network trained another way do not count."""
     if not environment.on_kaggle():
         return None
-    from timm.models import get_pretrained_cfg, is_model
+    from timm.models import get_pretrained_cfg
 
     names = {_plain(model)}
-    if is_model(model) and (known := get_pretrained_cfg(model)):
-        names |= {_plain(f"{known.architecture}.{known.tag}"), _plain(PurePosixPath(known.url or model).stem)}
-
+    with contextlib.suppress(RuntimeError):  # a tag that timm does not know is reported when the model is built
+        if known := get_pretrained_cfg(model):
+            names |= {_plain(f"{model.split('.')[0]}.{known.tag}"), _plain(Path(str(known.url)).stem)}
     for mount in _mounts():
 
         def matching(files: list[PurePosixPath], top: str = mount.name) -> list[PurePosixPath]:
@@ -92,6 +95,17 @@ def locate(path: str | os.PathLike[str]) -> Path:
                 if mount.name == parts[0] and (moved := mount.joinpath(*parts[1:])).exists():
                     return moved
     return path
+
+
+def read_status(output: Path) -> dict[str, Any]:
+    """The status of the run in a session's output: the least finished of several, and empty if there is none."""
+    found = []
+    for file in _listing(output):
+        if file.name == "status.json":
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # somebody else's file of that name
+                status = json.loads((output / file).read_bytes())
+                found.append((["failed", "running", "paused", "finished"].index(status["state"]), status))
+    return min(found, key=lambda entry: entry[0])[1] if found else {}
 
 
 def _mounts() -> list[Path]:

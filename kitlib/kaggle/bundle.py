@@ -1,0 +1,135 @@
+"""Write notebooks that carry kitlib inside them, to import into Kaggle or push there."""
+
+import argparse
+import base64
+import io
+import json
+import os
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import kitlib
+from kitlib import report
+from kitlib.errors import UserError
+from kitlib.files import write_whole
+from kitlib.kaggle.inputs import HOSTED
+from kitlib.kaggle.notebook import METADATA, Notebook, add_set_argument
+
+PACKAGE = Path(kitlib.__file__).parent
+NOTEBOOKS = ("gpu_starter", "tpu_starter", "resume", "inference")
+MAX_BYTES = 1_000_000  # the most that Kaggle accepts
+GPU, TPU = "NvidiaTeslaT4", "TpuV5E8"
+NO_USER = "your-username"
+
+# Real files, outside the output: child processes import them, and tracebacks show their lines.
+LIBRARY = """\
+# kitlib {version} (MIT licence), packed so that nothing needs installing. There is nothing to edit here.
+import base64, io, sys, tempfile, zipfile
+sys.path.insert(0, tempfile.mkdtemp(prefix="kitlib-"))
+zipfile.ZipFile(io.BytesIO(base64.b64decode("{packed}"))).extractall(sys.path[0])"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "notebooks", nargs="*", metavar="NOTEBOOK", help=f"{', '.join(NOTEBOOKS)} or your own .ipynb; default: all four"
+    )
+    add("--out", type=Path, required=True, help="gets a folder for each notebook")
+    add("--user", default=os.environ.get("KAGGLE_USERNAME", NO_USER), help="your Kaggle username, needed to push")
+    add("--competition", action="append", default=[], metavar="SLUG", help="attach this competition's data")
+    add("--dataset", action="append", default=[], metavar="OWNER/SLUG", help="attach this dataset")
+    add("--recipe", type=Path, help="Python file to put in the starters' recipe cell")
+    add_set_argument(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    for dataset in args.dataset:
+        if not re.fullmatch(r"[^/]+/[^/]+(/\d+)?", dataset):
+            raise UserError(f"--dataset {dataset} names no dataset.\nGive OWNER/SLUG, as in its address on Kaggle.")
+    library = _library_cell()
+    for name in args.notebooks or NOTEBOOKS:
+        notebook = Notebook(_source(name))
+        if args.notebooks or notebook.is_starter():  # the others take their settings from the run
+            for setting, value in args.set:
+                notebook.set(setting, value)
+        if args.recipe and notebook.is_starter():
+            _set_recipe(notebook, args.recipe)
+        _embed(notebook, library)
+        path = args.out / notebook.path.stem / notebook.path.name
+        size = len(json.dumps(notebook.content, indent=1))
+        if size >= MAX_BYTES:
+            raise UserError(f"{path} would have {size:,} bytes, and Kaggle takes 1 MB.\nRemove pasted data or images.")
+        notebook.write(path)
+        write_whole(path.with_name(METADATA), json.dumps(_metadata(notebook, args), indent=1).encode() + b"\n")
+        report.say(f"{path} ({size // 1000} kB)")
+    report.say("On Kaggle: Create > Notebook, then File > Import Notebook.")
+    if args.user == NO_USER:
+        report.say("To push them with `kaggle` or `kitlib relay` instead, bundle with --user YOUR_KAGGLE_USERNAME.")
+    return 0
+
+
+def _source(name: str) -> Path:
+    if name not in NOTEBOOKS:
+        return Path(name)
+    installed = PACKAGE / "notebooks"  # a wheel holds the repository's notebooks/ here
+    return (installed if installed.is_dir() else PACKAGE.parent / "notebooks") / f"{name}.ipynb"
+
+
+def _library_cell() -> dict[str, Any]:
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        for file in sorted(PACKAGE.rglob("*.py")):
+            part = file.relative_to(PACKAGE)
+            if part.parts[0] != "notebooks":  # a bare ZipInfo has a fixed date, so bundles repeat byte for byte
+                archive.writestr(zipfile.ZipInfo(f"kitlib/{part.as_posix()}"), file.read_bytes(), zipfile.ZIP_DEFLATED)
+    source = LIBRARY.format(version=kitlib.__version__, packed=base64.b64encode(packed.getvalue()).decode())
+    hidden = {"_kg_hide-input": True, "jupyter": {"source_hidden": True}}
+    return {"cell_type": "code", "metadata": hidden, "source": source}
+
+
+def _embed(notebook: Notebook, library: dict[str, Any]) -> None:
+    """Put the library before the first code, in place of an older copy, and clear all outputs."""
+    cells = notebook.cells
+    cells[:] = [cell for cell in cells if not re.match(r"# kitlib \S+ \(MIT licence\), packed", cell["source"])]
+    cells.insert(next((i for i, cell in enumerate(cells) if cell["cell_type"] == "code"), 0), dict(library))
+    for number, cell in enumerate(cells):
+        cell["id"] = f"cell-{number}"
+    for cell in notebook.code():
+        cell.update(outputs=[], execution_count=None)
+    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}  # papermill needs one
+    notebook.content.update(metadata={"kernelspec": kernel}, nbformat=4, nbformat_minor=5)
+
+
+def _set_recipe(notebook: Notebook, recipe: Path) -> None:
+    cells = [cell for cell in notebook.code() if cell["source"].startswith("%%recipe")]
+    if not recipe.is_file():
+        raise UserError(f"{recipe} is not a file.\nGive --recipe the Python file that holds your recipe.")
+    if len(cells) != 1:
+        raise UserError(f"{notebook.path} has {len(cells)} cells that begin with %%recipe.\n--recipe needs just one.")
+    cells[0]["source"] = "%%recipe\n" + recipe.read_text(encoding="utf-8-sig").rstrip()
+
+
+def _metadata(notebook: Notebook, args: argparse.Namespace) -> dict[str, Any]:
+    settings, starter = notebook.settings(), notebook.is_starter()
+    slug = "kitlib-" + re.sub(r"[^a-z0-9]+", "-", notebook.path.stem.lower()).strip("-")
+    needs_none = settings["device"] == "cpu" or settings["epochs"] == 0  # building the cache should cost no quota
+    machine = "" if needs_none else TPU if settings["device"] == "xla" else GPU
+    hosted = starter and settings["pretrained"] and settings["model"] in HOSTED
+    return {
+        "id": f"{args.user}/{slug}",
+        "title": slug.replace("-", " "),  # Kaggle derives the slug from the title
+        "code_file": notebook.path.name,
+        "language": "python",
+        "kernel_type": "notebook",
+        "is_private": True,
+        "enable_gpu": machine == GPU,
+        "enable_tpu": machine == TPU,
+        "enable_internet": False,
+        "machine_shape": machine,
+        "dataset_sources": args.dataset,
+        "competition_sources": args.competition,
+        "kernel_sources": [f"{args.user}/kitlib-gpu-starter"] if notebook.path.stem in ("resume", "inference") else [],
+        "model_sources": [HOSTED[settings["model"]]] if hosted else [],
+    }

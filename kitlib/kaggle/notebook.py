@@ -1,0 +1,103 @@
+"""Reading a notebook and editing its settings cell: `config = kit.Config(...)` or `settings = dict(...)`."""
+
+import argparse
+import ast
+import contextlib
+import dataclasses
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from kitlib.config import Config, changed
+from kitlib.errors import UserError
+from kitlib.files import write_whole
+
+METADATA = "kernel-metadata.json"
+
+
+class Notebook:
+    def __init__(self, path: Path) -> None:
+        """`path` is an .ipynb file, or a folder with Kaggle's metadata, which names one."""
+        self.path = path / read_metadata(path)["code_file"] if path.is_dir() else path
+        try:
+            self.content = json.loads(self.path.read_bytes())
+            self.cells: list[dict[str, Any]] = self.content["cells"]
+            for cell in self.cells:
+                cell["source"] = "".join(cell["source"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{self.path} cannot be read as a notebook ({error}).\nGive an .ipynb file.") from error
+
+    def code(self) -> list[dict[str, Any]]:
+        return [cell for cell in self.cells if cell["cell_type"] == "code"]
+
+    def write(self, path: Path) -> None:
+        write_whole(path, json.dumps(self.content, indent=1).encode() + b"\n")
+
+    def is_starter(self) -> bool:
+        found = self._settings_call()
+        return found is not None and ast.unparse(found[1].func).endswith("Config")
+
+    def settings(self) -> dict[str, Any]:
+        """The settings cell's literal values, over the defaults. Nothing is run."""
+        values = {field.name: field.default for field in dataclasses.fields(Config)}
+        found = self._settings_call()
+        for keyword in found[1].keywords if found else []:
+            with contextlib.suppress(ValueError):
+                values[str(keyword.arg)] = ast.literal_eval(keyword.value)
+        return values
+
+    def set(self, name: str, value: Any) -> None:
+        """Change one value or add it. Comments and layout stay."""
+        found = self._settings_call()
+        if found is None:
+            raise UserError(f"{self.path} has no settings cell to set {name} in.\nAdd `config = kit.Config(...)`.")
+        cell, call = found
+        old = next((keyword.value for keyword in call.keywords if keyword.arg == name), None)
+        if old is None or self.is_starter():
+            changed(Config(folds=100), **{name: value})  # a typo is better found here than on Kaggle
+        lines = cell["source"].encode().splitlines(keepends=True)  # ast counts columns in bytes
+
+        def offset(line: Any, column: Any) -> int:
+            return sum(map(len, lines[: line - 1])) + column
+
+        if old is not None:
+            start, end = offset(old.lineno, old.col_offset), offset(old.end_lineno, old.end_col_offset)
+            text = repr(value)
+        else:  # first among the keywords, where no comma or comment is in the way
+            start = end = b"".join(lines).index(b"(", offset(call.func.end_lineno, call.func.end_col_offset)) + 1
+            text = f"\n    {name}={value!r},"
+        cell["source"] = (b"".join(lines)[:start] + text.encode() + b"".join(lines)[end:]).decode()
+
+    def _settings_call(self) -> tuple[dict[str, Any], ast.Call] | None:
+        for cell in self.code():
+            with contextlib.suppress(SyntaxError):
+                for statement in ast.parse(re.sub(r"(?m)^[%!]", "#", cell["source"])).body:
+                    match statement:
+                        case ast.Assign([ast.Name("config" | "settings")], ast.Call(args=[]) as call):
+                            return cell, call
+        return None
+
+
+def read_metadata(folder: Path) -> dict[str, Any]:
+    try:
+        metadata = json.loads((folder / METADATA).read_bytes())
+        return {**metadata, "id": str(metadata["id"]), "code_file": str(metadata["code_file"])}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        fix = "Give one notebook's folder, as `kitlib bundle` writes it."
+        raise UserError(f"{folder / METADATA} is missing or damaged ({error}).\n{fix}") from error
+
+
+def add_set_argument(parser: argparse.ArgumentParser) -> None:
+    text = "change a value in the settings cell; may be repeated"
+    parser.add_argument("--set", type=_assignment, action="append", default=[], metavar="NAME=VALUE", help=text)
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    """A value is a Python literal or else text. It never becomes code."""
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE, such as epochs=20")
+    with contextlib.suppress(ValueError, SyntaxError, TypeError):
+        return name.replace("-", "_"), ast.literal_eval(value)
+    return name.replace("-", "_"), value

@@ -1,0 +1,182 @@
+"""Run a bundled notebook on this machine as Kaggle would, session after session."""
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from kitlib import report
+from kitlib.errors import UserError
+from kitlib.files import write_whole, writing
+from kitlib.kaggle.environment import ROOT_VARIABLE
+from kitlib.kaggle.inputs import OUTPUT_ZIP, read_status
+from kitlib.kaggle.notebook import Notebook, add_set_argument
+
+ZIP_FILES = 500  # an output of more files is attached as one zip
+
+# Every Python process of a session starts with this. It shows mistakes; it does not contain hostile code.
+SITECUSTOMIZE = f"""\
+import errno, importlib.machinery, os, socket, sys
+root, offline = os.environ["{ROOT_VARIABLE}"], "HF_HUB_OFFLINE" in os.environ
+
+class NotInstalled:
+    def find_spec(name, path=None, target=None):
+        if name == "kitlib":
+            found = importlib.machinery.PathFinder.find_spec(name)
+            if not (found and found.origin and found.origin.startswith(root)):
+                raise ModuleNotFoundError("No module named 'kitlib'. Kaggle has none: use `kitlib bundle`.", name=name)
+
+def audit(event, args):
+    if event in ("os.mkdir", "os.remove") or event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR):
+        if os.path.abspath(str(args[0])).startswith(root + "/input/"):
+            raise OSError(errno.EROFS, "Read-only file system", args[0])
+    elif event == "socket.getaddrinfo" and offline:
+        if args[0] not in (None, "", "localhost", "127.0.0.1", "::1", socket.gethostname()):
+            raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")
+
+sys.meta_path.insert(0, NotInstalled)
+sys.addaudithook(audit)
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("notebook", type=Path, help="a bundled notebook, or its folder")
+    add("--input", action="append", default=[], metavar="[NAME=]PATH", help="attach this as /kaggle/input/NAME")
+    add("--out", type=Path, default=Path("runs/rehearsal"), help="keeps the sessions; a later call goes on from them")
+    add("--sessions", type=int, default=10, help="run at most this many (default 10)")
+    add("--hours", type=float, help="the limit at which a session is killed; the same as --set hours=")
+    add("--internet", action="store_true", help="switch the internet on")
+    add("--scoring", action="store_true", help="run as when a submission is scored")
+    add_set_argument(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    if not all(map(importlib.util.find_spec, ("papermill", "ipykernel"))):
+        raise UserError("rehearse runs notebooks with papermill, as Kaggle does.\nRun: pip install papermill ipykernel")
+    notebook, inputs, out = Notebook(args.notebook), dict(map(_input, args.input)), args.out.resolve()
+    for name, value in args.set + ([("hours", args.hours)] if args.hours is not None else []):
+        notebook.set(name, value)
+    root, limits = out / "kaggle-root", notebook.settings()
+    for cell in notebook.code():
+        cell["source"] = re.sub(r"(?<![\w.])/kaggle(?=/(input|working|temp)\b)", lambda _: str(root), cell["source"])
+
+    before = None
+    for _ in range(args.sessions):
+        earlier = sorted(out.glob("session-*[0-9]"), key=lambda folder: int(folder.name.split("-")[-1]))
+        session = out / f"session-{int(earlier[-1].name.split('-')[-1]) + 1 if earlier else 1}"
+        last = next((folder / "output" for folder in reversed(earlier) if (folder / "output").is_dir()), None)
+        report.say(f"=== {session.name}: {notebook.path.name}, with {last or 'no earlier output'} attached")
+        started = monotonic()
+        try:
+            with writing(root):
+                _lay_out(root, inputs, last)
+            notebook.write(session / "notebook.ipynb")
+            lost = _execute(session / "notebook.ipynb", root, _environment(root, args), limits)
+            if not lost:
+                (root / "working").rename(session / "output")
+        finally:
+            shutil.rmtree(root, ignore_errors=True)
+        if lost:
+            report.say(f"=== {session.name} {lost}. On Kaggle its output would be lost. See {session}/notebook.ipynb")
+            return 1
+        status = read_status(session / "output")
+        state = f"the run is {status['state']}" if status else "it holds no run"
+        report.say(f"=== {session.name} completed in {report.duration(monotonic() - started)}; {state}: {session}")
+        if status.get("state") != "paused":
+            return int(status.get("state", "finished") != "finished")
+        if status["progress"] == before:
+            report.say(f"=== {session.name} made no progress, so the run would never end. Give it more hours.")
+            return 1
+        before = status["progress"]
+    return 0
+
+
+def _input(text: str) -> tuple[str, Path]:
+    name, _, source = ("", "", text) if Path(text).exists() else text.rpartition("=")
+    path = Path(source).expanduser().resolve()
+    if not path.exists():
+        raise UserError(f"--input {source} does not exist.\nGive the folder or file to attach.")
+    if name.startswith("/") or ".." in Path(name).parts:
+        raise UserError(f"--input {text}: the name lies outside /kaggle/input.\nUse one such as competitions/my-slug.")
+    return (f"{name or path.stem}/{path.name}" if path.is_file() else name or path.name), path
+
+
+def _lay_out(root: Path, inputs: dict[str, Path], last: Path | None) -> None:
+    shutil.rmtree(root, ignore_errors=True)
+    for name in ("input", "working", "tmp"):
+        (root / name).mkdir(parents=True)
+    if last and len(_files(last)) > ZIP_FILES:
+        last = Path(shutil.make_archive(str(root / "zipped" / Path(OUTPUT_ZIP).stem), "zip", last)).parent
+    for name, path in {**inputs, **({"notebooks/you/last-output": last} if last else {})}.items():
+        (root / "input" / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / "input" / name).symlink_to(path)
+    write_whole(root / "site/sitecustomize.py", SITECUSTOMIZE.encode())
+    kernel = {"argv": [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"], "language": "python"}
+    write_whole(root / "site/kernels/python3/kernel.json", json.dumps({**kernel, "display_name": "Python 3"}).encode())
+
+
+def _environment(root: Path, args: argparse.Namespace) -> dict[str, str]:
+    """Without this machine's downloaded weights, plot settings or Kaggle account."""
+    dropped = ("KAGGLE_", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HUGGINGFACE_HUB_CACHE", "MPLBACKEND", "KITLIB_LIVE")
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
+    variables |= {ROOT_VARIABLE: str(root), "KAGGLE_KERNEL_RUN_TYPE": "Batch"}
+    variables |= dict.fromkeys(("PYTHONPATH", "JUPYTER_PATH", "IPYTHONDIR"), str(root / "site"))
+    variables |= dict.fromkeys(("TMPDIR", "HF_HOME", "TORCH_HOME"), str(root / "tmp"))
+    variables |= {"KAGGLE_IS_COMPETITION_RERUN": "1"} if args.scoring else {}
+    return variables | ({} if args.internet and not args.scoring else {"HF_HUB_OFFLINE": "1"})
+
+
+def _execute(notebook: Path, root: Path, variables: dict[str, str], limits: dict[str, Any]) -> str | None:
+    """Run the notebook in place. Returns why Kaggle would not keep its output, if so."""
+    quiet = ["--no-progress-bar", "--log-level=ERROR", "--stdout-file=-", "--stderr-file=-"]
+    command = [sys.executable, "-u", "-m", "papermill", str(notebook), str(notebook), *quiet]
+    process = subprocess.Popen(command, cwd=root / "working", env=variables, stdin=subprocess.DEVNULL)
+    deadline = monotonic() + limits["hours"] * 3600
+    try:
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(min(1, max(deadline - monotonic(), 0)))
+            for folder, limit in (("working", limits["output_gb"]), ("temp", limits["scratch_gb"])):
+                if sum(_files(root / folder)) > limit * 2**30:
+                    return f"wrote more than {limit:g} GiB to /kaggle/{folder}"
+            if process.returncode is not None:
+                return "did not complete" if process.returncode else None
+            if monotonic() >= deadline:
+                return f"was killed at the limit of {report.duration(limits['hours'] * 3600)}"
+    finally:
+        if process.poll() is None:
+            _kill_family(process.pid)
+            process.wait()
+
+
+def _files(folder: Path) -> list[int]:
+    """The size of each file."""
+    sizes = []
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):  # the session is at work
+                sizes.append(os.lstat(os.path.join(parent, name)).st_size)
+    return sizes
+
+
+def _kill_family(pid: int) -> None:
+    """The kernel and its children lead process groups of their own. Without /proc, the kernel follows its parent."""
+    parents = {}
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError, IndexError):
+            parents[int(stat.parent.name)] = int(stat.read_bytes().rpartition(b")")[2].split()[1])
+    family = [pid]
+    for member in family:
+        family += [child for child, parent in parents.items() if parent == member]
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(member, signal.SIGKILL)

@@ -1,0 +1,159 @@
+"""Push one session after another through the user's `kaggle` command, until the run is finished."""
+
+import argparse
+import json
+import re
+import shutil
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from kitlib import report
+from kitlib.errors import UserError
+from kitlib.files import read_json, write_json
+from kitlib.kaggle.bundle import NO_USER
+from kitlib.kaggle.inputs import read_status
+from kitlib.kaggle.notebook import METADATA, Notebook, read_metadata
+
+TRIES = 10  # polls for which Kaggle may be out of reach, or may still describe the version before a push
+BUSY = ("queued", "running", "cancelrequested")
+AGAIN = "start the relay again"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, help="one notebook's folder, as bundle wrote it")
+    parser.add_argument("--sessions", type=int, default=5, help="push at most this many in all (default 5)")
+    parser.add_argument("--poll-seconds", type=float, default=60, help="time between questions to Kaggle (default 60)")
+
+
+def main(args: argparse.Namespace) -> int:
+    relay = Relay(args.folder, args.poll_seconds)
+    while True:
+        if relay.state["phase"] != "idle" and (trouble := relay.collect()):
+            report.say(f"Session {relay.state['pushes']} {trouble}\nSee {relay.address}. Fix the cause and {AGAIN}.")
+            return 1
+        run = relay.state["run"]
+        if run.get("state") == "finished":
+            score = f" with {run['metric']} {run['score']:.4f}" if run.get("score") is not None else ""
+            report.say(f"Finished{score}: {relay.address}\nTo relay another run from here, delete {relay.file}.")
+            return 0
+        if relay.state["pushes"] >= args.sessions:
+            report.say(f"Not finished after {relay.state['pushes']} sessions. To go on, raise --sessions.")
+            return 0
+        relay.push()
+
+
+class Relay:
+    """What it knows is kept in the folder's relay.json, so that it can be stopped at any moment."""
+
+    def __init__(self, folder: Path, poll_seconds: float) -> None:
+        self.folder, self.poll_seconds, self.file = folder, poll_seconds, folder / "relay.json"
+        self.metadata = read_metadata(folder)
+        self.id = self.metadata["id"]
+        self.address = f"https://www.kaggle.com/code/{self.id}"
+        if self.id.startswith(f"{NO_USER}/"):
+            raise UserError(f"{folder / METADATA} names no user.\nBundle again with --user YOUR_KAGGLE_USERNAME.")
+        if not shutil.which("kaggle"):
+            raise UserError("There is no `kaggle` command.\nRun `pip install kaggle` and sign in as its README says.")
+        # run: the status after this relay's last completed session. before: what Kaggle said before the last push.
+        self.state: dict[str, Any] = {"id": self.id, "phase": "idle", "pushes": 0, "run": {}, "before": None}
+        if self.file.exists() and (stored := read_json(self.file, 1)).get("id") == self.id:
+            self.state = stored
+
+    def push(self) -> None:
+        before = self._outcome()[0]  # also waits for a session that somebody else started
+        notebook, metadata, going_on = Notebook(self.folder), dict(self.metadata), bool(self.state["run"])
+        if going_on or before["state"] != "absent":  # a version that does not attach the last one would hide it
+            metadata["kernel_sources"] = list(dict.fromkeys([*metadata.get("kernel_sources", []), self.id]))
+        if going_on and notebook.is_starter():
+            notebook.set("resume", "require")
+        with tempfile.TemporaryDirectory() as folder:
+            notebook.write(Path(folder, notebook.path.name))
+            Path(folder, METADATA).write_text(json.dumps({**metadata, "code_file": notebook.path.name}))
+            self._save(phase="pushing", before=before)
+            reply = _kaggle("push", "-p", folder)[1]
+
+        # The command exits with 0 also when Kaggle refused the push or dropped a source, so its words decide.
+        if "successfully pushed" not in reply:
+            if "Kernel push error" in reply:  # after any other failure the push may have arrived
+                self._save(phase="idle")
+            fix = "Wait until the quota is renewed" if "quota" in reply.lower() else "Fix that"
+            raise UserError(f"Kaggle did not take {notebook.path}: {reply}\n{fix} and {AGAIN}.")
+        rejected = re.findall(r"not valid \w+ sources.*: (.*)", reply)
+        if not going_on and not before["run"]:  # a notebook without a completed version has nothing to attach
+            rejected = [sources for sources in rejected if sources != str([self.id])]
+        self._save(phase="idle" if rejected else "waiting", pushes=self.state["pushes"] + 1)
+        if rejected:
+            raise UserError(
+                f"Kaggle rejected the inputs {', '.join(rejected)} and started a session without them.\n"
+                f"Cancel it at {self.address}, check the sources in {self.folder / METADATA} and {AGAIN}."
+            )
+        report.say(f"Session {self.state['pushes']} is pushed: {self.address}")
+
+    def collect(self) -> str | None:
+        """Wait for the pushed session and record its end. Returns what went wrong, if anything."""
+        # The status names no version. An answer is this session's if it was seen at work or differs from the last.
+        for _ in range(TRIES):
+            outcome, was_busy = self._outcome()
+            if arrived := was_busy or outcome != self.state["before"]:
+                break
+            time.sleep(self.poll_seconds)
+        if self.state["phase"] == "pushing":  # the relay was stopped before the push was confirmed
+            if not arrived:
+                self._save(phase="idle")
+                return None
+            self.state["pushes"] += 1
+        last, run = self.state["run"], outcome["run"]
+        self._save(phase="idle", run=run or last)
+        if outcome["state"] != "complete":
+            return f"did not complete: {outcome['words']}"
+        if not run:
+            return "left no status.json in its output."
+        if run["state"] not in ("paused", "finished"):
+            return f"failed, and its checkpoint is kept: {run.get('error')}"
+        if last and run["run_id"] != last["run_id"]:
+            return "began another run instead of going on."
+        if run["state"] == "paused" and run["progress"] == last.get("progress"):
+            return "made no progress."
+        report.say(f"Session {self.state['pushes']} ended at step {run['step']:,} of {run['total_steps']:,}.")
+        return None
+
+    def _outcome(self) -> tuple[dict[str, Any], bool]:
+        """How the latest version ended, once it has, and whether that had to be waited for."""
+        was_busy = False
+        while True:
+            words = self._ask("status", self.id, accept=r"\b40[34] |Cannot access kernel")
+            found = re.search(r'has status "(?:\w+\.)?(\w+)".*', words, re.DOTALL)
+            state = found[1].lower().replace("_", "") if found else "absent"
+            if state not in BUSY:
+                break
+            was_busy = True
+            time.sleep(self.poll_seconds)
+        with tempfile.TemporaryDirectory() as folder:
+            if state == "complete":  # only this file: the command reads each one into memory
+                self._ask("output", self.id, "-p", folder, "--file-pattern", r"(^|/)status\.json$")
+            return {"state": state, "words": found[0] if found else words, "run": read_status(Path(folder))}, was_busy
+
+    def _ask(self, *arguments: str, accept: str | None = None) -> str:
+        for _ in range(TRIES):
+            worked, words = _kaggle(*arguments)
+            if worked or (accept and not self.state["pushes"] and re.search(accept, words)):
+                return words
+            report.warn(f"`kaggle kernels {arguments[0]}` failed: {words}")
+            time.sleep(self.poll_seconds)
+        raise UserError(f"`kaggle kernels {arguments[0]}` keeps failing: {words}\nOnce it works, {AGAIN}.")
+
+    def _save(self, **changes: Any) -> None:
+        self.state.update(changes)
+        write_json(self.file, self.state, 1)
+
+
+def _kaggle(*arguments: str) -> tuple[bool, str]:
+    command = ["kaggle", "kernels", *arguments]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=600)
+    except subprocess.TimeoutExpired:
+        return False, "no answer in 10 minutes"
+    return done.returncode == 0, (done.stdout + done.stderr).strip()
