@@ -1,0 +1,133 @@
+"""The built-in augmentation: one resampling that writes straight into the batch, and one pass for colour."""
+
+import dataclasses
+import numbers
+from typing import Any
+
+import cv2
+import numpy as np
+
+from kitlib.errors import UserError
+from kitlib.feed import order
+from kitlib.feed.pipeline import normalisation
+from kitlib.feed.shrink import Sample
+from kitlib.feed.warp import resize, resize_masks, warp
+
+__all__ = ["Augment", "normalisation"]
+
+LUMA = np.array([0.299, 0.587, 0.114])
+_RANGES = {"scale": 1, "ratio": 100}
+_LIMITS = {"rotate": 180}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Augment:
+    """Random changes to each image. What is not named is off. Masks follow the geometry and keep their values."""
+
+    scale: tuple[float, float] = (1.0, 1.0)  # share of the image's area in the crop
+    ratio: tuple[float, float] = (1.0, 1.0)  # the crop's width to height, relative to the image's
+    hflip: float = 0.0  # chance
+    vflip: float = 0.0  # chance
+    transpose: float = 0.0  # chance
+    rotate: float = 0.0  # largest angle in degrees, either way; what lies outside the image is black
+    shift: float = 0.0  # largest shift as a share of each side
+    brightness: float = 0.0  # factors are drawn from 1 - this to 1 + this
+    contrast: float = 0.0
+    saturation: float = 0.0
+    cutout: float = 0.0  # chance of one black box
+    cutout_size: float = 0.3  # its share of each side
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name in _RANGES:
+                ends = value if isinstance(value, (tuple, list)) and len(value) == 2 else (0, 0)
+                good = all(isinstance(end, numbers.Real) for end in ends) and 0 < ends[0] <= ends[1] <= _RANGES[name]
+                wanted = f"(lowest, highest), above 0 and up to {_RANGES[name]}"
+            else:
+                good = isinstance(value, numbers.Real) and 0 <= float(value) <= _LIMITS.get(name, 1)
+                wanted = f"a number from 0 to {_LIMITS.get(name, 1)}"
+            if not good:
+                raise UserError(f"Augment({name}={value!r}) cannot be used.\nGive {wanted}.")
+
+    def draw(self, seeds: np.ndarray, size: tuple[int, int]) -> list[Any]:
+        """One entry for `apply` per seed. All the arithmetic is done here, for the whole batch at once."""
+        draws = order.uniform(seeds, np.arange(16)[:, None])
+        area, aspect, left, top, mirror, upend, swap, cut, cut_x, cut_y = draws[:10]
+        angle, right, down, bright, contrast, saturation = 2 * draws[10:] - 1
+        mirror, upend, swap = mirror < self.hflip, upend < self.vflip, swap < self.transpose
+
+        # The crop, in shares of the image. It keeps its area, so a large one has less freedom of shape.
+        area = self.scale[0] + area * (self.scale[1] - self.scale[0])
+        aspect = np.clip(self.ratio[0] * (self.ratio[1] / self.ratio[0]) ** aspect, area, 1 / area)
+        extent = np.minimum(np.sqrt([area * aspect, area / aspect]), 1)
+        corner = np.array([left, top]) * (1 - extent)
+
+        geometry: list[Any]
+        if self.rotate or self.shift:
+            # From a pixel of the output back to shares of the image: undo rotation, flips, transposition, crop.
+            height, width = size
+            cos, sin = np.cos(np.radians(angle * self.rotate)), np.sin(np.radians(angle * self.rotate))
+            linear = np.array([[cos / width, -sin / width], [sin / height, cos / height]])
+            linear *= np.where([mirror, upend], -1, 1)[:, None]
+            linear = np.where(swap, linear[::-1], linear) * extent[:, None]
+            centre = corner + extent * (0.5 + self.shift * np.array([right, down]))
+            origin = centre - linear[:, 0] * ((width - 1) / 2) - linear[:, 1] * ((height - 1) / 2)
+            matrices = np.concatenate([linear, origin[:, None]], axis=1).reshape(6, -1)
+            geometry = matrices.T.tolist()
+        else:
+            geometry = np.array([*corner, *extent, mirror, upend, swap]).T.tolist()
+
+        colours = 1 + np.array([bright * self.brightness, contrast * self.contrast, saturation * self.saturation])
+        sides = np.round(np.array(size) * self.cutout_size)[:, None]
+        starts = np.floor(np.array([cut_y, cut_x]) * (np.array(size)[:, None] - sides + 1))
+        boxes = (np.concatenate([starts, starts + sides]) * (cut < self.cutout)).astype(int)
+        return list(zip(geometry, colours.T.tolist(), boxes.T.tolist(), strict=True))
+
+    def apply(self, sample: Sample, draw: Any, image: np.ndarray, masks: np.ndarray | None) -> None:
+        """Write the changed sample into `image` and `masks`."""
+        geometry, colour, (top, left, bottom, right) = draw
+        canvas = image if sample.pixels.ndim == 3 else np.empty(image.shape[:2], np.uint8)
+        if self.rotate or self.shift:
+            warp(sample, geometry, canvas, masks)
+        else:
+            _crop(sample, geometry, canvas, masks)
+        if self.brightness or self.contrast or self.saturation:
+            _recolour(canvas, *colour)
+        if bottom:
+            canvas[top:bottom, left:right] = 0
+        if canvas is not image:
+            cv2.cvtColor(canvas, cv2.COLOR_GRAY2RGB, image)
+
+
+def _crop(sample: Sample, geometry: list[float], image: np.ndarray, masks: np.ndarray | None) -> None:
+    """Without rotation the warp is a resize, which OpenCV 4 does in under half the time."""
+    left, top, across, down, mirror, upend, swap = geometry
+    height, width = sample.pixels.shape[:2]
+    x, y = int(left * width), int(top * height)
+    rows, columns = slice(y, y + max(1, round(down * height))), slice(x, x + max(1, round(across * width)))
+    pixels = sample.pixels[rows, columns]
+    resize(cv2.transpose(pixels) if swap else pixels, image, whole=across == down == 1)
+    planes = [image]
+    if sample.masks is not None and masks is not None:
+        part = sample.masks[:, rows, columns]
+        resize_masks(part.transpose(0, 2, 1) if swap else part, masks)
+        planes.extend(masks)
+    if mirror or upend:
+        for plane in planes:
+            cv2.flip(plane, -1 if mirror and upend else int(mirror), plane)
+
+
+def _recolour(image: np.ndarray, brightness: float, contrast: float, saturation: float) -> None:
+    gain, offset = brightness * contrast, 0.0
+    if contrast != 1:
+        means = cv2.mean(image[::4])
+        offset = (brightness - gain) * (means[0] if image.ndim == 2 else float(LUMA @ means[:3]))
+    if saturation != 1 and image.ndim == 3:
+        matrix = np.full((3, 4), offset)
+        matrix[:, :3] = gain * (1 - saturation) * LUMA
+        matrix.flat[::5] += gain * saturation
+        cv2.transform(image, matrix, image)
+    elif offset < 0:
+        cv2.addWeighted(image, gain, image, 0, offset, image)
+    else:  # the quickest of the three, but it would mirror negative values
+        cv2.convertScaleAbs(image, image, gain, offset)

@@ -1,0 +1,209 @@
+"""Batches from a cache, made by threads. A batch is a pure function of seed, fold, epoch and position."""
+
+import contextlib
+import functools
+import math
+import threading
+import time
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from kitlib.config import Config, Size, pair
+from kitlib.errors import UserError
+from kitlib.feed import machine, order, threads
+from kitlib.feed.augment import Augment
+from kitlib.feed.cache import Cache
+from kitlib.feed.pipeline import Pipeline
+
+VERSION = 1
+MOST_WORKERS = 32  # by default; more would only queue for Python's lock
+SMALLEST_SHARE = 8  # images that are worth waking a thread for
+
+
+@dataclass
+class Batch:
+    images: torch.Tensor  # uint8 NCHW, laid out channels-last
+    targets: torch.Tensor | None  # as Dataset.targets, or uint8 NCHW masks
+    ids: list[str]
+    meta: torch.Tensor | None
+    rows: np.ndarray  # of the data set
+    valid: torch.Tensor  # False where a row only fills the batch
+
+
+class Loader:
+    """Iterate over it for one epoch. Without `set_epoch`, each full pass is the next epoch.
+
+    augment: an `Augment` or an albumentations `Compose`; without one, the whole image is resized.
+    workers: threads; 0 works in the calling thread. The batches do not depend on it.
+    rows: the rows of the data to use. weights: how often to draw each of them, relatively. meta: one row per image.
+    rank, world: this process gets part `rank` of `world` equal parts of each batch.
+    pad: a short batch is filled with repeats up to a multiple of this. block: overrules `cache.block`.
+    pin: page-lock the batches; by default where there is a GPU.
+    """
+
+    def __init__(
+        self,
+        cache: Cache,
+        batch_size: int = 64,
+        size: Size = 224,
+        augment: Any = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        workers: int | None = None,
+        *,
+        rows: np.ndarray | None = None,
+        fold: int = 0,
+        weights: np.ndarray | None = None,
+        meta: np.ndarray | None = None,
+        rank: int = 0,
+        world: int = 1,
+        pad: int = 1,
+        block: int | None = None,
+        pin: bool | None = None,
+    ) -> None:
+        if not isinstance(cache, Cache):
+            raise UserError(f"A loader reads a cache, not a {type(cache).__name__}.\nCall kit.prepare(data) first.")
+        checked = Config(batch_size=batch_size, size=size, workers=workers)
+        if batch_size % world or not 0 <= rank < world:
+            raise UserError(
+                f"batch_size={batch_size} has no part {rank} of {world} equal ones.\nUse a multiple of {world}."
+            )
+        self.cache, self.batch_size, self.size = cache, checked.batch_size, pair(checked.size)
+        self.shuffle, self.seed, self.fold, self.meta = shuffle, seed, fold, meta
+        self.rank, self.world, self.pad = rank, world, math.lcm(pad, world)
+        self.augment = augment if isinstance(augment, Augment) else Augment() if augment is None else Pipeline(augment)
+        self.workers = min(machine.cores(), MOST_WORKERS) if workers is None else workers
+        self.block = cache.block if block is None else block
+        self.pin = torch.cuda.is_available() if pin is None else pin
+        self.rows = np.arange(len(cache)) if rows is None else np.arange(len(cache))[np.asarray(rows).reshape(-1)]
+        self.weights = None if weights is None else _checked_weights(weights, len(self.rows))
+        self.epoch = 0
+        self.waited = 0.0  # seconds, in the current pass
+        self._start = self._position = 0  # batches: where a pass begins, and how far the last one has got
+        self._ids = cache.data.ids.array
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.rows) / self.batch_size)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass. A position loaded for that same epoch is kept."""
+        self._start = self._position = self._start if epoch == self.epoch else 0
+        self.epoch = int(epoch)
+
+    def state_dict(self) -> dict[str, int]:
+        return {"version": VERSION, "epoch": self.epoch, "position": self._position}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        if state["version"] > VERSION or not 0 <= state["position"] <= len(self):
+            raise UserError(
+                f"The state {state} does not fit this loader (version {VERSION}, {len(self)} batches).\n"
+                "Use the data, the batch size and the kitlib that saved it."
+            )
+        self.epoch = int(state["epoch"])
+        self._start = self._position = int(state["position"])
+
+    def __iter__(self) -> Generator[Batch, None, None]:
+        if self._start < self._position == len(self):  # every batch was taken, by a caller that counts them itself
+            self.set_epoch(self.epoch + 1)
+        self._position, self.waited = self._start, 0.0
+        epoch, asked = self.epoch, time.perf_counter()
+        with contextlib.closing(self._batches()) as batches:
+            for position, batch in enumerate(batches, self._start + 1):
+                self._position = position
+                self.waited += time.perf_counter() - asked
+                yield batch
+                asked = time.perf_counter()
+        self.set_epoch(epoch + 1)
+
+    def _batches(self) -> Generator[Batch, None, None]:
+        seed = order.key(self.seed, self.fold, self.epoch)
+        positions = range(self._start, len(self))
+        if not positions:
+            return
+        rows = self.rows if self.weights is None else order.resample(self.rows, self.weights, seed)
+        with contextlib.ExitStack() as stack:
+            if (self.shuffle or self.weights is not None) and self.block:
+                reading, rows, window = order.shuffled_blocks(rows, self.block, seed)
+                stop = threading.Event()
+                reader = threading.Thread(None, self._read_ahead, "kitlib", (reading, window, stop), daemon=True)
+                reader.start()
+                stack.callback(lambda: reader is threading.current_thread() or reader.join())
+                stack.callback(stop.set)
+            elif self.shuffle or self.weights is not None:
+                rows = order.shuffled(rows, seed)
+            device = torch.cuda.current_device() if self.pin else None
+            make = functools.partial(self._batch, rows, order.key(seed, "draws"), device)
+            if not self.workers:
+                yield from (make(map, position) for position in positions)
+                return
+            # Threads share each batch, so that many cores need no more memory than a few batches.
+            depth = max(3, math.ceil(2 * self.workers * self._share() * self.world / self.batch_size))
+            batchers, workers = (
+                stack.enter_context(threads.pool(depth)),
+                stack.enter_context(threads.pool(self.workers)),
+            )
+            for future in threads.ahead(batchers, functools.partial(make, workers.map), positions, depth):
+                yield future.result()
+
+    def _share(self) -> int:
+        part = self.batch_size // self.world
+        return min(part, max(SMALLEST_SHARE, math.ceil(part / max(1, self.workers))))
+
+    def _batch(self, epoch: np.ndarray, seed: np.uint64, device: int | None, spread: Callable, position: int) -> Batch:
+        if device is not None:
+            torch.cuda.set_device(device)  # or this thread would pin through the first GPU, and take memory there
+        first = position * self.batch_size
+        real = min(self.batch_size, len(epoch) - first)
+        count = min(self.batch_size, math.ceil(real / self.pad) * self.pad) // self.world
+        slots = np.arange(self.rank * count, (self.rank + 1) * count)
+        places = first + slots % real
+        rows, data, share = epoch[places], self.cache.data, self._share()
+        draws = self.augment.draw(order.bits(seed, places), self.size)
+
+        # Every batch has memory of its own: the user, or a copy to the device, may still hold the last one.
+        images = self._empty(count, *self.size, 3)
+        targets = self._take(data.targets, rows)
+        if data.masks is not None:
+            targets = self._empty(count, len(data.schema.classes), *self.size)
+        masks = targets.numpy() if targets is not None and data.masks is not None else [None] * count
+        jobs = list(zip(rows.tolist(), draws, images.numpy(), masks, strict=True))
+
+        def fill(start: int) -> None:
+            for row, draw, image, mask in jobs[start : start + share]:
+                self.augment.apply(self.cache.sample(row), draw, image, mask)
+
+        list(spread(fill, range(0, count, share)))
+        ids, valid = self._ids.take(rows).tolist(), torch.from_numpy(slots < real)
+        return Batch(images.permute(0, 3, 1, 2), targets, ids, self._take(self.meta, rows), rows, valid)
+
+    def _empty(self, *shape: int) -> torch.Tensor:
+        if self.pin:
+            return torch.empty(shape, dtype=torch.uint8, pin_memory=True)
+        return torch.from_numpy(np.empty(shape, np.uint8))  # NumPy asks for huge pages, which fault far less often
+
+    def _take(self, values: np.ndarray | None, rows: np.ndarray) -> torch.Tensor | None:
+        if values is None:
+            return None
+        tensor = torch.from_numpy(values[rows])
+        return tensor.pin_memory() if self.pin else tensor
+
+    def _read_ahead(self, reading: np.ndarray, window: int, stop: threading.Event) -> None:
+        """Read block after block, a window ahead of training, so that the workers find their images in memory."""
+        place = 0
+        while (place := max(place, self._position * self.batch_size - window)) < len(reading) and not stop.is_set():
+            if place > self._position * self.batch_size + window:
+                stop.wait(0.02)
+            else:
+                self.cache.warm(int(reading[place]))
+                place += 1
+
+
+def _checked_weights(weights: np.ndarray, count: int) -> np.ndarray:
+    weights = np.asarray(weights, np.float64)
+    if weights.shape != (count,) or not np.isfinite(weights).all() or (weights < 0).any() or not weights.any():
+        raise UserError(f"The sampling weights cannot be used.\nGive {count:,} numbers, none negative and not all 0.")
+    return weights

@@ -1,0 +1,73 @@
+"""An albumentations pipeline in the place of `Augment`. It is known by its methods: albumentations is not imported."""
+
+import copy
+import random
+import threading
+from typing import Any
+
+import numpy as np
+
+from kitlib import report
+from kitlib.errors import UserError
+from kitlib.feed.shrink import Sample, rgb
+from kitlib.feed.warp import resize, resize_masks
+
+Channels = tuple[float, ...]
+
+
+class Pipeline:
+    def __init__(self, compose: Any) -> None:
+        if not (hasattr(compose, "transforms") and hasattr(compose, "set_random_state")):
+            raise UserError(
+                f"augment is a {type(compose).__module__}.{type(compose).__name__}, which the loader cannot seed.\n"
+                "Use kit.Augment(...), or Compose([...]) from albumentations 2."
+            )
+        self.compose = copy.deepcopy(compose)
+        _strip(self.compose)
+        self.copies = threading.local()  # a pipeline keeps its generators and its last draws in itself
+        self.warned = False
+
+    def draw(self, seeds: np.ndarray, size: tuple[int, int]) -> list[Any]:
+        return seeds.tolist()
+
+    def apply(self, sample: Sample, draw: Any, image: np.ndarray, masks: np.ndarray | None) -> None:
+        if not hasattr(self.copies, "compose"):
+            self.copies.compose = copy.deepcopy(self.compose)
+        self.copies.compose.set_random_state(np.random.default_rng(draw), random.Random(draw))
+        extra = {} if sample.masks is None else {"mask": sample.masks.transpose(1, 2, 0).copy()}
+        result = self.copies.compose(image=rgb(sample.pixels), **extra)
+        pixels = result["image"]
+        if not isinstance(pixels, np.ndarray) or pixels.dtype != np.uint8:
+            raise UserError(
+                f"The albumentations pipeline returns {pixels.dtype}, and the loader passes on uint8.\n"
+                "Remove ToFloat and any normalisation per image: images are normalised on the device."
+            )
+        if pixels.shape[:2] not in (image.shape[:2], sample.pixels.shape[:2]) and not self.warned:
+            self.warned = True
+            report.warn(f"The pipeline gives {pixels.shape[:2]} pixels; they are resized to size={image.shape[:2]}.")
+        resize(pixels if pixels.shape[2:] == (3,) else rgb(pixels), image)
+        if masks is not None:
+            resize_masks(np.atleast_3d(result["mask"]).transpose(2, 0, 1), masks)
+
+
+def normalisation(augment: Any) -> tuple[Channels, Channels] | None:
+    """Mean and deviation, for values from 0 to 1, of a pipeline's `Normalize`. The loader leaves that step out."""
+    for step in getattr(augment, "transforms", ()):
+        if _normalises(step):
+            mean, std = (np.broadcast_to(part, 3) * (step.max_pixel_value / 255) for part in (step.mean, step.std))
+            return tuple(mean.tolist()), tuple(std.tolist())
+        if found := normalisation(step):
+            return found
+    return None
+
+
+def _normalises(step: Any) -> bool:
+    return type(step).__name__ == "Normalize" and getattr(step, "normalization", None) == "standard"
+
+
+def _strip(compose: Any) -> None:
+    kept = [step for step in compose.transforms if not _normalises(step) and type(step).__name__ != "ToTensorV2"]
+    compose.transforms = kept
+    for step in kept:
+        if hasattr(step, "transforms"):
+            _strip(step)

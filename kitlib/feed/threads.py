@@ -1,0 +1,39 @@
+"""Work that runs ahead in threads and comes back in order."""
+
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import cv2
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@contextlib.contextmanager
+def pool(threads: int) -> Iterator[ThreadPoolExecutor]:
+    """Threads that end with the block. Work that has not begun by then is dropped."""
+    if cv2.getNumThreads() > 1:
+        cv2.setNumThreads(1)  # our threads fill the cores already; OpenCV has no setting per thread
+    executor = ThreadPoolExecutor(threads, "kitlib")
+    try:
+        yield executor
+    finally:
+        # Not waiting in `shutdown`: the garbage collector may close a dropped iterator on one of these very threads.
+        executor.shutdown(wait=False, cancel_futures=True)
+        with contextlib.suppress(RuntimeError):
+            executor.shutdown()
+
+
+def ahead(
+    executor: ThreadPoolExecutor, work: Callable[[Item], Result], items: Iterable[Item], depth: int
+) -> Generator[Future[Result], None, None]:
+    """Like `executor.map`, but never more than `depth` items ahead, so that memory stays flat."""
+    futures = (executor.submit(work, item) for item in items)
+    waiting = deque(itertools.islice(futures, depth))
+    while waiting:
+        waiting.extend(itertools.islice(futures, 1))
+        yield waiting.popleft()

@@ -1,0 +1,52 @@
+"""Resampling into a place in the batch. Masks take the nearest pixel, so their values survive."""
+
+import math
+
+import cv2
+import numpy as np
+
+from kitlib.feed.shrink import Sample
+
+# Linear interpolation is six times as fast as averaging areas, but skips pixels when it shrinks by more than two.
+# A whole image is what validation sees, so there the limit is stricter.
+LINEAR_UP_TO, WHOLE_LINEAR_UP_TO = 2.0, 1.25
+
+
+def resize(pixels: np.ndarray, out: np.ndarray, whole: bool = True) -> None:
+    height, width = out.shape[:2]
+    down, across = pixels.shape[0] / height, pixels.shape[1] / width
+    if max(down, across) > (WHOLE_LINEAR_UP_TO if whole else LINEAR_UP_TO):
+        if min(down, across) >= 1:
+            cv2.resize(pixels, (width, height), out, interpolation=cv2.INTER_AREA)
+            return
+        pixels = _shrunk(pixels, down, across)  # OpenCV averages only where neither side grows
+    cv2.resize(pixels, (width, height), out)
+
+
+def resize_masks(masks: np.ndarray, out: np.ndarray) -> None:
+    for mask, plane in zip(masks, out, strict=True):
+        cv2.resize(mask, plane.shape[::-1], plane, interpolation=cv2.INTER_NEAREST_EXACT)
+
+
+def warp(sample: Sample, matrix: list[float], image: np.ndarray, masks: np.ndarray | None) -> None:
+    """`matrix` is 2x3, flat. It leads from a pixel of the output to shares of the sample's width and height."""
+    pixels, size = sample.pixels, image.shape[1::-1]
+    down, across = math.hypot(*matrix[3:5]) * pixels.shape[0], math.hypot(*matrix[:2]) * pixels.shape[1]
+    if max(down, across) > LINEAR_UP_TO:
+        pixels = _shrunk(pixels, down, across)
+    cv2.warpAffine(pixels, _in_pixels(matrix, pixels), size, image, cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP)
+    if sample.masks is not None and masks is not None:
+        exact = _in_pixels(matrix, sample.pixels)
+        for mask, plane in zip(sample.masks, masks, strict=True):
+            cv2.warpAffine(mask, exact, size, plane, cv2.INTER_NEAREST | cv2.WARP_INVERSE_MAP)
+
+
+def _in_pixels(matrix: list[float], pixels: np.ndarray) -> np.ndarray:
+    (a, b, c, d, e, f), (height, width) = matrix, pixels.shape[:2]
+    return np.array([[a * width, b * width, c * width - 0.5], [d * height, e * height, f * height - 0.5]])
+
+
+def _shrunk(pixels: np.ndarray, down: float, across: float) -> np.ndarray:
+    height, width = pixels.shape[:2]
+    size = max(1, round(width / max(across, 1))), max(1, round(height / max(down, 1)))
+    return cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
