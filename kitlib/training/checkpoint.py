@@ -50,7 +50,12 @@ def _flatten(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
         return ["tensor", name]
     if isinstance(value, (np.ndarray, np.generic)):
         raw = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
-        return ["array" if isinstance(value, np.ndarray) else "scalar", _flatten(raw, tensors), value.dtype.str, value.shape]
+        return [
+            "array" if isinstance(value, np.ndarray) else "scalar",
+            _flatten(raw, tensors),
+            value.dtype.str,
+            value.shape,
+        ]
     if isinstance(value, dict):
         items = [[_flatten(key, tensors), _flatten(item, tensors)] for key, item in value.items()]
         return ["counter" if isinstance(value, collections.Counter) else "dict", items]
@@ -119,7 +124,7 @@ def read_own_weights(path: Path) -> dict[str, torch.Tensor]:
 
 
 class Checkpoints:
-    """The numbered checkpoints in a folder. The last good one stays until a newer one is on disk, and then once more."""
+    """The numbered checkpoints in a folder. The newest has the last good one beside it, to fall back on."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

@@ -24,11 +24,12 @@ def process_start() -> float:
         age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
     except (OSError, AttributeError):
         return _IMPORTED
-    return min(time.time() - age, _IMPORTED)
+    return time.time() - max(age, 0)
 
 
 class Clock:
     def __init__(self, hours: float, margin_minutes: float, started: float, steps: int | None = None) -> None:
+        self.terms = (hours, margin_minutes, started, steps)  # to make the same clock in another process
         self.started, self.limit = started, hours * 3600
         # Even with no margin, processes have to exit and the notebook's last cells have to run.
         spare = min(margin_minutes * 60, self.limit / 10) + min(self.limit * 0.03, 60)

@@ -1,0 +1,5 @@
+import sys
+
+from kitlib.cli import main
+
+sys.exit(main())

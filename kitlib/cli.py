@@ -1,0 +1,199 @@
+"""The command line. Heavy libraries are imported inside the commands, so that --help answers at once."""
+
+import argparse
+import contextlib
+import dataclasses
+import importlib
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import kitlib as kit
+from kitlib.config import Config
+from kitlib.errors import UserError
+from kitlib.report import say
+
+FIELDS = {field.name: field for field in dataclasses.fields(Config)}
+READING = ("labels", "images", "id", "target", "task", "group", "external", "missing")
+
+
+def _numbers(text: str) -> list[int]:
+    return [int(part) for part in text.replace("x", ",").split(",")]
+
+
+_numbers.__name__ = "list of numbers"  # argparse names the type in its message
+ARGUMENTS: dict[str, dict[str, Any]] = {
+    "int": {"type": int, "metavar": "N"},
+    "float": {"type": float, "metavar": "X"},
+    "flag": {"action": argparse.BooleanOptionalAction},
+    "size": {"type": _numbers, "metavar": "N|HxW"},
+    "ints": {"type": _numbers, "nargs": "+", "metavar": "N"},
+    "names": {"nargs": "+", "action": "extend", "metavar": "COLUMN"},
+    "paths": {"nargs": "+", "action": "extend", "metavar": "PATH"},
+    "path": {"metavar": "PATH"},
+}
+
+
+def _add_settings(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
+    for name in names:
+        kind, default = FIELDS[name].metadata["kind"], FIELDS[name].default
+        options = {"choices": kind} if isinstance(kind, tuple) else ARGUMENTS.get(kind, {})
+        text = FIELDS[name].metadata["help"] + ("" if default is None else f" (default: {default})")
+        parser.add_argument(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, help=text, **options)
+
+
+def _settings(args: argparse.Namespace) -> dict[str, Any]:
+    given = {name: value for name, value in vars(args).items() if name in FIELDS}
+    if "only_folds" in given:
+        given["only_folds"] = [fold for folds in given["only_folds"] for fold in folds]
+    return given
+
+
+def _read(config: Config) -> Any:
+    return kit.read(config.data, **{name: getattr(config, name) for name in READING})
+
+
+def _print_report(args: argparse.Namespace, make: Callable[[], dict[str, Any]]) -> None:
+    """With --json, standard output holds the JSON alone."""
+    with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
+        content = make()
+    if args.json:
+        print(json.dumps(content, indent=1))
+
+
+def _demo(args: argparse.Namespace) -> None:
+    from kitlib.data.sample import write_sample
+
+    run = Path(args.out) / "run"
+    say("The demo trains an EfficientNet from scratch on scikit-learn's digits, in two sessions.")
+    data = write_sample(Path(args.out) / "digits")
+    recipe = Path(args.out) / "recipe.py"
+    recipe.write_text(
+        "import kitlib as kit\n\naugment = kit.Augment(scale=(0.8, 1.0), rotate=10)  # digits have no mirror image\n"
+    )
+    settings = ["--no-pretrained", "--size=32", "--folds=1", "--epochs=8", "--lr=2e-3", f"--recipe={recipe}"]
+    for session in (["train", data, f"--out={run}", *settings, "--session-steps=100"], ["resume", run]):
+        say(f"\n$ python -m kitlib {' '.join(map(str, session))}")
+        if code := subprocess.run([sys.executable, "-m", "kitlib", *session]).returncode:
+            raise SystemExit(code)
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    from kitlib.data import inspection
+    from kitlib.data.folds import assign_folds
+
+    def make() -> dict[str, Any]:
+        config = Config(**_settings(args))
+        # Rows that training would refuse are what this command is there to list.
+        data, folds = _read(dataclasses.replace(config, missing="skip")), None
+        if data.schema.task:
+            try:
+                folds = assign_folds(data, config.folds, config.seed, config.fold_column)
+            except UserError as error:
+                data.problems.append(str(error))
+        summary = inspection.summarise(data, folds, thorough=True)
+        say(inspection.describe(summary))
+        return summary
+
+    _print_report(args, make)
+
+
+def _prepare(args: argparse.Namespace) -> None:
+    from kitlib.training.recipe import Recipe, chosen_text
+
+    config = Config(**{"size": 256, **_settings(args)})
+    preprocess = Recipe(chosen_text(config.recipe)).preprocess if config.recipe else None
+    options = {"storage": config.storage, "workers": config.workers, "preprocess": preprocess}
+    memory = None if config.memory_gb is None else int(config.memory_gb * 2**30)
+    cache = kit.prepare(_read(config), config.size, config.out, memory=memory, **options)
+    say(f"{len(cache):,} images are ready. To train on them, add: --cache {config.out}")
+
+
+def _export(args: argparse.Namespace) -> None:
+    from kitlib.data.export import export
+
+    config = Config(**{"size": 256, **_settings(args)})
+    count = export(_read(config), config.size, Path(args.out), args.format, config.workers)
+    say(f"Wrote {count:,} images to {args.out}.")
+
+
+def _train(args: argparse.Namespace) -> None:
+    config = Config(**_settings(args))
+    kit.train(config)
+
+
+def _resume(args: argparse.Namespace) -> None:
+    kit.resume(args.run, **_settings(args))
+
+
+def _predict(args: argparse.Namespace) -> None:
+    options = {name: value for name, value in vars(args).items() if name in ("sample", "weights", "tta", "device")}
+    kit.predict(args.runs, args.data, args.out, **options)
+
+
+def _doctor(args: argparse.Namespace) -> None:
+    _print_report(args, lambda: kit.doctor(Config(**_settings(args))))
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(prog="kitlib", description="Train image models fast, across sessions.")
+    top.add_argument("--version", action="version", version=kit.__version__)
+    commands = top.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(
+        name: str, call: Callable[..., Any], text: str, settings: Collection[str] = ()
+    ) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        sub.set_defaults(call=call)
+        _add_settings(sub, settings)
+        return sub
+
+    every = [name for name in FIELDS if name != "data"]
+    demo = command("demo", _demo, "the whole job on a built-in sample, over two sessions")
+    demo.add_argument("--out", default="runs/demo", help="where to work (default: runs/demo)")
+    inspect = command(
+        "inspect", _inspect, "say what was understood of the data", (*READING, "folds", "fold_column", "seed")
+    )
+    prepare = command("prepare", _prepare, "build the cache", (*READING, "storage", "memory_gb", "workers", "recipe"))
+    train = command("train", _train, "start the run, or go on with the one in --out", every)
+    command("resume", _resume, "go on with a run's own settings and recipe", FIELDS).add_argument(
+        "run", help="its folder"
+    )
+    predict = command("predict", _predict, "write predictions", ("sample", "tta", "device"))
+    predict.add_argument("runs", nargs="+", metavar="run", help="a run's folder; several are averaged")
+    predict.add_argument("--out", default="submission.csv", help="the file to write (default: submission.csv)")
+    predict.add_argument("--weights", choices=("best", "last"), default="best", help="of each fold (default: best)")
+    doctor = command("doctor", _doctor, "say where the time goes, and forecast the run", every)
+    export = command("export", _export, "write shrunk ordinary files in class folders", (*READING, "workers"))
+    export.add_argument("--format", choices=("jpeg", "png"), default="jpeg", help="(default: jpeg)")
+    for sub in (inspect, prepare, train, predict, doctor, export):
+        sub.add_argument("data", help="folder or file with the data")
+    for sub in (inspect, doctor):
+        sub.add_argument("--json", action="store_true", help="print JSON")
+    for sub in (prepare, export):
+        sub.add_argument(
+            "--size", default=256, help="the shorter side, or height x width (default: 256)", **ARGUMENTS["size"]
+        )
+        sub.add_argument("--out", required=True, help="the folder to write")
+    for name, text in (
+        ("bundle", "make self-contained notebooks for Kaggle"),
+        ("rehearse", "run a bundled notebook here as Kaggle would"),
+        ("relay", "push session after session to Kaggle until the run is finished"),
+    ):
+        module = importlib.import_module(f"kitlib.kaggle.{name}")
+        module.add_arguments(command(name, module.main, text))
+    return top
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    args = parser().parse_args(arguments)
+    try:
+        return args.call(args) or 0
+    except UserError as error:
+        print(error, file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

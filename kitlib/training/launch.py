@@ -1,0 +1,145 @@
+"""Work in child processes: one per GPU, and always in a saved version, where the notebook must outlive any failure."""
+
+import codecs
+import contextlib
+import importlib
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from pathlib import Path
+
+import kitlib
+from kitlib.errors import UserError
+from kitlib.report import is_live
+from kitlib.training.clock import Clock
+
+
+class Failed(RuntimeError):
+    """A child process raised, was killed or hung."""
+
+
+def supervise(module: str, folder: Path, clock: Clock, processes: int, lock: int | None = None) -> None:
+    """Call the module's `work(folder, clock)` in child processes, and show their output. None outlives this call."""
+    children: list[subprocess.Popen[bytes]] = []
+    with tempfile.TemporaryDirectory(prefix="kitlib-") as notes, contextlib.ExitStack() as stack:
+        order = {"module": module, "folder": str(folder), "notes": notes, "clock": clock.terms}
+        output, into = os.pipe()
+        stack.callback(os.close, output)
+        stack.callback(_end, children)
+        try:
+            for rank in range(processes):
+                child = subprocess.Popen(
+                    [sys.executable, "-u", "-m", __name__, json.dumps(order)],
+                    env=_environment(rank, processes, notes),
+                    stdin=subprocess.PIPE,  # closes when this process dies, and the child then follows it
+                    stdout=into,
+                    stderr=into,
+                    pass_fds=() if lock is None else (lock,),
+                    start_new_session=True,  # a terminal's Ctrl-C reaches it once, through this process
+                )
+                children.append(child)
+        finally:
+            os.close(into)
+        codes = _watch(children, output, clock)
+        if any(codes) or None in codes:
+            raise _cause(codes, Path(notes))
+
+
+def _environment(rank: int, processes: int, notes: str) -> dict[str, str]:
+    paths = [str(Path(kitlib.__file__).parent.parent), *filter(None, sys.path)]
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(dict.fromkeys(paths)),
+        "KITLIB_LIVE": str(int(is_live())),
+    }
+    if processes > 1:
+        from kitlib.feed.machine import cores
+
+        environment |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
+        environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(processes))
+        environment["KITLIB_RENDEZVOUS"] = Path(notes, "rendezvous").as_uri()
+        environment.setdefault("OMP_NUM_THREADS", str(max(cores() // processes, 1)))
+        if sys.platform == "linux":
+            environment.setdefault("GLOO_SOCKET_IFNAME", "lo")  # all are on this machine, whose name may not resolve
+    return environment
+
+
+def _watch(children: list[subprocess.Popen[bytes]], output: int, clock: Clock) -> list[int | None]:
+    decoder, told = codecs.getincrementaldecoder("utf-8")("replace"), False
+
+    def show(wait: float) -> bool:
+        chunk = os.read(output, 2**16) if select.select([output], [], [], wait)[0] else b""
+        if chunk:
+            print(decoder.decode(chunk), end="", flush=True)
+        return bool(chunk)
+
+    while True:
+        if not show(0.1):
+            time.sleep(0.02)  # a closed pipe is always ready
+        codes = [child.poll() for child in children]
+        if any(codes) or None not in codes or time.time() > clock.kill_at:
+            until = time.monotonic() + 1
+            while show(0) and time.monotonic() < until:
+                pass
+            return [child.poll() for child in children]
+        if clock.interrupted and not told:
+            told = True
+            children[0].send_signal(signal.SIGINT)  # the others hear of it at their next shared decision
+
+
+def _end(children: list[subprocess.Popen[bytes]]) -> None:
+    for child in children:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+        child.communicate()
+
+
+def _cause(codes: list[int | None], notes: Path) -> Exception:
+    """The first failure. Those that follow are only the other processes losing their partner."""
+    errors = sorted(
+        (json.loads(path.read_text()) for path in notes.glob("error-*.json")), key=lambda error: error["at"]
+    )
+    for rank, code in enumerate(codes):
+        if code and all(error["rank"] != rank for error in errors):
+            how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+            advice = " That usually means it ran out of memory: lower batch_size or memory_gb." * (
+                code == -signal.SIGKILL
+            )
+            return Failed(f"The training process{f' {rank}' * (len(codes) > 1)} {how}.{advice}")
+    if errors:
+        return (UserError if errors[0]["user"] else Failed)(errors[0]["text"])
+    return Failed("Training hung, or one piece of work took too long. It was ended just before the session's limit.")
+
+
+def _follow_parent() -> None:
+    os.read(0, 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _child(order: dict) -> None:
+    threading.Thread(target=_follow_parent, daemon=True).start()
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # when memory runs out, this process goes, not the notebook
+    clock, rank, code = Clock(*order["clock"]), int(os.environ.get("RANK", "0")), 0
+    try:
+        with clock.listening():
+            importlib.import_module("kitlib.training.devices").join()
+            importlib.import_module(order["module"]).work(Path(order["folder"]), clock)
+    except BaseException as error:
+        user = isinstance(error, UserError)
+        note = {"rank": rank, "at": time.time(), "user": user, "text": str(error) if user else traceback.format_exc()}
+        Path(order["notes"], f"error-{rank}.tmp").write_text(json.dumps(note))
+        Path(order["notes"], f"error-{rank}.tmp").rename(Path(order["notes"], f"error-{rank}.json"))
+        code = 1
+    os._exit(code)  # everything is on disk, and a stray thread must not hold the session
+
+
+if __name__ == "__main__":
+    _child(json.loads(sys.argv[1]))

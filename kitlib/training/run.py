@@ -1,0 +1,145 @@
+"""A run's folder: what it holds, and how it stands."""
+
+import dataclasses
+import io
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kitlib.config import Config, Location
+from kitlib.data.dataset import Schema
+from kitlib.errors import UserError
+from kitlib.files import read_json, write_json, write_whole
+from kitlib.kaggle import environment
+
+VERSION = 1
+HISTORY = ["fold", "epoch", "step", "train_loss", "val_loss", "score", "lr", "seconds", "data_wait"]
+NEW_STATUS = {"state": "paused", "step": 0, "total_steps": None, "sessions": 0, "error": None, "progress": ""}
+NEXT_SESSION = """To go on in a new session:
+  1. If this is not a saved version yet, choose Save Version > Save & Run All: only those can be attached.
+  2. When it has completed, open the editor and choose Add Input > Your Work > this notebook.
+  3. Choose Save Version > Save & Run All again. From then on, step 3 is all it takes."""
+
+
+class Run:
+    """Reads the folder anew each time, so it stays true while training goes on."""
+
+    def __init__(self, folder: Location) -> None:
+        self.folder = Path(folder)
+        if not (self.folder / "settings.json").is_file():
+            raise UserError(f"{self.folder} holds no run: it has no settings.json.\nGive the folder that was `out`.")
+
+    def read(self, name: str) -> dict[str, Any]:
+        return read_json(self.folder / f"{name}.json", VERSION)
+
+    def write(self, name: str, content: dict[str, Any]) -> None:
+        write_json(self.folder / f"{name}.json", content, VERSION)
+
+    def has(self, name: str) -> bool:
+        return (self.folder / f"{name}.json").is_file()
+
+    @property
+    def config(self) -> Config:
+        stored = self.read("settings")["config"]
+        if unknown := stored.keys() - {field.name for field in dataclasses.fields(Config)}:
+            raise UserError(f"{self.folder} has unknown settings: {', '.join(sorted(unknown))}.\nUse a newer kitlib.")
+        if stored["labels"] == "":  # they were a DataFrame
+            stored["labels"] = self.folder / "labels.csv"
+        return Config(**{**stored, "out": self.folder})
+
+    @property
+    def name(self) -> str:
+        return self.read("settings")["config"]["name"]
+
+    @property
+    def status(self) -> dict[str, Any]:
+        try:
+            return self.read("status")
+        except UserError:  # only a report: the checkpoints hold the truth, and the next save writes it again
+            return dict(NEW_STATUS)
+
+    def note(self, **changes: Any) -> None:
+        plain = {
+            key: None if isinstance(item, float) and not math.isfinite(item) else item for key, item in changes.items()
+        }
+        self.write("status", {**self.status, **plain})
+
+    @property
+    def state(self) -> str:
+        return self.status["state"]
+
+    @property
+    def recipe(self) -> str:
+        return self.text("recipe.py")
+
+    def text(self, name: str) -> str:
+        try:
+            return (self.folder / name).read_text(encoding="utf-8")
+        except (OSError, UnicodeDecodeError) as error:
+            raise UserError(f"{self.folder / name} is missing or damaged.\nRestore it from an earlier copy.") from error
+
+    @property
+    def schema(self) -> Schema:
+        return Schema(**self.read("data")["schema"])
+
+    @property
+    def history(self) -> pd.DataFrame:
+        path = self.folder / "history.csv"
+        return pd.read_csv(path) if path.is_file() else pd.DataFrame(columns=HISTORY)
+
+    @property
+    def oof(self) -> pd.DataFrame | None:
+        path = self.folder / "oof.csv"
+        return pd.read_csv(path, converters={0: str}, keep_default_na=False) if path.is_file() else None
+
+    def write_table(self, name: str, table: pd.DataFrame) -> None:
+        write_whole(self.folder / name, table.to_csv(index=False, lineterminator="\n").encode())
+
+    def stored_folds(self) -> np.ndarray | None:
+        path = self.folder / "folds.npy"
+        return np.load(path, allow_pickle=False) if self.has("data") else None
+
+    def store_folds(self, folds: np.ndarray) -> None:
+        np.save(buffer := io.BytesIO(), folds)
+        write_whole(self.folder / "folds.npy", buffer.getvalue())
+
+    def folds_with(self, pattern: str) -> list[int]:
+        names = {path.parent.name for path in self.folder.glob(f"fold*/{pattern}")}
+        return sorted(int(name[4:]) for name in names if re.fullmatch(r"fold\d+", name))
+
+    def has_trained(self) -> bool:
+        """Until then there is nothing to lose, and any setting may change."""
+        return bool(self.folds_with("*.ckpt"))
+
+    def start_weights(self, fold: int) -> Path | None:
+        found = (self.folder / f"fold{fold}" / "start.safetensors", self.folder / "start.safetensors")
+        return next((path for path in found if path.is_file()), None)
+
+    def summary(self) -> str:
+        status = self.status
+        steps = f"step {status['step']:,}" + (f" of {status['total_steps']:,}" if status["total_steps"] else "")
+        score = f"{status['metric']} {status['score']:.4f}" if status.get("score") is not None else ""
+        head = f"The run {self.name!r} is {status['state']}"
+        if status["state"] == "finished":
+            submission = self.folder / "submission.csv"
+            lines = [f"{head}{score and ', with out-of-fold ' + score}.", f"Its files are in {self.folder}."]
+            return "\n".join(lines + [f"The submission is {submission}."] * submission.is_file())
+        lines = [f"{head} at {steps} in session {status['sessions']}{score and ', with ' + score + ' so far'}."]
+        if status["state"] == "failed":
+            lines = [lines[0].replace(" is failed", " failed"), status["error"] or ""]
+            if not self.has_trained():
+                return "\n".join(lines)
+            lines.append(
+                "The last checkpoint is intact. If you fix the recipe, set accept_edits=True to go on from it."
+            )
+        elif status["state"] == "paused" and status.get("reason"):
+            lines.append(f"It stopped because {status['reason']}.")
+        local = f"To go on, run the same cell or command again, or: python -m kitlib resume {self.folder}"
+        return "\n".join([*lines, NEXT_SESSION if environment.on_kaggle() else local])
+
+    def __repr__(self) -> str:
+        return self.summary()
