@@ -33,7 +33,7 @@ def read_bson(path: str | Path) -> tuple[pd.DataFrame, Source]:
             product, category, pictures = _parse_product(document)
         except (ValueError, KeyError, IndexError, struct.error):
             raise UserError(
-                f"{path}: the document at byte {offset:,} is damaged, or lacks `_id` or a `picture` in `imgs`.\n"
+                f"{path}: the document at byte {offset - 4:,} is damaged, or lacks `_id` or a `picture` in `imgs`.\n"
                 "Copy or download the file again, and check that it holds products with pictures."
             ) from None
         ids.append(product)

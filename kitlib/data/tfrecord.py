@@ -29,7 +29,8 @@ Features = dict[str, list]  # of ints, of floats, or of slices where the record 
 def read_tfrecords(paths: Sequence[str | Path]) -> tuple[pd.DataFrame, Source]:
     """The features other than the image, one row a record, and the pictures."""
     shards = [Shard(os.fspath(path)) for path in paths]
-    rows, places, checksums, image, unused = [], [], bytearray(), "", set()
+    rows, places, checksums, image = [], [], bytearray(), ""
+    unused: set[str] = set()
     progress = report.Progress("Checking TFRecord shards", len(shards))
     for part, shard in enumerate(shards):
         for number, (offset, record, checksum) in enumerate(shard.records()):

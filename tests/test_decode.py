@@ -1,0 +1,161 @@
+import io
+import subprocess
+import sys
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+from writers import encoded
+
+from kitlib.data.decode import decode, load, shrink
+from kitlib.data.files import Files
+from kitlib.errors import UserError
+
+
+def gap(a, b):
+    assert a.shape == b.shape
+    return np.abs(a.astype(float) - b)
+
+
+@pytest.fixture
+def hopper(shared):
+    with Image.open(shared / "formats/pillow/hopper.bmp") as image:
+        return np.asarray(image)[:96]
+
+
+def exif(orientation):
+    block = Image.Exif()
+    block[0x0112] = orientation
+    return block
+
+
+def test_every_sample_file_matches_pillow(shared):
+    paths = [p for folder in ("png", "pillow", "exif") for p in sorted((shared / "formats" / folder).iterdir())]
+    paths = [p for p in paths if p.name not in ("LICENSE.txt", "truncated_jpeg.jpg")]
+    assert len(paths) == 43 + 13 + 8
+    used = {"16bit.cropped.tif": 1023, "16bit.MM.cropped.tif": 1023, "i_trns.png": 255}
+    for path in paths:
+        with Image.open(path) as image:
+            if image.mode.startswith("I"):
+                expected = np.dstack([np.asarray(image) / used.get(path.name, 65535) * 255] * 3)
+            else:
+                expected = np.asarray(ImageOps.exif_transpose(image).convert("RGBA"))[..., :3]
+        pixels = load(Files([path]), 0)
+        assert pixels.dtype == np.uint8 and pixels.flags.c_contiguous and pixels.flags.writeable
+        assert gap(pixels, expected).max() <= 1, path.name
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_rotation_is_the_same_at_reduced_scale(shared, orientation):
+    first, turned = (
+        decode((shared / f"formats/exif/Landscape_{n}.jpg").read_bytes(), "x", (150, 225)) for n in (1, orientation)
+    )
+    assert turned.original == (1200, 1800) and turned.pixels.shape == (150, 225, 3)
+    assert gap(first.pixels, turned.pixels).mean() < 2
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize(
+    ("format", "mode"),
+    [("PNG", "RGB"), ("PNG", "L"), ("TIFF", "RGB"), ("WEBP", "RGB"), ("JPEG", "L"), ("JPEG", "CMYK")],
+)
+def test_every_format_is_turned_upright_once(hopper, format, mode, orientation):
+    data = encoded(Image.fromarray(hopper).convert(mode), format, exif=exif(orientation))
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("L" if mode == "L" else "RGB")
+    picture = decode(data, "x")
+    assert picture.original == ((128, 96) if orientation >= 5 else (96, 128))
+    assert gap(picture.pixels, np.atleast_3d(expected)).max() <= 1
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP", "JPEG2000", "PPM", "AVIF"])
+def test_red_stays_red_whatever_the_file_is_called(format):
+    red = np.full((16, 16, 3), (250, 10, 10), np.uint8)
+    assert gap(decode(encoded(red, format), "x.jpg").pixels, red).max() <= 4
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF"])
+def test_grey_stays_one_channel(hopper, format):
+    assert decode(encoded(hopper[..., 0], format), "x").pixels.shape == (96, 128, 1)
+
+
+def test_a_drawing_that_is_only_in_the_alpha_channel_is_kept(hopper):
+    drawing = np.dstack([np.zeros_like(hopper), hopper[..., 0]])
+    assert np.array_equal(decode(encoded(drawing), "x").pixels, hopper[..., :1])
+
+
+@pytest.mark.parametrize("bits", [10, 12, 16])
+@pytest.mark.parametrize("suffix", [".png", ".tif"])
+def test_deep_images_are_scaled_by_the_bits_in_use(hopper, bits, suffix):
+    deep = np.rint(hopper / 255 * (2**bits - 1)).astype(np.uint16)
+    for stored, expected in (deep[..., ::-1], hopper), (deep[..., 0], hopper[..., :1]):
+        assert np.array_equal(decode(cv2.imencode(suffix, stored)[1].tobytes(), "x").pixels, expected)
+
+
+@pytest.mark.parametrize(
+    ("size", "shape"),
+    [(None, (2848, 4288)), (256, (356, 536)), (357, (712, 1072)), ((100, 1100), (1424, 2144)), (3000, (2848, 4288))],
+)
+def test_the_reduced_scale_still_covers_the_size(shared, size, shape):
+    picture = decode((shared / "retina/train/IDRiD_001.jpg").read_bytes(), "x", size)
+    assert picture.pixels.shape == (*shape, 3) and picture.original == (2848, 4288)
+
+
+def test_reduced_decoding_gives_the_picture_of_a_full_one(shared):
+    for path in sorted((shared / "retina/train").iterdir())[::40]:
+        full = cv2.resize(cv2.imread(str(path))[..., ::-1], (385, 256), interpolation=cv2.INTER_AREA)
+        assert cv2.PSNR(load(Files([path]), 0, 256), full) >= 38
+
+
+@pytest.mark.parametrize("size", [None, 16])
+@pytest.mark.parametrize("name", ["hopper.jpg", "hopper_gray.jpg", "app13-multiple.jpg", "pil_sample_cmyk.jpg"])
+def test_a_truncated_jpeg_is_named_wherever_it_was_cut(shared, name, size):
+    data = (shared / "formats/pillow" / name).read_bytes()
+    for end in [*range(3, len(data), len(data) // 40), len(data) - 3]:
+        for tail in b"", bytes(len(data) - end):  # a download may have reserved its space
+            with pytest.raises(UserError, match=r"^cut\.jpg "):
+                decode(data[:end] + tail, "cut.jpg", size)
+
+
+def test_the_published_truncated_jpeg_is_named(shared):
+    with pytest.raises(UserError, match=r"truncated_jpeg\.jpg is a truncated"):
+        load(Files([shared / "formats/pillow/truncated_jpeg.jpg"]), 0)
+
+
+@pytest.mark.parametrize("size", [None, 12])
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_a_half_grey_jpeg_is_refused_but_a_grey_border_is_not(hopper, mode, size):
+    data = encoded(Image.fromarray(hopper).convert(mode), "JPEG")
+    with pytest.raises(UserError, match="truncated"):
+        decode(data[: len(data) * 2 // 3] + b"\xff\xd9", "x", size)
+    boxed = Image.fromarray(np.vstack([hopper, np.full_like(hopper, 128)])).convert(mode)
+    for options in {}, {"progressive": True}, {"optimize": True}, {"restart_marker_blocks": 1}:
+        for tail in b"", b"trailer \xff\xd9 and more":
+            assert (decode(encoded(boxed, "JPEG", **options) + tail, "x", size).pixels[-1] == 128).all()
+
+
+@pytest.mark.parametrize("format", ["PNG", "TIFF", "BMP", "GIF", "WEBP"])
+def test_other_truncated_files_are_named(hopper, format):
+    data = encoded(hopper, format)
+    with pytest.raises(UserError, match=r"^cut "):
+        decode(data[: len(data) // 2], "cut")
+
+
+@pytest.mark.parametrize(("data", "cause"), [(b"\n<!DOCTYPE html>", "a web page"), (b"", "empty"), (b"hello", "hello")])
+def test_what_is_no_image_is_described(data, cause):
+    with pytest.raises(UserError, match=rf"cat\.jpg is not an image.*{cause}"):
+        decode(data, "cat.jpg")
+
+
+def test_shrinking_is_anti_aliased_even_when_the_other_side_grows():
+    stripes = np.tile(np.array([0, 255], np.uint8), (40, 150))[..., None]
+    assert shrink(stripes, 8).shape == (8, 60, 1)
+    for size in 8, (8, 20), (80, 20):
+        assert np.abs(shrink(stripes, size) - 127.5).max() < 30
+    assert shrink(stripes, 64).shape == stripes.shape
+    assert shrink(stripes[..., 0], (80, 600)).shape == (80, 600)
+
+
+def test_importing_the_decoder_loads_neither_torch_nor_pydicom():
+    code = "import sys, kitlib.data.decode; assert not {'torch', 'pydicom'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

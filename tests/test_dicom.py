@@ -1,0 +1,91 @@
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+from writers import write_dicom
+
+from kitlib.data.decode import decode
+from kitlib.errors import UserError
+
+pydicom = pytest.importorskip("pydicom")
+
+
+def shown(path, size=None):
+    return decode(path.read_bytes(), path.name, size).pixels
+
+
+def reference(path):
+    """pydicom's own pipeline, scaled by the range that its windowing can give."""
+    from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_voi_lut
+
+    file = pydicom.dcmread(path)
+    pixels = file.pixel_array[0] if file.get("NumberOfFrames", 1) > 1 else file.pixel_array
+    if file.PhotometricInterpretation == "PALETTE COLOR":
+        return apply_color_lut(pixels, file) / 257
+    if pixels.ndim == 3:
+        return pixels
+    pixels = apply_voi_lut(apply_modality_lut(pixels, file), file).astype(float)
+    if "VOILUTSequence" in file:
+        low, high = 0, 2 ** file.VOILUTSequence[0].LUTDescriptor[2] - 1
+    elif "WindowCenter" in file:
+        low, high = apply_voi_lut(np.array([-1e9, 1e9]), file)
+    else:
+        low, high = pixels.min(), pixels.max()
+    pixels = (pixels[..., None] - low) / (high - low) * 255
+    return 255 - pixels if file.PhotometricInterpretation == "MONOCHROME1" else pixels
+
+
+def test_every_sample_file_matches_pydicom_or_names_the_missing_decoder(shared):
+    paths = sorted((shared / "formats/dicom").glob("*.dcm"))
+    assert len(paths) == 13
+    for path in paths:
+        if not pydicom.pixels.get_decoder(pydicom.dcmread(path).file_meta.TransferSyntaxUID).is_available:
+            assert path.name == "JPEG-LL.dcm"
+            with pytest.raises(UserError, match=r"(?s)JPEG-LL\.dcm .*JPEG Lossless.*pip install python-gdcm"):
+                shown(path)
+            continue
+        pixels, expected = shown(path), reference(path)
+        assert pixels.shape == expected.shape and pixels.dtype == np.uint8
+        assert np.abs(pixels - expected.astype(float)).max() <= 1, path.name
+
+
+@pytest.mark.parametrize(
+    ("tags", "expected"),
+    [
+        ({}, [0, 102, 122, 255]),
+        ({"PhotometricInterpretation": "MONOCHROME1"}, [255, 153, 133, 0]),
+        ({"WindowCenter": 0, "WindowWidth": 801}, [0, 128, 191, 255]),
+        ({"WindowCenter": [0, 50], "WindowWidth": [801, 9]}, [0, 128, 191, 255]),
+        ({"WindowCenter": 100, "WindowWidth": 1601, "RescaleSlope": 2, "RescaleIntercept": 100}, [0, 128, 191, 255]),
+        ({"WindowCenter": 0, "WindowWidth": 800, "VOILUTFunction": "SIGMOID"}, [2, 128, 186, 255]),
+        ({"WindowCenter": "", "WindowWidth": ""}, [0, 102, 122, 255]),
+        ({"syntax": "1.2.840.10008.1.2.1.99"}, [0, 102, 122, 255]),
+    ],
+)
+def test_signed_pixels_are_rescaled_windowed_and_inverted(tmp_path, tags, expected):
+    path = write_dicom(tmp_path / "a.dcm", np.array([[-1000, 0], [200, 1500]], np.int16), **tags)
+    assert shown(path).ravel().tolist() == expected
+
+
+def test_a_photograph_is_rgb_and_decoded_at_reduced_scale(shared, tmp_path):
+    with Image.open(shared / "formats/pillow/hopper.bmp") as image:
+        path = write_dicom(tmp_path / "a.dcm", np.asarray(image), jpeg=True)
+        assert np.abs(shown(path) - np.asarray(image, float)).mean() < 3
+    assert shown(path, 32).shape == (32, 32, 3)
+
+
+def test_a_file_without_its_preamble_is_read(shared):
+    path = shared / "formats/dicom/MR_small.dcm"
+    assert np.array_equal(decode(path.read_bytes()[132:], "x").pixels, shown(path))
+
+
+def test_a_cut_off_file_is_named(shared):
+    with pytest.raises(UserError, match=r"cut\.dcm is a damaged DICOM"):
+        decode((shared / "formats/dicom/CT_small.dcm").read_bytes()[:20000], "cut.dcm")
+
+
+def test_without_pydicom_the_message_says_how_to_get_it(shared, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pydicom", None)
+    with pytest.raises(UserError, match=r"(?s)MR_small\.dcm .*pip install pydicom"):
+        shown(shared / "formats/dicom/MR_small.dcm")

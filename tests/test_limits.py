@@ -1,0 +1,115 @@
+"""Small files that claim to be huge are refused in a process that could not hold what they claim."""
+
+import struct
+import subprocess
+import sys
+import warnings
+import zipfile
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+from writers import encoded, example, framed, with_checksum, write_dicom
+
+from kitlib.data import archive, limits
+from kitlib.data.decode import decode
+from kitlib.data.tfrecord import read_tfrecords
+from kitlib.errors import UserError
+
+CAPPED = """
+import os, pathlib, resource, sys
+import pydicom
+from kitlib.data import archive, arrays, bson, decode, files, limits, rle, tfrecord
+from kitlib.errors import UserError
+
+readers = {
+    ".zip": lambda path: archive.read_member(path, "a"),
+    ".tfrec": lambda path: tfrecord.read_tfrecords([path]),
+    ".bson": bson.read_bson,
+    ".npy": arrays.read_npy,
+    ".rle": lambda path: rle.decode(path.read_text() or "1" * (limits.MAX_RLE_CHARACTERS + 1), (9, 9), path.name),
+}
+used = next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmData")) << 10
+resource.setrlimit(resource.RLIMIT_DATA, (used + (300 << 20),) * 2)
+resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
+for path in sorted(pathlib.Path(sys.argv[1]).iterdir()):
+    try:
+        readers.get(path.suffix, lambda path: decode.load(files.Files([path]), 0))(path)
+    except UserError as error:
+        print(path.name, "|", str(error).splitlines()[0])
+"""
+SMALL = np.zeros((8, 8, 3), np.uint8)
+
+
+def png_claiming(side):
+    data = encoded(SMALL)
+    header = b"IHDR" + struct.pack(">II", side, side) + data[24:29]
+    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
+
+
+def jpeg_claiming(side):
+    return encoded(SMALL, "JPEG").replace(b"\x08\0\x08\0\x08\3", b"\x08" + struct.pack(">HH", side, side) + b"\3")
+
+
+def deflated_zeros(megabytes):
+    packer = zlib.compressobj(wbits=-15)
+    return (packer.compress(bytes(1 << 20)) + packer.flush(zlib.Z_FULL_FLUSH)) * megabytes + packer.flush()
+
+
+def write_zip_claiming(path, packed, size):
+    with zipfile.ZipFile(path, "w") as file:
+        file.writestr("a", packed)
+        file.getinfo("a").compress_type, file.getinfo("a").file_size = zipfile.ZIP_DEFLATED, size
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
+def test_huge_claims_are_refused_under_a_cap_on_memory_and_time(tmp_path):
+    pytest.importorskip("pydicom")
+    zeros = deflated_zeros(900)
+    (tmp_path / "large.png").write_bytes(png_claiming(20_000))
+    (tmp_path / "huge.png").write_bytes(png_claiming(100_000))
+    (tmp_path / "huge.jpg").write_bytes(jpeg_claiming(65_000))
+    (tmp_path / "hollow.jpg").write_bytes(jpeg_claiming(17_000))
+    write_dicom(tmp_path / "huge.dcm", SMALL, Rows=65_000, Columns=65_000)
+    meta = write_dicom(tmp_path / "zeros.dcm", SMALL, syntax="1.2.840.10008.1.2.1.99").read_bytes()
+    (tmp_path / "zeros.dcm").write_bytes(meta[: 144 + meta[140]] + zeros)
+    write_zip_claiming(tmp_path / "zeros.zip", zeros, 900 << 20)
+    write_zip_claiming(tmp_path / "lying.zip", zeros, 1000)
+    (tmp_path / "huge.tfrec").write_bytes(with_checksum(struct.pack("<Q", 1 << 40)))
+    (tmp_path / "hollow.tfrec").write_bytes(with_checksum(struct.pack("<Q", 1 << 29)))
+    (tmp_path / "hollow.bson").write_bytes(b"\xff\xff\xff\x7f\0")
+    with open(tmp_path / "hollow.npy", "wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": (10**5,) * 3})
+    with open(tmp_path / "sparse.jpg", "wb") as file:
+        file.truncate(limits.MAX_RECORD_BYTES + 1)
+    (tmp_path / "long.rle").write_text("")
+    (tmp_path / "far.rle").write_text("1 99999999999")
+
+    result = subprocess.run([sys.executable, "-c", CAPPED, tmp_path], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    refusals = dict(line.split(" | ") for line in result.stdout.splitlines())
+    assert set(refusals) == {path.name for path in tmp_path.iterdir()}
+    for name, message in refusals.items():
+        assert name in message
+        assert ("limit" in message) == (not name.startswith(("hollow", "lying", "far"))), message
+
+
+def test_a_gzip_shard_that_expands_too_far_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 1 << 20)
+    (tmp_path / "a.tfrec").write_bytes(zlib.compress(framed(example({"image": bytes(20_000)})) * 500))
+    with pytest.raises(UserError, match=r"a\.tfrec expands from"):
+        read_tfrecords([tmp_path / "a.tfrec"])
+
+
+def test_a_mask_that_compresses_a_thousand_times_is_within_the_limits(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as file:
+        file.writestr("a", bytes(12_000_000))
+    assert len(archive.read_member(tmp_path / "a.zip", "a")) == 12_000_000
+
+
+@pytest.mark.slow
+def test_an_image_beyond_pillows_own_limit_is_read_without_a_warning():
+    data = encoded(Image.new("1", (16_000, 12_500)))
+    with warnings.catch_warnings(action="error"):
+        assert decode(data, "x").original == (12_500, 16_000)
