@@ -20,6 +20,7 @@ class Schema:
     targets: list[str] = field(default_factory=list)  # the target columns
     classes: list[str] = field(default_factory=list)  # in output order; for regression, the target columns
     separator: str | None = None  # between several labels in one cell
+    suffixed: bool = True  # whether ids end in the file's extension
 
 
 @dataclass
@@ -34,6 +35,8 @@ class Dataset:
     masks: Masks | None = None
     groups: np.ndarray | None = None  # int64 (N,): rows that must share a fold
     roles: np.ndarray | None = None  # int8 (N,): TRAIN_ONLY for external data, VALIDATION for a given val/ folder
+    present: np.ndarray | None = None  # bool (N, classes): masks known not to be empty, to balance the folds
+    notes: list[str] = field(default_factory=list)  # choices that were made in reading
     problems: list[str] = field(default_factory=list)
     test: Path | None = None  # test data found beside the training data
     sample: Path | None = None  # and a sample submission

@@ -1,0 +1,188 @@
+"""From a path and a few optional settings to a Dataset."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kitlib.config import Config, Location
+from kitlib.data import assembly, layout, parts, tree
+from kitlib.data.dataset import ANY, TRAIN_ONLY, VALIDATION, Dataset
+from kitlib.data.parts import Part, Reading
+from kitlib.data.pictures import open_pictures
+from kitlib.data.table import as_text, column, listed, read_table
+from kitlib.data.testset import find_test, read_test
+from kitlib.errors import UserError
+
+__all__ = ["fingerprint", "read", "read_test"]
+
+
+def read(
+    path: Location,
+    labels: Any = None,
+    id: str | None = None,
+    target: str | Sequence[str] | None = None,
+    group: str | None = None,
+    *,
+    task: str | None = None,
+    images: Location | None = None,
+    external: Location | Sequence[Location] | None = None,
+    missing: str = "error",
+) -> Dataset:
+    """Read a folder, archive, table or record file. docs/data.md shows the layouts and what is worked out."""
+    given = Config(labels=labels, id=id, target=target, group=group, task=task, external=external, missing=missing)
+    root, table, place = layout.start(path, "data")
+    sample = layout.find_sample(root)
+    reading = Reading(root, id, missing, list(read_table(sample, rows=1).columns) if sample else ())
+    if images is not None:
+        place = layout.resolve(images, root, "images")
+    if given.labels is not None:
+        table = labels if isinstance(labels, pd.DataFrame) else layout.resolve(labels, root, "labels")
+    main = _training_part(table, place, reading, given)
+    found, place = [(main, ANY)], main.pictures.place
+
+    # Among class folders, test/ would be a class. A lone record file has no splits beside it.
+    splits = not (place == root and main.by_folder) and (tree.is_folder(place) or layout.split_of(place.name))
+    if splits and (validation := _validation_part(main, reading, given)):
+        found.append((validation, VALIDATION))
+    found += [(_external_part(extra, main, reading, given), TRAIN_ONLY) for extra in given.external or ()]
+    data = assembly.assemble(found, given, reading)
+    data.sample, data.test = sample, find_test(root, place) if splits else None
+    return data
+
+
+def fingerprint(data: Dataset, columns: Sequence[str] = ()) -> dict[str, str]:
+    """What a run must find unchanged in a later session, in parts so that it can say which differs."""
+
+    def text(cells: Any) -> bytes:
+        return "\0".join(map(str, cells.tolist())).encode(errors="surrogateescape")
+
+    def array(values: np.ndarray | None) -> bytes:
+        return b"" if values is None else values.tobytes()
+
+    contents = {
+        "ids": text(data.ids),
+        "images": data.source.fingerprint().encode(),
+        "labels": data.masks.fingerprint().encode() if data.masks else array(data.targets),
+        "classes": text(np.array([data.schema.task, *data.schema.classes], object)),
+        "groups": array(data.groups) + b"\0" + array(data.roles),
+    }
+    contents |= {f"column {name}": text(data.table[column(data.table, name, "The table")]) for name in columns}
+    return {name: hashlib.sha256(content).hexdigest()[:16] for name, content in contents.items()}
+
+
+def _training_part(table: Any, place: Path | None, reading: Reading, given: Config) -> Part:
+    """Choose the table and the pictures, as far as the user has not, and join them."""
+    root = reading.root
+    tables, certain = ([table], True) if table is not None else layout.find_tables(root, "train")
+    if place is None:
+        place = layout.find_images(root, "train", reading.notes) or layout.unsplit_images(root, reading.notes)
+        place = root if not certain and _is_one_class(root, place) else place
+    return _part(tables, certain, layout.descend(place), "train", reading, given)
+
+
+def _validation_part(main: Part, reading: Reading, given: Config) -> Part | None:
+    tables, _ = layout.find_tables(reading.root, "val")
+    place = layout.counterpart(reading.root, main.pictures.place, "val", [])
+    if not tables and (place is None or main.pictures.place == reading.root != place):
+        return None
+    part = _part(tables, True, layout.descend(place or main.pictures.place), "val", reading, given)
+    if len(part.table.columns) == 1 < len(main.table.columns):
+        reading.problems.append(f"{part.where} has no labels and is left out.")
+        return None
+    if part.by_folder:  # train/ and val/ often use the same names
+        part.table = part.table.assign(id=part.where + "/" + part.table["id"])
+    return part
+
+
+def _external_part(path: Location, main: Part, reading: Reading, given: Config) -> Part:
+    root, table, place = layout.start(path, "external")
+    own = Reading(root, None, reading.missing, [main.id])
+    part = _training_part(table, place, own, dataclasses.replace(given, id=None, group=None))
+    reading.notes += own.notes
+    reading.problems += [f"External data: {problem}" for problem in own.problems]
+    return dataclasses.replace(part, where=str(root / part.where))
+
+
+def _part(tables: list[Any], certain: bool, place: Path, split: str, reading: Reading, given: Config) -> Part:
+    """A table that is not `certain` to hold the labels gives way to labels in records, folders or mask files."""
+    root, masks = reading.root, layout.find_masks(reading.root, place)
+    if tables and isinstance(tables[0], Path) and tree.is_folder(tables[0]):
+        masks, tables = tables[0], []
+    if not tables and layout.kind(place) == "NumPy arrays":
+        tables, certain = _label_arrays(place), True
+    rows = None
+    if tables and (certain or not layout.kind(place)):
+        rows, where = _only_table(tables, root)
+        if pixels := parts.from_pixels(rows, root / where, reading):
+            return pixels
+        place = root if _spans_folders(rows, root, place) else place
+    skip = (lambda name: layout.split_of(name) == "test") if rows is not None and place == root else None
+    pictures = open_pictures(place, split, skip)
+
+    if rows is None:
+        part = parts.from_pictures(pictures, dataclasses.replace(reading, id=None) if tables else reading)
+        aside = dataclasses.replace(reading, problems=[])
+        part = parts.label_by_folder(part, aside) if pictures.names is not None and not masks else part
+        wanted = {given.id, given.group, *(given.target or ())} - {None, *part.table.columns}
+        if tables and (wanted or not (masks or len(part.table.columns) > 1)):
+            rows, where = _only_table(tables, root)
+        else:
+            reading.problems += aside.problems
+            if tables:
+                reading.notes.append(f"Not reading {listed(path.name for path in tables)}. Set labels= to use a table.")
+    if rows is not None:
+        part = parts.join(rows, pictures, where, reading)
+    if masks and (rows is None or assembly.wants_mask_files(part, given)):
+        part = parts.with_masks(part, masks, reading)
+    return part
+
+
+def _only_table(tables: list[Any], root: Path) -> tuple[pd.DataFrame, str]:
+    if len(tables) > 1:
+        names = [path.name for path in tables]
+        raise UserError(f'{root} has several tables: {listed(names)}.\nChoose one: labels="{names[0]}".')
+    if isinstance(tables[0], pd.DataFrame):
+        return as_text(tables[0], "The DataFrame"), "The DataFrame"
+    if tables[0].suffix.lower() != ".npy":
+        return read_table(tables[0], numbered=True), tables[0].name
+    try:
+        values = np.load(tables[0], allow_pickle=False)
+        frame = pd.DataFrame(values.reshape(len(values), -1)).add_prefix("label_")
+    except (OSError, ValueError, TypeError, EOFError) as error:
+        raise UserError(f"{tables[0]} is not a plain array ({error}).\nSave the labels as numbers or as CSV.") from None
+    return as_text(frame.set_axis(["label"], axis=1) if frame.shape[1] == 1 else frame, tables[0].name), tables[0].name
+
+
+def _label_arrays(place: Path) -> list[Path]:
+    """y_train.npy or train_labels.npy, beside the images' array."""
+    near = [path for path in layout.children(place.parent) if path.suffix == ".npy" and path != place]
+    return [
+        path
+        for path in near
+        if layout.holds_labels(path.name) and layout.split_of(path.name) == layout.split_of(place.name)
+    ]
+
+
+def _is_one_class(root: Path, place: Path) -> bool:
+    """Whether train/ is one of several class folders, as among vehicles."""
+    if place.parent != root or not tree.is_folder(place) or tree.entries(place, layout.GLANCE)[0]:
+        return False
+    others = [root / name for name in tree.entries(root)[0] if not layout.split_of(name)]
+    return (
+        layout.split_of(place.name) == "train" and not layout.find_masks(root, place) and any(map(layout.kind, others))
+    )
+
+
+def _spans_folders(rows: pd.DataFrame, root: Path, place: Path) -> bool:
+    """Whether the ids are paths from the root, into other folders than `place` too."""
+    for name in rows.columns:
+        if len(rows) and "/" in rows[name].iloc[0].replace("\\", "/"):
+            tops = {cell.replace("\\", "/").removeprefix("./").partition("/")[0] for cell in rows[name]}
+            if tops <= set(tree.entries(root)[0]) and tops != {layout.short(place, root).partition("/")[0]}:
+                return True
+    return False

@@ -1,0 +1,184 @@
+"""Tables as people save them, read as text so that no id is ever taken for a number."""
+
+import codecs
+import collections
+import csv
+import difflib
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kitlib.data import archive, tree
+from kitlib.errors import UserError
+
+SUFFIXES = (".csv", ".tsv", ".csv.gz", ".csv.zip")
+UNPACKED_BYTES = 1 << 30  # of a gzipped table
+BLANKS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"})  # only where the rest are numbers
+
+
+def read_table(path: str | Path, *, rows: int | None = None, numbered: bool = False) -> pd.DataFrame:
+    """Every cell is text and a blank is "". With `numbered` the index holds the row numbers of a spreadsheet."""
+    text = _text(Path(path))
+    try:
+        separator, skipped, width = _shape(text)
+        cells = pd.read_csv(
+            io.BytesIO(text.encode()),
+            sep=separator,
+            header=None,
+            names=range(width),
+            index_col=False,
+            skiprows=skipped,
+            nrows=rows and rows + 1,
+            dtype=object,
+            na_filter=False,
+            skipinitialspace=True,
+            skip_blank_lines=False,
+        )
+    except (ValueError, csv.Error) as error:
+        cause = str(error).split("error: ")[-1].strip()
+        raise UserError(f"{path} is not a regular table ({cause}).\nMend that row, or save it again as CSV.") from None
+    cells.index += skipped + 1
+    # Looking at every cell of a pixel table takes seconds, so first see whether there is anything to strip.
+    if re.search(r"[^\S\n]", text.partition("\n")[2].replace(separator, "")):
+        cells = cells.apply(lambda values: values.str.strip())
+    table = _tidy(cells.iloc[1:], list(cells.iloc[0]), str(path))
+    return table if numbered else table.reset_index(drop=True)
+
+
+def as_text(frame: pd.DataFrame, where: str) -> pd.DataFrame:
+    """A user's DataFrame in the form that `read_table` gives. A named index counts as a column."""
+    frame = frame.reset_index(drop=frame.index.name is None or frame.index.name in frame.columns)
+    cells = pd.DataFrame({place: frame.iloc[:, place].astype(object).map(_cell) for place in range(frame.shape[1])})
+    return _tidy(cells.astype(object), [str(name) for name in frame.columns], where)
+
+
+def column(table: pd.DataFrame, name: str, where: str) -> str:
+    """The column that the user means, whatever its case and spacing."""
+    if name in table.columns:
+        return name
+    alike = [real for real in table.columns if _plain(real) == _plain(name)]
+    if len(alike) == 1:
+        return alike[0]
+    close = difflib.get_close_matches(name, list(table.columns), 1)
+    hint = f"Did you mean {close[0]!r}? " if close else ""
+    raise UserError(f"{where} has no column {name!r}.\n{hint}Its columns are: {listed(table.columns)}.")
+
+
+def numbers(values: pd.Series) -> np.ndarray | None:
+    """The column as float64 with NaN for blanks, or None if it holds anything but numbers."""
+    codes, distinct = pd.factorize(values)
+    cells = [str(cell).replace("\N{MINUS SIGN}", "-") for cell in distinct]
+    commas = [cell for cell in cells if "," in cell]
+    try:
+        found = [
+            np.nan if cell.lower() in BLANKS else float(cell.replace(",", ".").replace("_", "x")) for cell in cells
+        ]
+    except ValueError:
+        return None
+    # 1,234 may be either; it is a decimal comma only if another cell shows that and none has a decimal point.
+    doubtful = all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in commas)
+    if commas and (doubtful or any("." in cell for cell in cells)):
+        return None
+    return np.array([*found, np.nan])[codes]
+
+
+def natural(text: str) -> tuple[Any, ...]:
+    """A sort key under which 2 comes before 10."""
+    if re.fullmatch(r"-?\d+(\.\d+)?", text):
+        return 0, float(text), text
+    return 1, [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", text.casefold()))], text
+
+
+def words(name: str) -> list[str]:
+    """PatientID, patient_id and "patient id" all give ["patient", "id"]."""
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+
+
+def listed(names: Iterable[object], most: int = 30) -> str:
+    names = list(names)
+    return ", ".join(map(str, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_]+", "", name.casefold())
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, (list, tuple, np.ndarray)):
+        return "|".join(map(_cell, value))
+    if pd.isna(value):
+        return ""
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value).strip()
+
+
+def _text(path: Path) -> str:
+    content = tree.read_bytes(path)
+    if path.name.lower().endswith(".csv.zip") and (members := archive.members(path)):
+        content = archive.read_member(path, members[0])
+    elif content.startswith(b"\x1f\x8b"):
+        try:
+            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(UNPACKED_BYTES + 1)
+        except (OSError, EOFError, zlib.error) as error:
+            raise UserError(f"{path} is damaged ({error}).\nCopy it again.") from None
+        if len(content) > UNPACKED_BYTES:
+            raise UserError(f"{path} unpacks to more than {UNPACKED_BYTES:,} bytes.\nUnpack it yourself.")
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise UserError(f"{path} is not a text table.\nSave it as CSV (UTF-8), or pass a DataFrame as labels.")
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    if not text.strip():
+        raise UserError(f"{path} is empty.\nIt needs a header and a row for each image.")
+    return text
+
+
+def _shape(text: str) -> tuple[str, int, int]:
+    """The separator, the number of rows above the header, and the number of columns, from the first rows."""
+    lines = [line.group() for line, _ in zip(re.finditer(r".*\n|.+", text), range(40), strict=False)]
+    lines = [re.sub(r'[^,;\t|"\n]{999,}', "x", line) for line in lines]  # long masks would exceed csv's field limit
+    parsed = {mark: list(csv.reader(lines, delimiter=mark, skipinitialspace=True)) for mark in ",;\t|"}
+
+    def evenness(mark: str) -> int:
+        widths = collections.Counter(len(row) for row in parsed[mark] if len(row) > 1)
+        return max(widths.values(), default=0)
+
+    separator = max(parsed, key=evenness)
+    rows = parsed[separator]
+    filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
+    extent = [max((at + 1 for at, cell in enumerate(row) if cell.strip()), default=0) for row in rows]
+    usual = collections.Counter(size for size in extent if size).most_common(1)
+    if not usual:
+        raise ValueError("its first rows are blank")
+    for at, row in enumerate(rows):
+        comment = row and row[0].startswith("#") and extent[at] < usual[0][0]
+        title = extent[at] < 2 <= max(extent) or (extent[at] < usual[0][0] and 0 in filled[at + 1 : at + 4])
+        if filled[at] and not comment and not title:
+            return separator, at, max(map(len, rows[at:]))
+    raise ValueError("it has no header")
+
+
+def _tidy(cells: pd.DataFrame, header: list[str], where: str) -> pd.DataFrame:
+    """Name the columns, and drop blank rows, repeated headers, blank unnamed columns and a saved index."""
+    names = ["" if re.fullmatch(r"Unnamed: [\d.]+", name) else " ".join(name.split()) for name in header]
+    keep = [at for at, name in enumerate(names) if name or (cells.iloc[:, at] != "").any()]
+    if not keep:
+        raise UserError(f"{where} is empty.\nIt needs a header and a row for each image.")
+    doubtful = cells[cells.iloc[:, keep[0]].isin(["", header[keep[0]]])]
+    if len(doubtful):
+        cells = cells.drop(doubtful.index[(doubtful == "").all(axis=1) | (doubtful == header).all(axis=1)])
+    if len(keep) > 2 and not names[keep[0]] and all(map(str.isdigit, cells.iloc[:, keep[0]])):
+        keep = keep[1:]
+    names = [names[at] or f"column_{at + 1}" for at in keep]
+    if twice := [name for name, count in collections.Counter(names).items() if count > 1]:
+        raise UserError(f"{where} has several columns named {twice[0]!r}.\nRename all but one.")
+    return cells.iloc[:, keep].set_axis(names, axis=1)
