@@ -1,0 +1,58 @@
+name: checks
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+env:
+  PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # no runner has a GPU
+
+# The real images are not in the repository, so the tests that need them skip here. .ci/run runs those too.
+jobs:
+  newest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: make lint test
+      - run: .venv/bin/python -m pytest -q tests/test_notebooks.py -k as_it_stands
+
+  kaggle-versions:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install -r requirements-kaggle.txt -r requirements.txt -r requirements-dev.txt -r requirements-frameworks.txt
+      - run: python -m pytest -q
+
+  notebooks:
+    name: publish the bundled notebooks
+    if: github.event_name == 'push'
+    needs: [newest, kaggle-versions]
+    runs-on: ubuntu-latest
+    concurrency: notebooks
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: python -m kitlib bundle --out dist/kaggle # needs only the standard library
+      - name: Replace the files of the release "notebooks"
+        env:
+          GH_TOKEN: ${{ github.token }}
+        run: |
+          gh release view notebooks >/dev/null 2>&1 || gh release create notebooks --title "Notebooks for Kaggle" --notes ""
+          gh release upload notebooks dist/kaggle/*/*.ipynb --clobber
+          gh release edit notebooks --notes "Built from $GITHUB_SHA. On Kaggle: Create > Notebook, then File > Import Notebook."

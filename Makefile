@@ -1,0 +1,39 @@
+# Each target sets up what it needs in .venv. Python 3.11 or newer is all that has to be there.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --no-compile
+
+.PHONY: demo test test-slow lint notebooks bundle
+
+demo: .venv/.runtime  # train, pause, resume and predict on the built-in sample
+	rm -rf runs/demo
+	$(BIN)/python -m kitlib demo --out runs/demo
+
+test: .venv/.dev  # the everyday tests
+	$(BIN)/python -m pytest -q -m "not slow" $(ARGS)
+
+test-slow: .venv/.dev  # real kernels, several processes, training to a score
+	$(BIN)/python -m pytest -q -m slow $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+notebooks: .venv/.dev  # after editing one half of a pair, update the other
+	$(BIN)/jupytext --sync notebooks/*.py
+
+bundle: .venv/.runtime  # the notebooks to import into Kaggle
+	$(BIN)/python -m kitlib bundle --out dist/kaggle
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Needs Python 3.11+: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/.runtime: requirements.txt pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.dev: requirements-dev.txt .venv/.runtime
+	$(INSTALL) -r requirements-dev.txt
+	touch $@
