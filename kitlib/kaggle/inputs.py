@@ -108,6 +108,11 @@ def read_status(output: Path) -> dict[str, Any]:
     return min(found, key=lambda entry: entry[0])[1] if found else {}
 
 
+def is_done(status: dict[str, Any], epochs: int) -> bool:
+    """Whether another session with these settings would add nothing. With epochs=0 only the cache is wanted."""
+    return status.get("state") == "finished" or (epochs == 0 and status.get("progress") == "all images cached")
+
+
 def _mounts() -> list[Path]:
     mounts = []
     for top in sorted((environment.root() / "input").glob("*")) if environment.on_kaggle() else []:

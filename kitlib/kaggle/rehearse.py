@@ -18,7 +18,7 @@ from kitlib import report
 from kitlib.errors import UserError
 from kitlib.files import write_whole, writing
 from kitlib.kaggle.environment import ROOT_VARIABLE
-from kitlib.kaggle.inputs import OUTPUT_ZIP, read_status
+from kitlib.kaggle.inputs import OUTPUT_ZIP, is_done, read_status
 from kitlib.kaggle.notebook import Notebook, add_set_argument
 
 ZIP_FILES = 500  # an output of more files is attached as one zip
@@ -92,8 +92,10 @@ def main(args: argparse.Namespace) -> int:
         status = read_status(session / "output")
         state = f"the run is {status['state']}" if status else "it holds no run"
         report.say(f"=== {session.name} completed in {report.duration(monotonic() - started)}; {state}: {session}")
-        if status.get("state") != "paused":
-            return int(status.get("state", "finished") != "finished")
+        if not status or is_done(status, limits["epochs"]):
+            return 0
+        if status["state"] != "paused":
+            return 1
         if status["progress"] == before:
             report.say(f"=== {session.name} made no progress, so the run would never end. Give it more hours.")
             return 1

@@ -14,7 +14,7 @@ from kitlib import report
 from kitlib.errors import UserError
 from kitlib.files import read_json, write_json
 from kitlib.kaggle.bundle import NO_USER
-from kitlib.kaggle.inputs import read_status
+from kitlib.kaggle.inputs import is_done, read_status
 from kitlib.kaggle.notebook import METADATA, Notebook, read_metadata
 
 TRIES = 10  # polls for which Kaggle may be out of reach, or may still describe the version before a push
@@ -35,7 +35,7 @@ def main(args: argparse.Namespace) -> int:
             report.say(f"Session {relay.state['pushes']} {trouble}\nSee {relay.address}. Fix the cause and {AGAIN}.")
             return 1
         run = relay.state["run"]
-        if run.get("state") == "finished":
+        if is_done(run, Notebook(args.folder).settings()["epochs"]):
             score = f" with {run['metric']} {run['score']:.4f}" if run.get("score") is not None else ""
             report.say(f"Finished{score}: {relay.address}\nTo relay another run from here, delete {relay.file}.")
             return 0
@@ -117,7 +117,7 @@ class Relay:
             return "began another run instead of going on."
         if run["state"] == "paused" and run["progress"] == last.get("progress"):
             return "made no progress."
-        report.say(f"Session {self.state['pushes']} ended at step {run['step']:,} of {run['total_steps']:,}.")
+        report.say(f"Session {self.state['pushes']} is complete: the run is {run['state']} at step {run['step']:,}.")
         return None
 
     def _outcome(self) -> tuple[dict[str, Any], bool]:

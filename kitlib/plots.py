@@ -1,0 +1,174 @@
+"""The notebooks' pictures: what the model is given, and what it learned."""
+
+import contextlib
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+from matplotlib.ticker import MaxNLocator
+
+from kitlib import report
+from kitlib.api import open_job
+from kitlib.config import Config
+from kitlib.data import decode
+from kitlib.data.dataset import Dataset
+from kitlib.feed.build import stream
+from kitlib.feed.loader import Loader
+from kitlib.kaggle import environment
+from kitlib.training.run import Run
+
+__all__ = ["balance", "curves", "mistakes", "samples"]
+
+COLUMNS = 6
+MAX_BARS = 30
+MASKS_COUNTED = 32  # counting masks means decoding them
+MAX_REREAD = 200_000  # indexing larger data again could outlast the session's margin
+
+
+def samples(config: Config, count: int = COLUMNS) -> None:
+    """Some training images, each as it is and as three epochs would augment it. Builds no cache."""
+    job = open_job(config)
+    data, rows = job.data, _spread(len(job.data), count)
+    images = stream(data, job.cache_size, job.recipe.preprocess)
+    grid = _grid(4, len(rows), height=1.8)
+    for epoch, line in enumerate(grid):
+        augment = job.recipe.augment if epoch else None
+        loader = Loader(images, len(rows), job.config.size, augment, seed=job.config.seed, rows=rows)
+        loader.set_epoch(max(epoch - 1, 0))
+        (batch,) = loader
+        line[0].set_ylabel(f"epoch {epoch}" if epoch else "as it is")
+        for column, axes in enumerate(line):
+            axes.imshow(batch.images[column].permute(1, 2, 0).numpy())
+            if data.masks is not None and batch.targets is not None:
+                _outline(axes, batch.targets[column].numpy())
+    for row, axes in zip(rows, grid[0], strict=True):
+        axes.set_title(_short(_label(data, row)), fontsize=9)
+    plt.show()
+
+
+def balance(config: Config) -> None:
+    """How many images each class has, or how the values to predict are spread."""
+    data = open_job(config).data
+    classes, label = data.schema.classes, "images"
+    if data.targets is None:
+        images, rows = stream(data, 128), _spread(len(data), MASKS_COUNTED)
+        counts = np.sum([np.any(images.mask(row), axis=(0, 1)) for row in rows], axis=0)
+        label = f"images with such a mask, of {len(rows)} looked at"
+    elif data.schema.task == "regression":
+        _, axes = plt.subplots(figsize=(8, 3), layout="constrained")
+        axes.hist(data.targets, bins=MAX_BARS, label=classes)
+        axes.set(xlabel="value to predict", ylabel=label)
+        axes.legend()
+        return plt.show()
+    else:
+        counts = np.bincount(data.targets, minlength=len(classes)) if data.targets.ndim == 1 else data.targets.sum(0)
+    shown = np.arange(len(classes))
+    if len(classes) > MAX_BARS:
+        shown = np.argsort(-counts, kind="stable")[np.r_[: MAX_BARS // 2, -MAX_BARS // 2 : 0]]
+        label += f" (the commonest and the rarest of {len(classes):,} classes)"
+    _, axes = plt.subplots(figsize=(8, 1 + 0.25 * len(shown)), layout="constrained")
+    bars = axes.barh(range(len(shown)), counts[shown], tick_label=[_short(classes[i], 40) for i in shown])
+    axes.bar_label(bars, fmt="{:,.0f}", padding=3)
+    axes.set(xlabel=label, ylabel="class", xmargin=0.1)
+    axes.invert_yaxis()
+    plt.show()
+
+
+@contextlib.contextmanager
+def _harmless() -> Iterator[None]:
+    """An error after training would cost a saved version its whole output, and no picture is worth that."""
+    try:
+        yield
+    except Exception as error:
+        if not environment.saved_version():
+            raise
+        report.warn(f"this picture could not be drawn ({type(error).__name__}: {error})")
+
+
+@_harmless()
+def curves(run: Run) -> None:
+    """The losses and the score after each epoch, a colour for each fold."""
+    history = run.history
+    if history.empty:
+        return report.say("The curves begin when the first epoch is complete.")
+    _, (losses, scores) = plt.subplots(1, 2, figsize=(11, 3.5), layout="constrained")
+    for number, (fold, rows) in enumerate(history.groupby("fold")):
+        epochs, colour = np.arange(len(rows)) + 1, f"C{number}"
+        losses.plot(epochs, rows["train_loss"], ".--", color=colour, label="" if number else "training")
+        losses.plot(epochs, rows["val_loss"], "o-", color=colour, label="" if number else "validation")
+        scores.plot(epochs, rows["score"], "o-", color=colour, label=f"fold {fold}")
+    for axes, title in ((losses, "loss"), (scores, f"validation {run.status.get('metric') or 'score'}")):
+        axes.set(title=title, xlabel="epoch")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.grid(alpha=0.3)
+        axes.legend()
+    plt.show()
+
+
+@_harmless()
+def mistakes(run: Run, count: int = 2 * COLUMNS) -> None:
+    """The validation images with the highest loss. A paused session has no time left to read them."""
+    oof = run.oof if run.state == "finished" else None
+    if oof is None:
+        return report.say("The worst mistakes are shown when the run is finished.")
+    if environment.saved_version() and len(oof) > MAX_REREAD:
+        return report.say("The worst mistakes are the rows of oof.csv with the highest loss.")
+    data = open_job(run).data
+    worst = oof.nlargest(count, "loss")
+    ids, all_ids = oof.iloc[:, 0], data.ids
+    rows = all_ids.reset_index(drop=True)[all_ids.isin(worst.iloc[:, 0]).to_numpy()]
+    cells = _grid(-(-len(worst) // COLUMNS), COLUMNS, height=2.5).ravel()
+    for axes, (position, entry) in zip(cells, worst.iterrows(), strict=False):
+        name = ids[position]
+        row = int(rows.index[rows == name][(ids.loc[:position] == name).sum() - 1])  # a product has several pictures
+        picture = decode.decode(data.source.fetch(row), data.source.name(row), 256)
+        pixels = decode.shrink(picture.pixels, 256)
+        axes.imshow(pixels, cmap="gray", vmin=0, vmax=255)
+        if data.masks is not None:
+            _outline(axes, data.masks.load(row, picture.original, pixels.shape[:2]).transpose(2, 0, 1))
+        axes.set_title(_verdict(entry), fontsize=9)
+        axes.set_xlabel(name if len(name) <= 26 else f"...{name[-23:]}", fontsize=7)
+    for axes in cells[len(worst) :]:
+        axes.set_visible(False)
+    plt.show()
+
+
+def _verdict(entry: pd.Series) -> str:
+    """One row of oof.csv in words. Masks have a score for each class in place of a truth and a prediction."""
+    parts = {"is": entry.iloc[2:].filter(regex="^target"), "said": entry.iloc[2:].filter(regex="^prediction")}
+    if parts["is"].empty:
+        parts = {name: entry[[name]] for name in entry.index[2:-1][:3]}
+    words = {key: [f"{v:.3g}" if isinstance(v, float) else str(v) for v in values] for key, values in parts.items()}
+    return "\n".join(_short(f"{key} {', '.join(values) or 'nothing'}") for key, values in words.items())
+
+
+def _label(data: Dataset, row: int) -> str:
+    if data.targets is None:
+        return str(data.ids.iloc[row])
+    target, classes = data.targets[row], data.schema.classes
+    if data.schema.task == "regression":
+        return ", ".join(f"{value:.4g}" for value in target)
+    return classes[target] if target.ndim == 0 else ", ".join(np.array(classes)[target >= 0.5]) or "no label"
+
+
+def _short(text: str, width: int = 24) -> str:
+    return textwrap.fill(text, width, max_lines=2, placeholder="...").replace("$", r"\$")
+
+
+def _spread(length: int, count: int) -> np.ndarray:
+    """Rows from all over the table, which is often sorted by class."""
+    return np.unique(np.linspace(0, length - 1, count).round().astype(np.int64))
+
+
+def _grid(rows: int, columns: int, height: float) -> np.ndarray:
+    size, bare = (1.8 * columns, height * rows), {"xticks": [], "yticks": []}
+    return plt.subplots(rows, columns, figsize=size, squeeze=False, layout="constrained", subplot_kw=bare)[1]
+
+
+def _outline(axes: Any, masks: np.ndarray) -> None:
+    for number, mask in enumerate(masks):
+        if mask.min() != mask.max():
+            axes.contour(mask, levels=[0.5], colors=f"C{(number + 9) % 10}", linewidths=1.5)

@@ -1,0 +1,81 @@
+# ---
+# jupyter:
+#   jupytext:
+#     cell_metadata_filter: -all
+#     formats: ipynb,py:percent
+#     notebook_metadata_filter: kernelspec,jupytext,-jupytext.text_representation.jupytext_version
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Go on with a paused run
+#
+# This notebook needs no edit. It finds the run, takes its settings and its recipe, and goes on at the next batch.
+#
+# 1. **Add Input > Your Work**: the notebook whose last version paused. From the second time on, that is this notebook.
+# 2. **Add Input**: the same data as before. The pretrained weights are no longer needed.
+# 3. **Settings > Accelerator**: GPU or TPU. It need not be the one that the run began on.
+# 4. **Save Version > Save & Run All**.
+
+# %%
+import kitlib as kit
+
+# %%
+settings = dict(
+    # Only what should change in this session goes here, such as: hours=12, epochs=20
+)
+
+# %% [markdown]
+# ## Where the run stands
+#
+# If several runs are attached, they are listed. Then put the name of one in the brackets: `kit.find_run("first")`.
+
+# %%
+run = kit.find_run()
+print(run.summary().splitlines()[0])
+
+# %%
+kit.plots.curves(run)
+
+# %% [markdown]
+# This is the recipe that was saved with the run. It is code and runs in the next cell, so resume only runs that
+# you trust.
+
+# %%
+print(run.recipe)
+
+# %% [markdown]
+# ## Train
+#
+# The run is first copied into this session's output, so the session after this one needs only this one.
+
+# %%
+run = kit.resume(run, **settings)
+
+# %% [markdown]
+# ## Results
+#
+# Both losses should fall. If the validation loss rises while the training loss falls, the model is learning the
+# training images by heart: augment more, or train for fewer epochs.
+
+# %%
+kit.plots.curves(run)
+
+# %% [markdown]
+# These are the validation images that the model got most wrong. They often reveal wrong labels, or a kind of image that
+# the training data lacks.
+
+# %%
+kit.plots.mistakes(run)
+
+# %% [markdown]
+# ## What next
+#
+# **Finished** comes with the score and, if the data has test images, a `submission.csv`. **Paused** comes with the
+# clicks that start the next session.
+
+# %%
+run

@@ -1,0 +1,163 @@
+# ---
+# jupyter:
+#   jupytext:
+#     cell_metadata_filter: -all
+#     formats: ipynb,py:percent
+#     notebook_metadata_filter: kernelspec,jupytext,-jupytext.text_representation.jupytext_version
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Train an image model on Kaggle's TPU
+#
+# This notebook trains an image model on all 8 chips of the TPU, scores it and writes a submission. If training needs
+# longer than Kaggle allows, it stops in time, and the next session goes on at the next batch.
+#
+# 1. **Add Input**: your competition or dataset, and the model `timm/tf-efficientnet` (variation `tf-efficientnet-b0`).
+#    With no data attached it practises on a small built-in sample of digits.
+# 2. **Settings > Accelerator > TPU**. The internet can stay off.
+# 3. **Save Version > Save & Run All**. You can close the browser; the last cell says what to do next.
+
+# %%
+import kitlib as kit
+
+# %% [markdown]
+# ## Settings
+#
+# This is the only cell that you need to edit. A TPU works best on large batches: each chip gets an eighth of one.
+# `help(kit.Config)` names the other settings.
+
+# %%
+config = kit.Config(
+    name="first",  # give each new experiment a new name; the same name goes on with the same run
+    data=None,  # None takes the attached data; or a path such as "/kaggle/input/my-data"
+    target=None,  # the column to predict; None works it out
+    group=None,  # a column such as "patient_id", whose rows must not be split between training and validation
+    model="tf_efficientnet_b0.aa_in1k",  # any timm model
+    pretrained=True,  # start from what the model has learned on other pictures
+    size=224,  # the model sees squares of this many pixels; larger is slower and often better
+    batch_size=128,  # images in one step, over all 8 chips
+    epochs=10,  # passes over the training images
+    lr=1e-3,  # the learning rate: how far each step moves the model
+    folds=1,  # 1 holds back a fifth of the images for validation; 5 trains five models and averages them
+    hours=9,  # this session's limit; training pauses before it
+    device="xla",  # the TPU
+)
+
+# %% [markdown]
+# ## The data
+#
+# Check what was understood: the images, the column to predict and the kind of task. If something is wrong, set `data`
+# or `target` above.
+
+# %%
+data = kit.inspect(config)
+
+# %% [markdown]
+# A model can look good by always naming the commonest class. If some bars are much shorter than others, try
+# `balance="sampling"` in the settings.
+
+# %%
+kit.plots.balance(config)
+
+# %% [markdown]
+# ## The recipe
+#
+# The augmentation, the model and the training loop, in plain PyTorch. It works as it stands, and any of it can be
+# changed. The cell is saved with the run, so that later sessions use the same code. It must therefore import or define
+# all that it uses, and its first line must stay.
+#
+# The TPU compiles each step into a program and reuses it while the step stays the same. So inside the loop, keep the
+# shapes of tensors fixed, and do not read their values with `.item()`, `print` or `if`.
+
+# %%
+# %%recipe
+import kitlib as kit
+
+augment = kit.Augment(scale=(0.6, 1.0), hflip=0.5, rotate=15, brightness=0.2)  # or an albumentations.Compose
+
+
+def build_model(config, task):
+    return kit.backbone(config, outputs=task.outputs, meta=task.meta_features)  # or your own torch.nn.Module
+
+
+def forward(model, batch):  # also used by validation and prediction
+    return model(batch.images) if batch.meta is None else model(batch.images, batch.meta)
+
+
+def fit(fold):
+    config, task = fold.config, fold.task
+    model = fold.place(kit.freeze(build_model(config, task), config.freeze))
+    optimizer = kit.adamw(model, lr=config.lr, weight_decay=config.weight_decay)
+    schedule = kit.cosine(optimizer, fold.total_steps)
+    ema = kit.EMA(model, config.ema) if config.ema else None
+    fold.keep(model=model, optimizer=optimizer, schedule=schedule, ema=ema)  # saved from now on, restored on resume
+    for _epoch in fold.epochs():
+        model.train()
+        for batch in fold.batches():  # on the device and normalised; pauses when time is nearly up
+            batch = kit.mix(batch, task, mixup=config.mixup, cutmix=config.cutmix)
+            with fold.autocast():
+                loss = task.loss(forward(model, batch), batch.targets)
+            fold.step(loss, optimizer, schedule, ema)
+        fold.validate(ema.module if ema else model)
+
+
+# %% [markdown]
+# Augmentation shows the model another version of each image in every epoch, so that it cannot learn them by heart. Each
+# column is one image. If you could no longer tell its label, make `augment` milder.
+
+# %%
+kit.plots.samples(config)
+
+# %% [markdown]
+# ## Before you spend the quota
+#
+# The doctor times a few steps. It says how long the run will take, how many sessions it needs and what would make it
+# faster.
+
+# %%
+checkup = kit.doctor(config)
+
+# %% [markdown]
+# ## Train
+#
+# Each image is shrunk once and kept in a cache; then the epochs begin. The run is saved every few minutes. If an
+# earlier session's output is attached, it goes on from there.
+
+# %%
+run = kit.train(config)
+
+# %% [markdown]
+# The first steps are slow because they are compiled. The number of compilations should be small and stop growing after
+# the first epoch. If it keeps growing, something in the recipe changes from step to step.
+
+# %%
+print("Compilations in this session:", run.status.get("compilations"))
+
+# %% [markdown]
+# ## Results
+#
+# Both losses should fall. If the validation loss rises while the training loss falls, the model is learning the
+# training images by heart: augment more, or train for fewer epochs.
+
+# %%
+kit.plots.curves(run)
+
+# %% [markdown]
+# These are the validation images that the model got most wrong. They often reveal wrong labels, or a kind of image that
+# the training data lacks.
+
+# %%
+kit.plots.mistakes(run)
+
+# %% [markdown]
+# ## What next
+#
+# **Finished** comes with the score and, if the data has test images, a `submission.csv`. **Paused** comes with the
+# clicks that start the next session.
+
+# %%
+run

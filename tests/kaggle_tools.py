@@ -1,0 +1,39 @@
+"""What the tests of the Kaggle commands and notebooks share."""
+
+import argparse
+import json
+
+
+def command(module, *arguments):
+    """Run bundle, rehearse or relay as the command line does."""
+    parser = argparse.ArgumentParser()
+    module.add_arguments(parser)
+    return module.main(parser.parse_args([str(argument) for argument in arguments]))
+
+
+def sets(**settings):
+    return [f"--set={name}={value!r}" for name, value in settings.items()]
+
+
+def write_notebook(path, *sources):
+    cells = [
+        {"cell_type": "code", "id": f"c{i}", "metadata": {}, "source": source, "outputs": [], "execution_count": None}
+        for i, source in enumerate(sources)
+    ]
+    metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+    path.write_text(json.dumps({"cells": cells, "metadata": metadata, "nbformat": 4, "nbformat_minor": 5}))
+    return path
+
+
+def outputs(path):
+    return [output for cell in json.loads(path.read_text())["cells"] for output in cell.get("outputs", [])]
+
+
+def shown(path):
+    """All the text that an executed notebook shows."""
+    parts = [o.get("text") or o.get("data", {}).get("text/plain") or o.get("evalue", "") for o in outputs(path)]
+    return "\n".join("".join(part) for part in parts)
+
+
+def pictures(path):
+    return sum("image/png" in output.get("data", {}) for output in outputs(path))

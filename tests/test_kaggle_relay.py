@@ -1,0 +1,166 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from kaggle_tools import command, write_notebook
+
+from kitlib.errors import UserError
+from kitlib.kaggle import bundle, relay
+from kitlib.kaggle.notebook import Notebook
+
+ID = "ada/kitlib-mine"
+
+
+def run(state, step, **more):
+    status = {"state": state, "step": step, "total_steps": 30, "progress": f"step {step}", "run_id": "a"}
+    return {"states": ["RUNNING", "COMPLETE"], "status": {**status, "metric": "auc", "score": 0.9, **more}}
+
+
+class Service:
+    def __init__(self, folder):
+        self.file, self.folder = folder / "service.json", folder / "mine"
+        self.file.write_text(json.dumps({"script": [], "versions": []}))
+
+    def __getitem__(self, key):
+        return json.loads(self.file.read_text())[key]
+
+    def update(self, **changes):
+        self.file.write_text(json.dumps({**json.loads(self.file.read_text()), **changes}))
+
+    def relay(self, *script, sessions=5):
+        self.update(script=self["script"] + list(script))
+        return command(relay, self.folder, "--poll-seconds", 0, "--sessions", sessions)
+
+    def pushes(self):
+        """What each version attached, and its resume setting."""
+        found = []
+        for version in self["versions"]:
+            (self.folder / "pushed.ipynb").write_text(json.dumps(version["notebook"]))
+            resume = Notebook(self.folder / "pushed.ipynb").settings()["resume"]
+            found.append((version["metadata"]["kernel_sources"], resume))
+        return found
+
+
+@pytest.fixture
+def kaggle(tmp_path, monkeypatch):
+    """The stand-in is all that is on PATH, so a real `kaggle` can never be reached."""
+    (tmp_path / "bin").mkdir()
+    script = tmp_path / "bin/kaggle"
+    script.write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "{Path(__file__).with_name("fake_kaggle.py")}" "$@"\n')
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", str(script.parent))
+    monkeypatch.setenv("FAKE_KAGGLE", str(tmp_path / "service.json"))
+    monkeypatch.setattr(relay, "TRIES", 3)
+    monkeypatch.setattr(bundle, "_library_cell", lambda: {"cell_type": "code", "metadata": {}, "source": ""})
+    command(bundle, write_notebook(tmp_path / "mine.ipynb", "config = kit.Config()"), "--out", tmp_path, "--user=ada")
+    return Service(tmp_path)
+
+
+def test_pushes_until_finished_and_attaches_the_last_output_from_the_second_push(kaggle, capsys):
+    bundled = (kaggle.folder / "mine.ipynb").read_bytes()
+    assert kaggle.relay(run("paused", 10), run("paused", 20), run("finished", 30)) == 0
+    assert kaggle.pushes() == [([], "auto"), ([ID], "require"), ([ID], "require")]
+    assert all(version["metadata"]["is_private"] is True for version in kaggle["versions"])
+    assert set(kaggle["downloads"]) == {"run/status.json"}
+    assert "Finished with auc 0.9000" in capsys.readouterr().out
+    assert (kaggle.folder / "mine.ipynb").read_bytes() == bundled
+    assert kaggle.relay() == 0
+    assert len(kaggle["versions"]) == 3
+
+
+def test_the_cap_on_sessions_holds_across_starts(kaggle, capsys):
+    assert kaggle.relay(run("paused", 10), run("finished", 30), sessions=1) == 0
+    assert kaggle.relay(sessions=1) == 0
+    assert len(kaggle["versions"]) == 1
+    assert "Not finished after 1 sessions" in capsys.readouterr().out
+    assert kaggle.relay(sessions=2) == 0
+    assert kaggle.pushes()[1] == ([ID], "require")
+
+
+def test_the_version_before_is_not_taken_for_the_one_just_pushed(kaggle, capsys):
+    assert kaggle.relay(run("paused", 10), {**run("finished", 30), "stale": 3}) == 0
+    assert len(kaggle["versions"]) == 2
+    assert "Finished" in capsys.readouterr().out
+
+
+def test_a_rejected_source_stops_the_relay_although_the_command_succeeds(kaggle):
+    with pytest.raises(UserError, match=r"rejected the inputs \['ada/kitlib-mine'\] and started a session"):
+        kaggle.relay(run("paused", 10), {"rejects": {"kernel": [ID]}, "states": ["CANCEL_ACKNOWLEDGED"]})
+    assert kaggle.relay(run("finished", 30)) == 0
+    assert kaggle.pushes()[-1] == ([ID], "require")
+
+
+def test_spent_quota_stops_the_relay_and_costs_no_session(kaggle):
+    with pytest.raises(UserError, match=r"quota of 30.00 hours reached.\nWait until the quota is renewed"):
+        kaggle.relay(run("paused", 10), {"error": "Maximum weekly GPU quota of 30.00 hours reached."})
+    assert kaggle.relay(run("finished", 30), sessions=2) == 0
+    assert kaggle.pushes() == [([], "auto"), ([ID], "require")]
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        (run("failed", 12, error="ZeroDivisionError"), "failed, and its checkpoint is kept: ZeroDivisionError"),
+        ({"states": ["RUNNING", "ERROR"]}, "tried to allocate more memory"),
+        ({"states": ["COMPLETE"]}, "left no status.json"),
+        (run("paused", 10), "made no progress"),
+        ({**run("paused", 10), "states": ["COMPLETE"]}, "made no progress"),
+        (run("paused", 3, run_id="b"), "began another run"),
+    ],
+)
+def test_a_bad_session_stops_the_relay(kaggle, capsys, second, message):
+    assert kaggle.relay(run("paused", 10), second) == 1
+    assert message in capsys.readouterr().out
+    assert len(kaggle["versions"]) == 2
+
+
+@pytest.mark.parametrize("moment", ["before the push", "after the push", "while waiting"])
+def test_can_be_stopped_and_started_again(kaggle, monkeypatch, moment):
+    real, calls = relay._kaggle, []
+
+    def interrupted(*arguments):
+        calls.append(arguments[0])
+        if calls.count("push") == 2 and (moment != "while waiting" or arguments[0] == "status"):
+            if moment == "after the push":
+                real(*arguments)
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    monkeypatch.setattr(relay, "_kaggle", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        kaggle.relay(run("paused", 10), run("finished", 30))
+    monkeypatch.setattr(relay, "_kaggle", real)
+    assert kaggle.relay() == 0
+    assert kaggle.pushes() == [([], "auto"), ([ID], "require")]
+    assert json.loads((kaggle.folder / "relay.json").read_text())["pushes"] == 2
+
+
+def test_a_run_begun_in_the_browser_is_waited_for_and_not_hidden(kaggle):
+    kaggle.update(versions=[run("paused", 10)])
+    assert kaggle.relay(run("finished", 30)) == 0
+    assert kaggle["versions"][1]["metadata"]["kernel_sources"] == [ID]
+
+
+def test_a_first_session_that_raised_can_be_pushed_again(kaggle):
+    assert kaggle.relay({"states": ["ERROR"]}) == 1
+    assert kaggle.relay(run("finished", 30)) == 0
+
+
+def test_a_short_outage_passes_and_a_long_one_pushes_nothing(kaggle):
+    kaggle.update(outages=5)
+    with pytest.raises(UserError, match="keeps failing"):
+        kaggle.relay(run("finished", 30))
+    assert kaggle["versions"] == []
+    assert kaggle.relay() == 0
+
+
+def test_says_what_is_missing(kaggle, tmp_path):
+    with pytest.raises(UserError, match=r"kernel-metadata\.json is missing"):
+        command(relay, tmp_path)
+    (tmp_path / "bin/kaggle").unlink()
+    with pytest.raises(UserError, match="no `kaggle` command"):
+        kaggle.relay()
+    command(bundle, tmp_path / "mine.ipynb", "--out", tmp_path, "--user", bundle.NO_USER)
+    with pytest.raises(UserError, match="--user"):
+        kaggle.relay()
