@@ -1,0 +1,146 @@
+import dataclasses
+
+import albumentations as A
+import numpy as np
+import pytest
+from albumentations.pytorch import ToTensorV2
+from feed_helpers import BrightMasks, Pictures, dataset, flowers, psnr
+from PIL import Image
+
+from kitlib.errors import UserError
+from kitlib.feed.augment import Augment, normalisation
+from kitlib.feed.build import prepare, stream
+from kitlib.feed.loader import Loader
+
+TINY = 1e-9  # an angle that changes nothing but takes the path through the warp
+
+
+@pytest.fixture(scope="module")
+def flower(shared):
+    return np.asarray(Image.open(flowers(shared)[9]).resize((64, 48)))
+
+
+def views(picture, augment, count=1, size=None, epoch=0, **options):
+    cache = stream(dataset(Pictures([picture] * count)), 999)
+    loader = Loader(cache, count, size or picture.shape[:2], augment, **options)
+    loader.set_epoch(epoch)
+    return next(iter(loader)).images.permute(0, 2, 3, 1).numpy()
+
+
+@pytest.mark.parametrize("rotate", [0, TINY])
+@pytest.mark.parametrize("hflip", [0, 1])
+@pytest.mark.parametrize("vflip", [0, 1])
+@pytest.mark.parametrize("transpose", [0, 1])
+def test_flips_and_transposition_move_pixels_exactly(flower, rotate, hflip, vflip, transpose):
+    expected = (flower.transpose(1, 0, 2) if transpose else flower)[:: 1 - 2 * vflip, :: 1 - 2 * hflip]
+    augment = Augment(rotate=rotate, hflip=hflip, vflip=vflip, transpose=transpose)
+    assert np.array_equal(views(flower, augment, size=expected.shape[:2])[0], expected)
+
+
+@pytest.mark.parametrize("rotate", [0, TINY])
+def test_crops_cover_the_asked_areas_shapes_and_places(rotate):
+    ramps = np.dstack([*np.meshgrid(np.arange(256), np.arange(256)), np.zeros((256, 256))]).astype(np.uint8)
+    crops = views(ramps, Augment(scale=(0.2, 0.6), ratio=(0.75, 1.33), rotate=rotate), 200, (128, 128)).astype(int)
+    near, far = crops[:, 1, 1, :2], crops[:, -2, -2, :2]
+    width, height = (far - near).T / 250
+    assert [min(width * height), max(width * height)] == pytest.approx([0.2, 0.6], abs=0.02)
+    assert [min(width / height), max(width / height)] == pytest.approx([0.75, 1.33], abs=0.04)
+    assert near.min() < 5 and far.max() > 250
+
+
+def test_rotation_is_rigid_and_reaches_the_asked_angle_and_so_does_shift():
+    def places(augment):
+        weights = views(dot, augment, 200)[..., 0].astype(float)
+        return (np.einsum("nyx,cyx->cn", weights, np.indices((61, 101))) / weights.sum((1, 2))) - [[30], [50]]
+
+    dot = np.zeros((61, 101), np.uint8)
+    dot[29:32, 74:77] = 255
+    down, right = places(Augment(rotate=30))
+    assert np.hypot(down, right) == pytest.approx(25, abs=0.1)
+    assert np.degrees(np.sort(np.arctan2(down, right))[[0, -1]]) == pytest.approx([-30, 30], abs=1.5)
+    down, right = places(Augment(shift=0.1))
+    assert [min(down), max(down), min(right), max(right)] == pytest.approx([-6.1, 6.1, 14.9, 35.1], abs=0.5)
+
+
+@pytest.mark.parametrize("name", ["brightness", "contrast", "saturation"])
+def test_colour_changes_blend_with_black_the_mean_or_grey(flower, name):
+    flower = flower // 2 + 20
+    grey = (flower @ [0.299, 0.587, 0.114])[..., None]
+    base = {"brightness": 0.0, "contrast": grey[::4].mean(), "saturation": grey}[name]
+    factors = []
+    for view in views(flower, Augment(**{name: 0.2}), 60):
+        factors.append(((view - base) * (flower - base)).sum() / ((flower - base) ** 2.0).sum())
+        assert abs(view - (base + factors[-1] * (flower - base))).max() < 1.5
+    assert [min(factors), max(factors)] == pytest.approx([0.8, 1.2], abs=0.03)
+
+
+def test_strong_contrast_clips_and_never_wraps():
+    ramp = np.tile(np.arange(256, dtype=np.uint8), (8, 1))
+    assert (np.diff(views(ramp, Augment(contrast=0.9, brightness=0.5), 30).astype(int), axis=2) >= 0).all()
+
+
+def test_cutout_blanks_one_box_with_the_asked_chance():
+    blank = (views(np.full((20, 40), 9, np.uint8), Augment(cutout=0.25, cutout_size=0.5), 200) == 0).sum((1, 2, 3))
+    assert set(blank) == {0, 10 * 20 * 3}
+    assert np.mean(blank > 0) == pytest.approx(0.25, abs=0.08)
+
+
+@pytest.mark.parametrize(
+    "options", [{"scale": 0.5}, {"scale": (1, 0.5)}, {"hflip": 2}, {"rotate": (-5, 5)}, {"brightness": float("nan")}]
+)
+def test_bad_values_are_named(options):
+    with pytest.raises(UserError, match=rf"Augment\({next(iter(options))}="):
+        Augment(**options)
+
+
+GEOMETRY = Augment(scale=(0.4, 1), ratio=(0.8, 1.2), hflip=0.5, vflip=0.5, transpose=0.5)
+
+
+@pytest.mark.parametrize(
+    "augment",
+    [
+        None,
+        GEOMETRY,
+        dataclasses.replace(GEOMETRY, rotate=40, shift=0.1),
+        A.Compose([A.HorizontalFlip(), A.Rotate(40, p=1), A.Normalize(), ToTensorV2()]),
+    ],
+)
+@pytest.mark.parametrize("storage", ["raw", "jpeg"])
+def test_masks_keep_their_values_and_follow_their_image(tmp_path, augment, storage):
+    tiles = np.random.default_rng(0).integers(0, 2, (8, 3, 4, 3), np.uint8) * 255
+    pictures = list(tiles.repeat(32, 1).repeat(32, 2))
+    cache = prepare(dataset(Pictures(pictures), masks=BrightMasks(pictures)), 96, tmp_path, storage=storage)
+    assert np.array_equal(cache.mask(5), pictures[5] // 255)
+    (batch,) = Loader(cache, 8, (80, 87), augment)
+    assert batch.targets.shape == (8, 3, 80, 87) and batch.targets.unique().tolist() == [0, 1]
+    assert ((batch.images > 127) == batch.targets).float().mean() > 0.995
+
+
+def test_a_preprocess_that_would_misplace_the_masks_is_refused(flower):
+    data = dataset(Pictures([flower]), masks=BrightMasks([flower]))
+    with pytest.raises(UserError, match="mask would no longer fit"):
+        stream(data, 48, lambda image: image[5:]).mask(0)
+
+
+def test_albumentations_is_seeded_per_sample_whatever_its_own_seed_and_the_workers(flower):
+    noise = A.OneOf([A.GaussNoise(), A.CoarseDropout()], p=1)
+    pipeline = A.Compose([A.RandomResizedCrop((32, 32)), A.Rotate(30, p=1), noise], seed=1)
+    first = views(flower, pipeline, 32, (32, 32), workers=4)
+    assert np.array_equal(first, views(flower, pipeline, 32, (32, 32), workers=0))
+    second = views(flower, pipeline, 32, (32, 32), epoch=1)
+    assert len({view.tobytes() for view in [*first, *second]}) == 64
+
+
+def test_a_pasted_pipeline_is_not_normalised_twice_and_stays_as_it_was(flower):
+    pipeline = A.Compose([A.HorizontalFlip(p=1), A.Normalize(mean=(0.1, 0.2, 0.3), std=0.5), ToTensorV2()])
+    assert np.array_equal(views(flower, pipeline)[0], flower[:, ::-1])
+    assert normalisation(pipeline) == ((0.1, 0.2, 0.3), (0.5, 0.5, 0.5))
+    assert normalisation(Augment()) is normalisation(None) is None
+    assert len(pipeline.transforms) == 3
+    with pytest.raises(UserError, match="returns float32"):
+        views(flower, A.Compose([A.ToFloat()]))
+
+
+def test_a_pipeline_of_another_size_is_resized_with_a_warning(flower, capsys):
+    assert psnr(views(flower, A.Compose([A.Resize(96, 128)]))[0], flower) > 27
+    assert "resized to size=(48, 64)" in capsys.readouterr().err

@@ -1,0 +1,320 @@
+import functools
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+from feed_helpers import Pictures, dataset, flowers, our_threads, psnr
+from PIL import Image
+
+from kitlib.errors import UserError
+from kitlib.feed import machine
+from kitlib.feed.build import plan, prepare, stored_size_for, stored_sizes, stream
+
+STORED = ("raw", "jpeg")
+
+
+@pytest.fixture
+def data(shared):
+    """Sixty flowers, small already, so that building takes no time."""
+    return dataset(Pictures(small_flowers(shared)))
+
+
+@functools.cache
+def small_flowers(shared):
+    return [np.asarray(Image.open(path).resize((96, 64))) for path in flowers(shared, 60)]
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def stop_at(count):
+    def tick(done, total, kept):
+        if done >= count:
+            raise TimeoutError
+
+    return tick
+
+
+def half_built(data, folder, count=40, **options):
+    with pytest.raises(TimeoutError):
+        prepare(data, 48, folder, tick=stop_at(count), **options)
+    data.source.fetched.clear()
+
+
+def flip_bit(path, place):
+    content = bytearray(path.read_bytes())
+    content[place] ^= 4
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(("storage", "decibels"), [("raw", 38), ("jpeg", 36), ("source", 38)])
+def test_a_large_photograph_is_cached_as_full_decoding_would_give_it(shared, tmp_path, storage, decibels):
+    path = shared / "retina/train/IDRiD_001.jpg"
+    cache = prepare(dataset([path]), 256, tmp_path, storage=storage)
+    assert (len(cache), cache.storage, cache.image(0).shape) == (1, storage, (256, 385, 3))
+    assert psnr(cache.image(-1), Image.open(path).resize((385, 256), Image.Resampling.BOX)) > decibels
+
+
+def test_streaming_gives_the_pixels_of_a_raw_cache(shared, tmp_path):
+    data = dataset(flowers(shared, 5))
+    cache, streamed = prepare(data, (40, 56), tmp_path), stream(data, (40, 56))
+    assert cache.image(0).shape == (40, 56, 3)
+    assert all(np.array_equal(cache.image(row), streamed.image(row)) for row in range(5))
+
+
+@pytest.mark.parametrize("storage", STORED)
+def test_grey_is_stored_as_one_channel_also_when_it_comes_as_three(shared, tmp_path, storage):
+    grey = np.asarray(Image.open(shared / "chest/images/006f3a8a.png").resize((64, 64)))
+    cache = prepare(dataset(Pictures([grey, np.dstack([grey] * 3)])), 64, tmp_path, storage=storage)
+    assert (cache.folder / "images.bin").stat().st_size <= 2 * 64 * 64
+    assert cache.sample(1).pixels.shape == (64, 64)
+    assert psnr(cache.image(1), np.dstack([grey] * 3)) > 35
+
+
+def test_each_image_is_decoded_once_and_the_bytes_do_not_depend_on_workers(data, tmp_path):
+    prepare(data, 48, tmp_path / "a", workers=1)
+    prepare(data, 48, tmp_path / "a")
+    assert sorted(data.source.fetched) == list(range(60))
+    prepare(data, 48, tmp_path / "b", workers=5)
+    assert contents(tmp_path / "a") == contents(tmp_path / "b")
+    assert sorted(Path(name).name for name in contents(tmp_path / "a")) == ["cache.json", "images.bin", "index.bin"]
+
+
+def test_reads_overlap_even_with_one_decoder(data, tmp_path):
+    together, fetch = threading.Barrier(12, timeout=20), data.source.fetch
+    data = dataset(Pictures(data.source.pictures[:12]))
+    data.source.fetch = lambda index: (together.wait(), fetch(index))[1]
+    assert len(prepare(data, 48, tmp_path, workers=1)) == 12
+
+
+def test_a_changed_source_or_the_same_names_elsewhere_never_get_the_old_pictures(shared, tmp_path):
+    first, second = flowers(shared, 2)
+    path = Path(shutil.copyfile(first, tmp_path / "1.jpg"))
+    before = prepare(dataset([path]), 32, tmp_path / "cache")
+    shutil.copyfile(second, path)
+    after = prepare(dataset([path]), 32, tmp_path / "cache")
+    assert after.folder != before.folder
+    assert np.array_equal(after.image(0), stream(dataset([second]), 32).image(0))
+
+
+@pytest.mark.parametrize("storage", STORED)
+def test_a_stopped_build_goes_on_where_it_was(data, tmp_path, storage):
+    half_built(data, tmp_path / "cut", storage=storage)
+    assert not our_threads()
+    assert prepare(data, 48, tmp_path / "cut").storage == storage
+    assert sorted(data.source.fetched) == list(range(40, 60))
+    prepare(data, 48, tmp_path / "whole", storage=storage)
+    assert contents(tmp_path / "cut") == contents(tmp_path / "whole")
+
+
+BUILD = """
+import os, signal, sys
+from pathlib import Path
+from feed_helpers import dataset, flowers
+from kitlib.feed.build import prepare
+shared, folder, fatal = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
+def tick(done, total, kept):
+    if done >= fatal:
+        os.kill(os.getpid(), signal.SIGKILL)
+assert prepare(dataset(flowers(shared, 80)), 48, folder, tick=tick).image(79).shape[2] == 3
+"""
+
+
+def builder(shared, folder, fatal=1000):
+    command = [sys.executable, "-c", BUILD, shared, folder, str(fatal)]
+    return subprocess.Popen(command, cwd=Path(__file__).parent)
+
+
+def test_killed_and_simultaneous_builders_end_with_the_same_bytes(shared, tmp_path):
+    assert builder(shared, tmp_path / "a", fatal=9).wait() == -signal.SIGKILL
+    assert [process.wait() for process in [builder(shared, tmp_path / "a") for _ in range(2)]] == [0, 0]
+    prepare(dataset(flowers(shared, 80)), 48, tmp_path / "b")
+    assert contents(tmp_path / "a") == contents(tmp_path / "b")
+
+
+def test_a_second_builder_waits_for_the_first_and_can_be_stopped_meanwhile(data, tmp_path):
+    ticks = []
+
+    def second_tick(done, total, kept):
+        ticks.append(done)
+        if len(ticks) == 2:
+            raise TimeoutError
+
+    def first_tick(done, total, kept):
+        if done == 40 and not ticks:
+            with pytest.raises(TimeoutError):
+                prepare(data, 48, tmp_path, tick=second_tick)
+
+    prepare(data, 48, tmp_path, tick=first_tick)
+    assert ticks == [0, 0]
+    assert sorted(data.source.fetched) == list(range(60))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda folder: os.truncate(folder / "images.bin", 100_001),
+        lambda folder: os.truncate(folder / "index.bin", 1_001),
+        lambda folder: flip_bit(folder / "index.bin", 1_216),
+        lambda folder: (folder / "index.bin").write_bytes(bytes(2_400)),
+        lambda folder: (folder / "images.bin").unlink(),
+        lambda folder: (folder / "cache.json").write_text("{"),
+    ],
+)
+def test_damaged_files_are_rebuilt(data, tmp_path, damage):
+    folder = prepare(data, 48, tmp_path).folder
+    whole = contents(tmp_path)
+    damage(folder)
+    prepare(data, 48, tmp_path)
+    assert contents(tmp_path) == whole
+
+
+@pytest.mark.parametrize("storage", STORED)
+def test_a_flipped_bit_is_found_and_mended_when_its_image_is_read(data, tmp_path, storage, capsys):
+    cache = prepare(data, 48, tmp_path, storage=storage)
+    expected, whole = cache.image(59), contents(tmp_path)
+    flip_bit(cache.folder / "images.bin", -50)
+    assert np.array_equal(prepare(data, 48, tmp_path).image(59), expected)
+    assert "images.bin is damaged where it holds picture 59" in capsys.readouterr().err
+    assert contents(tmp_path) == whole
+
+
+def test_damage_that_cannot_be_mended_to_the_same_pixels_is_refused(data, tmp_path):
+    flip_bit(prepare(data, 48, tmp_path).folder / "images.bin", 0)
+    data.source.pictures = data.source.pictures[::-1]
+    with pytest.raises(UserError, match=r"damaged where it holds picture 0.*\nDelete"):
+        prepare(data, 48, tmp_path).image(0)
+
+
+def test_a_full_disk_gives_a_message_and_a_cache_that_can_be_finished(data, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    half_built(data, tmp_path / "full")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, limits[1]))
+    try:
+        with pytest.raises(UserError, match="The disk is full"):
+            prepare(data, 48, tmp_path / "full")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    prepare(data, 48, tmp_path / "full")
+    prepare(data, 48, tmp_path / "whole")
+    assert contents(tmp_path / "full") == contents(tmp_path / "whole")
+
+
+def test_all_unreadable_images_are_named_at_once(shared, tmp_path):
+    (tmp_path / "page.jpg").write_text("<html>")
+    good = flowers(shared, 6)
+    (tmp_path / "cut.jpg").write_bytes(good[0].read_bytes()[:9000])
+    with pytest.raises(UserError) as error:
+        prepare(dataset([good[0], tmp_path / "page.jpg", *good, tmp_path / "cut.jpg"]), 32, tmp_path / "cache")
+    heading, page, cut, *fixes = str(error.value).splitlines()
+    assert heading == "2 of 9 images cannot be used:"
+    assert "page.jpg" in page and "cut.jpg" in cut and "again" in fixes[0]
+
+
+@pytest.mark.parametrize(
+    ("budgets", "storage", "reason"),
+    [
+        ({}, "raw", "fits in memory and on disk"),
+        ({"memory": 500_000}, "jpeg", "500.0 kB of memory"),
+        ({"disk": 500_000}, "jpeg", "500.0 kB of disk"),
+        ({"disk": 10_000}, "source", "small already"),
+        ({"memory": 1, "storage": "raw"}, "raw", "as asked"),
+    ],
+)
+def test_storage_follows_the_budgets_and_says_why(data, tmp_path, capsys, budgets, storage, reason):
+    planned, cache = plan(data, 48, tmp_path, **budgets), prepare(data, 48, tmp_path, **budgets)
+    assert planned.storage == cache.storage == storage
+    assert reason in planned.reason and planned.reason in capsys.readouterr().out
+    assert sum(path.stat().st_size for path in cache.folder.glob("*.bin")) == pytest.approx(planned.bytes, rel=0.1)
+    assert bool(cache.block) == (budgets.get("memory") == 1)
+
+
+def test_a_cache_too_large_for_the_output_goes_to_scratch_or_is_refused(shared, tmp_path):
+    data, kept = dataset(flowers(shared, 4)), set()
+    with pytest.raises(UserError, match=r"needs about .* has room for 1.0 kB"):
+        prepare(data, 48, tmp_path / "out", disk=1000)
+    scratch = (tmp_path / "scratch", 10**9)
+    cache = prepare(data, 48, tmp_path / "out", disk=1000, scratch=scratch, tick=lambda *a: a[0] and kept.add(a[2]))
+    assert (cache.folder.parent, kept) == (tmp_path / "scratch", {False})
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_attached_cache_is_carried_over_without_decoding(data, tmp_path):
+    half_built(data, tmp_path / "first", storage="jpeg")
+    attached = contents(tmp_path / "first")
+    prepare(data, 48, tmp_path / "second", reuse=[tmp_path / "first"])
+    prepare(data, 48, tmp_path / "third", reuse=[tmp_path / "first", tmp_path / "second"])
+    assert sorted(data.source.fetched) == list(range(40, 60))
+    assert contents(tmp_path / "second") == contents(tmp_path / "third")
+    assert contents(tmp_path / "first") == attached
+    no_room = prepare(data, 48, tmp_path / "fourth", reuse=[tmp_path / "third"], disk=0)
+    assert no_room.folder.parent == tmp_path / "third"
+
+
+def test_damage_is_not_carried_over(data, tmp_path):
+    folder = prepare(data, 48, tmp_path / "old").folder
+    whole = contents(tmp_path / "old")
+    flip_bit(folder / "images.bin", 5)
+    prepare(data, 48, tmp_path / "new", reuse=[tmp_path / "old"])
+    assert contents(tmp_path / "new") == whole
+
+
+def test_stored_sizes_lists_only_caches_of_this_data(data, tmp_path):
+    prepare(data, 48, tmp_path)
+    cache = prepare(data, (16, 24), tmp_path)
+    prepare(data, 32, tmp_path, preprocess=np.flipud)
+    assert stored_sizes(data, [tmp_path, tmp_path / "absent"]) == [(16, 24), 48]
+    assert json.loads((cache.folder / "cache.json").read_text())["version"] == 1
+    assert (stored_size_for(224), stored_size_for((224, 448))) == (256, (256, 512))
+
+
+def test_preprocess_runs_before_the_shrink_and_its_code_and_constants_name_the_cache(data, tmp_path):
+    def folder(text):
+        scope = {}
+        exec(text, scope)
+        return prepare(data, 32, tmp_path, preprocess=scope["crop"]).folder
+
+    text = "WIDTH = 64\ndef cut(image): return image[:, :WIDTH]\ndef crop(image): return cut(image)"
+    assert folder(text) == folder("# a comment\n" + text)
+    assert len({folder(text), folder(text.replace("64", "60")), folder(text.replace(":WIDTH", "WIDTH:"))}) == 3
+    cache = prepare(data, 32, tmp_path, preprocess=lambda image: image[:, :64])
+    expected = cv2.resize(data.source.pictures[7][:, :64], (32, 32), interpolation=cv2.INTER_AREA)
+    assert np.array_equal(cache.image(7), expected)
+
+
+def test_a_faulty_preprocess_names_the_image(data, tmp_path):
+    with pytest.raises(UserError, match="picture 0: preprocess returned float64"):
+        prepare(data, 32, tmp_path, preprocess=lambda image: image / 255)
+    with pytest.raises(IndexError) as error:
+        prepare(data, 32, tmp_path, preprocess=lambda image: image[999])
+    assert error.value.__notes__ == ["preprocess raised this on picture 0"]
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/pod/box", {"pod/memory.max": "1000000", "pod/box/memory.max": "max", "cpu.max": "150000 100000"}),
+        (
+            "4:memory:/absent\n2:cpu,cpuacct:/",
+            {"memory/memory.limit_in_bytes": "1000000", "cpu/cpu.cfs_quota_us": "200", "cpu/cpu.cfs_period_us": "100"},
+        ),
+    ],
+)
+def test_cores_and_memory_are_the_containers(tmp_path, monkeypatch, membership, files):
+    for name, text in {"cgroup": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(machine, "CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(96), raising=False)
+    assert (machine.cores(), machine.memory()) == (2, 1_000_000)
