@@ -174,6 +174,15 @@ def test_unlabelled_bson_from_pymongo_is_read(tmp_path):
     assert table.to_dict("list") == {"_id": ["ab" * 12] * 2} and fetched(source) == [b"jpeg"] * 2
 
 
+def test_a_large_file_is_indexed_again_only_when_it_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "REMEMBERED_BYTES", 0)
+    product = {"_id": 1, "imgs": [{"picture": b"jpeg"}]}
+    table, source = read_bson(path := write_bson(tmp_path / "a.bson", [product]))
+    table.loc[0, "_id"] = "edited"
+    assert read_bson(path)[1] is source and read_bson(path)[0]["_id"].tolist() == ["1"]
+    assert len(read_bson(write_bson(path, [product] * 2))[1]) == 2
+
+
 def test_bson_faults_are_named(tmp_path):
     whole = {"_id": 1, "imgs": [{"picture": b"jpeg"}]}
     with pytest.raises(UserError, match=r"a\.bson: the document at byte 51 "):

@@ -1,7 +1,6 @@
 """Pictures inside a zip file. Nothing is unpacked to disk, so a member's name never decides where anything goes."""
 
 import bz2
-import functools
 import os
 import struct
 import zipfile
@@ -12,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from kitlib.data import limits
-from kitlib.data.files import is_junk, read_at, unreadable
+from kitlib.data.files import index_once, is_junk, read_at
 from kitlib.data.source import Source, digest
 from kitlib.errors import UserError
 
@@ -22,24 +21,14 @@ ENCRYPTED = 1
 
 def members(zip_path: str | Path) -> list[str]:
     """The files in the archive, sorted, without junk."""
-    return sorted(_directory(zip_path))
+    return sorted(index_once(_directory, zip_path))
 
 
 def read_member(zip_path: str | Path, name: str) -> bytes:
     return Archive(zip_path, [name]).fetch(0)
 
 
-def _directory(path: str | Path) -> dict[str, zipfile.ZipInfo]:
-    try:
-        stat = os.stat(path)
-    except OSError as error:
-        raise unreadable(path, error) from error
-    # A large directory takes seconds to list and is wanted several times. A small one is never stale this way.
-    listing = _list if stat.st_size < 1 << 20 else _list_once
-    return listing(os.fspath(path), (stat.st_ino, stat.st_size, stat.st_ctime_ns))
-
-
-def _list(path: str, version: tuple[int, int, int]) -> dict[str, zipfile.ZipInfo]:
+def _directory(path: str) -> dict[str, zipfile.ZipInfo]:
     try:
         with zipfile.ZipFile(path) as archive:
             entries = archive.infolist()
@@ -53,15 +42,12 @@ def _list(path: str, version: tuple[int, int, int]) -> dict[str, zipfile.ZipInfo
     return found
 
 
-_list_once = functools.lru_cache(maxsize=2)(_list)
-
-
 class Archive(Source):
     """Members are read by offset, because zipfile lets only one thread read at a time."""
 
     def __init__(self, zip_path: str | Path, names: Sequence[str]) -> None:
         self.path, self.names = os.fspath(zip_path), list(names)
-        directory = _directory(zip_path)
+        directory = index_once(_directory, zip_path)
         try:
             self.entries = [directory[name] for name in self.names]
         except KeyError as error:

@@ -13,7 +13,7 @@ import pandas as pd
 
 from kitlib import report
 from kitlib.data import limits
-from kitlib.data.files import Stream, chunks, fingerprint_files, size_of, unreadable
+from kitlib.data.files import Stream, chunks, fingerprint_files, index_once, stat, unreadable
 from kitlib.data.source import Source, digest
 from kitlib.errors import UserError
 
@@ -25,7 +25,11 @@ length_at = struct.Struct("<I").unpack_from
 
 def read_bson(path: str | Path) -> tuple[pd.DataFrame, Source]:
     """One row a picture, with its product's `_id` and `category_id` as text."""
-    path = os.fspath(path)
+    table, source = index_once(_index, path)
+    return table.copy(), source
+
+
+def _index(path: str) -> tuple[pd.DataFrame, Source]:
     ids, categories, counts, offsets, lengths = [], [], array("i"), array("q"), array("i")
     known: dict[str, str] = {}  # one string a category, not one a product
     for offset, document in _documents(path):
@@ -51,7 +55,7 @@ def read_bson(path: str | Path) -> tuple[pd.DataFrame, Source]:
 
 def _documents(path: str) -> Iterator[tuple[int, bytes]]:
     """Each document without its length, and where those bytes start."""
-    offset, size = 0, size_of(path)
+    offset, size = 0, stat(path).st_size
     progress = report.Progress(f"Indexing {os.path.basename(path)}, MB", size // 10**6)
     with contextlib.closing(Stream(chunks(path))) as stream, contextlib.closing(progress):
         while head := stream.read(4):

@@ -58,6 +58,8 @@ def stored_values(data: bytes, name: str, indices: bool = False) -> np.ndarray:
             f"{name} is not an image that kitlib can decode ({found}).\n"
             "Download it again, convert it to PNG or JPEG, or leave it out."
         ) from None
+    except MemoryError:
+        raise UserError(f"{name} needs more memory than is free.\nUse fewer workers, or shrink it first.") from None
     except Exception as error:  # the decoders raise many kinds
         raise UserError(
             f"{name} is truncated or damaged ({error}).\nCopy or download it again, or leave it out."

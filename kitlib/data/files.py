@@ -1,12 +1,13 @@
 """One picture a file, and the reading that all formats share. Inputs are often on a network, so reads overlap."""
 
+import functools
 import os
 import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,6 +23,7 @@ IMAGE_SUFFIXES = frozenset(
 JUNK = frozenset({"__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini"})
 READERS = 16
 CHUNK_BYTES = 4 << 20
+REMEMBERED_BYTES = 16 << 20  # smaller files are quick to index again
 # A fingerprint reads everything up to these amounts. Beyond them it reads pieces of some of the files.
 WHOLE_FILES, WHOLE_BYTES = 4096, 128 << 20
 SAMPLED_FILES, SAMPLED_PIECES, PIECE_BYTES = 256, 512, 32 << 10
@@ -37,11 +39,24 @@ def unreadable(path: str | Path, error: OSError) -> UserError:
     return UserError(f"{path} cannot be read ({error.strerror or error}).\nCheck that the data is attached and whole.")
 
 
-def size_of(path: str | Path) -> int:
+def stat(path: str | Path) -> os.stat_result:
     try:
-        return os.stat(path).st_size
+        return os.stat(path)
     except OSError as error:
         raise unreadable(path, error) from error
+
+
+def index_once(index: Callable[..., T], *paths: str | Path) -> T:
+    """`index(*paths)`, remembered while the files are unchanged: a notebook reads its data in several cells."""
+    names = tuple(map(str, paths))
+    versions = tuple((found.st_size, found.st_ino, found.st_ctime_ns) for found in map(stat, names))
+    small = sum(size for size, _, _ in versions) < REMEMBERED_BYTES
+    return index(*names) if small else _remembered(index, names, versions)
+
+
+@functools.lru_cache(maxsize=4)
+def _remembered(index: Callable[..., Any], paths: tuple[str, ...], versions: tuple) -> Any:
+    return index(*paths)
 
 
 def read_at(path: str | Path, offset: int, length: int) -> bytes:
@@ -70,7 +85,7 @@ def overlapped(work: Callable[[int], T], count: int, threads: int = READERS) -> 
 
 def chunks(path: str | Path) -> Generator[bytes, None, None]:
     """A file from start to end, read ahead."""
-    starts = range(0, size_of(path), CHUNK_BYTES)
+    starts = range(0, stat(path).st_size, CHUNK_BYTES)
     return overlapped(lambda index: read_at(path, starts[index], CHUNK_BYTES), len(starts))
 
 
@@ -105,7 +120,7 @@ def fingerprint_files(paths: Sequence[str]) -> str:
     """Every file's name and size, and as much content as is cheap."""
     batch = min(256, len(paths) // READERS + 1)
     starts = range(0, len(paths), batch)
-    batches = overlapped(lambda i: [size_of(path) for path in paths[starts[i] : starts[i] + batch]], len(starts))
+    batches = overlapped(lambda i: [stat(path).st_size for path in paths[starts[i] : starts[i] + batch]], len(starts))
     sizes = [size for found in batches for size in found]
 
     if len(paths) <= WHOLE_FILES and sum(sizes) <= WHOLE_BYTES:

@@ -1,7 +1,6 @@
 """TFRecord shards of tf.train.Example, without TensorFlow. One pass checks every record and notes where it lies."""
 
 import contextlib
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import pandas as pd
 from kitlib import report
 from kitlib.data import limits
 from kitlib.data.crc32c import masked_crc
-from kitlib.data.files import Stream, chunks, read_at
+from kitlib.data.files import Stream, chunks, index_once, read_at
 from kitlib.data.gzipped import Gzipped
 from kitlib.data.source import Source, digest
 from kitlib.errors import UserError
@@ -28,7 +27,12 @@ Features = dict[str, list]  # of ints, of floats, or of slices where the record 
 
 def read_tfrecords(paths: Sequence[str | Path]) -> tuple[pd.DataFrame, Source]:
     """The features other than the image, one row a record, and the pictures."""
-    shards = [Shard(os.fspath(path)) for path in paths]
+    table, source = index_once(_index, *paths)
+    return table.copy(), source
+
+
+def _index(*paths: str) -> tuple[pd.DataFrame, Source]:
+    shards = [Shard(path) for path in paths]
     rows, places, checksums, image = [], [], bytearray(), ""
     unused: set[str] = set()
     progress = report.Progress("Checking TFRecord shards", len(shards))
@@ -49,7 +53,7 @@ def read_tfrecords(paths: Sequence[str | Path]) -> tuple[pd.DataFrame, Source]:
             progress.update(part)
     progress.close()
     if not rows:
-        raise UserError(f"{', '.join(map(str, paths[:3]))}: there are no records.\nGive shards that hold pictures.")
+        raise UserError(f"{', '.join(paths[:3])}: there are no records.\nGive shards that hold pictures.")
     if unused:
         report.warn(f"{paths[0]}: the picture is {image!r}; other binary features are not used: {sorted(unused)}.")
     # A blank is "", as in a CSV. NaN would turn the long integer ids beside it into floats.
