@@ -24,7 +24,7 @@ def adamw(model: nn.Module, lr: float, weight_decay: float = 0.01, boost: float 
         if parameter.requires_grad:
             groups.setdefault((old is not None and id(parameter) not in old, parameter.ndim > 1), []).append(parameter)
     fused = next(model.parameters()).device.type in ("cpu", "cuda")
-    optimizer = torch.optim.AdamW(
+    return torch.optim.AdamW(
         [
             {"params": parameters, "lr": lr * boost if new else lr, "weight_decay": weight_decay if decays else 0.0}
             for (new, decays), parameters in sorted(groups.items())
@@ -32,22 +32,6 @@ def adamw(model: nn.Module, lr: float, weight_decay: float = 0.01, boost: float 
         lr=lr,
         fused=fused,
     )
-    optimizer.register_load_state_dict_pre_hook(_keep_own_kernel)
-    optimizer.register_load_state_dict_post_hook(_follow_layout)
-    return optimizer
-
-
-def _keep_own_kernel(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> dict[str, Any]:
-    """A state saved on another device must not bring that device's choice of kernel with it."""
-    return {**state, "param_groups": [{**g, "fused": optimizer.defaults["fused"]} for g in state["param_groups"]]}
-
-
-def _follow_layout(optimizer: torch.optim.Optimizer) -> None:
-    """The fused kernel walks memory in order, so a channels-last parameter needs channels-last moments."""
-    for parameter, state in optimizer.state.items():
-        for key in ("exp_avg", "exp_avg_sq"):
-            if optimizer.defaults["fused"] and state[key].stride() != parameter.stride():
-                state[key] = torch.empty_like(parameter).copy_(state[key])
 
 
 def cosine(optimizer: torch.optim.Optimizer, total_steps: int, warmup: float = 0.1) -> "Cosine":
@@ -96,7 +80,10 @@ class EMA:
             if average.is_floating_point():
                 averages.append(average)
                 latest.append(new)
-        torch._foreach_lerp_(averages, latest, share)
+        if averages[0].device.type == "xla":  # a number that happens to equal another in the graph would recompile it
+            torch._foreach_lerp_(averages, latest, [torch.tensor([share]).to(averages[0].device)[0]] * len(latest))
+        else:
+            torch._foreach_lerp_(averages, latest, share)
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps, "module": self.module.state_dict()}

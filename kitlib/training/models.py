@@ -79,8 +79,15 @@ def _card(name: str) -> Any:
 
 def _create(config: Config, **arguments: Any) -> Any:
     create = functools.partial(timm.create_model, config.model, **arguments)
-    if not config.pretrained or config.weights:  # the user's weights replace the whole body
-        return create(pretrained=False)
+    # The user's own weights replace the whole body.
+    model: Any = _pretrained(config, create) if config.pretrained and not config.weights else create(pretrained=False)
+    for layer in model.modules():
+        if getattr(layer, "dynamic_img_size", False):  # such a ViT refuses sizes that its patches do not divide
+            layer.patch_embed.dynamic_img_pad = True
+    return model
+
+
+def _pretrained(config: Config, create: Callable[..., Any]) -> Any:
     kept = Path(config.out or "", "pretrained", f"{config.model}.safetensors")
     path = kept if config.out and kept.is_file() else inputs.find_weights(config.model) or _downloaded(config.model)
     weights = read_weights(path) if path else _download(config.model)

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from kitlib.config import Config
-from kitlib.data import rle
 from kitlib.data.dataset import Dataset, Schema
 from kitlib.data.meta import fit_meta
+from kitlib.data.rle import encode
 from kitlib.errors import UserError
 from kitlib.training import metrics
 from kitlib.training.metrics import Guess
@@ -223,7 +223,7 @@ class Segmentation(Task):
     def table(self, predictions: np.ndarray, mask_sizes: Sizes = None) -> pd.DataFrame:
         sizes = mask_sizes or [predictions.shape[2:]] * len(predictions)
         cells = [
-            [rle.encode((cv2.resize(mask, (width, height)) > 0.5).view(np.uint8)) for mask in masks]
+            [encode((cv2.resize(mask, (width, height)) > 0.5).view(np.uint8)) for mask in masks]
             for masks, (height, width) in zip(predictions, sizes, strict=True)
         ]
         return pd.DataFrame(cells, columns=[f"rle_{name}" for name in self.classes])
