@@ -1,6 +1,7 @@
 """Fast image loading and training that goes on across sessions. These names are the whole public interface."""
 
 import importlib
+import os
 import sys
 from typing import Any
 
@@ -43,5 +44,6 @@ def __dir__() -> list[str]:
     return __all__
 
 
+os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # importing albumentations would otherwise call the network
 if "IPython" in sys.modules:
     importlib.import_module("kitlib.training.recipe").register_magic()

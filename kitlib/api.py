@@ -207,7 +207,7 @@ def _run(run: Run | Location | None) -> Run:
     if isinstance(run, Run):
         return run
     folder = inputs.locate(run) if run is not None else None
-    return Run(folder) if folder and (folder.exists() or len(folder.parts) > 1) else find_run(run and str(run))
+    return Run(folder) if folder and (folder.exists() or len(folder.parts) > 1) else find_run(str(run) if run else None)
 
 
 def _runs_folder() -> Path:

@@ -75,8 +75,8 @@ def _demo(args: argparse.Namespace) -> None:
         "import kitlib as kit\n\naugment = kit.Augment(scale=(0.8, 1.0), rotate=10)  # digits have no mirror image\n"
     )
     settings = ["--no-pretrained", "--size=32", "--folds=1", "--epochs=8", "--lr=2e-3", f"--recipe={recipe}"]
-    for session in (["train", data, f"--out={run}", *settings, "--session-steps=100"], ["resume", run]):
-        say(f"\n$ python -m kitlib {' '.join(map(str, session))}")
+    for session in (["train", str(data), f"--out={run}", *settings, "--session-steps=100"], ["resume", str(run)]):
+        say(f"\n$ python -m kitlib {' '.join(session)}")
         if code := subprocess.run([sys.executable, "-m", "kitlib", *session]).returncode:
             raise SystemExit(code)
 

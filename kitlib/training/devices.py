@@ -6,7 +6,7 @@ import datetime
 import importlib.util
 import os
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -131,13 +131,15 @@ class Device:
         return tensor.to(self.where, non_blocking=True)
 
     def send(self, batch: Batch) -> Batch:
-        tensors = {name: value for name, value in vars(batch).items() if isinstance(value, torch.Tensor)}
-        return dataclasses.replace(batch, **{name: self.put_rows(value) for name, value in tensors.items()})
+        parts: dict[str, Any] = {
+            name: self.put_rows(part) for name, part in vars(batch).items() if torch.is_tensor(part)
+        }
+        return dataclasses.replace(batch, **parts)
 
     def put_rows(self, tensor: torch.Tensor) -> torch.Tensor:
         return self.put(tensor)
 
-    def feed(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, int]]:
+    def feed(self, batches: Iterable[Batch]) -> Generator[tuple[Batch, int], None, None]:
         """Each batch on the device, with its count of real rows. The next is already on its way."""
         ahead = None
         for batch in batches:

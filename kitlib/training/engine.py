@@ -120,12 +120,10 @@ class Engine:
 
     def read_test(self) -> Dataset | None:
         given, data = self.job.settings, self.job.data
-        if not (given.test or data.test):
+        if not (path := given.test or data.test):
             return None
         try:
-            return reader.read_test(
-                Path(given.test or data.test), data.schema, given.sample or data.sample, given.images
-            )
+            return reader.read_test(path, data.schema, given.sample or data.sample, given.images)
         except UserError as error:
             if given.test or environment.scoring():
                 raise
@@ -154,7 +152,11 @@ class Engine:
 
     def cache(self) -> Cache:
         job = self.job
-        options = {"preprocess": job.recipe.preprocess, "workers": job.config.workers, "reuse": job.other_caches}
+        options: dict[str, Any] = {
+            "preprocess": job.recipe.preprocess,
+            "workers": job.config.workers,
+            "reuse": job.other_caches,
+        }
         options |= on_first(lambda: job.budgets(self.model_bytes()))
         began: list[tuple[float, int]] = []
 

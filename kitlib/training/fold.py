@@ -201,6 +201,7 @@ class Fold(Loop):
                 check("validation" if self._validation_is_warm else "first validation")
                 self._validation_is_warm = True
                 batch = self._normalise(next(batches)[0])
+                assert batch.targets is not None
                 with self.autocast():
                     outputs = self._job.recipe.forward(model, batch)
                 losses, record = self.task.losses(outputs, batch.targets), self.task.record(outputs, batch.targets)

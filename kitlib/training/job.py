@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import shutil
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,6 +18,7 @@ from kitlib.errors import UserError
 from kitlib.feed.build import stored_size_for, stored_sizes
 from kitlib.feed.cache import Cache
 from kitlib.feed.loader import Loader
+from kitlib.feed.machine import free_disk
 from kitlib.kaggle import environment, inputs
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
@@ -41,7 +41,7 @@ class Job:
     def data(self) -> Dataset:
         given = self.settings
         options = {"task": given.task, "images": given.images, "external": given.external, "missing": given.missing}
-        data = reader.read(given.data, given.labels, given.id, given.target, given.group, **options)
+        data = reader.read(given.data or "", given.labels, given.id, given.target, given.group, **options)
         if data.schema.task is None:
             raise UserError(f"{given.data} has no labels.\nUse class folders, or name a table with `labels`.")
         if given.meta:
@@ -74,7 +74,8 @@ class Job:
         per_step = self.settings.batch_size * self.settings.accumulate
         return math.ceil(np.count_nonzero(self.folds != fold) / per_step) * self.settings.epochs
 
-    def targets(self, rows: np.ndarray) -> np.ndarray | None:
+    def targets(self, rows: np.ndarray) -> Any:
+        """None for masks, which come with the batches."""
         return None if self.data.targets is None else self.data.targets[rows]
 
     @cached_property
@@ -133,7 +134,7 @@ class Job:
         given, folder = self.settings, self.cache_folder.resolve()
         # A fold keeps weights, two moments, an average and the best weights in a checkpoint, and two plain files.
         reserve = model_bytes * (7 * len(self.chosen_folds) + 11)
-        free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+        free = free_disk(folder) + sum(path.stat().st_size for path in folder.glob("*/*"))  # a half-built one is ours
         budgets: dict[str, Any] = {"memory": None if given.memory_gb is None else int(given.memory_gb * GIB)}
         if environment.on_kaggle():
             budgets["scratch"] = (environment.scratch() / CACHES, int(given.scratch_gb * GIB))
@@ -150,7 +151,12 @@ class Job:
                 f"batch_size={given.batch_size} cannot be shared equally by {device.describe()}.\n"
                 f"Use a multiple of {device.shards}, such as {better}."
             )
-        shared = {"batch_size": given.batch_size, "size": given.size, "seed": given.seed, "workers": given.workers}
+        shared: dict[str, Any] = {
+            "batch_size": given.batch_size,
+            "size": given.size,
+            "seed": given.seed,
+            "workers": given.workers,
+        }
         shared |= {"fold": fold, "meta": task.meta(self.data.table), "rank": device.rank, "world": device.world}
         shared |= {"pin": device.kind == "cuda"}
         # BatchNorm cannot train on one image, so a short last batch gives each process at least two.

@@ -141,7 +141,7 @@ def submit(
 
     def batches(run: Run, recipe: Recipe) -> Iterator[tuple[Batch, int]]:
         cache = stream(data, Config(size=run.read("cache-used")["size"]).size, recipe.preprocess)
-        options = {
+        options: dict[str, Any] = {
             "workers": config.workers,
             "rows": order,
             "pad": size if device.static else 1,

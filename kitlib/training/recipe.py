@@ -36,7 +36,6 @@ class Recipe:
     """The default recipe runs first and the user's on top of it, so that what one leaves out comes from the other."""
 
     def __init__(self, text: str | None, defaults: str | None = None) -> None:
-        os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # its import would otherwise call the network
         self.defaults = defaults or default_text()
         self.text = text or self.defaults
         module = sys.modules["kitlib_recipe"] = types.ModuleType("kitlib_recipe")
