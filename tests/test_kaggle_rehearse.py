@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -92,7 +93,7 @@ open("pids", "w").write(f"{{os.getpid()}} {{child.pid}}")
 os.rename("pids", "{pids}")
 child.wait()
 """
-    monkeypatch.setattr(rehearse, "monotonic", lambda: 3600.0 * pids.exists())
+    monkeypatch.setattr(rehearse, "time", lambda: time.time() + 3600 * pids.exists())
     notebook = write_notebook(tmp_path / "slow.ipynb", "settings = dict()", cell)
     assert command(rehearse, notebook, "--out", tmp_path, "--hours", 1) == 1
     assert "was killed at the limit of 60 min" in capsys.readouterr().out

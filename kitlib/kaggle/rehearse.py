@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from time import monotonic
+from time import time
 from typing import Any
 
 from kitlib import report
@@ -45,6 +45,8 @@ def audit(event, args):
 
 sys.meta_path.insert(0, NotInstalled)
 sys.addaudithook(audit)
+if "ipykernel_launcher" in sys.orig_argv:
+    open(root + "/started", "w").close()
 """
 
 
@@ -76,7 +78,7 @@ def main(args: argparse.Namespace) -> int:
         session = out / f"session-{int(earlier[-1].name.split('-')[-1]) + 1 if earlier else 1}"
         last = next((folder / "output" for folder in reversed(earlier) if (folder / "output").is_dir()), None)
         report.say(f"=== {session.name}: {notebook.path.name}, with {last or 'no earlier output'} attached")
-        started = monotonic()
+        started = time()
         try:
             with writing(root):
                 _lay_out(root, inputs, last)
@@ -91,7 +93,7 @@ def main(args: argparse.Namespace) -> int:
             return 1
         status = read_status(session / "output")
         state = f"the run is {status['state']}" if status else "it holds no run"
-        report.say(f"=== {session.name} completed in {report.duration(monotonic() - started)}; {state}: {session}")
+        report.say(f"=== {session.name} completed in {report.duration(time() - started)}; {state}: {session}")
         if not status or is_done(status, limits["epochs"]):
             return 0
         if status["state"] != "paused":
@@ -141,20 +143,21 @@ def _environment(root: Path, args: argparse.Namespace) -> dict[str, str]:
 def _execute(notebook: Path, root: Path, variables: dict[str, str], limits: dict[str, Any]) -> str | None:
     """Run the notebook in place. Returns why Kaggle would not keep its output, if so."""
     quiet = ["--no-progress-bar", "--log-level=ERROR", "--stdout-file=-", "--stderr-file=-"]
-    command = [sys.executable, "-u", "-m", "papermill", str(notebook), str(notebook), *quiet]
+    papermill = "import sys, papermill.cli; sys.tracebacklimit = 0; papermill.cli.papermill()"  # only the cell's error
+    command = [sys.executable, "-u", "-c", papermill, str(notebook), str(notebook), *quiet]
     process = subprocess.Popen(command, cwd=root / "working", env=variables, stdin=subprocess.DEVNULL)
-    deadline = monotonic() + limits["hours"] * 3600
+    started, seconds = root / "started", limits["hours"] * 3600  # the limit counts from the start of the kernel
     try:
         while True:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(min(1, max(deadline - monotonic(), 0)))
+                process.wait(0.2)
             for folder, limit in (("working", limits["output_gb"]), ("temp", limits["scratch_gb"])):
                 if sum(_files(root / folder)) > limit * 2**30:
                     return f"wrote more than {limit:g} GiB to /kaggle/{folder}"
             if process.returncode is not None:
                 return "did not complete" if process.returncode else None
-            if monotonic() >= deadline:
-                return f"was killed at the limit of {report.duration(limits['hours'] * 3600)}"
+            if started.exists() and time() >= started.stat().st_mtime + seconds:
+                return f"was killed at the limit of {report.duration(seconds)}"
     finally:
         if process.poll() is None:
             _kill_family(process.pid)

@@ -1,0 +1,110 @@
+import competitions
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+
+import kitlib as kit
+from kitlib.data import decode
+from kitlib.training.run import Run
+
+TINY = {
+    "model": "test_resnet",
+    "pretrained": False,
+    "size": 32,
+    "batch_size": 16,
+    "epochs": 2,
+    "folds": 1,
+    "workers": 1,
+}
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """Calls a plot and returns the visible axes of its figure."""
+    monkeypatch.setattr(plt, "show", lambda: None)
+
+    def drawn(plot, *arguments):
+        plt.close("all")
+        assert plot(*arguments) is None  # a notebook would show anything else beside the picture
+        return [axes for axes in plt.gcf().axes if axes.get_visible()]
+
+    yield drawn
+    plt.close("all")
+
+
+def test_samples_vary_by_epoch_and_build_no_cache(shared, tmp_path, drawn):
+    config = kit.Config(data=shared / "flowers", out=tmp_path / "run", **TINY)
+    grid = np.reshape(drawn(kit.plots.samples, config, 5), (4, 5))
+    assert [axes.get_title() for axes in grid[0]] == ["daisy", "dandelion", "roses", "sunflowers", "tulips"]
+    assert len({axes.images[0].get_array().tobytes() for axes in grid.ravel()}) == 20
+    assert grid[1, 0].images[0].get_array().shape == (32, 32, 3)
+    assert not list(tmp_path.iterdir())
+
+
+def test_balance_counts_each_class(shared, drawn):
+    (axes,) = drawn(kit.plots.balance, kit.Config(data=shared / "retina", target="Retinopathy grade"))
+    assert [bar.get_width() for bar in axes.patches] == [25, 10, 30, 20, 15]
+
+
+def test_balance_keeps_to_the_commonest_and_the_rarest_of_many_classes(shared, drawn, monkeypatch):
+    monkeypatch.setattr(kit.plots, "MAX_BARS", 2)
+    (axes,) = drawn(kit.plots.balance, kit.Config(data=shared / "retina", target="Retinopathy grade"))
+    assert [
+        (name.get_text(), bar.get_width()) for name, bar in zip(axes.get_yticklabels(), axes.patches, strict=True)
+    ] == [
+        ("2", 30),
+        ("1", 10),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("make", "changes", "word"),
+    [
+        (competitions.siim_isic, {"meta": None}, "said"),
+        (competitions.siim_isic, {"meta": None, "target": "target", "task": "regression", "metric": None}, "said"),
+        (competitions.cdiscount, {}, "said"),
+        (competitions.ranzcr, {}, "said"),
+        (competitions.clouds, {}, "dice_Fish"),
+    ],
+    ids=["binary", "regression", "multiclass", "multilabel", "segmentation"],
+)
+@pytest.mark.slow
+def test_every_task_has_its_four_pictures(shared, tmp_path, drawn, make, changes, word):
+    competition = make(shared, tmp_path / "data")
+    config = kit.Config(out=tmp_path / "run", **{**TINY, **competition.settings, **changes})
+    assert len(drawn(kit.plots.samples, config)) == 24
+    assert drawn(kit.plots.balance, config)[0].patches
+    run = kit.train(config)
+    losses, scores = drawn(kit.plots.curves, run)
+    assert list(losses.lines[1].get_ydata()) == list(run.history["val_loss"])
+    assert list(scores.lines[0].get_ydata()) == list(run.history["score"])
+
+    cells, data = drawn(kit.plots.mistakes, run), kit.inspect(config)
+    worst = run.oof["loss"].idxmax()
+    row = np.flatnonzero(run.stored_folds() == 0)[worst]
+    assert word in cells[0].get_title()
+    assert (np.atleast_3d(cells[0].images[0].get_array()) == decode.load(data.source, row, 256)).all()
+
+
+@pytest.fixture
+def stopped(tmp_path):
+    (tmp_path / "settings.json").write_text("{}")
+    return Run(tmp_path)
+
+
+@pytest.mark.parametrize("state", ["paused", "failed"])
+def test_a_run_that_stopped_early_gives_a_line_in_place_of_a_picture(stopped, drawn, capsys, state):
+    stopped.note(state=state)
+    assert drawn(kit.plots.curves, stopped) == drawn(kit.plots.mistakes, stopped) == []
+    assert len(capsys.readouterr().out.splitlines()) == 2
+
+
+def test_a_picture_cannot_fail_a_saved_version(stopped, monkeypatch, capsys):
+    stopped.write_table("history.csv", pd.DataFrame({"damaged": [1]}))
+    with pytest.raises(KeyError):
+        kit.plots.curves(stopped)
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Batch")
+    kit.plots.curves(stopped)
+    assert "could not be drawn" in capsys.readouterr().err
+    plt.close("all")
