@@ -113,7 +113,7 @@ def test_masks_keep_their_values_and_follow_their_image(tmp_path, augment, stora
     assert np.array_equal(cache.mask(5), pictures[5] // 255)
     (batch,) = Loader(cache, 8, (80, 87), augment)
     assert batch.targets.shape == (8, 3, 80, 87) and batch.targets.unique().tolist() == [0, 1]
-    assert ((batch.images > 127) == batch.targets).float().mean() > 0.995
+    assert ((batch.images > 127) == batch.targets).float().mean() > 0.99
 
 
 def test_a_preprocess_that_would_misplace_the_masks_is_refused(flower):

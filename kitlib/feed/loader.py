@@ -76,7 +76,8 @@ class Loader:
         self.shuffle, self.seed, self.fold, self.meta = shuffle, seed, fold, meta
         self.rank, self.world, self.pad = rank, world, math.lcm(pad, world)
         self.augment = augment if isinstance(augment, Augment) else Augment() if augment is None else Pipeline(augment)
-        self.workers = min(machine.cores(), MOST_WORKERS) if workers is None else workers
+        per_core = 2 if cache.storage == "source" else 1  # there, threads also wait for reads
+        self.workers = min(per_core * machine.cores(), MOST_WORKERS) if workers is None else workers
         self.block = cache.block if block is None else block
         self.pin = torch.cuda.is_available() if pin is None else pin
         self.rows = np.arange(len(cache)) if rows is None else np.arange(len(cache))[np.asarray(rows).reshape(-1)]
@@ -138,6 +139,7 @@ class Loader:
             device = torch.cuda.current_device() if self.pin else None
             make = functools.partial(self._batch, rows, order.key(seed, "draws"), device)
             if not self.workers:
+                threads.quiet_opencv()
                 yield from (make(map, position) for position in positions)
                 return
             # Threads share each batch, so that many cores need no more memory than a few batches.

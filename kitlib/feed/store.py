@@ -78,7 +78,7 @@ class Store:
         bad = (entries["seal"] != _seals(entries, 0)) | (ends > os.fstat(self._file).st_size)
         self.entries = entries[: bad.argmax()] if bad.any() else entries
         self.bytes = int(ends[len(self) - 1]) if len(self) else 0
-        if storage == "raw" and self.bytes:  # mapped, so that the warp reads the page cache without a copy
+        if storage == "raw" and self.bytes:  # mapped, so that a crop reads only its part, in place
             self._map = memoryview(mmap.mmap(self._file, self.bytes, access=mmap.ACCESS_READ))
 
     def __len__(self) -> int:

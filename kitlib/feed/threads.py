@@ -13,11 +13,16 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+def quiet_opencv() -> None:
+    """Our threads fill the cores already. OpenCV has no such setting per thread, so this holds for the process."""
+    if cv2.getNumThreads() > 1:
+        cv2.setNumThreads(1)
+
+
 @contextlib.contextmanager
 def pool(threads: int) -> Iterator[ThreadPoolExecutor]:
     """Threads that end with the block. Work that has not begun by then is dropped."""
-    if cv2.getNumThreads() > 1:
-        cv2.setNumThreads(1)  # our threads fill the cores already; OpenCV has no setting per thread
+    quiet_opencv()
     executor = ThreadPoolExecutor(threads, "kitlib")
     try:
         yield executor

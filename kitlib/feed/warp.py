@@ -34,6 +34,8 @@ def warp(sample: Sample, matrix: list[float], image: np.ndarray, masks: np.ndarr
     down, across = math.hypot(*matrix[3:5]) * pixels.shape[0], math.hypot(*matrix[:2]) * pixels.shape[1]
     if max(down, across) > LINEAR_UP_TO:
         pixels = _shrunk(pixels, down, across)
+    elif not pixels.flags.writeable:  # straight from the cache's file
+        pixels = pixels.copy()  # the warp's slanted reads would each wait for memory: 150 us, against 20 for this
     cv2.warpAffine(pixels, _in_pixels(matrix, pixels), size, image, cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP)
     if sample.masks is not None and masks is not None:
         exact = _in_pixels(matrix, sample.pixels)
