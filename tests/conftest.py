@@ -24,3 +24,11 @@ def shared():
             pytest.fail(f"{folder} is missing")
         pytest.skip("needs the real image sets; set KITLIB_TEST_DATA to their folder")
     return folder
+
+
+@pytest.fixture(scope="session")
+def digits(tmp_path_factory):
+    """A tiny competition that needs no outside data. Do not change it: copy it."""
+    from runs import write_digits
+
+    return write_digits(tmp_path_factory.mktemp("digits"))

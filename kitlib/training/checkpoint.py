@@ -88,8 +88,11 @@ def write_state(path: Path, state: dict[str, Any]) -> None:
 
 
 def read_state(path: Path) -> dict[str, Any]:
-    with open(path, "rb") as file:
-        head, body = file.read(len(MAGIC) + 32), file.read()
+    try:
+        with open(path, "rb") as file:
+            head, body = file.read(len(MAGIC) + 32), file.read()
+    except OSError as error:
+        raise Damaged(f"{path} cannot be read ({error.strerror}).") from error
     if head != MAGIC + hashlib.sha256(body).digest():
         raise Damaged(f"{path} is damaged: it is cut off, or its checksum does not match.")
     tensors = safetensors.torch.load(body)

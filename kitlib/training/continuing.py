@@ -18,7 +18,7 @@ from kitlib.training.run import NEW_STATUS, VERSION, Run
 RENAME = "For a new experiment, choose another `name` (or `out`)."
 DERIVED = (
     "data.json",
-    "folds.npy",
+    "folds.ckpt",
     "cache-used.json",
     "start.safetensors",
     "fold*/task.json",

@@ -1,6 +1,5 @@
 """One session's work on a run: check the data, get the cache, train the folds, record them, predict."""
 
-import contextlib
 import gc
 import time
 from pathlib import Path
@@ -19,7 +18,15 @@ from kitlib.feed.cache import Cache
 from kitlib.kaggle import environment
 from kitlib.report import duration, say, warn
 from kitlib.training import devices, prediction
-from kitlib.training.checkpoint import Checkpoints, Damaged, read_state, snapshot, write_state, write_weights
+from kitlib.training.checkpoint import (
+    Checkpoints,
+    Damaged,
+    read_own_weights,
+    read_state,
+    snapshot,
+    write_state,
+    write_weights,
+)
 from kitlib.training.clock import Clock, Paused
 from kitlib.training.devices import on_first
 from kitlib.training.fold import Fold
@@ -135,20 +142,23 @@ class Engine:
     def take_stock(self) -> list[int]:
         """The folds that are left to train."""
         for index in self.run.folds_with("*.ckpt"):
-            result = self.run.folder / f"fold{index}" / "result.ckpt"
-            with contextlib.suppress(FileNotFoundError):
+            folder = self.run.folder / f"fold{index}"
+            if (folder / "result.ckpt").exists():
                 try:
-                    self.folds[index] = read_state(result)
+                    read_own_weights(folder / "best.safetensors")
+                    self.folds[index] = read_state(folder / "result.ckpt")
                 except Damaged as error:
                     warn(f"{error} It is made again from the fold's checkpoint.")
-            if index not in self.folds or self.folds[index]["done"] != self.job.config.epochs:
-                state = Checkpoints(result.parent).latest()
+            if not self.is_done(index):
+                state = Checkpoints(folder).latest()
                 if state is None:
-                    raise UserError(f"{result.parent} has lost its checkpoint.\nUse an earlier copy of the run.")
+                    raise UserError(f"{folder} has lost its checkpoint.\nUse an earlier copy of the run.")
                 self.publish(index, state["loop"])
         self.report()
-        done = {index for index, state in self.folds.items() if state["done"] == self.job.config.epochs}
-        return [index for index in self.job.chosen_folds if index not in done]
+        return [index for index in self.job.chosen_folds if not self.is_done(index)]
+
+    def is_done(self, index: int) -> bool:
+        return index in self.folds and (self.folds[index]["done"] or -1) >= self.job.config.epochs
 
     def cache(self) -> Cache:
         job = self.job
@@ -205,7 +215,8 @@ class Engine:
             fold._finish()
         finally:
             del fold
-            gc.collect()  # optimizers and schedules refer to each other, and hold device memory until this
+            if self.device.kind != "cpu":
+                gc.collect()  # optimizers and schedules refer to each other, and hold device memory until this
         if self.device.rank == 0 and index != self.job.chosen_folds[-1]:
             self.write_oof()
 

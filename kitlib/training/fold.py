@@ -292,13 +292,14 @@ class Fold(Loop):
             raise UserError("The recipe's fit returned without training.\nIt needs a loop over fold.epochs().")
         if self._entered:  # the recipe broke out of the loop
             self._end_epoch()
+        early = self._stopped_early() or self._state["epoch"] < self.config.epochs
         self._before_validation = None
         if self._state["best"] is None:
             say("The recipe never called fold.validate, so its last model is validated now.")
             self.validate(self._model)
         self._clock.begin("save")
         self._partial = {}
-        self._state["done"] = self.config.epochs
+        self._state["done"] = math.inf if early else self.config.epochs  # more epochs than this reopen the fold
         state = self._snapshot()
         if self._device.rank == 0:
             write_weights(self._folder / "last.safetensors", snapshot((self._last or self._model).state_dict()))

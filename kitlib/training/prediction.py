@@ -135,7 +135,7 @@ def submit(
         "held": None,
         "tables": [],
     }
-    with contextlib.suppress(FileNotFoundError, Damaged):  # then it is only predicted again
+    with contextlib.suppress(Damaged):  # without a good file, prediction simply starts over
         state = stored if clock and (stored := read_state(partial))["key"] == state["key"] else state
     finished = sum(len(next(iter(table.values()))) for table in state["tables"])
 

@@ -1,7 +1,6 @@
 """A run's folder: what it holds, and how it stands."""
 
 import dataclasses
-import io
 import math
 import re
 from pathlib import Path
@@ -15,6 +14,7 @@ from kitlib.data.dataset import Schema
 from kitlib.errors import UserError
 from kitlib.files import read_json, write_json, write_whole
 from kitlib.kaggle import environment
+from kitlib.training.checkpoint import read_state, write_state
 
 VERSION = 1
 HISTORY = ["fold", "epoch", "step", "train_loss", "val_loss", "score", "lr", "seconds", "data_wait"]
@@ -100,12 +100,10 @@ class Run:
         write_whole(self.folder / name, table.to_csv(index=False, lineterminator="\n").encode())
 
     def stored_folds(self) -> np.ndarray | None:
-        path = self.folder / "folds.npy"
-        return np.load(path, allow_pickle=False) if self.has("data") else None
+        return read_state(self.folder / "folds.ckpt")["folds"] if self.has("data") else None
 
     def store_folds(self, folds: np.ndarray) -> None:
-        np.save(buffer := io.BytesIO(), folds)
-        write_whole(self.folder / "folds.npy", buffer.getvalue())
+        write_state(self.folder / "folds.ckpt", {"folds": folds})
 
     def folds_with(self, pattern: str) -> list[int]:
         names = {path.parent.name for path in self.folder.glob(f"fold*/{pattern}")}

@@ -31,6 +31,7 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> 
     for saved, group in zip(state["param_groups"], optimizer.param_groups, strict=False):
         saved.update({key: group[key] for key in ("fused", "foreach", "capturable") if key in group})
     optimizer.load_state_dict(state)
+    vars(optimizer)["_opt_called"] = True  # or a schedule stepped at the epoch's end warns that no step came before
     for parameter, moments in optimizer.state.items():
         for key, value in moments.items():
             if torch.is_tensor(value) and value.shape == parameter.shape and value.stride() != parameter.stride():
@@ -92,12 +93,13 @@ class Loop:
             raise UserError("Nothing would be saved.\nCall keep(model=..., optimizer=...) before the loop over epochs.")
         self._started = True
         self._restore(self._kept)
+        first = self._state["epoch"]
         while self._state["epoch"] < count and not self._stopped_early():
-            self._entered = False
+            if self._state["epoch"] > first:
+                self._boundary("epoch start")
             self._seed(0)
             yield self._state["epoch"]
             self._end_epoch()
-            self._boundary("epoch start")
 
     def _stopped_early(self) -> bool:
         return False

@@ -1,0 +1,124 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from runs import command, flags, plain, settings
+
+import kitlib as kit
+from kitlib.cli import main
+
+
+@pytest.fixture(scope="module")
+def trained(digits, tmp_path_factory):
+    return kit.train(settings(digits, tmp_path_factory.mktemp("trained") / "run", plain(), epochs=4))
+
+
+def test_import_and_help_load_nothing_heavy():
+    code = "import sys, kitlib.cli; kitlib.cli.parser(); print({'torch', 'pandas', 'numpy', 'cv2'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_train_pauses_and_resume_finishes(digits, tmp_path, capsys):
+    assert main(["train", *flags(settings(digits, tmp_path / "run", plain(), session_steps=2))]) == 0
+    assert json.loads((tmp_path / "run" / "status.json").read_text())["state"] == "paused"
+    assert main(["resume", str(tmp_path / "run")]) == 0
+    status = json.loads((tmp_path / "run" / "status.json").read_text())
+    assert [status[key] for key in ("state", "step", "sessions", "metric")] == ["finished", 12, 2, "accuracy"]
+    assert "nn.Conv2d(3, 8, 5, 4)" in capsys.readouterr().out  # the saved recipe is shown before it runs
+
+
+@pytest.mark.parametrize(
+    ("arguments", "told"),
+    [
+        (["train", "nowhere"], "nowhere"),
+        (["train", "DATA", "--epochs=-1"], "epochs=-1"),
+        (["train", "DATA", "--lr=nan"], "lr=nan"),
+        (["train", "DATA", "--only-folds=0,5"], "only_folds"),
+        (["train", "DATA", "--name=../x"], "cannot name a folder"),
+        (["train", "DATA", "--recipe=none.py"], "none.py"),
+        (["train", "DATA", "--target=lable"], "label"),
+        (["resume", "some/where"], "holds no run"),
+    ],
+)
+def test_a_mistake_is_one_message_and_status_2(arguments, told, digits, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main([str(digits) if word == "DATA" else word for word in arguments]) == 2
+    assert told in capsys.readouterr().err
+
+
+def test_inspect_prints_only_json(digits, capsys):
+    assert main(["inspect", str(digits), "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["images"], found["task"], found["targets"], found["problems"]) == (42, "multiclass", ["label"], [])
+    assert sum(found["classes"].values()) == 42
+
+
+def test_train_uses_the_cache_that_prepare_built(digits, tmp_path, capsys):
+    assert main(["prepare", str(digits), "--size=40", f"--out={tmp_path / 'cache'}"]) == 0
+    capsys.readouterr()
+    run = kit.train(settings(digits, tmp_path / "run", plain(), cache=tmp_path / "cache", session_steps=1))
+    assert "Caching" not in capsys.readouterr().out and run.read("cache-used")["size"] == 40
+
+
+def test_export_writes_class_folders(digits, tmp_path):
+    assert main(["export", str(digits), "--size=16", f"--out={tmp_path / 'small'}"]) == 0
+    assert kit.read(tmp_path / "small").schema.classes == ["one", "two", "zero"]
+
+
+def test_predict_follows_the_sample_and_is_right(trained, digits, tmp_path):
+    from sklearn.datasets import load_digits
+
+    sample = shutil.copy(digits / "sample_submission.csv", tmp_path / "form.csv")
+    arguments = [trained.folder, digits / "test", "--out", tmp_path / "out.csv", "--sample", sample]
+    assert main(["predict", *map(str, arguments)]) == 0
+    written = pd.read_csv(tmp_path / "out.csv", dtype=str)
+    assert list(written["id"]) == list(pd.read_csv(sample, dtype=str)["id"])
+    truth = np.array(["zero", "one", "two"])[load_digits(n_class=3).target[written["id"].astype(int)]]
+    assert (written["label"] == truth).mean() > 0.85
+    assert (tmp_path / "out.csv").read_bytes() == (trained.folder / "submission.csv").read_bytes()
+
+
+def test_prediction_sees_the_pixels_that_validation_saw(digits, tmp_path):
+    run = kit.train(settings(digits, tmp_path / "run", plain(), folds=1))
+    alone = shutil.copytree(digits / "train", tmp_path / "alone" / "pictures")
+    table = kit.predict(run, alone, tmp_path / "out.csv")
+    table = table.set_index(table["id"].str.removesuffix(".png"))
+    np.testing.assert_allclose(table.loc[run.oof["id"], "prob_one"], run.oof["prob_one"], atol=1e-5)
+
+
+def test_runs_and_views_are_averaged(trained, digits, tmp_path):
+    from PIL import Image, ImageOps
+
+    other = kit.train(settings(digits, tmp_path / "other", size=48, folds=1, epochs=1))
+    pictures, mirrored = shutil.copytree(digits / "test", tmp_path / "a" / "pictures"), tmp_path / "b" / "pictures"
+    mirrored.mkdir(parents=True)
+    for path in pictures.iterdir():
+        ImageOps.mirror(Image.open(path)).save(mirrored / path.name)
+
+    def predict(runs, folder=pictures, **options):
+        return kit.predict(runs, folder, tmp_path / "out.csv", **options)["prob_one"]
+
+    np.testing.assert_allclose(predict([trained, other]), (predict(trained) + predict(other)) / 2, atol=1e-5)
+    np.testing.assert_allclose(predict(trained, tta=2), (predict(trained) + predict(trained, mirrored)) / 2, atol=0.01)
+    assert abs(predict(trained, tta=2) - predict(trained)).max() > 0.02
+
+
+def test_the_retina_set_trains_as_it_is(shared, tmp_path):
+    config = settings(shared / "retina", tmp_path / "run", target="Retinopathy grade", epochs=1, folds=1)
+    submission = pd.read_csv(kit.train(config).folder / "submission.csv")
+    assert list(submission["Image name"]) == list(pd.read_csv(shared / "retina" / "test.csv")["Image name"])
+    assert submission["Retinopathy grade"].isin(range(5)).all()
+
+
+@pytest.mark.slow
+def test_the_demo_learns_over_two_sessions(tmp_path):
+    done = command("demo", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "from scratch" in done.stdout and "paused" in done.stdout
+    status = json.loads((tmp_path / "runs/demo/run/status.json").read_text())
+    assert (status["state"], status["sessions"]) == ("finished", 2) and status["score"] > 0.93
+    assert pd.read_csv(tmp_path / "runs/demo/run/submission.csv").iloc[:, 1].nunique() == 10

@@ -1,0 +1,102 @@
+"""Real processes: several ranks, kills and signals."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import safetensors.torch
+import torch
+from runs import RANDOM_MODEL, flags, plain, results, settings
+
+import kitlib as kit
+from kitlib.training.launch import Failed
+from kitlib.training.run import Run
+
+pytestmark = pytest.mark.slow
+NOTE_PID = "open(fold.config.out + f'/../pid-{os.getpid()}', 'w').close()\n"
+
+
+def torchrun(*arguments, nodes=1):
+    """As one launcher with two processes, or as two launchers that stand for two machines."""
+    import socket
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    launcher += [f"--nnodes={nodes}", f"--nproc-per-node={2 // nodes}"]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    commands = [[*launcher, f"--node-rank={node}", "-m", "kitlib", *map(str, arguments)] for node in range(nodes)]
+    assert [process.wait() for process in [subprocess.Popen(line, env=environment) for line in commands]] == [0] * nodes
+
+
+def survivors(folder):
+    processes = [int(path.name[4:]) for path in folder.glob("pid-*")]
+    assert len(processes) == 2
+    _, alive = psutil.wait_procs([psutil.Process(pid) for pid in processes if psutil.pid_exists(pid)], timeout=0)
+    return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_sigkill_at_random_moments_changes_no_byte():
+    script = Path(__file__).with_name("crash.py")
+    output = subprocess.check_output([sys.executable, script, "--kills=25", "--each=1"], text=True)
+    assert "each ended with the bytes of the uninterrupted run" in output
+
+
+def test_two_ranks_resume_bit_for_bit_under_any_launcher(digits, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    whole = kit.train(settings(digits, tmp_path / "whole", RANDOM_MODEL, processes=2, ema=0.9))
+    assert "2 processes" in capsys.readouterr().out
+    torchrun("train", *flags(settings(digits, tmp_path / "cut", RANDOM_MODEL, ema=0.9, session_steps=2)))
+    assert kit.resume(tmp_path / "cut", processes=2, session_steps=5).status["step"] == 7
+    torchrun("resume", tmp_path / "cut", nodes=2)
+    assert results(tmp_path / "cut") == results(whole.folder)
+
+
+def test_two_ranks_match_one_process_to_rounding(digits, tmp_path):
+    shape = {"batch_size": 4, "accumulate": 4}  # the last batch has one image, so one rank holds only padding
+    one = kit.train(settings(digits, tmp_path / "one", plain(), **shape))
+    two = kit.train(settings(digits, tmp_path / "two", plain(), processes=2, **shape))
+    weights = [safetensors.torch.load_file(run.folder / "fold1" / "last.safetensors") for run in (one, two)]
+    torch.testing.assert_close(*weights, atol=1e-5, rtol=1e-4)
+    assert list(two.oof["id"]) == list(one.oof["id"])
+    assert list(two.oof["prob_one"]) == pytest.approx(list(one.oof["prob_one"]), abs=1e-4)
+    assert list(two.history["train_loss"]) == pytest.approx(list(one.history["train_loss"]), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("fault", "told"), [("os.kill(os.getpid(), 9)", "process 1 was ended by SIGKILL"), ("1 / 0", "ZeroDivisionError")]
+)
+def test_a_dead_rank_ends_the_rest_with_its_error(fault, told, digits, tmp_path):
+    text = "import os\n" + plain(NOTE_PID + f"if epoch and os.environ.get('RANK') == '1':\n    {fault}")
+    with pytest.raises(Failed, match=told):
+        kit.train(settings(digits, tmp_path / "run", text, processes=2, save_minutes=0))
+    assert not survivors(tmp_path)
+    assert told in Run(tmp_path / "run").status["error"]
+    run = kit.resume(tmp_path / "run", processes=1)
+    assert (run.state, run.status["step"]) == ("finished", 12)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_ranks_follow_their_parent(number, digits, tmp_path):
+    config = settings(digits, tmp_path / "run", "import os\n" + plain(NOTE_PID), processes=2, epochs=10**5)
+    parent = subprocess.Popen([sys.executable, "-m", "kitlib", "train", *flags(config)], stdout=subprocess.DEVNULL)
+    while len(list(tmp_path.glob("pid-*"))) < 2:
+        assert parent.poll() is None
+        time.sleep(0.1)
+    parent.send_signal(number)
+    code = parent.wait(120)
+    for _ in range(300):
+        if not survivors(tmp_path):
+            break
+        time.sleep(0.1)
+    assert not survivors(tmp_path)
+    if number == signal.SIGINT:
+        status = json.loads((tmp_path / "run" / "status.json").read_text())
+        assert (code, status["state"]) == (0, "paused") and status["step"] > 0

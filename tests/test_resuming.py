@@ -1,0 +1,214 @@
+"""However a run is cut into sessions, it ends with the bytes of the uninterrupted one."""
+
+import itertools
+import shutil
+
+import pandas as pd
+import pytest
+import safetensors.torch
+import timm
+import torch
+from runs import PLAIN_MODEL, RANDOM_MODEL, plain, results, settings, write_flowers
+
+import kitlib as kit
+from kitlib.training.checkpoint import Checkpoints
+from kitlib.training.clock import Clock
+
+ALBUMENTATIONS = """
+import albumentations as A
+from albumentations.pytorch import ToTensorV2
+
+augment = A.Compose([A.RandomResizedCrop((32, 32)), A.ColorJitter(p=0.8), A.Normalize(), ToTensorV2()])
+"""
+OWN_LOOP = """
+import random
+import numpy as np
+import torch
+
+def fit(fold):
+    model = fold.place(build_model(fold.config, fold.task))
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+    steps = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 2], 0.5)
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0)
+    at_the_top = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    fold.keep(model=model, optimizer=optimizer, steps=steps, plateau=plateau, at_the_top=at_the_top)
+    for epoch in fold.epochs():
+        if epoch:
+            at_the_top.step()
+        alpha = random.uniform(0.2, 1)
+        model.train()
+        for batch in fold.batches():
+            share, partner = np.random.beta(alpha, alpha), torch.randperm(len(batch.images))
+            batch.images = share * batch.images + (1 - share) * batch.images[partner]
+            outputs = forward(model, batch)
+            loss = share * fold.task.loss(outputs, batch.targets)
+            loss += (1 - share) * fold.task.loss(outputs, batch.targets[partner])
+            fold.step(loss, optimizer)
+        steps.step()
+        plateau.step(np.float64(fold.validate(model)))
+        optimizer.param_groups[0]["lr"] *= random.uniform(0.9, 1)
+"""
+WINNERS = {
+    "ema": 0.9,
+    "mixup": 0.4,
+    "cutmix": 1.0,
+    "label_smoothing": 0.1,
+    "balance": "sampling",
+    "freeze": 0.3,
+    "tta": 2,
+}
+CASES = {
+    "built-in": (RANDOM_MODEL, {}),
+    "albumentations": (RANDOM_MODEL + ALBUMENTATIONS, {}),
+    "scaler": (RANDOM_MODEL, {"precision": "fp16"}),
+    "own loop": (RANDOM_MODEL + OWN_LOOP, {"batch_size": 4, "accumulate": 4, "epochs": 3}),
+    "winners' methods": (RANDOM_MODEL, WINNERS),
+}
+
+
+@pytest.fixture(scope="module")
+def flowers(shared, tmp_path_factory):
+    return write_flowers(shared, tmp_path_factory.mktemp("flowers"))
+
+
+@pytest.fixture
+def short_sessions(monkeypatch):
+    """Time passes only with pieces of work, so that sessions end at every kind of place, the same each time."""
+
+    def install(allowed):
+        objection = Clock.objection
+
+        def counted(clock, work):
+            if not hasattr(clock, "pieces"):
+                clock.pieces = next(allowed)
+            clock.pieces -= 1
+            if clock.pieces < 0:
+                clock.deadline = 0
+                stops.add(work)
+            return objection(clock, work)
+
+        stops = set()
+        monkeypatch.setattr(Clock, "objection", counted)
+        return stops
+
+    return install
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_many_sessions_equal_one(case, flowers, tmp_path, short_sessions):
+    if case == "albumentations":
+        pytest.importorskip("albumentations")
+    text, changes = CASES[case]
+    whole = kit.train(settings(flowers, tmp_path / "whole", text, **changes))
+    stops = short_sessions(itertools.cycle([4, 5, 3] if case == "built-in" else [6, 5]))
+    for workers in itertools.islice(itertools.cycle([0, 1, 3]), 60):
+        cut = kit.train(settings(flowers, tmp_path / "cut", text, workers=workers, **changes))
+        if cut.state == "finished":
+            break
+    assert cut.status["sessions"] > 5
+    assert results(cut.folder) == results(whole.folder)
+    assert len(results(cut.folder)) == 6
+    columns = ["fold", "epoch", "step", "train_loss", "val_loss", "score", "lr"]
+    pd.testing.assert_frame_equal(cut.history[columns], whole.history[columns], rtol=1e-5)
+    if case == "built-in":
+        assert {"first step", "validation", "scoring", "epoch end"} <= stops
+    if case == "scaler":
+        scalers = [Checkpoints(run.folder / "fold1").latest()["scaler"] for run in (whole, cut)]
+        assert scalers[0] == scalers[1]
+        assert scalers[0]["scale"] > 1 and (scalers[0]["_growth_tracker"] > 0 or scalers[0]["scale"] < 65536)
+
+
+def test_a_pause_at_each_place_of_a_run_changes_nothing(digits, tmp_path, short_sessions, monkeypatch):
+    whole = kit.train(settings(digits, tmp_path / "whole", plain(), batch_size=16))
+    budget = [0]
+    stops = short_sessions(iter(lambda: budget[0], None))
+    for pieces in range(100):
+        budget[0], out = pieces, tmp_path / f"cut{pieces}"
+        if kit.train(settings(digits, out, plain(), batch_size=16)).state == "finished":
+            break
+        budget[0] = 1000
+        assert results(kit.resume(out).folder) == results(whole.folder)
+    assert {"fold start", "epoch start", "epoch end", "validation", "scoring", "prediction"} <= stops
+
+
+def test_validation_and_prediction_may_be_longer_than_a_session(digits, tmp_path, short_sessions):
+    changes = {"batch_size": 2, "accumulate": 11, "epochs": 1, "only_folds": [0]}
+    whole = kit.train(settings(digits, tmp_path / "whole", plain(), **changes))
+    short_sessions(itertools.repeat(3))  # there are 11 batches to validate and 5 to predict
+    seen = []
+    while (
+        len(seen) < 30
+        and (run := kit.train(settings(digits, tmp_path / "cut", plain(), **changes))).state != "finished"
+    ):
+        seen.append(run.status["progress"])
+    assert results(run.folder) == results(whole.folder)
+    assert len(set(seen)) == len(seen) > 6  # each session shows that it kept something
+
+
+def test_accumulating_equals_one_large_batch_also_in_a_short_last_group(digits, tmp_path):
+    weights = []
+    for size, accumulate in ((16, 1), (4, 4)):
+        run = kit.train(settings(digits, tmp_path / str(size), plain(), batch_size=size, accumulate=accumulate))
+        weights.append(safetensors.torch.load_file(run.folder / "fold0" / "last.safetensors"))
+    torch.testing.assert_close(*weights, atol=1e-5, rtol=1e-4)
+
+
+def test_a_last_batch_of_one_image_trains_batchnorm_and_counts_once(digits, tmp_path):
+    run = kit.train(settings(digits, tmp_path / "run", batch_size=10, epochs=1))
+    assert sorted(run.oof["id"]) == sorted(pd.read_csv(digits / "train.csv", dtype=str)["id"])
+    assert run.status["step"] == 6
+
+
+def test_early_stopping_counts_across_sessions(digits, tmp_path):
+    text = plain() + "\ndef metric(targets, predictions):\n    return 0.5\n"
+    config = settings(digits, tmp_path / "run", text, epochs=9, patience=2, folds=1, session_steps=4)
+    while (run := kit.train(config)).state == "paused":
+        pass
+    assert list(run.history["epoch"]) == [0, 1, 2]
+
+
+def test_the_third_session_needs_only_the_seconds_output(digits, tmp_path):
+    whole = kit.train(settings(digits, tmp_path / "whole"))
+    first = kit.train(settings(digits, tmp_path / "1" / "run", session_steps=7))
+    before = {path: path.read_bytes() for path in first.folder.rglob("*") if path.is_file()}
+    second = kit.resume(first.folder, tmp_path / "2" / "run", session_steps=2)
+    assert before == {path: path.read_bytes() for path in first.folder.rglob("*") if path.is_file()}
+    shutil.rmtree(tmp_path / "1")
+    third = kit.resume(second.folder, tmp_path / "3" / "run")
+    assert results(third.folder) == results(whole.folder)
+    model = timm.create_model("test_efficientnet", num_classes=3)
+    model.load_state_dict(safetensors.torch.load_file(third.folder / "fold0" / "best.safetensors"))
+
+
+def test_data_larger_than_the_memory_budget_resumes_exactly(digits, tmp_path):
+    small = {"memory_gb": 2e-6, "storage": "jpeg"}
+    whole = kit.train(settings(digits, tmp_path / "whole", **small))
+    assert whole.read("cache-used")["block"] > 0
+    kit.train(settings(digits, tmp_path / "cut", session_steps=2, **small))
+    cut = kit.resume(tmp_path / "cut", memory_gb=8)  # a larger machine keeps the order
+    assert results(cut.folder) == results(whole.folder)
+
+
+def test_a_recipe_may_break_out_and_never_validate(digits, tmp_path, capsys):
+    text = plain().replace("        fold.validate(model)", "        break")
+    run = kit.train(settings(digits, tmp_path / "run", text))
+    assert (run.state, len(run.oof), list(run.history["epoch"])) == ("finished", 42, [0, 0])
+    assert "never called fold.validate" in capsys.readouterr().out
+
+
+def test_a_hand_written_model_may_use_view(digits, tmp_path):
+    text = (
+        PLAIN_MODEL
+        + "\ndef forward(model, batch):\n    x = model[:2](batch.images)\n    return model[3](x.view(len(x), -1))\n"
+    )
+    assert kit.train(settings(digits, tmp_path / "run", text, epochs=6, lr=3e-3)).status["score"] > 0.8
+
+
+@pytest.mark.parametrize(("capability", "precision"), [((7, 5), "fp16"), ((8, 0), "bf16")])
+def test_a_t4_gets_fp16_although_it_claims_bf16(capability, precision, monkeypatch):
+    from kitlib.training.devices import Cuda
+
+    answers = {"device_count": 1, "get_device_capability": capability, "is_bf16_supported": True}
+    for name in (*answers, "set_device", "Stream"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: answers.get(name))
+    assert Cuda(kit.Config()).precision == precision

@@ -1,0 +1,180 @@
+"""Which run goes on, and which changes it accepts."""
+
+import shutil
+
+import pandas as pd
+import pytest
+import safetensors.torch
+import torch
+from runs import plain, results, settings
+
+import kitlib as kit
+
+
+@pytest.fixture
+def paused(digits, tmp_path):
+    return kit.train(settings(digits, tmp_path / "run", plain(), session_steps=4))
+
+
+@pytest.fixture
+def kaggle(tmp_path, monkeypatch):
+    """An interactive session. `attach` makes the output so far an input, and empties it."""
+    root = tmp_path / "kaggle"
+    (root / "input").mkdir(parents=True)
+    (root / "working").mkdir()
+    monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(root))
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
+
+    def attach(name):
+        (root / "working").rename(root / "input" / name)
+        (root / "working").mkdir()
+
+    return root, attach
+
+
+def on_kaggle(digits, **changes):
+    config = settings(digits, None, **changes)
+    config.out = None
+    return config
+
+
+def test_a_new_run_says_so_on_the_first_line(digits, tmp_path, capsys):
+    kit.train(settings(digits, tmp_path / "run", plain(), session_steps=1))
+    assert "new run" in capsys.readouterr().out.splitlines()[0]
+
+
+def test_require_refuses_to_start_from_zero(digits, tmp_path):
+    with pytest.raises(kit.UserError, match="no run named 'run'"):
+        kit.train(settings(digits, tmp_path / "run", resume="require"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "told"),
+    [
+        ({"resume": "never"}, "does not overwrite"),
+        ({"name": "other"}, "holds the run 'run'"),
+        ({"lr": 0.5, "seed": 3}, r"lr: .* then, 0.5 now\n    seed: 0 then, 3 now"),
+        ({"epochs": 1}, "epochs: 2 then, 1 now"),
+        ({"folds": 3}, "folds: 2 then, 3 now"),
+        ({"batch_size": 4}, "batch_size: 8 then, 4 now"),
+        ({"cache_size": 64}, "cache_size: 37 then, 64 now"),
+        ({"storage": "jpeg"}, "storage: 'raw' then, 'jpeg' now"),
+    ],
+)
+def test_what_changes_the_result_is_refused_and_nothing_is_touched(changes, told, digits, paused):
+    before = {path: path.read_bytes() for path in paused.folder.rglob("*") if path.is_file()}
+    with pytest.raises(kit.UserError, match=told):
+        kit.train(settings(digits, paused.folder, plain(), **changes))
+    assert before == {path: path.read_bytes() for path in paused.folder.rglob("*") if path.is_file()}
+
+
+def test_harmless_changes_and_moved_data_pass(digits, paused, tmp_path):
+    moved = shutil.copytree(digits, tmp_path / "moved")
+    text = '"""A new docstring."""\n# and a comment\n' + plain().replace("lr=0.05", "lr = 0.05")
+    changes = {"workers": 1, "hours": 2, "save_minutes": 0, "target": "label", "cache": tmp_path / "elsewhere"}
+    run = kit.train(settings(moved, paused.folder, text, **changes))
+    assert results(run.folder) == results(kit.train(settings(digits, tmp_path / "whole", plain())).folder)
+
+
+def test_a_smaller_batch_with_more_accumulation_goes_on(paused, capsys):
+    run = kit.resume(paused, batch_size=4, accumulate=2)
+    assert (run.state, run.status["step"]) == ("finished", 12)
+    assert "BatchNorm" in capsys.readouterr().err
+
+
+def test_an_edited_recipe_needs_consent(digits, paused):
+    edited = plain("loss = loss * 2")
+    with pytest.raises(kit.UserError, match=r"\+\s+loss = loss \* 2(.|\n)*accept_edits"):
+        kit.train(settings(digits, paused.folder, edited))
+    run = kit.train(settings(digits, paused.folder, edited, accept_edits=True))
+    assert (run.state, run.status["sessions"], run.recipe) == ("finished", 2, edited)
+    assert (run.folder / "recipe_until_session1.py").read_text() == plain()
+
+
+def test_a_mistake_before_any_training_can_be_corrected(digits, tmp_path):
+    with pytest.raises(kit.UserError, match="no_such_net"):
+        kit.train(settings(digits, tmp_path / "run", model="no_such_net"))
+    assert kit.train(settings(digits, tmp_path / "run", folds=3, epochs=1)).oof["fold"].nunique() == 3
+
+
+def test_more_epochs_extend_a_finished_run(digits, tmp_path):
+    kit.train(settings(digits, tmp_path / "short", plain()))
+    longer = kit.resume(tmp_path / "short", epochs=3)
+    assert results(longer.folder) == results(kit.train(settings(digits, tmp_path / "long", plain(), epochs=3)).folder)
+
+
+@pytest.mark.parametrize(("first", "then"), [({"folds": 1}, 5), ({"only_folds": [1]}, 2)])
+def test_more_folds_extend_a_finished_run(first, then, digits, tmp_path):
+    assert kit.train(settings(digits, tmp_path / "few", plain(), **first)).oof["fold"].nunique() == 1
+    more = kit.resume(tmp_path / "few", folds=then, only_folds=None)
+    assert results(more.folder) == results(kit.train(settings(digits, tmp_path / "all", plain(), folds=then)).folder)
+
+
+def test_labels_from_a_dataframe_travel_with_the_run(digits, tmp_path):
+    labels = pd.read_csv(digits / "train.csv", dtype=str).query("label != 'two'")
+    kit.train(settings(digits / "train", tmp_path / "run", plain(), labels=labels, session_steps=1))
+    run = kit.resume(kit.resume(tmp_path / "run", tmp_path / "next", session_steps=1))
+    assert (run.schema.task, sorted(run.oof["id"])) == ("binary", sorted(labels["id"]))
+
+
+def test_a_run_starts_from_each_fold_of_another_at_a_larger_size(digits, tmp_path):
+    small = kit.train(settings(digits, tmp_path / "small"))
+    kit.train(settings(digits, tmp_path / "large", size=48, weights=small.folder, lr=1e-9, session_steps=1))
+    then = safetensors.torch.load_file(small.folder / "fold1" / "best.safetensors")
+    shutil.rmtree(small.folder)
+    now = safetensors.torch.load_file(kit.resume(tmp_path / "large").folder / "fold1" / "last.safetensors")
+    torch.testing.assert_close(now["conv_stem.weight"], then["conv_stem.weight"], atol=1e-6, rtol=0)
+
+
+def test_a_folder_with_the_users_own_files_is_not_written_over(digits, tmp_path):
+    (tmp_path / "submission.csv").write_text("mine")
+    with pytest.raises(kit.UserError, match="would overwrite"):
+        kit.train(settings(digits, tmp_path))
+
+
+def test_the_furthest_attached_session_goes_on(digits, kaggle, capsys):
+    root, attach = kaggle
+    for name in ("session-9", "session-10"):
+        kit.train(on_kaggle(digits, session_steps=2))
+        attach(name)
+    assert kit.find_run().status["step"] == 4
+    run = kit.resume()
+    assert (run.folder, run.state, run.status["sessions"]) == (root / "working" / "run", "finished", 3)
+    assert (root / "working" / "submission.csv").read_bytes() == (run.folder / "submission.csv").read_bytes()
+    assert "Save & Run All" in capsys.readouterr().err
+
+    attach("session-11")
+    again = kit.train(on_kaggle(digits))
+    assert "epoch" not in capsys.readouterr().out
+    assert results(again.folder) == results(root / "input" / "session-11" / "run")
+    assert list((root / "working").glob("kitlib-cache/*/cache.json"))
+
+    other = kit.train(on_kaggle(digits, name="second", session_steps=1))
+    assert (other.status["sessions"], other.status["step"]) == (1, 1)
+    with pytest.raises(kit.UserError, match=r"several runs(.|\n)*'second': paused"):
+        kit.find_run()
+
+
+def test_a_session_without_epochs_builds_the_cache_for_the_next(digits, kaggle, capsys):
+    assert kit.train(on_kaggle(digits, epochs=0, pretrained=True)).state == "paused"
+    kaggle[1]("cache")
+    capsys.readouterr()
+    assert kit.train(on_kaggle(digits)).state == "finished"
+    assert "42 are taken from" in capsys.readouterr().out
+
+
+def test_an_accelerator_that_is_off_is_said_before_training(digits, kaggle, capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(kit.UserError, match="Settings > Accelerator > GPU"):
+        kit.train(on_kaggle(digits, device="cuda"))
+    kit.train(on_kaggle(digits, device="auto", session_steps=1))
+    assert "accelerator is off" in capsys.readouterr().err
+
+
+def test_a_cache_that_can_neither_be_kept_nor_rebuilt_is_refused_early(digits, kaggle, monkeypatch):
+    slow = "import time\n\ndef preprocess(image):\n    time.sleep(0.2)\n    return image\n"
+    recipe = kaggle[0] / "slow.py"
+    recipe.write_text(slow)
+    monkeypatch.setattr("kitlib.training.clock.Clock.left", lambda clock: 100)
+    with pytest.raises(kit.UserError, match="could never make progress"):
+        kit.train(on_kaggle(digits, recipe=recipe, output_gb=0, storage="raw", workers=1, hours=0.2 / 3600))

@@ -1,0 +1,79 @@
+"""Real torch_xla on eight virtual CPU devices. Each session is a process of its own, since XLA cannot be unloaded."""
+
+import collections
+import importlib.util
+import json
+
+import pytest
+from runs import RANDOM_MODEL, command, flags, plain, settings
+
+import kitlib as kit
+from kitlib.training.run import Run
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xla,
+    pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reason="needs torch_xla"),
+]
+
+WATCHED = """
+import json
+import torch_xla
+import torch_xla.debug.metrics as counters
+
+default_fit = fit
+
+def fit(fold):
+    batches = fold.batches
+
+    def watched():
+        for batch in batches():
+            sharding = torch_xla._XLAC._get_xla_sharding_spec(batch.targets)
+            reads = (counters.metric_data("TransferFromDeviceTime") or [0])[0]
+            yield batch
+            reads = (counters.metric_data("TransferFromDeviceTime") or [0])[0] - reads
+            fallbacks = [name for name in counters.counter_names() if name.startswith("aten::")]
+            compiled = (counters.metric_data("CompileTime") or [0])[0]
+            print("STEP", json.dumps([sharding, list(batch.images.shape), reads, fallbacks, compiled]))
+
+    fold.batches = watched
+    default_fit(fold)
+"""
+NOTE_IDS = """
+real = [name for name, valid in zip(batch.ids, batch.valid.cpu().tolist()) if valid]
+with open(fold.config.out + "/../seen", "a") as seen:
+    seen.write("".join(f"{epoch} {name}\\n" for name in real))
+"""
+
+
+def succeed(*arguments):
+    done = command(*arguments)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_steps_are_sharded_static_and_stay_on_the_device(digits, tmp_path):
+    changes = {"device": "xla", "only_folds": [0], "epochs": 8, "batch_size": 16, "lr": 3e-3}
+    output = succeed("train", *flags(settings(digits, tmp_path / "run", RANDOM_MODEL + WATCHED, **changes)))
+    steps = [json.loads(line[5:]) for line in output.splitlines() if line.startswith("STEP")]
+    assert len(steps) == 16
+    for sharding, shape, reads, fallbacks, _ in steps:
+        assert "devices=[8]" in sharding
+        assert (shape, reads, fallbacks) == ([16, 3, 32, 32], 0, [])
+    assert steps[-1][4] == steps[2][4]  # the count of compilations at the end, and after the first epoch
+    loss = Run(tmp_path / "run").history["train_loss"]
+    assert loss.iloc[-1] < 0.7 * loss.iloc[0]
+
+
+def test_a_run_moves_between_devices_and_sees_each_sample_once_an_epoch(digits, tmp_path):
+    text = plain(NOTE_IDS).replace(
+        "torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)", "kit.adamw(model, 3e-3)"
+    )
+    run = kit.train(settings(digits, tmp_path / "run", text, only_folds=[0], epochs=3, session_steps=2))
+    assert "8 virtual XLA devices" in succeed("resume", run.folder, "--device=xla", "--session-steps=3")
+    assert kit.resume(run, device="cpu", processes=2, session_steps=2).status["step"] == 7
+    assert kit.resume(run, processes=1).state == "finished"
+    seen = collections.Counter((tmp_path / "seen").read_text().splitlines())
+    training = {f"{number:03d}" for number in range(42)} - set(run.oof["id"])
+    assert seen == {f"{epoch} {name}": 1 for epoch in range(3) for name in training}
+    assert run.status["score"] > 0.8
