@@ -117,7 +117,7 @@ def clouds(shared, folder, train=64, test=16, size=(140, 210)):
 
 
 def ranzcr(shared, folder, side=96):
-    """Real radiographs, each also mirrored. The ETT, NGT and CVC columns follow three marks: bright, dark, and a stripe.
+    """Radiographs, each also mirrored. The ETT, NGT and CVC columns follow three marks: bright, dark, and a stripe.
 
     The Swan Ganz column is the real projection. The marks look the same in a mirror.
     """

@@ -48,6 +48,8 @@ def assemble(found: list[tuple[Part, int]], given: Config, reading: Reading) -> 
         data.table = data.table.drop(columns=MASK)
     elif schema.task:
         data.targets = labels.encode(data.table, schema, main.where, data.problems)
+        if not given.task and schema.task == "multiclass" and len(schema.classes) == 2:
+            schema.task = "binary"
     roles = np.repeat([role for _, role in found], [len(part.table) for part in parts]).astype(np.int8)
     data.roles = roles if (roles != ANY).any() else None
     data.groups = _groups(parts, data, group)
@@ -88,6 +90,9 @@ def _renamed(part: Part, main: Part, schema: Schema) -> Part:
     spelled = {"".join(words(name)) or name: name for name in main.table.columns if name not in part.table.columns}
     names = {name: spelled.get("".join(words(name)), name) for name in part.table.columns if name != main.id}
     rest = [name for name in part.table.columns if name != part.id]
+    if not rest and len(schema.targets) == 1 and part.pictures.place.name in set(main.table[schema.targets[0]]):
+        part.table[schema.targets[0]] = part.pictures.place.name  # a single class folder
+        return _renamed(part, main, schema)
     if len(rest) == len(schema.targets) == 1:
         names[rest[0]] = schema.targets[0]
     names[part.id] = main.id
@@ -124,8 +129,9 @@ def _merge_repeats(part: Part, schema: Schema, reading: Reading) -> Part:
     again = pd.Series(part.found).duplicated().to_numpy()
     if schema.separator:
         merged = part.table[schema.targets[0]].groupby(part.found, sort=False).agg(list)
-        if not any(schema.separator in cell for cell in part.table[schema.targets[0]]):
-            schema.separator = "|"
+        cells = set(part.table[schema.targets[0]])
+        if schema.separator == " " and not any(" " in cell and set(cell.split()) <= cells for cell in cells):
+            schema.separator = "|"  # one label a row, so spaces are part of the names
         part = part.rows(~again)
         part.table = part.table.assign(**{schema.targets[0]: merged.map(schema.separator.join).to_numpy()})
         reading.notes.append(f"{part.where}: {again.sum():,} rows add labels to an image of an earlier row.")

@@ -44,7 +44,7 @@ def _strata(data: Dataset, rows: np.ndarray, folds: int) -> np.ndarray:
     if targets.ndim == 1:
         return targets
     if data.schema.task == "regression":
-        edges = np.quantile(targets[:, 0], np.linspace(0, 1, min(20, len(rows) // folds) + 1)[:-1], method="lower")
+        edges = np.sort(targets[:, 0])[:: max(folds, len(rows) // 20)]
         return np.searchsorted(np.unique(edges), targets[:, 0], side="right")
     present = targets > 0.5
     present = present[:, np.argsort(present.sum(axis=0), kind="stable")]

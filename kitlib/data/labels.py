@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.data.dataset import Schema
-from kitlib.data.table import BLANKS, column, listed, natural, numbers, words
+from kitlib.data.table import BLANKS, column, listed, natural, numbers, stray, words
 from kitlib.errors import UserError
 
 FEW = 20  # whole numbers within this span are classes
@@ -48,7 +48,7 @@ def is_rle(values: pd.Series) -> bool:
     if not all(re.fullmatch(r"[\d\s]+", cell) for cell in cells):
         return False
     if {"rle", "encoded", "encodedpixels"} & set(words(str(values.name))):
-        return True
+        return not cells or " " in "".join(cells)
     runs = [cell.split() for cell in cells]
     return (
         bool(runs) and all(len(run) % 2 == 0 for run in runs) and any(len(run) > 20 or len(run[-2]) > 4 for run in runs)
@@ -65,7 +65,7 @@ def merge_runs(cells: Sequence[str]) -> str:
 
 
 def choose_task(table: pd.DataFrame, schema: Schema, where: str) -> None:
-    """Fill in the task, unless the user gave it, and the separator."""
+    """Fill in the task, unless the user gave it, and the separator. Binary is told apart once the classes are known."""
     if len(schema.targets) > 1:
         schema.task = schema.task or _task_of_columns(table[schema.targets], where)
         return
@@ -134,7 +134,7 @@ def _values(cells: pd.Series, task: str | None, where: str) -> np.ndarray:
     cells = cells.map({cell: _TRUTH.get(str(cell).lower(), str(cell)) for cell in pd.unique(cells)})
     values = numbers(cells)
     if values is None:
-        odd = next((cell for cell in cells if "," in cell or numbers(pd.Series([cell])) is None), "")
+        odd = stray(cells) or next((cell for cell in cells if numbers(pd.Series([cell])) is None), cells.iloc[0])
         raise UserError(
             f"{where}: {cells.name} holds {odd!r}, which is not a plain number.\n"
             f"For {task}, write numbers as in 1234.5, or choose another task."
@@ -166,7 +166,7 @@ def _task_of_cells(name: str, cells: list[str], where: str) -> str:
             raise _unclear(where, name, "may hold decimal commas or lists of classes", "regression", "multilabel")
         values = np.unique(values[np.isfinite(values)])
         if len(values) <= 2:
-            return "binary" if len(values) == 2 else "multiclass"
+            return "multiclass"
         if (values % 1 != 0).any():
             return "regression"
         if np.ptp(values) <= FEW or {"id", "class", "category", "label", "labels"} & set(words(name)):
@@ -174,16 +174,18 @@ def _task_of_cells(name: str, cells: list[str], where: str) -> str:
         if values[0] < 0:
             return "regression"
         raise _unclear(where, name, f"holds {len(values):,} different whole numbers", "regression", "multiclass")
-    numeric = [cell for cell in cells if re.fullmatch(r"\W*\d[\d.,]*\W*", cell) and "|" not in cell]
-    if len(numeric) > max(FEW, 0.9 * len(cells)) and not (several and any(known)):
-        raise _unclear(where, name, "holds mostly numbers, but not all are plain", "regression", "multiclass")
     if several:
         combined = len(cells) > len({label for cell in lists for label in cell})
         if separator in "|;" or cells[0].startswith("[") or all(known) or (combined and len({*map(len, lists)}) > 2):
             return "multilabel"
         if combined or any(known):
             raise _unclear(where, name, f"has cells such as {separator.join(several[0])!r}", "multilabel", "multiclass")
-    return "binary" if len(set(map(_spelling, cells))) == 2 else "multiclass"
+    if odd := stray(pd.Series(cells)):
+        raise UserError(
+            f"{where}: {name} holds numbers, and {odd!r}, which is not a plain one.\n"
+            'Write it as in 1234.5, or set task="multiclass" or task="multilabel" if these are classes.'
+        )
+    return "multiclass"
 
 
 def _unclear(where: str, name: str, cause: str, one: str, other: str) -> UserError:

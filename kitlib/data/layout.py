@@ -11,8 +11,8 @@ from kitlib.errors import UserError
 GLANCE = 200  # entries looked at to tell what a folder holds
 KINDS = ("image files", "DICOM files", "TFRecords", "BSON", "NumPy arrays")  # in order of preference
 _SPLITS = {"train": {"train", "training"}, "val": {"val", "valid", "validation"}, "test": {"test", "testing"}}
-_IMAGES = {"images", "image", "img", "imgs", "jpeg", "jpg", "png", "pictures", "photos", "x"}
-_LABELS = {"mask", "masks", "segmentations", "groundtruth", "groundtruths", "gt", "annotations", "labels", "y"}
+_IMAGES = {"images", "image", "img", "imgs", "jpeg", "jpg", "png", "pictures", "photos"}
+_LABELS = {"mask", "masks", "segmentations", "groundtruth", "groundtruths", "gt", "annotations", "labels"}
 
 
 def split_of(name: str) -> str | None:
@@ -25,7 +25,8 @@ def is_table(path: Path) -> bool:
 
 
 def holds_labels(name: str) -> bool:
-    return bool(_LABELS & set(table.words(name)))
+    words = set(table.words(name))
+    return bool(_LABELS & words) or {"y", "npy"} <= words
 
 
 def children(folder: Path, limit: int | None = None) -> list[Path]:
@@ -194,7 +195,7 @@ def _packed_kind(name: str) -> str | None:
 def _best(root: Path, places: list[Path], notes: list[str]) -> Path | None:
     """Prefer what is quickest to read, then the plainest name: train.bson before train_example.bson."""
     kinds = {place: found for place in places if (found := kind(place))}
-    usual = _IMAGES.union(*_SPLITS.values(), {"bson", "npy", "zip"})
+    usual = _IMAGES.union(*_SPLITS.values(), {"bson", "npy", "zip", "x"})
     rank = {
         place: (KINDS.index(found), not set(table.words(place.name)) <= usual, place.suffix == ".zip")
         for place, found in kinds.items()

@@ -8,7 +8,7 @@ import pandas as pd
 
 from kitlib import report
 from kitlib.data.dataset import TRAIN_ONLY, Dataset
-from kitlib.data.table import BLANKS, column, natural, numbers
+from kitlib.data.table import BLANKS, column, natural, numbers, stray
 from kitlib.errors import UserError
 
 MOST_CATEGORIES = 64
@@ -24,6 +24,8 @@ def fit_meta(table: pd.DataFrame, columns: Sequence[str]) -> dict[str, Any]:
             known = values[np.isfinite(values)] if np.isfinite(values).any() else np.zeros(1)
             fitted.append({"name": name, "mean": float(known.mean()), "std": float(known.std()) or 1.0})
         else:
+            if odd := stray(table[name]):
+                report.warn(f"{name} holds numbers, and {odd!r}. Until that is mended, they all count as categories.")
             counts = _categories(table[name]).value_counts().drop("", errors="ignore")
             common = sorted(counts.index, key=lambda value: (-counts[value], value))[:MOST_CATEGORIES]
             fitted.append({"name": name, "categories": sorted(common, key=natural)})

@@ -2,6 +2,7 @@
 
 import codecs
 import collections
+import contextlib
 import csv
 import difflib
 import gzip
@@ -20,7 +21,8 @@ from kitlib.errors import UserError
 
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".csv.zip")
 UNPACKED_BYTES = 1 << 30  # of a gzipped table
-BLANKS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"})  # only where the rest are numbers
+# These mean "no value" only where the other cells are numbers.
+BLANKS = frozenset({"", "na", "n/a", "nan", "null", "none", "-", "?", "#n/a", "#div/0!", "#value!", "#ref!", "#num!"})
 
 
 def read_table(path: str | Path, *, rows: int | None = None, numbered: bool = False) -> pd.DataFrame:
@@ -33,7 +35,6 @@ def read_table(path: str | Path, *, rows: int | None = None, numbered: bool = Fa
             sep=separator,
             header=None,
             names=range(width),
-            index_col=False,
             skiprows=skipped,
             nrows=rows and rows + 1,
             dtype=object,
@@ -72,21 +73,24 @@ def column(table: pd.DataFrame, name: str, where: str) -> str:
 
 
 def numbers(values: pd.Series) -> np.ndarray | None:
-    """The column as float64 with NaN for blanks, or None if it holds anything but numbers."""
+    """The column as float64 with NaN for blanks. None if it holds other text, or 1,234 and no sign of what that is."""
     codes, distinct = pd.factorize(values)
-    cells = [str(cell).replace("\N{MINUS SIGN}", "-") for cell in distinct]
-    commas = [cell for cell in cells if "," in cell]
-    try:
-        found = [
-            np.nan if cell.lower() in BLANKS else float(cell.replace(",", ".").replace("_", "x")) for cell in cells
-        ]
-    except ValueError:
+    cells = [str(cell) for cell in distinct]
+    readings = []
+    for point in ".," if any("," in cell for cell in cells) else ".":
+        with contextlib.suppress(ValueError):
+            readings.append([_number(cell, point) for cell in cells])
+    return np.array([*readings[0], np.nan])[codes] if len(readings) == 1 else None
+
+
+def stray(values: pd.Series) -> str | None:
+    """In a column that looks like measurements and that `numbers` refuses, the cell to blame."""
+    cells = [cell for cell in map(str, pd.unique(values)[:1000]) if cell.lower() not in BLANKS]
+    numeric = [cell for cell in cells if re.fullmatch(r"\W*\d[\d.,]*\W*", cell)]
+    if len(numeric) * 2 <= len(cells) or (len(numeric) <= 20 and not re.search(r"\d[.,]\d", " ".join(numeric))):
         return None
-    # 1,234 may be either; it is a decimal comma only if another cell shows that and none has a decimal point.
-    doubtful = all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in commas)
-    if commas and (doubtful or any("." in cell for cell in cells)):
-        return None
-    return np.array([*found, np.nan])[codes]
+    odd = (cell for cell in cells if numbers(pd.Series([cell])) is None)
+    return next(odd, next((cell for cell in cells if "," in cell), cells[0]))
 
 
 def natural(text: str) -> tuple[Any, ...]:
@@ -104,6 +108,20 @@ def words(name: str) -> list[str]:
 def listed(names: Iterable[object], most: int = 30) -> str:
     names = list(names)
     return ", ".join(map(str, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def _number(cell: str, point: str) -> float:
+    """Also as spreadsheets show them: 1,200.5 or 1.200,5, and (4) or 4- for a negative."""
+    if cell.lower() in BLANKS:
+        return np.nan
+    if not re.fullmatch(r"-?\d+", cell):
+        cell = re.sub(r"^\((.+)\)$|^(.+)-$", r"-\1\2", cell.replace("\N{MINUS SIGN}", "-"))
+        other = "," if point == "." else "."
+        if re.fullmatch(rf"-?[1-9]\d{{0,2}}([{other}'\xa0\u202f]\d{{3}})+([{point}]\d+)?", cell):
+            cell = re.sub(rf"[^-\d{point}]", "", cell)
+        if other in cell or "_" in cell:
+            raise ValueError(cell)
+    return float(cell.replace(",", "."))
 
 
 def _plain(name: str) -> str:
@@ -146,7 +164,7 @@ def _shape(text: str) -> tuple[str, int, int]:
     """The separator, the number of rows above the header, and the number of columns, from the first rows."""
     lines = [line.group() for line, _ in zip(re.finditer(r".*\n|.+", text), range(40), strict=False)]
     lines = [re.sub(r'[^,;\t|"\n]{999,}', "x", line) for line in lines]  # long masks would exceed csv's field limit
-    parsed = {mark: list(csv.reader(lines, delimiter=mark, skipinitialspace=True)) for mark in ",;\t|"}
+    parsed = {mark: list(csv.reader(lines, delimiter=mark, skipinitialspace=True)) for mark in "\t;,|"}
 
     def evenness(mark: str) -> int:
         widths = collections.Counter(len(row) for row in parsed[mark] if len(row) > 1)
@@ -163,6 +181,8 @@ def _shape(text: str) -> tuple[str, int, int]:
         comment = row and row[0].startswith("#") and extent[at] < usual[0][0]
         title = extent[at] < 2 <= max(extent) or (extent[at] < usual[0][0] and 0 in filled[at + 1 : at + 4])
         if filled[at] and not comment and not title:
+            if long := [number for number in range(at, len(rows)) if extent[number] > len(row)]:
+                raise ValueError(f"row {long[0] + 1} has more cells than the header")
             return separator, at, max(map(len, rows[at:]))
     raise ValueError("it has no header")
 

@@ -54,7 +54,9 @@ def read_test(path: Location, schema: Schema, sample: Location | None = None, li
     part = part.rows(~pd.Series(part.found).duplicated().to_numpy())
     if sample:
         reading.problems.clear()  # the sample decides what is left out
-        part = _as_sampled(part, read_table(sample, numbered=True).iloc[:, :1], sample.name, reading)
+        form = read_table(sample, numbered=True)
+        key = next((name for name in form.columns if name.lower() == schema.id.lower()), form.columns[0])
+        part = _as_sampled(part, form[[key]], sample.name, reading)
     frame = part.table.drop(columns=[parts.CLASS, *({schema.id} - {part.id})], errors="ignore")
     frame = frame.rename(columns={part.id: schema.id}).reset_index(drop=True)
     return Dataset(frame, part.pictures.take(part.found), schema, problems=reading.problems, sample=sample)

@@ -1,0 +1,101 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kitlib.data.dataset import TRAIN_ONLY, VALIDATION, Dataset, Schema
+from kitlib.data.folds import assign_folds
+from kitlib.data.reader import read
+from kitlib.errors import UserError
+
+
+def dataset(targets, task="multiclass", groups=None, roles=None, **columns):
+    table = pd.DataFrame({"id": np.arange(len(targets)), **columns})
+    groups, roles = (None if values is None else np.array(values) for values in (groups, roles))
+    return Dataset(table, None, Schema(task, "id"), np.array(targets), groups=groups, roles=roles)
+
+
+def spread(folds, rows):
+    return np.ptp(np.bincount(folds[rows], minlength=folds.max() + 1))
+
+
+@given(st.lists(st.integers(0, 5), min_size=6, max_size=60), st.integers(2, 6), st.integers(0, 2**32 - 1))
+def test_every_class_is_spread_evenly(targets, count, seed):
+    data = dataset(targets)
+    folds = assign_folds(data, count, seed)
+    assert folds.dtype == np.int8 and set(folds) == set(range(count)) and spread(folds, slice(None)) <= 1
+    assert all(spread(folds, data.targets == label) <= 1 for label in set(targets))
+    assert (folds == assign_folds(data, count, seed)).all()
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 3), st.integers(0, 12), st.booleans()), min_size=1, max_size=50),
+    st.integers(2, 5),
+)
+def test_groups_stay_whole_no_fold_is_empty_and_external_rows_are_never_validated(rows, count):
+    targets, groups, external = map(np.array, zip(*rows, (0, 0, False), strict=True))
+    data = dataset(targets, groups=groups, roles=external * TRAIN_ONLY)
+    if len(set(groups[~external])) < count:
+        with pytest.raises(UserError, match=f"groups cannot make {count} folds"):
+            assign_folds(data, count, 0)
+        return
+    folds = assign_folds(data, count, 0)
+    assert (folds[external] == -1).all() and set(folds[~external]) == set(range(count))
+    assert pd.Series(folds[~external]).groupby(groups[~external]).nunique().max() == 1
+
+
+def test_real_patients_get_the_same_folds_under_every_library_version(shared):
+    data = read(shared / "chest", target="projection", group="patient_id")
+    folds = assign_folds(data, 5, 0)
+    assert data.table.assign(fold=folds).groupby("patient_id").fold.nunique().max() == 1
+    assert spread(folds, data.targets == 1) <= 2 and spread(folds, data.targets == 0) <= 2
+    assert "".join(map(str, folds[::4])) == "204020000224431134440241322333"
+    assert (folds != assign_folds(data, 5, 1)).any()
+
+
+def test_rare_labels_masks_and_extreme_values_reach_every_fold():
+    hot = np.zeros((100, 3), np.float32)
+    hot[:70, 0], hot[60:65, 1], hot[90:95, 2] = 1, 1, 1
+    masks = dataset(hot, "segmentation")
+    masks.targets, masks.present = None, hot > 0
+    for data in (dataset(hot, "multilabel"), masks):
+        folds = assign_folds(data, 5, 0)
+        assert sorted(folds[60:65]) == sorted(folds[90:95]) == [0, 1, 2, 3, 4]
+    folds = assign_folds(dataset(np.exp(np.arange(100) / 9)[:, None], "regression"), 5, 0)
+    assert sorted(folds[:5]) == sorted(folds[-5:]) == [0, 1, 2, 3, 4]
+
+
+def test_many_products_in_thousands_of_classes():
+    random = np.random.RandomState(0)
+    groups = np.repeat(np.arange(200_000), random.randint(1, 5, 200_000))
+    labels = random.zipf(1.3, 200_000) % 5270
+    folds = assign_folds(dataset(labels[groups], groups=groups), 5, 0)
+    of_product = folds[np.unique(groups, return_index=True)[1]]
+    assert (of_product[groups] == folds).all()
+    assert np.ptp(pd.crosstab(labels, of_product).to_numpy(), axis=1).max() <= 1
+
+
+def test_one_fold_is_the_given_split_or_a_fifth():
+    given = dataset([0, 1] * 5, roles=[0] * 6 + [VALIDATION] * 3 + [TRAIN_ONLY])
+    assert assign_folds(given, 1, 0).tolist() == [-1] * 6 + [0] * 3 + [-1]
+    plain = dataset([0, 1] * 10)
+    assert (assign_folds(plain, 1, 0) == assign_folds(plain, 5, 0)).all()
+    assert sorted(assign_folds(dataset([0, 1, 0]), 1, 0)) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["1", "0", "-1", "2.0"], [1, 0, -1, 2]),
+        (["10", "2", "1", ""], [2, 1, 0, -1]),
+        (["train", "Valid", "train", "train"], [-1, 0, -1, -1]),
+    ],
+)
+def test_the_users_column(cells, expected):
+    assert assign_folds(dataset([0, 1, 0, 1], Fold=cells), 5, 0, "fold").tolist() == expected
+
+
+def test_a_column_that_cannot_be_folds_is_refused():
+    with pytest.raises(UserError, match="cannot be folds"):
+        assign_folds(dataset([0, 1], fold=["0", "0"]), 5, 0, "fold")

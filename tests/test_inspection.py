@@ -1,0 +1,124 @@
+"""Metadata, the warnings of inspect, export and the built-in sample."""
+
+import json
+import shutil
+
+import competitions
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+from sklearn.datasets import load_digits
+from sklearn.neighbors import KNeighborsClassifier
+
+from kitlib.data.decode import load
+from kitlib.data.export import export
+from kitlib.data.folds import assign_folds
+from kitlib.data.inspection import describe, summarise
+from kitlib.data.meta import check_meta, encode_meta, fit_meta, meta_width
+from kitlib.data.reader import read, read_test
+from kitlib.data.sample import write_sample
+from kitlib.errors import UserError
+
+
+def test_metadata_is_fitted_on_the_training_rows_with_blanks_and_unseen_values():
+    train = pd.DataFrame({"age": ["20", "40", "", "inf"], "sex": ["m", "F", "f", ""]})
+    fitted = json.loads(json.dumps(fit_meta(train, ["age", "Sex"])))
+    encoded = encode_meta(fitted, pd.DataFrame({"age": ["50", "", "30"], "sex": ["M", "other", ""]}))
+    assert encoded.dtype == np.float32 and meta_width(fitted) == 5
+    assert encoded.tolist() == [[2, 0, 0, 1, 0], [0, 1, 0, 0, 1], [0, 0, 0, 0, 1]]
+    with pytest.raises(UserError, match="has no column 'sex'"):
+        encode_meta(fitted, train[["age"]])
+
+
+def test_text_among_numbers_is_named(capsys):
+    dirty = pd.DataFrame({"age": ["20.5", "40", "90+ years"]})
+    fit_meta(dirty, ["age"])
+    assert "'90+ years'" in capsys.readouterr().err
+    assert encode_meta(fit_meta(dirty[:2], ["age"]), dirty).tolist() == [[-1, 0], [1, 0], [0, 1]]
+    assert "counts as blank" in capsys.readouterr().err
+
+
+def test_columns_that_give_the_label_away_are_named_and_refused(shared, tmp_path):
+    settings = competitions.siim_isic_external(shared, tmp_path, 48, 4, 24).settings
+    data = read(settings["data"], group="patient_id", external=settings["external"])
+    assert [problem.split()[0] for problem in summarise(data)["problems"]] == ["diagnosis", "benign_malignant"]
+    check_meta(data, settings["meta"])
+    for name, cause in (("diagnosis", "gives the label away"), ("target", "is the target")):
+        with pytest.raises(UserError, match=cause):
+            check_meta(data, ["sex", name])
+
+
+def test_a_number_that_the_label_was_cut_from_gives_it_away_and_real_columns_do_not(shared):
+    frame = pd.read_csv(shared / "chest" / "data.csv", dtype=str)
+    assert summarise(read(shared / "chest", frame, target="projection", group="patient_id"))["problems"] == []
+    frame["score"] = np.random.RandomState(0).rand(len(frame))
+    data = read(shared / "chest", frame.assign(high=frame.score > 0.7), target="high", group="patient_id")
+    assert summarise(data)["problems"] == ["score gives the label away. Do not use it as metadata."]
+
+
+def test_an_unused_patient_column_is_named(shared):
+    data = read(shared / "chest", target="projection")
+    summary = json.loads(json.dumps(summarise(data, assign_folds(data, 5, 0))))
+    assert (summary["images"], summary["task"], summary["classes"]) == (120, "binary", {"ap": 86, "pa": 34})
+    for problems in (summary["problems"], summarise(data)["problems"]):
+        assert len(problems) == 1 and 'Set group="patient_id"' in problems[0]
+    assert "Id:      image_id\nTarget:  projection\nClasses: 2: ap (86), pa (34)" in describe(summary)
+
+
+def test_given_folds_that_split_a_group_or_miss_a_class_are_named(shared):
+    data = read(shared / "chest", target="sex", group="patient_id")
+    assert any(
+        "4 groups lie on both sides" in text
+        for text in summarise(data, assign_folds(data, 2, 0, "projection"))["problems"]
+    )
+    assert "no image of these classes: f, m" in summarise(data, assign_folds(data, 2, 0, "sex"))["problems"][0]
+
+
+def test_identical_images_on_both_sides_are_found(shared):
+    data = read(shared / "retina", target="Retinopathy grade")
+    folds = np.arange(100) % 2
+    folds[data.ids == "IDRiD_079"], folds[data.ids == "IDRiD_279"] = 0, 1
+    assert summarise(data, folds)["problems"] == []
+    (problem,) = summarise(data, folds, thorough=True)["problems"]
+    assert "IDRiD_279 and IDRiD_079" in problem and "1 lie on both sides" in problem
+
+
+def test_export_writes_class_folders_that_no_id_or_class_can_leave(shared, tmp_path):
+    frame = pd.DataFrame({"id": ["IDRiD_001", "IDRiD_002", "IDRiD_001"], "y": ["../up", "a/b", "../up"]})
+    data, out = read(shared / "retina", frame), tmp_path / "out"
+    assert export(data, 64, out, "png") == 3
+    files = sorted(str(path.relative_to(out)) for path in tmp_path.rglob("*.png"))
+    assert files == ["_._up/IDRiD_001.png", "_._up/IDRiD_001_2.png", "a_b/IDRiD_002.png"]
+    assert (np.asarray(Image.open(out / files[2])) == load(data.source, 1, 64)).all()
+    with pytest.raises(UserError, match="not an empty folder"):
+        export(data, 64, out)
+
+
+def test_export_of_other_tasks_keeps_labels_and_masks(shared, tmp_path):
+    frame = pd.read_csv(shared / "chest" / "data.csv", dtype=str)[:4]
+    data = read(shared / "chest", frame, target="admission_offset", task="regression")
+    export(data, 32, tmp_path / "values")
+    again = read(tmp_path / "values", target="admission_offset", task="regression")
+    assert (again.targets == data.targets).all() and Image.open(again.source.name(0)).mode == "L"
+
+    data = read(competitions.clouds(shared, tmp_path / "clouds", 2, 1).root)
+    export(data, 70, tmp_path / "out")
+    for at, name in enumerate(data.schema.classes):
+        mask = np.asarray(Image.open(tmp_path / "out" / "masks" / name / data.ids[1].replace("jpg", "png")))
+        assert (mask == 255 * data.masks.load(1, (140, 210), (70, 105))[..., at]).all()
+
+
+def test_the_sample_is_a_learnable_competition_with_the_same_bytes_each_time(tmp_path):
+    root = write_sample(tmp_path / "sample")
+    data = read(root)
+    test = read_test(data.test, data.schema, data.sample)
+    assert (len(data), len(test), data.schema.classes, data.problems) == (1497, 300, list("0123456789"), [])
+    known, asked = ([load(part.source, at)[::2, ::2, 0].ravel() for at in range(len(part))] for part in (data, test))
+    truth = load_digits().target[[int(id[-4:]) for id in test.ids]]
+    assert KNeighborsClassifier(1).fit(known, data.targets).score(asked, truth) > 0.97
+
+    written, before = (root / "train.csv").stat().st_mtime_ns, data.source.fingerprint()
+    assert (write_sample(root) / "train.csv").stat().st_mtime_ns == written
+    shutil.rmtree(root)
+    assert read(write_sample(root)).source.fingerprint() == before
