@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --no-compile
+unexport PYTHONDONTWRITEBYTECODE  # without cached bytecode, every import of torch compiles it again
 
 .PHONY: demo test test-slow lint notebooks bundle
 
