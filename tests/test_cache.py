@@ -239,6 +239,11 @@ def test_storage_follows_the_budgets_and_says_why(data, tmp_path, capsys, budget
     assert bool(cache.block) == (budgets.get("memory") == 1)
 
 
+def test_a_source_that_is_slow_to_seek_is_not_read_in_place(data, tmp_path):
+    data.source.seekable = False
+    assert plan(data, 48, tmp_path, disk=10_000).storage == "jpeg"
+
+
 def test_a_cache_too_large_for_the_output_goes_to_scratch_or_is_refused(shared, tmp_path):
     data, kept = dataset(flowers(shared, 4)), set()
     with pytest.raises(UserError, match=r"needs about .* has room for 1.0 kB"):

@@ -65,7 +65,7 @@ def prepare(
         needed = int((found.bytes / len(found) + ENTRY.itemsize) * len(data))
         chosen = Plan(found.storage, needed, f"{len(found):,} are taken from {found.folder}")
     else:
-        chosen = choose(builder.probe(), len(data), storage if found is None else found.storage, budget)
+        chosen = builder.plan(storage if found is None else found.storage, budget)
     if disk is None and found is not None and found.folder.parent == budget.folder:
         budget.disk += found.bytes
     if chosen.storage == "source":
@@ -100,8 +100,8 @@ def plan(
     scratch: tuple[Path, int] | None = None,
 ) -> Plan:
     """What `prepare` would build from nothing. Writes nothing."""
-    probes = _Builder(_shrinker(data, size, preprocess, storage), workers, None).probe()
-    return choose(probes, len(data), storage, _budget(folder, memory, disk, scratch))
+    builder = _Builder(_shrinker(data, size, preprocess, storage), workers, None)
+    return builder.plan(storage, _budget(folder, memory, disk, scratch))
 
 
 def stream(data: Dataset, size: Size, preprocess: Preprocess | None = None) -> Cache:
@@ -175,6 +175,9 @@ class _Builder:
         with contextlib.suppress(UserError):  # only for finding it; a read-only cache works without
             self.describe(store.folder)
         return Cache(self.shrinker, store, store.folder, budget.block(store.bytes, self.count))
+
+    def plan(self, storage: str, budget: Budget) -> Plan:
+        return choose(self.probe(), self.count, storage, budget, getattr(self.shrinker.data.source, "seekable", True))
 
     def probe(self) -> list[Probe]:
         """A few images from all over the data. They are kept, so that none is decoded twice."""

@@ -5,7 +5,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -137,25 +137,29 @@ class Loader:
             elif self.shuffle or self.weights is not None:
                 rows = order.shuffled(rows, seed)
             device = torch.cuda.current_device() if self.pin else None
-            make = functools.partial(self._batch, rows, order.key(seed, "draws"), device)
-            if not self.workers:
+            begin = functools.partial(self._begin, rows, order.key(seed, "draws"), device)
+            if self.workers:
+                # One thread hands out the work in order. The workers share each batch, so that the first comes soon
+                # and many cores need no more memory than a few batches.
+                workers, planner = (stack.enter_context(threads.pool(count)) for count in (self.workers, 1))
+                depth = max(3, math.ceil(2 * self.workers * self._share() * self.world / self.batch_size))
+                futures = threads.ahead(planner, functools.partial(begin, workers.map), positions, depth)
+                begun = (future.result() for future in futures)
+            else:
                 threads.quiet_opencv()
-                yield from (make(map, position) for position in positions)
-                return
-            # Threads share each batch, so that many cores need no more memory than a few batches.
-            depth = max(3, math.ceil(2 * self.workers * self._share() * self.world / self.batch_size))
-            batchers, workers = (
-                stack.enter_context(threads.pool(depth)),
-                stack.enter_context(threads.pool(self.workers)),
-            )
-            for future in threads.ahead(batchers, functools.partial(make, workers.map), positions, depth):
-                yield future.result()
+                begun = (begin(map, position) for position in positions)
+            for batch, filling in begun:
+                list(filling)
+                yield batch
 
     def _share(self) -> int:
         part = self.batch_size // self.world
         return min(part, max(SMALLEST_SHARE, math.ceil(part / max(1, self.workers))))
 
-    def _batch(self, epoch: np.ndarray, seed: np.uint64, device: int | None, spread: Callable, position: int) -> Batch:
+    def _begin(
+        self, epoch: np.ndarray, seed: np.uint64, device: int | None, spread: Callable, position: int
+    ) -> tuple[Batch, Iterator[None]]:
+        """A batch, and an iterator that ends once its pixels are there."""
         if device is not None:
             torch.cuda.set_device(device)  # or this thread would pin through the first GPU, and take memory there
         first = position * self.batch_size
@@ -178,9 +182,9 @@ class Loader:
             for row, draw, image, mask in jobs[start : start + share]:
                 self.augment.apply(self.cache.sample(row), draw, image, mask)
 
-        list(spread(fill, range(0, count, share)))
+        filling = spread(fill, range(0, count, share))
         ids, valid = self._ids.take(rows).tolist(), torch.from_numpy(slots < real)
-        return Batch(images.permute(0, 3, 1, 2), targets, ids, self._take(self.meta, rows), rows, valid)
+        return Batch(images.permute(0, 3, 1, 2), targets, ids, self._take(self.meta, rows), rows, valid), filling
 
     def _empty(self, *shape: int) -> torch.Tensor:
         if self.pin:

@@ -54,7 +54,7 @@ def estimate(probes: Sequence[Probe], count: int, storage: str) -> int:
     return int(count * (np.mean([len(pack(probe.sample, storage).payload) for probe in probes]) + ENTRY.itemsize))
 
 
-def choose(probes: Sequence[Probe], count: int, storage: str, budget: Budget) -> Plan:
+def choose(probes: Sequence[Probe], count: int, storage: str, budget: Budget, seekable: bool) -> Plan:
     if storage != "auto":
         return Plan(storage, 0 if storage == "source" else estimate(probes, count, storage), "as asked")
     raw, jpeg = estimate(probes, count, "raw"), estimate(probes, count, "jpeg")
@@ -65,7 +65,7 @@ def choose(probes: Sequence[Probe], count: int, storage: str, budget: Budget) ->
         limit = f"{amount(budget.disk)} of disk" if in_memory else f"{amount(budget.memory)} of memory"
         return Plan("jpeg", jpeg, f"raw pixels would take {amount(raw)}, too much for {limit}")
     too_large = f"even JPEG would take {amount(jpeg)}, too much for {amount(budget.disk)} of disk"
-    if np.median([height * width for _, (height, width), _ in probes]) <= SMALL_PIXELS:
+    if seekable and np.median([height * width for _, (height, width), _ in probes]) <= SMALL_PIXELS:
         return Plan("source", 0, f"the images are small already, and {too_large}")
     if in_memory and budget.place(raw * HEADROOM):
         return Plan("raw", raw, too_large)
