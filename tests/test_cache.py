@@ -12,7 +12,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-from feed_helpers import Pictures, dataset, flowers, our_threads, psnr
+from feed_helpers import BrightMasks, Pictures, dataset, flowers, our_threads, psnr
 from PIL import Image
 
 from kitlib.errors import UserError
@@ -272,6 +272,18 @@ def test_damage_is_not_carried_over(data, tmp_path):
     flip_bit(folder / "images.bin", 5)
     prepare(data, 48, tmp_path / "new", reuse=[tmp_path / "old"])
     assert contents(tmp_path / "new") == whole
+
+
+@pytest.mark.parametrize("storage", STORED)
+def test_a_cache_of_format_1_is_read_without_its_source(tmp_path, storage):
+    ramp = np.arange(16 * 24, dtype=np.uint16).reshape(16, 24) * 2 // 3
+    pictures = [np.dstack([ramp, 255 - ramp, ramp // 2]).astype(np.uint8), np.dstack([ramp] * 3).astype(np.uint8)]
+    data = dataset(Pictures(pictures), masks=BrightMasks(pictures))
+    cache = prepare(data, 16, tmp_path, storage=storage, reuse=[Path(__file__).parent / "fixtures" / "cache-1"])
+    for row, picture in enumerate(pictures):
+        assert psnr(cache.image(row), picture) > 33
+        assert np.array_equal(cache.mask(row), picture > 127)
+    assert not data.source.fetched
 
 
 def test_stored_sizes_lists_only_caches_of_this_data(data, tmp_path):

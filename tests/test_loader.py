@@ -1,6 +1,7 @@
 import itertools
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -196,6 +197,17 @@ def test_blocks_are_read_in_sequence_and_used_within_a_window(count, block, seed
     assert sorted(reading) == sorted(training) == list(range(count))
     assert (np.diff(reading) != 1).sum() <= count // block
     assert abs(np.argsort(reading) - np.argsort(training)).max() < window
+
+
+def test_blocks_are_read_ahead_in_sequence():
+    cache, warmed, enough = stream(dataset(Pictures([np.zeros((8, 8), np.uint8)] * 2048)), 8), [], threading.Event()
+    cache.warm = lambda row: warmed.append(row) or (len(warmed) == 260 and enough.set())
+    for batch in Loader(cache, 4, 8, shuffle=True, block=4):
+        assert enough.wait(20)
+        assert set(batch.rows) <= set(warmed)
+        break
+    assert len(warmed) == 260  # one window of 64 blocks beyond the batch
+    assert (np.diff(np.reshape(warmed, (-1, 4))) == 1).all()
 
 
 def test_shuffled_blocks_mix_data_that_is_sorted_by_class():

@@ -129,11 +129,7 @@ class Loader:
         with contextlib.ExitStack() as stack:
             if (self.shuffle or self.weights is not None) and self.block:
                 reading, rows, window = order.shuffled_blocks(rows, self.block, seed)
-                stop = threading.Event()
-                reader = threading.Thread(None, self._read_ahead, "kitlib", (reading, window, stop), daemon=True)
-                reader.start()
-                stack.callback(lambda: reader is threading.current_thread() or reader.join())
-                stack.callback(stop.set)
+                stack.enter_context(self._reading_ahead(reading, window))
             elif self.shuffle or self.weights is not None:
                 rows = order.shuffled(rows, seed)
             device = torch.cuda.current_device() if self.pin else None
@@ -197,15 +193,30 @@ class Loader:
         tensor = torch.from_numpy(values[rows])
         return tensor.pin_memory() if self.pin else tensor
 
-    def _read_ahead(self, reading: np.ndarray, window: int, stop: threading.Event) -> None:
+    @contextlib.contextmanager
+    def _reading_ahead(self, reading: np.ndarray, window: int) -> Iterator[None]:
         """Read block after block, a window ahead of training, so that the workers find their images in memory."""
-        place = 0
-        while (place := max(place, self._position * self.batch_size - window)) < len(reading) and not stop.is_set():
-            if place > self._position * self.batch_size + window:
-                stop.wait(0.02)
-            else:
-                self.cache.warm(int(reading[place]))
-                place += 1
+
+        def read() -> None:
+            place = 0
+            while not stop.is_set():
+                now = self._position * self.batch_size
+                place = max(place, now - window)
+                if place < min(now + window, len(reading)):
+                    self.cache.warm(int(reading[place]))
+                    place += 1
+                else:
+                    stop.wait(0.02)
+
+        stop = threading.Event()
+        reader = threading.Thread(target=read, name="kitlib", daemon=True)  # an open iterator must not keep Python up
+        reader.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            if reader is not threading.current_thread():
+                reader.join()
 
 
 def _checked_weights(weights: np.ndarray, count: int) -> np.ndarray:
