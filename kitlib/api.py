@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 
 from kitlib.config import Config, Location, changed
-from kitlib.data import inspection, reader
+from kitlib.data import reader
 from kitlib.data.dataset import Dataset
 from kitlib.data.sample import write_sample
 from kitlib.errors import UserError
@@ -36,7 +36,7 @@ def inspect(config: Config) -> Dataset:
     global _job
     _job = None
     job = open_job(config, quiet=False)
-    say(inspection.describe(inspection.summarise(job.data, job.folds)))
+    say(job.describe())
     return job.data
 
 

@@ -25,7 +25,7 @@ def _setting(default: Any, kind: str | tuple[str, ...], text: str, *, free: bool
 
 @dataclasses.dataclass(kw_only=True, slots=True)
 class Config:
-    """What to train on, how, and for how long in this session. docs/settings.md lists every field."""
+    """What to train on, how, and for how long in this session."""
 
     # The data. Paths are free to change because a run compares the data itself.
     data: Location | None = _setting(None, "path", "folder or file with the training data", free=True)
@@ -104,6 +104,9 @@ class Config:
             raise UserError(f"name={self.name!r} cannot name a folder.\nUse letters, digits, spaces and . _ + -")
         if self.only_folds and not self.fold_column and max(self.only_folds) >= self.folds:
             raise UserError(f"only_folds={self.only_folds} with folds={self.folds}.\nUse 0 to {self.folds - 1}.")
+
+
+Config.__doc__ += "\n" + "".join(f"\n{field.name}: {field.metadata['help']}" for field in dataclasses.fields(Config))  # type: ignore[operator]
 
 
 def changed(config: Config, **changes: Any) -> Config:

@@ -21,6 +21,8 @@ def digest(*parts: str | bytes | np.ndarray) -> str:
 class Source(ABC):
     """Reading and decoding are apart, so that many slow reads can overlap. Both are safe to call from threads."""
 
+    seekable = True  # whether reading in a shuffled order is cheap
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -53,7 +55,7 @@ class Subset(Source):
 
     def __init__(self, source: Source, rows: np.ndarray) -> None:
         self.source, self.rows = source, np.asarray(rows, np.int64)
-        self._fingerprint = ""
+        self.seekable, self._fingerprint = source.seekable, ""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -73,7 +75,7 @@ class Joined(Source):
     """Several sources, one after another."""
 
     def __init__(self, sources: list[Source]) -> None:
-        self.sources = sources
+        self.sources, self.seekable = sources, all(source.seekable for source in sources)
         self.starts = [0, *accumulate(len(source) for source in sources)]
 
     def __len__(self) -> int:

@@ -99,6 +99,8 @@ class Records(Source):
     def __init__(self, shards: list[Shard], places: np.ndarray, fingerprint: str) -> None:
         self.shards, self.places, self._fingerprint = shards, places, fingerprint
 
+        self.seekable = not any(shard.gzipped for shard in self.shards)
+
     def __len__(self) -> int:
         return len(self.places)
 

@@ -163,6 +163,10 @@ class Device:
         np.random.seed(seed)
         random.seed(seed)
 
+    def whole(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Mark a result that the host is going to read."""
+        return tensor
+
     def flush(self) -> None:
         """Run what was queued. Only XLA needs telling."""
 

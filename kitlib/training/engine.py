@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 
 from kitlib.config import changed
-from kitlib.data import inspection, reader
+from kitlib.data import reader
 from kitlib.data.dataset import Dataset
 from kitlib.errors import UserError
 from kitlib.feed.build import prepare, stored_sizes
@@ -91,7 +91,7 @@ class Engine:
         job, run = self.job, self.run
         now = job.identity()
         if not run.has("data"):
-            say(inspection.describe(inspection.summarise(job.data, job.folds)))
+            say(job.describe())
             self.store_start_weights()
             run.store_folds(job.folds)
             run.write("data", now)

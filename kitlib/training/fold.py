@@ -205,7 +205,7 @@ class Fold(Loop):
                 with self.autocast():
                     outputs = self._job.recipe.forward(model, batch)
                 losses, record = self.task.losses(outputs, batch.targets), self.task.record(outputs, batch.targets)
-                pending.append(torch.cat([losses[:, None], record], 1))
+                pending.append(self._device.whole(torch.cat([losses[:, None], record], 1)))
                 del outputs, losses, record, batch
                 self._device.flush()
                 if len(pending) == 64:

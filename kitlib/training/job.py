@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kitlib.config import Config, Size, changed
-from kitlib.data import reader
+from kitlib.data import inspection, reader
 from kitlib.data.dataset import Dataset
 from kitlib.data.folds import assign_folds
 from kitlib.data.meta import check_meta
@@ -66,6 +66,12 @@ class Job:
         if absent := set(given.only_folds or every) - set(present):
             raise UserError(f"This run has no fold {min(absent)}: its folds are {present}.\nChoose among those.")
         return list(given.only_folds or every)
+
+    def describe(self) -> str:
+        validated = (
+            np.where(np.isin(self.folds, self.chosen_folds), self.folds, -1) if self.settings.folds == 1 else self.folds
+        )
+        return inspection.describe(inspection.summarise(self.data, validated))
 
     def rows(self, fold: int) -> tuple[np.ndarray, np.ndarray]:
         return np.flatnonzero(self.folds != fold), np.flatnonzero(self.folds == fold)

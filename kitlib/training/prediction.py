@@ -96,8 +96,9 @@ def _averaged(members: list[list[_Member]], batches: tuple[tuple[Batch, int], ..
         if total is not None and result.shape != total.shape:  # masks from runs of different sizes
             result = torch.nn.functional.interpolate(result, total.shape[2:], mode="bilinear")
         total = result if total is None else total + result
-    total = total / len(members)
-    members[0][0].device.flush()
+    device = members[0][0].device
+    total = device.whole(total / len(members))
+    device.flush()
     return total.cpu().numpy()[: batches[0][1]]
 
 

@@ -9,6 +9,7 @@ import os
 import symtable
 import sys
 import types
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -131,4 +132,5 @@ def register_magic() -> None:
         shell.user_ns.update({name: value for name, value in names.items() if not name.startswith("_")})
 
     if shell is not None:
+        warnings.filterwarnings("ignore", "IProgress not found")  # timm's imports want a widget that nothing here uses
         shell.register_magic_function(recipe, "cell")

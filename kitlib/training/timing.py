@@ -109,18 +109,18 @@ class Trial(Job):
         )
 
 
-class _Repeating:
+class Repeating:
     """A loader that costs nothing: its first batch, again and again."""
 
     def __init__(self, loader: Loader) -> None:
         self.rows, self.state_dict, self.load_state_dict = loader.rows, loader.state_dict, loader.load_state_dict
-        self.batch = next(iter(loader))
+        self.batch, self.count = next(iter(loader)), len(loader)
 
     def __len__(self) -> int:
-        return BATCHES
+        return self.count
 
     def __iter__(self) -> Iterator[Batch]:
-        return itertools.repeat(self.batch, BATCHES)
+        return itertools.repeat(self.batch, self.count)
 
 
 class _TimedFold(Fold):
@@ -129,7 +129,7 @@ class _TimedFold(Fold):
     paces: dict[str, float] | None = None
 
     def batches(self) -> Iterator[Batch]:
-        self._train = source = _Repeating(self._train)  # type: ignore[assignment]
+        self._train = source = Repeating(self._train)  # type: ignore[assignment]
         marks: list[float] = []
         warm = 3 if self._device.static else 1  # steps that compile or tune
         with contextlib.closing(super().batches()) as batches:  # type: ignore[type-var]
@@ -150,7 +150,7 @@ class _TimedFold(Fold):
         raise Paused
 
     @torch.no_grad()
-    def _forward(self, source: _Repeating) -> float:
+    def _forward(self, source: Repeating) -> float:
         assert self._model is not None
         self._model.eval()
         took: list[float] = []
@@ -158,6 +158,7 @@ class _TimedFold(Fold):
             began = time.perf_counter()
             with self.autocast():
                 outputs = self._job.recipe.forward(self._model, self._normalise(self._device.send(source.batch)))
+            outputs = self._device.whole(outputs.float().mean(0))
             self._device.flush()
             outputs.cpu()
             took.append(time.perf_counter() - began)

@@ -1,5 +1,6 @@
 """The TPU: every chip from one process (SPMD), with batches cut along their first axis."""
 
+import logging
 import os
 
 import numpy as np
@@ -51,6 +52,16 @@ class Xla(Device):
     def seed(self, seed: int) -> None:
         super().seed(seed)
         torch_xla.manual_seed(seed)
+
+    def whole(self, tensor: torch.Tensor) -> torch.Tensor:
+        # Gathered inside the graph. Reading a tensor that is still in parts would compile a new graph each time.
+        before = logging.root.manager.disable
+        logging.disable(logging.WARNING)  # each call looks for JAX, and logs that it is absent
+        try:
+            spmd.mark_sharding(tensor, self.mesh, (None,) * tensor.dim())
+        finally:
+            logging.disable(before)
+        return tensor
 
     def flush(self) -> None:
         torch_xla.sync()
