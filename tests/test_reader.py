@@ -175,7 +175,44 @@ def test_images_without_labels_are_read_and_said_to_have_none(lay):
     assert (len(data), data.schema.task, data.targets) == (2, None, None) and "no labels" in data.problems[0]
 
 
+def test_a_table_may_only_add_columns_to_class_folders(lay):
+    data = read(lay("a/1.jpg", "a/2.jpg", "b/3.jpg", info="file,patient\n3,q\n1,p\n2,p\n"), group="patient")
+    assert names(data) == ["b", "a", "a"] and data.groups.tolist() == [0, 1, 1]
+
+
+def test_validation_rows_from_a_single_class_folder(lay):
+    data = read(lay("pets/train/a/1.jpg", "pets/train/b/1.jpg", "pets/val/b/1.jpg") / "pets")
+    assert names(data) == ["a", "b", "b"] and data.roles.tolist() == [0, 0, VALIDATION]
+
+
+def test_validation_rows_from_a_table(lay):
+    root = lay("images/a.jpg", "images/b.jpg", "images/c.jpg", train="id,y\na,0\nb,1\n", val="id,y\nc,1\n")
+    data = read(root)
+    assert data.roles.tolist() == [0, 0, VALIDATION] and data.problems == []
+
+
+def test_test_ids_never_find_training_images(lay):
+    root = lay("train/a.jpg", "train/b.jpg", train="id,y\na,0\nb,1\n", test="id\na\n")
+    data = read(root)
+    assert data.test is None
+    for like in (None, "train"):
+        with pytest.raises(UserError, match="holds no images"):
+            read_test(root, data.schema, like=like)
+
+
 # Ids
+
+
+def test_class_numbers_are_not_taken_for_the_names_of_numbered_files(lay):
+    root = lay(*(f"train/{at}.jpg" for at in range(3)), train="id,label\n0,1\n1,2\n2,0\n", lost="n,y\nx,1\nz,0\n")
+    assert read(root).schema.id == "id"
+    with pytest.raises(UserError, match="no column names the images"):
+        read(root, "lost.csv", target="y")
+
+
+def test_accents_match_however_they_are_composed(lay):
+    data = read(lay("train/e\u0301.jpg", "train/b.jpg", train="id,y\n\u00e9,0\nb,1\n"))
+    assert contents(data) == list(lay.bytes.values())
 
 
 @pytest.mark.parametrize(

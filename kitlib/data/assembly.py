@@ -9,7 +9,7 @@ import pandas as pd
 from kitlib.config import Config
 from kitlib.data import labels, masks
 from kitlib.data.dataset import ANY, TRAIN_ONLY, Dataset, Schema
-from kitlib.data.parts import CLASS, MASK, Part, Reading, is_suffixed
+from kitlib.data.parts import CLASS, MASK, Part, Reading, is_suffixed, with_folders
 from kitlib.data.source import Joined, Source
 from kitlib.data.table import column, listed, natural, words
 from kitlib.errors import UserError
@@ -72,6 +72,8 @@ def _schema(main: Part, given: Config, group: str | None, reading: Reading) -> S
         return dataclasses.replace(schema, task="segmentation", targets=[MASK])
     taken = [main.id, group, CLASS]
     schema.targets = labels.choose_targets(main.table, given.target or (), taken, reading.asked, main.where)
+    if main.id in schema.targets:
+        raise UserError(f"{main.where}: {main.id} is both the id and a target.\nSet id= or target= to another column.")
     if not schema.targets:
         if given.task:
             raise UserError(f"{main.where} has no labels.\nSet labels= to a table or to a folder of masks.")
@@ -90,9 +92,10 @@ def _renamed(part: Part, main: Part, schema: Schema) -> Part:
     spelled = {"".join(words(name)) or name: name for name in main.table.columns if name not in part.table.columns}
     names = {name: spelled.get("".join(words(name)), name) for name in part.table.columns if name != main.id}
     rest = [name for name in part.table.columns if name != part.id]
-    if not rest and len(schema.targets) == 1 and part.pictures.place.name in set(main.table[schema.targets[0]]):
-        part.table[schema.targets[0]] = part.pictures.place.name  # a single class folder
-        return _renamed(part, main, schema)
+    if not rest and part.by_folder and len(schema.targets) == 1:  # perhaps a single class folder
+        labelled = with_folders(part, target := schema.targets[0])
+        if labelled.table[target].isin(main.table[target]).all():
+            return _renamed(labelled, main, schema)
     if len(rest) == len(schema.targets) == 1:
         names[rest[0]] = schema.targets[0]
     names[part.id] = main.id

@@ -16,6 +16,7 @@ from kitlib.errors import UserError
 
 CLASS = "class in id"  # the column that takes the second half of ids such as 0011165.jpg_Fish
 MASK = "mask"
+UNUSED = "images have no row"
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Reading:
     id: str | None = None
     missing: str = "error"
     asked: Sequence[str] = ()  # the sample submission's columns
+    targets: Sequence[str] = ()
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
@@ -91,6 +93,13 @@ def label_by_folder(part: Part, reading: Reading) -> Part:
     return part.rows(~loose)
 
 
+def with_folders(part: Part, name: str) -> Part:
+    """A column with the name of the folder that each file lies in."""
+    files, place = part.pictures.names or [], part.pictures.place
+    folders = [posixpath.basename(posixpath.dirname(files[at])) or place.name for at in part.found]
+    return dataclasses.replace(part, table=part.table.assign(**{name: folders}))
+
+
 def by_position(table: pd.DataFrame, pictures: Pictures, where: str, reading: Reading) -> Part:
     """Row i is picture i. Without an id column the ids count from 1, as Kaggle's pixel tables do."""
     if len(table) != len(pictures):
@@ -126,7 +135,8 @@ def join(table: pd.DataFrame, pictures: Pictures, where: str, reading: Reading) 
         owners, distinct = pd.factorize(pictures.features[key])
         names = [str(name) for name in distinct]
     finder, place = Finder(names), layout.short(pictures.place, reading.root)
-    id = column(table, reading.id, where) if reading.id else find_id(table, finder, reading.asked[:1], where)
+    others = table.drop(columns=list(reading.targets), errors="ignore")
+    id = column(table, reading.id, where) if reading.id else find_id(others, finder, reading.asked[:1], where)
     if id is None:
         raise UserError(
             f"{where}: no column names the images in {place}, such as {names[0]}.\n"
@@ -144,7 +154,7 @@ def join(table: pd.DataFrame, pictures: Pictures, where: str, reading: Reading) 
     part = part.without(part.found == ABSENT, f"no image in {place}", "Attach the data that holds them", reading)
     if len(unused := np.flatnonzero(np.bincount(part.found, minlength=len(names)) == 0)):
         reading.problems.append(
-            f"{place}: {len(unused):,} of {len(names):,} images have no row in {where} and are left out "
+            f"{place}: {len(unused):,} of {len(names):,} {UNUSED} in {where} and are left out "
             f"(first: {names[unused[0]]})."
         )
     if owners is not None:

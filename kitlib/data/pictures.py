@@ -1,6 +1,7 @@
 """The pictures in one place, whatever their format, and which of them each id names."""
 
 import posixpath
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -95,16 +96,22 @@ class Finder:
         return bare | whole
 
 
-_SPELLINGS: tuple[Callable[[str], str], ...] = (str, stem, lambda name: stem(name).casefold())
+def _loose(name: str) -> str:
+    return unicodedata.normalize("NFC", stem(name)).casefold()  # macOS stores accents apart from their letters
+
+
+_SPELLINGS: tuple[Callable[[str], str], ...] = (str, stem, _loose)
 
 
 def find_id(rows: pd.DataFrame, finder: Finder, preferred: Sequence[str], where: str) -> str | None:
     """The column whose cells name pictures, alone or followed by a class as in 0011165.jpg_Fish."""
     probe = rows.iloc[:: max(1, len(rows) // PROBE)]
-    found = {name: locate(probe[name], finder)[0] for name in rows.columns}
+    # Where files are numbered, a column of class numbers names some of them too.
+    columns = [name for name in rows if not probe[name].str.isdigit().all() or probe[name].nunique() * 20 > len(probe)]
+    found = {name: locate(probe[name], finder)[0] for name in columns}
     scores = {name: len(set(at[at >= 0])) + int((at == SEVERAL).sum()) for name, at in found.items()}
     best = [name for name in scores if scores[name] == max(scores.values()) > 0]
-    best = [name for name in best if name in preferred] or best
+    best = [name for name in best if name in preferred] or [name for name in best if name.lower() == "id"] or best
     if any(not np.array_equal(found[name], found[best[0]]) for name in best):
         raise UserError(f'{where}: several columns name images: {table.listed(best)}.\nChoose one: id="{best[0]}".')
     return best[0] if best else None

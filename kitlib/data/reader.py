@@ -37,7 +37,7 @@ def read(
     given = Config(labels=labels, id=id, target=target, group=group, task=task, external=external, missing=missing)
     root, table, place = layout.start(path, "data")
     sample = layout.find_sample(root)
-    reading = Reading(root, id, missing, list(read_table(sample, rows=1).columns) if sample else ())
+    reading = Reading(root, id, missing, list(read_table(sample, rows=1).columns) if sample else (), given.target or ())
     if images is not None:
         place = layout.resolve(images, root, "images")
     if given.labels is not None:
@@ -92,8 +92,13 @@ def _validation_part(main: Part, reading: Reading, given: Config) -> Part | None
         return None
     part = _part(tables, True, layout.descend(place or main.pictures.place), "val", reading, given)
     if len(part.table.columns) == 1 < len(main.table.columns):
-        reading.problems.append(f"{part.where} has no labels and is left out.")
-        return None
+        alone = parts.with_folders(part, "label") if main.by_folder else None  # perhaps a single class folder
+        if alone is None or not alone.table["label"].isin(main.table.get("label", ())).all():
+            reading.problems.append(f"{part.where} has no labels and is left out.")
+            return None
+        part = alone
+    if part.pictures.place == main.pictures.place and len({*part.found, *main.found}) == len(main.pictures):
+        reading.problems[:] = [text for text in reading.problems if parts.UNUSED not in text]  # each has its half
     if part.by_folder:  # train/ and val/ often use the same names
         part.table = part.table.assign(id=part.where + "/" + part.table["id"])
     return part
@@ -101,7 +106,7 @@ def _validation_part(main: Part, reading: Reading, given: Config) -> Part | None
 
 def _external_part(path: Location, main: Part, reading: Reading, given: Config) -> Part:
     root, table, place = layout.start(path, "external")
-    own = Reading(root, None, reading.missing, [main.id])
+    own = Reading(root, None, reading.missing, [main.id], reading.targets)
     part = _training_part(table, place, own, dataclasses.replace(given, id=None, group=None))
     reading.notes += own.notes
     reading.problems += [f"External data: {problem}" for problem in own.problems]
@@ -137,6 +142,10 @@ def _part(tables: list[Any], certain: bool, place: Path, split: str, reading: Re
                 reading.notes.append(f"Not reading {listed(path.name for path in tables)}. Set labels= to use a table.")
     if rows is not None:
         part = parts.join(rows, pictures, where, reading)
+        bare = set(rows.columns) <= {part.id, given.group} or given.target == ("label",)
+        if bare and pictures.names and not masks and "label" not in map(str.lower, rows.columns):
+            labelled = parts.with_folders(part, "label")  # the table only adds columns to class folders
+            part = labelled if labelled.table["label"].nunique() > 1 else part
     if masks and (rows is None or assembly.wants_mask_files(part, given)):
         part = parts.with_masks(part, masks, reading)
     return part

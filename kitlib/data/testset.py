@@ -24,7 +24,10 @@ def find_test(root: Path, train: Path) -> Path | None:
     if place is not None and layout.kind(place) == "TFRecords":
         shards = layout.shards(place, "test")
         place = shards[0] if len(shards) == 1 else root
-    place = place or next(iter(layout.find_tables(root, "test")[0]), None)
+    if place is not None and tree.is_folder(place) and place != root and not layout.kind(place):
+        return None
+    if place is None and (layout.is_table(train) or not _is_training(train, root)):
+        place = next(iter(layout.find_tables(root, "test")[0]), None)
     return zipped[0] if place and (zipped := tree.in_zip(place)) else place
 
 
@@ -44,7 +47,12 @@ def read_test(path: Location, schema: Schema, sample: Location | None = None, li
 
     part = parts.from_pixels(rows, table, reading) if rows is not None and table else None
     if part is None:
-        pictures = open_pictures(layout.descend(place or _place(root, split, like)), split)
+        place = place or _place(root, split, like)
+        # Training and test files often have the same names, so a test id must never find a training picture.
+        apart = place == root and split == "test" and (table or sample)
+        pictures = open_pictures(
+            layout.descend(place), split, (lambda name: _is_training(root / name, root)) if apart else None
+        )
         if rows is not None and table:
             part = parts.join(rows, pictures, table.name, reading)
         else:
@@ -66,8 +74,15 @@ def _place(root: Path, split: str, like: Location | None) -> Path:
     # `like` may be a full path under another mount point, so only its end counts.
     ends = [root.joinpath(*Path(like).parts[-count:]) for count in (3, 2, 1)] if like else []
     for train in (end for end in ends if end.is_relative_to(root) and tree.exists(end.parent)):
-        return train if split == "train" else layout.counterpart(root, train, split, []) or train
+        if split != "train" and (twin := layout.counterpart(root, train, split, [])):
+            return twin
+        if tree.exists(train) and (split == "train" or not _is_training(train, root)):
+            return train
     return layout.find_images(root, split, []) or layout.unsplit_images(root, [])
+
+
+def _is_training(place: Path, root: Path) -> bool:
+    return place.is_relative_to(root) and "train" in map(layout.split_of, place.relative_to(root).parts)
 
 
 def _as_sampled(part: Part, wanted: pd.DataFrame, where: str, reading: Reading) -> Part:
