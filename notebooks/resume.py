@@ -41,16 +41,11 @@ print(run.summary().splitlines()[0])
 kit.plots.curves(run)
 
 # %% [markdown]
-# This is the recipe that was saved with the run. It is code and runs in the next cell, so resume only runs that
-# you trust.
-
-# %%
-print(run.recipe)
-
-# %% [markdown]
 # ## Train
 #
-# The run is first copied into this session's output, so the session after this one needs only this one.
+# The run is first copied into this session's output, so the session after this one needs only this one. It
+# trains with its saved recipe, which is shown unless it is the default one. A recipe is code, so resume only runs that
+# you trust.
 
 # %%
 run = kit.resume(run, **settings)

@@ -90,7 +90,12 @@ def test_several_data_sets_are_listed_and_an_empty_output_is_none(attach):
 
 
 @pytest.mark.parametrize(
-    "written", ["/kaggle/input/melanoma/train.csv", "/kaggle/input/competitions/melanoma/train.csv"]
+    "written",
+    [
+        "/kaggle/input/melanoma/train.csv",
+        "/kaggle/input/competitions/melanoma/train.csv",
+        "/runs/earlier/kaggle-root/input/melanoma/train.csv",
+    ],
 )
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_path_written_for_either_layout_is_found(attach, layout, written):

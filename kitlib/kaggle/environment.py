@@ -9,6 +9,7 @@ from kitlib.errors import UserError
 from kitlib.files import read_json, write_json
 
 ROOT_VARIABLE = "KITLIB_KAGGLE_ROOT"  # set by rehearse, where /kaggle is a temporary folder
+REHEARSAL_ROOT = "kaggle-root"  # that folder's name
 
 
 def on_kaggle() -> bool:

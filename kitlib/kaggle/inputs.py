@@ -86,14 +86,13 @@ def locate(path: str | os.PathLike[str]) -> Path:
     path = Path(path)
     if not environment.on_kaggle() or path.exists():
         return path
-    whole = Path(os.path.abspath(path))
-    for top in (environment.root() / "input", Path("/kaggle/input")):
-        if top in whole.parents:
-            parts = whole.relative_to(top).parts
-            parts = parts[KINDS.get(parts[0], 0) :] or parts
-            for mount in _mounts():
-                if mount.name == parts[0] and (moved := mount.joinpath(*parts[1:])).exists():
-                    return moved
+    # Under rehearse /kaggle is elsewhere, and a run may hold the paths of another rehearsal.
+    if inside := re.search(f"(?:/kaggle|/{environment.REHEARSAL_ROOT})/input/(.+)", os.path.abspath(path)):
+        parts = Path(inside[1]).parts
+        slug, *rest = parts[KINDS.get(parts[0], 0) :] or parts
+        for mount in _mounts():
+            if mount.name == slug and mount.joinpath(*rest).exists():
+                return mount.joinpath(*rest)
     return path
 
 

@@ -17,7 +17,7 @@ from typing import Any
 from kitlib import report
 from kitlib.errors import UserError
 from kitlib.files import write_whole, writing
-from kitlib.kaggle.environment import ROOT_VARIABLE
+from kitlib.kaggle.environment import REHEARSAL_ROOT, ROOT_VARIABLE
 from kitlib.kaggle.inputs import OUTPUT_ZIP, is_done, read_status
 from kitlib.kaggle.notebook import Notebook, add_set_argument
 
@@ -68,7 +68,7 @@ def main(args: argparse.Namespace) -> int:
     notebook, inputs, out = Notebook(args.notebook), dict(map(_input, args.input)), args.out.resolve()
     for name, value in args.set + ([("hours", args.hours)] if args.hours is not None else []):
         notebook.set(name, value)
-    root, limits = out / "kaggle-root", notebook.settings()
+    root, limits = out / REHEARSAL_ROOT, notebook.settings()
     for cell in notebook.code():
         cell["source"] = re.sub(r"(?<![\w.])/kaggle(?=/(input|working|temp)\b)", lambda _: str(root), cell["source"])
 
@@ -125,8 +125,9 @@ def _lay_out(root: Path, inputs: dict[str, Path], last: Path | None) -> None:
         (root / "input" / name).parent.mkdir(parents=True, exist_ok=True)
         (root / "input" / name).symlink_to(path)
     write_whole(root / "site/sitecustomize.py", SITECUSTOMIZE.encode())
-    kernel = {"argv": [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"], "language": "python"}
-    write_whole(root / "site/kernels/python3/kernel.json", json.dumps({**kernel, "display_name": "Python 3"}).encode())
+    argv = [sys.executable, "-m", "ipykernel_launcher", "--log-level=ERROR", "-f", "{connection_file}"]
+    kernel = {"argv": argv, "language": "python", "display_name": "Python 3"}
+    write_whole(root / "site/kernels/python3/kernel.json", json.dumps(kernel).encode())
 
 
 def _environment(root: Path, args: argparse.Namespace) -> dict[str, str]:
