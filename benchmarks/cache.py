@@ -33,11 +33,12 @@ def profile(data: Path, repeats: int) -> list[Row]:
 
     def warps():
         for _ in range(count):
-            cv2.warpAffine(pictures[0], matrix, (224, 224), out, cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP)
+            cv2.warpAffine(wide, matrix, (224, 224), out, cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP)
 
     count, source = 640, Files(retina(data))
     pictures = [decode.load(source, index, 256) for index in range(len(source))]
-    matrix, out = np.array([[1.53, -0.2, 40], [0.13, 1.01, 0]]), np.empty((224, 224, 3), np.uint8)
+    matrix, out = np.array([[1.53, -0.2, 40], [0.13, 1.01, 0]]), np.empty((224, 224, 4), np.uint8)
+    wide = cv2.cvtColor(pictures[0], cv2.COLOR_RGB2RGBA)
     with tempfile.TemporaryDirectory() as folder, quietly():
         raw, jpeg, tiny = (
             prepare(repeated(pictures, count), size, folder, storage=storage)

@@ -158,7 +158,7 @@ def serve(library, level, kind, work):
     np.savez(Path(work) / f"{library}-{level}-{kind}.npz", images=images, numbers=numbers)
     print("ready", file=answers)
     for line in sys.stdin:
-        for _ in range(4 * CORES):  # what was prefetched does not count
+        for _ in range(2 * CORES):  # what was prefetched does not count
             next(batches)
         count, started = 0, time.perf_counter()
         while time.perf_counter() - started < float(line):

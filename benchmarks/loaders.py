@@ -19,7 +19,7 @@ from kitlib.data.files import Files
 from kitlib.feed.store import JPEG_QUALITY
 
 PEERS = ROOT / ".venv-peers" / "bin" / "python"
-SECONDS = 1.0  # one turn
+SECONDS = 0.7  # one turn
 LEVELS = {"crop": "crop and flip", "full": "crop, flip, rotation and brightness"}
 CONTENDERS = {  # library, augmentation, what it reads
     ("kitlib", "crop", "raw"): "kitlib",

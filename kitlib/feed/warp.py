@@ -34,9 +34,14 @@ def warp(sample: Sample, matrix: list[float], image: np.ndarray, masks: np.ndarr
     down, across = math.hypot(*matrix[3:5]) * pixels.shape[0], math.hypot(*matrix[:2]) * pixels.shape[1]
     if max(down, across) > LINEAR_UP_TO:
         pixels = _shrunk(pixels, down, across)
-    elif not pixels.flags.writeable:  # straight from the cache's file
-        pixels = pixels.copy()  # the warp's slanted reads would each wait for memory: 150 us, against 20 for this
-    cv2.warpAffine(pixels, _in_pixels(matrix, pixels), size, image, cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP)
+    # The warp's slanted reads would each wait for memory, so a quick copy first brings the picture into the
+    # processor's cache. Colour gains a fourth channel on the way, which OpenCV warps faster than three.
+    fitted, linear = _in_pixels(matrix, pixels), cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    if pixels.ndim == 2:
+        cv2.warpAffine(pixels.copy(), fitted, size, image, linear)
+    else:
+        wide = cv2.warpAffine(cv2.cvtColor(pixels, cv2.COLOR_RGB2RGBA), fitted, size, flags=linear)
+        cv2.cvtColor(wide, cv2.COLOR_RGBA2RGB, image)
     if sample.masks is not None and masks is not None:
         exact = _in_pixels(matrix, sample.pixels)
         for mask, plane in zip(sample.masks, masks, strict=True):
