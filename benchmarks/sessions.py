@@ -85,7 +85,8 @@ def run_case(name, waits, data, limit):
             status = read_json(root / "working" / "run" / "status.json", 1)
             over = "no" if took <= limit else "YES"
             rows.append(
-                f"| {name} | {session} | {took:.0f} s | {over} | {work / limit:.1%} | {status['state']}: {status['progress']} |"
+                f"| {name} | {session} | {took:.0f} s | {over} | {work / limit:.1%} | "
+                f"{status['state']}: {status['progress']} |"
             )
         return rows
 

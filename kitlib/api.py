@@ -20,7 +20,7 @@ from kitlib.errors import UserError
 from kitlib.files import locked
 from kitlib.kaggle import environment, inputs
 from kitlib.report import say, warn
-from kitlib.training import devices, launch, prediction
+from kitlib.training import devices, launch
 from kitlib.training.checkpoint import Checkpoints, Damaged
 from kitlib.training.continuing import attached_runs, furthest, open_run
 from kitlib.training.job import Job
@@ -99,6 +99,8 @@ def predict(
     device: str = "auto",
 ) -> pd.DataFrame:
     """Average the folds of one run or several (by default all that are attached), and write `out`."""
+    from kitlib.training import prediction  # it imports timm, which a process that only supervises can do without
+
     if weights not in ("best", "last"):
         raise UserError(f'weights={weights!r} is not known.\nUse "best" or "last".')
     if runs is None:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import kitlib as kit
 from kitlib.config import Config
@@ -18,6 +18,11 @@ from kitlib.report import say
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 READING = ("labels", "images", "id", "target", "task", "group", "external", "missing")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}\nSee {self.prog} --help.\n")
 
 
 def _numbers(text: str) -> list[int]:
@@ -139,7 +144,7 @@ def _doctor(args: argparse.Namespace) -> None:
 
 
 def parser() -> argparse.ArgumentParser:
-    top = argparse.ArgumentParser(prog="kitlib", description="Train image models fast, across sessions.")
+    top = _Parser(prog="kitlib", description="Train image models fast, across sessions.")
     top.add_argument("--version", action="version", version=kit.__version__)
     commands = top.add_subparsers(required=True, metavar="COMMAND")
 

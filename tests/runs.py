@@ -90,6 +90,7 @@ def flags(config):
     for name in config.__slots__:
         value, flag = getattr(config, name), name.replace("_", "-")
         if name != "data" and value != getattr(default, name):
+            value = ",".join(map(str, value)) if isinstance(value, tuple) else value
             result.append(f"--{'' if value else 'no-'}{flag}" if isinstance(value, bool) else f"--{flag}={value}")
     return result
 
