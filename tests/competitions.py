@@ -71,7 +71,7 @@ def siim_isic_external(shared, folder, train=96, test=32, external=32):
 
 def cdiscount(shared, folder, train=90, test=30):
     """Three kinds of flower are the categories. A product has 1 to 4 views of one photograph, at 180 x 180."""
-    root, kinds = Path(folder), {"dandelion": 1000010653, "roses": 1000004079, "daisy": 1000018290}
+    root, kinds = Path(folder), {"sunflowers": 1000010653, "roses": 1000004079, "daisy": 1000018290}
     products = []
     for number in range(train + test):
         kind = list(kinds)[number % 3]
