@@ -164,7 +164,7 @@ def _spread(length: int, count: int) -> np.ndarray:
 
 
 def _grid(rows: int, columns: int, height: float) -> np.ndarray:
-    size, bare = (1.8 * columns, height * rows), {"xticks": [], "yticks": []}
+    size, bare = (1.8 * columns, height * rows), {"xticks": (), "yticks": ()}
     return plt.subplots(rows, columns, figsize=size, squeeze=False, layout="constrained", subplot_kw=bare)[1]
 
 

@@ -94,7 +94,7 @@ os.rename("pids", "{pids}")
 child.wait()
 """
     monkeypatch.setattr(rehearse, "time", lambda: time.time() + 3600 * pids.exists())
-    notebook = write_notebook(tmp_path / "slow.ipynb", "settings = dict()", cell)
+    notebook = write_notebook(tmp_path / "slow.ipynb", cell)
     assert command(rehearse, notebook, "--out", tmp_path, "--hours", 1) == 1
     assert "was killed at the limit of 60 min" in capsys.readouterr().out
     assert not (tmp_path / "session-1/output").exists()
@@ -103,7 +103,10 @@ child.wait()
     assert all(process.status() == "zombie" for process in psutil.wait_procs(left, timeout=3)[1])
 
 
-@pytest.mark.parametrize(("given", "message"), [("nowhere", "does not exist"), ("../up=.", "outside /kaggle/input")])
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [("nowhere", "does not exist"), ("../up=.", "outside /kaggle/input"), ("notebooks=.", "inside the input")],
+)
 def test_a_bad_input_is_refused_before_a_session(tmp_path, given, message):
     with pytest.raises(UserError, match=message):
         command(rehearse, write_notebook(tmp_path / "empty.ipynb"), "--out", tmp_path / "out", "--input", given)

@@ -8,6 +8,7 @@ from pathlib import Path
 from kitlib.errors import UserError
 from kitlib.files import read_json, write_json
 
+HOURS, TPU_HOURS = 12.0, 9.0  # a session is killed after these
 ROOT_VARIABLE = "KITLIB_KAGGLE_ROOT"  # set by rehearse, where /kaggle is a temporary folder
 REHEARSAL_ROOT = "kaggle-root"  # that folder's name
 

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib.util
+import itertools
 import json
 import os
 import re
@@ -15,12 +16,14 @@ from time import time
 from typing import Any
 
 from kitlib import report
+from kitlib.config import Config
 from kitlib.errors import UserError
 from kitlib.files import write_whole, writing
 from kitlib.kaggle.environment import REHEARSAL_ROOT, ROOT_VARIABLE
 from kitlib.kaggle.inputs import OUTPUT_ZIP, is_done, read_status
 from kitlib.kaggle.notebook import Notebook, add_set_argument
 
+LAST_OUTPUT = "notebooks/you/last-output"
 ZIP_FILES = 500  # an output of more files is attached as one zip
 
 # Every Python process of a session starts with this. It shows mistakes; it does not contain hostile code.
@@ -56,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--input", action="append", default=[], metavar="[NAME=]PATH", help="attach this as /kaggle/input/NAME")
     add("--out", type=Path, default=Path("runs/rehearsal"), help="keeps the sessions; a later call goes on from them")
     add("--sessions", type=int, default=10, help="run at most this many (default 10)")
-    add("--hours", type=float, help="the limit at which a session is killed; the same as --set hours=")
+    add("--hours", type=float, help="kill a session at this limit, and tell the run so (default: its setting)")
     add("--internet", action="store_true", help="switch the internet on")
     add("--scoring", action="store_true", help="run as when a submission is scored")
     add_set_argument(parser)
@@ -66,9 +69,14 @@ def main(args: argparse.Namespace) -> int:
     if not all(map(importlib.util.find_spec, ("papermill", "ipykernel"))):
         raise UserError("rehearse runs notebooks with papermill, as Kaggle does.\nRun: pip install papermill ipykernel")
     notebook, inputs, out = Notebook(args.notebook), dict(map(_input, args.input)), args.out.resolve()
-    for name, value in args.set + ([("hours", args.hours)] if args.hours is not None else []):
+    for outer, inner in itertools.permutations([*inputs, LAST_OUTPUT], 2):
+        if Path(inner).is_relative_to(outer):  # its link would be written into the user's folder
+            raise UserError(f"The input {inner} would lie inside the input {outer}.\nName them as --input NAME=PATH.")
+    hours: dict[str, Any] = {} if args.hours is None else {"hours": Config(hours=args.hours).hours}
+    trains = any(re.search(r"kit\.(train|resume)\(", cell["source"]) for cell in notebook.code())
+    for name, value in [*args.set, *(hours.items() if trains else ())]:
         notebook.set(name, value)
-    root, limits = out / REHEARSAL_ROOT, notebook.settings()
+    root, limits = out / REHEARSAL_ROOT, notebook.settings() | hours
     for cell in notebook.code():
         cell["source"] = re.sub(r"(?<![\w.])/kaggle(?=/(input|working|temp)\b)", lambda _: str(root), cell["source"])
 
@@ -121,7 +129,7 @@ def _lay_out(root: Path, inputs: dict[str, Path], last: Path | None) -> None:
         (root / name).mkdir(parents=True)
     if last and len(_files(last)) > ZIP_FILES:
         last = Path(shutil.make_archive(str(root / "zipped" / Path(OUTPUT_ZIP).stem), "zip", last)).parent
-    for name, path in {**inputs, **({"notebooks/you/last-output": last} if last else {})}.items():
+    for name, path in {**inputs, **({LAST_OUTPUT: last} if last else {})}.items():
         (root / "input" / name).parent.mkdir(parents=True, exist_ok=True)
         (root / "input" / name).symlink_to(path)
     write_whole(root / "site/sitecustomize.py", SITECUSTOMIZE.encode())

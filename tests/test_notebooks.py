@@ -1,0 +1,229 @@
+"""The bundled notebooks in real kernels, under rehearse. Kernels are slow to start, so tests share their sessions."""
+
+import importlib.util
+import json
+import shutil
+import subprocess
+import sys
+
+import competitions
+import pandas as pd
+import pytest
+from kaggle_tools import command, pictures, sets, shown
+
+from kitlib.kaggle import bundle, rehearse
+from kitlib.kaggle.notebook import Notebook
+
+pytestmark = pytest.mark.slow
+
+SETTINGS = {"name": "first", "size": 32, "batch_size": 16, "epochs": 3, "lr": 3e-3}
+FOLDS = {"folds": 2, "group": "patient_id"}
+RECIPE = """
+import os, signal, time
+import torch
+import kitlib as kit
+
+class Gated(torch.nn.Module):
+    def __init__(self, config, task):
+        super().__init__()
+        self.body = kit.backbone(config, outputs=task.outputs, drop_rate=0.2, drop_path_rate=0.1)
+        self.gate = torch.nn.Parameter(torch.ones(1))
+
+    def forward(self, images):
+        return self.body(images) * self.gate
+
+def build_model(config, task):
+    return Gated(config, task)
+
+def preprocess(image):
+    assert "FAULT" not in os.environ, "an image was decoded again"
+    return image
+
+steps = []
+
+def forward(model, batch):
+    steps.extend([1] * model.training)
+    fault = os.environ.get("FAULT") if len(steps) == 3 else None
+    if fault == "raises":
+        raise ZeroDivisionError("a bug in hour eight")
+    if fault == "is killed":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if fault == "hangs":
+        time.sleep(900)
+    return model(batch.images)
+"""
+
+
+class Kaggle:
+    """The competition, the weights as a Kaggle Model holds them, and one rehearsal."""
+
+    def __init__(self, folder, shared, model, recipe=None):
+        import timm
+        import torch
+
+        self.folder, self.out, self.settings = folder, folder / "rehearsal", {**SETTINGS, "model": model}
+        self.competition = competitions.siim_isic(shared, folder / "siim")
+        self.weights = folder / "weights" / f"{model}.pth"
+        self.weights.parent.mkdir()
+        torch.manual_seed(0)
+        torch.save(timm.create_model(model).state_dict(), self.weights)
+        self.recipe = ["--recipe", folder / "recipe.py"] if recipe else []
+        (folder / "recipe.py").write_text(recipe or "")
+        command(bundle, "--out", folder, *self.recipe, *sets(**self.settings))
+
+    def session(self, name, /, *options, out=None, weights=False, quick=False, **settings):
+        """Run one session, which must complete. `quick` leaves out the cells that only look at the data."""
+        out, notebook = out or self.out, Notebook(self.folder / name)
+        if quick:
+            looking = ("kit.doctor(", "kit.plots.samples(", "kit.plots.balance(", "kit.inspect(")
+            notebook.cells[:] = [cell for cell in notebook.cells if not any(map(cell["source"].__contains__, looking))]
+        notebook.write(self.folder / "next.ipynb")
+        inputs = [f"--input=competitions/siim-isic={self.competition.root}"]
+        inputs += [f"--input=models/timm/tiny/pytorch/default/1={self.weights.parent}"] * weights
+        command(
+            rehearse, self.folder / "next.ipynb", "--out", out, "--sessions=1", *inputs, *options, *sets(**settings)
+        )
+        session = max(out.glob("session-*"))
+        assert (session / "output").is_dir(), shown(session / "notebook.ipynb")
+        return session
+
+    def uninterrupted(self, **settings):
+        """The same run in one go, with no notebook. It takes the weights from where a run keeps them."""
+        out = self.folder / "uninterrupted"
+        shutil.copytree(self.out / "session-1/output/first/pretrained", out / "pretrained")
+        kitlib("train", self.competition.root, *self.recipe, out=out, **self.settings, **settings)
+        return out
+
+    def branch(self, session, out):
+        """Another rehearsal, which goes on from that session."""
+        shutil.copytree(session, out / "session-1")
+        return out
+
+
+def kitlib(*arguments, **settings):
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    subprocess.run([sys.executable, "-m", "kitlib", *arguments, *flags], check=True)
+
+
+def status(session, name="first"):
+    return json.loads((session / "output" / name / "status.json").read_text())
+
+
+def assert_same_result(run, reference):
+    names = ["oof.csv", "submission.csv", *(path.relative_to(reference) for path in reference.glob("fold*/best.*"))]
+    assert len(names) > 2
+    for name in names:
+        assert (run / name).read_bytes() == (reference / name).read_bytes(), name
+
+
+@pytest.fixture(scope="module")
+def kaggle(tmp_path_factory, shared):
+    return Kaggle(tmp_path_factory.mktemp("kaggle"), shared, "test_efficientnet.r160_in1k", RECIPE)
+
+
+@pytest.fixture(scope="module")
+def first(kaggle):
+    return kaggle.session("gpu_starter", weights=True, session_steps=4, hours=0.1, **FOLDS)  # a short doctor
+
+
+@pytest.fixture(scope="module")
+def last(kaggle, first):
+    """The starter attaches itself, with its data named in the other layout. Then the resume notebook takes over."""
+    second = kaggle.session("gpu_starter", quick=True, session_steps=9, data="/kaggle/input/siim-isic", **FOLDS)
+    assert (status(second)["state"], status(second)["step"]) == ("paused", 13)
+    return kaggle.session("resume")
+
+
+@pytest.fixture(scope="module")
+def reference(kaggle, first):
+    return kaggle.uninterrupted(**FOLDS)
+
+
+def test_the_gpu_starter_runs_as_it_stands_with_nothing_attached(tmp_path):
+    command(bundle, "gpu_starter", "--out", tmp_path)
+    assert command(rehearse, tmp_path / "gpu_starter", "--out", tmp_path, "--set=epochs=1") == 0
+    executed = tmp_path / "session-1/notebook.ipynb"
+    assert "built-in sample" in shown(executed)
+    assert "is finished, with out-of-fold accuracy" in shown(executed)
+    assert status(executed.parent)["device"] == "cuda" or "The accelerator is off" in shown(executed)
+    assert "could not be drawn" not in shown(executed)
+    assert pictures(executed) == 4
+    assert {path.name for path in executed.parent.glob("output/*")} == {"first", "kitlib-cache", "submission.csv"}
+
+
+def test_the_starter_pauses_and_gives_the_clicks(first):
+    assert (status(first)["state"], status(first)["step"]) == ("paused", 4)
+    assert "Add Input > Your Work > this notebook" in shown(first / "notebook.ipynb")
+    assert "\r" not in shown(first / "notebook.ipynb")  # in a saved version's log, each redraw would be a line
+    assert pictures(first / "notebook.ipynb") == 3
+
+
+def test_three_sessions_with_the_users_own_module_equal_one(last, reference):
+    from safetensors.torch import load_file
+
+    assert (status(last)["state"], status(last)["sessions"]) == ("finished", 3)
+    assert_same_result(last / "output/first", reference)
+    assert load_file(last / "output/first/fold1/best.safetensors")["gate"] != 1
+    assert "class Gated" in shown(last / "notebook.ipynb")
+    assert sum(path.is_file() for path in (last / "output").rglob("*")) < 50
+
+
+def test_inference_turns_the_last_output_into_a_submission_for_a_larger_hidden_set(kaggle, last, shared, tmp_path):
+    hidden = competitions.siim_isic(shared, tmp_path / "hidden", test=48)
+    swapped = f"--input=competitions/siim-isic={hidden.root}"
+    session = kaggle.session("inference", "--scoring", swapped, out=kaggle.branch(last, tmp_path))
+    submission, sample = (
+        pd.read_csv(session / "output/submission.csv"),
+        pd.read_csv(hidden.root / "sample_submission.csv"),
+    )
+    assert list(submission.columns) == ["image_name", "target"]
+    assert list(submission["image_name"]) == list(sample["image_name"])
+    assert submission["target"].between(0, 1).all()
+    assert submission["target"].nunique() == 48
+
+
+def test_a_second_experiment_starts_fresh_and_reuses_the_cache(kaggle, last, tmp_path, monkeypatch):
+    monkeypatch.setenv("FAULT", "must not decode")
+    out = kaggle.branch(last, tmp_path)
+    session = kaggle.session("gpu_starter", out=out, quick=True, name="second", lr=1e-4, session_steps=2)
+    assert (status(session, "second")["step"], status(session, "second")["sessions"]) == (2, 1)
+    assert "Starting the new run 'second'" in shown(session / "notebook.ipynb")
+
+
+def test_a_recipe_that_raises_is_killed_or_hangs_loses_only_its_last_step(
+    kaggle, first, reference, tmp_path, monkeypatch
+):
+    out, step, took = kaggle.branch(first, tmp_path), status(first)["step"], 0.0
+    for fault, error in {"raises": "a bug in hour eight", "is killed": "out of memory", "hangs": "hung"}.items():
+        monkeypatch.setenv("FAULT", fault)
+        notebook = Notebook(kaggle.folder / "resume")
+        # The hang is given room by this machine's pace. An expression hides the limit from rehearse's own kill.
+        hours = f"{took * 1.5 + 5} / 3600" if fault == "hangs" else "9"
+        notebook.code()[2]["source"] = f"settings = dict(save_minutes=0, hours={hours})"
+        notebook.write(kaggle.folder / "faulty.ipynb")
+        session = kaggle.session("faulty.ipynb", out=out)
+        took = max(took, Notebook(session / "notebook.ipynb").content["metadata"]["papermill"]["duration"])
+        step += 2
+        assert (status(session)["state"], status(session)["step"]) == ("failed", step)
+        assert error in status(session)["error"]
+        assert "TRAINING FAILED" in shown(session / "notebook.ipynb")
+    monkeypatch.delenv("FAULT")
+    kitlib("resume", session / "output/first", out=tmp_path / "finished", data=kaggle.competition.root)
+    assert_same_result(tmp_path / "finished", reference)
+
+
+@pytest.mark.xla
+@pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reason="needs torch_xla")
+def test_the_tpu_starter_pauses_and_resumes_on_eight_virtual_devices(tmp_path, shared):
+    kaggle = Kaggle(tmp_path, shared, "test_resnet.r160_in1k")  # the quickest to compile
+    first = kaggle.session("tpu_starter", weights=True, quick=True, session_steps=7)  # the doctor compiles too
+    assert (status(first)["state"], status(first)["device"]) == ("paused", "xla")
+    assert f"Compilations in this session: {status(first)['compilations']}" in shown(first / "notebook.ipynb")
+    last = kaggle.session("tpu_starter", quick=True)
+    reference = kaggle.uninterrupted(device="xla", folds=1)
+    assert_same_result(last / "output/first", reference)
+    # The first session ended in the second epoch. The whole run adds only what predicting the test images needs.
+    whole = json.loads((reference / "status.json").read_text())["compilations"]
+    assert 0 < status(first)["compilations"] <= whole <= status(first)["compilations"] + 2
+    losses = pd.read_csv(reference / "history.csv")["train_loss"]
+    assert losses.iloc[-1] < losses.iloc[0]
