@@ -17,13 +17,14 @@ from kitlib.data import reader
 from kitlib.data.dataset import Dataset
 from kitlib.data.sample import write_sample
 from kitlib.errors import UserError
-from kitlib.files import locked
+from kitlib.files import locked, write_whole
 from kitlib.kaggle import environment, inputs
 from kitlib.report import say, warn
 from kitlib.training import devices, launch
 from kitlib.training.checkpoint import Checkpoints, Damaged
+from kitlib.training.clock import Clock
 from kitlib.training.continuing import attached_runs, furthest, open_run
-from kitlib.training.job import Job
+from kitlib.training.job import CACHES, Job
 from kitlib.training.recipe import Recipe, chosen_text, default_text, difference
 from kitlib.training.run import Run
 from kitlib.training.session import start_clock
@@ -66,10 +67,12 @@ def resume(run: Run | Location | None = None, out: Location | None = None, **set
         attached = environment.on_kaggle() and not source.folder.resolve().is_relative_to(environment.working())
         out = environment.working() / source.name if attached else source.folder
     this_session = {"out": out, "resume": "require", "session_steps": None, "accept_edits": False, "recipe": None}
+    if old.labels == str(source.folder / "labels.csv"):
+        this_session["labels"] = Path(out, "labels.csv")  # the copy, which stays when the source is gone
     config = _located(changed(old, **{**this_session, **_machine(old), **settings}))
-    text = chosen_text(config.recipe) if config.recipe else source.recipe
+    text = (chosen_text(config.recipe) if config.recipe or config.accept_edits else None) or source.recipe
     _show_recipe(source)
-    return _session(config, text, None if Path(out).resolve() == source.folder.resolve() else source)
+    return _session(config, text, source)
 
 
 def find_run(name: str | None = None) -> Run:
@@ -103,6 +106,8 @@ def predict(
 
     if weights not in ("best", "last"):
         raise UserError(f'weights={weights!r} is not known.\nUse "best" or "last".')
+    if Path(out).is_dir():
+        raise UserError(f"out={os.fspath(out)!r} is a folder.\nGive a file, such as submission.csv.")
     if runs is None:
         runs = sorted({run.name for run in attached_runs()}) or [find_run()]
     chosen = [_run(run) for run in ([runs] if isinstance(runs, (Run, str, os.PathLike)) else runs)]
@@ -127,23 +132,23 @@ def _session(config: Config, text: str | None, source: Run | None = None) -> Run
     devices.join()
     with contextlib.ExitStack() as stack:
         lock = stack.enter_context(locked(out)) if os.environ.get("RANK", "0") == "0" else None
-        devices.on_first(lambda: _begin(config, text, source))
+        before = devices.on_first(lambda: _begin(config, text, source))
         run = Run(out)
+        step = run.status["step"]
         try:
             with clock.listening():
-                if processes > 1 or environment.saved_version():
+                if devices.on_first(lambda: _out_of_time(run, clock)):
+                    pass
+                elif processes > 1 or environment.saved_version():
                     launch.supervise("kitlib.training.engine", out, clock, processes, lock)
                 else:
                     from kitlib.training import engine
 
                     engine.work(out, clock)
         except BaseException as error:
-            told = isinstance(error, (UserError, launch.Failed))
-            with contextlib.suppress(UserError):  # on a full disk the first error is the one to show
-                if isinstance(error, KeyboardInterrupt) and lock is not None:
-                    run.note(state="paused", reason="it was interrupted twice")
-                elif lock is not None:
-                    run.note(state="failed", error=str(error) if told else traceback.format_exc())
+            if lock is not None:
+                with contextlib.suppress(UserError, OSError):  # on a full disk the first error is the one to show
+                    _record_failure(run, error, before if run.status["step"] == step else {})
             if not (isinstance(error, Exception) and environment.saved_version() and _has_checkpoint(run)):
                 raise
             warn(f"\n{'!' * 80}\nTRAINING FAILED. The notebook goes on only so that its output is kept.\n{'!' * 80}")
@@ -154,8 +159,36 @@ def _session(config: Config, text: str | None, source: Run | None = None) -> Run
     return run
 
 
-def _begin(config: Config, text: str | None, source: Run | None) -> None:
-    run = open_run(config, text, source)
+def _out_of_time(run: Run, clock: Clock) -> bool:
+    if late := clock.left() <= 0:
+        run.note(
+            state="paused", reason="`hours` counts from the kernel's start and is used up: restart it, or raise `hours`"
+        )
+    return late
+
+
+def _record_failure(run: Run, error: BaseException, before: dict[Path, bytes]) -> None:
+    """A session that got nowhere leaves the run's settings as it found them, and its output still holds the cache."""
+    for path, content in before.items():
+        write_whole(path, content)
+    if isinstance(error, KeyboardInterrupt):
+        return run.note(state="paused", reason="it was interrupted twice")
+    run.note(
+        state="failed", error=str(error) if isinstance(error, (UserError, launch.Failed)) else traceback.format_exc()
+    )
+    cache = Path(run.status.get("cache") or "")
+    if environment.saved_version() and cache.parent.name == CACHES:
+        copy = run.folder.parent / CACHES / cache.name
+        for attached in (folder / cache.name for folder in inputs.find_caches()):
+            if attached.is_dir() and not copy.exists():
+                copy.mkdir(parents=True)
+                for path in attached.iterdir():
+                    shutil.copyfile(path, copy / path.name)
+
+
+def _begin(config: Config, text: str | None, source: Run | None) -> dict[Path, bytes]:
+    before = open_run(config, text, source)
+    run = Run(config.out or "")
     status = run.status
     run.note(state="running", error=None, reason=None, sessions=status["sessions"] + 1)
     if devices.resolve(config.device) == "cpu" and config.epochs:
@@ -168,6 +201,7 @@ def _begin(config: Config, text: str | None, source: Run | None) -> None:
             )
     if environment.interactive():
         warn("An interactive session ends when idle and cannot be attached. For long training, use Save & Run All.")
+    return before
 
 
 def process_count(config: Config) -> int:
@@ -192,9 +226,8 @@ def _machine(old: Config) -> dict[str, Any]:
     changes: dict[str, Any] = {"device": found, "precision": "auto"} if moved else {}
     if found != "cpu" and old.device != "cpu":
         changes["processes"] = None
-    # A limit on Kaggle may be a competition's rule, and holds for every session. A TPU allows 9 hours at most.
-    limit = old.hours if environment.on_kaggle() else Config().hours
-    return {**changes, "hours": min(limit, 9.0) if found == "xla" else limit}
+    # A limit on Kaggle may be a competition's rule, which holds for every session.
+    return {**changes, "hours": old.hours if environment.on_kaggle() else Config().hours}
 
 
 def _show_recipe(run: Run) -> None:

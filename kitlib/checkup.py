@@ -58,7 +58,8 @@ def _examine_run(config: Config) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="kitlib-") as folder:
         settings = changed(job.settings, out=folder, name="doctor", resume="never", cache=job.cache_folder)
         with contextlib.redirect_stdout(io.StringIO()):
-            run = open_run(settings, job.recipe.text)
+            open_run(settings, job.recipe.text)
+        run = Run(folder)
         clock = Clock(min(config.hours / 2, 0.5), 0, time.time())
         if processes == 1 and not environment.saved_version():
             trial = Job(run.config, job.recipe, run)
@@ -113,7 +114,8 @@ def _examine(job: Job, clock: Clock) -> dict[str, Any]:
     counts = sorted({1, max(cores // 2, 1), cores, 2 * cores})
     by_workers = {count: trial(workers=count).loader_paces(unit / 3) for count in counts}
     modelled = time.perf_counter()
-    model = trial().model_paces(5 * unit, clock)
+    with device.advising_on_memory():
+        model = trial().model_paces(5 * unit, clock)
     cost = time.perf_counter() - modelled
     epoch, total = forecast(loaders, model, config.batch_size)
 

@@ -21,18 +21,20 @@ import traceback
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 
+import albumentations  # noqa: F401
 import sklearn.metrics
 import sklearn.model_selection  # noqa: F401
 import torch._dynamo  # noqa: F401
-from runs import RANDOM_MODEL, results, settings, write_digits
+from runs import CASES, results, settings, write_digits
 
 import kitlib as kit
 from kitlib.training import checkpoint, engine, fold, prediction
 
 PHASES = ["other", "cache", "training", "validation", "save", "fold end to record", "prediction"]
 # Slow enough that a kill can land between two images of the cache.
-RECIPE = RANDOM_MODEL + "\nimport time\n\ndef preprocess(image):\n    time.sleep(0.002)\n    return image\n"
+SLOWLY = "\nimport time\n\ndef preprocess(image):\n    time.sleep(0.002)\n    return image\n"
 
 
 def announce_phases(board):
@@ -86,14 +88,16 @@ def session(config, aim=None, entry=1, delay=0.0):
 
 def crash(folder, kills, each, seed):
     chance, data = random.Random(seed), write_digits(folder / "data")
-    session(settings(data, folder / "whole" / "run", RECIPE))
-    expected, counts, runs = results(folder / "whole" / "run"), collections.Counter(dict.fromkeys(PHASES, 0)), 0
+    counts, runs = collections.Counter(dict.fromkeys(PHASES, 0)), 0
 
     def wanting():
         return counts.total() < kills or min(counts.values()) < each
 
     while wanting():
-        out, runs, hit = folder / "cut" / "run", runs + 1, "cache"
+        text, case = list(CASES.values())[runs % len(CASES)]
+        whole, out, runs = folder / f"whole{runs % len(CASES)}" / "run", folder / "cut" / "run", runs + 1
+        if not whole.exists():
+            session(settings(data, whole, text + SLOWLY, **case))
         # The first kills of a run fall in its cache, later ones anywhere; the phase with the fewest is favoured.
         for number in range(1000):
             phases = PHASES[:2] if number < 3 else PHASES[2:] if number < 12 else PHASES[-2:]
@@ -101,11 +105,11 @@ def crash(folder, kills, each, seed):
             longest = {"other": 0.1, "cache": 0.15, "prediction": 0.2, "fold end to record": 0.04}.get(aim, 0.015)
             entry = chance.randint(1, 3) if aim in ("training", "save") else 1
             changes = {"workers": chance.randint(0, 3), "save_minutes": chance.choice([0, 0, 0.001])}
-            hit = session(settings(data, out, RECIPE, **changes), aim, entry, chance.uniform(0, longest))
+            hit = session(settings(data, out, text + SLOWLY, **case, **changes), aim, entry, chance.uniform(0, longest))
             if hit is None:
                 break
             counts[hit] += 1
-        assert results(out) == expected, f"run {runs} ended with other bytes"
+        assert results(out) == results(whole), f"run {runs} ended with other bytes"
         shutil.rmtree(out.parent)
     for phase, count in counts.items():
         print(f"{phase:20}{count:5}")

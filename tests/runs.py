@@ -40,6 +40,56 @@ def fit(fold):
             fold.step(loss, optimizer)
         fold.validate(model)
 """
+ALBUMENTATIONS = """
+import albumentations as A
+from albumentations.pytorch import ToTensorV2
+
+augment = A.Compose([A.RandomResizedCrop((32, 32)), A.ColorJitter(p=0.8), A.Normalize(), ToTensorV2()])
+"""
+OWN_LOOP = """
+import random
+import numpy as np
+import torch
+
+def fit(fold):
+    model = fold.place(build_model(fold.config, fold.task))
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+    steps = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 2], 0.5)
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0)
+    at_the_top = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    fold.keep(model=model, optimizer=optimizer, steps=steps, plateau=plateau, at_the_top=at_the_top)
+    for epoch in fold.epochs():
+        if epoch:
+            at_the_top.step()
+        alpha = random.uniform(0.2, 1)
+        model.train()
+        for batch in fold.batches():
+            share, partner = np.random.beta(alpha, alpha), torch.randperm(len(batch.images))
+            batch.images = share * batch.images + (1 - share) * batch.images[partner]
+            outputs = forward(model, batch)
+            loss = share * fold.task.loss(outputs, batch.targets)
+            loss += (1 - share) * fold.task.loss(outputs, batch.targets[partner])
+            fold.step(loss, optimizer)
+        steps.step()
+        plateau.step(np.float64(fold.validate(model)))
+        optimizer.param_groups[0]["lr"] *= random.uniform(0.9, 1)
+"""
+WINNERS = {
+    "ema": 0.9,
+    "mixup": 0.4,
+    "cutmix": 1.0,
+    "label_smoothing": 0.1,
+    "balance": "sampling",
+    "freeze": 0.3,
+    "tta": 2,
+}
+CASES = {
+    "built-in": (RANDOM_MODEL, {}),
+    "albumentations": (RANDOM_MODEL + ALBUMENTATIONS, {}),
+    "scaler": (RANDOM_MODEL, {"precision": "fp16"}),
+    "own loop": (RANDOM_MODEL + OWN_LOOP, {"batch_size": 4, "accumulate": 4, "epochs": 3}),
+    "winners' methods": (RANDOM_MODEL, WINNERS),
+}
 
 
 def plain(each_step=""):

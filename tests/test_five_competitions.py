@@ -80,7 +80,7 @@ def run_starter(tmp_path, monkeypatch):
         ("siim_isic_external", {}, auc, 0.8),
         ("cdiscount", {"epochs": 3}, accuracy, 0.65),
         ("cdiscount", {"epochs": 3, "output_gb": 0.001}, accuracy, 0.65),
-        ("clouds", {"size": (64, 96), "epochs": 12, "batch_size": 8}, dice, 0.6),
+        ("clouds", {"size": (64, 96), "batch_size": 8}, dice, 0.6),
         ("ranzcr", {}, auc, 0.85),
     ],
 )
@@ -93,7 +93,6 @@ def test_two_sessions_give_a_good_submission(layout, changes, score, least, shar
     given = pd.read_csv(run.folder.parent / "submission.csv", dtype=str, keep_default_na=False)
     assert list(given.columns) == list(competition.truth.columns)
     assert list(given.iloc[:, 0]) == list(competition.truth.iloc[:, 0])
-    print("score", score(competition.truth, given))
     assert score(competition.truth, given) >= least
     if "output_gb" in changes:
         assert not list(run.folder.parent.glob("kitlib-cache/*/images.bin"))

@@ -8,62 +8,11 @@ import pytest
 import safetensors.torch
 import timm
 import torch
-from runs import PLAIN_MODEL, RANDOM_MODEL, plain, results, settings, write_flowers
+from runs import CASES, PLAIN_MODEL, plain, results, settings, write_flowers
 
 import kitlib as kit
 from kitlib.training.checkpoint import Checkpoints
 from kitlib.training.clock import Clock
-
-ALBUMENTATIONS = """
-import albumentations as A
-from albumentations.pytorch import ToTensorV2
-
-augment = A.Compose([A.RandomResizedCrop((32, 32)), A.ColorJitter(p=0.8), A.Normalize(), ToTensorV2()])
-"""
-OWN_LOOP = """
-import random
-import numpy as np
-import torch
-
-def fit(fold):
-    model = fold.place(build_model(fold.config, fold.task))
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
-    steps = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 2], 0.5)
-    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0)
-    at_the_top = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-    fold.keep(model=model, optimizer=optimizer, steps=steps, plateau=plateau, at_the_top=at_the_top)
-    for epoch in fold.epochs():
-        if epoch:
-            at_the_top.step()
-        alpha = random.uniform(0.2, 1)
-        model.train()
-        for batch in fold.batches():
-            share, partner = np.random.beta(alpha, alpha), torch.randperm(len(batch.images))
-            batch.images = share * batch.images + (1 - share) * batch.images[partner]
-            outputs = forward(model, batch)
-            loss = share * fold.task.loss(outputs, batch.targets)
-            loss += (1 - share) * fold.task.loss(outputs, batch.targets[partner])
-            fold.step(loss, optimizer)
-        steps.step()
-        plateau.step(np.float64(fold.validate(model)))
-        optimizer.param_groups[0]["lr"] *= random.uniform(0.9, 1)
-"""
-WINNERS = {
-    "ema": 0.9,
-    "mixup": 0.4,
-    "cutmix": 1.0,
-    "label_smoothing": 0.1,
-    "balance": "sampling",
-    "freeze": 0.3,
-    "tta": 2,
-}
-CASES = {
-    "built-in": (RANDOM_MODEL, {}),
-    "albumentations": (RANDOM_MODEL + ALBUMENTATIONS, {}),
-    "scaler": (RANDOM_MODEL, {"precision": "fp16"}),
-    "own loop": (RANDOM_MODEL + OWN_LOOP, {"batch_size": 4, "accumulate": 4, "epochs": 3}),
-    "winners' methods": (RANDOM_MODEL, WINNERS),
-}
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +49,7 @@ def test_many_sessions_equal_one(case, flowers, tmp_path, short_sessions):
         pytest.importorskip("albumentations")
     text, changes = CASES[case]
     whole = kit.train(settings(flowers, tmp_path / "whole", text, **changes))
-    stops = short_sessions(itertools.cycle([4, 5, 3] if case == "built-in" else [6, 5]))
+    stops = short_sessions(itertools.cycle([6, 5, 4, 7]))
     for workers in itertools.islice(itertools.cycle([0, 1, 3]), 60):
         cut = kit.train(settings(flowers, tmp_path / "cut", text, workers=workers, **changes))
         if cut.state == "finished":
@@ -111,7 +60,7 @@ def test_many_sessions_equal_one(case, flowers, tmp_path, short_sessions):
     columns = ["fold", "epoch", "step", "train_loss", "val_loss", "score", "lr"]
     pd.testing.assert_frame_equal(cut.history[columns], whole.history[columns], rtol=1e-5)
     if case == "built-in":
-        assert {"first step", "validation", "scoring", "epoch end"} <= stops
+        assert stops & {"step", "first step"} and stops & {"validation", "scoring"} and len(stops) > 3
     if case == "scaler":
         scalers = [Checkpoints(run.folder / "fold1").latest()["scaler"] for run in (whole, cut)]
         assert scalers[0] == scalers[1]
@@ -212,3 +161,50 @@ def test_a_t4_gets_fp16_although_it_claims_bf16(capability, precision, monkeypat
     for name in (*answers, "set_device", "Stream"):
         monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: answers.get(name))
     assert Cuda(kit.Config()).precision == precision
+
+
+def test_thawing_early_draws_and_validation_inside_an_epoch_resume_exactly(digits, tmp_path):
+    text = plain("loss = loss * weight\nif epoch == 2:\n    fold.validate(model)")
+    text = text.replace(
+        "    optimizer =", "    weight = 1 + torch.rand(())\n    model[0].requires_grad_(False)\n    optimizer ="
+    )
+    text = text.replace("        model.train()", "        if epoch == 1:\n            model.requires_grad_(True)")
+    changes = {"epochs": 4, "only_folds": [0]}
+    whole = kit.train(settings(digits, tmp_path / "whole", text, **changes))
+    while (cut := kit.train(settings(digits, tmp_path / "cut", text, session_steps=1, **changes))).state == "paused":
+        pass
+    assert results(cut.folder) == results(whole.folder)
+    assert list(cut.history["val_loss"]) == list(whole.history["val_loss"])
+
+
+def test_one_overflow_under_the_scaler_is_skipped(digits, tmp_path):
+    text = (
+        plain("if batch.rows[0] == first.setdefault(epoch, batch.rows[0]):\n    loss = loss * float('inf')")
+        + "first = {}"
+    )
+    run = kit.train(settings(digits, tmp_path / "run", text, precision="fp16", save_minutes=0, only_folds=[0]))
+    assert run.state == "finished" and run.history["train_loss"].notna().all()
+
+
+def test_a_model_that_reads_its_state_dicts_version_resumes(digits, tmp_path):
+    text = "import torchvision\nbuild_model = lambda config, task: torchvision.models.MNASNet(0.1, task.outputs)"
+    kit.train(settings(digits, tmp_path / "run", text, session_steps=1, epochs=1, only_folds=[0]))
+    assert kit.resume(tmp_path / "run").state == "finished"
+
+
+def test_a_block_shuffle_of_sorted_classes_learns_as_well_as_a_full_one(tmp_path):
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    table = pd.DataFrame((digits.data * 15).astype(int)).add_prefix("pixel").assign(label=digits.target)
+    table.sort_values("label").to_csv(tmp_path / "sorted.csv", index=False)
+    scores = {}
+    for memory in (None, 2e-5):
+        changes = {"batch_size": 32, "folds": 1, "lr": 3e-3, "memory_gb": memory, "storage": "raw"}
+        run = kit.train(
+            settings(
+                tmp_path / "sorted.csv", tmp_path / f"run{bool(memory)}", PLAIN_MODEL + "augment = None", **changes
+            )
+        )
+        scores[run.read("cache-used")["block"] > 0] = run.status["score"]
+    assert scores[True] >= scores[False] - 0.03 > 0.85

@@ -1,5 +1,6 @@
 """Which run goes on, and which changes it accepts."""
 
+import re
 import shutil
 
 import pandas as pd
@@ -178,3 +179,69 @@ def test_a_cache_that_can_neither_be_kept_nor_rebuilt_is_refused_early(digits, k
     monkeypatch.setattr("kitlib.training.clock.Clock.left", lambda clock: 100)
     with pytest.raises(kit.UserError, match="could never make progress"):
         kit.train(on_kaggle(digits, recipe=recipe, output_gb=0, storage="raw", workers=1, hours=0.2 / 3600))
+
+
+def test_a_starter_never_runs_an_attached_runs_code(digits, kaggle, tmp_path):
+    run = kit.train(on_kaggle(digits, session_steps=1))
+    with open(run.folder / "recipe_defaults.py", "a") as file:
+        file.write(f"open({str(tmp_path / 'ran')!r}, 'w').close()\n")
+    kaggle[1]("stranger")
+    for _ in range(2):  # the second time it has been copied into the output
+        with pytest.raises(kit.UserError, match="resume notebook"):
+            kit.train(on_kaggle(digits))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_different_runs_of_one_name_are_not_guessed_between(digits, kaggle):
+    for name in ("old", "new"):
+        kit.train(on_kaggle(digits, session_steps=1, resume="never"))
+        kaggle[1](name)
+    with pytest.raises(kit.UserError, match="Different runs are named 'run'"):
+        kit.train(on_kaggle(digits))
+
+
+def test_hours_cannot_exceed_kaggles_limit(digits, kaggle, capsys):
+    kit.train(on_kaggle(digits, session_steps=1, hours=100))
+    assert re.search(r"with 11\.\d h left", capsys.readouterr().out)
+
+
+def test_an_old_kernel_is_told_to_restart(digits, tmp_path):
+    assert "restart it" in kit.train(settings(digits, tmp_path / "run", hours=1e-6, processes=2)).summary()
+
+
+@pytest.mark.slow
+def test_a_saved_version_that_fails_early_still_hands_on_the_cache(digits, kaggle, monkeypatch):
+    kit.train(on_kaggle(digits, session_steps=1))
+    kaggle[1]("first")
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Batch")
+    assert kit.train(on_kaggle("not/attached")).state == "failed"
+    assert list(kaggle[0].glob("working/kitlib-cache/*/images.bin"))
+
+
+def test_a_refused_session_leaves_the_stored_settings_and_labels(digits, tmp_path):
+    labels = pd.read_csv(digits / "train.csv", dtype=str)
+    run = kit.train(settings(digits / "train", tmp_path / "run", plain(), labels=labels, session_steps=1))
+    for mistake in ({"labels": labels[:-3]}, {"target": "lable", "epochs": 9}):
+        with pytest.raises(kit.UserError):
+            kit.resume(run, **mistake)
+    moved = kit.resume(run, tmp_path / "next", session_steps=1)
+    shutil.rmtree(run.folder)
+    assert (len(kit.resume(moved).oof), len(moved.history)) == (42, 4)
+
+
+def test_starting_weights_are_never_swapped_or_left_out(digits, tmp_path):
+    small = kit.train(settings(digits, tmp_path / "small", plain(), folds=1, epochs=1))
+    run = kit.train(settings(digits, tmp_path / "run", plain(), folds=1, epochs=1, weights=small.folder))
+    with pytest.raises(kit.UserError, match="no weights for fold 1"):
+        kit.resume(run, folds=5)
+    with pytest.raises(kit.UserError, match="not what the run 'run' began with"):
+        kit.resume(run, weights=small.folder / "fold0" / "last.safetensors")
+
+
+def test_a_sample_that_cannot_be_filled_shows_before_training(digits, tmp_path):
+    pd.read_csv(digits / "sample_submission.csv", dtype=str)[["id"]].assign(a=0, b=0).to_csv(
+        tmp_path / "form.csv", index=False
+    )
+    with pytest.raises(kit.UserError, match=r"form\.csv"):
+        kit.train(settings(digits, tmp_path / "run", sample=tmp_path / "form.csv"))
+    assert not list((tmp_path / "run").glob("fold*/*.ckpt"))

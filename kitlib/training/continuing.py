@@ -10,7 +10,7 @@ from typing import Any
 from kitlib.config import Config
 from kitlib.errors import UserError
 from kitlib.files import write_json, write_whole, writing
-from kitlib.kaggle import inputs
+from kitlib.kaggle import environment, inputs
 from kitlib.report import say, warn
 from kitlib.training.recipe import Recipe, default_text, difference
 from kitlib.training.run import NEW_STATUS, VERSION, Run
@@ -32,11 +32,18 @@ def attached_runs() -> list[Run]:
 
 def furthest(runs: list[Run]) -> Run:
     """The first among equals. Sessions and steps say how far a run is; names and file times do not."""
+    runs = [run for run in runs if run.has_trained()] or runs
+    if runs[0].has_trained() and len({run.read("settings")["run_id"] for run in runs}) > 1:
+        listing = "".join(f"\n    {run.folder}: {run.state}, step {run.status['step']:,}" for run in runs)
+        raise UserError(f"Different runs are named {runs[0].name!r}:{listing}\nRemove the inputs that you do not mean.")
     return max(runs, key=lambda run: (run.status["step"], run.status["sessions"]))
 
 
-def open_run(config: Config, text: str | None, source: Run | None = None) -> Run:
-    """The run in `config.out`, which the caller has locked, with this session's settings and recipe stored."""
+def open_run(config: Config, text: str | None, source: Run | None = None) -> dict[Path, bytes]:
+    """Make `config.out`, which the caller has locked, the run with this session's settings and recipe.
+
+    `source` is the run that the user chose to resume. Returns the files as they were, for a session that gets nowhere.
+    """
     out = Path(config.out or "")
     run = _carry_forward(config, out, source)
     if run is None:
@@ -45,10 +52,19 @@ def open_run(config: Config, text: str | None, source: Run | None = None) -> Run
     else:
         status = run.status
         say(f"Going on with the run {run.name!r} in {out}: session {status['sessions'] + 1}, step {status['step']:,}.")
-    defaults = default_text()
+    defaults, before = default_text(), {}
     if run is not None and run.has_trained():
         _check_settings(run, config)
-        text, defaults = _check_recipe(run, text, config.accept_edits), run.text("recipe_defaults.py")
+        stored = run.text("recipe_defaults.py")
+        # On Kaggle this run may be a stranger's output, whose code only `resume` may run, after showing it.
+        if source is None and environment.on_kaggle() and difference(stored, defaults):
+            raise UserError(
+                f"The run {run.name!r} holds another default recipe:\n{difference(stored, defaults)}\n"
+                f"To go on with that code, use the resume notebook. {RENAME}"
+            )
+        text, defaults = _check_recipe(run, text, config.accept_edits), stored
+        files = (out / name for name in ("settings.json", "labels.csv", "recipe.py"))
+        before = {path: path.read_bytes() for path in files if path.exists()}
     elif run is not None:
         for path in (path for pattern in DERIVED for path in out.glob(pattern)):
             path.unlink()
@@ -57,9 +73,8 @@ def open_run(config: Config, text: str | None, source: Run | None = None) -> Run
     write_whole(out / "recipe.py", (text or defaults).encode())
     run_id = run.read("settings")["run_id"] if run else uuid.uuid4().hex
     write_json(out / "settings.json", {"run_id": run_id, "config": _storable(config, out)}, VERSION)
-    run = Run(out)
-    run.note(name=config.name, run_id=run_id)
-    return run
+    Run(out).note(name=config.name, run_id=run_id)
+    return before
 
 
 def _storable(config: Config, out: Path) -> dict[str, Any]:
@@ -80,6 +95,8 @@ def _carry_forward(config: Config, out: Path, source: Run | None) -> Run | None:
         )
     if here and here.name != config.name:
         raise UserError(f"{out} holds the run {here.name!r}, not {config.name!r}.\nChoose another `out`.")
+    if source and source.folder.resolve() == out.resolve():
+        return here
     others = [source] if source else [run for run in attached_runs() if run.name == config.name]
     if others and config.resume == "never":
         warn(f'resume="never", so the attached run {config.name!r} is not continued, and this output will not hold it.')
@@ -144,8 +161,6 @@ def _check_settings(run: Run, new: Config) -> None:
         names.add("epochs")
     if (old.folds, new.folds) != (1, 5):  # a single split is the first of five
         names.add("folds")
-    if new.weights and Path(new.weights).name != Path(old.weights or "").name:
-        names.add("weights")
     differences = {name: (getattr(old, name), getattr(new, name)) for name in sorted(names)}
     pinned = run.read("cache-used") if run.has("cache-used") else {}
     if pinned and new.storage != "auto":
@@ -158,7 +173,7 @@ def _check_settings(run: Run, new: Config) -> None:
             f"To go on with it, set them back or use `resume`. {RENAME}"
         )
     if new.epochs > old.epochs:
-        say(f"Extending the run from {old.epochs} to {new.epochs} epochs. The schedule stretches to match.")
+        say(f"Extending the run from {old.epochs} to {new.epochs} epochs.")
 
 
 def _check_recipe(run: Run, text: str | None, accepted: bool) -> str:

@@ -6,7 +6,7 @@ import datetime
 import importlib.util
 import os
 import random
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -172,6 +172,22 @@ class Device:
 
     def compilations(self) -> int | None:
         return None
+
+    @contextlib.contextmanager
+    def advising_on_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, ValueError) as error:
+            if not isinstance(error, torch.OutOfMemoryError) and "RESOURCE_EXHAUSTED" not in str(error):  # XLA's words
+                raise
+            size, accumulate = self.config.batch_size, self.config.accumulate
+            parts = next((parts for parts in range(2, size + 1) if size % (parts * self.shards) == 0), 0)
+            advice = "Use a smaller size or a smaller model."
+            if parts:
+                advice = f"Set batch_size={size // parts} and accumulate={accumulate * parts}: the same step in parts."
+            raise UserError(
+                f"Training on {self.describe()} ran out of memory at batch_size={size}.\n{advice}"
+            ) from error
 
     def agree(self, urgency: int) -> int:
         """The highest urgency that any process has, so that all save and stop together."""

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from kitlib.config import changed
+from kitlib.config import Location, changed
 from kitlib.data import reader
 from kitlib.data.dataset import Dataset
 from kitlib.errors import UserError
@@ -17,13 +17,12 @@ from kitlib.feed.build import prepare, stored_sizes
 from kitlib.feed.cache import Cache
 from kitlib.kaggle import environment
 from kitlib.report import duration, say, warn
-from kitlib.training import devices, prediction
+from kitlib.training import devices, prediction, start_weights
 from kitlib.training.checkpoint import (
     Checkpoints,
     Damaged,
     read_own_weights,
     read_state,
-    snapshot,
     write_state,
     write_weights,
 )
@@ -33,19 +32,17 @@ from kitlib.training.fold import Fold
 from kitlib.training.job import Job
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import HISTORY, Run
-from kitlib.training.weights import read_weights
 
 
 def work(folder: Path, clock: Clock) -> None:
     """Leaves the run paused or finished, or raises."""
     engine = Engine(Run(folder), clock)
     try:
-        engine.work()
+        with engine.device.advising_on_memory():
+            engine.work()
         engine.note(state="finished", reason=None)
     except Paused as pause:
         engine.note(state="paused", reason=str(pause))
-    except torch.OutOfMemoryError as error:
-        raise UserError(engine.memory_advice()) from error
 
 
 class Engine:
@@ -73,10 +70,12 @@ class Engine:
         )
         job.data  # noqa: B018  (every process reads it, side by side)
         on_first(self.check_data)
-        test = self.read_test() if self.device.rank == 0 else None  # now, not after hours of training
+        test, sample = self.read_test() if self.device.rank == 0 else (None, None)  # now, not after hours of training
         left = on_first(self.take_stock)
-        if left or (environment.on_kaggle() and stored_sizes(job.data, job.other_caches, job.recipe.preprocess)):
-            cache = self.cache()  # a finished run, too, hands its cache on to the next experiment
+        # A finished run, too, hands its cache on to the next experiment.
+        hands_on = environment.on_kaggle() and not environment.scoring()
+        if left or (hands_on and job.cache_size in stored_sizes(job.data, job.other_caches, job.recipe.preprocess)):
+            cache = self.cache()
         if job.config.epochs == 0:
             raise Paused("epochs=0 only builds the cache")
         for index in left:
@@ -84,7 +83,6 @@ class Engine:
         if self.device.rank == 0:
             self.write_oof()
             if test is not None:
-                sample = job.config.sample or job.data.sample
                 prediction.submit([self.run], test, self.run.folder / "submission.csv", sample, self.device, self.clock)
 
     def check_data(self) -> None:
@@ -92,9 +90,8 @@ class Engine:
         now = job.identity()
         if not run.has("data"):
             say(job.describe())
-            self.store_start_weights()
             run.store_folds(job.folds)
-            run.write("data", now)
+            run.write("data", {**now, "start": start_weights.identity(job.settings.weights)})
         then = run.read("data")
         differs = [part for part, value in then["fingerprint"].items() if now["fingerprint"].get(part) != value]
         for part in ("task", "targets"):
@@ -105,39 +102,29 @@ class Engine:
                 f"{job.settings.data} is not the data that the run {run.name!r} began with. What differs: "
                 f"{', '.join(differs)}.\nBring back that data, or choose another `name` (or `out`) for a new run."
             )
+        start_weights.store(job, run, then["start"])
         for index in job.chosen_folds:
             if not run.has(f"fold{index}/task"):
                 run.write(f"fold{index}/task", {"fitted": job.fit_task(index)})
 
-    def store_start_weights(self) -> None:
-        """Keep a copy, so that later folds and sessions need nothing attached."""
-        if not self.job.settings.weights:
-            return
-        path = Path(self.job.settings.weights)
-        if not path.is_dir():
-            return write_weights(self.run.folder / "start.safetensors", snapshot(read_weights(path)))
-        other = Run(path)
-        trained = other.folds_with("best.safetensors")
-        if absent := set(self.job.chosen_folds) - set(trained):
-            raise UserError(f"{path} has no weights for fold {min(absent)}.\nSet only_folds, or name one weights file.")
-        if not np.array_equal(other.stored_folds(), self.job.folds):  # type: ignore[arg-type]
-            warn(f"{path} has other folds. If it trained on this run's validation images, the scores will be too good.")
-        for index in trained:
-            write_weights(self.run.folder / f"fold{index}" / "start.safetensors", prediction.weights_of(other, index))
-
-    def read_test(self) -> Dataset | None:
+    def read_test(self) -> tuple[Dataset | None, Location | None]:
         given, data = self.job.settings, self.job.data
-        if not (path := given.test or data.test):
-            return None
+        path, sample = given.test or data.test, given.sample or data.sample
+        if not path:
+            if given.sample:
+                raise UserError(f"sample={given.sample!r} is set, but no test data was found.\nSet `test` as well.")
+            return None, None
         try:
-            return reader.read_test(path, data.schema, given.sample or data.sample, given.images)
+            test = reader.read_test(path, data.schema, sample, given.images)
+            prediction.dry_run(self.job.task(self.job.chosen_folds[0]), data.schema, test, sample, given)
         except UserError as error:
-            if given.test or environment.scoring():
+            if given.test or given.sample or given.tta > 1 or environment.scoring():
                 raise
             warn(
-                f"There will be no submission, because the test data beside the training data cannot be read:\n{error}"
+                f"There will be no submission, because the test data beside the training data cannot be used:\n{error}"
             )
-            return None
+            return None, None
+        return test, sample
 
     def take_stock(self) -> list[int]:
         """The folds that are left to train."""
@@ -192,7 +179,7 @@ class Engine:
             job.pinned = devices.gather({"size": job.cache_size, "storage": cache.storage, "block": cache.block})[0]
             on_first(lambda: self.run.write("cache-used", job.pinned))
             self.note(progress="all images cached")
-        self.note(cache=str(job.cache_folder.resolve()))
+        self.note(cache=cache.folder and str(cache.folder.resolve()))
         return cache
 
     def model_bytes(self) -> int:
@@ -256,13 +243,3 @@ class Engine:
         task, rows = job.task(finished[0]), table.index.to_numpy()
         score = task.score(np.concatenate(records), job.targets(rows), job.score_groups(rows))
         self.note(metric=task.metric, score=float(score))
-
-    def memory_advice(self) -> str:
-        size, accumulate = self.job.settings.batch_size, self.job.settings.accumulate
-        factors = [factor for factor in range(2, size + 1) if size % (factor * self.device.shards) == 0]
-        advice = "Use a smaller size or a smaller model."
-        if factors:
-            advice = (
-                f"Set batch_size={size // factors[0]} and accumulate={accumulate * factors[0]}: the same step in parts."
-            )
-        return f"{self.device.describe()} ran out of memory at batch_size={size}.\n{advice}"

@@ -62,7 +62,7 @@ class Fold(Loop):
         self._compiled: list[int] = []
         self._losses = device.put(torch.zeros(2))  # their sum over real rows, and the count of those that overflowed
         self._lap = time.monotonic()
-        self._seed(2**31 - 1)  # for the new layers of the model
+        self._seed(2**31 - 1, epoch=0)  # code before the loop draws the same in every session
 
     def place(self, model: torch.nn.Module) -> torch.nn.Module:
         """Put a model on the device. The first one placed gets the starting weights, and decides the normalisation."""
@@ -176,8 +176,10 @@ class Fold(Loop):
     def _records(self, model: torch.nn.Module) -> np.ndarray:
         """Each validation row's loss and record. A pause keeps those done, so validation may outlast a session."""
         loader, size = self._validation, self.config.batch_size
-        self._validations += 1
-        done = self._partial.setdefault((self._validations, size), [])
+        done: list[np.ndarray] = []
+        if self._before_validation:
+            self._validations += 1
+            done = self._partial.setdefault((self._validations, size), [])
         loader.load_state_dict({**loader.state_dict(), "epoch": 0, "position": len(done)})
         pending: list[torch.Tensor] = []
         progress = Progress(f"Fold {self.index}, validation", len(loader), len(done))
@@ -231,8 +233,7 @@ class Fold(Loop):
         self._losses = self._device.put(torch.zeros(2))
         sums["seconds"] += time.monotonic() - self._lap
         self._lap = time.monotonic()
-        # The scaler skips an update that overflowed. Without one, or if nothing else is left, the run is lost.
-        if sums["overflowed"] and (not self._scaler.is_enabled() or sums["overflowed"] == sums["all_rows"]):
+        if sums["overflowed"] and not self._scaler.is_enabled():  # a scaler skips the update, and training goes on
             raise self._diverged("the loss is NaN or infinite")
 
     def _snapshot(self) -> dict[str, Any]:
@@ -251,13 +252,21 @@ class Fold(Loop):
         self._drain()
         state, sums = self._state, self._state["sums"]
         optimizers = [item for item in self._kept.values() if isinstance(item, torch.optim.Optimizer)]
+        if 0 < sums["overflowed"] == sums["all_rows"]:
+            raise self._diverged("the loss is NaN or infinite at every step")
+        rates = gather([float(group["lr"]) for item in optimizers for group in item.param_groups])
+        if any(own != rates[0] for own in rates):
+            raise UserError(
+                "The processes have different learning rates, so their models have drifted apart.\n"
+                "Each sees its own training loss: drive the schedule by the score of fold.validate instead."
+            )
         row = {
             "fold": self.index,
             "epoch": state["epoch"],
             "step": state["steps"],
             "train_loss": sums["loss"] / (sums["all_rows"] - sums["overflowed"]) if sums["all_rows"] else math.nan,
             **(state["validated"] or {"val_loss": math.nan, "score": math.nan}),
-            "lr": float(optimizers[0].param_groups[0]["lr"]) if optimizers else math.nan,
+            "lr": rates[0][0] if optimizers else math.nan,
             "seconds": round(sums["seconds"], 3),
             "data_wait": round(sums["wait"] / sums["seconds"], 4),
         }

@@ -20,6 +20,7 @@ from kitlib.feed.cache import Cache
 from kitlib.feed.loader import Loader
 from kitlib.feed.machine import free_disk
 from kitlib.kaggle import environment, inputs
+from kitlib.report import warn
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 from kitlib.training.tasks import Task, fit_task, make_task
@@ -121,7 +122,7 @@ class Job:
     @cached_property
     def other_caches(self) -> list[Path]:
         earlier = self.run.status.get("cache") if self.run else None
-        return inputs.find_caches() + ([Path(earlier)] if earlier and Path(earlier).is_dir() else [])
+        return inputs.find_caches() + ([Path(earlier).parent] if earlier and Path(earlier).is_dir() else [])
 
     @cached_property
     def cache_size(self) -> Size:
@@ -140,6 +141,10 @@ class Job:
         given, folder = self.settings, self.cache_folder.resolve()
         # A fold keeps weights, two moments, an average and the best weights in a checkpoint, and two plain files.
         reserve = model_bytes * (7 * len(self.chosen_folds) + 11)
+        if environment.on_kaggle() and reserve > given.output_gb * GIB:
+            warn(f"Checkpoints may need {reserve / GIB:.1f} GiB, more than Kaggle keeps. Train fewer folds in one run.")
+        stored = self.run.folder.glob("fold*/*") if self.run else ()
+        reserve = max(reserve - sum(path.stat().st_size for path in stored), 0)  # that much is on the disk already
         free = free_disk(folder) + sum(path.stat().st_size for path in folder.glob("*/*"))  # a half-built one is ours
         budgets: dict[str, Any] = {"memory": None if given.memory_gb is None else int(given.memory_gb * GIB)}
         if environment.on_kaggle():
@@ -155,7 +160,8 @@ class Job:
             better = math.ceil(given.batch_size / device.shards) * device.shards
             raise UserError(
                 f"batch_size={given.batch_size} cannot be shared equally by {device.describe()}.\n"
-                f"Use a multiple of {device.shards}, such as {better}."
+                f"For a new run, use a multiple of {device.shards} such as {better}. One that has begun keeps its "
+                "batch_size x accumulate, and otherwise needs fewer processes or its earlier device."
             )
         shared: dict[str, Any] = {
             "batch_size": given.batch_size,

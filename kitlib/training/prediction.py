@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,23 @@ import numpy as np
 import pandas as pd
 import torch
 
-from kitlib.config import Config, Location, changed, pair
-from kitlib.data.dataset import Dataset
+from kitlib.config import Config, Location, Size, changed, pair
+from kitlib.data.dataset import Dataset, Schema
 from kitlib.data.decode import decode
 from kitlib.data.table import column, read_table
 from kitlib.errors import UserError
 from kitlib.feed.build import stream
 from kitlib.feed.loader import Batch, Loader
 from kitlib.report import Progress, say, warn
-from kitlib.training.checkpoint import Checkpoints, Damaged, read_own_weights, read_state, snapshot, write_state
+from kitlib.training.checkpoint import (
+    Checkpoints,
+    Damaged,
+    load_module,
+    read_own_weights,
+    read_state,
+    snapshot,
+    write_state,
+)
 from kitlib.training.clock import Clock, Paused
 from kitlib.training.devices import Device
 from kitlib.training.job import averaging_groups
@@ -27,7 +36,7 @@ from kitlib.training.normalise import Normalise
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 from kitlib.training.submission import write_submission
-from kitlib.training.tasks import make_task
+from kitlib.training.tasks import Task, make_task
 
 FLIPS = ((), (3,), (2,), (2, 3))  # views 4 to 7 are these, transposed
 
@@ -53,7 +62,7 @@ class _Member:
         self.task.to(device.where)
         self.model, self.forward, self.device = recipe.build_model(config, self.task), recipe.forward, device
         try:
-            self.model.load_state_dict(weights_of(run, fold, which))
+            load_module(self.model, weights_of(run, fold, which))
         except RuntimeError as error:
             raise UserError(
                 f"The weights of {run.folder / f'fold{fold}'} do not fit the recipe's build_model: {error}\n"
@@ -117,8 +126,7 @@ def submit(
     for run in runs:
         if (run.schema.task, run.schema.classes) != (schema.task, schema.classes):
             raise UserError(f"{run.folder} and {runs[0].folder} predict different things.\nChoose runs of one task.")
-        if config.tta > 4 and len(set(pair(run.config.size))) > 1:
-            raise UserError(f"tta={config.tta} turns the image, which needs a square size.\nUse at most tta=4.")
+        _require_views(config.tta, run.config.size)
     if clock:
         clock.require("first validation")
     recipes, members = zip(*(_members(run, which, data, device) for run in runs), strict=True)
@@ -179,6 +187,22 @@ def submit(
     say(f"Wrote {out}" + (f", in the form of {sample}." if sample else "."))
     if clock:
         partial.unlink(missing_ok=True)
+
+
+def dry_run(task: Task, schema: Schema, data: Dataset, sample: Location | None, config: Config) -> None:
+    """Write a submission of zeros and throw it away, so that a sample that cannot be filled shows before training."""
+    _require_views(config.tta, config.size)
+    masks = task.name == "segmentation"
+    values = np.zeros((1, task.outputs, 1, 1) if masks else (1, task.outputs), np.float32)
+    table = task.table(task.predictions(torch.from_numpy(values)).numpy(), [(1, 1)] if masks else None)
+    table = _with_ids(table, data, np.zeros(len(data), int), config.average_by, sample)
+    with tempfile.TemporaryDirectory() as folder:
+        write_submission(Path(folder, "submission.csv"), task, schema, table, Path(sample) if sample else None)
+
+
+def _require_views(views: int, size: Size) -> None:
+    if views > 4 and len(set(pair(size))) > 1:
+        raise UserError(f"tta={views} turns the image, which needs a square size.\nUse at most tta=4.")
 
 
 def _mask_sizes(data: Dataset, rows: np.ndarray, config: Config) -> list[tuple[int, int]]:

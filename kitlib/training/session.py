@@ -15,15 +15,19 @@ from kitlib.feed.loader import Batch, Loader
 from kitlib.files import locked
 from kitlib.kaggle import environment
 from kitlib.report import say, warn
-from kitlib.training.checkpoint import Checkpoints, snapshot
+from kitlib.training.checkpoint import Checkpoints, load_module, snapshot
 from kitlib.training.clock import Clock, Paused, process_start
-from kitlib.training.devices import Device, gather
+from kitlib.training.devices import Device, gather, has_tpu
 
 GO_ON, SAVE, PAUSE = 0, 1, 2
 
 
 def start_clock(config: Config) -> Clock:
-    return Clock(config.hours, config.margin_minutes, environment.session_start(process_start()), config.session_steps)
+    hours, most = config.hours, environment.TPU_HOURS if has_tpu() else environment.HOURS
+    if environment.on_kaggle() and hours > most:
+        warn(f"hours={hours:g}, but Kaggle ends this session after {most:g}. The run pauses before that.")
+        hours = most
+    return Clock(hours, config.margin_minutes, environment.session_start(process_start()), config.session_steps)
 
 
 def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
@@ -75,6 +79,8 @@ class Loop:
             try:
                 if isinstance(item, torch.optim.Optimizer):
                     _load_optimizer(item, state)
+                elif isinstance(item, torch.nn.Module):
+                    load_module(item, state)
                 else:
                     item.load_state_dict(state)
             except (RuntimeError, ValueError, KeyError) as error:
@@ -82,16 +88,23 @@ class Loop:
                     f"The checkpoint in {self._checkpoints.folder} does not fit `{name}`: {error}\n"
                     "Build it as it was when the run began, or start a new run."
                 ) from error
+        for name, parameter in self._parameters():
+            parameter.requires_grad_(self._saved["toggled"].get(name, parameter.requires_grad))
 
-    def _seed(self, moment: int) -> None:
+    def _parameters(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
+        for name, item in self._kept.items():
+            yield from item.named_parameters(name) if isinstance(item, torch.nn.Module) else ()
+
+    def _seed(self, moment: int, epoch: int | None = None) -> None:
         """Random state follows from the place in the run, so none is stored and any device can go on."""
-        place = [*self._state["seed"], self._state["epoch"], moment, self._device.rank]
+        place = [*self._state["seed"], self._state["epoch"] if epoch is None else epoch, moment, self._device.rank]
         self._device.seed(int(np.random.SeedSequence(place).generate_state(1)[0]))
 
     def _epochs(self, count: int) -> Iterator[int]:
         if not self._kept:
             raise UserError("Nothing would be saved.\nCall keep(model=..., optimizer=...) before the loop over epochs.")
         self._started = True
+        self._trainable = {name: parameter.requires_grad for name, parameter in self._parameters()}
         self._restore(self._kept)
         first = self._state["epoch"]
         while self._state["epoch"] < count and not self._stopped_early():
@@ -154,7 +167,10 @@ class Loop:
         for name, item in self._kept.items():
             if isinstance(item, torch.nn.Module):
                 self._require_finite(name, kept[name])
-        return {"loop": snapshot(self._state), "kept": kept}
+        # Layers that the loop has frozen or thawed since it began: no state_dict holds that.
+        now = {name: parameter.requires_grad for name, parameter in self._parameters()}
+        toggled = {name: flag for name, flag in now.items() if flag != self._trainable.get(name, flag)}
+        return {"loop": snapshot(self._state), "kept": kept, "toggled": toggled}
 
     def _require_finite(self, name: str, weights: dict[str, Any]) -> None:
         for key, value in weights.items():
