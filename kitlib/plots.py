@@ -14,7 +14,7 @@ from kitlib import report
 from kitlib.api import open_job
 from kitlib.config import Config
 from kitlib.data import decode
-from kitlib.data.dataset import Dataset
+from kitlib.data.dataset import Dataset, Schema
 from kitlib.feed.build import stream
 from kitlib.feed.loader import Loader
 from kitlib.kaggle import environment
@@ -120,7 +120,7 @@ def mistakes(run: Run, count: int = 2 * COLUMNS) -> None:
     worst = oof.nlargest(count, "loss")
     ids, all_ids = oof.iloc[:, 0], data.ids
     rows = all_ids.reset_index(drop=True)[all_ids.isin(worst.iloc[:, 0]).to_numpy()]
-    cells = _grid(-(-len(worst) // COLUMNS), COLUMNS, height=2.5).ravel()
+    cells = _grid(-(-len(worst) // COLUMNS), COLUMNS, height=2.6).ravel()
     for axes, (position, entry) in zip(cells, worst.iterrows(), strict=False):
         name = ids[position]
         row = int(rows.index[rows == name][(ids.loc[:position] == name).sum() - 1])  # a product has several pictures
@@ -129,19 +129,22 @@ def mistakes(run: Run, count: int = 2 * COLUMNS) -> None:
         axes.imshow(pixels, cmap="gray", vmin=0, vmax=255)
         if data.masks is not None:
             _outline(axes, data.masks.load(row, picture.original, pixels.shape[:2]).transpose(2, 0, 1))
-        axes.set_title(_verdict(entry), fontsize=9)
+        axes.set_title(_verdict(entry.iloc[2:], data.schema), fontsize=9)
         axes.set_xlabel(name if len(name) <= 26 else f"...{name[-23:]}", fontsize=7)
     for axes in cells[len(worst) :]:
         axes.set_visible(False)
     plt.show()
 
 
-def _verdict(entry: pd.Series) -> str:
-    """One row of oof.csv in words. Masks have a score for each class in place of a truth and a prediction."""
-    parts = {"is": entry.iloc[2:].filter(regex="^target"), "said": entry.iloc[2:].filter(regex="^prediction")}
-    if parts["is"].empty:
-        parts = {name: entry[[name]] for name in entry.index[2:-1][:3]}
-    words = {key: [f"{v:.3g}" if isinstance(v, float) else str(v) for v in values] for key, values in parts.items()}
+def _verdict(entry: pd.Series, schema: Schema) -> str:
+    """A row of oof.csv, without its id and fold, in words."""
+    lines: dict[str, Any] = {"is": entry.filter(regex="^target"), "said": entry.filter(regex="^prediction")}
+    if schema.task == "segmentation":
+        lines = {name: [round(score, 2)] for name, score in entry.drop("loss").astype(float).nsmallest(3).items()}
+    elif schema.task == "multilabel":
+        true, said = (set(str(cell.iloc[0]).split(schema.separator or "|")) - {""} for cell in lines.values())
+        lines = {"missed": sorted(true - said), "added": sorted(said - true)}
+    words = {key: [f"{v:.4g}" if isinstance(v, float) else str(v) for v in values] for key, values in lines.items()}
     return "\n".join(_short(f"{key} {', '.join(values) or 'nothing'}") for key, values in words.items())
 
 

@@ -16,7 +16,7 @@
 # This notebook predicts the test images with runs that you have trained. It works with the internet off, as code
 # competitions require.
 #
-# 1. **Add Input > Your Work**: the notebook that finished the run. Attach several to average them.
+# 1. **Add Input > Your Work**: the notebook that finished the run. Runs of different names are averaged.
 # 2. **Add Input**: the competition.
 # 3. **Save Version > Save & Run All**, then **Submit** on the saved version's Output tab.
 

@@ -64,8 +64,8 @@ def test_balance_keeps_to_the_commonest_and_the_rarest_of_many_classes(shared, d
         (competitions.siim_isic, {"meta": None}, "said"),
         (competitions.siim_isic, {"meta": None, "target": "target", "task": "regression", "metric": None}, "said"),
         (competitions.cdiscount, {}, "said"),
-        (competitions.ranzcr, {}, "said"),
-        (competitions.clouds, {}, "dice_Fish"),
+        (competitions.ranzcr, {}, "missed"),
+        (competitions.clouds, {}, "dice_"),
     ],
     ids=["binary", "regression", "multiclass", "multilabel", "segmentation"],
 )
