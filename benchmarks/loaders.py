@@ -71,6 +71,8 @@ def ratios(speeds):
     originals = speeds["albumentations", "full", "originals"]
     yield times("loader against a DataLoader on the 12-megapixel files", ours, originals, 150)
     yield times("loader against albumentations on pre-resized JPEGs", ours, copies, 6)
+    yield times("the least acceptable: against the 12-megapixel files", ours, originals, 100)
+    yield times("the least acceptable: against pre-resized JPEGs", ours, copies, 4)
     name = "loader against the fastest of FFCV, DALI and tf.data"
     if rivals := [key for key in speeds if key[0] in ("ffcv", "dali", "tf_data")]:
         fastest = max(rivals, key=lambda key: statistics.median(speeds[key]))

@@ -177,7 +177,7 @@ class _Builder:
         return Cache(self.shrinker, store, store.folder, budget.block(store.bytes, self.count))
 
     def plan(self, storage: str, budget: Budget) -> Plan:
-        return choose(self.probe(), self.count, storage, budget, getattr(self.shrinker.data.source, "seekable", True))
+        return choose(self.probe(), self.count, storage, budget, self.shrinker.data.source.seekable)
 
     def probe(self) -> list[Probe]:
         """A few images from all over the data. They are kept, so that none is decoded twice."""
