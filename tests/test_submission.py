@@ -60,6 +60,8 @@ def test_multilabel_gives_columns_or_labels_in_one_cell(submit):
     assert submit(task, chances, columns) == "id,y,x - 1;b,0.0,0.25;a,0.625,0.75"
     task = task_for("multilabel", ["x - 1", "y"], [[0, 0]], metric="f1")
     assert submit(task, chances, columns) == "id,y,x - 1;b,0,0;a,1,1"
+    task = task_for("multilabel", ["x - 1", "y"], [[0, 1]], metric="f1")  # every training image has a label
+    assert submit(task, chances, columns) == "id,y,x - 1;b,0,1;a,1,1"
     task = task_for("multilabel", ["rust", "scab"], [[0, 0]], separator=" ")
     assert submit(task, chances, "image,labels;b,rust;a,rust") == "image,labels;b,;a,rust scab"
 

@@ -15,7 +15,7 @@ from kitlib.errors import UserError
 from kitlib.files import write_whole
 from kitlib.training.metrics import ON_LABELS
 from kitlib.training.task import Task
-from kitlib.training.tasks import Regression
+from kitlib.training.tasks import Multilabel, Regression
 
 _SUFFIX = "(?:" + "|".join(map(re.escape, sorted(IMAGE_SUFFIXES))) + ")$"
 
@@ -109,8 +109,8 @@ def _class_values(name: str, cells: pd.Series, task: Task, table: pd.DataFrame, 
             f"{sample} asks for the probability of each of {len(task.classes):,} classes, and with metric="
             f'{task.metric!r} the run keeps only the likeliest.\nTrain with metric="log_loss".'
         )
-    if task.name == "multilabel" and _wants_labels(cells, task):
-        return (table[f"prob_{name}"] > 0.5).astype(int)
+    if isinstance(task, Multilabel) and task.name == "multilabel" and _wants_labels(cells, task):
+        return task.decide(table.iloc[:, -task.outputs :].to_numpy())[:, task.classes.index(name)].astype(int)
     return table[f"prob_{name}"]
 
 

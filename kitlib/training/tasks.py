@@ -66,7 +66,7 @@ class Classification(Task):
 
     def table(self, predictions: np.ndarray, mask_sizes: Sizes = None) -> pd.DataFrame:
         table = pd.DataFrame(predictions, columns=[f"prob_{name}" for name in self.classes[-self.outputs :]])
-        table.insert(0, "prediction", self._names(self._decide(predictions)))
+        table.insert(0, "prediction", self._names(self.decide(predictions)))
         return table
 
     def oof(self, records: np.ndarray, targets: np.ndarray) -> pd.DataFrame:
@@ -77,9 +77,9 @@ class Classification(Task):
     def _guess(self, records: np.ndarray, groups: np.ndarray | None) -> Guess:
         odds = records if groups is None else metrics.pool_odds(records, groups)
         values = metrics.sigmoid(odds)
-        return Guess(self._decide(values), values, odds)
+        return Guess(self.decide(values), values, odds)
 
-    def _decide(self, probabilities: np.ndarray) -> np.ndarray:
+    def decide(self, probabilities: np.ndarray) -> np.ndarray:
         return probabilities.argmax(axis=1)
 
     def _names(self, labels: np.ndarray) -> Any:
@@ -98,7 +98,7 @@ class Multilabel(Classification):
     def predictions(self, outputs: Tensor) -> Tensor:
         return self._checked(outputs).sigmoid()
 
-    def _decide(self, probabilities: np.ndarray) -> np.ndarray:
+    def decide(self, probabilities: np.ndarray) -> np.ndarray:
         chosen = probabilities > 0.5
         if self.fitted.get("never_empty"):
             chosen[np.arange(len(chosen)), probabilities.argmax(axis=1)] = True
@@ -115,7 +115,7 @@ class Binary(Multilabel):
     def _guess(self, records: np.ndarray, groups: np.ndarray | None) -> Guess:
         return Guess(*(part.ravel() for part in super()._guess(records, groups)))
 
-    def _decide(self, probabilities: np.ndarray) -> np.ndarray:
+    def decide(self, probabilities: np.ndarray) -> np.ndarray:
         return (probabilities.ravel() > 0.5).astype(np.int64)
 
     _names = Classification._names
