@@ -109,7 +109,10 @@ def predict(
     if Path(out).is_dir():
         raise UserError(f"out={os.fspath(out)!r} is a folder.\nGive a file, such as submission.csv.")
     if runs is None:
-        runs = sorted({run.name for run in attached_runs()}) or [find_run()]
+        sessions: dict[str, list[Run]] = {}
+        for run in attached_runs():
+            sessions.setdefault(run.read("settings")["run_id"], []).append(run)
+        runs = [furthest(same) for same in sessions.values()] or [find_run()]
     chosen = [_run(run) for run in ([runs] if isinstance(runs, (Run, str, os.PathLike)) else runs)]
     for run in chosen:
         _show_recipe(run)

@@ -4,6 +4,10 @@
 #     cell_metadata_filter: -all
 #     formats: ipynb,py:percent
 #     notebook_metadata_filter: kernelspec,jupytext,-jupytext.text_representation.jupytext_version
+#     text_representation:
+#       extension: .py
+#       format_name: percent
+#       format_version: '1.3'
 #   kernelspec:
 #     display_name: Python 3
 #     language: python
@@ -16,7 +20,7 @@
 # This notebook predicts the test images with runs that you have trained. It works with the internet off, as code
 # competitions require.
 #
-# 1. **Add Input > Your Work**: the notebook that finished the run. Runs of different names are averaged.
+# 1. **Add Input > Your Work**: the notebook that finished the run. Several runs are averaged.
 # 2. **Add Input**: the competition.
 # 3. **Save Version > Save & Run All**, then **Submit** on the saved version's Output tab.
 

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
-from runs import command, flags, plain, settings
+from runs import flags, plain, settings
 
 import kitlib as kit
 from kitlib.cli import main
@@ -112,13 +112,3 @@ def test_the_retina_set_trains_as_it_is(shared, tmp_path):
     submission = pd.read_csv(kit.train(config).folder / "submission.csv")
     assert list(submission["Image name"]) == list(pd.read_csv(shared / "retina" / "test.csv")["Image name"])
     assert submission["Retinopathy grade"].isin(range(5)).all()
-
-
-@pytest.mark.slow
-def test_the_demo_learns_over_two_sessions(tmp_path):
-    done = command("demo", cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert "from scratch" in done.stdout and "paused" in done.stdout
-    status = json.loads((tmp_path / "runs/demo/run/status.json").read_text())
-    assert (status["state"], status["sessions"]) == ("finished", 2) and status["score"] > 0.93
-    assert pd.read_csv(tmp_path / "runs/demo/run/submission.csv").iloc[:, 1].nunique() == 10

@@ -57,7 +57,8 @@ def test_the_wheel_runs_the_demo(installed, tmp_path):
     status = json.loads((tmp_path / "runs/demo/run/status.json").read_text())
     assert (status["state"], status["sessions"]) == ("finished", 2)
     assert status["score"] > 0.9
-    assert (tmp_path / "runs/demo/run/submission.csv").is_file()
+    rows = (tmp_path / "runs/demo/run/submission.csv").read_text().splitlines()[1:]
+    assert len({row.split(",")[1] for row in rows}) == 10
 
 
 def test_the_git_install_trains(installed, shared, tmp_path):

@@ -227,3 +227,14 @@ def test_the_tpu_starter_pauses_and_resumes_on_eight_virtual_devices(tmp_path, s
     assert 0 < status(first)["compilations"] <= whole <= status(first)["compilations"] + 2
     losses = pd.read_csv(reference / "history.csv")["train_loss"]
     assert losses.iloc[-1] < losses.iloc[0]
+
+
+def test_two_processes_from_a_notebook_run_its_recipe_and_resume_bit_for_bit(kaggle, tmp_path):
+    two = {"processes": 2, "device": "cpu", "folds": 1}
+    paused = kaggle.session("gpu_starter", out=tmp_path / "two", weights=True, quick=True, session_steps=7, **two)
+    assert "Training on the CPU in 2 processes" in shown(paused / "notebook.ipynb")
+    assert "Fold 0, epoch 1 of 3" in shown(paused / "notebook.ipynb")
+    kitlib("resume", paused / "output/first", out=tmp_path / "cut", data=kaggle.competition.root)
+    shutil.copytree(paused / "output/first/pretrained", tmp_path / "whole/pretrained")
+    kitlib("train", kaggle.competition.root, *kaggle.recipe, out=tmp_path / "whole", **kaggle.settings, **two)
+    assert_same_result(tmp_path / "cut", tmp_path / "whole")
