@@ -31,6 +31,7 @@ def page(shared, tmp_path, monkeypatch):
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))
     # Beside torch_xla, Lightning asks for the kind of TPU before it counts the chips, also when there are none.
     monkeypatch.setenv("TPU_ACCELERATOR_TYPE", "v5litepod-8")
+    monkeypatch.setenv("USE_TORCH_XLA", "0")  # for accelerate, under Catalyst
     torch.manual_seed(0)
     names = {"__name__": "page", "seen": []}
     exec(SETUP, names)
