@@ -79,7 +79,7 @@ def run_case(name, waits, data, limit):
             saved_version = {"KAGGLE_KERNEL_RUN_TYPE": "Batch", "KITLIB_KAGGLE_ROOT": folder, "WORK_LOG": str(log)}
             began = time.time()
             subprocess.run(
-                line, env={**os.environ, **saved_version, "OMP_NUM_THREADS": "1"}, check=True, capture_output=True
+                line, env={**os.environ, **saved_version, "OMP_NUM_THREADS": "1"}, check=True, stdout=subprocess.DEVNULL
             )
             took, work = time.time() - began, sum(map(float, log.read_text().split()))
             status = read_json(root / "working" / "run" / "status.json", 1)
@@ -95,6 +95,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="folder that holds flowers/<class>/*.jpg")
     parser.add_argument("--minutes", type=float, default=5)
+    parser.add_argument("--only", default="", help="run only the cases whose names begin with this")
     args = parser.parse_args()
     limit, images = args.minutes * 60, len(list(args.data.glob("flowers/*/*.jpg")))
     cases = {
@@ -102,6 +103,7 @@ def main():
         "validation longer than a session": {"step": 0.5, "validation": 1.1 * limit / (images / 5 / 8), "decoding": 0},
         "cache longer than a session": {"step": 0.5, "validation": 0.2, "decoding": 1.3 * limit / images * cores()},
     }
+    cases = {name: waits for name, waits in cases.items() if name.startswith(args.only)}
     print(
         "| case | session | took | overran | training and validation, of the limit | ended |\n|---|---|---|---|---|---|"
     )

@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import signal
+import time
 
 import pytest
 import torch
@@ -195,3 +196,20 @@ def test_no_step_reads_from_the_device(digits, tmp_path, monkeypatch):
     monkeypatch.setattr(Fold, "step", watched)
     kit.train(settings(digits, tmp_path / "run", plain().replace(PLAIN_MODEL, "import torch\n"), session_steps=2))
     assert "aten::convolution_backward" in steps[1] and "aten::item" not in steps[1]
+
+
+def test_a_pause_in_the_cache_does_not_decode_what_was_read_ahead(digits, tmp_path):
+    decoded, at_pause = [], []
+
+    def preprocess(image):
+        decoded.append(time.sleep(0.05))
+        return image
+
+    def tick(done, total, kept):
+        if decoded:
+            at_pause.append(len(decoded))
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        kit.prepare(kit.read(digits), 16, tmp_path, preprocess=preprocess, workers=1, tick=tick)
+    assert len(decoded) - at_pause[0] < 8  # more than 16 are waiting

@@ -8,7 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import wait
+from concurrent.futures import CancelledError, wait
 from pathlib import Path
 from typing import Any
 
@@ -145,7 +145,7 @@ class _Builder:
         if not self.count:
             raise UserError("The data has no images, so there is nothing to cache.\nCheck its path and its table.")
         self.workers = machine.cores() if workers is None else max(1, workers)
-        self.decoding = threading.Semaphore(self.workers)
+        self.decoding, self.stop = threading.Semaphore(self.workers), threading.Event()
         self.probes: dict[int, Probe] = {}
         self.done, self.kept = 0, True
         self.tick = lambda: tick and tick(self.done, self.count, self.kept)
@@ -192,6 +192,8 @@ class _Builder:
     def decode(self, index: int) -> Probe:
         payload = self.shrinker.data.source.fetch(index)
         with self.decoding:
+            if self.stop.is_set():  # a pause must not wait for every image that was read ahead
+                raise CancelledError
             return Probe(*self.shrinker.shrink(index, payload), getattr(payload, "nbytes", len(payload)))
 
     def fill(self, folder: Path, storage: str, donor: Store | None, limit: int) -> Store:
@@ -227,7 +229,8 @@ class _Builder:
 
     def results(self, work: Callable[[int], Any], rows: Sequence[int]) -> Generator[list[Any], None, None]:
         """Lists of what `work` returns, or the UserError it raises, in the order of `rows`."""
-        step, stop = int(np.clip(len(rows) // 256, 1, 32)), threading.Event()
+        step, stop = int(np.clip(len(rows) // 256, 1, 32)), self.stop
+        stop.clear()
 
         def attempt(index: int) -> Any:
             try:
