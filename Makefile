@@ -11,7 +11,7 @@ demo: .venv/.runtime  # train, pause, resume and predict on the built-in sample
 	$(BIN)/python -m kitlib demo --out runs/demo
 
 test: .venv/.dev  # the everyday tests
-	$(BIN)/python -m pytest -q -m "not slow" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 -m "not slow" $(ARGS)
 
 test-slow: .venv/.dev  # real kernels, several processes, training to a score
 	$(BIN)/python -m pytest -q -m slow $(ARGS)
