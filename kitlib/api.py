@@ -121,7 +121,8 @@ def predict(
     config = _located(chosen[0].config)
     config = changed(config, device=device, precision="auto", compile=False, tta=config.tta if tta is None else tta)
     path = inputs.locate(data or config.test or config.data or "")
-    beside = [folder / "sample_submission.csv" for folder in (path, path.parent)]
+    places = (path, path.parent) if "test" in path.name.lower() else (path,)  # other pictures are not the sample's
+    beside = [folder / "sample_submission.csv" for folder in places]
     sample = inputs.locate(sample) if sample else next(filter(Path.is_file, beside), None)
     sample = sample or (config.sample if data is None else None)
     test = reader.read_test(path, chosen[0].schema, Path(sample) if sample else None, config.images)

@@ -84,8 +84,7 @@ def test_predict_follows_the_sample_and_is_right(trained, digits, tmp_path):
 
 def test_prediction_sees_the_pixels_that_validation_saw(digits, tmp_path):
     run = kit.train(settings(digits, tmp_path / "run", plain(), folds=1))
-    alone = shutil.copytree(digits / "train", tmp_path / "alone" / "pictures")
-    table = kit.predict(run, alone, tmp_path / "out.csv")
+    table = kit.predict(run, digits / "train", tmp_path / "out.csv")
     table = table.set_index(table["id"].str.removesuffix(".png"))
     np.testing.assert_allclose(table.loc[run.oof["id"], "prob_one"], run.oof["prob_one"], atol=1e-5)
 
