@@ -29,7 +29,7 @@ UNTIDY = {
     "short row": CLEAN.replace("leg,", "leg").encode(),
     "repeated header": CLEAN.replace("NA,", "id,site,age\nNA,").encode(),
     "index": "".join(f"{at - 1 if at else ''},{line}\n" for at, line in enumerate(CLEAN.splitlines())).encode(),
-    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
 }
 
 
@@ -71,7 +71,7 @@ def test_row_numbers_are_those_of_a_spreadsheet(tmp_path):
         (b"id,x\na,red, rose\nb,c\n", "row 2 has more cells"),
         (b"id,x\n" + b"a,b\n" * 60 + b"a,red, rose\n", "line 62"),
         (b'id,x\na,"open\nb,c\n', "not a regular table"),
-        (gzip.compress(CLEAN.encode())[:-12], "damaged"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "damaged"),
     ],
 )
 def test_a_broken_table_is_refused_with_the_cause(tmp_path, content, cause):
