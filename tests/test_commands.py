@@ -111,3 +111,9 @@ def test_the_retina_set_trains_as_it_is(shared, tmp_path):
     submission = pd.read_csv(kit.train(config).folder / "submission.csv")
     assert list(submission["Image name"]) == list(pd.read_csv(shared / "retina" / "test.csv")["Image name"])
     assert submission["Retinopathy grade"].isin(range(5)).all()
+
+
+def test_importing_kitlib_turns_off_the_update_check_of_albumentations(monkeypatch):
+    monkeypatch.delenv("NO_ALBUMENTATIONS_UPDATE")
+    code = "import os, kitlib; print(os.environ['NO_ALBUMENTATIONS_UPDATE'])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "1"
