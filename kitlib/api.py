@@ -45,7 +45,7 @@ def open_job(given: Config | Run, quiet: bool = True) -> Job:
     """For looking only: it builds no cache and writes no run."""
     global _job
     if isinstance(given, Run):
-        return Job(_located(given.config), Recipe(given.recipe, given.text("recipe_defaults.py")), given)
+        return Job(_located(given.config), given.load_recipe(), given)
     config, recipe = _resolved(given, quiet), Recipe(chosen_text(given.recipe))
     job = Job(config, recipe)
     if _job and not hasattr(config.labels, "to_csv") and repr(_job.settings) == repr(config) and "data" in vars(_job):

@@ -78,6 +78,11 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def shared_pause(reason: str | None) -> Paused:
+    """For a pause that all have agreed on: the reason of the first process that had one."""
+    return Paused(next(filter(None, gather(reason))))
+
+
 def on_first(work: Callable[[], T]) -> T:
     """Do `work` in the first process while the others wait. All get its result, or its pause."""
     result: Any = None

@@ -30,7 +30,6 @@ from kitlib.training.clock import Clock, Paused
 from kitlib.training.devices import on_first
 from kitlib.training.fold import Fold
 from kitlib.training.job import Job
-from kitlib.training.recipe import Recipe
 from kitlib.training.run import HISTORY, Run
 
 
@@ -48,7 +47,7 @@ def work(folder: Path, clock: Clock) -> None:
 class Engine:
     def __init__(self, run: Run, clock: Clock) -> None:
         self.run, self.clock = run, clock
-        self.job = Job(run.config, Recipe(run.recipe, run.text("recipe_defaults.py")), run)
+        self.job = Job(run.config, run.load_recipe(), run)
         self.device = devices.select(self.job.settings)
         self.folds: dict[int, dict[str, Any]] = {}  # each fold's stored state, as far as it is known
         status = run.status
@@ -195,7 +194,7 @@ class Engine:
 
     def train(self, index: int, cache: Cache) -> None:
         if self.device.agree(bool(reason := self.clock.objection("fold start"))):
-            raise Paused(next(filter(None, devices.gather(reason))))
+            raise devices.shared_pause(reason)
         fold = Fold(self.job, index, cache, self.clock, self.device, lambda state: self.publish(index, state))
         try:
             self.job.recipe.fit(fold)

@@ -16,8 +16,8 @@ from kitlib.feed.cache import Cache
 from kitlib.feed.loader import Batch
 from kitlib.report import Progress, duration, say, warn
 from kitlib.training.checkpoint import snapshot, write_weights
-from kitlib.training.clock import Clock, Paused
-from kitlib.training.devices import Device, gather
+from kitlib.training.clock import Clock
+from kitlib.training.devices import Device, gather, shared_pause
 from kitlib.training.job import Job
 from kitlib.training.normalise import Normalise
 from kitlib.training.session import Loop
@@ -43,14 +43,7 @@ class Fold(Loop):
         self.steps_per_epoch = math.ceil(len(self._train) / self.config.accumulate)
         self.total_steps = self.steps_per_epoch * self.config.epochs
         if not self._saved:
-            self._state |= {
-                "history": [],
-                "best": None,
-                "stale": 0,
-                "sums": _no_sums(),
-                "validated": None,
-                "done": None,
-            }
+            self._state |= {"history": [], "best": None, "stale": 0, "sums": _no_sums(), "validated": None}
         self._state["done"] = None
         self._partial: dict[tuple[int, int], list[np.ndarray]] = self._saved.get("partial", {}) if self._saved else {}
         self._scaler = device.scaler()
@@ -196,7 +189,7 @@ class Fold(Loop):
                 collect()
                 if self._before_validation:
                     self._write({**self._before_validation, "partial": snapshot(self._partial)})
-                raise Paused(next(filter(None, gather(reason))))
+                raise shared_pause(reason)
 
         with contextlib.closing(progress), contextlib.closing(self._device.feed(loader)) as batches:
             for number in range(len(done), len(loader)):

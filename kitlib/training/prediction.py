@@ -92,7 +92,7 @@ def _members(run: Run, which: str, data: Dataset, device: Device) -> tuple[Recip
     folds = run.folds_with("result.ckpt") or (run.folds_with("best.safetensors") if which == "best" else [])
     if not folds:
         raise UserError(f"The run in {run.folder} has no {which} weights yet.\nResume it until a fold has finished.")
-    recipe = Recipe(run.recipe, run.text("recipe_defaults.py"))
+    recipe = run.load_recipe()
     say(f"Predicting {len(data):,} images with the {which} weights of {run.name!r}, folds {folds}.")
     return recipe, [_Member(run, recipe, fold, which, data, device) for fold in folds]
 

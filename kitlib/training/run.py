@@ -15,6 +15,7 @@ from kitlib.errors import UserError
 from kitlib.files import read_json, write_json, write_whole
 from kitlib.kaggle import environment
 from kitlib.training.checkpoint import read_state, write_state
+from kitlib.training.recipe import Recipe
 
 VERSION = 1
 HISTORY = ["fold", "epoch", "step", "train_loss", "val_loss", "score", "lr", "seconds", "data_wait"]
@@ -75,6 +76,10 @@ class Run:
     @property
     def recipe(self) -> str:
         return self.text("recipe.py")
+
+    def load_recipe(self) -> Recipe:
+        """Runs the stored code, on the default recipe that the run began with."""
+        return Recipe(self.recipe, self.text("recipe_defaults.py"))
 
     def text(self, name: str) -> str:
         try:

@@ -17,7 +17,7 @@ from kitlib.kaggle import environment
 from kitlib.report import say, warn
 from kitlib.training.checkpoint import Checkpoints, load_module, snapshot
 from kitlib.training.clock import Clock, Paused, process_start
-from kitlib.training.devices import Device, gather, has_tpu
+from kitlib.training.devices import Device, has_tpu, shared_pause
 
 GO_ON, SAVE, PAUSE = 0, 1, 2
 
@@ -159,7 +159,7 @@ class Loop:
             self._write(self._snapshot())
             self._clock.begin(None if urgency == PAUSE else work)
         if urgency == PAUSE:
-            raise Paused(next(filter(None, gather(reason))))
+            raise shared_pause(reason)
 
     def _snapshot(self) -> dict[str, Any]:
         self._device.flush()
