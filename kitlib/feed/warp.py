@@ -8,19 +8,31 @@ import numpy as np
 from kitlib.feed.shrink import Sample
 
 # Linear interpolation is six times as fast as averaging areas, but skips pixels when it shrinks by more than two.
-# A whole image is what validation sees, so there the limit is stricter.
-LINEAR_UP_TO, WHOLE_LINEAR_UP_TO = 2.0, 1.25
+# A whole image is what validation sees, so there a blur comes first, from a stricter limit up to what three taps cover.
+LINEAR_UP_TO = 2.0
+BLUR_FROM, BLUR_UP_TO = 1.25, 2.25
 
 
 def resize(pixels: np.ndarray, out: np.ndarray, whole: bool = True) -> None:
     height, width = out.shape[:2]
     down, across = pixels.shape[0] / height, pixels.shape[1] / width
-    if max(down, across) > (WHOLE_LINEAR_UP_TO if whole else LINEAR_UP_TO):
+    if max(down, across) > (BLUR_UP_TO if whole else LINEAR_UP_TO):
         if min(down, across) >= 1:
             cv2.resize(pixels, (width, height), out, interpolation=cv2.INTER_AREA)
             return
         pixels = _shrunk(pixels, down, across)  # OpenCV averages only where neither side grows
+    elif whole and max(down, across) > BLUR_FROM:
+        (wide, sigma_x), (high, sigma_y) = _blur(across), _blur(down)
+        pixels = cv2.GaussianBlur(pixels, (wide, high), sigma_x, sigmaY=sigma_y)
     cv2.resize(pixels, (width, height), out)
+
+
+def _blur(factor: float) -> tuple[int, float]:
+    """Taps and sigma for a side that shrinks by `factor`. They damp the finest detail as much as averaging areas."""
+    if factor <= BLUR_FROM or factor == 2:  # halving averages pairs by itself
+        return 1, 1.0
+    neighbour = min(factor, 2) ** 2 / 16
+    return 3, math.sqrt(0.5 / math.log(1 / neighbour - 2))
 
 
 def resize_masks(masks: np.ndarray, out: np.ndarray) -> None:
