@@ -16,7 +16,7 @@ from benchmarks.common import Row, dataset, quietly, repeated, retina, spread, t
 from benchmarks.contenders import BATCH, CORES, augment
 from kitlib.data import decode
 from kitlib.data.files import Files
-from kitlib.feed.build import prepare
+from kitlib.feed.build import Builder, prepare
 from kitlib.feed.loader import Loader
 from kitlib.feed.store import Store
 
@@ -50,7 +50,7 @@ def profile(data: Path, repeats: int) -> list[Row]:
             "of that, `cv2.warpAffine` alone": warps,
             "of that, Python and calls (the same at 8 px)": one_pass(tiny, 8, augment("full")),
             "with rotation and brightness, compressed cache": one_pass(jpeg, 224, augment("full")),
-            "no augmentation (averaging areas)": one_pass(raw, 224, None),
+            "no augmentation (anti-aliased)": one_pass(raw, 224, None),
         }
         turns = [
             [timeit.timeit(step, timer=time.thread_time, number=1) for step in steps.values()] for _ in range(repeats)
@@ -115,7 +115,7 @@ def million(data: Path, repeats: int) -> list[Row]:
     with tempfile.TemporaryDirectory() as folder, quietly():
         # The pictures repeat, so each is encoded once and its record is appended again and again.
         with contextlib.suppress(TimeoutError):
-            prepare(many, 32, folder, storage="jpeg", tick=stop)
+            Builder(many, 32, folder, storage="jpeg", tick=stop).build()
         store = Store(next(Path(folder).iterdir()), "jpeg")
         records = [store.read(row) for row in range(len(pictures))]
         with store.appending() as append:

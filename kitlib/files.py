@@ -3,10 +3,11 @@
 import contextlib
 import errno
 import fcntl
+import itertools
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -67,19 +68,32 @@ def require_version(path: Path, found: int, known: int) -> None:
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[int]:
-    """Hold a run's folder for this process. The system lets go when the process ends, however it ends."""
+def locked(folder: Path, waiting: Callable[[], None] | None = None) -> Iterator[int]:
+    """Hold a folder for this process. The system lets go when the process ends, however it ends.
+
+    A folder that another process holds is refused, or with `waiting`, waited for: it is called often and may raise.
+    """
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         handle = os.open(folder, os.O_RDONLY)
     try:
-        for _ in range(30):  # the children of a killed process take a moment to follow it
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
+        attempts = itertools.count()
+        while _held_elsewhere(handle):
+            if waiting:
+                waiting()
+            elif next(attempts) == 30:  # the children of a killed process take a moment to follow it
+                raise UserError(
+                    f"{folder} is in use by another process.\nStop that one, or choose another output folder."
+                )
             time.sleep(0.1)
-        else:
-            raise UserError(f"{folder} is in use by another process.\nStop that one, or choose another output folder.")
         yield handle
     finally:
         os.close(handle)
+
+
+def _held_elsewhere(handle: int) -> bool:
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # some network file systems have no locks, and there the work goes on without one
+        return isinstance(error, BlockingIOError)
+    return False

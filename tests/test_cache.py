@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import functools
 import json
 import os
@@ -15,9 +17,12 @@ import pytest
 from feed_helpers import BrightMasks, Pictures, dataset, flowers, our_threads, psnr
 from PIL import Image
 
+import kitlib as kit
 from kitlib.errors import UserError
 from kitlib.feed import machine
-from kitlib.feed.build import plan, prepare, stored_size_for, stored_sizes, stream
+from kitlib.feed.build import Builder, prepare, stored_size_for, stored_sizes, stream
+from kitlib.training.job import GIB, Job
+from kitlib.training.recipe import Recipe
 
 STORED = ("raw", "jpeg")
 
@@ -31,6 +36,10 @@ def data(shared):
 @functools.cache
 def small_flowers(shared):
     return [np.asarray(Image.open(path).resize((96, 64))) for path in flowers(shared, 60)]
+
+
+def build(*arguments, **options):
+    return Builder(*arguments, **options).build()
 
 
 def contents(folder):
@@ -47,7 +56,7 @@ def stop_at(count):
 
 def half_built(data, folder, count=40, **options):
     with pytest.raises(TimeoutError):
-        prepare(data, 48, folder, tick=stop_at(count), **options)
+        build(data, 48, folder, tick=stop_at(count), **options)
     data.source.fetched.clear()
 
 
@@ -63,6 +72,11 @@ def test_a_large_photograph_is_cached_as_full_decoding_would_give_it(shared, tmp
     cache = prepare(dataset([path]), 256, tmp_path, storage=storage)
     assert (len(cache), cache.storage, cache.image(0).shape) == (1, storage, (256, 385, 3))
     assert psnr(cache.image(-1), Image.open(path).resize((385, 256), Image.Resampling.BOX)) > decibels
+
+
+def test_shrinking_into_the_cache_averages_fine_stripes(tmp_path):
+    stripes = np.tile(np.array([0, 255], np.uint8), (150, 75))
+    assert abs(prepare(dataset(Pictures([stripes])), 22, tmp_path).image(0) - 127.0).max() < 35
 
 
 def test_streaming_gives_the_pixels_of_a_raw_cache(shared, tmp_path):
@@ -97,7 +111,7 @@ def test_reads_overlap_even_with_one_decoder(data, tmp_path):
     assert len(prepare(data, 48, tmp_path, workers=1)) == 12
 
 
-def test_a_changed_source_or_the_same_names_elsewhere_never_get_the_old_pictures(shared, tmp_path):
+def test_a_changed_source_never_gets_the_old_pictures(shared, tmp_path):
     first, second = flowers(shared, 2)
     path = Path(shutil.copyfile(first, tmp_path / "1.jpg"))
     before = prepare(dataset([path]), 32, tmp_path / "cache")
@@ -105,6 +119,13 @@ def test_a_changed_source_or_the_same_names_elsewhere_never_get_the_old_pictures
     after = prepare(dataset([path]), 32, tmp_path / "cache")
     assert after.folder != before.folder
     assert np.array_equal(after.image(0), stream(dataset([second]), 32).image(0))
+
+
+def test_train_and_test_files_of_one_name_and_length_get_their_own_pictures(tmp_path):
+    for part, shade in ("train", 10), ("test", 200):
+        (tmp_path / part).mkdir()
+        Image.new("L", (16, 16), shade).save(tmp_path / part / "1.bmp")
+        assert (prepare(kit.read(tmp_path / part), 16, tmp_path / "cache").image(0) == shade).all()
 
 
 @pytest.mark.parametrize("storage", STORED)
@@ -121,12 +142,12 @@ BUILD = """
 import os, signal, sys
 from pathlib import Path
 from feed_helpers import dataset, flowers
-from kitlib.feed.build import prepare
+from kitlib.feed.build import Builder
 shared, folder, fatal = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
 def tick(done, total, kept):
     if done >= fatal:
         os.kill(os.getpid(), signal.SIGKILL)
-assert prepare(dataset(flowers(shared, 80)), 48, folder, tick=tick).image(79).shape[2] == 3
+assert Builder(dataset(flowers(shared, 80)), 48, folder, tick=tick).build().image(79).shape[2] == 3
 """
 
 
@@ -153,9 +174,9 @@ def test_a_second_builder_waits_for_the_first_and_can_be_stopped_meanwhile(data,
     def first_tick(done, total, kept):
         if done == 40 and not ticks:
             with pytest.raises(TimeoutError):
-                prepare(data, 48, tmp_path, tick=second_tick)
+                build(data, 48, tmp_path, tick=second_tick)
 
-    prepare(data, 48, tmp_path, tick=first_tick)
+    build(data, 48, tmp_path, tick=first_tick)
     assert ticks == [0, 0]
     assert sorted(data.source.fetched) == list(range(60))
 
@@ -232,24 +253,72 @@ def test_all_unreadable_images_are_named_at_once(shared, tmp_path):
     ],
 )
 def test_storage_follows_the_budgets_and_says_why(data, tmp_path, capsys, budgets, storage, reason):
-    planned, cache = plan(data, 48, tmp_path, **budgets), prepare(data, 48, tmp_path, **budgets)
+    planned, cache = Builder(data, 48, tmp_path, **budgets).plan(), build(data, 48, tmp_path, **budgets)
     assert planned.storage == cache.storage == storage
     assert reason in planned.reason and planned.reason in capsys.readouterr().out
     assert sum(path.stat().st_size for path in cache.folder.glob("*.bin")) == pytest.approx(planned.bytes, rel=0.1)
     assert bool(cache.block) == (budgets.get("memory") == 1)
 
 
+def test_a_small_container_gets_a_compressed_cache(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "memory", lambda: 1_000_000)  # the pixels take over half of that
+    assert prepare(data, 48, tmp_path).storage == "jpeg"
+
+
+def test_raw_pixels_are_read_in_place_and_cannot_be_changed(data, tmp_path):
+    cache = prepare(data, 48, tmp_path, storage="raw")
+    assert np.shares_memory(cache.sample(3).pixels, cache.sample(3).pixels)
+    assert not cache.sample(3).pixels.flags.writeable
+
+
+def test_a_half_built_cache_needs_room_only_for_the_rest(data, tmp_path):
+    half_built(data, tmp_path)  # 415 of 625 kB
+    with pytest.raises(UserError, match="has room for"):
+        build(data, 48, tmp_path, disk=150_000)
+    assert Builder(data, 48, tmp_path, disk=250_000).plan().storage == "raw"
+    assert len(build(data, 48, tmp_path, disk=250_000)) == 60
+
+
+@pytest.mark.parametrize("on_kaggle", [False, True])
+def test_a_run_counts_other_caches_as_taken_room_and_links_as_none(data, tmp_path, monkeypatch, on_kaggle):
+    working = tmp_path / "working"
+    other = prepare(data, 48, working / "kitlib-cache").folder / "images.bin"
+    (working / "linked").symlink_to(other)
+    (working / "dangling").symlink_to(tmp_path / "absent")
+    monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(tmp_path))
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive" if on_kaggle else "")
+    monkeypatch.setattr("kitlib.training.job.free_disk", lambda folder: 2_000_000)
+    job = Job(kit.Config(data=tmp_path / "input", out=working / "run", output_gb=1e6 / GIB), Recipe(""))
+    job.chosen_folds = [0]
+    expected = 1e6 - other.stat().st_size if on_kaggle else 2e6
+    assert job.budgets(0)["disk"] == pytest.approx(expected, abs=30_000)
+
+
+def test_a_file_system_without_locks_still_holds_a_cache(data, tmp_path, monkeypatch):
+    def flock(handle, operation):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    assert len(prepare(data, 48, tmp_path)) == 60
+
+
+@pytest.mark.parametrize("name", ["size", "storage", "preprocess", "workers", "memory"])
+def test_a_bad_argument_is_named(data, tmp_path, name):
+    with pytest.raises(UserError, match=f"^{name}"):
+        prepare(data, folder=tmp_path, **{name: "8 GB"})
+
+
 def test_a_source_that_is_slow_to_seek_is_not_read_in_place(data, tmp_path):
     data.source.seekable = False
-    assert plan(data, 48, tmp_path, disk=10_000).storage == "jpeg"
+    assert Builder(data, 48, tmp_path, disk=10_000).plan().storage == "jpeg"
 
 
 def test_a_cache_too_large_for_the_output_goes_to_scratch_or_is_refused(shared, tmp_path):
     data, kept = dataset(flowers(shared, 4)), set()
     with pytest.raises(UserError, match=r"needs about .* has room for 1.0 kB"):
-        prepare(data, 48, tmp_path / "out", disk=1000)
+        build(data, 48, tmp_path / "out", disk=1000)
     scratch = (tmp_path / "scratch", 10**9)
-    cache = prepare(data, 48, tmp_path / "out", disk=1000, scratch=scratch, tick=lambda *a: a[0] and kept.add(a[2]))
+    cache = build(data, 48, tmp_path / "out", disk=1000, scratch=scratch, tick=lambda *a: a[0] and kept.add(a[2]))
     assert (cache.folder.parent, kept) == (tmp_path / "scratch", {False})
     assert not (tmp_path / "out").exists()
 
@@ -257,12 +326,12 @@ def test_a_cache_too_large_for_the_output_goes_to_scratch_or_is_refused(shared, 
 def test_an_attached_cache_is_carried_over_without_decoding(data, tmp_path):
     half_built(data, tmp_path / "first", storage="jpeg")
     attached = contents(tmp_path / "first")
-    prepare(data, 48, tmp_path / "second", reuse=[tmp_path / "first"])
-    prepare(data, 48, tmp_path / "third", reuse=[tmp_path / "first", tmp_path / "second"])
+    build(data, 48, tmp_path / "second", reuse=[tmp_path / "first"])
+    build(data, 48, tmp_path / "third", reuse=[tmp_path / "first", tmp_path / "second"])
     assert sorted(data.source.fetched) == list(range(40, 60))
     assert contents(tmp_path / "second") == contents(tmp_path / "third")
     assert contents(tmp_path / "first") == attached
-    no_room = prepare(data, 48, tmp_path / "fourth", reuse=[tmp_path / "third"], disk=0)
+    no_room = build(data, 48, tmp_path / "fourth", reuse=[tmp_path / "third"], disk=0)
     assert no_room.folder.parent == tmp_path / "third"
 
 
@@ -270,7 +339,7 @@ def test_damage_is_not_carried_over(data, tmp_path):
     folder = prepare(data, 48, tmp_path / "old").folder
     whole = contents(tmp_path / "old")
     flip_bit(folder / "images.bin", 5)
-    prepare(data, 48, tmp_path / "new", reuse=[tmp_path / "old"])
+    build(data, 48, tmp_path / "new", reuse=[tmp_path / "old"])
     assert contents(tmp_path / "new") == whole
 
 
@@ -279,7 +348,7 @@ def test_a_cache_of_format_1_is_read_without_its_source(tmp_path, storage):
     ramp = np.arange(16 * 24, dtype=np.uint16).reshape(16, 24) * 2 // 3
     pictures = [np.dstack([ramp, 255 - ramp, ramp // 2]).astype(np.uint8), np.dstack([ramp] * 3).astype(np.uint8)]
     data = dataset(Pictures(pictures), masks=BrightMasks(pictures))
-    cache = prepare(data, 16, tmp_path, storage=storage, reuse=[Path(__file__).parent / "fixtures" / "cache-1"])
+    cache = build(data, 16, tmp_path, storage=storage, reuse=[Path(__file__).parent / "fixtures" / "cache-1"])
     for row, picture in enumerate(pictures):
         assert psnr(cache.image(row), picture) > 33
         assert np.array_equal(cache.mask(row), picture > 127)
@@ -307,6 +376,26 @@ def test_preprocess_runs_before_the_shrink_and_its_code_and_constants_name_the_c
     cache = prepare(data, 32, tmp_path, preprocess=lambda image: image[:, :64])
     expected = cv2.resize(data.source.pictures[7][:, :64], (32, 32), interpolation=cv2.INTER_AREA)
     assert np.array_equal(cache.image(7), expected)
+
+
+@pytest.mark.parametrize("storage", STORED)
+def test_a_change_that_the_fingerprint_cannot_see_is_said(data, tmp_path, capsys, storage):
+    def warnings(limit):
+        clahe = cv2.createCLAHE(limit, (2, 2))
+        prepare(data, 32, tmp_path, storage=storage, preprocess=lambda image: clahe.apply(image[..., 0]), workers=1)
+        return capsys.readouterr().err
+
+    assert warnings(1) == warnings(1) == ""
+    assert "delete that folder" in warnings(8)
+
+
+def test_a_random_preprocess_in_a_recipe_is_said_when_its_cache_is_built(data, tmp_path, capsys):
+    recipe = Recipe("import random\ndef preprocess(image): return image // 2 + random.randrange(128)")
+    prepare(data, 32, tmp_path, preprocess=recipe.preprocess)
+    assert "move it to `augment`" in capsys.readouterr().err
+    data.source.fetched.clear()
+    prepare(data, 32, tmp_path, preprocess=recipe.preprocess)
+    assert not data.source.fetched
 
 
 def test_a_faulty_preprocess_names_the_image(data, tmp_path):

@@ -1,10 +1,9 @@
 """Find a cache, finish it, carry it over or build it."""
 
 import contextlib
-import fcntl
 import hashlib
 import math
-import os
+import numbers
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -15,19 +14,18 @@ from typing import Any
 import numpy as np
 
 from kitlib import files, report
-from kitlib.config import Config, Location, Size
+from kitlib.config import Config, Location, Size, pair
 from kitlib.data.dataset import Dataset
 from kitlib.errors import UserError
 from kitlib.feed import machine, threads
 from kitlib.feed.cache import Cache
 from kitlib.feed.shrink import Preprocess, Shrinker, size_name
 from kitlib.feed.storage import HEADROOM, Budget, Plan, Probe, amount, choose, estimate, no_room
-from kitlib.feed.store import ENTRY, VERSION, Record, Store, is_intact, pack
-
-Tick = Callable[[int, int, bool], None]
+from kitlib.feed.store import ENTRY, VERSION, Record, Store, is_intact, pack, unpack
 
 READERS = 16  # network storage is slow per file and fast in parallel
-PROBES = 32
+PROBES = 32  # images that sizes are estimated from
+RECHECKED = 8  # images on which `preprocess` is run a second time
 LISTING_SECONDS = 30  # how long to look for more unreadable images after the first
 PATIENCE = 0.1  # seconds between ticks while waiting
 
@@ -41,79 +39,30 @@ def prepare(
     preprocess: Preprocess | None = None,
     workers: int | None = None,
     memory: int | None = None,
-    disk: int | None = None,
-    scratch: tuple[Path, int] | None = None,
-    reuse: Sequence[Path] = (),
-    tick: Tick | None = None,
+    **internal: Any,
 ) -> Cache:
     """Decode and shrink every image once, into a subfolder of `folder`. Calling it again finds or finishes that work.
 
     size: the shorter side, or (height, width). storage: "raw", "jpeg", or "source" to read in place.
     preprocess: a function of an HxWx3 RGB image, run once before the final shrink.
-    memory, disk: budgets in bytes. scratch: a folder and its budget, for a cache that exceeds `disk`.
-    reuse: read-only folders whose matching cache is copied instead of decoding again.
-    tick(done, total, kept): called often; it may raise to stop the build. `kept` is false in scratch space.
+    workers: decoding threads. memory: bytes that the cache may keep in memory.
     """
-    builder = _Builder(_shrinker(data, size, preprocess, storage), workers, tick)
-    budget = _budget(folder, memory, disk, scratch)
-    own = [budget.folder, *([scratch[0]] if scratch else [])]
-    found = builder.find([*own, *map(Path, reuse)], storage)
-    if found is not None and len(found) == len(data) and found.folder.parent in own:
-        return builder.open(found, budget)
-
-    if found is not None and len(found) >= min(PROBES, len(data)):
-        needed = int((found.bytes / len(found) + ENTRY.itemsize) * len(data))
-        chosen = Plan(found.storage, needed, f"{len(found):,} are taken from {found.folder}")
-    else:
-        chosen = builder.plan(storage if found is None else found.storage, budget)
-    if disk is None and found is not None and found.folder.parent == budget.folder:
-        budget.disk += found.bytes
-    if chosen.storage == "source":
-        report.say(f"Reading {len(data):,} images in place: {chosen.reason}.")
-        block = budget.block(estimate(builder.probe(), len(data), "source"), len(data))
-        return Cache(builder.shrinker, None, builder.describe(budget.folder / builder.name("source")), block)
-
-    whole = found is not None and len(found) == len(data)
-    place = budget.place(chosen.bytes * (1 if whole else HEADROOM)) or budget.place(chosen.bytes)
-    if place is None:
-        if found is not None and whole:
-            return builder.open(found, budget)
-        raise no_room(chosen.bytes, budget.folder, budget.disk)
-    builder.kept = place[0] == budget.folder
-    report.say(
-        f"Caching {len(data):,} images at {size_name(builder.shrinker.size)} px as {chosen.storage} "
-        f"(about {amount(chosen.bytes)}{'' if builder.kept else ', in scratch space'}): {chosen.reason}."
-    )
-    return builder.open(builder.fill(place[0] / builder.name(chosen.storage), chosen.storage, found, place[1]), budget)
+    return Builder(data, size, folder, storage, preprocess, workers, memory, **internal).build()
 
 
-def plan(
-    data: Dataset,
-    size: Size = 256,
-    folder: Location | None = None,
-    *,
-    storage: str = "auto",
-    preprocess: Preprocess | None = None,
-    workers: int | None = None,
-    memory: int | None = None,
-    disk: int | None = None,
-    scratch: tuple[Path, int] | None = None,
-) -> Plan:
-    """What `prepare` would build from nothing. Writes nothing."""
-    builder = _Builder(_shrinker(data, size, preprocess, storage), workers, None)
-    return builder.plan(storage, _budget(folder, memory, disk, scratch))
+def plan(data: Dataset, size: Size, folder: Location, **options: Any) -> Plan:
+    return Builder(data, size, folder, **options).plan()
 
 
 def stream(data: Dataset, size: Size, preprocess: Preprocess | None = None) -> Cache:
     """The pixels of a raw cache, decoded on demand. For data that is seen once."""
-    return Cache(_shrinker(data, size, preprocess, "source"))
+    return Cache(Shrinker(data, Config(size=size).size, preprocess))
 
 
 def stored_size_for(size: Size) -> Size:
     """A seventh more than the model's input, which leaves room to crop."""
-    return (
-        math.ceil(size * 8 / 7) if isinstance(size, int) else (math.ceil(size[0] * 8 / 7), math.ceil(size[1] * 8 / 7))
-    )
+    height, width = (math.ceil(side * 8 / 7) for side in pair(size))
+    return height if isinstance(size, int) else (height, width)
 
 
 def stored_sizes(data: Dataset, folders: Sequence[Path], preprocess: Preprocess | None = None) -> list[Size]:
@@ -127,99 +76,184 @@ def stored_sizes(data: Dataset, folders: Sequence[Path], preprocess: Preprocess 
     return list(dict.fromkeys(sizes))
 
 
-def _shrinker(data: Dataset, size: Size, preprocess: Preprocess | None, storage: str) -> Shrinker:
-    if not isinstance(data, Dataset):
-        raise UserError(f"A cache is made from a data set, not from {type(data).__name__}.\nCall kit.read(...) first.")
-    return Shrinker(data, Config(size=size, storage=storage).size, preprocess)
+class Builder:
+    """What is behind `prepare`, with the further options that a run needs.
 
+    disk: bytes that may still be written to `folder`. scratch: a folder and its budget, for a cache that exceeds that.
+    reuse: read-only folders whose matching cache is copied instead of decoding again.
+    tick(done, total, kept): called often; it may raise to stop the build. `kept` is false in scratch space.
+    """
 
-def _budget(folder: Location | None, memory: int | None, disk: int | None, scratch: tuple[Path, int] | None) -> Budget:
-    path = Path(folder or "runs/cache")
-    memory = machine.memory() // 2 if memory is None else memory  # the other half is the model's
-    return Budget(path, memory, int(machine.free_disk(path) * 0.9) if disk is None else disk, scratch)
-
-
-class _Builder:
-    def __init__(self, shrinker: Shrinker, workers: int | None, tick: Tick | None) -> None:
-        self.shrinker, self.count = shrinker, len(shrinker.data)
-        if not self.count:
+    def __init__(
+        self,
+        data: Dataset,
+        size: Size,
+        folder: Location | None,
+        storage: str = "auto",
+        preprocess: Preprocess | None = None,
+        workers: int | None = None,
+        memory: int | None = None,
+        *,
+        disk: int | None = None,
+        scratch: tuple[Path, int] | None = None,
+        reuse: Sequence[Path] = (),
+        tick: Callable[[int, int, bool], None] = lambda done, total, kept: None,
+    ) -> None:
+        if not isinstance(data, Dataset):
+            raise UserError(f"A cache is made from a data set, not a {type(data).__name__}.\nCall kit.read(...) first.")
+        if not len(data):
             raise UserError("The data has no images, so there is nothing to cache.\nCheck its path and its table.")
+        if preprocess is not None and (not callable(preprocess) or hasattr(preprocess, "set_random_state")):
+            raise UserError(
+                f"preprocess cannot be of the type {type(preprocess).__name__}.\n"
+                "Give a function from an image to an image. Random changes belong in `augment`."
+            )
+        if memory is None:
+            memory = machine.memory() // 2  # the other half is the model's
+        elif not isinstance(memory, numbers.Real) or not memory >= 0:
+            raise UserError(f"memory={memory!r} cannot be used.\nGive a number of bytes, such as 8 * 2**30.")
+        checked = Config(size=size, storage=storage, workers=workers, cache=folder)
+        self.shrinker, self.count, self.storage = Shrinker(data, checked.size, preprocess), len(data), storage
         self.workers = machine.cores() if workers is None else max(1, workers)
+        home = Path(folder or "runs/cache")
+        self.budget = Budget(home, memory, int(machine.free_disk(home) * 0.9) if disk is None else disk, scratch)
+        self.own = [home, *([scratch[0]] if scratch else [])]
+        self.found = self._furthest([*self.own, *reuse])
+        if self.found is not None:  # what is in place already needs no more room
+            self.budget.disk += self._store(home, self.found.storage).bytes
         self.decoding, self.stop = threading.Semaphore(self.workers), threading.Event()
         self.probes: dict[int, Probe] = {}
         self.done, self.kept = 0, True
-        self.tick = lambda: tick and tick(self.done, self.count, self.kept)
+        self.tick = lambda: tick(self.done, self.count, self.kept)
 
-    def name(self, storage: str) -> str:
+    def plan(self) -> Plan:
+        """What `build` will end with. Writes nothing."""
+        found = self.found
+        if found is not None and len(found) >= min(PROBES, self.count):
+            needed = int((found.bytes / len(found) + ENTRY.itemsize) * self.count)
+            return Plan(found.storage, needed, f"{len(found):,} are taken from {found.folder}")
+        storage = self.storage if found is None else found.storage
+        return choose(self._probe(), self.count, storage, self.budget, self.shrinker.data.source.seekable)
+
+    def build(self) -> Cache:
+        budget, found = self.budget, self.found
+        whole = found if found is not None and len(found) == self.count else None
+        if whole and whole.folder.parent in self.own:
+            return self._open(whole)
+        storage, needed, reason = self.plan()
+        if storage == "source":
+            report.say(f"Reading {self.count:,} images in place: {reason}.")
+            self._describe(folder := budget.folder / self._name(storage), storage)
+            block = budget.block(estimate(self._probe(), self.count, storage), self.count)
+            return Cache(self.shrinker, None, folder, block)
+
+        place = budget.place(needed * (1 if whole else HEADROOM)) or budget.place(needed)
+        if place is None:
+            if whole:
+                return self._open(whole)
+            raise no_room(needed, budget.folder, budget.disk)
+        parent, limit = place
+        self.kept = parent == budget.folder
+        report.say(
+            f"Caching {self.count:,} images at {size_name(self.shrinker.size)} px as {storage} "
+            f"(about {amount(needed)}{'' if self.kept else ', in scratch space'}): {reason}."
+        )
+        self._fill(parent, storage, limit)
+        return self._open(self._store(parent, storage))
+
+    def _name(self, storage: str) -> str:
         digest = hashlib.sha256(f"{VERSION} {self.shrinker.fingerprint}".encode()).hexdigest()
         return f"{size_name(self.shrinker.size)}-{storage}-{digest[:16]}"
 
-    def find(self, folders: Sequence[Path], storage: str) -> Store | None:
+    def _store(self, parent: Path, storage: str) -> Store:
+        return Store(parent / self._name(storage), storage)
+
+    def _furthest(self, parents: Sequence[Path]) -> Store | None:
         """The matching cache that has got furthest."""
-        kinds = [kind for kind in ("raw", "jpeg") if storage in ("auto", kind)]
-        stores = (Store(folder / self.name(kind), kind) for folder in folders for kind in kinds)
+        kinds = [kind for kind in ("raw", "jpeg") if self.storage in ("auto", kind)]
+        stores = (self._store(parent, kind) for parent in parents for kind in kinds)
         return max(filter(len, stores), key=len, default=None)
 
-    def describe(self, folder: Path) -> Path:
-        path, storage = folder / "cache.json", folder.name.split("-")[1]
+    def _describe(self, folder: Path, storage: str) -> None:
         size = self.shrinker.size if isinstance(self.shrinker.size, int) else list(self.shrinker.size)
         content = {"fingerprint": self.shrinker.fingerprint, "images": self.count, "size": size, "storage": storage}
         with contextlib.suppress(UserError):
-            if files.read_json(path, VERSION) == content:
-                return folder
-        with self.locked(folder):
-            files.write_json(path, content, VERSION)
-        return folder
+            if files.read_json(folder / "cache.json", VERSION) == content:
+                return
+        with files.locked(folder, self.tick):
+            files.write_json(folder / "cache.json", content, VERSION)
 
-    def open(self, store: Store, budget: Budget) -> Cache:
+    def _open(self, store: Store) -> Cache:
         with contextlib.suppress(UserError):  # only for finding it; a read-only cache works without
-            self.describe(store.folder)
-        return Cache(self.shrinker, store, store.folder, budget.block(store.bytes, self.count))
+            self._describe(store.folder, store.storage)
+        cache = Cache(self.shrinker, store, store.folder, self.budget.block(store.bytes, self.count))
+        # A recipe's preprocess is identified by its whole text, so only the session that begins the cache checks it.
+        preprocess = self.shrinker.preprocess
+        if preprocess and (self.probes or not hasattr(preprocess, "identity")):
+            self._recheck(cache)
+        return cache
 
-    def plan(self, storage: str, budget: Budget) -> Plan:
-        return choose(self.probe(), self.count, storage, budget, self.shrinker.data.source.seekable)
+    def _recheck(self, cache: Cache) -> None:
+        """The fingerprint sees neither chance nor the inside of a library's object. The pixels show both."""
 
-    def probe(self) -> list[Probe]:
+        def differs(row: int) -> bool:
+            now, then = unpack(pack(self.shrinker.load(row), cache.storage)).pixels, cache.sample(row).pixels
+            return now.shape != then.shape or np.abs(now.astype(np.int16) - then).mean() > 1  # beyond rounding
+
+        with threads.pool(self.workers) as pool, contextlib.suppress(UserError):  # a cache needs no readable source
+            if any(pool.map(differs, self._spread(RECHECKED))):
+                report.warn(
+                    f"preprocess does not give the pixels that {cache.folder} holds.\n"
+                    "If it is random, one draw is frozen there: move it to `augment`. "
+                    "If something that it uses has changed, delete that folder."
+                )
+
+    def _spread(self, count: int) -> list[int]:
+        return np.unique(np.linspace(0, self.count - 1, count).astype(int)).tolist()
+
+    def _probe(self) -> list[Probe]:
         """A few images from all over the data. They are kept, so that none is decoded twice."""
         if not self.probes:
-            rows = np.unique(np.linspace(0, self.count - 1, PROBES).astype(int)).tolist()
-            results = [result for part in self.results(self.decode, rows) for result in part]
+            rows = self._spread(PROBES)
+            results = [result for part in self._results(self._decode, rows) for result in part]
             self.probes = {row: probe for row, probe in zip(rows, results, strict=True) if isinstance(probe, Probe)}
             if not self.probes:
                 raise _unreadable(results, len(rows), self.count)
         return list(self.probes.values())
 
-    def decode(self, index: int) -> Probe:
+    def _decode(self, index: int) -> Probe:
         payload = self.shrinker.data.source.fetch(index)
         with self.decoding:
             if self.stop.is_set():  # a pause must not wait for every image that was read ahead
                 raise CancelledError
             return Probe(*self.shrinker.shrink(index, payload), getattr(payload, "nbytes", len(payload)))
 
-    def fill(self, folder: Path, storage: str, donor: Store | None, limit: int) -> Store:
+    def _fill(self, parent: Path, storage: str, limit: int) -> None:
+        folder, donor = parent / self._name(storage), self.found
+
         def record(index: int) -> Record:
             if donor is not None and index < len(donor) and is_intact(copy := donor.read(index, mapped=False)):
                 return copy
-            return pack((self.probes.get(index) or self.decode(index)).sample, storage)
+            return pack((self.probes.get(index) or self._decode(index)).sample, storage)
 
-        with self.locked(self.describe(folder)), files.writing(folder), contextlib.ExitStack() as stack:
+        self._describe(folder, storage)
+        with files.locked(folder, self.tick), files.writing(folder), contextlib.ExitStack() as stack:
             store = Store(folder, storage)  # another process may have gone on while we waited
             self.done = len(store)
             append = stack.enter_context(store.appending())
             progress = stack.enter_context(contextlib.closing(report.Progress("Caching", self.count, self.done)))
-            parts = stack.enter_context(contextlib.closing(self.results(record, range(self.done, self.count))))
+            parts = stack.enter_context(contextlib.closing(self._results(record, range(self.done, self.count))))
             for part in parts:
                 if any(isinstance(result, UserError) for result in part):
-                    raise self.all_unreadable(part, parts)
+                    raise self._all_unreadable(part, parts)
                 held = append(part)
                 self.done += len(part)
                 if held > limit:
-                    raise no_room(held * self.count / self.done, folder.parent, limit)
+                    raise no_room(held * self.count / self.done, parent, limit)
                 progress.update(self.done)
             self.tick()
-        return Store(folder, storage)
 
-    def all_unreadable(self, results: list[Any], rest: Iterator[list[Any]]) -> UserError:
+    def _all_unreadable(self, results: list[Any], rest: Iterator[list[Any]]) -> UserError:
         errors, seen = [result for result in results if isinstance(result, UserError)], self.done + len(results)
         deadline = time.monotonic() + LISTING_SECONDS
         while time.monotonic() < deadline and (part := next(rest, None)):
@@ -227,7 +261,7 @@ class _Builder:
             seen += len(part)
         return _unreadable(errors, seen, self.count)
 
-    def results(self, work: Callable[[int], Any], rows: Sequence[int]) -> Generator[list[Any], None, None]:
+    def _results(self, work: Callable[[int], Any], rows: Sequence[int]) -> Generator[list[Any], None, None]:
         """Lists of what `work` returns, or the UserError it raises, in the order of `rows`."""
         step, stop = int(np.clip(len(rows) // 256, 1, 32)), self.stop
         stop.clear()
@@ -250,27 +284,6 @@ class _Builder:
                     yield future.result()
             finally:
                 stop.set()
-
-    @contextlib.contextmanager
-    def locked(self, folder: Path) -> Iterator[None]:
-        """One writer at a time. The system releases the lock when its holder is killed."""
-        with files.writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            handle = os.open(folder, os.O_RDONLY)
-        try:
-            while not _took_lock(handle):
-                self.tick()
-                time.sleep(PATIENCE)
-            yield
-        finally:
-            os.close(handle)
-
-
-def _took_lock(handle: int) -> bool:
-    with contextlib.suppress(BlockingIOError):
-        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return True
-    return False
 
 
 def _unreadable(errors: Sequence[UserError], seen: int, count: int) -> UserError:

@@ -1,7 +1,9 @@
 """What follows from a run's settings: its data, folds, tasks, cache and loaders."""
 
+import contextlib
 import dataclasses
 import math
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +17,7 @@ from kitlib.data.folds import assign_folds
 from kitlib.data.meta import check_meta
 from kitlib.data.table import column
 from kitlib.errors import UserError
-from kitlib.feed.build import stored_size_for, stored_sizes
+from kitlib.feed.build import Builder, stored_size_for, stored_sizes
 from kitlib.feed.cache import Cache
 from kitlib.feed.loader import Loader
 from kitlib.feed.machine import free_disk
@@ -137,22 +139,24 @@ class Job:
         return usual
 
     def budgets(self, model_bytes: int) -> dict[str, Any]:
-        """What the cache may take, after room for checkpoints is set aside."""
+        """What the cache may still take, after room for checkpoints is set aside. These are options of `builder`."""
         given, folder = self.settings, self.cache_folder.resolve()
         # A fold keeps weights, two moments, an average and the best weights in a checkpoint, and two plain files.
         reserve = model_bytes * (7 * len(self.chosen_folds) + 11)
         if environment.on_kaggle() and reserve > given.output_gb * GIB:
             warn(f"Checkpoints may need {reserve / GIB:.1f} GiB, more than Kaggle keeps. Train fewer folds in one run.")
-        stored = self.run.folder.glob("fold*/*") if self.run else ()
-        reserve = max(reserve - sum(path.stat().st_size for path in stored), 0)  # that much is on the disk already
-        free = free_disk(folder) + sum(path.stat().st_size for path in folder.glob("*/*"))  # a half-built one is ours
+        reserve = max(reserve - _bytes(self.run.folder.glob("fold*/*") if self.run else ()), 0)  # stored already
+        free = free_disk(folder)
         budgets: dict[str, Any] = {"memory": None if given.memory_gb is None else int(given.memory_gb * GIB)}
         if environment.on_kaggle():
             budgets["scratch"] = (environment.scratch() / CACHES, int(given.scratch_gb * GIB))
             if folder.is_relative_to(environment.working()):
-                others = (path for path in environment.working().rglob("*") if not path.is_relative_to(folder))
-                free = min(free, int(given.output_gb * GIB) - sum(path.stat().st_size for path in others))
+                free = min(free, int(given.output_gb * GIB) - _bytes(environment.working().rglob("*")))
         return {**budgets, "disk": max(free - reserve, 0), "storage": self.pinned.get("storage", given.storage)}
+
+    def builder(self, **options: Any) -> Builder:
+        options |= {"preprocess": self.recipe.preprocess, "workers": self.settings.workers, "reuse": self.other_caches}
+        return Builder(self.data, self.cache_size, self.cache_folder, **options)
 
     def loaders(self, fold: int, task: Task, cache: Cache, device: "Device") -> tuple[Loader, Loader]:
         given, (train, validation) = self.settings, self.rows(fold)
@@ -168,18 +172,26 @@ class Job:
             "size": given.size,
             "seed": given.seed,
             "workers": given.workers,
+            "meta": task.meta(self.data.table),
+            "rank": device.rank,
+            "world": device.world,
+            "pin": device.kind == "cuda",
         }
-        shared |= {"fold": fold, "meta": task.meta(self.data.table), "rank": device.rank, "world": device.world}
-        shared |= {"pin": device.kind == "cuda"}
         # BatchNorm cannot train on one image, so a short last batch gives each process at least two.
         pads = (given.batch_size,) * 2 if device.static else (min(2 * device.world, given.batch_size), device.world)
-        random = {"augment": self.recipe.augment, "shuffle": True, "block": self.pinned.get("block")}
-        return (
-            Loader(
-                cache, rows=train, pad=pads[0], weights=task.sampling_weights(self.targets(train)), **random, **shared
-            ),
-            Loader(cache, rows=validation, pad=pads[1], **shared),
-        )
+        weights, augment = task.sampling_weights(self.targets(train)), self.recipe.augment
+        training = Loader(cache, rows=train, pad=pads[0], weights=weights, augment=augment, shuffle=True, **shared)
+        training.fold, training.block = fold, self.pinned.get("block", cache.block)
+        return training, Loader(cache, rows=validation, pad=pads[1], **shared)
+
+
+def _bytes(paths: Iterable[Path]) -> int:
+    """A link counts as itself, not as what it leads to."""
+    total = 0
+    for path in paths:
+        with contextlib.suppress(OSError):  # removed meanwhile
+            total += path.lstat().st_size
+    return total
 
 
 def averaging_groups(data: Dataset, by: str | None) -> np.ndarray | None:
