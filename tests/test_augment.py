@@ -8,9 +8,10 @@ from feed_helpers import BrightMasks, Pictures, dataset, flowers, psnr
 from PIL import Image
 
 from kitlib.errors import UserError
-from kitlib.feed.augment import Augment, normalisation
+from kitlib.feed.augment import Augment
 from kitlib.feed.build import prepare, stream
 from kitlib.feed.loader import Loader
+from kitlib.feed.pipeline import normalisation
 
 TINY = 1e-9  # an angle that changes nothing but takes the path through the warp
 
@@ -139,6 +140,23 @@ def test_a_pasted_pipeline_is_not_normalised_twice_and_stays_as_it_was(flower):
     assert len(pipeline.transforms) == 3
     with pytest.raises(UserError, match="returns float32"):
         views(flower, A.Compose([A.ToFloat()]))
+
+
+@pytest.mark.filterwarnings("ignore:Using lambda")
+def test_a_pipelines_float_masks_reach_the_batch_and_its_channels_must_come_last(flower):
+    cache = stream(dataset(Pictures([flower]), masks=BrightMasks([flower])), 48)
+    (batch,) = Loader(cache, 1, (48, 64), A.Compose([A.Lambda(mask=lambda mask, **_: np.float32(1) - mask)]))
+    assert np.array_equal(batch.targets[0].permute(1, 2, 0), flower <= 127)
+    with pytest.raises(UserError, match=r"shape \(3, 48, 64\)"):
+        views(flower, A.Compose([A.Lambda(image=lambda image, **_: image.transpose(2, 0, 1))]))
+
+
+def test_an_error_in_a_pipeline_tells_the_cached_size_and_a_pipeline_is_no_preprocess(flower, tmp_path):
+    pipeline = A.Compose([A.RandomCrop(512, 512)])
+    with pytest.raises(Exception, match=r"the cache holds at \(48, 64\) pixels"):
+        views(flower, pipeline)
+    with pytest.raises(UserError, match="Random changes belong in `augment`"):
+        prepare(dataset(Pictures([flower])), 48, tmp_path, preprocess=pipeline)
 
 
 def test_a_pipeline_of_another_size_is_resized_with_a_warning(flower, capsys):

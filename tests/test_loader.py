@@ -1,4 +1,5 @@
 import itertools
+import os
 import subprocess
 import sys
 import threading
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from feed_helpers import Pictures, dataset, flowers, our_threads, psnr
@@ -15,7 +17,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from kitlib.errors import UserError
-from kitlib.feed import order
+from kitlib.feed import machine, order
 from kitlib.feed.augment import Augment
 from kitlib.feed.build import prepare, stream
 from kitlib.feed.loader import Loader
@@ -28,8 +30,10 @@ def cache(shared, tmp_path_factory):
     return prepare(dataset(flowers(shared, 23)), 40, tmp_path_factory.mktemp("cache"))
 
 
-def loader(cache, batch_size=5, **options):
-    return Loader(cache, batch_size, 32, **{"augment": AUGMENT, "shuffle": True, **options})
+def loader(cache, batch_size=5, fold=0, block=0, **options):
+    made = Loader(cache, batch_size, 32, **{"augment": AUGMENT, "shuffle": True, **options})
+    made.fold, made.block = fold, block
+    return made
 
 
 def samples(batches):
@@ -50,7 +54,7 @@ def test_a_batch_holds_matching_images_targets_ids_and_metadata(cache):
     assert (first.ids, first.targets.tolist()) == (["007", "002", "020"], [1, 2, 2])
     assert last.meta.tolist() == [[8, 9]]
     expected = cv2.resize(cache.image(2), (32, 24), interpolation=cv2.INTER_AREA)
-    assert np.array_equal(first.images[1].permute(1, 2, 0), expected)
+    assert psnr(first.images[1].permute(1, 2, 0), expected) > 30
 
 
 @pytest.mark.parametrize("augment", [None, Augment(scale=(0.8, 0.9)), Augment(rotate=2, scale=(0.5, 0.5))])
@@ -59,6 +63,19 @@ def test_fine_stripes_are_averaged_not_aliased(augment, size):
     stripes = np.tile(np.array([0, 255], np.uint8), (150, 75))
     (batch,) = Loader(stream(dataset(Pictures([stripes])), 150), 1, size, augment)
     assert (batch.images[..., 2:-2, 2:-2].float() - 127).abs().max() < 35
+
+
+@pytest.mark.parametrize("width", [130, 152, 172, 200, 203, 222])
+@pytest.mark.parametrize("upright", [False, True])
+def test_a_whole_image_that_shrinks_a_little_is_smoothed_as_averaging_areas_would(shared, width, upright):
+    def both(picture):
+        picture = np.ascontiguousarray(picture.swapaxes(0, 1) if upright else picture)
+        (batch,) = Loader(stream(dataset(Pictures([picture])), 999), 1, 100)
+        return batch.images[0].permute(1, 2, 0).numpy(), cv2.resize(picture, (100, 100), interpolation=cv2.INTER_AREA)
+
+    ours, averaged = both((np.indices((114, width, 3))[1] % 2 * 255).astype(np.uint8))
+    assert ours.std() < averaged.std() + 2  # about 73 with no anti-aliasing
+    assert psnr(*both(np.asarray(Image.open(flowers(shared)[9]).resize((width, 114))))) > 36
 
 
 @given(st.integers(1, 6), st.integers(1, 3), st.integers(1, 3), st.integers(0, 4), st.sampled_from([0, 2]))
@@ -118,6 +135,8 @@ def test_resuming_reads_nothing_before_its_position():
     assert sorted(source.fetched) == list(range(80, 100))
     with pytest.raises(UserError, match="does not fit"):
         resumed.load_state_dict({"version": 1, "epoch": 0, "position": 11})
+    with pytest.raises(UserError, match="does not fit"):
+        resumed.load_state_dict({"epoch": 0})
 
 
 def test_a_batch_that_is_held_is_never_overwritten(cache):
@@ -139,6 +158,31 @@ def test_threads_end_when_the_loop_is_left_and_opencv_adds_none(cache, block):
     assert not our_threads()
 
 
+def test_an_interrupted_cell_leaves_no_thread_process_or_shared_memory(cache, monkeypatch):
+    def cell():
+        for batch in loader(cache, 2, workers=3, block=2):
+            raise KeyboardInterrupt(batch)
+
+    monkeypatch.delattr(os, "fork")
+    with pytest.raises(KeyboardInterrupt) as kept:  # a notebook, too, keeps the traceback and its frames
+        cell()
+    assert not our_threads()
+    assert not kept.value.args[0].images.is_shared()
+
+
+def test_the_default_number_of_workers_is_the_containers(cache, monkeypatch):
+    monkeypatch.setattr(machine, "cores", lambda: 3)
+    monkeypatch.setattr(os, "cpu_count", lambda: 96)
+    assert Loader(cache).workers == 3
+
+
+def test_making_a_batch_gives_torchs_own_threads_no_work(cache):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        list(loader(cache, workers=0, pin=False))
+    views = {"aten::lift_fresh", "aten::permute", "aten::as_strided", "aten::detach", "detach", "aten::to"}
+    assert {event.name for event in profile.events()} - views <= {"aten::resolve_conj", "aten::resolve_neg"}
+
+
 @pytest.mark.slow
 def test_python_exits_although_an_iterator_is_still_open():
     script = """
@@ -146,7 +190,9 @@ import numpy as np
 from feed_helpers import Pictures, dataset
 from kitlib.feed.build import stream
 from kitlib.feed.loader import Loader
-batches = iter(Loader(stream(dataset(Pictures([np.zeros((8, 8), np.uint8)] * 999)), 8), 4, 8, shuffle=True, block=2))
+cache = stream(dataset(Pictures([np.zeros((8, 8), np.uint8)] * 999)), 8)
+cache.block = 2
+batches = iter(Loader(cache, 4, 8, shuffle=True))
 next(batches)
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, timeout=100, capture_output=True)
@@ -202,7 +248,7 @@ def test_blocks_are_read_in_sequence_and_used_within_a_window(count, block, seed
 def test_blocks_are_read_ahead_in_sequence():
     cache, warmed, enough = stream(dataset(Pictures([np.zeros((8, 8), np.uint8)] * 2048)), 8), [], threading.Event()
     cache.warm = lambda row: warmed.append(row) or (len(warmed) == 260 and enough.set())
-    for batch in Loader(cache, 4, 8, shuffle=True, block=4):
+    for batch in loader(cache, 4, block=4):
         assert enough.wait(20)
         assert set(batch.rows) <= set(warmed)
         break
@@ -226,11 +272,33 @@ def test_the_generator_is_splitmix64_and_the_order_is_pinned():
 
 
 @pytest.mark.parametrize(
-    "options", [{"batch_size": 0}, {"size": "big"}, {"world": 3}, {"weights": [1]}, {"augment": lambda image: image}]
+    "options",
+    [
+        {"batch_size": 0},
+        {"size": "big"},
+        {"world": 3},
+        {"world": 0},
+        {"pad": 0},
+        {"rows": [23]},
+        {"rows": ["007"]},
+        {"weights": [1]},
+        {"weights": ["a"] * 23},
+        {"rows": [1, 0], "meta": np.eye(2)},
+        {"meta": ["male"] * 23},
+        {"pin": True},
+        {"augment": lambda image: image},
+    ],
 )
-def test_bad_arguments_are_refused_at_once(cache, options):
+def test_bad_arguments_are_refused_at_once(cache, options, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(UserError):
         Loader(cache, **options)
+
+
+def test_rows_may_be_a_mask_or_empty_and_meta_a_table(cache):
+    (batch,) = Loader(cache, size=8, rows=np.arange(23) > 20, meta=pd.DataFrame({"age": np.arange(23) * 2}))
+    assert batch.meta.tolist() == [[42], [44]]
+    assert not list(Loader(cache, rows=[]))
 
 
 @pytest.mark.cuda

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import numbers
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -41,7 +42,7 @@ class Loader:
     workers: threads; 0 works in the calling thread. The batches do not depend on it.
     rows: the rows of the data to use. weights: how often to draw each of them, relatively. meta: one row per image.
     rank, world: this process gets part `rank` of `world` equal parts of each batch.
-    pad: a short batch is filled with repeats up to a multiple of this. block: overrules `cache.block`.
+    pad: a short batch is filled with repeats up to a multiple of this.
     pin: page-lock the batches; by default where there is a GPU.
     """
 
@@ -56,32 +57,36 @@ class Loader:
         workers: int | None = None,
         *,
         rows: np.ndarray | None = None,
-        fold: int = 0,
         weights: np.ndarray | None = None,
         meta: np.ndarray | None = None,
         rank: int = 0,
         world: int = 1,
         pad: int = 1,
-        block: int | None = None,
         pin: bool | None = None,
     ) -> None:
         if not isinstance(cache, Cache):
             raise UserError(f"A loader reads a cache, not a {type(cache).__name__}.\nCall kit.prepare(data) first.")
         checked = Config(batch_size=batch_size, size=size, workers=workers)
-        if batch_size % world or not 0 <= rank < world:
+        for name, value, least in ("pad", pad, 1), ("world", world, 1), ("rank", rank, 0):
+            if not isinstance(value, numbers.Integral) or value < least:
+                raise UserError(f"{name}={value!r} cannot be used.\nGive a whole number from {least}.")
+        if pin and not torch.cuda.is_available():
+            raise UserError("pin=True needs a GPU, and there is none.\nLeave `pin` out.")
+        if batch_size % world or rank >= world:
             raise UserError(
                 f"batch_size={batch_size} has no part {rank} of {world} equal ones.\nUse a multiple of {world}."
             )
         self.cache, self.batch_size, self.size = cache, checked.batch_size, pair(checked.size)
-        self.shuffle, self.seed, self.fold, self.meta = shuffle, seed, fold, meta
+        self.shuffle, self.seed = shuffle, seed
+        self.fold, self.block = 0, cache.block  # a run sets its own
         self.rank, self.world, self.pad = rank, world, math.lcm(pad, world)
         self.augment = augment if isinstance(augment, Augment) else Augment() if augment is None else Pipeline(augment)
         per_core = 2 if cache.storage == "source" else 1  # there, threads also wait for reads
         self.workers = min(per_core * machine.cores(), MOST_WORKERS) if workers is None else workers
-        self.block = cache.block if block is None else block
         self.pin = torch.cuda.is_available() if pin is None else pin
-        self.rows = np.arange(len(cache)) if rows is None else np.arange(len(cache))[np.asarray(rows).reshape(-1)]
+        self.rows = np.arange(len(cache)) if rows is None else _checked_rows(rows, len(cache))
         self.weights = None if weights is None else _checked_weights(weights, len(self.rows))
+        self.meta = None if meta is None else _checked_meta(meta, len(cache))
         self.epoch = 0
         self.waited = 0.0  # seconds, in the current pass
         self._start = self._position = 0  # batches: where a pass begins, and how far the last one has got
@@ -99,7 +104,11 @@ class Loader:
         return {"version": VERSION, "epoch": self.epoch, "position": self._position}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        if state["version"] > VERSION or not 0 <= state["position"] <= len(self):
+        if (
+            self.state_dict().keys() - state.keys()
+            or state["version"] > VERSION
+            or not 0 <= state["position"] <= len(self)
+        ):
             raise UserError(
                 f"The state {state} does not fit this loader (version {VERSION}, {len(self)} batches).\n"
                 "Use the data, the batch size and the kitlib that saved it."
@@ -219,8 +228,29 @@ class Loader:
                 reader.join()
 
 
+def _checked_rows(rows: np.ndarray, count: int) -> np.ndarray:
+    rows = np.asarray(rows).reshape(-1)
+    try:
+        return np.arange(count)[rows if rows.size else slice(0)]
+    except IndexError as error:
+        raise UserError(
+            f"The rows cannot be used ({error}).\nGive positions from 0 to {count - 1:,}, or a mask of {count:,} flags."
+        ) from None
+
+
 def _checked_weights(weights: np.ndarray, count: int) -> np.ndarray:
-    weights = np.asarray(weights, np.float64)
-    if weights.shape != (count,) or not np.isfinite(weights).all() or (weights < 0).any() or not weights.any():
-        raise UserError(f"The sampling weights cannot be used.\nGive {count:,} numbers, none negative and not all 0.")
-    return weights
+    with contextlib.suppress(TypeError, ValueError):
+        weights = np.asarray(weights, np.float64)
+        if weights.shape == (count,) and np.isfinite(weights).all() and (weights >= 0).all() and weights.any():
+            return weights
+    raise UserError(f"The sampling weights cannot be used.\nGive {count:,} numbers, none negative and not all 0.")
+
+
+def _checked_meta(meta: np.ndarray, count: int) -> np.ndarray:
+    meta = np.asarray(meta)
+    if meta.shape[:1] != (count,) or meta.dtype.kind not in "buif":
+        raise UserError(
+            f"meta holds {meta.dtype} of shape {meta.shape}.\n"
+            f"Give numbers, with a row for each of the cache's {count:,} images, also where `rows` uses only some."
+        )
+    return meta

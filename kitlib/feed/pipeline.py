@@ -35,19 +35,29 @@ class Pipeline:
             self.copies.compose = copy.deepcopy(self.compose)
         self.copies.compose.set_random_state(np.random.default_rng(draw), random.Random(draw))
         extra = {} if sample.masks is None else {"mask": sample.masks.transpose(1, 2, 0).copy()}
-        result = self.copies.compose(image=rgb(sample.pixels), **extra)
+        try:
+            result = self.copies.compose(image=rgb(sample.pixels), **extra)
+        except Exception as error:
+            error.add_note(f"augment raised this on an image that the cache holds at {sample.pixels.shape[:2]} pixels")
+            raise
         pixels = result["image"]
         if not isinstance(pixels, np.ndarray) or pixels.dtype != np.uint8:
             raise UserError(
                 f"The albumentations pipeline returns {pixels.dtype}, and the loader passes on uint8.\n"
                 "Remove ToFloat and any normalisation per image: images are normalised on the device."
             )
+        if pixels.shape[2:] not in ((), (1,), (3,)):
+            raise UserError(
+                f"The albumentations pipeline returns an image of shape {pixels.shape}.\n"
+                "Return HxWx3 or HxW. The loader puts the channels first itself."
+            )
         if pixels.shape[:2] not in (image.shape[:2], sample.pixels.shape[:2]) and not self.warned:
             self.warned = True
             report.warn(f"The pipeline gives {pixels.shape[:2]} pixels; they are resized to size={image.shape[:2]}.")
         resize(pixels if pixels.shape[2:] == (3,) else rgb(pixels), image)
         if masks is not None:
-            resize_masks(np.atleast_3d(result["mask"]).transpose(2, 0, 1), masks)
+            # With another type, OpenCV would return a new array and leave the batch unwritten.
+            resize_masks(np.atleast_3d(result["mask"]).astype(np.uint8, copy=False).transpose(2, 0, 1), masks)
 
 
 def normalisation(augment: Any) -> tuple[Channels, Channels] | None:
