@@ -90,12 +90,21 @@ def test_one_fold_is_the_given_split_or_a_fifth():
         (["1", "0", "-1", "2.0"], [1, 0, -1, 2]),
         (["10", "2", "1", ""], [2, 1, 0, -1]),
         (["train", "Valid", "train", "train"], [-1, 0, -1, -1]),
+        (["train", "test", "train", "train"], [-1, 0, -1, -1]),
+        (["train", "1", "0", "train"], [-1, 1, 0, -1]),
     ],
 )
 def test_the_users_column(cells, expected):
     assert assign_folds(dataset([0, 1, 0, 1], Fold=cells), 5, 0, "fold").tolist() == expected
 
 
+@pytest.mark.parametrize(("name", "expected"), [("is_valid", [0, -1, 0, -1]), ("is_train", [-1, 0, -1, 0])])
+def test_a_column_of_true_and_false_means_what_its_name_says(name, expected):
+    assert assign_folds(dataset([0, 0, 1, 1], **{name: ["True", "False"] * 2}), 5, 0, name).tolist() == expected
+
+
 def test_a_column_that_cannot_be_folds_is_refused():
     with pytest.raises(UserError, match="cannot be folds"):
         assign_folds(dataset([0, 1], fold=["0", "0"]), 5, 0, "fold")
+    with pytest.raises(UserError, match="holds test, val, and a row is either"):
+        assign_folds(dataset([0, 1, 0], fold=["train", "val", "test"]), 5, 0, "fold")

@@ -12,7 +12,7 @@ from kitlib.errors import UserError
 NEVER = -1
 # scikit-learn takes time in proportion to groups x classes, and loops over the groups in Python.
 MOST_CELLS, MOST_GROUPS = 20_000_000, 10_000
-_SIDES = {"train": NEVER, "training": NEVER, "false": NEVER, "val": 0, "valid": 0, "validation": 0, "true": 0}
+_TRAINED, _VALIDATED = {"train", "training"}, {"val", "valid", "validation"}
 
 
 def assign_folds(data: Dataset, folds: int, seed: int, column: str | None = None) -> np.ndarray:
@@ -82,11 +82,20 @@ def _deal(strata: np.ndarray, groups: np.ndarray, folds: int) -> np.ndarray:
 
 
 def _from_column(cells: pd.Series) -> np.ndarray:
-    """The values in their natural order are folds 0, 1, 2 and so on. Blanks and -1 are never validated."""
+    """The values in their natural order are folds 0, 1, 2 and so on. Blanks, -1 and train are never validated."""
     codes, distinct = pd.factorize(cells)
     values = [str(value).lower().removesuffix(".0") for value in distinct]
-    named = sorted(set(values) - {"-1", *table.BLANKS}, key=table.natural)
-    fold = _SIDES if set(named) <= set(_SIDES) else {value: at for at, value in enumerate(named)}
+    named = sorted(set(values) - {"-1", *table.BLANKS, *_TRAINED}, key=table.natural)
+    fold = {value: at for at, value in enumerate(named)}
+    if set(named) <= {"true", "false"}:
+        fold = {"false" if _TRAINED & set(table.words(str(cells.name))) else "true": 0}  # is_train, or is_valid
+    elif set(named) <= _VALIDATED:
+        fold = dict.fromkeys(named, 0)
+    elif set(named) & _VALIDATED:
+        raise UserError(
+            f"fold_column={cells.name!r} holds {table.listed(named, 5)}, and a row is either trained on or validated.\n"
+            "Keep only the rows of train and val, and pass that table as labels."
+        )
     if len(named) > 100 or len(values) < 2 or max(fold.get(value, NEVER) for value in values) < 0:
         raise UserError(
             f"fold_column={cells.name!r} holds {table.listed(values, 5)}, which cannot be folds.\n"
