@@ -9,7 +9,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
 from writers import encoded
 
-from kitlib.data import archive, rle
+from kitlib.data import rle, tree
 from kitlib.data.decode import decode
 from kitlib.data.files import Files
 from kitlib.data.masks import RleMasks, mask_files
@@ -65,10 +65,10 @@ def test_rle_classes_may_overlap_and_are_resized_exactly():
 
 def test_zipped_palette_masks_are_read_as_indices(shared):
     path = shared / "segmentation/masks.zip"
-    names = archive.members(path)
-    masks, classes = mask_files(archive.Archive(path, names[:2]))
+    names = tree.walk(path)
+    masks, classes = mask_files(tree.open_files(path, names[:2]))
     assert len(names) == 40 and classes == ["1"]
-    expected = Image.open(io.BytesIO(archive.read_member(path, names[1]))).resize((536, 356), Image.Resampling.NEAREST)
+    expected = Image.open(io.BytesIO(tree.read_bytes(path / names[1]))).resize((536, 356), Image.Resampling.NEAREST)
     mask = masks.load(1, (2848, 4288), (356, 536))
     assert mask.dtype == np.uint8 and np.array_equal(mask[..., 0], expected) and 0.014 < mask.mean() < 0.028
 
@@ -104,6 +104,13 @@ def test_jpeg_noise_and_soft_edges_do_not_become_classes(tmp_path, capsys):
     assert classes == ["255"] and "2 masks are JPEGs or have soft edges" in capsys.readouterr().err
     for index in range(3):
         assert (masks.load(index, disc.shape, disc.shape)[..., 0] != disc // 255).sum() <= 4
+
+
+def test_a_small_object_among_soft_masks_adds_no_classes(tmp_path):
+    large, small = (cv2.circle(np.zeros((100, 100), np.uint8), (50, 50), radius, 255, -1) for radius in (30, 2))
+    large, small = cv2.GaussianBlur(large, (5, 5), 1), cv2.GaussianBlur(small, (3, 3), 1)
+    masks, classes = mask_files(stored(tmp_path, *map(encoded, (large, large, small))))
+    assert classes == ["255"] and np.array_equal(masks.load(2, small.shape, small.shape)[..., 0], small > 127)
 
 
 def test_a_mask_turns_with_its_image_or_is_refused(tmp_path):

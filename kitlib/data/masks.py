@@ -41,8 +41,8 @@ class RleMasks(Masks):
 
 
 class FileMasks(Masks):
-    def __init__(self, source: Source, values: list[int]) -> None:
-        self.source, self.values = source, np.array(values)
+    def __init__(self, source: Source, values: list[int], soft: bool) -> None:
+        self.source, self.values, self.soft = source, np.array(values), soft
 
     def load(self, index: int, original: tuple[int, int], size: tuple[int, int]) -> np.ndarray:
         mask = _read(self.source, index)[0]
@@ -53,7 +53,8 @@ class FileMasks(Masks):
                 f"{self.source.name(index)} is {width} x {height}, but its image is {image_width} x {image_height} "
                 "when upright.\nGive each mask the shape of its image, after any EXIF rotation."
             )
-        return (_sample(mask, size)[..., None] == self.values).astype(np.uint8)
+        mask = _sample(mask, size)[..., None]
+        return (mask > WHITE // 2 if self.soft else mask == self.values).astype(np.uint8)
 
     def fingerprint(self) -> str:
         return digest(self.source.fingerprint(), self.values)
@@ -62,7 +63,7 @@ class FileMasks(Masks):
 def mask_files(source: Source) -> tuple[Masks, list[str]]:
     """Every value but 0 is a class. All masks are read, because a rare class may be in only one."""
     values: set[int] = set()
-    softened = []
+    softened, shaded = [], 0
     progress = report.Progress("Finding the classes in the masks", len(source))
     threads = min(os.cpu_count() or 1, 8)  # each holds a mask at full size
     for index, (found, soft) in enumerate(overlapped(lambda i: _read(source, i)[1:], len(source), threads)):
@@ -73,6 +74,7 @@ def mask_files(source: Source) -> tuple[Masks, list[str]]:
                 "Save the masks as PNG with one value a class, and resize them only by nearest neighbour."
             )
         softened += [index] * soft
+        shaded += not set(found.tolist()) <= {0, WHITE}
         progress.update(index)
     progress.close()
     if not values:
@@ -82,8 +84,11 @@ def mask_files(source: Source) -> tuple[Masks, list[str]]:
             f"{len(softened):,} masks are JPEGs or have soft edges (first: {source.name(softened[0])}). "
             "Their light half counts as the object."
         )
+    # The soft edge of a small object has too few shades to be told from classes, so the other masks decide.
+    if all_soft := len(softened) > shaded > 0 and max(values) <= WHITE:
+        values = {WHITE}
     classes = [f"#{value - COLOUR:06x}" if value >= COLOUR else str(value) for value in sorted(values)]
-    return FileMasks(source, sorted(values)), classes
+    return FileMasks(source, sorted(values), all_soft), classes
 
 
 def _read(source: Source, index: int) -> tuple[np.ndarray, np.ndarray, bool]:
