@@ -68,7 +68,7 @@ def read_framed(path):
         pytest.param(gzip.compress(framed(RECORD), mtime=0), lambda path: read_tfrecords([path])[1], id="gzip"),
         pytest.param(RECORD, read_framed, id="example"),
         pytest.param(PRODUCT * 2, lambda path: read_bson(path)[1], id="bson"),
-        pytest.param(zipped(), lambda path: archive.Archive(path, archive.members(path)), id="zip"),
+        pytest.param(zipped(), lambda path: archive.Archive(path, archive.members(path).values()), id="zip"),
         pytest.param(saved(np.ones((2, 2, 2), np.float32)), read_npy, id="npy"),
     ],
 )

@@ -1,6 +1,7 @@
 """Metadata, the warnings of inspect, export and the built-in sample."""
 
 import json
+import os
 import shutil
 
 import competitions
@@ -93,6 +94,13 @@ def test_export_writes_class_folders_that_no_id_or_class_can_leave(shared, tmp_p
     assert (np.asarray(Image.open(out / files[2])) == load(data.source, 1, 64)).all()
     with pytest.raises(UserError, match="not an empty folder"):
         export(data, 64, out)
+
+
+def test_export_takes_file_names_that_are_not_utf8(tmp_path):
+    (tmp_path / "in").mkdir()
+    Image.new("L", (4, 4)).save(tmp_path / "in" / os.fsdecode(b"caf\xe9.png"))
+    export(read(tmp_path / "in"), 4, tmp_path / "out")
+    assert os.listdir(tmp_path / "out/images") == ["caf_.jpg"]
 
 
 def test_export_of_other_tasks_keeps_labels_and_masks(shared, tmp_path):

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 from writers import encoded, example, framed, with_checksum, write_dicom
 
-from kitlib.data import archive, limits
+from kitlib.data import limits, tree
 from kitlib.data.decode import decode
 from kitlib.data.tfrecord import read_tfrecords
 from kitlib.errors import UserError
@@ -20,11 +20,11 @@ from kitlib.errors import UserError
 CAPPED = """
 import os, pathlib, resource, sys
 import pydicom
-from kitlib.data import archive, arrays, bson, decode, files, limits, rle, tfrecord
+from kitlib.data import arrays, bson, decode, files, limits, rle, tfrecord, tree
 from kitlib.errors import UserError
 
 readers = {
-    ".zip": lambda path: archive.read_member(path, "a"),
+    ".zip": lambda path: tree.read_bytes(path / "a"),
     ".tfrec": lambda path: tfrecord.read_tfrecords([path]),
     ".bson": bson.read_bson,
     ".npy": arrays.read_npy,
@@ -105,7 +105,7 @@ def test_a_gzip_shard_that_expands_too_far_is_refused(tmp_path, monkeypatch):
 def test_a_mask_that_compresses_a_thousand_times_is_within_the_limits(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as file:
         file.writestr("a", bytes(12_000_000))
-    assert len(archive.read_member(tmp_path / "a.zip", "a")) == 12_000_000
+    assert len(tree.read_bytes(tmp_path / "a.zip/a")) == 12_000_000
 
 
 @pytest.mark.slow

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.datasets import load_digits
-from writers import write_bson
+from writers import encoded, write_bson
 
-from kitlib.data import archive, arrays, files
+from kitlib.data import archive, arrays, files, tree
 from kitlib.data.bson import read_bson
 from kitlib.data.decode import decode
 from kitlib.data.files import Files
@@ -44,10 +44,14 @@ def write_zip(path, contents, method=zipfile.ZIP_DEFLATED):
     return path
 
 
+def opened(path):
+    return archive.Archive(path, archive.members(path).values())
+
+
 def test_junk_is_recognised_at_any_depth():
-    junk = [".DS_Store", "a/._x.jpg", "THUMBS.DB", "__MACOSX/a/x.jpg", "a\\.ipynb_checkpoints\\x.jpg"]
+    junk = [".DS_Store", "a/._x.jpg", "THUMBS.DB", "__MACOSX/a/x.jpg", "a/.ipynb_checkpoints/x.jpg"]
     assert all(map(files.is_junk, junk))
-    assert not any(map(files.is_junk, ["./a/x.jpg", "1.2.826.jpg", "thumbs/_x.jpg"]))
+    assert not any(map(files.is_junk, ["a/x.jpg", "1.2.826.jpg", "thumbs/_x.jpg"]))
 
 
 def test_subsets_and_joins_keep_pictures_and_names_together(photos):
@@ -107,23 +111,44 @@ def test_a_stream_reads_across_chunks(parts, lengths):
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2])
 def test_a_zip_is_read_by_threads_without_its_junk(photos, tmp_path, method):
     contents = {f"set/daisy/é{path.name}": path.read_bytes() for path in photos}
-    junk = dict.fromkeys(["set/", "__MACOSX/set/._a.jpg", "set/.ipynb_checkpoints/a.jpg", "set/daisy/Thumbs.db"], b"")
+    junk = dict.fromkeys(["set/", "__MACOSX/set/._a.jpg", "set\\.ipynb_checkpoints\\a.jpg", "set/daisy/Thumbs.db"], b"")
     path = write_zip(tmp_path / "a.zip", junk | contents, method)
-    assert archive.members(path) == list(contents)
-    assert fetched(archive.Archive(path, list(contents) * 3)) == list(contents.values()) * 3
+    assert list(archive.members(path)) == list(contents)
+    assert fetched(tree.open_files(path, list(contents) * 3)) == list(contents.values()) * 3
 
 
 def test_member_names_never_decide_where_anything_is_written(tmp_path):
     (tmp_path / "in").mkdir()
     path = write_zip(tmp_path / "in/a.zip", {"../out.jpg": b"a", str(tmp_path / "b.jpg"): b"a", "c\\d.jpg": b"a"})
-    assert fetched(archive.Archive(path, archive.members(path))) == [b"a"] * 3
-    assert archive.read_member(path, "c/d.jpg") == b"a"
+    assert fetched(opened(path)) == [b"a"] * 3
+    assert tree.read_bytes(path / "c/d.jpg") == b"a"
     assert sorted(tmp_path.rglob("*")) == [path.parent, path]
+
+
+def test_a_zip_is_listed_once_however_many_members_are_looked_into(photos, tmp_path, monkeypatch):
+    path = write_zip(tmp_path / "a.zip", {path.stem: path.read_bytes() for path in photos})
+    listings, infolist = [], zipfile.ZipFile.infolist
+    monkeypatch.setattr(zipfile.ZipFile, "infolist", lambda file: listings.append(file) or infolist(file))
+    assert all(tree.is_picture(path, photo.stem) for photo in photos) and len(listings) == 1
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP", "JPEG2000", "AVIF"])
+def test_a_picture_without_an_extension_is_known_by_its_content(tmp_path, format):
+    (tmp_path / "a").write_bytes(encoded(np.zeros((16, 16, 3), np.uint8), format))
+    assert tree.is_picture(tmp_path, "a")
+
+
+@pytest.mark.parametrize(
+    "content", [b"RIFF\0\0\0\0WAVEfmt ", b"BMI of each patient", b""], ids=["sound", "text", "empty"]
+)
+def test_other_content_is_no_picture(tmp_path, content):
+    (tmp_path / "a").write_bytes(content)
+    assert not tree.is_picture(tmp_path, "a")
 
 
 def test_a_zip_fingerprint_follows_the_members(tmp_path):
     prints = [
-        archive.Archive(write_zip(tmp_path / "a.zip", {"a": data}, method), ["a"]).fingerprint()
+        opened(write_zip(tmp_path / "a.zip", {"a": data}, method)).fingerprint()
         for data, method in [(b"one", zipfile.ZIP_STORED), (b"one", zipfile.ZIP_DEFLATED), (b"two", zipfile.ZIP_STORED)]
     ]
     assert prints[0] == prints[1] != prints[2]
@@ -133,16 +158,16 @@ def test_zip_faults_are_named(photos, tmp_path):
     path = write_zip(tmp_path / "a.zip", {"x.jpg": photos[0].read_bytes()}, zipfile.ZIP_STORED)
     flip_bit(path, 500)
     with pytest.raises(UserError, match=r"a\.zip/x\.jpg does not match its checksum"):
-        archive.read_member(path, "x.jpg")
+        tree.read_bytes(path / "x.jpg")
     with pytest.raises(UserError, match=r"no file named 'y\.jpg'"):
-        archive.read_member(path, "y.jpg")
+        tree.read_bytes(path / "y.jpg")
     path.write_bytes(path.read_bytes()[:1000])
     with pytest.raises(UserError, match=r"a\.zip is not a whole zip"):
         archive.members(path)
     with pytest.raises(UserError, match="two different files named a/b"):
         archive.members(write_zip(path, {"a/b": b"1", "a\\b": b"2"}))
     with pytest.raises(UserError, match="Unpack the archive yourself"):
-        archive.read_member(write_zip(path, {"a": b"1"}, zipfile.ZIP_LZMA), "a")
+        opened(write_zip(path, {"a": b"1"}, zipfile.ZIP_LZMA)).fetch(0)
 
 
 def test_bson_gives_a_row_for_each_picture(photos, tmp_path, monkeypatch):

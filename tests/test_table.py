@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kitlib.data import limits
 from kitlib.data.table import as_text, column, natural, numbers, read_table
 from kitlib.errors import UserError
 
@@ -54,6 +55,7 @@ def test_ids_stay_text(tmp_path):
 def test_a_zipped_table_and_a_very_long_cell(tmp_path):
     runs = "1 2 " * 100_000 + "9 9"
     with zipfile.ZipFile(tmp_path / "train.csv.zip", "w") as archive:
+        archive.writestr("README.txt", "The labels")
         archive.writestr("train.csv", f"id,rle\na,\nb,{runs}\nc,\n")
     assert read_table(tmp_path / "train.csv.zip")["rle"].tolist() == ["", runs, ""]
 
@@ -77,6 +79,12 @@ def test_row_numbers_are_those_of_a_spreadsheet(tmp_path):
 def test_a_broken_table_is_refused_with_the_cause(tmp_path, content, cause):
     with pytest.raises(UserError, match=rf"t\.csv.*{cause}"):
         read_table(saved(tmp_path, content))
+
+
+def test_a_gzipped_table_has_a_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_RECORD_BYTES", 20)
+    with pytest.raises(UserError, match=r"t\.csv unpacks to more than 20 bytes"):
+        read_table(saved(tmp_path, UNTIDY["gzip"]))
 
 
 @given(st.binary(max_size=60) | st.text(',;\t|"\n\r #a1é\x0c', max_size=60).map(str.encode))
@@ -109,7 +117,7 @@ def test_doubtful_numbers_are_not_guessed(cells):
 
 
 def test_a_dataframe_becomes_text():
-    frame = pd.DataFrame({"id": [2**62 + 1, 7], "grade": [3.0, None], "tags": [["a b", "c"], []]}).set_index("id")
+    frame = pd.DataFrame({"id": [2**62 + 1, 7], "grade": [3.0, None], "tags": [[b"a b", "c"], []]}).set_index("id")
     assert as_text(frame, "").to_numpy().tolist() == [["4611686018427387905", "3", "a b|c"], ["7", "", ""]]
 
 

@@ -1,17 +1,16 @@
 """Pictures inside a zip file. Nothing is unpacked to disk, so a member's name never decides where anything goes."""
 
 import bz2
-import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
 from kitlib.data import limits
-from kitlib.data.files import index_once, is_junk, read_at
+from kitlib.data.files import is_junk, read_at
 from kitlib.data.source import Source, digest
 from kitlib.errors import UserError
 
@@ -19,16 +18,8 @@ LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, then the lengths of t
 ENCRYPTED = 1
 
 
-def members(zip_path: str | Path) -> list[str]:
-    """The files in the archive, sorted, without junk."""
-    return sorted(index_once(_directory, zip_path))
-
-
-def read_member(zip_path: str | Path, name: str) -> bytes:
-    return Archive(zip_path, [name]).fetch(0)
-
-
-def _directory(path: str) -> dict[str, zipfile.ZipInfo]:
+def members(path: str | Path) -> dict[str, zipfile.ZipInfo]:
+    """The files in the archive, without junk, under plain names: ./a\\b.jpg is a/b.jpg."""
     try:
         with zipfile.ZipFile(path) as archive:
             entries = archive.infolist()
@@ -36,8 +27,9 @@ def _directory(path: str) -> dict[str, zipfile.ZipInfo]:
         raise UserError(f"{path} is not a whole zip file ({error}).\nCopy or download it again.") from error
     found: dict[str, zipfile.ZipInfo] = {}
     for entry in entries:
-        name = entry.filename.replace("\\", "/")
-        if name and not name.endswith("/") and not is_junk(name) and found.setdefault(name, entry).CRC != entry.CRC:
+        name = "/".join(part for part in entry.filename.replace("\\", "/").split("/") if part not in ("", ".", ".."))
+        wanted = name and not entry.filename.endswith(("/", "\\")) and not is_junk(name)
+        if wanted and found.setdefault(name, entry).CRC != entry.CRC:
             raise UserError(f"{path} holds two different files named {name}.\nMake the archive again with one of them.")
     return found
 
@@ -45,17 +37,12 @@ def _directory(path: str) -> dict[str, zipfile.ZipInfo]:
 class Archive(Source):
     """Members are read by offset, because zipfile lets only one thread read at a time."""
 
-    def __init__(self, zip_path: str | Path, names: Sequence[str]) -> None:
-        self.path, self.names = os.fspath(zip_path), list(names)
-        directory = index_once(_directory, zip_path)
-        try:
-            self.entries = [directory[name] for name in self.names]
-        except KeyError as error:
-            raise UserError(f"{zip_path} holds no file named {error}.\nCheck the name, with its folders.") from None
+    def __init__(self, path: str | Path, entries: Iterable[zipfile.ZipInfo]) -> None:
+        self.path, self.entries = path, list(entries)
         self._fingerprint = ""
 
     def __len__(self) -> int:
-        return len(self.names)
+        return len(self.entries)
 
     def fetch(self, index: int) -> bytes:
         entry, name = self.entries[index], self.name(index)
@@ -80,7 +67,7 @@ class Archive(Source):
         raise UserError(f"{name} does not match its checksum: the archive is damaged.\nCopy or download it again.")
 
     def name(self, index: int) -> str:
-        return f"{self.path}/{self.names[index]}"
+        return f"{self.path}/{self.entries[index].filename}"
 
     def fingerprint(self) -> str:
         if not self._fingerprint:

@@ -50,7 +50,7 @@ def _index(path: str) -> tuple[pd.DataFrame, Source]:
         raise UserError(f"{path} is empty.\nCopy or download it again.")
     columns = {"_id": ids, "category_id": categories} if any(known) else {"_id": ids}
     table = pd.DataFrame({key: np.repeat(np.array(cells, object), counts) for key, cells in columns.items()})
-    return table, Pictures(path, np.asarray(offsets), np.asarray(lengths))
+    return table, Products(path, np.asarray(offsets), np.asarray(lengths))
 
 
 def _documents(path: str) -> Iterator[tuple[int, bytes]]:
@@ -111,7 +111,7 @@ def _text(document: bytes, kind: int, start: int, end: int) -> str:
     raise ValueError("not a number or text")
 
 
-class Pictures(Source):
+class Products(Source):
     """Training reads from here, so the file stays open and a picture costs one system call."""
 
     def __init__(self, path: str, offsets: np.ndarray, lengths: np.ndarray) -> None:

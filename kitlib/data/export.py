@@ -65,9 +65,8 @@ def _file_names(texts: Iterable[str]) -> list[str]:
     """Names that stay inside their folder and differ on any file system, whatever the ids and classes hold."""
     names, uses = [], dict[str, int]()
     for text in texts:
-        name = base = (
-            re.sub(r'[\x00-\x1f<>:"/\\|?*]|^\.|[. ]$', "_", text.encode()[:200].decode(errors="ignore")) or "_"
-        )
+        short = text.encode(errors="replace")[:200].decode(errors="ignore")
+        name = base = re.sub(r'[\x00-\x1f<>:"/\\|?*]|^\.|[. ]$', "_", short) or "_"
         while name.casefold() in uses:
             uses[base.casefold()] += 1
             name = f"{base}_{uses[base.casefold()]}"

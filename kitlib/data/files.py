@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
@@ -20,6 +21,10 @@ T = TypeVar("T")
 IMAGE_SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .avif .jp2 .ppm .pgm .pbm .dcm .dicom".split()  # noqa: SIM905
 )
+# JPEG, PNG, GIF, TIFF, BMP, WebP, AVIF, JPEG 2000 and DICOM
+SIGNATURE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|BM.{4}\0{4}|RIFF.{4}WEBP|.{4}ftypavi[fs]|.{4}jP  |.{128}DICM", re.DOTALL
+)
 JUNK = frozenset({"__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini"})
 READERS = 16
 CHUNK_BYTES = 4 << 20
@@ -31,8 +36,11 @@ SAMPLED_FILES, SAMPLED_PIECES, PIECE_BYTES = 256, 512, 32 << 10
 
 def is_junk(name: str) -> bool:
     """Whether a file name, or any part of a relative path, is hidden or was left by a system or an editor."""
-    parts = name.replace("\\", "/").lower().split("/")
-    return any(part in JUNK or (part.startswith(".") and part not in (".", "..")) for part in parts)
+    return any(part in JUNK or part.startswith(".") for part in name.lower().split("/"))
+
+
+def looks_like_image(head: bytes) -> bool:
+    return SIGNATURE.match(head) is not None
 
 
 def unreadable(path: str | Path, error: OSError) -> UserError:

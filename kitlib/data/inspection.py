@@ -1,7 +1,6 @@
 """What was understood of the data, and what in it would make a validation score lie."""
 
 import hashlib
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -9,10 +8,10 @@ import pandas as pd
 
 from kitlib import report
 from kitlib.data.dataset import TRAIN_ONLY, VALIDATION, Dataset
+from kitlib.data.files import overlapped
 from kitlib.data.meta import gives_away
 from kitlib.data.table import listed, words
 
-READERS = 16  # Kaggle's inputs are network-backed
 MOST_COMPARED = 200_000
 _PEOPLE = {"patient", "subject", "person", "case", "lesion", "study", "user", "participant", "patientid"}
 _KEYS = {"id", "uid", "no", "number", "code", "name"}
@@ -133,10 +132,9 @@ def _identical_images(data: Dataset, folds: np.ndarray | None) -> list[str]:
     digests: list[bytes] = []
     count = min(len(data), MOST_COMPARED)
     progress = report.Progress("Comparing images", count)
-    with ThreadPoolExecutor(READERS) as pool:
-        for start in range(0, count, 256):  # in pieces, so that an interrupt does not wait for all of them
-            digests += pool.map(digest, range(start, min(start + 256, count)))
-            progress.update(len(digests))
+    for found in overlapped(digest, count):
+        digests.append(found)
+        progress.update(len(digests))
     progress.close()
     same = pd.factorize(np.array(digests, object))[0]
     if not (again := pd.Series(same).duplicated().to_numpy()).any():

@@ -3,7 +3,7 @@
 from kitlib.errors import UserError
 
 MAX_PIXELS = 300_000_000  # the largest cameras give 200 million
-MAX_RECORD_BYTES = 1 << 30  # one image file, zip member, TFRecord record or BSON document
+MAX_RECORD_BYTES = 1 << 30  # one image file, zip member, gzipped table, TFRecord record or BSON document
 MAX_RLE_CHARACTERS = 50_000_000
 MAX_MASK_CLASSES = 255
 # Masks compress several hundred times, so the ratio counts only beyond a size that no ordinary mask has.

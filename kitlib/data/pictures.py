@@ -26,7 +26,7 @@ class Pictures:
     names: list[str] | None = None
     features: pd.DataFrame | None = None
     packed: Source | None = None
-    ignored: int = 0  # files that are no pictures
+    ignored: Sequence[str] = ()  # other files in its subfolders, and folders that lie too deep
 
     def __len__(self) -> int:
         return len(self.packed if self.packed is not None else self.names or ())
@@ -49,10 +49,10 @@ def open_pictures(place: Path, split: str, skip: Callable[[str], bool] | None = 
         features, source = tfrecord.read_tfrecords(layout.shards(place, split))
         return Pictures(place, None, features.astype(str).set_axis(features.index + 1), source)
     folder, files = (place, tree.walk(place, skip)) if tree.is_folder(place) else (place.parent, [place.name])
-    names = [name for name in files if tree.is_picture(folder, name)]
+    names = [name for name in files if not name.endswith("/") and tree.is_picture(folder, name)]
     if not names:
         raise UserError(f"{place} holds no images.\nGive the folder that does, or name it with images=.")
-    return Pictures(folder, names, ignored=sum("/" in name for name in set(files).difference(names)))
+    return Pictures(folder, names, ignored=sorted(name for name in set(files) - set(names) if "/" in name))
 
 
 def stem(name: str) -> str:
@@ -106,8 +106,7 @@ _SPELLINGS: tuple[Callable[[str], str], ...] = (str, stem, _loose)
 def find_id(rows: pd.DataFrame, finder: Finder, preferred: Sequence[str], where: str) -> str | None:
     """The column whose cells name pictures, alone or followed by a class as in 0011165.jpg_Fish."""
     probe = rows.iloc[:: max(1, len(rows) // PROBE)]
-    # Where files are numbered, a column of class numbers names some of them too.
-    columns = [name for name in rows if not probe[name].str.isdigit().all() or probe[name].nunique() * 20 > len(probe)]
+    columns = [name for name in rows if not _is_measurement(probe[name], name in preferred)]
     found = {name: locate(probe[name], finder)[0] for name in columns}
     scores = {name: len(set(at[at >= 0])) + int((at == SEVERAL).sum()) for name, at in found.items()}
     best = [name for name in scores if scores[name] == max(scores.values()) > 0]
@@ -115,6 +114,12 @@ def find_id(rows: pd.DataFrame, finder: Finder, preferred: Sequence[str], where:
     if any(not np.array_equal(found[name], found[best[0]]) for name in best):
         raise UserError(f'{where}: several columns name images: {table.listed(best)}.\nChoose one: id="{best[0]}".')
     return best[0] if best else None
+
+
+def _is_measurement(cells: pd.Series, expected: bool) -> bool:
+    """Where files are numbered, classes and ages name some of them too. Ids repeat less, and are called so."""
+    called = expected or {"id", "image", "img", "file", "filename", "name"} & set(table.words(str(cells.name)))
+    return cells.str.isdigit().all() and cells.nunique() * (20 if called else 2) <= len(cells)
 
 
 def locate(ids: pd.Series, finder: Finder) -> tuple[np.ndarray, pd.DataFrame | None]:

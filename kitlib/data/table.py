@@ -16,11 +16,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kitlib.data import archive, tree
+from kitlib.data import archive, limits, tree
 from kitlib.errors import UserError
 
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".csv.zip")
-UNPACKED_BYTES = 1 << 30  # of a gzipped table
 # These mean "no value" only where the other cells are numbers.
 BLANKS = frozenset({"", "na", "n/a", "nan", "null", "none", "-", "?", "#n/a", "#div/0!", "#value!", "#ref!", "#num!"})
 
@@ -131,6 +130,8 @@ def _plain(name: str) -> str:
 def _cell(value: Any) -> str:
     if isinstance(value, (list, tuple, np.ndarray)):
         return "|".join(map(_cell, value))
+    if isinstance(value, bytes):
+        return value.decode(errors="replace").strip()
     if pd.isna(value):
         return ""
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value).strip()
@@ -139,14 +140,15 @@ def _cell(value: Any) -> str:
 def _text(path: Path) -> str:
     content = tree.read_bytes(path)
     if path.name.lower().endswith(".csv.zip") and (members := archive.members(path)):
-        content = archive.read_member(path, members[0])
+        name = min(members, key=lambda name: (not name.lower().endswith(".csv"), name))  # a README may come first
+        content = archive.Archive(path, [members[name]]).fetch(0)
     elif content.startswith(b"\x1f\x8b"):
         try:
-            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(UNPACKED_BYTES + 1)
+            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(limits.MAX_RECORD_BYTES + 1)
         except (OSError, EOFError, zlib.error) as error:
             raise UserError(f"{path} is damaged ({error}).\nCopy it again.") from None
-        if len(content) > UNPACKED_BYTES:
-            raise UserError(f"{path} unpacks to more than {UNPACKED_BYTES:,} bytes.\nUnpack it yourself.")
+        if len(content) > limits.MAX_RECORD_BYTES:
+            raise UserError(f"{path} unpacks to more than {limits.MAX_RECORD_BYTES:,} bytes.\nUnpack it yourself.")
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = content.decode("utf-16" if wide else "utf-8-sig")

@@ -10,14 +10,13 @@ import pandas as pd
 from kitlib import report
 from kitlib.data import limits
 from kitlib.data.crc32c import masked_crc
-from kitlib.data.files import Stream, chunks, index_once, read_at
+from kitlib.data.files import Stream, chunks, index_once, looks_like_image, read_at
 from kitlib.data.gzipped import Gzipped
 from kitlib.data.source import Source, digest
 from kitlib.errors import UserError
 
 SUFFIXES = tuple(name + packing for name in (".tfrec", ".tfrecord", ".tfrecords") for packing in ("", ".gz"))
 IMAGE_NAMES = ("image", "image/encoded", "image_raw", "img", "encoded")
-SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"II*\0", b"MM\0*", b"BM")
 HEAD_BYTES = 12  # a record's length, and the checksum of that
 VARINT, FIXED64, SIZED, FIXED32 = 0, 1, 2, 5  # protocol buffers' wire types
 BYTES_LIST, FLOAT_LIST, INT_LIST = 1, 2, 3
@@ -98,8 +97,7 @@ class Shard:
 class Records(Source):
     def __init__(self, shards: list[Shard], places: np.ndarray, fingerprint: str) -> None:
         self.shards, self.places, self._fingerprint = shards, places, fingerprint
-
-        self.seekable = not any(shard.gzipped for shard in self.shards)
+        self.seekable = not any(shard.gzipped for shard in shards)
 
     def __len__(self) -> int:
         return len(self.places)
@@ -109,7 +107,7 @@ class Records(Source):
         data = self.shards[part].read(offset, length)
         if len(data) < length:
             raise UserError(f"{self.name(index)} is cut off: the file changed while in use.\nRestore it and run again.")
-        raw = height and not data.startswith(SIGNATURES[:2])
+        raw = height and not data.startswith((b"\xff\xd8\xff", b"\x89PNG"))  # a file may have just that length
         return np.frombuffer(data, np.uint8).reshape(height, width, -1) if raw else data
 
     def name(self, index: int) -> str:
@@ -123,7 +121,7 @@ class Records(Source):
 def _image_feature(features: Features, record: bytes, where: str) -> str:
     blobs = {key: record[values[0]] for key, values in features.items() if values and isinstance(values[0], slice)}
     named = [key for key in IMAGE_NAMES if key in blobs and _text(blobs[key]) is None]
-    found = named[:1] or [key for key, blob in blobs.items() if blob.startswith(SIGNATURES) and _text(blob) is None]
+    found = named[:1] or [key for key, blob in blobs.items() if looks_like_image(blob) and _text(blob) is None]
     if len(found) != 1:
         raise UserError(
             f"{where} has {len(found) or 'no'} features that hold an image, among {sorted(features)}.\n"

@@ -3,17 +3,17 @@
 import functools
 import itertools
 import os
+import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from kitlib.data import archive
-from kitlib.data.files import IMAGE_SUFFIXES, Files, is_junk, unreadable
+from kitlib.data.files import IMAGE_SUFFIXES, Files, is_junk, looks_like_image, unreadable
 from kitlib.data.source import Source
 from kitlib.errors import UserError
 
 DEPTH = 4  # inputs are network-backed, so no search goes deeper than this
-_MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*", b"RIFF")
 _DOCUMENTS = (".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".py", ".ipynb", ".zip", ".npy", ".gz")
 
 
@@ -52,9 +52,14 @@ def entries(folder: Path, limit: int | None = None) -> tuple[list[str], list[str
 
 
 def walk(folder: Path, skip: Callable[[str], bool] | None = None, depth: int = DEPTH) -> list[str]:
-    """The files under `folder` as relative names, without the top folders that `skip` names."""
+    """The files under `folder` as relative names, without the top folders that `skip` names.
+
+    A folder that lies too deep to be opened is listed as a name that ends in a slash.
+    """
     folders, files = entries(folder)
-    for name in folders if depth else ():
+    if not depth:
+        return files + [f"{name}/" for name in folders]
+    for name in folders:
         if not (skip and skip(name)):
             files += [f"{name}/{inner}" for inner in walk(folder / name, depth=depth - 1)]
     return files
@@ -63,7 +68,7 @@ def walk(folder: Path, skip: Callable[[str], bool] | None = None, depth: int = D
 def read_bytes(path: Path, size: int = -1) -> bytes:
     """The file's content, or at least its first `size` bytes."""
     if (zipped := in_zip(path)) and zipped[1]:
-        return archive.read_member(zipped[0], _index(zipped[0]).members.get(zipped[1], zipped[1]))
+        return _open_members(zipped[0], [zipped[1]]).fetch(0)
     try:
         with open(path, "rb") as file:
             return file.read(size)
@@ -76,37 +81,38 @@ def is_picture(folder: Path, name: str) -> bool:
     suffix = name[name.rfind(".") :].lower()
     if suffix in IMAGE_SUFFIXES or suffix in _DOCUMENTS:
         return suffix in IMAGE_SUFFIXES
-    head = read_bytes(folder / name, 132)
-    return head.startswith(_MAGIC) or head[128:132] == b"DICM"
+    return looks_like_image(read_bytes(folder / name, 132))
 
 
 def open_files(folder: Path, names: Sequence[str]) -> Source:
     if zipped := in_zip(folder):
-        members = _index(zipped[0]).members
-        return archive.Archive(zipped[0], [members[f"{zipped[1]}/{name}".lstrip("/")] for name in names])
+        return _open_members(zipped[0], [f"{zipped[1]}/{name}".lstrip("/") for name in names])
     base = os.path.abspath(folder)
     return Files([os.path.join(base, name) for name in names])
 
 
-def _index(path: Path) -> "_Index":
-    status = path.stat()
-    return _read_index(path.resolve(), status.st_size, status.st_ctime_ns)
+def _open_members(path: Path, names: Sequence[str]) -> archive.Archive:
+    members = _index(path).members
+    if absent := [name for name in names if name not in members]:
+        raise UserError(f"{path} holds no file named {absent[0]!r}.\nCheck the name, with its folders.")
+    return archive.Archive(path, [members[name] for name in names])
 
 
 class _Index(NamedTuple):
     folders: dict[str, dict[str, bool]]  # each folder's entries, and whether they are folders
-    members: dict[str, str]  # each file's name in the archive, which may start with ./ or /
+    members: dict[str, zipfile.ZipInfo]
+
+
+def _index(path: Path) -> _Index:
+    status = path.stat()
+    return _read_index(path.resolve(), status.st_size, status.st_ctime_ns)
 
 
 @functools.lru_cache(maxsize=4)
 def _read_index(path: Path, *version: int) -> _Index:
-    index = _Index({"": {}}, {})
-    for member in archive.members(path):
-        parts = [part for part in member.split("/") if part not in ("", ".", "..")]
-        if index.members.setdefault("/".join(parts), member) != member:
-            raise UserError(
-                f"{path} holds two files named {'/'.join(parts)}.\nMake the archive again with one of them."
-            )
+    index = _Index({"": {}}, archive.members(path))
+    for name in sorted(index.members):
+        parts = name.split("/")
         for level, part in enumerate(parts[: 4 * DEPTH]):
             index.folders.setdefault("/".join(parts[:level]), {})[part] = level < len(parts) - 1
     return index
