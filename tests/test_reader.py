@@ -6,9 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from writers import encoded, write_tfrecord
 
 from kitlib.data.dataset import TRAIN_ONLY, VALIDATION, Schema
 from kitlib.data.decode import load
+from kitlib.data.folds import assign_folds
 from kitlib.data.reader import fingerprint, read, read_test
 from kitlib.errors import UserError
 
@@ -79,10 +81,58 @@ def test_junk_is_ignored_and_other_strays_are_counted(lay):
     assert "1 files are not images" in data.problems[0] and "no class folder" in data.problems[1]
 
 
-@pytest.mark.parametrize("classes", [("bus", "train"), ("test tube", "vase"), ("mask", "no_mask"), ("images", "text")])
-def test_classes_may_be_named_like_splits_or_masks(lay, classes):
+@pytest.mark.parametrize(
+    "classes",
+    [
+        ("bus", "train"),
+        ("bullet train", "bus", "freight train"),
+        ("test tube", "vase"),
+        ("mask", "no_mask"),
+        ("label_0", "label_1"),
+        ("images", "text"),
+        ("apple", "pine", "pine apple"),
+        (
+            "ace of clubs",
+            "ace of hearts",
+            "ace of spades",
+            "ten of clubs",
+            "ten of hearts",
+            "ten of spades",
+            "two of clubs",
+            "two of hearts",
+        ),
+        ("a;b", "c"),
+        ("0.5", "1.5", "2", "none"),
+    ],
+    ids=lambda classes: classes[0],
+)
+def test_a_folder_is_one_class_whatever_its_name(lay, classes):
     data = read(lay(*(f"{name}/{at}.jpg" for name in classes for at in range(2))))
-    assert (data.schema.classes, len(data), data.test) == (list(classes), 4, None)
+    assert (data.schema.classes, len(data), data.test) == (list(classes), 2 * len(classes), None)
+
+
+def test_a_test_folder_is_read_whole_though_a_class_is_named_like_it(lay):
+    data = read(lay("train/test tube/1.jpg", "train/vase/1.jpg", "test/test tube/1.jpg", "test/vase/1.jpg"))
+    assert read_test(data.test, data.schema).ids.tolist() == ["test tube/1.jpg", "vase/1.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("extra", "said"),
+    [
+        ("b/1/2/3/4/5.jpg", "1 folders are over 4 levels deep and are left out (first: b/1/2/3/4/)"),
+        ("b/1_mask.png", "looks like masks is read as images of a class (first: b/1_mask)"),
+        ("masks/1.png", "looks like masks is read as images of a class (first: masks)"),
+    ],
+)
+def test_what_is_odd_among_class_folders_is_said(lay, extra, said):
+    (problem,) = read(lay("a/1.jpg", "b/1.jpg", extra)).problems
+    assert said in problem
+
+
+def test_settings_are_relative_to_the_given_folder_though_it_only_wraps_another(lay):
+    root = lay("images/a.jpg", "images/b.jpg")
+    (root / "labels.txt").write_text("id,y\na,0\nb,1\n")
+    assert names(read(root, "labels.txt")) == names(read(root, "labels.txt", images="images")) == ["0", "1"]
 
 
 @pytest.mark.parametrize("form", ["folder", "zip", "wrapped zip", "dotted zip"])
@@ -191,6 +241,17 @@ def test_validation_rows_from_a_table(lay):
     assert data.roles.tolist() == [0, 0, VALIDATION] and data.problems == []
 
 
+def test_an_image_in_the_training_and_the_validation_table_stays_in_one_fold(lay):
+    root = lay("images/a.jpg", "images/b.jpg", "images/c.jpg", train="id,y\na,0\nb,1\n", val="id,y\nb,1\nc,0\n")
+    folds = assign_folds(read(root), 3, 0)
+    assert folds[1] == folds[2] and len(set(folds)) == 3
+
+
+def test_validation_classes_that_training_lacks_are_named(lay):
+    data = read(lay("train/cat/1.jpg", "train/dog/1.jpg", "val/0/1.jpg", "val/dog/1.jpg"))
+    assert data.problems == ["Only the validation data has these classes: 0."]
+
+
 def test_test_ids_never_find_training_images(lay):
     root = lay("train/a.jpg", "train/b.jpg", train="id,y\na,0\nb,1\n", test="id\na\n")
     data = read(root)
@@ -208,6 +269,12 @@ def test_class_numbers_are_not_taken_for_the_names_of_numbered_files(lay):
     assert read(root).schema.id == "id"
     with pytest.raises(UserError, match="no column names the images"):
         read(root, "lost.csv", target="y")
+
+
+def test_ages_are_not_taken_for_the_names_of_numbered_files(lay):
+    root = lay(*(f"train/{at}.jpg" for at in range(4)), train="key,label,age\nw,a,3\nx,b,3\ny,a,2\nz,b,2\n")
+    with pytest.raises(UserError, match="no column names the images"):
+        read(root)
 
 
 def test_accents_match_however_they_are_composed(lay):
@@ -336,6 +403,33 @@ def test_a_row_for_each_label(lay):
     assert (data.schema.classes, data.targets.tolist()) == (["Edema", "Lung Mass"], [[1, 1], [1, 0]])
 
 
+@pytest.mark.parametrize("again", ["clear road", "haze"])
+def test_a_repeated_id_does_not_turn_lists_of_labels_into_classes(lay, again):
+    cells = ["clear road", "clear road water", "haze road", "haze", "haze water", "clear water", again]
+    table = "id,tags\n" + "".join(f"i{at % 6},{cell}\n" for at, cell in enumerate(cells))
+    data = read(lay(*(f"train/i{at}.jpg" for at in range(6)), train=table))
+    assert data.schema.classes == ["clear", "haze", "road", "water"]
+    assert data.targets[0].tolist() == [1, again == "haze", 1, 0]
+
+
+def test_a_column_of_folds_is_no_target_unless_the_sample_asks_for_it(lay, labelled):
+    assert labelled("folded,kfold", "0,0", "1,1").schema.targets == ["folded"]
+    lay(sample_submission="id,fold,tear\n")
+    assert labelled("fold,tear", "0,1", "1,0").schema.targets == ["fold", "tear"]
+
+
+def test_a_blank_among_yes_and_no_is_a_missing_label(labelled):
+    with pytest.raises(UserError, match=r"no value for p, q \(first: i1"):
+        labelled("p,q", "yes,no", "NA,yes", "no,no", target=["p", "q"])
+
+
+def test_labels_that_are_all_empty_are_refused(labelled):
+    with pytest.raises(UserError, match="no row has a label in y"):
+        labelled("y", "[]", "[]", task="multilabel")
+    with pytest.raises(UserError, match="every mask in rle is empty"):
+        labelled("ClassId,rle", ",", ",", target="rle")
+
+
 def test_classes_that_look_like_typos_are_named(labelled):
     problems = labelled("y", "Cat", "cat", "N/A").problems
     assert "kept apart: Cat, cat" in problems[0] and "N/A in y counts as a class" in problems[1]
@@ -351,7 +445,15 @@ def test_mask_files_in_a_zip_pair_by_name(shared):
 
 
 @pytest.mark.parametrize(
-    ("images", "masks"), [("train", "train_masks"), ("train/images", "train/masks"), ("images/train", "masks/train")]
+    ("images", "masks"),
+    [
+        ("train", "train_masks"),
+        ("train/images", "train/masks"),
+        ("train/image", "train/label"),
+        ("images/train", "masks/train"),
+        ("images", "ground_truth"),
+        ("ISIC_Training_Input", "ISIC_Training_GroundTruth"),
+    ],
 )
 def test_mask_folders(lay, images, masks):
     root = lay(f"{images}/1.jpg", f"{images}/11.jpg", f"{images}/2.jpg")
@@ -364,6 +466,40 @@ def test_mask_folders(lay, images, masks):
         read(root)
     data = read(root, missing="skip")
     assert [data.masks.load(at, (4, 4), (4, 4)).sum() for at in range(2)] == [4, 12]
+
+
+@pytest.fixture
+def masked(lay):
+    """Two images with mask files, in the folder masked/."""
+    root = lay("masked/images/a.jpg", "masked/images/b.jpg") / "masked"
+    (root / "masks").mkdir()
+    for name in "ab":
+        (root / f"masks/{name}_m.png").write_bytes(encoded(np.eye(4, dtype=np.uint8)))
+    return root
+
+
+@pytest.mark.parametrize(
+    ("table", "settings", "task"),
+    [
+        ("id,patient\na,p\nb,q\n", {"group": "patient"}, "segmentation"),
+        ("id,mask\na,a_m.png\nb,b_m.png\n", {}, "segmentation"),
+        ("id,mask\na,a_m.png\nb,b_m.png\n", {"target": "mask"}, "segmentation"),
+        ("id,y\na,0\nb,1\n", {}, "binary"),
+        ("id,y\na,0\nb,1\n", {"task": "segmentation"}, "segmentation"),
+    ],
+)
+def test_mask_files_are_the_target_beside_a_table_without_labels(masked, table, settings, task):
+    (masked / "train.csv").write_text(table)
+    assert read(masked, **settings).schema.task == task
+
+
+@pytest.mark.parametrize("table", ["id,rle\nc,1 2\nd,\n", "id,y\nc,0\nd,1\n"], ids=["run lengths", "classes"])
+def test_mask_files_are_not_mixed_with_other_labels(lay, masked, table):
+    other = lay("other/train/c.jpg", "other/train/d.jpg") / "other"
+    (other / "train.csv").write_text(table)
+    for main, external in (masked, other), (other, masked):
+        with pytest.raises(UserError, match=r"images has mask files and .*train\.csv has none"):
+            read(main, external=external)
 
 
 @pytest.mark.parametrize(
@@ -393,6 +529,13 @@ def test_tfrecords_bring_their_labels_or_take_them_from_a_table(shared):
     assert "28 of 128 images have no row" in joined.problems[0]
 
 
+def test_long_numbers_in_records_stay_exact_ids(tmp_path):
+    ids = [2**62 + 1, 2**62 + 2]
+    write_tfrecord(tmp_path / "train.tfrec", [{"image": encoded(np.zeros((4, 4), np.uint8)), "id": id} for id in ids])
+    data = read(tmp_path, pd.DataFrame({"id": ids[::-1], "y": ["b", "a"]}))
+    assert data.ids.tolist() == ["4611686018427387905", "4611686018427387906"] and names(data) == ["a", "b"]
+
+
 @pytest.fixture
 def greys(shared):
     return np.stack(
@@ -400,7 +543,7 @@ def greys(shared):
     )
 
 
-@pytest.mark.parametrize("labels", ["y_train.npy", "train.csv"])
+@pytest.mark.parametrize("labels", ["y_train.npy", "train_label.npy", "train.csv"])
 def test_arrays_with_labels(tmp_path, greys, labels):
     np.save(tmp_path / "x_train.npy", greys[:4])
     np.save(tmp_path / "x_test.npy", greys[4:])
@@ -413,6 +556,16 @@ def test_arrays_with_labels(tmp_path, greys, labels):
     assert (load(read_test(data.test, data.schema).source, 1)[..., 0] == greys[5]).all()
     with pytest.raises(UserError, match=r"has 2 rows and .* has 4 images"):
         read(tmp_path, pd.DataFrame({"label": [0, 1]}))
+
+
+def test_a_label_array_may_be_one_hot_but_holds_no_masks(tmp_path, greys):
+    np.save(tmp_path / "x_train.npy", greys[:4])
+    np.save(tmp_path / "y_train.npy", np.eye(3)[[2, 0, 1, 0]])
+    assert read(tmp_path).targets.tolist() == [2, 0, 1, 0]
+    assert read(tmp_path, target="label_0").targets.tolist() == [0, 1, 0, 1]
+    np.save(tmp_path / "y_train.npy", greys[:4] > 99)
+    with pytest.raises(UserError, match=r"y_train\.npy has shape \(4, 8, 8\), as masks do"):
+        read(tmp_path)
 
 
 @pytest.mark.parametrize("first", [0, 1])
@@ -445,6 +598,18 @@ def test_external_data_that_overlaps_or_lacks_the_target_is_named(lay):
     assert contents(data)[2] == lay.bytes["more/a.jpg"] and "1 external rows share their id" in data.problems[0]
     with pytest.raises(UserError, match=r"more\.csv lacks the training data's y"):
         read(lay(more="name,w,z\na,0,1\n"), external=root / "more.csv")
+
+
+def test_an_external_column_never_stands_in_for_another_of_the_training_table(lay):
+    root = lay("train/a.jpg", "train/b.jpg", "more/c.jpg", train="id,y,z\na,0,1\nb,1,0\n", more="id,y\nc,1\n")
+    with pytest.raises(UserError, match=r"more\.csv lacks the training data's z"):
+        read(root, target="z", external=root / "more.csv")
+
+
+def test_a_sample_may_go_by_another_column_of_the_test_table(lay):
+    root = lay(*(f"test/{at}.jpg" for at in range(4)), test="id,side\n0,L\n1,R\n2,L\n3,X\n", form="side,y\nR,0\nL,0\n")
+    test = read_test(root / "test", Schema("binary", "id"), root / "form.csv")
+    assert test.ids.tolist() == ["L", "R", "L"] and contents(test) == list(lay.bytes.values())[:3]
 
 
 def test_the_sample_decides_the_test_ids(lay):

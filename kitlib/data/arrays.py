@@ -59,6 +59,23 @@ def read_npy(path: str | Path) -> Source:
     return Arrays(_unflatten(pictures, path) if pictures.ndim == 2 else pictures, path, fingerprint_files([path]))
 
 
+def read_labels(path: Path, one_hot: bool) -> pd.DataFrame:
+    """The column `label`, or label_0, label_1 and so on. With `one_hot`, such rows become their class's number."""
+    try:
+        values = np.load(path, allow_pickle=False)
+        rows = values.reshape(len(values), -1)
+    except (OSError, ValueError, TypeError, EOFError) as error:
+        raise UserError(f"{path} is not a plain array ({error}).\nSave the labels as numbers or as CSV.") from None
+    if rows.shape[1] > max(values.shape[1:], default=1):
+        raise UserError(
+            f"{path} has shape {values.shape}, as masks do, and masks cannot be read from an array.\n"
+            "Save the images and the masks as files, in images/ and masks/."
+        )
+    if one_hot and rows.shape[1] > 1 and np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all():
+        rows = rows.argmax(axis=1)[:, None]
+    return pd.DataFrame(rows, columns=["label"]) if rows.shape[1] == 1 else pd.DataFrame(rows).add_prefix("label_")
+
+
 def pixel_columns(columns: Iterable[str]) -> list[str]:
     """The columns that hold one pixel each, in the order of their numbers."""
     found = {

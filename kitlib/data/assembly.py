@@ -8,8 +8,9 @@ import pandas as pd
 
 from kitlib.config import Config
 from kitlib.data import labels, masks
-from kitlib.data.dataset import ANY, TRAIN_ONLY, Dataset, Schema
+from kitlib.data.dataset import ANY, TRAIN_ONLY, VALIDATION, Dataset, Schema
 from kitlib.data.parts import CLASS, MASK, Part, Reading, is_suffixed, with_folders
+from kitlib.data.pictures import stem
 from kitlib.data.source import Joined, Source
 from kitlib.data.table import column, listed, natural, words
 from kitlib.errors import UserError
@@ -27,8 +28,9 @@ def assemble(found: list[tuple[Part, int]], given: Config, reading: Reading) -> 
             part, cells = _one_row_per_image(part, schema)
             runs.append(cells)
         elif schema.task != "segmentation":
-            blank = labels.unlabelled(part.table, schema)
-            part = part.without(blank, f"no value for {listed(schema.targets, 3)}", "Fill them in", reading)
+            if not part.classed or schema.task == "regression":  # a folder named "none" is a class
+                blank = labels.unlabelled(part.table, schema)
+                part = part.without(blank, f"no value for {listed(schema.targets, 3)}", "Fill them in", reading)
             part = _merge_repeats(part, schema, reading)
         parts.append(part)
 
@@ -39,6 +41,8 @@ def assemble(found: list[tuple[Part, int]], given: Config, reading: Reading) -> 
     data = Dataset(table.reset_index(drop=True), source, schema, notes=reading.notes, problems=reading.problems)
     if runs:
         cells = pd.concat(runs).fillna("")
+        if cells.empty:
+            raise UserError(f"{main.where}: every mask in {listed(schema.targets)} is empty.\nFill in the run lengths.")
         schema.classes = sorted(cells.columns, key=natural)
         data.masks = masks.RleMasks(cells[schema.classes].to_numpy().tolist(), data.ids.tolist())
         data.present = (cells[schema.classes] != "").to_numpy()
@@ -54,6 +58,7 @@ def assemble(found: list[tuple[Part, int]], given: Config, reading: Reading) -> 
     data.roles = roles if (roles != ANY).any() else None
     data.groups = _groups(parts, data, group)
     _check_external(data, group)
+    _check_new_classes(data)
     return data
 
 
@@ -61,7 +66,11 @@ def wants_mask_files(part: Part, given: Config) -> bool:
     """Beside a table, mask files are the target only if it holds no run lengths, and no other target is named."""
     if any(labels.is_rle(part.table[name]) for name in part.table.columns):
         return False
-    return given.task == "segmentation" or (not given.task and not given.target and part.table.shape[1] == 1)
+    if given.task:
+        return given.task == "segmentation"
+    others = {name: part.table[name].iloc[0] for name in part.table.columns if name not in (part.id, given.group)}
+    # A column of file names is no label: it names the masks.
+    return all(stem(cell) != cell for cell in others.values()) and set(given.target or ()) <= set(others)
 
 
 def _schema(main: Part, given: Config, group: str | None, reading: Reading) -> Schema:
@@ -81,6 +90,8 @@ def _schema(main: Part, given: Config, group: str | None, reading: Reading) -> S
     elif given.task == "segmentation" or (not given.task and labels.is_rle(main.table[schema.targets[0]])):
         schema.task = "segmentation"
     else:
+        if main.classed and schema.targets == ["label"]:  # "pine apple" is one class, even beside "pine" and "apple"
+            schema.task = given.task or "multiclass"
         labels.choose_task(main.table, schema, main.where)
     if CLASS in main.table.columns and schema.task != "segmentation":
         raise UserError(f"{main.where}: the ids in {main.id} go on after the image's name.\nGive one row per image.")
@@ -88,7 +99,10 @@ def _schema(main: Part, given: Config, group: str | None, reading: Reading) -> S
 
 
 def _renamed(part: Part, main: Part, schema: Schema) -> Part:
-    """Other data under the training table's column names. A sole label column may be called anything."""
+    """Other data under the training table's column names. A sole label column may have any new name."""
+    if (part.masks is None) != (main.masks is None):
+        has, lacks = (main, part) if part.masks is None else (part, main)
+        raise UserError(f"{has.where} has mask files and {lacks.where} has none.\nGive their labels in the same form.")
     spelled = {"".join(words(name)) or name: name for name in main.table.columns if name not in part.table.columns}
     names = {name: spelled.get("".join(words(name)), name) for name in part.table.columns if name != main.id}
     rest = [name for name in part.table.columns if name != part.id]
@@ -96,7 +110,7 @@ def _renamed(part: Part, main: Part, schema: Schema) -> Part:
         labelled = with_folders(part, target := schema.targets[0])
         if labelled.table[target].isin(main.table[target]).all():
             return _renamed(labelled, main, schema)
-    if len(rest) == len(schema.targets) == 1:
+    if len(rest) == len(schema.targets) == 1 and names.get(rest[0]) not in main.table.columns:
         names[rest[0]] = schema.targets[0]
     names[part.id] = main.id
     table = part.table[list(names)].rename(columns=names)
@@ -132,8 +146,8 @@ def _merge_repeats(part: Part, schema: Schema, reading: Reading) -> Part:
     again = pd.Series(part.found).duplicated().to_numpy()
     if schema.separator:
         merged = part.table[schema.targets[0]].groupby(part.found, sort=False).agg(list)
-        cells = set(part.table[schema.targets[0]])
-        if schema.separator == " " and not any(" " in cell and set(cell.split()) <= cells for cell in cells):
+        adds = any(len(set(cells)) > 1 for cells in merged)
+        if schema.separator == " " and adds and not labels.shows_lists(part.table[schema.targets[0]].unique()):
             schema.separator = "|"  # one label a row, so spaces are part of the names
         part = part.rows(~again)
         part.table = part.table.assign(**{schema.targets[0]: merged.map(schema.separator.join).to_numpy()})
@@ -149,9 +163,7 @@ def _merge_repeats(part: Part, schema: Schema, reading: Reading) -> Part:
 
 def _groups(parts: list[Part], data: Dataset, group: str | None) -> np.ndarray | None:
     """Rows belong together if they share a picture, an id or a value of the group column, even through other rows."""
-    own = [part.found if part.pictures.names else pd.factorize(part.table[part.id])[0] for part in parts]
-    starts = np.cumsum([0, *(keys.max() + 1 for keys in own)])
-    same = pd.factorize(np.concatenate([keys + start for keys, start in zip(own, starts, strict=False)]))[0]
+    same = _same_pictures(parts)
     if group is None:
         return same.astype(np.int64) if same.max() + 1 < len(same) else None
     from scipy.sparse import coo_matrix, csgraph
@@ -164,6 +176,17 @@ def _groups(parts: list[Part], data: Dataset, group: str | None) -> np.ndarray |
     return pd.factorize(csgraph.connected_components(graph, directed=False)[1][same])[0].astype(np.int64)
 
 
+def _same_pictures(parts: list[Part]) -> np.ndarray:
+    """A number for each row, shared by the rows of one file or one record id. train.csv and val.csv may share files."""
+    folders, keys = [(part.pictures.place, part.pictures.names) for part in parts], []
+    for at, part in enumerate(parts):
+        if part.pictures.names:
+            keys.append(part.found * len(parts) + folders.index((part.pictures.place, part.pictures.names)))
+        else:
+            keys.append(pd.factorize(part.table[part.id])[0] * len(parts) + at)
+    return pd.factorize(np.concatenate(keys))[0]
+
+
 def _check_external(data: Dataset, group: str | None) -> None:
     if data.roles is None or not (outside := data.roles == TRAIN_ONLY).any():
         return
@@ -174,9 +197,16 @@ def _check_external(data: Dataset, group: str | None) -> None:
                 f"{len(both):,} external rows share their {name} with the training data (first: {both.iloc[0]}). "
                 "If they are the same, remove them: they leak into validation."
             )
-    if data.targets is not None and data.targets.ndim == 1:
-        new = [data.schema.classes[at] for at in np.setdiff1d(data.targets[outside], data.targets[~outside])]
-        data.problems += [f"Only the external data has these classes: {listed(new)}."] if new else []
+
+
+def _check_new_classes(data: Dataset) -> None:
+    if data.roles is None or data.targets is None or data.targets.ndim > 1:
+        return
+    for role, name in (TRAIN_ONLY, "external"), (VALIDATION, "validation"):
+        new = np.setdiff1d(data.targets[data.roles == role], data.targets[data.roles == ANY])
+        if len(new):
+            classes = listed(data.schema.classes[at] for at in new)
+            data.problems.append(f"Only the {name} data has these classes: {classes}.")
 
 
 def _joined(sources: Sequence[Source]) -> Source:

@@ -21,8 +21,8 @@ def choose_targets(
     """`taken` are the id and group columns, and `asked` the columns of the sample submission."""
     if given:
         return list(dict.fromkeys(column(table, name, where) for name in given))
-    free = [name for name in table.columns if name not in taken and "fold" not in name.lower()]
-    free = [name for name in free if (table[name] != "").any()]
+    free = [name for name in table.columns if name not in taken and (table[name] != "").any()]
+    free = [name for name in free if name in asked or not any(word.endswith(("fold", "folds")) for word in words(name))]
     by_name = {name.casefold(): name for name in free}
     sampled = [by_name[name.casefold()] for name in asked if name.casefold() in by_name]
     if masks := [name for name in sampled or free if is_rle(table[name])]:
@@ -76,22 +76,26 @@ def choose_task(table: pd.DataFrame, schema: Schema, where: str) -> None:
         schema.separator = _separator(cells)
 
 
+def shows_lists(cells: Sequence[str]) -> bool:
+    """Whether the distinct cells show that a space stands between labels, and is no part of a name."""
+    known, combined = _evidence([cell.split() for cell in cells])
+    return any(known) or (combined and len({len(cell.split()) for cell in cells}) > 2)
+
+
 def unlabelled(table: pd.DataFrame, schema: Schema) -> np.ndarray:
     """The rows that lack a label. In a list of labels, a blank is an answer."""
     blank = np.zeros(len(table), bool)
     for name in [] if schema.separator else schema.targets:
         codes, cells = pd.factorize(table[name], use_na_sentinel=False)
         spelled = pd.Series([str(cell) for cell in cells], dtype=object)
-        values = numbers(spelled)
+        values = numbers(spelled.map(_digit) if len(schema.targets) > 1 else spelled)
         blank |= (spelled == "").to_numpy()[codes] if values is None else ~np.isfinite(values)[codes]
     return blank
 
 
 def encode(table: pd.DataFrame, schema: Schema, where: str, problems: list[str]) -> np.ndarray:
     """The targets of a Dataset. Fills in the classes."""
-    if schema.task == "regression" or (
-        len(schema.targets) > 1 or (schema.task == "multilabel" and not schema.separator)
-    ):
+    if schema.task == "regression" or len(schema.targets) > 1 or (schema.task == "multilabel" and not schema.separator):
         schema.classes = list(schema.targets)
         values = np.stack([_values(table[name], schema.task, where) for name in schema.targets], axis=1)
         if schema.task in ("regression", "multilabel"):
@@ -121,6 +125,8 @@ def _check_classes(schema: Schema, where: str, problems: list[str]) -> None:
         raise UserError(
             f'{where}: task="binary" needs two classes, and {name} has: {listed(classes)}.\nLeave task out.'
         )
+    if not classes:
+        raise UserError(f"{where}: no row has a label in {name}.\nFill them in, or set target= to another column.")
     if len(classes) < 2 and not schema.separator:
         raise UserError(f"{where}: every row has the same {name}, {listed(classes)}.\nTraining needs two classes.")
     folded = pd.Series([" ".join(label.casefold().split()) for label in classes])
@@ -131,7 +137,7 @@ def _check_classes(schema: Schema, where: str, problems: list[str]) -> None:
 
 
 def _values(cells: pd.Series, task: str | None, where: str) -> np.ndarray:
-    cells = cells.map({cell: _TRUTH.get(str(cell).lower(), str(cell)) for cell in pd.unique(cells)})
+    cells = cells.map({cell: _digit(str(cell)) for cell in pd.unique(cells)})
     values = numbers(cells)
     if values is None:
         odd = stray(cells) or next((cell for cell in cells if numbers(pd.Series([cell])) is None), cells.iloc[0])
@@ -159,8 +165,7 @@ def _task_of_cells(name: str, cells: list[str], where: str) -> str:
     separator = _separator(cells)
     lists = [_split(cell, separator) for cell in cells]
     several = [cell for cell in lists if len(cell) > 1]
-    alone = {cell[0] for cell in lists if len(cell) == 1}
-    known = [set(cell) <= alone for cell in several]
+    known, combined = _evidence(lists)
     if values is not None:
         if several and all(known):
             raise _unclear(where, name, "may hold decimal commas or lists of classes", "regression", "multilabel")
@@ -175,7 +180,6 @@ def _task_of_cells(name: str, cells: list[str], where: str) -> str:
             return "regression"
         raise _unclear(where, name, f"holds {len(values):,} different whole numbers", "regression", "multiclass")
     if several:
-        combined = len(cells) > len({label for cell in lists for label in cell})
         if separator in "|;" or cells[0].startswith("[") or all(known) or (combined and len({*map(len, lists)}) > 2):
             return "multilabel"
         if combined or any(known):
@@ -186,6 +190,13 @@ def _task_of_cells(name: str, cells: list[str], where: str) -> str:
             'Write it as in 1234.5, or set task="multiclass" or task="multilabel" if these are classes.'
         )
     return "multiclass"
+
+
+def _evidence(lists: list[list[str]]) -> tuple[list[bool], bool]:
+    """For each cell of several labels, whether they all occur alone too; and whether cells outnumber labels."""
+    alone = {cell[0] for cell in lists if len(cell) == 1}
+    known = [set(cell) <= alone for cell in lists if len(cell) > 1]
+    return known, len(lists) > len({label for cell in lists for label in cell})
 
 
 def _unclear(where: str, name: str, cause: str, one: str, other: str) -> UserError:
@@ -201,6 +212,10 @@ def _split(cell: str, separator: str | None) -> list[str]:
         return [_spelling(cell)]
     labels = [label.strip(" '\"") for label in cell.removeprefix("[").removesuffix("]").split(separator)]
     return [_spelling(label) for label in labels if label]
+
+
+def _digit(cell: str) -> str:
+    return _TRUTH.get(cell.lower(), cell)
 
 
 def _spelling(label: str) -> str:

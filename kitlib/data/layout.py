@@ -12,7 +12,8 @@ GLANCE = 200  # entries looked at to tell what a folder holds
 KINDS = ("image files", "DICOM files", "TFRecords", "BSON", "NumPy arrays")  # in order of preference
 _SPLITS = {"train": {"train", "training"}, "val": {"val", "valid", "validation"}, "test": {"test", "testing"}}
 _IMAGES = {"images", "image", "img", "imgs", "jpeg", "jpg", "png", "pictures", "photos"}
-_LABELS = {"mask", "masks", "segmentations", "groundtruth", "groundtruths", "gt", "annotations", "labels"}
+_LABELS = {"mask", "masks", "segmentations", "gt", "truth", "groundtruth", "groundtruths"}
+_LABELS |= {"label", "labels", "annotation", "annotations"}
 
 
 def split_of(name: str) -> str | None:
@@ -36,19 +37,20 @@ def children(folder: Path, limit: int | None = None) -> list[Path]:
     return [folder / name for name in folders + packed if not is_table(Path(name))]
 
 
-def resolve(location: Location, root: Path, setting: str) -> Path:
-    """A path that the user gave, from `root` or from the working folder. TFRecord shards may be a pattern."""
-    for path in (root / Path(location).expanduser(), Path(location)):
+def resolve(location: Location, setting: str, *homes: Path) -> Path:
+    """A path that the user gave, from one of `homes` or from the working folder. TFRecord shards may be a pattern."""
+    paths = [Path(os.path.abspath(home / Path(location).expanduser())) for home in (*homes, Path())]
+    for path in paths:
         if tree.exists(path) or (_packed_kind(path.name) == "TFRecords" and glob.glob(str(path))):
-            return Path(os.path.abspath(path))
-    near = next(folder for folder in (root / location).absolute().parents if tree.is_folder(folder))
+            return path
+    near = next(folder for folder in paths[0].parents if tree.is_folder(folder))
     holds = table.listed([name for names in tree.entries(near, GLANCE) for name in names], 12) or "nothing"
     raise UserError(f"{setting}={str(location)!r} does not exist.\nCheck the path: {near} holds {holds}.")
 
 
 def start(location: Location, setting: str) -> tuple[Path, Path | None, Path | None]:
     """The data set's root, and the table or the pictures if the path names one of them."""
-    path = resolve(location, Path(), setting)
+    path = resolve(location, setting)
     if not tree.is_folder(path) and not kind(path):
         own = set(table.words(path.stem))
         twins = [near for near in children(path.parent) if set(table.words(near.stem)) - _IMAGES == own]
@@ -101,6 +103,19 @@ def find_images(root: Path, split: str, notes: list[str]) -> Path | None:
     return _best(root, [path for path in found if _packed_kind(path.name) != "TFRecords"] + shard_folders, notes)
 
 
+def is_a_class(root: Path, split: str) -> bool:
+    """Whether the folders named like a split, such as "freight train" or "test tube", are classes among others."""
+    folders = [root / name for name in tree.entries(root)[0]]
+
+    def is_flat(folder: Path) -> bool:
+        return not tree.entries(folder, GLANCE)[0] and kind(folder) in KINDS[:2]
+
+    alike = [folder for folder in folders if split_of(folder.name) == split]
+    if not alike or not all(is_flat(folder) and not find_masks(root, folder) for folder in alike):
+        return False
+    return any(is_flat(folder) for folder in folders if not split_of(folder.name))
+
+
 def unsplit_images(root: Path, notes: list[str]) -> Path:
     """The place for pictures that are not sorted by split: images/, a single record file, or `root` itself."""
     top = [path for path in children(root) if not split_of(path.name) and not holds_labels(path.name)]
@@ -145,6 +160,12 @@ def find_tables(root: Path, split: str) -> tuple[list[Path], bool]:
         if exact and (named or any("labels" in table.words(path.name) for path in exact)):
             return exact, True
     return named or plain, bool(named)
+
+
+def find_label_arrays(place: Path) -> list[Path]:
+    """y_train.npy or train_labels.npy, beside the images' array."""
+    near = [path for path in children(place.parent) if path.suffix == ".npy" and path != place]
+    return [path for path in near if holds_labels(path.name) and split_of(path.name) == split_of(place.name)]
 
 
 def find_sample(root: Path) -> Path | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from kitlib.data import arrays, layout
+from kitlib.data import arrays, layout, tree
 from kitlib.data.pictures import ABSENT, SEVERAL, Finder, Pictures, find_id, locate, pair_masks, stem
 from kitlib.data.table import column, listed, natural, words
 from kitlib.errors import UserError
@@ -41,6 +41,7 @@ class Part:
     found: np.ndarray  # each row's picture
     masks: Pictures | None = None  # then the column MASK holds each row's position among them
     by_folder: bool = False  # whether the ids are file names, without a table
+    classed: bool = False  # whether the labels are the names of folders
     counted: bool = False  # whether the ids are only row numbers
 
     def rows(self, keep: np.ndarray) -> "Part":
@@ -70,8 +71,12 @@ def from_pictures(pictures: Pictures, reading: Reading) -> Part:
     wrapper = len(posixpath.commonprefix(pictures.names).rpartition("/")[0])
     names = [name[wrapper:].lstrip("/") for name in pictures.names]
     table = pd.DataFrame({"id": names}, index=everything + 1, dtype=object)
-    if pictures.ignored:
-        reading.problems.append(f"{where}: {pictures.ignored:,} files are not images and are left out.")
+    if others := [name for name in pictures.ignored if not name.endswith("/")]:
+        reading.problems.append(f"{where}: {len(others):,} files are not images and are left out (first: {others[0]}).")
+    if deep := [name for name in pictures.ignored if name.endswith("/")]:
+        reading.problems.append(
+            f"{where}: {len(deep):,} folders are over {tree.DEPTH} levels deep and are left out (first: {deep[0]})."
+        )
     return Part(where, table, "id", pictures, everything, by_folder=True)
 
 
@@ -85,19 +90,26 @@ def label_by_folder(part: Part, reading: Reading) -> Part:
             f"{part.where}: {loose.sum():,} images in no class folder are left out (first: {first})."
         )
     part.table["label"] = [id.partition("/")[0] for id in part.table[part.id]]
-    splits = [folder for folder in pd.unique(part.table["label"]) if folder.lower() in ("test", "val", "valid")]
-    if splits:
+    folders = pd.unique(part.table["label"])
+    if splits := [folder for folder in folders if folder.lower() in ("test", "val", "valid")]:
         reading.problems.append(
             f"{part.where}: {listed(splits)} counts as a class. If it is none, put the classes in train/."
         )
-    return part.rows(~loose)
+    stems = set(map(stem, part.table[part.id]))
+    masks = [name for name in stems if name.endswith("_mask") and name.removesuffix("_mask") in stems]
+    if masks := masks or [folder for folder in folders if folder.lower() == "masks"]:
+        reading.problems.append(
+            f"{part.where}: what looks like masks is read as images of a class (first: {min(masks)}). "
+            "If they are masks, put the images in images/ and the masks in masks/."
+        )
+    return dataclasses.replace(part.rows(~loose), classed=True)
 
 
 def with_folders(part: Part, name: str) -> Part:
     """A column with the name of the folder that each file lies in."""
     files, place = part.pictures.names or [], part.pictures.place
     folders = [posixpath.basename(posixpath.dirname(files[at])) or place.name for at in part.found]
-    return dataclasses.replace(part, table=part.table.assign(**{name: folders}))
+    return dataclasses.replace(part, table=part.table.assign(**{name: folders}), classed=True)
 
 
 def by_position(table: pd.DataFrame, pictures: Pictures, where: str, reading: Reading) -> Part:
@@ -192,8 +204,6 @@ def _named_id(table: pd.DataFrame, reading: Reading) -> str | None:
             return name
     usual = {"id", "uid", "name", "image", "img", "file", "filename", "study", "instance"}
     named = [name for name in table.columns if words(name) and set(words(name)) <= usual]
-    return (
-        min(named, key=lambda name: (-table[name].nunique(), natural(name)))
-        if len(named) > 1
-        else next(iter(named), None)
-    )
+    if len(named) > 1:  # counting takes seconds among millions of records
+        return min(named, key=lambda name: (-table[name].nunique(), natural(name)))
+    return named[0] if named else None

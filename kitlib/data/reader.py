@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from kitlib.config import Config, Location
-from kitlib.data import assembly, layout, parts, tree
+from kitlib.data import arrays, assembly, layout, parts, tree
 from kitlib.data.dataset import ANY, TRAIN_ONLY, VALIDATION, Dataset
 from kitlib.data.parts import Part, Reading
-from kitlib.data.pictures import open_pictures
+from kitlib.data.pictures import Pictures, open_pictures
 from kitlib.data.table import as_text, column, listed, read_table
 from kitlib.data.testset import find_test, read_test
 from kitlib.errors import UserError
@@ -38,10 +38,11 @@ def read(
     root, table, place = layout.start(path, "data")
     sample = layout.find_sample(root)
     reading = Reading(root, id, missing, list(read_table(sample, rows=1).columns) if sample else (), given.target or ())
+    homes = root, layout.resolve(path, "data")  # they differ where the data is wrapped in another folder
     if images is not None:
-        place = layout.resolve(images, root, "images")
+        place = layout.resolve(images, "images", *homes)
     if given.labels is not None:
-        table = labels if isinstance(labels, pd.DataFrame) else layout.resolve(labels, root, "labels")
+        table = labels if isinstance(labels, pd.DataFrame) else layout.resolve(labels, "labels", *homes)
     main = _training_part(table, place, reading, given)
     found, place = [(main, ANY)], main.pictures.place
 
@@ -79,9 +80,9 @@ def _training_part(table: Any, place: Path | None, reading: Reading, given: Conf
     """Choose the table and the pictures, as far as the user has not, and join them."""
     root = reading.root
     tables, certain = ([table], True) if table is not None else layout.find_tables(root, "train")
-    if place is None:
-        place = layout.find_images(root, "train", reading.notes) or layout.unsplit_images(root, reading.notes)
-        place = root if not certain and _is_one_class(root, place) else place
+    if place is None and not certain and layout.is_a_class(root, "train"):
+        place = root
+    place = place or layout.find_images(root, "train", reading.notes) or layout.unsplit_images(root, reading.notes)
     return _part(tables, certain, layout.descend(place), "train", reading, given)
 
 
@@ -119,72 +120,57 @@ def _part(tables: list[Any], certain: bool, place: Path, split: str, reading: Re
     if tables and isinstance(tables[0], Path) and tree.is_folder(tables[0]):
         masks, tables = tables[0], []
     if not tables and layout.kind(place) == "NumPy arrays":
-        tables, certain = _label_arrays(place), True
-    rows = None
+        tables, certain = layout.find_label_arrays(place), True
+
     if tables and (certain or not layout.kind(place)):
-        rows, where = _only_table(tables, root)
+        rows, where = _only_table(tables, reading)
         if pixels := parts.from_pixels(rows, root / where, reading):
             return pixels
         place = root if _spans_folders(rows, root, place) else place
-    skip = (lambda name: layout.split_of(name) == "test") if rows is not None and place == root else None
-    pictures = open_pictures(place, split, skip)
+        pictures = open_pictures(
+            place, split, (lambda name: layout.split_of(name) == "test") if place == root else None
+        )
+        return _with_table(rows, where, pictures, masks, reading, given)
 
-    if rows is None:
-        part = parts.from_pictures(pictures, dataclasses.replace(reading, id=None) if tables else reading)
-        aside = dataclasses.replace(reading, problems=[])
-        part = parts.label_by_folder(part, aside) if pictures.names is not None and not masks else part
-        wanted = {given.id, given.group, *(given.target or ())} - {None, *part.table.columns}
-        if tables and (wanted or not (masks or len(part.table.columns) > 1)):
-            rows, where = _only_table(tables, root)
-        else:
-            reading.problems += aside.problems
-            if tables:
-                reading.notes.append(f"Not reading {listed(path.name for path in tables)}. Set labels= to use a table.")
-    if rows is not None:
-        part = parts.join(rows, pictures, where, reading)
-        bare = set(rows.columns) <= {part.id, given.group} or given.target == ("label",)
-        if bare and pictures.names and not masks and "label" not in map(str.lower, rows.columns):
-            labelled = parts.with_folders(part, "label")  # the table only adds columns to class folders
-            part = labelled if labelled.table["label"].nunique() > 1 else part
-    if masks and (rows is None or assembly.wants_mask_files(part, given)):
-        part = parts.with_masks(part, masks, reading)
+    pictures = open_pictures(place, split)
+    trial = dataclasses.replace(reading, id=None if tables else reading.id, problems=[])
+    part = parts.from_pictures(pictures, trial)
+    if part.by_folder and not masks:
+        part = parts.label_by_folder(part, trial)
+    wanted = {given.id, given.group, *(given.target or ())} - {None, *part.table.columns}
+    if tables and (wanted or not (masks or len(part.table.columns) > 1)):
+        return _with_table(*_only_table(tables, reading), pictures, masks, reading, given)
+    reading.problems += trial.problems
+    if tables:
+        reading.notes.append(f"Not reading {listed(path.name for path in tables)}. Set labels= to use a table.")
+    return parts.with_masks(part, masks, reading) if masks else part
+
+
+def _with_table(
+    rows: pd.DataFrame, where: str, pictures: Pictures, masks: Path | None, reading: Reading, given: Config
+) -> Part:
+    """The table holds the labels, or only adds columns to mask files or class folders."""
+    part = parts.join(rows, pictures, where, reading)
+    if masks:
+        return parts.with_masks(part, masks, reading) if assembly.wants_mask_files(part, given) else part
+    bare = set(rows.columns) <= {part.id, given.group} or given.target == ("label",)
+    if bare and pictures.names and "label" not in map(str.lower, rows.columns):
+        labelled = parts.with_folders(part, "label")
+        return labelled if labelled.table["label"].nunique() > 1 else part
     return part
 
 
-def _only_table(tables: list[Any], root: Path) -> tuple[pd.DataFrame, str]:
+def _only_table(tables: list[Any], reading: Reading) -> tuple[pd.DataFrame, str]:
+    """The table as text, and its name for messages."""
     if len(tables) > 1:
         names = [path.name for path in tables]
-        raise UserError(f'{root} has several tables: {listed(names)}.\nChoose one: labels="{names[0]}".')
-    if isinstance(tables[0], pd.DataFrame):
-        return as_text(tables[0], "The DataFrame"), "The DataFrame"
-    if tables[0].suffix.lower() != ".npy":
-        return read_table(tables[0], numbered=True), tables[0].name
-    try:
-        values = np.load(tables[0], allow_pickle=False)
-        frame = pd.DataFrame(values.reshape(len(values), -1)).add_prefix("label_")
-    except (OSError, ValueError, TypeError, EOFError) as error:
-        raise UserError(f"{tables[0]} is not a plain array ({error}).\nSave the labels as numbers or as CSV.") from None
-    return as_text(frame.set_axis(["label"], axis=1) if frame.shape[1] == 1 else frame, tables[0].name), tables[0].name
-
-
-def _label_arrays(place: Path) -> list[Path]:
-    """y_train.npy or train_labels.npy, beside the images' array."""
-    near = [path for path in layout.children(place.parent) if path.suffix == ".npy" and path != place]
-    return [
-        path
-        for path in near
-        if layout.holds_labels(path.name) and layout.split_of(path.name) == layout.split_of(place.name)
-    ]
-
-
-def _is_one_class(root: Path, place: Path) -> bool:
-    """Whether train/ is one of several class folders, as among vehicles."""
-    if place.parent != root or not tree.is_folder(place) or tree.entries(place, layout.GLANCE)[0]:
-        return False
-    others = [root / name for name in tree.entries(root)[0] if not layout.split_of(name)]
-    return (
-        layout.split_of(place.name) == "train" and not layout.find_masks(root, place) and any(map(layout.kind, others))
-    )
+        raise UserError(f'{reading.root} has several tables: {listed(names)}.\nChoose one: labels="{names[0]}".')
+    (table,) = tables
+    if isinstance(table, pd.DataFrame):
+        return as_text(table, "The DataFrame"), "The DataFrame"
+    if table.suffix.lower() == ".npy":
+        return as_text(arrays.read_labels(table, set(reading.targets) <= {"label"}), table.name), table.name
+    return read_table(table, numbered=True), table.name
 
 
 def _spans_folders(rows: pd.DataFrame, root: Path, place: Path) -> bool:

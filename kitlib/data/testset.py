@@ -39,7 +39,7 @@ def read_test(path: Location, schema: Schema, sample: Location | None = None, li
     root, table, place = layout.start(path, "test")
     named = place or table
     split = (named and layout.split_of(named.name)) or "test"
-    sample = layout.resolve(sample, Path(), "sample") if sample else None if named else layout.find_sample(root)
+    sample = layout.resolve(sample, "sample") if sample else None if named else layout.find_sample(root)
     if table is None and (place is None or layout.split_of(place.name)):
         table = next(iter(layout.find_tables(root, split)[0]), None)
     reading = Reading(root, None, "refuse", [schema.id])
@@ -71,6 +71,8 @@ def read_test(path: Location, schema: Schema, sample: Location | None = None, li
 
 
 def _place(root: Path, split: str, like: Location | None) -> Path:
+    if layout.split_of(root.name) == split and layout.is_a_class(root, split):
+        return root
     # `like` may be a full path under another mount point, so only its end counts.
     ends = [root.joinpath(*Path(like).parts[-count:]) for count in (3, 2, 1)] if like else []
     for train in (end for end in ends if end.is_relative_to(root) and tree.exists(end.parent)):
@@ -88,6 +90,10 @@ def _is_training(place: Path, root: Path) -> bool:
 def _as_sampled(part: Part, wanted: pd.DataFrame, where: str, reading: Reading) -> Part:
     """The sample's pictures under the sample's ids, each with its other columns from `part`."""
     name, pictures = wanted.columns[0], part.pictures
+    if name != part.id and name in part.table.columns and wanted[name].isin(part.table[name]).all():
+        # The sample goes by another column of test.csv, such as the patient. Rows that share an id are averaged.
+        part = part.rows(part.table[name].isin(wanted[name]).to_numpy())
+        return dataclasses.replace(part, table=part.table.assign(**{part.id: part.table[name]}))
     if pictures.names is None:
         ids = part.table[part.id]
         if part.counted and len(wanted) == len(ids) and not ids.isin(wanted[name]).all():
