@@ -11,12 +11,12 @@ from kitlib.training.submission import write_submission
 def submit(tmp_path):
     """The lines written for a sample whose lines are given apart by semicolons."""
 
-    def submit(task, predictions, sample, ids=("a", "b")):
+    def submit(task, predictions, sample, ids=("a", "b"), targets=("label",)):
         table = task.table(np.array(predictions, np.float32))
         table.insert(0, "id", list(ids))
         if sample:
             (tmp_path / "sample.csv").write_text(sample.replace(";", "\n") + "\n")
-        schema = Schema(task.name, "id", ["label"], task.classes, task.separator)
+        schema = Schema(task.name, "id", list(targets), task.classes, task.separator)
         write_submission(tmp_path / "out.csv", task, schema, table, sample and tmp_path / "sample.csv")
         return ";".join((tmp_path / "out.csv").read_text().splitlines())
 
@@ -88,7 +88,8 @@ def test_regression_is_rounded_only_for_a_metric_on_grades(submit):
 def test_masks_go_to_the_row_of_their_image_and_class(submit, sample, expected):
     masks = np.zeros((2, 2, 2, 2))
     masks[0, 0, 0, 1] = masks[1, 1] = 1
-    assert submit(task_for("segmentation", ["Fish", "Red_Fish"]), masks, sample, ["a", "b_1"]) == expected
+    ids = ["a.jpg", "b_1.jpg"] if ".jpg" in sample else ["a", "b_1"]
+    assert submit(task_for("segmentation", ["Fish", "Red_Fish"]), masks, sample, ids) == expected
 
 
 def test_a_mask_row_needs_a_class_only_when_there_are_several(submit):
@@ -105,32 +106,43 @@ def test_ids_stay_text(submit):
     assert written.split(";")[1:] == [f"{name},{n}.0" for n, name in enumerate(ids)][::-1]
 
 
-@pytest.mark.parametrize(
-    ("ids", "asked"),
-    [
-        (["1.2", "1.3"], ["1.2.jpg", "1.3.JPG"]),
-        (["A.png", "B.png"], ["a", "b"]),
-        (["x/a.png", "x/b.png"], ["test\\a.jpg", "b"]),
-    ],
-)
-def test_ids_match_across_extension_case_and_folder_and_keep_the_samples_spelling(submit, ids, asked):
-    written = submit(task_for("regression", "y", [[0]]), [[1], [2]], f"id,y;{asked[1]},0;{asked[0]},0", ids)
-    assert written == f"id,y;{asked[1]},2.0;{asked[0]},1.0"
-
-
-def test_an_id_without_one_clear_prediction_is_an_error_and_writes_nothing(submit, tmp_path):
-    task = task_for("regression", "y", [[0]])
+def test_an_id_without_a_prediction_is_an_error_and_writes_nothing(submit, tmp_path):
     with pytest.raises(UserError, match=r"sample.csv: 1 of 2 ids have no prediction \(first: c, row 3\)"):
-        submit(task, [[1], [2]], "id,y;a,0;c,0")
-    with pytest.raises(UserError, match="no prediction"):
-        submit(task, [[1], [2]], "id,y;a,0", ["a.jpg", "a.png"])
+        submit(task_for("regression", "y", [[0]]), [[1], [2]], "id,y;a,0;c,0")
     assert not (tmp_path / "out.csv").exists()
 
 
-def test_what_the_sample_and_the_run_do_not_share_is_said(submit, capsys):
-    task = task_for("multiclass", "xyz", [0])
-    assert submit(task, np.eye(3)[:2], "id,other,label;b,5,x") == "id,other,label;b,5,y"
-    said = capsys.readouterr().err
-    assert "1 of the 2 test images" in said and "does not predict other" in said
-    with pytest.raises(UserError, match="columns x, y, and the run predicts x, y, z"):
-        submit(task, np.eye(3)[:2], "id,x,y;a,0,0;b,0,0")
+@pytest.mark.parametrize("kind", ["multilabel", "regression", "multiclass"])
+def test_a_sample_may_ask_for_only_some_of_what_the_run_learned(submit, kind):
+    classes, values = ["biopsy", "cancer", "invasive"], [[0.625, 0.25, 0.125], [0, 0.75, 0.25]]
+    task = task_for(kind, classes, [0] if kind == "multiclass" else [[0, 0, 0]])
+    assert submit(task, values, "id,cancer;b,0;a,0", targets=classes) == "id,cancer;b,0.75;a,0.25"
+    with pytest.raises(UserError, match="columns biopsy, Cancer_, and the run predicts biopsy, cancer, invasive"):
+        submit(task, values, "id,biopsy,Cancer_;b,0,0;a,0,0", targets=classes)
+
+
+def test_a_class_with_the_name_of_the_label_column_is_still_a_label(submit):
+    task = task_for("multiclass", ["bottle", "cap", "label"], [0])
+    assert submit(task, np.eye(3)[1:], "id,label;b,cap;a,cap") == "id,label;b,label;a,cap"
+
+
+def test_a_row_for_each_image_and_label_is_filled(submit):
+    task, chances = task_for("multilabel", ["any", "epidural"], [[0, 0]]), [[0.75, 0.625], [0.25, 0]]
+    sample = "ID,Label;ID_b_epidural,0.5;ID_b_any,0.5;ID_a_epidural,0.5;ID_a_any,0.5"
+    expected = "ID,Label;ID_b_epidural,0.0;ID_b_any,0.25;ID_a_epidural,0.625;ID_a_any,0.75"
+    assert submit(task, chances, sample, ["ID_a", "ID_b"]) == expected
+
+
+def test_an_images_own_id_may_end_like_a_class(submit):
+    sample, ids = "id,y;b_1,0;a_1,0", ["a_1", "b_1"]
+    assert submit(task_for("binary", "01", [0, 1]), [[0.25], [0.75]], sample, ids) == "id,y;b_1,0.75;a_1,0.25"
+    assert submit(task_for("segmentation", "1"), np.ones((2, 1, 2, 2)), sample, ids) == "id,y;b_1,1 4;a_1,1 4"
+
+
+def test_what_the_sample_leaves_open_is_said(submit, capsys):
+    assert submit(task_for("multiclass", "xyz", [0]), np.eye(3)[:2], "id,other,label;b,5,x") == "id,other,label;b,5,y"
+    assert "does not predict other" in capsys.readouterr().err
+    submit(task_for("binary", ["abnormal", "normal"], [0, 1]), [[0], [1]], "id,y;a,0;b,0")
+    assert "1 stands for 'normal'" in capsys.readouterr().err
+    submit(task_for("multilabel", "xy", [[0, 1]]), np.eye(2), "id,target;a,0.5;b,0.5")
+    assert "holds numbers" in capsys.readouterr().err

@@ -92,9 +92,14 @@ def test_padding_rows_add_nothing_to_the_loss_or_its_gradient(rng):
     assert task.loss(logits, labels) == 0
 
 
-def test_a_head_of_the_wrong_width_is_refused():
+def test_outputs_of_the_wrong_width_size_or_kind_are_refused():
     with pytest.raises(UserError, match=r"(?s)\(4, 2\).*task.outputs"):
         task_for("binary", "ab", [0, 1]).loss(torch.zeros(4, 2), torch.zeros(4))
+    task, masks = task_for("segmentation", "a"), torch.zeros(4, 1, 8, 8)
+    with pytest.raises(UserError, match=r"(?s)\(2, 2\).*\(8, 8\).*interpolate"):
+        task.loss(torch.zeros(4, 1, 2, 2), masks)
+    with pytest.raises(UserError, match=r"(?s)dict.*forward"):  # as torchvision's segmentation models return
+        task.loss({"out": masks}, masks)
 
 
 @pytest.mark.parametrize(
@@ -167,6 +172,12 @@ def test_named_metrics_equal_scikit_learns(rng):
         for name, value in expected.items():
             task = task_for(kind, "ab" if kind == "binary" else "abcd", targets * 0, metric=name)
             assert score(task, outputs, targets) == pytest.approx(value, rel=1e-5), (kind, name)
+
+
+def test_log_loss_takes_soft_labels_as_they_are():
+    logits, votes = torch.tensor([[2.0, -1], [0.5, 3]]), torch.tensor([[0.6, 0.4], [0.1, 0.9]])
+    expected = functional.binary_cross_entropy_with_logits(logits, votes).item()
+    assert score(task_for("multilabel", "ab", votes, metric="log_loss"), logits, votes) == pytest.approx(expected)
 
 
 def test_kappa_keeps_the_distance_across_a_grade_that_is_absent():

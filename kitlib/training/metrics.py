@@ -52,7 +52,7 @@ def compute(name: str, truth: np.ndarray, guess: Guess) -> float:
     if name == "log_loss":
         if exclusive:
             return float(metrics.log_loss(truth, guess.values, labels=np.arange(guess.values.shape[1])))
-        return float(metrics.log_loss(truth.ravel() >= 0.5, guess.values.ravel(), labels=[False, True]))
+        return float(np.mean(np.logaddexp(0, guess.odds) - truth * guess.odds))  # scikit-learn takes no soft labels
 
     truth, labels = np.rint(truth).astype(np.int64), guess.labels.astype(np.int64)
     with warnings.catch_warnings():

@@ -7,167 +7,149 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kitlib import report
+from kitlib.config import Location
 from kitlib.data.dataset import Schema
-from kitlib.data.files import IMAGE_SUFFIXES
-from kitlib.data.table import read_table
+from kitlib.data.table import listed, read_table
 from kitlib.errors import UserError
 from kitlib.files import write_whole
+from kitlib.report import warn
 from kitlib.training.metrics import ON_LABELS
 from kitlib.training.task import Task
-from kitlib.training.tasks import Multilabel, Regression
-
-_SUFFIX = "(?:" + "|".join(map(re.escape, sorted(IMAGE_SUFFIXES))) + ")$"
+from kitlib.training.tasks import Binary, ManyClasses, Multilabel, Regression, Segmentation
 
 
-def write_submission(path: Path, task: Task, schema: Schema, table: pd.DataFrame, sample: Path | None) -> pd.DataFrame:
-    """`table` is an id column and then `Task.table`'s. Without a sample it is written whole."""
-    if sample is None:
-        named = len(schema.targets) == 1 and schema.targets[0] not in table
-        submission = table.rename(columns={"prediction": schema.targets[0]} if named else {})
-    else:
-        submission = _fill(read_table(sample), Path(sample), task, schema, table)
-    write_whole(Path(path), submission.to_csv(index=False, lineterminator="\n").encode())
-    return submission
+def write_submission(path: Path, task: Task, schema: Schema, table: pd.DataFrame, sample: Location | None) -> None:
+    """`table` is the ids, spelled as in the sample, and then `Task.table`. Without a sample it is written whole."""
+    if sample:
+        table = _fill(Path(sample), task, schema, table)
+    elif len(schema.targets) == 1 and schema.targets[0] not in table:
+        table = table.rename(columns={"prediction": schema.targets[0]})
+    write_whole(path, table.to_csv(index=False, lineterminator="\n").encode())
 
 
-def _fill(form: pd.DataFrame, sample: Path, task: Task, schema: Schema, table: pd.DataFrame) -> pd.DataFrame:
+def _fill(sample: Path, task: Task, schema: Schema, table: pd.DataFrame) -> pd.DataFrame:
+    """A sample has a column for each class, a row for each image and class, or one cell for each image."""
+    form = read_table(sample)
     key = _find(schema.id, list(form)) or form.columns[0]
     columns = [column for column in form if column != key]
     if not columns:
         raise UserError(f"{sample} has only the column {key!r}.\nGive a sample with a column for the predictions.")
-    own = _class_columns(task.classes, columns)
-    ids, classes = form[key], None
-    if task.name == "segmentation" and not own:
-        ids, classes, columns = _mask_rows(form, key, columns, sample, task)
-    table = table.iloc[_rows(ids, table.iloc[:, 0], sample)].set_axis(form.index)
+    ids, table = pd.Index(table.iloc[:, 0]), table.iloc[:, 1:]
 
-    filled: dict[str, Any]
-    if own:
-        filled = {column: _class_values(name, form[column], task, table, sample) for name, column in own.items()}
+    if named := _class_columns(form[columns], task):
+        values = _by_class(table, form[list(named)], task, sample)[_rows(form[key], ids, sample)]
+        filled = {column: values[:, task.classes.index(name)] for column, name in named.items()}
     else:
-        column = columns[0] if len(columns) == 1 else _find(schema.targets[0] if schema.targets else "", columns)
-        if column is None or (task.name == "regression" and task.outputs > 1):
+        images, classes, columns = _class_rows(form, key, columns, ids, task)
+        column = _prediction_column(columns, schema)
+        if column is None or (classes is None and isinstance(task, Regression | Segmentation)):
             raise UserError(
-                f"{sample} has the columns {_some(columns)}, and the run predicts {_some(task.classes)}.\n"
-                "Give a sample with one column for the prediction, or a column named after each of these."
+                f"{sample} has the columns {listed(columns, 4)}, and the run predicts {listed(task.classes, 4)}.\n"
+                "Give a sample that says which class each cell is for: by the column's name, by ids that end in "
+                f"_{task.classes[0]} and so on, or for masks by a class column."
             )
+        rows = _rows(images, ids, sample)
         if classes is None:
-            filled = {column: _one_column(form[column], task, table, sample)}
+            filled = {column: np.asarray(_one_cell(table, form[[column]], task, sample))[rows]}
         else:
-            masks = table[[f"rle_{name}" for name in task.classes]].to_numpy()
-            filled = {column: masks[np.arange(len(masks)), classes]}
+            filled = {column: _by_class(table, form[[column]], task, sample)[rows, classes]}
     if others := [column for column in columns if column not in filled]:
-        report.warn(f"{sample}: the run does not predict {_some(others)}; the sample's values stay there.")
-    form = form.copy()
-    form[list(filled)] = pd.DataFrame(filled, index=form.index)
-    return form
+        warn(f"{sample}: the run does not predict {listed(others, 4)}; the sample's values stay there.")
+    return pd.DataFrame({**form, **filled})
 
 
-def _rows(wanted: pd.Series, ids: pd.Series, sample: Path) -> np.ndarray:
-    """Each sample row's prediction: by the id as it is, else without extension and case, else without folder too."""
-    if ids.duplicated().any():
-        raise UserError(f"The test data has the id {ids[ids.duplicated()].iloc[0]} twice.\nGive each image its own id.")
-    rows, known, asked = pd.Index(ids).get_indexer(wanted), ids, wanted
-    for pattern in (_SUFFIX, r"^.*[/\\]"):
-        if (rows < 0).any():
-            known, asked = (names.str.lower().str.replace(pattern, "", regex=True) for names in (known, asked))
-            clear = np.flatnonzero(~known.duplicated(keep=False))
-            found = np.append(clear, -1)[pd.Index(known.iloc[clear]).get_indexer(asked)]
-            rows = np.where(rows < 0, found, rows)
+def _rows(wanted: pd.Series, ids: pd.Index, sample: Path) -> np.ndarray:
+    """Each sample row's prediction."""
+    rows = ids.get_indexer(wanted)
     if len(lacking := np.flatnonzero(rows < 0)):
         raise UserError(
             f"{sample}: {len(lacking):,} of {len(rows):,} ids have no prediction (first: {wanted.iloc[lacking[0]]}, "
-            f"row {lacking[0] + 2}). The test data's ids are {_some(list(ids[:5]))}.\n"
+            f"row {lacking[0] + 2}). The test data's ids are {listed(ids, 4)}.\n"
             "Predict the data that this sample belongs to, or give that data's own sample."
         )
-    if unused := len(ids) - len(np.unique(rows)):
-        report.warn(f"{sample} has no row for {unused:,} of the {len(ids):,} test images; they are left out.")
     return rows
 
 
-def _class_columns(classes: list[str], columns: list[str]) -> dict[str, str]:
-    """The sample's column for each class, named `cat`, or `class_cat` and the like. Empty if it has no such columns."""
-    exact = {name: column for name in classes if (column := _find(name, columns))}
-    if len(exact) == len(classes) or (len(classes) == 2 and len(columns) == 1):
-        return exact
-    for prefix in {column.removesuffix(classes[0]) for column in columns if column.endswith(classes[0])}:
+def _class_columns(cells: pd.DataFrame, task: Task) -> dict[str, str]:
+    """The class of each column named `cat`, or `class_cat` and the like. Empty if the sample is not of that kind."""
+    columns, classes = list(cells), task.classes
+    if not isinstance(task, Segmentation) and len(columns) == 1 and _has_words(cells):  # a class may be called "label"
+        return {}
+    named = {column: name for name in classes if (column := _find(name, columns))}
+    if len(named) in (len(classes), len(columns)):  # a run may learn more targets than the sample asks for
+        return named
+    for prefix in sorted(column.removesuffix(classes[0]) for column in columns if column.endswith(classes[0])):
         if len(classes) > 1 and {prefix + name for name in classes} <= set(columns):
-            return {name: prefix + name for name in classes}
+            return {prefix + name: name for name in classes}
     return {}
 
 
-def _class_values(name: str, cells: pd.Series, task: Task, table: pd.DataFrame, sample: Path) -> Any:
-    if task.name == "segmentation":
-        return table[f"rle_{name}"]
-    if isinstance(task, Regression):
-        return _regression(cells, task, table)[:, task.classes.index(name)]
-    if task.name == "binary" and name == task.classes[0]:
-        return 1 - table[f"prob_{task.classes[1]}"]
-    if f"prob_{name}" not in table:
+def _class_rows(
+    form: pd.DataFrame, key: str, columns: list[str], ids: pd.Index, task: Task
+) -> tuple[pd.Series, np.ndarray | None, list[str]]:
+    """Each row's image; its class, if a row stands for one; and the columns that are left to fill."""
+    known = pd.Index(task.classes)
+    for column in columns if isinstance(task, Segmentation) and len(columns) > 1 else ():
+        if form[column].isin(known).all():
+            return form[key], known.get_indexer(form[column]), [other for other in columns if other != column]
+    if not form[key].isin(ids).all():  # as in 0011165.jpg_Fish
+        parts = form[key].str.extract("^(.+?)_(" + "|".join(map(re.escape, task.classes)) + ")$")
+        if parts[0].notna().all():
+            return parts[0], known.get_indexer(parts[1]), columns
+    return form[key], np.zeros(len(form), np.int64) if len(known) == 1 and not task.separator else None, columns
+
+
+def _prediction_column(columns: list[str], schema: Schema) -> str | None:
+    if len(columns) == 1:
+        return columns[0]
+    return _find(schema.targets[0], columns) if len(schema.targets) == 1 else None
+
+
+def _by_class(table: pd.DataFrame, cells: pd.DataFrame, task: Task, sample: Path) -> np.ndarray:
+    """A column for each class, in the run's order. `cells` are what the sample holds where they go."""
+    if isinstance(task, ManyClasses):
         raise UserError(
             f"{sample} asks for the probability of each of {len(task.classes):,} classes, and with metric="
             f'{task.metric!r} the run keeps only the likeliest.\nTrain with metric="log_loss".'
         )
-    if isinstance(task, Multilabel) and task.name == "multilabel" and _wants_labels(cells, task):
-        return task.decide(table.iloc[:, -task.outputs :].to_numpy())[:, task.classes.index(name)].astype(int)
-    return table[f"prob_{name}"]
+    values = table.iloc[:, -task.outputs :].to_numpy()
+    if isinstance(task, Binary):
+        return np.hstack([1 - values, values])
+    if isinstance(task, Multilabel | Regression) and _wants_labels(cells, task):
+        return task.decide(values).astype(np.int64)
+    return values
 
 
-def _one_column(cells: pd.Series, task: Task, table: pd.DataFrame, sample: Path) -> Any:
-    if isinstance(task, Regression):
-        return _regression(cells, task, table)[:, 0]
-    if task.name == "multilabel":
-        return table["prediction"] if task.separator else table["prediction"].str.replace("|", " ")
-    numbers = _numbers(cells)
-    named = _numbers(pd.Series(task.classes)).isna().any()
-    if task.name == "binary":
-        worded = (numbers.isna() & (cells != "")).any()
+def _one_cell(table: pd.DataFrame, cells: pd.DataFrame, task: Task, sample: Path) -> Any:
+    """A classification's labels, or a binary one's probability."""
+    labels, worded = table["prediction"], _has_words(cells)
+    named = _has_words(pd.DataFrame(task.classes))
+    where = f"{sample} holds numbers in {cells.columns[0]!r}, and the classes are {listed(task.classes, 4)}"
+    if isinstance(task, Binary):
+        if named and not worded:
+            warn(f"{where}. In the submission, 1 stands for {task.classes[1]!r}.")
         if not worded and not _wants_labels(cells, task):
-            return table[f"prob_{task.classes[1]}"]
-        if named and numbers.notna().all():  # the classes are cat and dog, and the sample wants 0 and 1
-            return (table["prediction"] == task.classes[1]).astype(int)
-    elif named and numbers.notna().all():
-        report.warn(f"{sample} holds numbers in {cells.name!r}, and the classes are {_some(task.classes)}. Check it.")
-    return table["prediction"]
+            return table.iloc[:, -1]
+        return (labels == task.classes[1]).astype(int) if named and _numbers(cells).notna().all() else labels
+    if named and _numbers(cells).notna().all():
+        warn(f"{where}. Check it.")
+    return labels.str.replace("|", " ") if isinstance(task, Multilabel) and not task.separator else labels
 
 
-def _regression(cells: pd.Series, task: Regression, table: pd.DataFrame) -> np.ndarray:
-    values = table.iloc[:, 1:].filter(regex="^prediction").to_numpy()
-    return task.grades(values) if _wants_labels(cells, task) else values
-
-
-def _wants_labels(cells: pd.Series, task: Task) -> bool:
+def _wants_labels(cells: pd.DataFrame, task: Task) -> bool:
     """A sample full of zeros could mean either, and then the metric decides. One with 0.5 in it wants numbers."""
     return task.fitted["metric"] in ON_LABELS and not (_numbers(cells) % 1 > 0).any()
 
 
-def _mask_rows(
-    form: pd.DataFrame, key: str, columns: list[str], sample: Path, task: Task
-) -> tuple[pd.Series, np.ndarray, list[str]]:
-    """Each row's image and class, from a class column or an id such as `0011165.jpg_Fish`; and the other columns."""
-    known = pd.Index(task.classes)
-    for column in columns if len(columns) > 1 else ():
-        if form[column].isin(known).all():
-            return form[key], known.get_indexer(form[column]), [other for other in columns if other != column]
-    parts = form[key].str.extract("^(.+?)_(" + "|".join(map(re.escape, task.classes)) + ")$")
-    if parts[0].notna().all():
-        return parts[0], known.get_indexer(parts[1]), columns
-    if len(known) > 1:
-        raise UserError(
-            f"{sample}: the id {form[key][parts[0].isna()].iloc[0]} does not say which class its mask is for.\n"
-            f"Give a sample whose ids end in _{known[0]} and so on, or that has a class column."
-        )
-    return form[key], np.zeros(len(form), np.int64), columns
+def _numbers(cells: pd.DataFrame) -> pd.Series:
+    """Each different cell as a number, or NaN, under its text."""
+    distinct = pd.unique(cells.to_numpy().ravel())
+    return pd.to_numeric(pd.Series(distinct, distinct), errors="coerce")
+
+
+def _has_words(cells: pd.DataFrame) -> bool:
+    return bool(_numbers(cells).drop("", errors="ignore").isna().any())
 
 
 def _find(name: str, columns: list[str]) -> str | None:
     return name if name in columns else next((column for column in columns if column.lower() == name.lower()), None)
-
-
-def _numbers(cells: pd.Series) -> pd.Series:
-    return pd.to_numeric(cells, errors="coerce")
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (", ..." if len(names) > 4 else "")

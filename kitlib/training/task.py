@@ -93,6 +93,10 @@ class Task(ABC):
 
     def _checked(self, outputs: Tensor) -> Tensor:
         """Outputs in fp32. A wrong shape is refused, because it would broadcast into a loss that means nothing."""
+        if not isinstance(outputs, Tensor):
+            raise UserError(
+                f"The model's output is a {type(outputs).__name__}.\nLet the recipe's forward return the logits alone."
+            )
         if outputs.ndim == 1:
             outputs = outputs[:, None]
         if outputs.shape[1] != self.outputs or outputs.ndim != (4 if self.name == "segmentation" else 2):

@@ -177,7 +177,7 @@ class Regression(Task):
     def record(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self.predictions(outputs)
 
-    def grades(self, values: np.ndarray) -> np.ndarray:
+    def decide(self, values: np.ndarray) -> np.ndarray:
         """Whole numbers within the range of the training targets."""
         return np.rint(values.clip(self.fitted["low"], self.fitted["high"])).astype(np.int64)
 
@@ -195,7 +195,7 @@ class Regression(Task):
 
     def _guess(self, records: np.ndarray, groups: np.ndarray | None) -> Guess:
         values = records if groups is None else metrics.pool_mean(records, groups)
-        return Guess(self.grades(values), values, values)
+        return Guess(self.decide(values), values, values)
 
 
 class Segmentation(Task):
@@ -206,6 +206,11 @@ class Segmentation(Task):
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         logits, targets = self._checked(outputs), self.soft(targets)
+        if logits.shape != targets.shape:
+            raise UserError(
+                f"The model's masks have the size {tuple(logits.shape[2:])}, and the images {tuple(targets.shape[2:])}."
+                "\nResize them in the recipe's forward, with torch.nn.functional.interpolate."
+            )
         dice = _dice(logits.sigmoid(), targets, smooth=1.0)  # keeps a small object from drowning in background
         return _cross_entropy(logits, targets).mean((1, 2, 3)) + 1 - dice.mean(1)
 

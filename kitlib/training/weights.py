@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from kitlib import report
 from kitlib.config import Location
+from kitlib.data.table import listed
 from kitlib.errors import UserError
 
 Weights = dict[str, Tensor]
@@ -102,7 +103,7 @@ def load_start(model: nn.Module, path: Location) -> None:
             "Set model to the one that the file was saved from."
         )
     model.load_state_dict(fitting, strict=False)
-    note = f" Not in it, or of another shape, and so new: {_some(left)}." if left else ""
+    note = f" Not in it, or of another shape, and so new: {listed(left, 4)}." if left else ""
     unused = len(weights) - len(found)
     report.say(f"Starting from {Path(path)}.{note}" + (f" {unused} of its tensors are not used." if unused > 0 else ""))
 
@@ -112,10 +113,6 @@ def _plain(name: str) -> str:
     while name.startswith("module."):
         name = name.removeprefix("module.")
     return name
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 def _match(model: nn.Module, weights: Weights) -> Weights:
