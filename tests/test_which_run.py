@@ -3,6 +3,7 @@
 import re
 import shutil
 
+import numpy as np
 import pandas as pd
 import pytest
 import safetensors.torch
@@ -92,10 +93,33 @@ def test_an_edited_recipe_needs_consent(digits, paused):
     assert (run.folder / "recipe_until_session1.py").read_text() == plain()
 
 
-def test_a_mistake_before_any_training_can_be_corrected(digits, tmp_path):
+@pytest.mark.parametrize("resume", ["auto", "never"])
+def test_a_mistake_before_any_training_can_be_corrected(resume, digits, tmp_path):
     with pytest.raises(kit.UserError, match="no_such_net"):
-        kit.train(settings(digits, tmp_path / "run", model="no_such_net"))
-    assert kit.train(settings(digits, tmp_path / "run", folds=3, epochs=1)).oof["fold"].nunique() == 3
+        kit.train(settings(digits, tmp_path / "run", model="no_such_net", resume=resume))
+    run = kit.train(settings(digits, tmp_path / "run", plain(), folds=3, epochs=1, resume=resume))
+    assert run.oof["fold"].nunique() == 3
+
+
+def test_a_run_copied_over_an_untrained_one_takes_nothing_from_it(digits, paused, tmp_path):
+    start = paused.folder / "fold0" / "best.safetensors"
+    untrained = kit.train(settings(digits, tmp_path / "next" / "run", plain(), weights=start, epochs=0))
+    assert results(kit.resume(paused, untrained.folder).folder) == results(kit.resume(paused).folder)
+
+
+def test_a_copy_that_was_cut_short_is_made_again_and_never_starts_a_new_run(digits, paused, tmp_path, monkeypatch):
+    def copy_until_the_checkpoint(source, target, copy=shutil.copyfile):
+        copy(source, target)
+        if target.name.startswith("checkpoint"):
+            raise KeyboardInterrupt
+
+    out = tmp_path / "next" / "run"
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(shutil, "copyfile", copy_until_the_checkpoint)
+        kit.resume(paused, out)
+    with pytest.raises(kit.UserError, match="cut short"):
+        kit.train(settings(digits, out, plain(), seed=5))
+    assert results(kit.resume(paused, out).folder) == results(kit.resume(paused).folder)
 
 
 def test_more_epochs_extend_a_finished_run(digits, tmp_path):
@@ -116,6 +140,13 @@ def test_labels_from_a_dataframe_travel_with_the_run(digits, tmp_path):
     kit.train(settings(digits / "train", tmp_path / "run", plain(), labels=labels, session_steps=1))
     run = kit.resume(kit.resume(tmp_path / "run", tmp_path / "next", session_steps=1))
     assert (run.schema.task, sorted(run.oof["id"])) == ("binary", sorted(labels["id"]))
+
+
+def test_training_reads_a_dataframe_as_inspecting_does(digits, tmp_path):
+    labels = pd.read_csv(digits / "train.csv", dtype=str).set_index("id", drop=False)
+    labels["label"] = [np.array([label, "digit"]) for label in labels["label"]]
+    run = kit.train(settings(digits / "train", tmp_path / "run", plain(), labels=labels, session_steps=1))
+    assert run.schema == kit.read(digits / "train", labels).schema
 
 
 def test_a_run_starts_from_each_fold_of_another_at_a_larger_size(digits, tmp_path):
@@ -245,6 +276,13 @@ def test_starting_weights_are_never_swapped_or_left_out(digits, tmp_path):
         kit.resume(run, folds=5)
     with pytest.raises(kit.UserError, match="not what the run 'run' began with"):
         kit.resume(run, weights=small.folder / "fold0" / "last.safetensors")
+
+
+@pytest.mark.parametrize(("changes", "leaks"), [({"only_folds": [0]}, False), ({}, True), ({"folds": 1}, True)])
+def test_one_folds_weights_have_seen_the_other_folds(changes, leaks, digits, paused, tmp_path, capsys):
+    start = paused.folder / "fold0" / "best.safetensors"
+    kit.train(settings(digits, tmp_path / "next", plain(), weights=start, session_steps=1, **changes))
+    assert ("scores will be too good" in capsys.readouterr().err) == leaks
 
 
 def test_a_sample_that_cannot_be_filled_shows_before_training(digits, tmp_path):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kitlib.config import Config
+from kitlib.data.table import as_text
 from kitlib.errors import UserError
 from kitlib.files import write_json, write_whole, writing
 from kitlib.kaggle import environment, inputs
@@ -15,7 +16,9 @@ from kitlib.report import say, warn
 from kitlib.training.recipe import Recipe, default_text, difference
 from kitlib.training.run import NEW_STATUS, VERSION, Run
 
+COPYING = ".copying"  # marks a folder while a run is copied into it
 RENAME = "For a new experiment, choose another `name` (or `out`)."
+# What follows from the data and the settings, and is pinned only once the run has trained on it.
 DERIVED = (
     "data.json",
     "folds.ckpt",
@@ -66,8 +69,7 @@ def open_run(config: Config, text: str | None, source: Run | None = None) -> dic
         files = (out / name for name in ("settings.json", "labels.csv", "recipe.py"))
         before = {path: path.read_bytes() for path in files if path.exists()}
     elif run is not None:
-        for path in (path for pattern in DERIVED for path in out.glob(pattern)):
-            path.unlink()
+        _remove(out, *DERIVED)
     Recipe(text, defaults)  # a recipe that cannot even load does not replace the stored one
     write_whole(out / "recipe_defaults.py", defaults.encode())
     write_whole(out / "recipe.py", (text or defaults).encode())
@@ -80,8 +82,7 @@ def open_run(config: Config, text: str | None, source: Run | None = None) -> dic
 def _storable(config: Config, out: Path) -> dict[str, Any]:
     stored = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
     if hasattr(config.labels, "to_csv"):
-        named = any(name is not None for name in config.labels.index.names)
-        write_whole(out / "labels.csv", config.labels.to_csv(index=named).encode())
+        write_whole(out / "labels.csv", as_text(config.labels, "The DataFrame").to_csv(index=False).encode())
     if hasattr(config.labels, "to_csv") or config.labels == str(out / "labels.csv"):
         stored["labels"] = ""
     return stored
@@ -89,7 +90,7 @@ def _storable(config: Config, out: Path) -> dict[str, Any]:
 
 def _carry_forward(config: Config, out: Path, source: Run | None) -> Run | None:
     here = Run(out) if (out / "settings.json").is_file() else None
-    if here and config.resume == "never":
+    if here and here.has_trained() and config.resume == "never":
         raise UserError(
             f'{out} already holds the run {here.name!r}, and resume="never" does not overwrite it.\n{RENAME}'
         )
@@ -114,7 +115,7 @@ def _carry_forward(config: Config, out: Path, source: Run | None) -> Run | None:
             f'resume="require", but no run named {config.name!r} is in {out} or among the inputs.\n'
             "On Kaggle, choose Add Input > Your Work, and attach the notebook whose last version holds it."
         )
-    if not here and not (out / ".copying").exists():
+    if not here and not (found and (out / COPYING).exists()):
         _require_unused(out)
     best = furthest(found) if found else None
     if best is None or best is here:
@@ -125,6 +126,8 @@ def _carry_forward(config: Config, out: Path, source: Run | None) -> Run | None:
 
 
 def _require_unused(out: Path) -> None:
+    if (out / COPYING).exists():
+        raise UserError(f"{out} holds a copy of a run that was cut short.\nResume that run again, or delete {out}.")
     if any(out.glob("fold*/*.ckpt")):
         raise UserError(f"{out} has checkpoints but no settings.json.\nRestore that file, or choose another `out`.")
     taken = [name for name in ("recipe.py", "labels.csv", "history.csv", "submission.csv") if (out / name).exists()]
@@ -134,11 +137,9 @@ def _require_unused(out: Path) -> None:
 
 def _copy(source: Path, out: Path) -> None:
     """settings.json comes last, so a copy that was cut short is no run and is made again."""
-    write_whole(out / ".copying")
+    write_whole(out / COPYING)
     with writing(out):
-        (out / "settings.json").unlink(missing_ok=True)
-        for stale in out.glob("fold*/*.ckpt"):
-            stale.unlink()
+        _remove(out, "settings.json", "fold*/*.ckpt", *DERIVED)
         for folder, _, names in os.walk(source):
             target = out / Path(folder).relative_to(source)
             target.mkdir(exist_ok=True)
@@ -146,7 +147,12 @@ def _copy(source: Path, out: Path) -> None:
                 if not name.startswith(".") and target / name != out / "settings.json":
                     shutil.copyfile(Path(folder, name), target / name)  # without the read-only mode of an input
         write_whole(out / "settings.json", (source / "settings.json").read_bytes())
-        (out / ".copying").unlink()
+        (out / COPYING).unlink()
+
+
+def _remove(folder: Path, *patterns: str) -> None:
+    for path in [path for pattern in patterns for path in folder.glob(pattern)]:
+        path.unlink()
 
 
 def _check_settings(run: Run, new: Config) -> None:

@@ -1,6 +1,7 @@
 """The `weights` setting. A run keeps a copy, so that later folds and sessions need nothing attached."""
 
 import hashlib
+import re
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from kitlib.config import Location
 from kitlib.errors import UserError
 from kitlib.report import warn
 from kitlib.training.checkpoint import snapshot, write_weights
+from kitlib.training.continuing import RENAME
 from kitlib.training.job import Job
 from kitlib.training.prediction import weights_of
 from kitlib.training.run import Run
@@ -32,21 +34,32 @@ def store(job: Job, run: Run, began_with: str | None) -> None:
     if given and (Path(given).exists() or not began_with) and identity(given) != began_with:
         raise UserError(
             f"weights={given!r} are not what the run {run.name!r} began with.\n"
-            "To go on with it, set that back. For a new experiment, choose another `name` (or `out`)."
+            f"To go on with it, set that back. {RENAME}"
         )
     lacking = [index for index in job.chosen_folds if began_with and not run.start_weights(index)]
     if not lacking:
         return
     if not given or not Path(given).exists():
         raise UserError(f"Fold {lacking[0]} needs the weights that this run began with.\nSet `weights` to them again.")
-    if Path(given).is_file():
-        return write_weights(run.folder / "start.safetensors", snapshot(read_weights(Path(given))))
+    if (path := Path(given)).is_file():
+        fold = re.fullmatch(r"fold(\d+)", path.parent.name)
+        if fold and (path.parent.parent / "folds.ckpt").is_file():
+            _warn_of_leaks(job, Run(path.parent.parent), {int(fold[1])})
+        return write_weights(run.folder / "start.safetensors", snapshot(read_weights(path)))
     other = Run(given)
     trained = other.folds_with("best.safetensors")
     if absent := set(lacking) - set(trained):
         raise UserError(f"{given} has no weights for fold {min(absent)}.\nSet only_folds, or name one weights file.")
-    if not np.array_equal(other.stored_folds(), job.folds):  # type: ignore[arg-type]
-        warn(f"{given} has other folds. If it trained on this run's validation images, the scores will be too good.")
+    _warn_of_leaks(job, other, set(job.chosen_folds))
     for index in trained:
         if not run.start_weights(index):
             write_weights(run.folder / f"fold{index}" / "start.safetensors", weights_of(other, index))
+
+
+def _warn_of_leaks(job: Job, other: Run, held_out: set[int]) -> None:
+    """Weights have seen every fold of their run but the one that they were validated on."""
+    if set(job.chosen_folds) != held_out or not np.array_equal(other.stored_folds(), job.folds):  # type: ignore[arg-type]
+        warn(
+            f"{job.settings.weights} comes from other folds. If it trained on this run's validation images, the "
+            "scores will be too good.\nKeep that run's `folds` and `seed`, and give its folder as `weights`."
+        )
