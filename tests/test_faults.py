@@ -198,6 +198,15 @@ def test_no_step_reads_from_the_device(digits, tmp_path, monkeypatch):
     assert "aten::convolution_backward" in steps[1] and "aten::item" not in steps[1]
 
 
+@pytest.mark.parametrize(("counts", "warned"), [([2, 2, 2], False), ([2, 3, 4], True)])
+def test_a_compile_counter_that_keeps_growing_is_said(counts, warned, digits, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("EPOCH", "0")
+    monkeypatch.setattr("kitlib.training.devices.Device.compilations", lambda _: counts[int(os.environ["EPOCH"])])
+    text = "import os\n" + plain("os.environ['EPOCH'] = str(epoch)")
+    kit.train(settings(digits, tmp_path / "run", text, epochs=3, only_folds=[0]))
+    assert ("compiles new graphs in every epoch" in capsys.readouterr().err) == warned
+
+
 def test_a_pause_in_the_cache_does_not_decode_what_was_read_ahead(digits, tmp_path):
     decoded, at_pause = [], []
 

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -20,12 +21,24 @@ from kitlib.training.run import Run
 
 pytestmark = pytest.mark.slow
 NOTE_PID = "open(fold.config.out + f'/../pid-{os.getpid()}', 'w').close()\n"
+SECOND_RANK_WATCHED = """
+import os, sys, time
+
+def note_writes(event, arguments):
+    if event == "os.rename" and "__pycache__" not in str(arguments[1]):
+        print("SECOND RANK WROTE", arguments[1])
+
+def preprocess(image):
+    print(f"DECODED BY {os.environ['RANK']}")
+    return image
+
+if os.environ.get("RANK") == "1":
+    sys.addaudithook(note_writes)
+"""
 
 
 def torchrun(*arguments, nodes=1):
     """As one launcher with two processes, or as two launchers that stand for two machines."""
-    import socket
-
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -68,6 +81,14 @@ def test_two_ranks_match_one_process_to_rounding(digits, tmp_path):
     assert list(two.oof["id"]) == list(one.oof["id"])
     assert list(two.oof["prob_one"]) == pytest.approx(list(one.oof["prob_one"]), abs=1e-4)
     assert list(two.history["train_loss"]) == pytest.approx(list(one.history["train_loss"]), abs=1e-4)
+
+
+def test_one_ranks_clock_pauses_all_and_only_the_first_writes(digits, tmp_path, capsys):
+    late = "if epoch and os.environ['RANK'] == '1':\n    time.time = lambda: 1e12"
+    run = kit.train(settings(digits, tmp_path / "run", SECOND_RANK_WATCHED + plain(late), processes=2, save_minutes=0))
+    assert (run.state, run.status["step"]) == ("paused", 4) and "time is nearly up" in run.summary()
+    said = capsys.readouterr().out
+    assert "DECODED BY" in said and "DECODED BY 1" not in said and "SECOND RANK WROTE" not in said
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """However a run is cut into sessions, it ends with the bytes of the uninterrupted one."""
 
 import itertools
+import os
 import shutil
+import time
 
 import pandas as pd
 import pytest
@@ -11,8 +13,10 @@ import torch
 from runs import CASES, PLAIN_MODEL, plain, results, settings, write_flowers
 
 import kitlib as kit
+from kitlib.feed.cache import Cache
 from kitlib.training.checkpoint import Checkpoints
 from kitlib.training.clock import Clock
+from kitlib.training.devices import Device
 
 
 @pytest.fixture(scope="module")
@@ -92,6 +96,56 @@ def test_validation_and_prediction_may_be_longer_than_a_session(digits, tmp_path
         seen.append(run.status["progress"])
     assert results(run.folder) == results(whole.folder)
     assert len(set(seen)) == len(seen) > 6  # each session shows that it kept something
+
+
+def test_resuming_reads_no_image_that_was_trained_on_already(digits, tmp_path, monkeypatch):
+    run = kit.train(settings(digits, tmp_path / "run", plain(), epochs=1, only_folds=[0], session_steps=2))
+    sample, loaded = Cache.sample, set()
+    monkeypatch.setattr(Cache, "sample", lambda cache, row: loaded.add((len(cache), row)) or sample(cache, row))
+    assert kit.resume(run).state == "finished"
+    assert sum(images == 42 for images, _ in loaded) == 5 + 21  # the last batch, and the validation
+
+
+def test_each_session_has_the_whole_limit_and_keeps_it(digits, tmp_path, monkeypatch):
+    """On a clock that only the recipe moves: each batch, trained or validated, takes an hour."""
+    now = time.time
+    monkeypatch.setenv("HOURS", "0")
+    monkeypatch.setattr(time, "time", lambda: now() + 3600 * int(os.environ["HOURS"]))
+    text = "import os\n" + plain() + "\ndef forward(model, batch):\n"
+    text += "    os.environ['HOURS'] = str(int(os.environ['HOURS']) + 1)\n    return model(batch.images)\n"
+    ends = [0]
+    for _ in range(9):
+        run = kit.train(settings(digits, tmp_path / "run", text, only_folds=[0], hours=5.9))
+        ends.append(int(os.environ["HOURS"]))
+        if run.state == "finished":
+            break
+    assert (run.state, ends[-1]) == ("finished", 2 * (3 + 3) + 2)
+    assert all(0 < end - start <= 5 for start, end in itertools.pairwise(ends))
+
+
+def test_the_best_epoch_of_an_earlier_session_stays_the_best(digits, tmp_path):
+    text = "import os\n" + plain() + "\ndef metric(targets, predictions):\n    return float(os.environ['SCORE'])\n"
+    kept = []
+    for score in ("0.9", "0.2", "0.5"):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("SCORE", score)
+            run = kit.train(settings(digits, tmp_path / "run", text, epochs=len(kept) + 1, only_folds=[0]))
+        kept.append([(run.folder / name).read_bytes() for name in ("oof.csv", "fold0/best.safetensors")])
+    assert list(run.history["score"]) == [0.9, 0.2, 0.5]
+    assert kept[0] == kept[1] == kept[2]
+
+
+def test_the_metric_sees_the_whole_fold_once_and_no_padding(digits, tmp_path, monkeypatch, capsys):
+    text = plain() + "\ndef metric(targets, predictions):\n    print('SCORED', len(targets))\n    return 0\n"
+    loose = kit.train(settings(digits, tmp_path / "loose", text, only_folds=[0]))
+    capsys.readouterr()
+    monkeypatch.setattr(Device, "static", True)  # as on a TPU, every batch is filled up to 8
+    padded = kit.train(settings(digits, tmp_path / "padded", text, only_folds=[0]))
+    scored = [line for line in capsys.readouterr().out.splitlines() if line.startswith("SCORED")]
+    assert scored == ["SCORED 21"] * 3  # each epoch, and the out-of-fold score
+    columns = ["train_loss", "val_loss"]
+    pd.testing.assert_frame_equal(padded.history[columns], loose.history[columns], rtol=1e-4)
+    assert (padded.folder / "submission.csv").read_text() == (loose.folder / "submission.csv").read_text()
 
 
 def test_accumulating_equals_one_large_batch_also_in_a_short_last_group(digits, tmp_path):
