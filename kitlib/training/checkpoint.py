@@ -27,7 +27,7 @@ class Damaged(UserError):
 def snapshot(value: Any, where: str = "state") -> Any:
     """A copy on the CPU that later training cannot change."""
     if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu", copy=True).contiguous()
+        return value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format).contiguous()
     if isinstance(value, dict):
         copied = {snapshot(key, where): snapshot(item, f"{where}[{key!r}]") for key, item in value.items()}
         return collections.Counter(copied) if isinstance(value, collections.Counter) else copied

@@ -98,7 +98,6 @@ class Fold(Loop):
                 # This batch's share of its optimizer step: right also for a short last group and for padded ranks.
                 self._rows, first = rows, number - number % accumulate
                 self._share = rows / min(accumulate * size, total - first * size)
-                self._updates = (number + 1) % accumulate == 0 or number + 1 == len(self._train)
                 self.task.valid, backwards = batch.valid.float(), self._backwards
                 yield self._normalise(batch)
                 if self._device.world > 1 and self._backwards == backwards:

@@ -139,9 +139,10 @@ class Loop:
             if number % accumulate == 0:
                 self._boundary("step" if self._warm >= 2 else "first step")
             self._seed(2 + number)
+            self._updates = (number + 1) % accumulate == 0 or number + 1 == len(loader)  # this batch ends its group
             yield number
             self._device.flush()
-            if (number + 1) % accumulate == 0 or number + 1 == len(loader):
+            if self._updates:
                 state["position"] += 1
                 state["steps"] += 1
                 self._warm += 1
@@ -170,13 +171,17 @@ class Loop:
         # Layers that the loop has frozen or thawed since it began: no state_dict holds that.
         now = {name: parameter.requires_grad for name, parameter in self._parameters()}
         toggled = {name: flag for name, flag in now.items() if flag != self._trainable.get(name, flag)}
-        return {"loop": snapshot(self._state), "kept": kept, "toggled": toggled}
+        # The best weights are a snapshot already, and are replaced rather than changed.
+        loop = {key: item if key == "best" else snapshot(item) for key, item in self._state.items()}
+        return {"loop": loop, "kept": kept, "toggled": toggled}
 
     def _require_finite(self, name: str, weights: dict[str, Any]) -> None:
         for key, value in weights.items():
+            if not isinstance(value, torch.Tensor) or value.sum().isfinite():  # the sum is the quick look
+                continue
             # Other buffers, such as attention masks, may hold infinities on purpose.
             strict = key.endswith(("weight", "bias", "running_mean", "running_var"))
-            if isinstance(value, torch.Tensor) and not bool((value.isfinite() if strict else ~value.isnan()).all()):
+            if not (value.isfinite() if strict else ~value.isnan()).all():
                 raise self._diverged(f"{name}.{key} holds NaN or infinity")
 
     def _diverged(self, what: str) -> UserError:
