@@ -26,7 +26,7 @@ _PUBLIC = {
     "train": "api",
     "resume": "api",
     "predict": "api",
-    "find_run": "api",
+    "find_run": "locating",
     "doctor": "checkup",
     "plots": "plots",
 }

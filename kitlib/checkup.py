@@ -5,12 +5,16 @@ import copy
 import gc
 import io
 import math
+import random
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch.utils.data import DataLoader
 
 from kitlib import api
 from kitlib.config import Config, changed, pair
@@ -18,9 +22,10 @@ from kitlib.errors import UserError
 from kitlib.feed import machine
 from kitlib.feed.augment import Augment
 from kitlib.feed.build import plan, stored_sizes
-from kitlib.feed.loader import Loader
+from kitlib.feed.loader import Batch
 from kitlib.feed.storage import amount
 from kitlib.kaggle import environment
+from kitlib.locating import open_job
 from kitlib.report import duration, say, warn
 from kitlib.training import devices, launch
 from kitlib.training.clock import Clock
@@ -33,6 +38,19 @@ from kitlib.training.timing import Held, Pace, Trial, pace
 SECONDS = 40.0  # remedies that would take longer to measure are left out
 UNIT = 1.0  # seconds for one short measurement
 SMALL_MODEL = "mobilenetv3_small_100.lamb_in1k"
+STAGES = {
+    "read_per_second": "reading files",
+    "decode_per_second": "decoding and shrinking",
+    "loader_per_second": "the loader alone",
+    "model_per_second": "the model alone",
+}
+
+
+class _Forecast(NamedTuple):
+    loader_per_second: float
+    model_per_second: float
+    epoch_seconds: float
+    total_seconds: float
 
 
 def doctor(config: Config | None = None, *, loader: Any = None, model: torch.nn.Module | None = None) -> dict[str, Any]:
@@ -40,18 +58,25 @@ def doctor(config: Config | None = None, *, loader: Any = None, model: torch.nn.
     config = config or Config()
     if (loader is None) != (model is None):
         raise UserError("The doctor compares a loader with a model.\nPass both, or only the settings.")
-    with torch.random.fork_rng(devices=[]):
+    api.release_last_error()
+    with _random_state_kept():
         report = _examine_run(config) if model is None else _examine_own(loader, model, config)
     if report:
         say(_describe(report))
     return report
 
 
+@contextlib.contextmanager
+def _random_state_kept() -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]), contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        yield
+
+
 def _examine_run(config: Config) -> dict[str, Any]:
-    job = api.open_job(config)
-    if environment.saved_version() and any(
-        run.name == job.settings.name and run.has_trained() for run in attached_runs()
-    ):
+    job, unwatched = open_job(config), environment.saved_version()
+    if unwatched and any(run.name == job.settings.name and run.has_trained() for run in attached_runs()):
         say("This run has begun, so the doctor spends no more of its time.")
         return {}
     processes = api.process_count(job.settings)
@@ -61,14 +86,14 @@ def _examine_run(config: Config) -> dict[str, Any]:
             open_run(settings, job.recipe.text)
         run = Run(folder)
         clock = Clock(min(config.hours / 2, 0.5), 0, time.time())
-        if processes == 1 and not environment.saved_version():
+        if processes == 1 and not unwatched:
             trial = Job(run.config, job.recipe, run)
             trial.data = job.data
-            return _examine(trial, clock)
+            return _Examination(trial, clock).report()
         try:  # apart from the notebook, which must stay alive and must leave the TPU free
             launch.supervise(__name__, run.folder, clock, processes)
         except (launch.Failed, UserError) as error:
-            if not environment.saved_version():
+            if not unwatched:
                 raise
             warn(f"The doctor could not finish: {error}")
             return {}
@@ -76,85 +101,90 @@ def _examine_run(config: Config) -> dict[str, Any]:
 
 
 def work(folder: Path, clock: Clock) -> None:
+    """What `launch.supervise` calls in each child process."""
     run = Run(folder)
-    report = _examine(Job(run.config, Recipe(run.recipe), run), clock)
+    report = _Examination(Job(run.config, Recipe(run.recipe), run), clock).report()
     devices.on_first(lambda: run.write("report", report))
 
 
-def _examine(job: Job, clock: Clock) -> dict[str, Any]:
-    config, began = job.config, time.perf_counter()
-    budget = min(SECONDS, config.hours * 3600 / 20)
-    device, unit = devices.select(config), UNIT * budget / SECONDS
-    options = {"preprocess": job.recipe.preprocess, **job.budgets(0)}
-    planned = plan(job.data, job.cache_size, job.cache_folder, **options)
-    cache = Held(job, planned.storage, 2 * unit)
-    cached = job.cache_size in stored_sizes(job.data, [job.cache_folder, *job.other_caches], job.recipe.preprocess)
-    build = len(job.data) * max(cache.read_seconds, cache.decode_seconds)
-    build = 0.0 if cached or planned.storage == "source" else build
+class _Examination:
+    """Times a job as it is, and then with one change at a time."""
 
-    def trial(**changes: Any) -> Trial:
-        quick = {"pretrained": False, "weights": None, "epochs": max(config.epochs, 1), "accumulate": 1}
-        return Trial(job, changed(config, **quick, **changes), cache, device)
+    def __init__(self, job: Job, clock: Clock) -> None:
+        self.job, self.config, self.clock = job, job.config, clock
+        budget = min(SECONDS, self.config.hours * 3600 / 20)
+        self.until, self.unit = time.perf_counter() + budget, UNIT * budget / SECONDS
+        self.device = devices.select(self.config)
+        self.plan = plan(job.data, job.cache_size, job.cache_folder, preprocess=job.recipe.preprocess, **job.budgets(0))
+        self.held = Held(job, self.plan.storage, 2 * self.unit)
+        cached = job.cache_size in stored_sizes(job.data, [job.cache_folder, *job.other_caches], job.recipe.preprocess)
+        each = 0.0 if cached or self.plan.storage == "source" else max(self.held.read_seconds, self.held.decode_seconds)
+        self.build_seconds = len(job.data) * each
 
-    def forecast(loaders: tuple[Pace, Pace], model: dict[str, float], batch_size: int) -> tuple[float, float]:
-        """Seconds for one epoch, and for the whole run."""
-        step, check = (
-            _together(loader, model[part], device.kind)
-            for loader, part in zip(loaders, ("step", "validation"), strict=True)
-        )
-        count = math.ceil if device.static else float
+    def trial(self, **changes: Any) -> Trial:
+        quick = {"pretrained": False, "weights": None, "epochs": max(self.config.epochs, 1), "accumulate": 1}
+        return Trial(self.job, changed(self.config, **quick, **changes), self.held, self.device)
+
+    def forecast(self, loaders: tuple[Pace, Pace], model: dict[str, float], batch_size: int) -> _Forecast:
+        step = _together(loaders[0], model["step"], self.device.kind)
+        check = _together(loaders[1], model["validation"], self.device.kind)
+        count = math.ceil if self.device.static else float
         epochs = [
             count(len(train) / batch_size) * step + count(len(rest) / batch_size) * check
-            for train, rest in map(job.rows, job.chosen_folds)
+            for train, rest in map(self.job.rows, self.job.chosen_folds)
         ]
-        return epochs[0], build + sum(epoch * config.epochs + model["start"] for epoch in epochs)
+        total = self.build_seconds + sum(epoch * self.config.epochs + model["start"] for epoch in epochs)
+        return _Forecast(batch_size / loaders[0].wall, batch_size / model["step"], epochs[0], total)
 
-    cores = machine.cores()
-    loaders = trial().loader_paces(unit)
-    counts = sorted({1, max(cores // 2, 1), cores, 2 * cores})
-    by_workers = {count: trial(workers=count).loader_paces(unit / 3) for count in counts}
-    modelled = time.perf_counter()
-    with device.advising_on_memory():
-        model = trial().model_paces(5 * unit, clock)
-    cost = time.perf_counter() - modelled
-    epoch, total = forecast(loaders, model, config.batch_size)
+    def report(self) -> dict[str, Any]:
+        config, cores, batch_size = self.config, machine.cores(), self.config.batch_size
+        loaders = self.trial().loader_paces(self.unit)
+        counts = sorted({1, max(cores // 2, 1), cores, 2 * cores})
+        by_workers = {count: self.trial(workers=count).loader_paces(self.unit / 3) for count in counts}
+        began = time.perf_counter()
+        with self.device.advising_on_memory():
+            model = self.trial().model_paces(5 * self.unit, self.clock)
+        cost = time.perf_counter() - began
 
-    remedies, skipped = {}, []
-    best = min(by_workers, key=lambda count: by_workers[count][0].wall)
-    if best != (cores if config.workers is None else config.workers):
-        remedies[f"workers={best}"] = forecast(by_workers[best], model, config.batch_size)[1]
-    cheap = trial()
-    cheap.recipe = copy.copy(job.recipe)
-    cheap.recipe.augment = Augment(scale=(0.6, 1.0), hflip=0.5)
-    remedies["augment = kit.Augment(scale=(0.6, 1.0), hflip=0.5)"] = forecast(
-        cheap.loader_paces(unit), model, config.batch_size
-    )[1]
-    height, width = (max(round(side * 0.7 / 16) * 16, 16) for side in pair(config.size))
-    others: list[tuple[str, Any]] = [("size", height if height == width else (height, width)), ("freeze", 0.5)]
-    for name, value in [*others, ("model", SMALL_MODEL), ("batch_size", 2 * config.batch_size)]:
-        needed = cost * (2 if name == "batch_size" else 1)
-        if device.agree(time.perf_counter() - began + needed > budget):
-            skipped.append(name)
-        elif value != getattr(config, name):
-            gc.collect()
-            try:
-                other = trial(**{name: value})
-                paces = other.loader_paces(unit / 2) if name in ("size", "batch_size") else loaders
-                remedies[f"{name}={value!r}"] = forecast(
-                    paces, other.model_paces(2 * unit, clock), other.settings.batch_size
-                )[1]
-            except (RuntimeError, ValueError, AssertionError):  # out of memory, or a model made for one size
+        remedies = {}
+        best = min(by_workers, key=lambda count: by_workers[count][0].wall)
+        if best != (cores if config.workers is None else config.workers):
+            remedies[f"workers={best}"] = self.forecast(by_workers[best], model, batch_size)
+        cheap = self.trial()
+        cheap.recipe = copy.copy(self.job.recipe)
+        cheap.recipe.augment = Augment(scale=(0.6, 1.0), hflip=0.5)
+        change = "augment = kit.Augment(scale=(0.6, 1.0), hflip=0.5)"
+        remedies[change] = self.forecast(cheap.loader_paces(self.unit), model, batch_size)
+        tried, skipped = self.other_models(loaders, cost)
+        now = self.forecast(loaders, model, batch_size)
+        return _report(config, self.device.describe(), self.device.kind, now, remedies | tried) | {
+            "read_per_second": 1 / self.held.read_seconds,
+            "decode_per_second": 1 / self.held.decode_seconds,
+            "workers": {str(count): batch_size / paces[0].wall for count, paces in by_workers.items()},
+            "cache": {**self.plan._asdict(), "seconds": self.build_seconds},
+            "not_measured": skipped,
+        }
+
+    def other_models(self, loaders: tuple[Pace, Pace], cost: float) -> tuple[dict[str, _Forecast], list[str]]:
+        """The changes that need the model timed again, at `cost` seconds each, and those that were left out."""
+        height, width = (max(round(side * 0.7 / 16) * 16, 16) for side in pair(self.config.size))
+        size = height if height == width else (height, width)
+        changes = {"size": size, "freeze": 0.5, "model": SMALL_MODEL, "batch_size": 2 * self.config.batch_size}
+        tried, skipped = {}, []
+        for name, value in changes.items():
+            if self.device.agree(time.perf_counter() + cost * (2 if name == "batch_size" else 1) > self.until):
                 skipped.append(name)
-    gc.collect()
-    return _report(
-        config, device.describe(), device.kind, config.batch_size, loaders[0], model["step"], epoch, total, remedies
-    ) | {
-        "read_per_second": 1 / cache.read_seconds,
-        "decode_per_second": 1 / cache.decode_seconds,
-        "workers": {str(count): config.batch_size / paces[0].wall for count, paces in by_workers.items()},
-        "cache": {**planned._asdict(), "seconds": build},
-        "not_measured": skipped,
-    }
+            elif value != getattr(self.config, name):
+                gc.collect()
+                try:
+                    other = self.trial(**{name: value})
+                    paces = other.loader_paces(self.unit / 2) if name in ("size", "batch_size") else loaders
+                    model = other.model_paces(2 * self.unit, self.clock)
+                    tried[f"{name}={value!r}"] = self.forecast(paces, model, other.settings.batch_size)
+                except Exception:  # out of memory, or a recipe that is written for one size or one model
+                    skipped.append(name)
+        gc.collect()
+        return tried, skipped
 
 
 def _together(loader: Pace, model: float, kind: str) -> float:
@@ -163,61 +193,58 @@ def _together(loader: Pace, model: float, kind: str) -> float:
 
 
 def _examine_own(loader: Any, model: torch.nn.Module, config: Config) -> dict[str, Any]:
+    if not isinstance(model, torch.nn.Module) or not any(weight.requires_grad for weight in model.parameters()):
+        raise UserError("The model has no weights to train.\nPass a torch.nn.Module that is not wholly frozen.")
+    try:
+        batches = len(loader)
+    except TypeError:
+        batches = 0
+    if not batches:
+        raise UserError("The loader is empty or has no length.\nPass one whose len() is its number of batches.")
     loader, model = copy.copy(loader), copy.deepcopy(model).train()
-    batch = next(iter(loader))
-    images = batch.images if isinstance(loader, Loader) else batch
-    while isinstance(images, (dict, list, tuple)):
-        images = next(iter(images.values() if isinstance(images, dict) else images))
-    where = next(model.parameters()).device
-    images = images.to(where, next(model.parameters()).dtype)
+    weight = next(model.parameters())
+    images = _first_tensor(next(iter(loader)), "loader's batch").to(weight.device, weight.dtype)
 
-    def step(images: torch.Tensor) -> float:
-        def steps() -> Any:
-            while True:
-                (loss := model(images).float().mean()).backward()
-                yield loss.item()
+    def steps(images: torch.Tensor) -> Iterator[float]:
+        while True:
+            (loss := _first_tensor(model(images), "model's output").float().mean()).backward()
+            yield loss.item()
 
-        return pace(steps(), 2 * UNIT).wall
+    def forecast(loading: Pace, stepping: Pace) -> _Forecast:
+        epoch = batches * _together(loading, stepping.wall, weight.device.type)
+        return _Forecast(len(images) / loading.wall, len(images) / stepping.wall, epoch, epoch * config.epochs)
 
-    def total(loader_pace: Pace, model_seconds: float) -> float:
-        return len(loader) * _together(loader_pace, model_seconds, where.type) * config.epochs
-
-    loading, stepping, remedies = pace(loader, 3 * UNIT), step(images), {}
-    if isinstance(loader, torch.utils.data.DataLoader) and loader.num_workers < machine.cores():
-        options = {"batch_sampler": loader.batch_sampler, "collate_fn": loader.collate_fn}
-        more = torch.utils.data.DataLoader(loader.dataset, num_workers=machine.cores(), **options)  # type: ignore[arg-type]
-        remedies[f"num_workers={machine.cores()}"] = total(pace(more, 3 * UNIT), stepping)
+    loading, stepping, remedies = pace(loader, 3 * UNIT), pace(steps(images), 2 * UNIT), {}
+    if isinstance(loader, DataLoader) and loader.num_workers < machine.cores():
+        with contextlib.suppress(ValueError):  # a stream cannot be shared out by a sampler
+            options: dict[str, Any] = {"batch_sampler": loader.batch_sampler, "collate_fn": loader.collate_fn}
+            more = DataLoader(loader.dataset, num_workers=machine.cores(), **options)
+            remedies[f"num_workers={machine.cores()}"] = forecast(pace(more, 3 * UNIT), stepping)
     with contextlib.suppress(RuntimeError, ValueError, AssertionError):  # a model made for one size
         smaller = torch.nn.functional.interpolate(images, scale_factor=0.7)
-        remedies[f"images of {smaller.shape[-2]} x {smaller.shape[-1]}"] = total(loading, step(smaller))
-    epoch = len(loader) * _together(loading, stepping, where.type)
-    return _report(
-        config, str(where), where.type, len(images), loading, stepping, epoch, epoch * config.epochs, remedies
-    )
+        change = f"images of {smaller.shape[-2]} x {smaller.shape[-1]}"
+        remedies[change] = forecast(loading, pace(steps(smaller), 2 * UNIT))
+    return _report(config, str(weight.device), weight.device.type, forecast(loading, stepping), remedies)
 
 
-def _report(
-    config: Config,
-    device: str,
-    kind: str,
-    size: int,
-    loader: Pace,
-    model: float,
-    epoch: float,
-    total: float,
-    remedies: dict[str, float],
-) -> dict[str, Any]:
-    usable = Clock(config.hours, config.margin_minutes, 0).deadline
-    saved = sorted(((total - then, change) for change, then in remedies.items()), reverse=True)
+def _first_tensor(item: Any, what: str) -> torch.Tensor:
+    item = item.images if isinstance(item, Batch) else item
+    while isinstance(item, (dict, list, tuple)) and item:
+        item = next(iter(item.values() if isinstance(item, dict) else item))
+    if not torch.is_tensor(item):
+        raise UserError(f"The {what} begins with a {type(item).__name__}.\nLet it be a tensor, or begin with one.")
+    return item
+
+
+def _report(config: Config, device: str, kind: str, now: _Forecast, remedies: dict[str, _Forecast]) -> dict[str, Any]:
+    usable, total = Clock(config.hours, config.margin_minutes, 0).deadline, now.total_seconds
+    saved = sorted(((total - then.total_seconds, change) for change, then in remedies.items()), reverse=True)
     return {
-        "bottleneck": "loader" if loader.wall > model else "model",
+        "bottleneck": "loader" if now.loader_per_second < now.model_per_second else "model",
         "device": device,
         "accelerator_used": kind != "cpu",
         "accelerator_present": devices.resolve("auto") != "cpu",
-        "loader_per_second": size / loader.wall,
-        "model_per_second": size / model,
-        "epoch_seconds": epoch,
-        "total_seconds": total,
+        **now._asdict(),
         "sessions": max(math.ceil(total / usable), 1),
         # Less than a twentieth is within the noise of so short a measurement.
         "remedies": [{"change": change, "saves_seconds": seconds} for seconds, change in saved if seconds > total / 20],
@@ -225,38 +252,25 @@ def _report(
 
 
 def _describe(report: dict[str, Any]) -> str:
-    idle = "The accelerator is idle!" if report["accelerator_present"] else "No accelerator is switched on."
-    lines = [f"The model runs on {report['device']}. {'' if report['accelerator_used'] else idle}", "Images a second:"]
-    stages = {
-        "read": "reading files",
-        "decode": "decoding and shrinking",
-        "loader": "the loader alone",
-        "model": "the model alone",
-    }
+    idle = " The accelerator is idle!" if report["accelerator_present"] else " No accelerator is switched on."
+    lines = [f"The model runs on {report['device']}.{'' if report['accelerator_used'] else idle}", "Images a second:"]
+    lines += [f"  {text:24}{report[key]:10,.0f}" for key, text in STAGES.items() if key in report]
+    if cache := report.get("cache"):
+        rates = ", ".join(f"{count}: {rate:,.0f}" for count, rate in report["workers"].items())
+        lines += [
+            f"The loader by workers: {rates}",
+            f"The cache: {cache['storage']}, {amount(cache['bytes'])}, {duration(cache['seconds'])} still to build.",
+        ]
     lines += [
-        f"  {text:24}{report[f'{key}_per_second']:10,.0f}"
-        for key, text in stages.items()
-        if f"{key}_per_second" in report
-    ]
-    if "cache" in report:
-        cache = report["cache"]
-        lines.append(
-            "The loader by workers: " + ", ".join(f"{count}: {rate:,.0f}" for count, rate in report["workers"].items())
-        )
-        lines.append(
-            f"The cache: {cache['storage']}, {amount(cache['bytes'])}, {duration(cache['seconds'])} still to build."
-        )
-    lines.append(f"The bottleneck is the {report['bottleneck']}.")
-    lines.append(
+        f"The bottleneck is the {report['bottleneck']}.",
         f"Forecast: {duration(report['epoch_seconds'])} an epoch, {duration(report['total_seconds'])} in all, "
-        f"{report['sessions']} session{'s' * (report['sessions'] > 1)}."
-    )
-    lines.append(
-        "Each of these was measured to save time; some cost accuracy:"
-        if report["remedies"]
-        else "Nothing that was tried saves time."
-    )
-    lines += [f"  {duration(remedy['saves_seconds']):>8}  {remedy['change']}" for remedy in report["remedies"]]
+        f"{report['sessions']} session{'s' * (report['sessions'] > 1)}.",
+    ]
+    if report["remedies"]:
+        lines.append("Each of these was measured to save time; some cost accuracy:")
+        lines += [f"  {duration(remedy['saves_seconds']):>8}  {remedy['change']}" for remedy in report["remedies"]]
+    else:
+        lines.append("Nothing that was tried saves time.")
     if report.get("not_measured"):
-        lines.append(f"Not measured, for lack of time or memory: {', '.join(report['not_measured'])}.")
+        lines.append(f"Not measured, as time, memory or the recipe ruled it out: {', '.join(report['not_measured'])}.")
     return "\n".join(lines)

@@ -11,13 +11,14 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
 from kitlib import report
-from kitlib.api import open_job
-from kitlib.config import Config
+from kitlib.config import Config, changed
 from kitlib.data import decode
 from kitlib.data.dataset import Dataset, Schema
+from kitlib.errors import UserError
 from kitlib.feed.build import stream
 from kitlib.feed.loader import Loader
 from kitlib.kaggle import environment
+from kitlib.locating import chosen_run, open_job
 from kitlib.training.run import Run
 
 __all__ = ["balance", "curves", "mistakes", "samples"]
@@ -28,10 +29,32 @@ MASKS_COUNTED = 32  # counting masks means decoding them
 MAX_REREAD = 200_000  # indexing larger data again could outlast the session's margin
 
 
+@contextlib.contextmanager
+def _picture(after_training: bool = False) -> Iterator[None]:
+    """Show the figure that is drawn inside, and leave none open."""
+    before = set(plt.get_fignums())
+    try:
+        with plt.rc_context({"text.parse_math": False}):  # a label with dollar signs is no formula
+            yield
+            if set(plt.get_fignums()) - before:
+                plt.show()
+        if plt.isinteractive():  # the window or widget is now the user's to close
+            before = set(plt.get_fignums())
+    except Exception as error:
+        # An error after training would cost a saved version its whole output, and no picture is worth that.
+        if not (after_training and environment.saved_version()):
+            raise
+        report.warn(f"This picture could not be drawn ({type(error).__name__}: {error}).")
+    finally:
+        for number in set(plt.get_fignums()) - before:
+            plt.close(number)
+
+
+@_picture()
 def samples(config: Config, count: int = COLUMNS) -> None:
     """Some training images, each as it is and as three epochs would augment it. Builds no cache."""
     job = open_job(config)
-    data, rows = job.data, _spread(len(job.data), count)
+    data, rows = job.data, _spread(len(job.data), _counted(count))
     images = stream(data, job.cache_size, job.recipe.preprocess)
     grid = _grid(4, len(rows), height=1.8)
     for epoch, line in enumerate(grid):
@@ -46,9 +69,9 @@ def samples(config: Config, count: int = COLUMNS) -> None:
                 _outline(axes, batch.targets[column].numpy())
     for row, axes in zip(rows, grid[0], strict=True):
         axes.set_title(_short(_label(data, row)), fontsize=9)
-    plt.show()
 
 
+@_picture()
 def balance(config: Config) -> None:
     """How many images each class has, or how the values to predict are spread."""
     data = open_job(config).data
@@ -62,7 +85,7 @@ def balance(config: Config) -> None:
         axes.hist(data.targets, bins=MAX_BARS, label=classes)
         axes.set(xlabel="value to predict", ylabel=label)
         axes.legend()
-        return plt.show()
+        return
     else:
         counts = np.bincount(data.targets, minlength=len(classes)) if data.targets.ndim == 1 else data.targets.sum(0)
     shown = np.arange(len(classes))
@@ -74,23 +97,12 @@ def balance(config: Config) -> None:
     axes.bar_label(bars, fmt="{:,.0f}", padding=3)
     axes.set(xlabel=label, ylabel="class", xmargin=0.1)
     axes.invert_yaxis()
-    plt.show()
 
 
-@contextlib.contextmanager
-def _harmless() -> Iterator[None]:
-    """An error after training would cost a saved version its whole output, and no picture is worth that."""
-    try:
-        yield
-    except Exception as error:
-        if not environment.saved_version():
-            raise
-        report.warn(f"this picture could not be drawn ({type(error).__name__}: {error})")
-
-
-@_harmless()
+@_picture(after_training=True)
 def curves(run: Run) -> None:
     """The losses and the score after each epoch, a colour for each fold."""
+    run = chosen_run(run)
     history = run.history
     if history.empty:
         return report.say("The curves begin when the first epoch is complete.")
@@ -105,19 +117,19 @@ def curves(run: Run) -> None:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
         axes.legend()
-    plt.show()
 
 
-@_harmless()
+@_picture(after_training=True)
 def mistakes(run: Run, count: int = 2 * COLUMNS) -> None:
     """The validation images with the highest loss. A paused session has no time left to read them."""
+    run = chosen_run(run)
     oof = run.oof if run.state == "finished" else None
     if oof is None:
         return report.say("The worst mistakes are shown when the run is finished.")
     if environment.saved_version() and len(oof) > MAX_REREAD:
         return report.say("The worst mistakes are the rows of oof.csv with the highest loss.")
-    data = open_job(run).data
-    worst = oof.nlargest(count, "loss")
+    data = open_job(changed(run.config, recipe=None)).data  # without the saved recipe, which may be a stranger's code
+    worst = oof.nlargest(_counted(count), "loss")
     ids, all_ids = oof.iloc[:, 0], data.ids
     rows = all_ids.reset_index(drop=True)[all_ids.isin(worst.iloc[:, 0]).to_numpy()]
     cells = _grid(-(-len(worst) // COLUMNS), COLUMNS, height=2.6).ravel()
@@ -133,7 +145,6 @@ def mistakes(run: Run, count: int = 2 * COLUMNS) -> None:
         axes.set_xlabel(name if len(name) <= 26 else f"...{name[-23:]}", fontsize=7)
     for axes in cells[len(worst) :]:
         axes.set_visible(False)
-    plt.show()
 
 
 def _verdict(entry: pd.Series, schema: Schema) -> str:
@@ -158,7 +169,13 @@ def _label(data: Dataset, row: int) -> str:
 
 
 def _short(text: str, width: int = 24) -> str:
-    return textwrap.fill(text, width, max_lines=2, placeholder="...").replace("$", r"\$")
+    return textwrap.fill(text, width, max_lines=2, placeholder="...")
+
+
+def _counted(count: int) -> int:
+    if not isinstance(count, (int, np.integer)) or count < 1:
+        raise UserError(f"count={count!r} cannot be used.\nGive the number of images to show, from 1.")
+    return count
 
 
 def _spread(length: int, count: int) -> np.ndarray:

@@ -1,6 +1,8 @@
 import json
+import random
 import time
 
+import numpy as np
 import pytest
 import torch
 from runs import PLAIN_MODEL, flags, plain, results, settings
@@ -54,9 +56,18 @@ def test_a_slow_model_is_named_with_its_remedy(digits, tmp_path, capsys):
 def test_the_doctor_changes_nothing(digits, tmp_path):
     untouched = kit.train(settings(digits, tmp_path / "untouched", plain()))
     config = settings(digits, tmp_path / "apart" / "run", plain())
+    random.seed(1), np.random.seed(1), torch.manual_seed(1)
     kit.doctor(config)
+    drawn = random.random(), np.random.rand(), torch.rand(1)
+    random.seed(1), np.random.seed(1), torch.manual_seed(1)
+    assert drawn == (random.random(), np.random.rand(), torch.rand(1))
     assert [path.name for path in (tmp_path / "apart").iterdir()] == ["run.py"]
     assert results(kit.train(config).folder) == results(untouched.folder)
+
+
+def test_a_recipe_that_fits_only_its_own_model_is_still_examined(digits, tmp_path):
+    recipe = PLAIN_MODEL.replace("    return", '    {"test_efficientnet": 1}[config.model]\n    return')
+    assert "model" in kit.doctor(settings(digits, tmp_path / "run", recipe))["not_measured"]
 
 
 class Slow(torch.utils.data.Dataset):
@@ -73,3 +84,30 @@ def test_it_takes_a_users_own_loader_and_model():
     report = kit.doctor(loader=torch.utils.data.DataLoader(Slow(), 4), model=model)
     assert report["bottleneck"] == "loader"
     assert model[1].num_batches_tracked == 0 and model[0].weight.grad is None
+
+
+class Named(torch.nn.Conv2d):
+    def forward(self, images):
+        return {"out": super().forward(images)}
+
+
+@pytest.mark.parametrize(("present", "told"), [("cuda", "The accelerator is idle"), ("cpu", "No accelerator")])
+def test_a_model_that_is_on_no_accelerator_is_said(monkeypatch, capsys, present, told):
+    monkeypatch.setattr(checkup.devices, "resolve", lambda kind: present)
+    kit.doctor(loader=[{"image": torch.ones(2, 3, 8, 8)}] * 4, model=Named(3, 2, 3))
+    assert told in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("loader", "model", "told"),
+    [
+        ([], Named(3, 2, 3), "is empty"),
+        (iter([torch.ones(2, 3, 8, 8)]), Named(3, 2, 3), "no length"),
+        ([np.ones((2, 3, 8, 8))], Named(3, 2, 3), "begins with a ndarray"),
+        ([torch.ones(2, 3, 8, 8)], torch.nn.Identity(), "no weights"),
+    ],
+    ids=["empty", "stream", "arrays", "no weights"],
+)
+def test_what_cannot_be_timed_is_named(loader, model, told):
+    with pytest.raises(kit.UserError, match=told):
+        kit.doctor(loader=loader, model=model)

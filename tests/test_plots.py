@@ -3,34 +3,29 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+from runs import plain, settings
 
 import kitlib as kit
 from kitlib.data import decode
 from kitlib.training.run import Run
 
-TINY = {
-    "model": "test_resnet",
-    "pretrained": False,
-    "size": 32,
-    "batch_size": 16,
-    "epochs": 2,
-    "folds": 1,
-    "workers": 1,
-}
+TINY = dict(model="test_resnet", pretrained=False, size=32, batch_size=16, epochs=2, folds=1, workers=1)
 
 
 @pytest.fixture
 def drawn(monkeypatch):
-    """Calls a plot and returns the visible axes of its figure."""
-    monkeypatch.setattr(plt, "show", lambda: None)
+    """Calls a plot and returns the visible axes of the figure that it showed."""
+    figures = []
+    monkeypatch.setattr(plt, "show", lambda: figures.append(plt.gcf()) or plt.gcf().canvas.draw())
 
     def drawn(plot, *arguments):
         plt.close("all")
+        figures.clear()
         assert plot(*arguments) is None  # a notebook would show anything else beside the picture
-        return [axes for axes in plt.gcf().axes if axes.get_visible()]
+        assert not plt.get_fignums()
+        return [axes for figure in figures for axes in figure.axes if axes.get_visible()]
 
-    yield drawn
-    plt.close("all")
+    return drawn
 
 
 def test_samples_vary_by_epoch_and_build_no_cache(shared, tmp_path, drawn):
@@ -50,12 +45,26 @@ def test_balance_counts_each_class(shared, drawn):
 def test_balance_keeps_to_the_commonest_and_the_rarest_of_many_classes(shared, drawn, monkeypatch):
     monkeypatch.setattr(kit.plots, "MAX_BARS", 2)
     (axes,) = drawn(kit.plots.balance, kit.Config(data=shared / "retina", target="Retinopathy grade"))
-    assert [
-        (name.get_text(), bar.get_width()) for name, bar in zip(axes.get_yticklabels(), axes.patches, strict=True)
-    ] == [
-        ("2", 30),
-        ("1", 10),
-    ]
+    assert [name.get_text() for name in axes.get_yticklabels()] == ["2", "1"]
+    assert [bar.get_width() for bar in axes.patches] == [30, 10]
+
+
+def test_dollar_signs_in_a_name_are_no_formula(digits, tmp_path, drawn):
+    labels = pd.read_csv(digits / "train.csv", dtype=str).assign(**{"$_$": np.linspace(0, 1, 42)})
+    (axes,) = drawn(kit.plots.balance, kit.Config(data=digits, labels=labels, target="$_$", out=tmp_path))
+    assert axes.get_legend().get_texts()[0].get_text() == "$_$"
+
+
+def test_a_count_below_one_is_refused(digits, tmp_path):
+    with pytest.raises(kit.UserError, match="count=0"):
+        kit.plots.samples(kit.Config(data=digits, out=tmp_path), 0)
+
+
+def test_a_picture_never_runs_a_saved_recipe(digits, tmp_path, drawn):
+    run = kit.train(settings(digits, tmp_path / "run", plain(), folds=1, epochs=1))
+    for path in (run.folder / "recipe.py", tmp_path / "run.py"):
+        path.write_text("raise SystemExit")
+    assert len(drawn(kit.plots.mistakes, run, 3)) == 3
 
 
 @pytest.mark.parametrize(
@@ -107,4 +116,4 @@ def test_a_picture_cannot_fail_a_saved_version(stopped, monkeypatch, capsys):
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Batch")
     kit.plots.curves(stopped)
     assert "could not be drawn" in capsys.readouterr().err
-    plt.close("all")
+    assert not plt.get_fignums()
