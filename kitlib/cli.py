@@ -3,8 +3,10 @@
 import argparse
 import contextlib
 import dataclasses
-import importlib
+import difflib
 import json
+import re
+import shlex
 import subprocess
 import sys
 from collections.abc import Callable, Collection, Sequence
@@ -14,14 +16,32 @@ from typing import Any, NoReturn
 import kitlib as kit
 from kitlib.config import Config
 from kitlib.errors import UserError
+from kitlib.files import write_whole
+from kitlib.kaggle import bundle, rehearse, relay
 from kitlib.report import say
+from kitlib.training.launch import Failed
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 READING = ("labels", "images", "id", "target", "task", "group", "external", "missing")
+FOLDING = ("folds", "fold_column", "seed")
+DEMO_RECIPE = b"""import kitlib as kit
+
+augment = kit.Augment(scale=(0.8, 1.0), rotate=10)  # digits have no mirror image
+"""
 
 
 class _Parser(argparse.ArgumentParser):
+    def parse_known_args(self, *given: Any, **options: Any) -> Any:
+        """Each command refuses unknown words itself, so that it can name the nearest of its own flags."""
+        args, unknown = super().parse_known_args(*given, **options)
+        if unknown:
+            close = difflib.get_close_matches(unknown[0].partition("=")[0], self._option_string_actions, 1)
+            self.error(f"{unknown[0]} is not known." + (f" Did you mean {close[0]}?" if close else ""))
+        return args, unknown
+
     def error(self, message: str) -> NoReturn:
+        if re.search("required: (data|run)", message):  # a flag that takes a list would swallow it
+            message += ". Give it before the flags."
         self.exit(2, f"{self.prog}: {message}\nSee {self.prog} --help.\n")
 
 
@@ -75,13 +95,10 @@ def _demo(args: argparse.Namespace) -> None:
     run = Path(args.out) / "run"
     say("The demo trains an EfficientNet from scratch on scikit-learn's digits, in two sessions.")
     data = write_sample(Path(args.out) / "digits")
-    recipe = Path(args.out) / "recipe.py"
-    recipe.write_text(
-        "import kitlib as kit\n\naugment = kit.Augment(scale=(0.8, 1.0), rotate=10)  # digits have no mirror image\n"
-    )
+    write_whole(recipe := data / "recipe.py", DEMO_RECIPE)
     settings = ["--no-pretrained", "--size=32", "--folds=1", "--epochs=8", "--lr=2e-3", f"--recipe={recipe}"]
     for session in (["train", str(data), f"--out={run}", *settings, "--session-steps=100"], ["resume", str(run)]):
-        say(f"\n$ python -m kitlib {' '.join(session)}")
+        say(f"\n$ python -m kitlib {shlex.join(session)}")
         if code := subprocess.run([sys.executable, "-m", "kitlib", *session]).returncode:
             raise SystemExit(code)
 
@@ -109,7 +126,7 @@ def _inspect(args: argparse.Namespace) -> None:
 def _prepare(args: argparse.Namespace) -> None:
     from kitlib.training.recipe import Recipe, chosen_text
 
-    config = Config(**{"size": 256, **_settings(args)})
+    config = Config(**_settings(args))
     preprocess = Recipe(chosen_text(config.recipe)).preprocess if config.recipe else None
     options = {"storage": config.storage, "workers": config.workers, "preprocess": preprocess}
     memory = None if config.memory_gb is None else int(config.memory_gb * 2**30)
@@ -120,14 +137,13 @@ def _prepare(args: argparse.Namespace) -> None:
 def _export(args: argparse.Namespace) -> None:
     from kitlib.data.export import export
 
-    config = Config(**{"size": 256, **_settings(args)})
+    config = Config(**_settings(args))
     count = export(_read(config), config.size, Path(args.out), args.format, config.workers)
     say(f"Wrote {count:,} images to {args.out}.")
 
 
 def _train(args: argparse.Namespace) -> None:
-    config = Config(**_settings(args))
-    kit.train(config)
+    kit.train(Config(**_settings(args)))
 
 
 def _resume(args: argparse.Namespace) -> None:
@@ -135,8 +151,7 @@ def _resume(args: argparse.Namespace) -> None:
 
 
 def _predict(args: argparse.Namespace) -> None:
-    options = {name: value for name, value in vars(args).items() if name in ("sample", "weights", "tta", "device")}
-    kit.predict(args.runs, args.data, args.out, **options)
+    kit.predict(args.runs, **_settings(args))
 
 
 def _doctor(args: argparse.Namespace) -> None:
@@ -159,14 +174,11 @@ def parser() -> argparse.ArgumentParser:
     every = [name for name in FIELDS if name != "data"]
     demo = command("demo", _demo, "the whole job on a built-in sample, over two sessions")
     demo.add_argument("--out", default="runs/demo", help="where to work (default: runs/demo)")
-    inspect = command(
-        "inspect", _inspect, "say what was understood of the data", (*READING, "folds", "fold_column", "seed")
-    )
+    inspect = command("inspect", _inspect, "say what was understood of the data", (*READING, *FOLDING))
     prepare = command("prepare", _prepare, "build the cache", (*READING, "storage", "memory_gb", "workers", "recipe"))
     train = command("train", _train, "start the run, or go on with the one in --out", every)
-    command("resume", _resume, "go on with a run's own settings and recipe", FIELDS).add_argument(
-        "run", help="its folder"
-    )
+    resume = command("resume", _resume, "go on with a run's own settings and recipe", FIELDS)
+    resume.add_argument("run", help="its folder")
     predict = command("predict", _predict, "write predictions", ("sample", "tta", "device"))
     predict.add_argument("runs", nargs="+", metavar="run", help="a run's folder; several are averaged")
     predict.add_argument("--out", default="submission.csv", help="the file to write (default: submission.csv)")
@@ -179,17 +191,11 @@ def parser() -> argparse.ArgumentParser:
     for sub in (inspect, doctor):
         sub.add_argument("--json", action="store_true", help="print JSON")
     for sub in (prepare, export):
-        sub.add_argument(
-            "--size", default=256, help="the shorter side, or height x width (default: 256)", **ARGUMENTS["size"]
-        )
+        sub.add_argument("--size", default=256, help="the shorter side, or HxW (default: 256)", **ARGUMENTS["size"])
         sub.add_argument("--out", required=True, help="the folder to write")
-    for name, text in (
-        ("bundle", "make self-contained notebooks for Kaggle"),
-        ("rehearse", "run a bundled notebook here as Kaggle would"),
-        ("relay", "push session after session to Kaggle until the run is finished"),
-    ):
-        module = importlib.import_module(f"kitlib.kaggle.{name}")
-        module.add_arguments(command(name, module.main, text))
+    bundle.add_arguments(command("bundle", bundle.main, "make self-contained notebooks for Kaggle"))
+    rehearse.add_arguments(command("rehearse", rehearse.main, "run a bundled notebook here as Kaggle would"))
+    relay.add_arguments(command("relay", relay.main, "push session after session to Kaggle until the run is finished"))
     return top
 
 
@@ -197,8 +203,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     args = parser().parse_args(arguments)
     try:
         return args.call(args) or 0
-    except UserError as error:
+    except (UserError, Failed) as error:  # where a child process raised, the text holds its traceback
         print(error, file=sys.stderr)
-        return 2
+        return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:
         return 130

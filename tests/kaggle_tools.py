@@ -1,14 +1,13 @@
 """What the tests of the Kaggle commands and notebooks share."""
 
-import argparse
 import json
+
+from kitlib.cli import parser
 
 
 def command(module, *arguments):
     """Run bundle, rehearse or relay as the command line does."""
-    parser = argparse.ArgumentParser()
-    module.add_arguments(parser)
-    return module.main(parser.parse_args([str(argument) for argument in arguments]))
+    return module.main(parser().parse_args([module.__name__.rpartition(".")[2], *map(str, arguments)]))
 
 
 def sets(**settings):

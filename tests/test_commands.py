@@ -10,6 +10,7 @@ from runs import flags, plain, settings
 
 import kitlib as kit
 from kitlib.cli import main
+from kitlib.training import launch
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +51,54 @@ def test_a_mistake_is_one_message_and_status_2(arguments, told, digits, tmp_path
     assert told in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("arguments", "told"),
+    [
+        ("train data --batch_size 8", "Did you mean --batch-size?\nSee kitlib train --help"),
+        ("inspect --target label data", "Give it before the flags"),
+        ("relay folder --poll-seconds=-1", "-1 is not a number from 0"),
+        ("rehearse notebook --sessions=0", "0 is not a number from 1"),
+    ],
+    ids=["misspelt", "swallowed", "poll-seconds", "sessions"],
+)
+def test_a_wrong_flag_is_explained(arguments, told, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments.split())
+    assert told in capsys.readouterr().err
+
+
+def test_a_killed_training_process_is_one_message_and_status_1(digits, tmp_path, monkeypatch, capsys):
+    def supervise(*arguments):
+        raise launch.Failed("The training process was ended by SIGKILL.")
+
+    monkeypatch.setattr(launch, "supervise", supervise)
+    assert main(["train", *flags(settings(digits, tmp_path / "run", processes=2))]) == 1
+    assert capsys.readouterr().err == "The training process was ended by SIGKILL.\n"
+
+
+def test_a_typo_leaves_a_finished_run_finished(trained, tmp_path):
+    folder = shutil.copytree(trained.folder, tmp_path / "run")
+    assert main(["resume", str(folder), "--data=nowhere"]) == 2
+    assert json.loads((folder / "status.json").read_text()) == {"version": 1, **trained.status}
+
+
+def test_a_tilde_is_the_home_folder(digits, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    assert main(["train", *flags(settings(digits, tmp_path / "home/x", plain(), epochs=1)), "--out=~/run"]) == 0
+    assert main(["predict", "~/run", str(digits), "--out=~/out.csv"]) == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
+    assert (tmp_path / "home/out.csv").is_file()
+
+
+def test_the_demo_leaves_the_users_recipe_alone(tmp_path, monkeypatch):
+    (tmp_path / "recipe.py").write_text("mine")
+    monkeypatch.setattr("kitlib.data.sample.write_sample", lambda folder: folder)
+    monkeypatch.setattr(subprocess, "run", lambda command: subprocess.CompletedProcess(command, 0))
+    assert main(["demo", f"--out={tmp_path}"]) == 0
+    assert (tmp_path / "recipe.py").read_text() == "mine"
+
+
 def test_inspect_prints_only_json(digits, capsys):
     assert main(["inspect", str(digits), "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
@@ -80,6 +129,31 @@ def test_predict_follows_the_sample_and_is_right(trained, digits, tmp_path):
     truth = np.array(["zero", "one", "two"])[load_digits(n_class=3).target[written["id"].astype(int)]]
     assert (written["label"] == truth).mean() > 0.85
     assert (tmp_path / "out.csv").read_bytes() == (trained.folder / "submission.csv").read_bytes()
+
+
+@pytest.mark.parametrize("setting", ["sample", "test"])
+def test_predict_follows_the_sample_that_training_followed(digits, tmp_path, setting):
+    pd.read_csv(digits / "sample_submission.csv", dtype=str)[::-1].to_csv(tmp_path / "form.csv", index=False)
+    given = {"sample": tmp_path / "form.csv", "test": shutil.copytree(digits / "test", tmp_path / "elsewhere")}
+    run = kit.train(settings(digits, tmp_path / "run", plain(), folds=1, epochs=1, **{setting: given[setting]}))
+    kit.predict(run, out=tmp_path / "out.csv")
+    assert (tmp_path / "out.csv").read_text() == (run.folder / "submission.csv").read_text()
+
+
+@pytest.mark.parametrize(
+    ("pictures", "sample"), [("test", "sampleSubmission.csv"), ("jpeg/test", "sample_submission.csv")]
+)
+def test_predict_finds_the_sample_of_a_competition(trained, digits, tmp_path, pictures, sample):
+    shutil.copytree(digits / "test", tmp_path / pictures)
+    form = pd.read_csv(shutil.copy(digits / "sample_submission.csv", tmp_path / sample), dtype=str)
+    form[["id"]].to_csv(tmp_path / "test.csv", index=False)
+    assert list(kit.predict(trained, tmp_path / pictures, tmp_path / "out.csv")) == list(form)
+
+
+@pytest.mark.parametrize(("runs", "told"), [([], "is empty"), (kit.Config(), "got a Config")], ids=["none", "settings"])
+def test_predict_says_what_is_no_run(runs, told):
+    with pytest.raises(kit.UserError, match=told):
+        kit.predict(runs)
 
 
 def test_prediction_sees_the_pixels_that_validation_saw(digits, tmp_path):

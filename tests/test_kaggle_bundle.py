@@ -91,19 +91,32 @@ def test_a_session_that_only_builds_the_cache_asks_for_no_accelerator(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("argument", "message"),
+    ("arguments", "message"),
     [
         ("--set=epoch=3", "Did you mean 'epochs'"),
         ("--set=epochs=many", "whole number"),
         ("--set=lr=print(1)", "a number"),
+        ("--set=only_folds=[3]", "with folds=1"),
+        ("gpu_starter inference --set=epochs=3", "does not train, and has no setting 'epochs'"),
+        ("inference --set=tta=many", "whole number"),
         ("--dataset=flowers", "OWNER/SLUG"),
-        ("--recipe=nowhere.py", "not a file"),
+        ("--competition=https://www.kaggle.com/c/digits", "names no competition"),
+        ("--user=ada/first", "names no user"),
+        ("--recipe=nowhere.py", "cannot be read as Python"),
+        ("--recipe=binary.py", "cannot be read as Python"),
+        ("--recipe=broken.py", "line 1"),
+        ("resume --recipe=broken.py", "is for a starter"),
         ("starter", "cannot be read as a notebook"),
+        ("untyped.ipynb", "cannot be read as a notebook"),
     ],
 )
-def test_mistakes_are_found_before_anything_is_written(tmp_path, argument, message):
+def test_mistakes_are_found_before_anything_is_written(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "binary.py").write_bytes(b"\xff\xfe")
+    (tmp_path / "broken.py").write_text("def fit(:")
+    (tmp_path / "untyped.ipynb").write_text('{"cells": [{"source": ""}]}')
     with pytest.raises(UserError, match=message):
-        command(bundle, argument, "--out", tmp_path / "out")
+        command(bundle, *arguments.split(), "--out", "out")
     assert not (tmp_path / "out").exists()
 
 
@@ -115,11 +128,11 @@ def test_a_notebook_over_kaggles_size_limit_is_refused(tmp_path):
 @given(st.text(), st.sampled_from(["target", "group", "id"]))
 def test_a_setting_stays_a_literal_and_the_rest_of_the_cell_stays(tmp_path_factory, value, name):
     cell = "%time x = 'é'\nconfig = kit.Config(name='größe', target=None,  # keep (this)\n  group=f(1, 2))\nprint(x)"
-    notebook = Notebook(write_notebook(tmp_path_factory.getbasetemp() / "settings.ipynb", "a = dict()", cell))
+    notebook = Notebook(write_notebook(tmp_path_factory.getbasetemp() / "settings.ipynb", "config = load()", cell))
     notebook.set(name, value)
     assert (notebook.settings()[name], notebook.settings()["name"]) == (value, "größe")
     assert "# keep (this)" in notebook.cells[1]["source"]
-    assert notebook.cells[0]["source"] == "a = dict()"
+    assert notebook.cells[0]["source"] == "config = load()"
 
 
 # Kaggle/docker-python's lists for both images, and what those packages themselves require.

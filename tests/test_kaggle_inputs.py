@@ -89,6 +89,17 @@ def test_several_data_sets_are_listed_and_an_empty_output_is_none(attach):
         inputs.find_data()
 
 
+def test_data_that_comes_with_a_weights_file_is_still_data(attach):
+    attach("hub-copy", "model.safetensors", "config.json", "README.md", "figure.png")
+    data = attach("flowers", "baseline.pth", *[f"daisy/{number}.jpg" for number in range(30)])
+    assert inputs.find_data() == data
+
+
+def test_another_programs_status_is_not_a_runs(tmp_path):
+    (tmp_path / "status.json").write_text('{"state": "paused"}')
+    assert inputs.read_status(tmp_path) == {}
+
+
 @pytest.mark.parametrize(
     "written",
     [

@@ -52,7 +52,7 @@ def test_sessions_see_what_they_would_on_kaggle_and_stop_without_progress(tmp_pa
     assert command(rehearse, tmp_path / "probe", "--out", out, "--input", f"competitions/toy={tmp_path}/data") == 1
     log = capfd.readouterr().out
     assert "step 2" in log
-    assert "session-2 made no progress" in log
+    assert "That session made no progress" in log
     assert sorted(os.listdir(out)) == ["session-1", "session-2"]
     assert os.listdir(out / "session-2/output") == ["run"]
     assert os.listdir(tmp_path / "data") == ["train.csv"]
@@ -105,9 +105,48 @@ child.wait()
 
 @pytest.mark.parametrize(
     ("given", "message"),
-    [("nowhere", "does not exist"), ("../up=.", "outside /kaggle/input"), ("notebooks=.", "inside the input")],
+    [
+        ("--input=nowhere", "does not exist"),
+        ("--input=../up=.", "outside /kaggle/input"),
+        ("--input=notebooks=.", "inside the input"),
+        ("--input=data=. --input=data=..", "inside the input"),
+        ("--out=ada's", "holds the character '"),
+    ],
 )
-def test_a_bad_input_is_refused_before_a_session(tmp_path, given, message):
+def test_a_mistake_is_refused_before_a_session(tmp_path, monkeypatch, sessions, given, message):
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match=message):
-        command(rehearse, write_notebook(tmp_path / "empty.ipynb"), "--out", tmp_path / "out", "--input", given)
-    assert not (tmp_path / "out").exists()
+        command(rehearse, write_notebook(tmp_path / "empty.ipynb"), *given.split())
+    assert os.listdir(tmp_path) == ["empty.ipynb"]
+
+
+@pytest.fixture
+def sessions(tmp_path, monkeypatch):
+    """Rehearses without a kernel. Each session leaves the next of these statuses; returns what each had attached."""
+
+    def sessions(*statuses, settings=""):
+        def execute(notebook, root, variables, limits):
+            last = root / "input" / rehearse.LAST_OUTPUT
+            attached.append(last.resolve().parent.name if last.exists() else None)
+            if status := statuses[len(attached) - 1]:
+                (root / "working/status.json").write_text(json.dumps({"state": "paused", "progress": status}))
+
+        attached = []
+        monkeypatch.setattr(rehearse, "_execute", execute)
+        notebook = write_notebook(tmp_path / "starter.ipynb", f"config = kit.Config({settings})")
+        assert command(rehearse, notebook, "--out", tmp_path, "--sessions", len(statuses)) == 0
+        return attached
+
+    monkeypatch.setattr(rehearse, "_execute", lambda *arguments: None)
+    return sessions
+
+
+@pytest.mark.parametrize(("epochs", "count"), [(0, 2), (1, 3)])
+def test_without_epochs_it_stops_when_the_cache_is_whole(sessions, epochs, count):
+    assert len(sessions("10 images cached", "all images cached", "step 1", settings=f"epochs={epochs}")) == count
+
+
+def test_an_output_without_a_run_does_not_hide_the_run(sessions, tmp_path):
+    (tmp_path / "session-1 copy 2").mkdir()
+    assert sessions("step 1", "step 2") == [None, "session-1"]
+    assert sessions(None) == sessions(None) == ["session-2"]

@@ -6,6 +6,7 @@ import pytest
 from kaggle_tools import command, write_notebook
 
 from kitlib.errors import UserError
+from kitlib.files import locked
 from kitlib.kaggle import bundle, relay
 from kitlib.kaggle.notebook import Notebook
 
@@ -84,6 +85,39 @@ def test_the_version_before_is_not_taken_for_the_one_just_pushed(kaggle, capsys)
     assert "Finished" in capsys.readouterr().out
 
 
+def test_an_earlier_experiments_score_is_not_reported_for_a_push_that_is_late(kaggle, capsys):
+    kaggle.update(versions=[run("finished", 30, run_id="earlier")])
+    assert kaggle.relay({**run("paused", 10), "stale": 9}) == 1
+    assert "did not show up" in capsys.readouterr().out
+
+
+def test_without_epochs_it_stops_when_the_cache_is_whole_and_then_trains_on_it(kaggle, tmp_path, capsys):
+    again = [tmp_path / "mine.ipynb", "--out", tmp_path, "--user=ada"]
+    command(bundle, *again, "--set=epochs=0")
+    partly, whole = (run("paused", 0, progress=f"{count} images cached", score=None) for count in (10, "all"))
+    assert kaggle.relay(partly, whole, run("finished", 30)) == 0
+    assert "The cache is built" in capsys.readouterr().out
+    command(bundle, *again)
+    assert kaggle.relay() == 0
+    assert [version["metadata"]["enable_gpu"] for version in kaggle["versions"]] == [False, False, True]
+    assert kaggle.pushes()[-1] == ([ID], "require")
+
+
+def test_words_that_are_no_status_push_nothing(kaggle, monkeypatch):
+    real = relay._kaggle
+    monkeypatch.setattr(relay, "_kaggle", lambda *words: (True, "Sign in") if words[0] == "status" else real(*words))
+    with pytest.raises(UserError, match="keeps failing: Sign in"):
+        kaggle.relay(run("finished", 30))
+    assert kaggle["versions"] == []
+
+
+def test_a_second_relay_in_the_folder_pushes_nothing(kaggle, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    with locked(kaggle.folder), pytest.raises(UserError, match="in use by another process"):
+        kaggle.relay(run("finished", 30))
+    assert kaggle["versions"] == []
+
+
 def test_a_rejected_source_stops_the_relay_although_the_command_succeeds(kaggle):
     with pytest.raises(UserError, match=r"rejected the inputs \['ada/kitlib-mine'\] and started a session"):
         kaggle.relay(run("paused", 10), {"rejects": {"kernel": [ID]}, "states": ["CANCEL_ACKNOWLEDGED"]})
@@ -105,7 +139,7 @@ def test_spent_quota_stops_the_relay_and_costs_no_session(kaggle):
         ({"states": ["RUNNING", "ERROR"]}, "tried to allocate more memory"),
         ({"states": ["COMPLETE"]}, "left no status.json"),
         (run("paused", 10), "made no progress"),
-        ({**run("paused", 10), "states": ["COMPLETE"]}, "made no progress"),
+        ({**run("paused", 10, sessions=2), "states": ["COMPLETE"]}, "made no progress"),
         (run("paused", 3, run_id="b"), "began another run"),
     ],
 )

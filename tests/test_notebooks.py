@@ -71,14 +71,14 @@ class Kaggle:
         (folder / "recipe.py").write_text(recipe or "")
         command(bundle, "--out", folder, *self.recipe, *sets(**self.settings))
 
-    def session(self, name, /, *options, out=None, weights=False, quick=False, **settings):
+    def session(self, name, /, *options, out=None, root=None, weights=False, quick=False, **settings):
         """Run one session, which must complete. `quick` leaves out the cells that only look at the data."""
         out, notebook = out or self.out, Notebook(self.folder / name)
         if quick:
             looking = ("kit.doctor(", "kit.plots.samples(", "kit.plots.balance(", "kit.inspect(")
             notebook.cells[:] = [cell for cell in notebook.cells if not any(map(cell["source"].__contains__, looking))]
         notebook.write(self.folder / "next.ipynb")
-        inputs = [f"--input=competitions/siim-isic={self.competition.root}"]
+        inputs = [f"--input=competitions/siim-isic={root or self.competition.root}"]
         inputs += [f"--input=models/timm/tiny/pytorch/default/1={self.weights.parent}"] * weights
         command(
             rehearse, self.folder / "next.ipynb", "--out", out, "--sessions=1", *inputs, *options, *sets(**settings)
@@ -170,12 +170,9 @@ def test_three_sessions_with_the_users_own_module_equal_one(last, reference):
 
 def test_inference_turns_the_last_output_into_a_submission_for_a_larger_hidden_set(kaggle, last, shared, tmp_path):
     hidden = competitions.siim_isic(shared, tmp_path / "hidden", test=48)
-    swapped = f"--input=competitions/siim-isic={hidden.root}"
-    session = kaggle.session("inference", "--scoring", swapped, out=kaggle.branch(last, tmp_path))
-    submission, sample = (
-        pd.read_csv(session / "output/submission.csv"),
-        pd.read_csv(hidden.root / "sample_submission.csv"),
-    )
+    session = kaggle.session("inference", "--scoring", root=hidden.root, out=kaggle.branch(last, tmp_path))
+    submission = pd.read_csv(session / "output/submission.csv")
+    sample = pd.read_csv(hidden.root / "sample_submission.csv")
     assert list(submission.columns) == ["image_name", "target"]
     assert list(submission["image_name"]) == list(sample["image_name"])
     assert submission["target"].between(0, 1).all()

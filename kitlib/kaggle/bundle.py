@@ -1,6 +1,7 @@
 """Write notebooks that carry kitlib inside them, to import into Kaggle or push there."""
 
 import argparse
+import ast
 import base64
 import io
 import json
@@ -33,11 +34,9 @@ zipfile.ZipFile(io.BytesIO(base64.b64decode("{packed}"))).extractall(sys.path[0]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "notebooks", nargs="*", metavar="NOTEBOOK", help=f"{', '.join(NOTEBOOKS)} or your own .ipynb; default: all four"
-    )
+    add("notebooks", nargs="*", metavar="NOTEBOOK", help=f"{', '.join(NOTEBOOKS)} (the default), or your own .ipynb")
     add("--out", type=Path, required=True, help="gets a folder for each notebook")
-    add("--user", default=os.environ.get("KAGGLE_USERNAME", NO_USER), help="your Kaggle username, needed to push")
+    add("--user", default=os.environ.get("KAGGLE_USERNAME") or NO_USER, help="your Kaggle username, needed to push")
     add("--competition", action="append", default=[], metavar="SLUG", help="attach this competition's data")
     add("--dataset", action="append", default=[], metavar="OWNER/SLUG", help="attach this dataset")
     add("--recipe", type=Path, help="Python file to put in the starters' recipe cell")
@@ -45,29 +44,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    for dataset in args.dataset:
-        if not re.fullmatch(r"[^/]+/[^/]+(/\d+)?", dataset):
-            raise UserError(f"--dataset {dataset} names no dataset.\nGive OWNER/SLUG, as in its address on Kaggle.")
-    library = _library_cell()
-    for name in args.notebooks or NOTEBOOKS:
-        notebook = Notebook(_source(name))
+    _check_names(args)
+    notebooks, library = [Notebook(_source(name)) for name in args.notebooks or NOTEBOOKS], _library_cell()
+    if args.recipe and not any(notebook.is_starter() for notebook in notebooks):
+        raise UserError("--recipe is for a starter: the others run the recipe saved with the run.\nLeave it out.")
+    for notebook in notebooks:  # all are checked before the first is written
         if args.notebooks or notebook.is_starter():  # the others take their settings from the run
             for setting, value in args.set:
                 notebook.set(setting, value)
+        notebook.check()
         if args.recipe and notebook.is_starter():
             _set_recipe(notebook, args.recipe)
         _embed(notebook, library)
-        path = args.out / notebook.path.stem / notebook.path.name
-        size = len(json.dumps(notebook.content, indent=1))
-        if size >= MAX_BYTES:
-            raise UserError(f"{path} would have {size:,} bytes, and Kaggle takes 1 MB.\nRemove pasted data or images.")
-        notebook.write(path)
+        if (size := len(notebook.encode())) >= MAX_BYTES:
+            raise UserError(f"{notebook.path} would have {size:,} bytes, and Kaggle takes 1 MB.\nRemove pasted data.")
+    for notebook in notebooks:
+        notebook.write(path := args.out / notebook.path.stem / notebook.path.name)
         write_whole(path.with_name(METADATA), json.dumps(_metadata(notebook, args), indent=1).encode() + b"\n")
-        report.say(f"{path} ({size // 1000} kB)")
+        report.say(f"{path} ({path.stat().st_size // 1000} kB)")
     report.say("On Kaggle: Create > Notebook, then File > Import Notebook.")
     if args.user == NO_USER:
         report.say("To push them with `kaggle` or `kitlib relay` instead, bundle with --user YOUR_KAGGLE_USERNAME.")
     return 0
+
+
+def _check_names(args: argparse.Namespace) -> None:
+    """Kaggle drops an input that it does not know, and starts the session without it."""
+    for flag, names, pattern, form in (
+        ("user", [args.user], r"[\w.-]+", "your username"),
+        ("competition", args.competition, r"[\w.-]+", "its SLUG"),
+        ("dataset", args.dataset, r"[\w.-]+/[\w.-]+(/\d+)?", "OWNER/SLUG"),
+    ):
+        for name in names:
+            if not re.fullmatch(pattern, name):
+                raise UserError(f"--{flag} {name} names no {flag}.\nGive only {form}, as in the address on Kaggle.")
 
 
 def _source(name: str) -> Path:
@@ -104,11 +114,13 @@ def _embed(notebook: Notebook, library: dict[str, Any]) -> None:
 
 def _set_recipe(notebook: Notebook, recipe: Path) -> None:
     cells = [cell for cell in notebook.code() if cell["source"].startswith("%%recipe")]
-    if not recipe.is_file():
-        raise UserError(f"{recipe} is not a file.\nGive --recipe the Python file that holds your recipe.")
+    try:
+        ast.parse(text := recipe.read_text(encoding="utf-8-sig").rstrip())
+    except (OSError, ValueError, SyntaxError) as error:
+        raise UserError(f"{recipe} cannot be read as Python ({error}).\nGive --recipe your recipe's file.") from error
     if len(cells) != 1:
         raise UserError(f"{notebook.path} has {len(cells)} cells that begin with %%recipe.\n--recipe needs just one.")
-    cells[0]["source"] = "%%recipe\n" + recipe.read_text(encoding="utf-8-sig").rstrip()
+    cells[0]["source"] = "%%recipe\n" + (text or "# the default recipe")  # IPython refuses an empty cell
 
 
 def _metadata(notebook: Notebook, args: argparse.Namespace) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from kitlib.kaggle import environment
 KINDS = {"competitions": 1, "datasets": 2, "notebooks": 2, "models": 2}
 OUTPUT_ZIP = "_output_.zip"  # how an output of many files arrives
 WEIGHTS = (".safetensors", ".pth", ".pt", ".bin")
+STATES = ("failed", "running", "paused", "finished")
 # Kaggle Models whose files are known to be these timm weights.
 HOSTED = {"tf_efficientnet_b0.aa_in1k": "timm/tf-efficientnet/pytorch/tf-efficientnet-b0/1"}
 
@@ -103,13 +104,15 @@ def read_status(output: Path) -> dict[str, Any]:
         if file.name == "status.json":
             with contextlib.suppress(ValueError, KeyError, TypeError):  # somebody else's file of that name
                 status = json.loads((output / file).read_bytes())
-                found.append((["failed", "running", "paused", "finished"].index(status["state"]), status))
-    return min(found, key=lambda entry: entry[0])[1] if found else {}
+                if status["state"] in STATES and "progress" in status:
+                    found.append(status)
+    return min(found, key=lambda status: STATES.index(status["state"]), default={})
 
 
 def is_done(status: dict[str, Any], epochs: int) -> bool:
     """Whether another session with these settings would add nothing. With epochs=0 only the cache is wanted."""
-    return status.get("state") == "finished" or (epochs == 0 and status.get("progress") == "all images cached")
+    cached = status.get("state") == "paused" and status["progress"] == "all images cached"
+    return status.get("state") == "finished" or (epochs == 0 and cached)
 
 
 def _mounts() -> list[Path]:
@@ -163,8 +166,8 @@ def _is_data(mount: Path) -> bool:
         files += _members(mount / OUTPUT_ZIP)
     if _runs(files) or _caches(files):
         return False
-    if any(file.suffix in WEIGHTS for file in files):
-        return any(file.stem.startswith("train") and file.suffix == ".csv" for file in files)
+    if weights := sum(file.suffix in WEIGHTS for file in files):  # a model has few other files, and no labels
+        return len(files) > 20 * weights or any(file.match("train*.csv") for file in files)
     # Kaggle adds __results__.html and the like to every output, also to an empty one.
     return any(not entry.name.startswith(("__", ".")) and entry.name != "custom.css" for entry in mount.iterdir())
 

@@ -5,7 +5,9 @@ import ast
 import contextlib
 import dataclasses
 import json
+import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +27,22 @@ class Notebook:
             self.cells: list[dict[str, Any]] = self.content["cells"]
             for cell in self.cells:
                 cell["source"] = "".join(cell["source"])
+            self.code()  # every cell has a type
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{self.path} cannot be read as a notebook ({error}).\nGive an .ipynb file.") from error
 
     def code(self) -> list[dict[str, Any]]:
         return [cell for cell in self.cells if cell["cell_type"] == "code"]
 
+    def encode(self) -> bytes:
+        return json.dumps(self.content, indent=1).encode() + b"\n"
+
     def write(self, path: Path) -> None:
-        write_whole(path, json.dumps(self.content, indent=1).encode() + b"\n")
+        write_whole(path, self.encode())
+
+    def trains(self) -> bool:
+        calls = (re.search(r"\bkit(lib)?\.(train|resume)\(", cell["source"]) for cell in self.code())
+        return self.is_starter() or any(calls)
 
     def is_starter(self) -> bool:
         found = self._settings_call()
@@ -40,12 +50,12 @@ class Notebook:
 
     def settings(self) -> dict[str, Any]:
         """The settings cell's literal values, over the defaults. Nothing is run."""
-        values = {field.name: field.default for field in dataclasses.fields(Config)}
-        found = self._settings_call()
-        for keyword in found[1].keywords if found else []:
-            with contextlib.suppress(ValueError):
-                values[str(keyword.arg)] = ast.literal_eval(keyword.value)
-        return values
+        return {field.name: field.default for field in dataclasses.fields(Config)} | self._literals()
+
+    def check(self) -> None:
+        """Refuse a starter's settings that do not go together, unless some are known only when it runs."""
+        if (found := self._settings_call()) and self.is_starter() and len(self._literals()) == len(found[1].keywords):
+            changed(Config(), **self._literals())
 
     def set(self, name: str, value: Any) -> None:
         """Change one value or add it. Comments and layout stay."""
@@ -54,7 +64,10 @@ class Notebook:
             raise UserError(f"{self.path} has no settings cell to set {name} in.\nAdd `config = kit.Config(...)`.")
         cell, call = found
         old = next((keyword.value for keyword in call.keywords if keyword.arg == name), None)
-        if old is None or self.is_starter():
+        if old is None and not self.trains():
+            names = ", ".join(str(keyword.arg) for keyword in call.keywords)
+            raise UserError(f"{self.path} does not train, and has no setting {name!r}.\nIts settings are: {names}.")
+        if old is None or self.is_starter() or (value is not None and name in ("tta", "device")):
             changed(Config(folds=100), **{name: value})  # a typo is better found here than on Kaggle
         lines = cell["source"].encode().splitlines(keepends=True)  # ast counts columns in bytes
 
@@ -69,13 +82,21 @@ class Notebook:
             text = f"\n    {name}={value!r},"
         cell["source"] = (b"".join(lines)[:start] + text.encode() + b"".join(lines)[end:]).decode()
 
+    def _literals(self) -> dict[str, Any]:
+        values, found = {}, self._settings_call()
+        for keyword in found[1].keywords if found else []:
+            with contextlib.suppress(ValueError):
+                values[str(keyword.arg)] = ast.literal_eval(keyword.value)
+        return values
+
     def _settings_call(self) -> tuple[dict[str, Any], ast.Call] | None:
         for cell in self.code():
             with contextlib.suppress(SyntaxError):
                 for statement in ast.parse(re.sub(r"(?m)^[%!]", "#", cell["source"])).body:
                     match statement:
                         case ast.Assign([ast.Name("config" | "settings")], ast.Call(args=[]) as call):
-                            return cell, call
+                            if ast.unparse(call.func).rpartition(".")[2] in ("Config", "dict"):
+                                return cell, call
         return None
 
 
@@ -91,6 +112,15 @@ def read_metadata(folder: Path) -> dict[str, Any]:
 def add_set_argument(parser: argparse.ArgumentParser) -> None:
     text = "change a value in the settings cell; may be repeated"
     parser.add_argument("--set", type=_assignment, action="append", default=[], metavar="NAME=VALUE", help=text)
+
+
+def at_least(low: int, kind: type) -> Callable[[str], Any]:
+    def number(text: str) -> Any:  # argparse puts this name in its message
+        if not low <= kind(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"{text} is not a number from {low}")
+        return kind(text)
+
+    return number
 
 
 def _assignment(text: str) -> tuple[str, Any]:

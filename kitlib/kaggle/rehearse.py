@@ -18,10 +18,10 @@ from typing import Any
 from kitlib import report
 from kitlib.config import Config
 from kitlib.errors import UserError
-from kitlib.files import write_whole, writing
+from kitlib.files import locked, write_whole, writing
 from kitlib.kaggle.environment import REHEARSAL_ROOT, ROOT_VARIABLE
 from kitlib.kaggle.inputs import OUTPUT_ZIP, is_done, read_status
-from kitlib.kaggle.notebook import Notebook, add_set_argument
+from kitlib.kaggle.notebook import Notebook, add_set_argument, at_least
 
 LAST_OUTPUT = "notebooks/you/last-output"
 ZIP_FILES = 500  # an output of more files is attached as one zip
@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("notebook", type=Path, help="a bundled notebook, or its folder")
     add("--input", action="append", default=[], metavar="[NAME=]PATH", help="attach this as /kaggle/input/NAME")
     add("--out", type=Path, default=Path("runs/rehearsal"), help="keeps the sessions; a later call goes on from them")
-    add("--sessions", type=int, default=10, help="run at most this many (default 10)")
+    add("--sessions", type=at_least(1, int), default=10, help="run at most this many (default 10)")
     add("--hours", type=float, help="kill a session at this limit, and tell the run so (default: its setting)")
     add("--internet", action="store_true", help="switch the internet on")
     add("--scoring", action="store_true", help="run as when a submission is scored")
@@ -68,49 +68,65 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     if not all(map(importlib.util.find_spec, ("papermill", "ipykernel"))):
         raise UserError("rehearse runs notebooks with papermill, as Kaggle does.\nRun: pip install papermill ipykernel")
-    notebook, inputs, out = Notebook(args.notebook), dict(map(_input, args.input)), args.out.resolve()
-    for outer, inner in itertools.permutations([*inputs, LAST_OUTPUT], 2):
-        if Path(inner).is_relative_to(outer):  # its link would be written into the user's folder
-            raise UserError(f"The input {inner} would lie inside the input {outer}.\nName them as --input NAME=PATH.")
+    notebook, inputs, out = Notebook(args.notebook), _inputs(args.input), args.out.expanduser().resolve()
+    if odd := re.search(r"""['"\\{}:\n]""", str(out)):  # this path goes into the notebook's code and PYTHONPATH
+        raise UserError(f"--out {out} holds the character {odd[0]}.\nChoose a folder with a plainer path.")
     hours: dict[str, Any] = {} if args.hours is None else {"hours": Config(hours=args.hours).hours}
-    trains = any(re.search(r"kit\.(train|resume)\(", cell["source"]) for cell in notebook.code())
-    for name, value in [*args.set, *(hours.items() if trains else ())]:
+    for name, value in [*args.set, *(hours.items() if notebook.trains() else ())]:
         notebook.set(name, value)
     root, limits = out / REHEARSAL_ROOT, notebook.settings() | hours
     for cell in notebook.code():
-        cell["source"] = re.sub(r"(?<![\w.])/kaggle(?=/(input|working|temp)\b)", lambda _: str(root), cell["source"])
+        cell["source"] = re.sub(r"(?<![\w.])/kaggle(?=/(input|working|temp)\b)", str(root), cell["source"])
 
     before = None
-    for _ in range(args.sessions):
-        earlier = sorted(out.glob("session-*[0-9]"), key=lambda folder: int(folder.name.split("-")[-1]))
-        session = out / f"session-{int(earlier[-1].name.split('-')[-1]) + 1 if earlier else 1}"
-        last = next((folder / "output" for folder in reversed(earlier) if (folder / "output").is_dir()), None)
-        report.say(f"=== {session.name}: {notebook.path.name}, with {last or 'no earlier output'} attached")
-        started = time()
-        try:
-            with writing(root):
-                _lay_out(root, inputs, last)
-            notebook.write(session / "notebook.ipynb")
-            lost = _execute(session / "notebook.ipynb", root, _environment(root, args), limits)
-            if not lost:
-                (root / "working").rename(session / "output")
-        finally:
-            shutil.rmtree(root, ignore_errors=True)
-        if lost:
-            report.say(f"=== {session.name} {lost}. On Kaggle its output would be lost. See {session}/notebook.ipynb")
-            return 1
-        status = read_status(session / "output")
-        state = f"the run is {status['state']}" if status else "it holds no run"
-        report.say(f"=== {session.name} completed in {report.duration(time() - started)}; {state}: {session}")
-        if not status or is_done(status, limits["epochs"]):
-            return 0
-        if status["state"] != "paused":
-            return 1
-        if status["progress"] == before:
-            report.say(f"=== {session.name} made no progress, so the run would never end. Give it more hours.")
-            return 1
-        before = status["progress"]
+    with locked(out):
+        for _ in range(args.sessions):
+            status = _session(notebook, root, inputs, _environment(root, args), limits)
+            if status is None or status.get("state") in ("failed", "running"):
+                return 1
+            if not status or is_done(status, limits["epochs"]):
+                return 0
+            if status["progress"] == before:
+                report.say("=== That session made no progress, so the run would never end. Give it more hours.")
+                return 1
+            before = status["progress"]
+    report.say("=== The run is not finished. The same command goes on with it.")
     return 0
+
+
+def _session(
+    notebook: Notebook, root: Path, inputs: dict[str, Path], variables: dict[str, str], limits: dict[str, Any]
+) -> dict[str, Any] | None:
+    """Run one saved version beside `root`. Returns its run's status, or None if its output is lost."""
+    out, started = root.parent, time()
+    numbers = sorted(int(found[1]) for name in os.listdir(out) if (found := re.fullmatch(r"session-(\d+)", name)))
+    session = out / f"session-{max(numbers, default=0) + 1}"
+    outputs = [output for number in reversed(numbers) if (output := out / f"session-{number}/output").is_dir()]
+    # On Kaggle the inference notebook is another one, whose output does not hide the run.
+    last = next(filter(read_status, outputs), outputs[0] if outputs else None)
+    report.say(f"=== {session.name}: {notebook.path.name}, with {last or 'no earlier output'} attached")
+    try:
+        with writing(root):
+            _lay_out(root, inputs, last)
+        notebook.write(session / "notebook.ipynb")
+        if lost := _execute(session / "notebook.ipynb", root, variables, limits):
+            report.say(f"=== {session.name} {lost}. On Kaggle its output would be lost. See {session}/notebook.ipynb")
+            return None
+        (root / "working").rename(session / "output")
+    finally:
+        shutil.rmtree(root, ignore_errors=True)
+    status = read_status(session / "output")
+    state = f"the run is {status['state']}" if status else "it holds no run"
+    report.say(f"=== {session.name} completed in {report.duration(time() - started)}; {state}: {session}")
+    return status
+
+
+def _inputs(given: list[str]) -> dict[str, Path]:
+    inputs = list(map(_input, given))
+    for outer, inner in itertools.permutations([*(name for name, _ in inputs), LAST_OUTPUT], 2):
+        if Path(inner).is_relative_to(outer):  # one would hide the other, or be linked into the user's folder
+            raise UserError(f"The input {inner} would lie inside the input {outer}.\nName them as --input NAME=PATH.")
+    return dict(inputs)
 
 
 def _input(text: str) -> tuple[str, Path]:

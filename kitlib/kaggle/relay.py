@@ -12,37 +12,28 @@ from typing import Any
 
 from kitlib import report
 from kitlib.errors import UserError
-from kitlib.files import read_json, write_json
+from kitlib.files import locked, read_json, write_json
 from kitlib.kaggle.bundle import NO_USER
 from kitlib.kaggle.inputs import is_done, read_status
-from kitlib.kaggle.notebook import METADATA, Notebook, read_metadata
+from kitlib.kaggle.notebook import METADATA, Notebook, at_least, read_metadata
 
 TRIES = 10  # polls for which Kaggle may be out of reach, or may still describe the version before a push
 BUSY = ("queued", "running", "cancelrequested")
+ABSENT = r"\b40[34] |Cannot access kernel"
 AGAIN = "start the relay again"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, help="one notebook's folder, as bundle wrote it")
-    parser.add_argument("--sessions", type=int, default=5, help="push at most this many in all (default 5)")
-    parser.add_argument("--poll-seconds", type=float, default=60, help="time between questions to Kaggle (default 60)")
+    add = parser.add_argument
+    add("folder", type=Path, help="one notebook's folder, as bundle wrote it")
+    add("--sessions", type=at_least(0, int), default=5, help="push at most this many in all (default 5)")
+    add("--poll-seconds", type=at_least(0, float), default=60, help="time between questions to Kaggle (default 60)")
 
 
 def main(args: argparse.Namespace) -> int:
     relay = Relay(args.folder, args.poll_seconds)
-    while True:
-        if relay.state["phase"] != "idle" and (trouble := relay.collect()):
-            report.say(f"Session {relay.state['pushes']} {trouble}\nSee {relay.address}. Fix the cause and {AGAIN}.")
-            return 1
-        run = relay.state["run"]
-        if is_done(run, Notebook(args.folder).settings()["epochs"]):
-            score = f" with {run['metric']} {run['score']:.4f}" if run.get("score") is not None else ""
-            report.say(f"Finished{score}: {relay.address}\nTo relay another run from here, delete {relay.file}.")
-            return 0
-        if relay.state["pushes"] >= args.sessions:
-            report.say(f"Not finished after {relay.state['pushes']} sessions. To go on, raise --sessions.")
-            return 0
-        relay.push()
+    with locked(args.folder):  # a second relay would push every session twice
+        return relay.run(args.sessions)
 
 
 class Relay:
@@ -60,7 +51,26 @@ class Relay:
         # run: the status after this relay's last completed session. before: what Kaggle said before the last push.
         self.state: dict[str, Any] = {"id": self.id, "phase": "idle", "pushes": 0, "run": {}, "before": None}
         if self.file.exists() and (stored := read_json(self.file, 1)).get("id") == self.id:
-            self.state = stored
+            self.state |= stored
+
+    def run(self, sessions: int) -> int:
+        while True:
+            if self.state["phase"] != "idle" and (trouble := self.collect()):
+                report.say(f"Session {self.state['pushes']} {trouble}\nSee {self.address}. Fix the cause and {AGAIN}.")
+                return 1
+            run = self.state["run"]
+            if is_done(run, Notebook(self.folder).settings()["epochs"]):
+                break
+            if self.state["pushes"] >= sessions:
+                report.say(f"Not finished after {self.state['pushes']} sessions. To go on, raise --sessions.")
+                return 0
+            self.push()
+        if run["state"] == "finished":
+            score = f" with {run['metric']} {run['score']:.4f}" if run.get("score") is not None else ""
+            report.say(f"Finished{score}: {self.address}\nTo relay another run from here, delete {self.file}.")
+        else:
+            report.say(f"The cache is built: {self.address}\nTo train on it, bundle with more epochs and {AGAIN}.")
+        return 0
 
     def push(self) -> None:
         before = self._outcome()[0]  # also waits for a session that somebody else started
@@ -106,6 +116,9 @@ class Relay:
                 return None
             self.state["pushes"] += 1
         last, run = self.state["run"], outcome["run"]
+        if run and not arrived:  # every session that completes changes status.json
+            self._save(phase="idle")
+            return "did not show up: Kaggle still describes the version before it."
         self._save(phase="idle", run=run or last)
         if outcome["state"] != "complete":
             return f"did not complete: {outcome['words']}"
@@ -124,7 +137,8 @@ class Relay:
         """How the latest version ended, once it has, and whether that had to be waited for."""
         was_busy = False
         while True:
-            words = self._ask("status", self.id, accept=r"\b40[34] |Cannot access kernel")
+            # Before the first push, a notebook that cannot be seen does not exist yet.
+            words = self._ask("status", self.id, answer="has status" + ("" if self.state["pushes"] else f"|{ABSENT}"))
             found = re.search(r'has status "(?:\w+\.)?(\w+)".*', words, re.DOTALL)
             state = found[1].lower().replace("_", "") if found else "absent"
             if state not in BUSY:
@@ -136,10 +150,11 @@ class Relay:
                 self._ask("output", self.id, "-p", folder, "--file-pattern", r"(^|/)status\.json$")
             return {"state": state, "words": found[0] if found else words, "run": read_status(Path(folder))}, was_busy
 
-    def _ask(self, *arguments: str, accept: str | None = None) -> str:
+    def _ask(self, *arguments: str, answer: str | None = None) -> str:
+        """Try until the command's words match `answer`, or without one until it succeeds."""
         for _ in range(TRIES):
             worked, words = _kaggle(*arguments)
-            if worked or (accept and not self.state["pushes"] and re.search(accept, words)):
+            if re.search(answer, words) if answer else worked:
                 return words
             report.warn(f"`kaggle kernels {arguments[0]}` failed: {words}")
             time.sleep(self.poll_seconds)
@@ -153,7 +168,7 @@ class Relay:
 def _kaggle(*arguments: str) -> tuple[bool, str]:
     command = ["kaggle", "kernels", *arguments]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=600)
+        done = subprocess.run(command, capture_output=True, errors="replace", stdin=subprocess.DEVNULL, timeout=600)
     except subprocess.TimeoutExpired:
         return False, "no answer in 10 minutes"
     return done.returncode == 0, (done.stdout + done.stderr).strip()
