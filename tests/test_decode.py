@@ -68,6 +68,11 @@ def test_every_format_is_turned_upright_once(hopper, format, mode, orientation):
     assert gap(picture.pixels, np.atleast_3d(expected)).max() <= 1
 
 
+def test_a_deep_image_is_turned_upright_too(hopper):
+    deep = hopper[..., 0].astype(np.uint16) * 257
+    assert np.array_equal(decode(encoded(deep, exif=exif(6)), "x").pixels, np.rot90(hopper[..., :1], -1))
+
+
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP", "JPEG2000", "PPM", "AVIF"])
 def test_red_stays_red_whatever_the_file_is_called(format):
     red = np.full((16, 16, 3), (250, 10, 10), np.uint8)

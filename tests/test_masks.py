@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
-from writers import encoded
+from writers import encoded, write_dicom
 
 from kitlib.data import rle, tree
 from kitlib.data.decode import decode
@@ -82,12 +82,36 @@ def with_palette(labels):
 @pytest.mark.parametrize(
     "form", [np.asarray, with_palette, lambda a: np.dstack([a] * 3), lambda a: a.astype(np.uint16)]
 )
-def test_class_values_survive_exactly_and_a_rare_one_is_found(tmp_path, form):
+def test_class_values_survive_exactly_and_a_rare_one_is_found(tmp_path, capsys, form):
     masks, classes = mask_files(stored(tmp_path, *[encoded(form(LABELS * (LABELS == 1)))] * 20, encoded(form(LABELS))))
-    assert classes == ["1", "7", "200"]
+    assert classes == ["1", "7", "200"] and not capsys.readouterr().err
     for size in (40, 60), (13, 17), (90, 90):
         expected = np.asarray(Image.fromarray(LABELS).resize(size[::-1], Image.Resampling.NEAREST))
         assert np.array_equal(masks.load(20, (80, 120), size), expected[..., None] == [1, 7, 200])
+
+
+@pytest.mark.parametrize("format", ["PNG", "GIF"])
+def test_masks_whose_palettes_differ_are_named(tmp_path, capsys, format):
+    first, swapped = (Image.fromarray(np.minimum(LABELS, 1)) for _ in range(2))
+    first.putpalette([0, 0, 0, 255, 0, 0])
+    swapped.putpalette([255, 0, 0, 0, 0, 0])
+    mask_files(stored(tmp_path, *(encoded(image, format) for image in (first, first, swapped))))
+    assert "1 masks have another palette than the others" in capsys.readouterr().err
+
+
+def test_dicom_masks_keep_their_stored_values(tmp_path):
+    pytest.importorskip("pydicom")
+    both = LABELS.astype(np.uint16)
+    masks, classes = mask_files(Files([write_dicom(tmp_path / "a", both), write_dicom(tmp_path / "b", both % 100)]))
+    assert classes == ["1", "7", "200"]
+    assert np.array_equal(masks.load(1, (40, 60), (40, 60)), (both % 100)[..., None] == [1, 7, 200])
+
+
+def test_a_mask_that_is_all_transparent_is_empty(tmp_path):
+    white = np.full((40, 60, 3), 255, np.uint8)
+    drawn, blank = (encoded(np.dstack([white, alpha * np.uint8(255)])) for alpha in (LABELS == 7, LABELS == 9))
+    masks = mask_files(stored(tmp_path, drawn, blank))[0]
+    assert [masks.load(index, (40, 60), (40, 60)).sum() for index in range(2)] == [400, 0]
 
 
 def test_colours_are_classes(tmp_path):

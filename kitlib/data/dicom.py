@@ -20,7 +20,8 @@ def is_dicom(data: bytes) -> bool:
     return data.startswith(b"DICM", 128) or (data.startswith((b"\2\0", b"\x08\0")) and data[3:4] == b"\0")
 
 
-def decode_dicom(data: bytes, name: str, size: Size | None) -> Picture:
+def decode_dicom(data: bytes, name: str, size: Size | None, window: bool = True) -> Picture:
+    """Without `window`, grey values stay as they are stored, at their own depth, as a mask needs them."""
     try:
         import pydicom
     except ImportError:
@@ -48,8 +49,10 @@ def decode_dicom(data: bytes, name: str, size: Size | None) -> Picture:
         elif pixels.ndim == 3:
             pixels = stretch(pixels, 0, 2**file.BitsStored - 1)
         else:
-            pixels = _window(pixels, file)[..., None]
-        pixels = 255 - pixels if colours == "MONOCHROME1" else pixels
+            if window:
+                pixels = _window(pixels, file)
+                pixels = 255 - pixels if colours == "MONOCHROME1" else pixels
+            pixels = pixels[..., None]
         return Picture(np.ascontiguousarray(pixels), (pixels.shape[0], pixels.shape[1]))
     except UserError:
         raise

@@ -1,10 +1,12 @@
 """Segmentation targets from RLE cells or from mask files. Masks are sampled, never blended, so classes stay exact."""
 
+import io
 import os
 from collections.abc import Sequence
 
 import cv2
 import numpy as np
+from PIL import Image
 
 from kitlib import report
 from kitlib.data import dicom, jpeg, limits, rle
@@ -45,7 +47,7 @@ class FileMasks(Masks):
         self.source, self.values, self.soft = source, np.array(values), soft
 
     def load(self, index: int, original: tuple[int, int], size: tuple[int, int]) -> np.ndarray:
-        mask = _read(self.source, index)[0]
+        mask = _read(self.source.fetch(index), self.source.name(index))[0]
         (height, width), (image_height, image_width) = mask.shape[:2], original
         # The same shape at another scale is fine, give or take a pixel of the coarser one.
         if abs(height * image_width - width * image_height) > max(height, width, image_height, image_width):
@@ -63,10 +65,11 @@ class FileMasks(Masks):
 def mask_files(source: Source) -> tuple[Masks, list[str]]:
     """Every value but 0 is a class. All masks are read, because a rare class may be in only one."""
     values: set[int] = set()
-    softened, shaded = [], 0
+    softened, recoloured, shaded = [], [], 0
+    legend: dict[int, bytes] = {}
     progress = report.Progress("Finding the classes in the masks", len(source))
     threads = min(os.cpu_count() or 1, 8)  # each holds a mask at full size
-    for index, (found, soft) in enumerate(overlapped(lambda i: _read(source, i)[1:], len(source), threads)):
+    for index, (found, soft, colours) in enumerate(overlapped(lambda i: _survey(source, i), len(source), threads)):
         values.update(found[found != 0][: limits.MAX_MASK_CLASSES + 1].tolist())
         if len(values) > limits.MAX_MASK_CLASSES:
             raise UserError(
@@ -75,6 +78,7 @@ def mask_files(source: Source) -> tuple[Masks, list[str]]:
             )
         softened += [index] * soft
         shaded += not set(found.tolist()) <= {0, WHITE}
+        recoloured += [index] * any(legend.setdefault(value, colour) != colour for value, colour in colours.items())
         progress.update(index)
     progress.close()
     if not values:
@@ -84,6 +88,11 @@ def mask_files(source: Source) -> tuple[Masks, list[str]]:
             f"{len(softened):,} masks are JPEGs or have soft edges (first: {source.name(softened[0])}). "
             "Their light half counts as the object."
         )
+    if recoloured:
+        report.warn(
+            f"{len(recoloured):,} masks have another palette than the others (first: {source.name(recoloured[0])}). "
+            "A class is a palette's index: if their colours are the classes, save the masks as RGB."
+        )
     # The soft edge of a small object has too few shades to be told from classes, so the other masks decide.
     if all_soft := len(softened) > shaded > 0 and max(values) <= WHITE:
         values = {WHITE}
@@ -91,13 +100,26 @@ def mask_files(source: Source) -> tuple[Masks, list[str]]:
     return FileMasks(source, sorted(values), all_soft), classes
 
 
-def _read(source: Source, index: int) -> tuple[np.ndarray, np.ndarray, bool]:
+def _survey(source: Source, index: int) -> tuple[np.ndarray, bool, dict[int, bytes]]:
+    """A mask's values, whether it is soft, and the values' colours if it has a palette."""
+    payload = source.fetch(index)
+    _, values, soft = _read(payload, source.name(index))
+    if isinstance(payload, bytes) and payload.startswith((b"\x89PNG", b"GIF8")):
+        with Image.open(io.BytesIO(payload)) as image:
+            if image.mode == "P" and image.palette:
+                palette = bytes(image.palette.palette)
+                return values, soft, {value: palette[3 * value : 3 * value + 3] for value in values.tolist()}
+    return values, soft, {}
+
+
+def _read(payload: bytes | np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray, bool]:
     """A mask as HxW class values, those values, and whether it had to be made black and white."""
-    payload, name = source.fetch(index), source.name(index)
     lossy = isinstance(payload, bytes) and payload.startswith(jpeg.START)
     if isinstance(payload, np.ndarray):
         pixels = channels(payload, name)
-    elif lossy or dicom.is_dicom(payload):
+    elif dicom.is_dicom(payload):
+        pixels = dicom.decode_dicom(payload, name, None, window=False).pixels
+    elif lossy:
         pixels = decode(payload, name).pixels
     else:
         pixels = stored_values(payload, name, indices=True)

@@ -33,7 +33,7 @@ def channels(pixels: np.ndarray, name: str) -> np.ndarray:
         return pixels
     colour, alpha = pixels[..., :-1], pixels[..., -1:]
     # Alpha is dropped, as other decoders do, unless it is all there is: a drawing in one colour on nothing.
-    if alpha.min() != alpha.max() and (colour == colour[0, 0]).all():
+    if (alpha.min() != alpha.max() or not alpha.any()) and (colour == colour[0, 0]).all():
         return alpha
     return colour
 
