@@ -77,6 +77,15 @@ def test_runs_of_other_classes_and_weights_of_another_model_are_refused(trained,
         kit.predict(other, data, tmp_path / "out.csv")
 
 
+@pytest.mark.parametrize(
+    "wrap", ["torch.compile(model, backend='eager')", "torch.optim.swa_utils.AveragedModel(model)"]
+)
+def test_a_model_that_was_validated_inside_a_wrapper_predicts(wrap, trained, digits, tmp_path):
+    text = plain().replace("fold.validate(model)", f"fold.validate({wrap})")
+    run = kit.train(settings(digits, tmp_path / "run", text, folds=1))
+    assert (run.folder / "submission.csv").read_text() == (trained.folder / "submission.csv").read_text()
+
+
 def test_a_hidden_test_set_under_the_same_names_gets_nothing_of_the_public_one(data, tmp_path, pause_in_prediction):
     write(data / "sample_submission.csv", id=read(data / "sample_submission.csv")["id"], zero=0, one=0, two=0)
     run = kit.train(settings(data, tmp_path / "run", plain(), folds=1))
@@ -138,6 +147,10 @@ def test_a_groups_images_are_averaged_across_batches_and_a_pause(data, tmp_path,
     alone = kit.predict(run, data, tmp_path / "alone.csv")["prob_one"]
     np.testing.assert_allclose(averaged, alone.groupby(sites).transform("mean"), atol=1e-6)
     assert abs(averaged - alone).max() > 0.01
+    read(data / "test.csv").assign(site=sites).to_csv(data / "test.csv", index=False)
+    by_site = write(tmp_path / "form.csv", site=list("cab"), zero=0, one=0, two=0)
+    written = kit.predict(run, data, tmp_path / "sites.csv", by_site)
+    np.testing.assert_allclose(written["one"], alone.groupby(sites).mean()[list("cab")], atol=1e-6)
 
 
 def test_every_view_of_a_mask_turns_back_and_it_gets_its_images_size(tmp_path):

@@ -147,6 +147,8 @@ def test_training_reads_a_dataframe_as_inspecting_does(digits, tmp_path):
     labels["label"] = [np.array([label, "digit"]) for label in labels["label"]]
     run = kit.train(settings(digits / "train", tmp_path / "run", plain(), labels=labels, session_steps=1))
     assert run.schema == kit.read(digits / "train", labels).schema
+    series = kit.train(settings(digits / "train", tmp_path / "other", plain(), labels=labels["label"], session_steps=1))
+    assert series.schema == run.schema
 
 
 def test_a_run_starts_from_each_fold_of_another_at_a_larger_size(digits, tmp_path):

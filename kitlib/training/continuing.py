@@ -7,6 +7,8 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from kitlib.config import Config
 from kitlib.data.table import as_text
 from kitlib.errors import UserError
@@ -82,7 +84,8 @@ def open_run(config: Config, text: str | None, source: Run | None = None) -> dic
 def _storable(config: Config, out: Path) -> dict[str, Any]:
     stored = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
     if hasattr(config.labels, "to_csv"):
-        write_whole(out / "labels.csv", as_text(config.labels, "The DataFrame").to_csv(index=False).encode())
+        labels = as_text(pd.DataFrame(config.labels), "The DataFrame")
+        write_whole(out / "labels.csv", labels.to_csv(index=False).encode())
     if hasattr(config.labels, "to_csv") or config.labels == str(out / "labels.csv"):
         stored["labels"] = ""
     return stored

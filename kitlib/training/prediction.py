@@ -15,7 +15,6 @@ import torch
 from kitlib.config import Config, Location, Size, changed, pair
 from kitlib.data.dataset import Dataset, Schema
 from kitlib.data.decode import decode
-from kitlib.data.table import column, read_table
 from kitlib.errors import UserError
 from kitlib.feed.build import stream
 from kitlib.feed.loader import Batch, Loader
@@ -31,6 +30,7 @@ from kitlib.training.run import Run
 from kitlib.training.submission import write_submission
 from kitlib.training.task import Task
 from kitlib.training.tasks import make_task
+from kitlib.training.weights import named_for
 
 FLIPS = ((), (3,), (2,), (2, 3))  # views 4 to 7 are these, transposed
 
@@ -70,8 +70,7 @@ def submit(
             results.add(_predict(models, batches, data, device))
             progress.update(results.images)
 
-    table = _with_ids(results.table(), data, results.groups, config.average_by, sample)
-    write_submission(out, results.task, first.schema, table, sample)
+    write_submission(out, results.task, first.schema, _with_ids(results.table(), data.ids, results.groups), sample)
     say(f"Wrote {out}" + (f", in the form of {sample}." if sample else "."))
     if clock:
         partial.unlink(missing_ok=True)
@@ -83,7 +82,7 @@ def dry_run(task: Task, schema: Schema, data: Dataset, sample: Location | None, 
     task.meta(data.table)
     averaging_groups(data, config.average_by)
     zeros = np.zeros((1, task.outputs, 1, 1) if task.name == "segmentation" else (1, task.outputs), np.float32)
-    table = _with_ids(task.table(zeros), data, np.zeros(len(data), int), config.average_by, sample)
+    table = _with_ids(task.table(zeros), data.ids, np.zeros(len(data), int))
     with tempfile.TemporaryDirectory() as folder:
         write_submission(Path(folder, "submission.csv"), task, schema, table, sample)
 
@@ -109,7 +108,7 @@ class _FoldModel:
         self.task.to(device.where)
         self.model, self.forward, self.device = recipe.build_model(config, self.task), recipe.forward, device
         try:
-            checkpoint.load_module(self.model, weights_of(run, fold, which))
+            checkpoint.load_module(self.model, named_for(self.model, weights_of(run, fold, which)))
         except RuntimeError as error:
             raise UserError(
                 f"The weights of {run.folder / f'fold{fold}'} do not fit the recipe's build_model: {error}\n"
@@ -234,13 +233,8 @@ def _require_views(views: int, size: Size) -> None:
         raise UserError(f"tta={views} turns the image, which needs a square size.\nUse at most tta=4.")
 
 
-def _with_ids(
-    table: pd.DataFrame, data: Dataset, groups: np.ndarray, by: str | None, sample: Location | None
-) -> pd.DataFrame:
-    """From one row a group to one row an id. A sample submission that lists the groups themselves keeps them."""
-    ids = data.ids
-    if by and sample and (name := column(data.table, by, "the test table")) == read_table(Path(sample)).columns[0]:
-        ids = data.table[name].astype(str)
+def _with_ids(table: pd.DataFrame, ids: pd.Series, groups: np.ndarray) -> pd.DataFrame:
+    """From one row a group to one row an id."""
     first = ~ids.duplicated().to_numpy()
     table = table.iloc[groups[first]].reset_index(drop=True)
     table.insert(0, ids.name, ids[first].to_numpy(), allow_duplicates=True)

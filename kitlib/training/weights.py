@@ -19,6 +19,7 @@ from kitlib.data.table import listed
 from kitlib.errors import UserError
 
 Weights = dict[str, Tensor]
+_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel, torch.optim.swa_utils.AveragedModel)
 _HOLDERS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model_state", "model", "net", "weights")
 # Harmless values that checkpoints often hold beside the weights: timm's arguments, and a score from NumPy.
 _SCALAR = np.float64().__reduce__()[0]
@@ -27,8 +28,8 @@ _HARMLESS += [np.dtypes.Float64DType, np.dtypes.Float32DType, np.dtypes.Int64DTy
 
 
 def unwrap(model: Any) -> Any:
-    """The model inside DistributedDataParallel and torch.compile."""
-    while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) or hasattr(model, "_orig_mod"):
+    """The model inside torch.compile and PyTorch's other wrappers."""
+    while isinstance(model, _WRAPPERS) or hasattr(model, "_orig_mod"):
         model = model._orig_mod if hasattr(model, "_orig_mod") else model.module
     return model
 
@@ -106,6 +107,15 @@ def load_start(model: nn.Module, path: Location) -> None:
     note = f" Not in it, or of another shape, and so new: {listed(left, 4)}." if left else ""
     unused = len(weights) - len(found)
     report.say(f"Starting from {Path(path)}.{note}" + (f" {unused} of its tensors are not used." if unused > 0 else ""))
+
+
+def named_for(model: nn.Module, weights: Weights) -> Weights:
+    """The weights under this model's names, whichever of the two was inside a wrapper."""
+    own = model.state_dict().keys()
+    if weights.keys() == own:
+        return weights
+    names = {_plain(name): name for name in own}
+    return {names.get(_plain(name), name): value for name, value in weights.items() if name != "n_averaged"}
 
 
 def _plain(name: str) -> str:
