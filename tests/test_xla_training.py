@@ -4,8 +4,9 @@ import collections
 import importlib.util
 import json
 
+import pandas as pd
 import pytest
-from runs import RANDOM_MODEL, command, flags, plain, settings
+from runs import RANDOM_MODEL, command, flags, plain, results, settings
 
 import kitlib as kit
 from kitlib.training.run import Run
@@ -77,3 +78,17 @@ def test_a_run_moves_between_devices_and_sees_each_sample_once_an_epoch(digits, 
     training = {f"{number:03d}" for number in range(42)} - set(run.oof["id"])
     assert seen == {f"{epoch} {name}": 1 for epoch in range(3) for name in training}
     assert run.status["score"] > 0.8
+
+
+def test_dropout_resumes_bit_for_bit_and_predictions_are_the_cpus(digits, tmp_path):
+    text = plain().replace("nn.Tanh()", "nn.Dropout(0.5)")
+    changes = {"device": "xla", "only_folds": [0], "tta": 8, "sample": tmp_path / "form.csv"}
+    form = pd.read_csv(digits / "sample_submission.csv", dtype=str)[["id"]]
+    form.assign(zero=0, one=0, two=0).to_csv(changes["sample"], index=False)
+    succeed("train", *flags(settings(digits, tmp_path / "whole", text, **changes)))
+    succeed("train", *flags(settings(digits, tmp_path / "cut", text, session_steps=4, **changes)))
+    succeed("resume", tmp_path / "cut")
+    assert results(tmp_path / "cut") == results(tmp_path / "whole")
+    kit.predict(tmp_path / "cut", digits, tmp_path / "cpu.csv", changes["sample"], device="cpu")
+    tables = [pd.read_csv(path) for path in (tmp_path / "cut" / "submission.csv", tmp_path / "cpu.csv")]
+    pd.testing.assert_frame_equal(*tables, atol=0.02)  # bf16
