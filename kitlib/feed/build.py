@@ -50,10 +50,6 @@ def prepare(
     return Builder(data, size, folder, storage, preprocess, workers, memory, **internal).build()
 
 
-def plan(data: Dataset, size: Size, folder: Location, **options: Any) -> Plan:
-    return Builder(data, size, folder, **options).plan()
-
-
 def stream(data: Dataset, size: Size, preprocess: Preprocess | None = None) -> Cache:
     """The pixels of a raw cache, decoded on demand. For data that is seen once."""
     return Cache(Shrinker(data, Config(size=size).size, preprocess))
