@@ -21,7 +21,6 @@ from kitlib.config import Config, changed, pair
 from kitlib.errors import UserError
 from kitlib.feed import machine
 from kitlib.feed.augment import Augment
-from kitlib.feed.build import plan, stored_sizes
 from kitlib.feed.loader import Batch
 from kitlib.feed.storage import amount
 from kitlib.kaggle import environment
@@ -115,11 +114,11 @@ class _Examination:
         budget = min(SECONDS, self.config.hours * 3600 / 20)
         self.until, self.unit = time.perf_counter() + budget, UNIT * budget / SECONDS
         self.device = devices.select(self.config)
-        self.plan = plan(job.data, job.cache_size, job.cache_folder, preprocess=job.recipe.preprocess, **job.budgets(0))
+        builder = job.builder(**job.budgets(0))
+        self.plan = builder.plan()
         self.held = Held(job, self.plan.storage, 2 * self.unit)
-        cached = job.cache_size in stored_sizes(job.data, [job.cache_folder, *job.other_caches], job.recipe.preprocess)
-        each = 0.0 if cached or self.plan.storage == "source" else max(self.held.read_seconds, self.held.decode_seconds)
-        self.build_seconds = len(job.data) * each
+        uncached = 0 if self.plan.storage == "source" else len(job.data) - len(builder.found or ())
+        self.build_seconds = uncached * max(self.held.read_seconds, self.held.decode_seconds)
 
     def trial(self, **changes: Any) -> Trial:
         quick = {"pretrained": False, "weights": None, "epochs": max(self.config.epochs, 1), "accumulate": 1}

@@ -1,4 +1,5 @@
 import json
+import os
 import random
 import time
 
@@ -63,6 +64,16 @@ def test_the_doctor_changes_nothing(digits, tmp_path):
     assert drawn == (random.random(), np.random.rand(), torch.rand(1))
     assert [path.name for path in (tmp_path / "apart").iterdir()] == ["run.py"]
     assert results(kit.train(config).folder) == results(untouched.folder)
+
+
+def test_the_forecast_counts_the_images_that_the_cache_still_lacks(digits, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkup, "SECONDS", 0.1)
+    monkeypatch.setattr(checkup, "UNIT", 0.01)
+    cache = kit.prepare(kit.read(digits), 37, tmp_path / "cache")
+    os.truncate(cache.folder / "index.bin", (cache.folder / "index.bin").stat().st_size // 3)
+    report = kit.doctor(settings(digits, tmp_path / "run", plain(), cache=tmp_path / "cache"))
+    slowest = min(report["read_per_second"], report["decode_per_second"])
+    assert report["cache"]["seconds"] * slowest == pytest.approx(28)
 
 
 def test_a_recipe_that_fits_only_its_own_model_is_still_examined(digits, tmp_path):
