@@ -13,6 +13,7 @@ from PIL import Image
 from runs import PLAIN_MODEL, plain, results, settings
 
 import kitlib as kit
+from kitlib.feed.build import Builder
 from kitlib.files import locked
 from kitlib.training.run import Run
 
@@ -220,5 +221,5 @@ def test_a_pause_in_the_cache_does_not_decode_what_was_read_ahead(digits, tmp_pa
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        kit.prepare(kit.read(digits), 16, tmp_path, preprocess=preprocess, workers=1, tick=tick)
+        Builder(kit.read(digits), 16, tmp_path, preprocess=preprocess, workers=1, tick=tick).build()
     assert len(decoded) - at_pause[0] < 8  # more than 16 are waiting

@@ -69,3 +69,15 @@ def test_lightning_goes_on_at_the_next_batch(page, stop):
     exec(SETUP, page)
     lightning.Trainer(max_steps=32, **quiet).fit(module, page["train"], ckpt_path="stopped.ckpt")
     assert page["seen"] == page["epochs"][0] + page["epochs"][1]
+
+
+def test_lightning_goes_on_from_its_checkpoint_at_an_epochs_end(page):
+    exec(example("lightning").split("trainer = ")[0], page)
+    lightning, module = page["lightning"], page["Classifier"](page["model"])
+    quiet = {"logger": False, "enable_progress_bar": False, "accelerator": "cpu"}
+    first = lightning.Trainer(max_epochs=1, **quiet)
+    first.fit(module, page["train"])
+    exec(SETUP, page)
+    saved = first.checkpoint_callback.best_model_path
+    lightning.Trainer(max_epochs=2, **quiet).fit(module, page["train"], ckpt_path=saved)
+    assert page["seen"] == page["epochs"][0] + page["epochs"][1]

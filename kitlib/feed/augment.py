@@ -9,11 +9,8 @@ import numpy as np
 
 from kitlib.errors import UserError
 from kitlib.feed import order
-from kitlib.feed.pipeline import normalisation
 from kitlib.feed.shrink import Sample
 from kitlib.feed.warp import resize, resize_masks, warp
-
-__all__ = ["Augment", "normalisation"]
 
 LUMA = np.array([0.299, 0.587, 0.114])
 _RANGES = {"scale": 1, "ratio": 100}

@@ -39,7 +39,6 @@ def prepare(
     preprocess: Preprocess | None = None,
     workers: int | None = None,
     memory: int | None = None,
-    **internal: Any,
 ) -> Cache:
     """Decode and shrink every image once, into a subfolder of `folder`. Calling it again finds or finishes that work.
 
@@ -47,7 +46,7 @@ def prepare(
     preprocess: a function of an HxWx3 RGB image, run once before the final shrink.
     workers: decoding threads. memory: bytes that the cache may keep in memory.
     """
-    return Builder(data, size, folder, storage, preprocess, workers, memory, **internal).build()
+    return Builder(data, size, folder, storage, preprocess, workers, memory).build()
 
 
 def stream(data: Dataset, size: Size, preprocess: Preprocess | None = None) -> Cache:

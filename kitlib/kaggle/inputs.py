@@ -37,7 +37,7 @@ def find_runs() -> list[Path]:
 
 
 def find_caches() -> list[Path]:
-    """Folders that hold caches, as `prepare` takes them for `reuse`."""
+    """Folders that hold caches, as the builder takes them for `reuse`."""
     return list(dict.fromkeys(cache.parent for mount in _mounts() for cache in _fetch(mount, _caches)))
 
 

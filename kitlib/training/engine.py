@@ -13,7 +13,7 @@ from kitlib.config import Location, changed
 from kitlib.data import reader
 from kitlib.data.dataset import Dataset
 from kitlib.errors import UserError
-from kitlib.feed.build import prepare, stored_sizes
+from kitlib.feed.build import stored_sizes
 from kitlib.feed.cache import Cache
 from kitlib.kaggle import environment
 from kitlib.report import duration, say, warn
@@ -148,12 +148,7 @@ class Engine:
 
     def cache(self) -> Cache:
         job = self.job
-        options: dict[str, Any] = {
-            "preprocess": job.recipe.preprocess,
-            "workers": job.config.workers,
-            "reuse": job.other_caches,
-        }
-        options |= on_first(lambda: job.budgets(self.model_bytes()))
+        budgets = on_first(lambda: job.budgets(self.model_bytes()))
         began: list[tuple[float, int]] = []
 
         def tick(done: int, total: int, kept: bool) -> None:
@@ -171,9 +166,9 @@ class Engine:
                 raise Paused(f"{reason}, with {done:,} of {total:,} images cached")
 
         built: list[Cache] = []
-        on_first(lambda: built.append(prepare(job.data, job.cache_size, job.cache_folder, tick=tick, **options)))
+        on_first(lambda: built.append(job.builder(tick=tick, **budgets).build()))
         self.clock.begin(None)
-        cache = built[0] if built else prepare(job.data, job.cache_size, job.cache_folder, **options)
+        cache = built[0] if built else job.builder(**budgets).build()
         if not job.pinned:
             job.pinned = devices.gather({"size": job.cache_size, "storage": cache.storage, "block": cache.block})[0]
             on_first(lambda: self.run.write("cache-used", job.pinned))

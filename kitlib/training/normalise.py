@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from kitlib.feed.augment import normalisation as pasted_normalisation
 from kitlib.feed.loader import Batch
+from kitlib.feed.pipeline import normalisation as pasted_normalisation
 from kitlib.training.devices import Device
 from kitlib.training.models import normalisation
 
