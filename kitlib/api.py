@@ -79,7 +79,8 @@ def predict(
         raise UserError(f"out={str(out)!r} is a folder.\nGive a file, such as submission.csv.")
     chosen = _runs_to_average(runs)
     config = located(chosen[0].config)
-    config = changed(config, device=device, precision="auto", compile=False, tta=config.tta if tta is None else tta)
+    precision = "fp32" if config.precision == "fp32" else "auto"  # a run that asked for fp32 may overflow in less
+    config = changed(config, device=device, precision=precision, compile=False, tta=config.tta if tta is None else tta)
     _warn_of_an_idle_accelerator(config, "predicts")
     path = inputs.locate(os.path.expanduser(data or config.test or config.data or ""))
     if sample:
@@ -89,6 +90,8 @@ def predict(
     else:  # the one that training followed
         sample = config.sample or sample_beside(path, config.data)
     test = reader.read_test(path, chosen[0].schema, sample, config.images)
+    for problem in test.problems:
+        warn(f"Test data: {problem}")
     prediction.submit(chosen, test, out, test.sample, devices.select(config), which=weights)
     return pd.read_csv(out, converters={0: str}, keep_default_na=False)
 

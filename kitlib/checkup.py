@@ -141,7 +141,7 @@ class _Examination:
         counts = sorted({1, max(cores // 2, 1), cores, 2 * cores})
         by_workers = {count: self.trial(workers=count).loader_paces(self.unit / 3) for count in counts}
         began = time.perf_counter()
-        with self.device.advising_on_memory():
+        with self.device.advising_on_batch_size():
             model = self.trial().model_paces(5 * self.unit, self.clock)
         cost = time.perf_counter() - began
 

@@ -6,12 +6,14 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
-from runs import plain, settings
+from runs import plain, results, settings
 from safetensors.numpy import save_file
 
 import kitlib as kit
 from kitlib.data import rle
+from kitlib.training import devices
 from kitlib.training.clock import Clock
+from kitlib.training.job import averaging_groups
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +85,7 @@ def test_runs_of_other_classes_and_weights_of_another_model_are_refused(trained,
 def test_a_model_that_was_validated_inside_a_wrapper_predicts(wrap, trained, digits, tmp_path):
     text = plain().replace("fold.validate(model)", f"fold.validate({wrap})")
     run = kit.train(settings(digits, tmp_path / "run", text, folds=1))
-    assert (run.folder / "submission.csv").read_text() == (trained.folder / "submission.csv").read_text()
+    assert results(run.folder) == results(trained.folder)  # the weights keep their plain names, too
 
 
 def test_a_hidden_test_set_under_the_same_names_gets_nothing_of_the_public_one(data, tmp_path, pause_in_prediction):
@@ -185,3 +187,44 @@ def test_a_sample_with_a_row_for_each_image_and_label_is_read_and_filled(data, t
     wide = wide.set_index(wide["id"].str.removesuffix(".png"))
     expected = [wide.loc[name, f"prob_{label}"] for name, label in rows]
     np.testing.assert_allclose(pd.read_csv(run.folder / "submission.csv")["chance"], expected, atol=1e-5)
+
+
+def test_rows_that_are_averaged_stay_in_one_fold(data, tmp_path):
+    table = read(data / "train.csv")
+    table.assign(site=table.index // 6).to_csv(data / "train.csv", index=False)
+    shutil.rmtree(data / "test")
+    oof = kit.train(settings(data, tmp_path / "run", plain(), epochs=1, average_by="site")).oof
+    assert oof["fold"].nunique() == 2 and (oof.groupby(oof["id"].astype(int) // 6)["fold"].nunique() == 1).all()
+
+
+def test_rows_of_two_files_that_share_a_number_are_not_averaged(tmp_path):
+    for part in ("train", "val"):
+        np.save(tmp_path / f"x_{part}.npy", np.random.default_rng(len(part)).integers(0, 255, (6, 16, 16), np.uint8))
+        np.save(tmp_path / f"y_{part}.npy", np.arange(6) % 2)
+    data = kit.read(tmp_path)
+    assert data.ids.duplicated().any() and averaging_groups(data, None) is None
+
+
+def test_a_submission_from_before_more_training_is_not_passed_off_as_its_result(data, tmp_path):
+    before = (kit.train(settings(data, tmp_path / "run", plain(), folds=1)).folder / "submission.csv").read_text()
+    shutil.rmtree(data / "test")
+    run = kit.resume(tmp_path / "run", epochs=3)
+    assert run.state == "finished" and "submission" not in run.summary().replace(str(tmp_path), "")
+    assert (run.folder / "earlier_submission.csv").read_text() == before
+
+
+def test_test_images_that_are_left_out_are_counted(trained, data, tmp_path, capsys):
+    (data / "sample_submission.csv").unlink()
+    write(data / "test.csv", id=["042", "043"])
+    kit.train(settings(data, tmp_path / "run", plain(), folds=1, epochs=1))
+    assert "Test data: " in "".join(capsys.readouterr())
+    assert len(kit.predict(trained, data, tmp_path / "out.csv")) == 2
+    assert "Test data: " in "".join(capsys.readouterr())
+
+
+def test_a_run_in_fp32_predicts_in_fp32_where_the_device_would_choose_less(digits, tmp_path, monkeypatch):
+    run = kit.train(settings(digits, tmp_path / "run", plain(), folds=1, epochs=1, precision="fp32"))
+    asked, select = [], devices.select
+    monkeypatch.setattr(devices, "select", lambda config: asked.append(config.precision) or select(config))
+    kit.predict(run, digits, tmp_path / "out.csv")
+    assert asked == ["fp32"]

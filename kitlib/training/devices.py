@@ -179,10 +179,15 @@ class Device:
         return None
 
     @contextlib.contextmanager
-    def advising_on_memory(self) -> Iterator[None]:
+    def advising_on_batch_size(self) -> Iterator[None]:
         try:
             yield
         except (RuntimeError, ValueError) as error:
+            if "more than 1 value per channel" in str(error):
+                raise UserError(
+                    f"At batch_size={self.config.batch_size} on {self.describe()}, BatchNorm has only one value to "
+                    "learn from.\nUse a larger batch_size or a larger size."
+                ) from error
             if not isinstance(error, torch.OutOfMemoryError) and "RESOURCE_EXHAUSTED" not in str(error):  # XLA's words
                 raise
             size, accumulate = self.config.batch_size, self.config.accumulate

@@ -37,7 +37,7 @@ def work(folder: Path, clock: Clock) -> None:
     """Leaves the run paused or finished, or raises."""
     engine = Engine(Run(folder), clock)
     try:
-        with engine.device.advising_on_memory():
+        with engine.device.advising_on_batch_size():
             engine.work()
         engine.note(state="finished", reason=None)
     except Paused as pause:
@@ -77,6 +77,8 @@ class Engine:
             cache = self.cache()
         if job.config.epochs == 0:
             raise Paused("epochs=0 only builds the cache")
+        if left and test is None and self.device.rank == 0:
+            self.set_aside_submission()
         for index in left:
             self.train(index, cache)
         if self.device.rank == 0:
@@ -123,7 +125,15 @@ class Engine:
                 f"There will be no submission, because the test data beside the training data cannot be used:\n{error}"
             )
             return None, None
+        for problem in test.problems:
+            warn(f"Test data: {problem}")
         return test, sample
+
+    def set_aside_submission(self) -> None:
+        """Without test data, the one from before this training would pass for its result."""
+        if (old := self.run.folder / "submission.csv").is_file():
+            kept = old.replace(old.with_name("earlier_submission.csv"))
+            warn(f"The run trains further, and there is no test data now. Its submission is renamed to {kept.name}.")
 
     def take_stock(self) -> list[int]:
         """The folds that are left to train."""

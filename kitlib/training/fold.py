@@ -1,6 +1,7 @@
 """What a recipe's `fit` gets: one fold's batches, optimizer step and validation."""
 
 import contextlib
+import inspect
 import math
 import time
 import warnings
@@ -21,7 +22,7 @@ from kitlib.training.devices import Device, gather, shared_pause
 from kitlib.training.job import Job
 from kitlib.training.normalise import Normalise
 from kitlib.training.session import Loop
-from kitlib.training.weights import load_start
+from kitlib.training.weights import load_start, unwrap
 
 READ_SECONDS = 5  # between reads from the device, each of which makes it wait
 
@@ -111,6 +112,14 @@ class Fold(Loop):
         for item in (optimizer, *followers):
             if not any(item is kept for kept in self._kept.values()):
                 raise UserError(f"The {type(item).__name__} would be lost in a pause.\nPass it to fold.keep as well.")
+        for item in () if self._backwards else followers:
+            try:
+                inspect.signature(item.step).bind()
+            except (TypeError, AttributeError):
+                raise UserError(
+                    f"fold.step calls step() of the {type(item).__name__} without arguments, which it does not take.\n"
+                    "Leave it out of fold.step, and step it yourself."
+                ) from None
         if loss.device.type != self._device.kind:
             raise UserError(f"The loss is on {loss.device}, not on {self._device.describe()}.\nUse fold.place(model).")
         self._backwards += 1
@@ -157,7 +166,7 @@ class Fold(Loop):
         merit = -loss if math.isnan(score) else score if self.task.higher_is_better else -score
         best = self._state["best"]
         if best is None or math.isnan(best["merit"]) or (merit, -loss) > (best["merit"], -best["loss"]):
-            weights = snapshot(model.state_dict())
+            weights = snapshot(unwrap(model).state_dict())
             self._require_finite("model", weights)
             if best is None or merit != best["merit"]:
                 self._state["stale"] = -1
@@ -303,7 +312,7 @@ class Fold(Loop):
         self._state["done"] = math.inf if early else self.config.epochs  # more epochs than this reopen the fold
         state = self._snapshot()
         if self._device.rank == 0:
-            write_weights(self._folder / "last.safetensors", snapshot((self._last or self._model).state_dict()))
+            write_weights(self._folder / "last.safetensors", snapshot(unwrap(self._last or self._model).state_dict()))
         self._write(state, final=True)
 
 

@@ -44,7 +44,8 @@ class Job:
     def data(self) -> Dataset:
         given = self.settings
         options = {"task": given.task, "images": given.images, "external": given.external, "missing": given.missing}
-        data = reader.read(given.data or "", given.labels, given.id, given.target, given.group, **options)
+        group = given.group or given.average_by  # rows that are scored as one must not be split between folds
+        data = reader.read(given.data or "", given.labels, given.id, given.target, group, **options)
         if data.schema.task is None:
             raise UserError(f"{given.data} has no labels.\nUse class folders, or name a table with `labels`.")
         if given.meta:
@@ -197,5 +198,7 @@ def _bytes(paths: Iterable[Path]) -> int:
 def averaging_groups(data: Dataset, by: str | None) -> np.ndarray | None:
     """A number for each row, shared by rows whose predictions are averaged: those of one product, or of one `by`."""
     values = data.table[column(data.table, by, "the table")] if by else data.ids
+    if not by and data.roles is not None:  # the rows of x_train.npy and x_val.npy are each numbered from 1
+        values = values + "/" + data.roles.astype(str)
     groups, distinct = values.factorize(use_na_sentinel=False)
     return groups if len(distinct) < len(groups) else None
