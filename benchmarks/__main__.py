@@ -8,7 +8,7 @@ from pathlib import Path
 import cv2
 
 from benchmarks.common import ROOT
-from kitlib.feed import machine
+from kitlib import machine
 
 PARTS = {
     "loaders": "loaders.rows",

@@ -15,8 +15,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from kitlib.feed.machine import cores
 from kitlib.files import read_json
+from kitlib.machine import cores
 
 RECIPE = """
 import os, time

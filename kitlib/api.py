@@ -14,7 +14,7 @@ import pandas as pd
 import torch
 
 from kitlib.config import Config, Location, changed
-from kitlib.data import reader
+from kitlib.data import testset
 from kitlib.data.dataset import Dataset
 from kitlib.errors import UserError
 from kitlib.files import locked, write_whole
@@ -89,7 +89,7 @@ def predict(
         sample = sample_beside(path, None)
     else:  # the one that training followed
         sample = config.sample or sample_beside(path, config.data)
-    test = reader.read_test(path, chosen[0].schema, sample, config.images)
+    test = testset.read_test(path, chosen[0].schema, sample, config.images)
     for problem in test.problems:
         warn(f"Test data: {problem}")
     prediction.submit(chosen, test, out, test.sample, devices.select(config), which=weights)

@@ -16,10 +16,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from kitlib import api
+from kitlib import api, machine
 from kitlib.config import Config, changed, pair
 from kitlib.errors import UserError
-from kitlib.feed import machine
 from kitlib.feed.augment import Augment
 from kitlib.feed.loader import Batch
 from kitlib.feed.storage import amount

@@ -34,11 +34,11 @@ import kitlib as kit
 
 # %%
 settings = dict(
-    runs=None,  # None takes every attached run; or a list of run folders
+    runs=None,  # None takes every run that is attached or was made here; or a list of run folders
     data=None,  # None takes the test images beside the training data; or a path
     sample=None,  # None takes the sample submission beside them; or a path
     weights="best",  # each fold's best epoch, or "last"
-    tta=2,  # test-time augmentation: 2 averages each image and its mirror image, 1 is off, 8 is every flip and turn
+    tta=None,  # None does as the run did; 2 averages each image and its mirror image, 8 is every flip and turn
     device="auto",  # the accelerator that is switched on
 )
 

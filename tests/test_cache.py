@@ -18,8 +18,8 @@ from feed_helpers import BrightMasks, Pictures, dataset, flowers, our_threads, p
 from PIL import Image
 
 import kitlib as kit
+from kitlib import machine
 from kitlib.errors import UserError
-from kitlib.feed import machine
 from kitlib.feed.build import Builder, prepare, stored_size_for, stored_sizes, stream
 from kitlib.training.job import GIB, Job
 from kitlib.training.recipe import Recipe

@@ -17,8 +17,9 @@ from kitlib.data.export import export
 from kitlib.data.folds import assign_folds
 from kitlib.data.inspection import describe, summarise
 from kitlib.data.meta import check_meta, encode_meta, fit_meta, meta_width
-from kitlib.data.reader import read, read_test
+from kitlib.data.reader import read
 from kitlib.data.sample import write_sample
+from kitlib.data.testset import read_test
 from kitlib.errors import UserError
 
 

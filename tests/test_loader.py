@@ -17,8 +17,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import kitlib as kit
+from kitlib import machine
 from kitlib.errors import UserError
-from kitlib.feed import machine, order
+from kitlib.feed import order
 from kitlib.feed.augment import Augment
 from kitlib.feed.build import prepare, stream
 from kitlib.feed.loader import Loader

@@ -11,7 +11,8 @@ from writers import encoded, write_tfrecord
 from kitlib.data.dataset import TRAIN_ONLY, VALIDATION, Schema
 from kitlib.data.decode import load
 from kitlib.data.folds import assign_folds
-from kitlib.data.reader import fingerprint, read, read_test
+from kitlib.data.reader import fingerprint, read
+from kitlib.data.testset import read_test
 from kitlib.errors import UserError
 
 

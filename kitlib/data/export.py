@@ -13,10 +13,10 @@ from kitlib import report
 from kitlib.config import Location, Size
 from kitlib.data import decode
 from kitlib.data.dataset import VALIDATION, Dataset
-from kitlib.data.files import READERS, overlapped
 from kitlib.data.pictures import stem
 from kitlib.errors import UserError
 from kitlib.files import write_whole, writing
+from kitlib.threads import READERS, overlapped
 
 SUFFIXES = {"jpeg": ".jpg", "png": ".png"}
 

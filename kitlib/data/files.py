@@ -4,9 +4,7 @@ import functools
 import os
 import re
 import zlib
-from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +13,7 @@ import numpy as np
 from kitlib.data import limits
 from kitlib.data.source import Source, digest
 from kitlib.errors import UserError
+from kitlib.threads import READERS, overlapped
 
 T = TypeVar("T")
 
@@ -26,7 +25,6 @@ SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|BM.{4}\0{4}|RIFF.{4}WEBP|.{4}ftypavi[fs]|.{4}jP  |.{128}DICM", re.DOTALL
 )
 JUNK = frozenset({"__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini"})
-READERS = 16
 CHUNK_BYTES = 4 << 20
 REMEMBERED_BYTES = 16 << 20  # smaller files are quick to index again
 # A fingerprint reads everything up to these amounts. Beyond them it reads pieces of some of the files.
@@ -77,18 +75,6 @@ def read_at(path: str | Path, offset: int, length: int) -> bytes:
             os.close(descriptor)
     except OSError as error:
         raise unreadable(path, error) from error
-
-
-def overlapped(work: Callable[[int], T], count: int, threads: int = READERS) -> Generator[T, None, None]:
-    """work(0), work(1) and so on, in order, from threads that stay only a little ahead."""
-    with ThreadPoolExecutor(threads) as pool:
-        pending: deque[Future[T]] = deque()
-        for index in range(count):
-            pending.append(pool.submit(work, index))
-            if len(pending) >= threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
 
 
 def chunks(path: str | Path) -> Generator[bytes, None, None]:

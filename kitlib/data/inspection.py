@@ -8,9 +8,9 @@ import pandas as pd
 
 from kitlib import report
 from kitlib.data.dataset import TRAIN_ONLY, VALIDATION, Dataset
-from kitlib.data.files import overlapped
 from kitlib.data.meta import gives_away
 from kitlib.data.table import listed, words
+from kitlib.threads import overlapped
 
 MOST_COMPARED = 200_000
 _PEOPLE = {"patient", "subject", "person", "case", "lesion", "study", "user", "participant", "patientid"}

@@ -1,20 +1,19 @@
 """Segmentation targets from RLE cells or from mask files. Masks are sampled, never blended, so classes stay exact."""
 
 import io
-import os
 from collections.abc import Sequence
 
 import cv2
 import numpy as np
 from PIL import Image
 
-from kitlib import report
+from kitlib import machine, report
 from kitlib.data import dicom, jpeg, limits, rle
 from kitlib.data.decode import decode, stored_values
-from kitlib.data.files import overlapped
 from kitlib.data.pixels import channels
 from kitlib.data.source import Masks, Source, digest
 from kitlib.errors import UserError
+from kitlib.threads import overlapped
 
 COLOUR = 1 << 32  # added to a packed RGB value, so that it is never taken for a grey one
 WHITE = 255
@@ -68,7 +67,7 @@ def mask_files(source: Source) -> tuple[Masks, list[str]]:
     softened, recoloured, shaded = [], [], 0
     legend: dict[int, bytes] = {}
     progress = report.Progress("Finding the classes in the masks", len(source))
-    threads = min(os.cpu_count() or 1, 8)  # each holds a mask at full size
+    threads = min(machine.cores(), 8)  # each holds a mask at full size
     for index, (found, soft, colours) in enumerate(overlapped(lambda i: _survey(source, i), len(source), threads)):
         values.update(found[found != 0][: limits.MAX_MASK_CLASSES + 1].tolist())
         if len(values) > limits.MAX_MASK_CLASSES:

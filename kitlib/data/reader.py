@@ -15,10 +15,8 @@ from kitlib.data.dataset import ANY, TRAIN_ONLY, VALIDATION, Dataset
 from kitlib.data.parts import Part, Reading
 from kitlib.data.pictures import Pictures, open_pictures
 from kitlib.data.table import as_text, column, listed, read_table
-from kitlib.data.testset import find_test, read_test
+from kitlib.data.testset import find_test
 from kitlib.errors import UserError
-
-__all__ = ["fingerprint", "read", "read_test"]
 
 
 def read(

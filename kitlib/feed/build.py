@@ -13,17 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from kitlib import files, report
+from kitlib import files, machine, report, threads
 from kitlib.config import Config, Location, Size, pair
 from kitlib.data.dataset import Dataset
+from kitlib.data.files import spread
 from kitlib.errors import UserError
-from kitlib.feed import machine, threads
 from kitlib.feed.cache import Cache
 from kitlib.feed.shrink import Preprocess, Shrinker, size_name
 from kitlib.feed.storage import HEADROOM, Budget, Plan, Probe, amount, choose, estimate, no_room
 from kitlib.feed.store import ENTRY, VERSION, Record, Store, is_intact, pack, unpack
 
-READERS = 16  # network storage is slow per file and fast in parallel
 PROBES = 32  # images that sizes are estimated from
 RECHECKED = 8  # images on which `preprocess` is run a second time
 LISTING_SECONDS = 30  # how long to look for more unreadable images after the first
@@ -196,20 +195,17 @@ class Builder:
             return now.shape != then.shape or np.abs(now.astype(np.int16) - then).mean() > 1  # beyond rounding
 
         with threads.pool(self.workers) as pool, contextlib.suppress(UserError):  # a cache needs no readable source
-            if any(pool.map(differs, self._spread(RECHECKED))):
+            if any(pool.map(differs, spread(self.count, RECHECKED))):
                 report.warn(
                     f"preprocess does not give the pixels that {cache.folder} holds.\n"
                     "If it is random, one draw is frozen there: move it to `augment`. "
                     "If something that it uses has changed, delete that folder."
                 )
 
-    def _spread(self, count: int) -> list[int]:
-        return np.unique(np.linspace(0, self.count - 1, count).astype(int)).tolist()
-
     def _probe(self) -> list[Probe]:
         """A few images from all over the data. They are kept, so that none is decoded twice."""
         if not self.probes:
-            rows = self._spread(PROBES)
+            rows = spread(self.count, PROBES)
             results = [result for part in self._results(self._decode, rows) for result in part]
             self.probes = {row: probe for row, probe in zip(rows, results, strict=True) if isinstance(probe, Probe)}
             if not self.probes:
@@ -270,9 +266,10 @@ class Builder:
         def several(first: int) -> list[Any]:
             return [attempt(index) for index in rows[first : first + step] if not stop.is_set()]
 
-        with threads.pool(self.workers + READERS) as pool:
+        with threads.pool(self.workers + threads.READERS) as pool:
             try:
-                for future in threads.ahead(pool, several, range(0, len(rows), step), 2 * self.workers + READERS):
+                depth = 2 * self.workers + threads.READERS
+                for future in threads.ahead(pool, several, range(0, len(rows), step), depth):
                     self.tick()
                     while wait([future], PATIENCE).not_done:
                         self.tick()

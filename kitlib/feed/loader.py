@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from kitlib import machine, threads
 from kitlib.config import Config, Size, pair
 from kitlib.errors import UserError
-from kitlib.feed import machine, order, threads
+from kitlib.feed import order
 from kitlib.feed.augment import Augment
 from kitlib.feed.cache import Cache
 from kitlib.feed.pipeline import Pipeline

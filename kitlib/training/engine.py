@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 
 from kitlib.config import Location, changed
-from kitlib.data import reader
+from kitlib.data import testset
 from kitlib.data.dataset import Dataset
 from kitlib.errors import UserError
 from kitlib.feed.build import stored_sizes
@@ -116,7 +116,7 @@ class Engine:
                 raise UserError(f"sample={given.sample!r} is set, but no test data was found.\nSet `test` as well.")
             return None, None
         try:
-            test = reader.read_test(path, data.schema, sample, given.images)
+            test = testset.read_test(path, data.schema, sample, given.images)
             prediction.dry_run(self.job.task(self.job.chosen_folds[0]), data.schema, test, sample, given)
         except UserError as error:
             if given.test or given.sample or given.tta > 1 or environment.scoring():

@@ -20,8 +20,8 @@ from kitlib.errors import UserError
 from kitlib.feed.build import Builder, stored_size_for, stored_sizes
 from kitlib.feed.cache import Cache
 from kitlib.feed.loader import Loader
-from kitlib.feed.machine import free_disk
 from kitlib.kaggle import environment, inputs
+from kitlib.machine import free_disk
 from kitlib.report import warn
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run

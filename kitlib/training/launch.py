@@ -60,7 +60,7 @@ def _environment(rank: int, processes: int, notes: str) -> dict[str, str]:
         "KITLIB_LIVE": str(int(is_live())),
     }
     if processes > 1:
-        from kitlib.feed.machine import cores
+        from kitlib.machine import cores
 
         environment |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
         environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(processes))

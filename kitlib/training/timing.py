@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from kitlib import machine
 from kitlib.config import Config
 from kitlib.errors import UserError
-from kitlib.feed import machine
-from kitlib.feed.build import READERS
 from kitlib.feed.cache import Cache
 from kitlib.feed.loader import Batch, Loader
 from kitlib.feed.shrink import Sample, Shrinker
 from kitlib.feed.store import pack, unpack
+from kitlib.threads import READERS
 from kitlib.training.clock import Clock, Paused
 from kitlib.training.devices import Device
 from kitlib.training.fold import Fold

@@ -11,6 +11,7 @@ import cv2
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+READERS = 16  # network storage is slow per file and fast in parallel
 
 
 def quiet_opencv() -> None:
@@ -42,3 +43,10 @@ def ahead(
     while waiting:
         waiting.extend(itertools.islice(futures, 1))
         yield waiting.popleft()
+
+
+def overlapped(work: Callable[[int], Result], count: int, threads: int = READERS) -> Generator[Result, None, None]:
+    """work(0), work(1) and so on, in order, from threads of their own."""
+    with pool(threads) as executor:
+        for future in ahead(executor, work, range(count), threads):
+            yield future.result()
