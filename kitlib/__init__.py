@@ -17,6 +17,7 @@ _PUBLIC = {
     "Augment": "feed.augment",
     "backbone": "training.models",
     "freeze": "training.methods",
+    "adapt_batchnorm": "training.methods",
     "adamw": "training.methods",
     "cosine": "training.methods",
     "mix": "training.methods",

@@ -96,7 +96,7 @@ def _demo(args: argparse.Namespace) -> None:
     say("The demo trains an EfficientNet from scratch on scikit-learn's digits, in two sessions.")
     data = write_sample(Path(args.out) / "digits")
     write_whole(recipe := data / "recipe.py", DEMO_RECIPE)
-    settings = ["--no-pretrained", "--size=32", "--folds=1", "--epochs=8", "--lr=2e-3", f"--recipe={recipe}"]
+    settings = ["--no-pretrained", "--size=32", "--folds=1", "--epochs=8", f"--recipe={recipe}"]
     for session in (["train", str(data), f"--out={run}", *settings, "--session-steps=100"], ["resume", str(run)]):
         say(f"\n$ python -m kitlib {shlex.join(session)}")
         if code := subprocess.run([sys.executable, "-m", "kitlib", *session]).returncode:

@@ -49,7 +49,7 @@ class Config:
     batch_size: int = _setting(32, "int", "images in a batch, over all devices together", low=1)
     accumulate: int = _setting(1, "int", "batches in one optimizer step", low=1)
     epochs: int = _setting(10, "int", "passes over the data; 0 only builds the cache", free=True, low=0)
-    lr: float = _setting(1e-3, "float", "peak learning rate", low=1e-12)
+    lr: float = _setting(2e-3, "float", "peak learning rate", low=1e-12)
     weight_decay: float = _setting(0.01, "float", "AdamW's weight decay", low=0)
     clip: float = _setting(1.0, "float", "largest gradient norm; 0 turns clipping off", low=0)
     label_smoothing: float = _setting(0.0, "float", "share of each label spread over all classes", low=0, high=1)

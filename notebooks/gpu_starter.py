@@ -47,7 +47,7 @@ config = kit.Config(
     size=224,  # the model sees squares of this many pixels; larger is slower and often better
     batch_size=32,  # images in one step; lower it if the GPU runs out of memory
     epochs=10,  # passes over the training images
-    lr=1e-3,  # the learning rate: how far each step moves the model
+    lr=2e-3,  # the learning rate: how far each step moves the model; transformers and ConvNeXt want about 1e-4
     folds=1,  # 1 holds back a fifth of the images for validation; 5 trains five models and averages them
     hours=9,  # this session's limit; training pauses before it
     device="auto",  # the GPUs if there are any, else the CPU
@@ -80,7 +80,7 @@ kit.plots.balance(config)
 # %%recipe
 import kitlib as kit
 
-augment = kit.Augment(scale=(0.6, 1.0), hflip=0.5, rotate=15, brightness=0.2)  # or an albumentations.Compose
+augment = kit.Augment(scale=(0.6, 1.0), hflip=0.5, brightness=0.2)  # also rotate=15; or an albumentations.Compose
 
 
 def build_model(config, task):
@@ -94,7 +94,8 @@ def forward(model, batch):  # also used by validation and prediction
 def fit(fold):
     config, task = fold.config, fold.task
     model = fold.place(kit.freeze(build_model(config, task), config.freeze))
-    optimizer = kit.adamw(model, lr=config.lr, weight_decay=config.weight_decay)
+    kit.adapt_batchnorm(model, fold.total_steps)  # matters only in a very short run
+    optimizer = kit.adamw(model, lr=config.lr, weight_decay=config.weight_decay, boost=2)  # new layers learn faster
     schedule = kit.cosine(optimizer, fold.total_steps)
     ema = kit.EMA(model, config.ema) if config.ema else None
     fold.keep(model=model, optimizer=optimizer, schedule=schedule, ema=ema)  # saved from now on, restored on resume

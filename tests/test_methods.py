@@ -52,6 +52,21 @@ def test_new_layers_learn_faster_and_norms_and_biases_do_not_decay(build, new):
         assert given[parameter] == (10 if name.startswith(new) else 1, 0.5 if parameter.ndim > 1 else 0), name
 
 
+@pytest.mark.parametrize(("steps", "stale"), [(4, 0.07), (15, 0.01)])
+def test_batchnorm_forgets_its_pretraining_within_a_short_run(steps, stale):
+    layer = torch.nn.BatchNorm2d(1)
+    kit.adapt_batchnorm(layer, steps)
+    for _ in range(steps):
+        layer(torch.ones(2, 1, 2, 2))
+    assert 0 < 1 - layer.running_mean.item() < stale < 0.9**steps
+
+
+def test_batchnorm_stays_as_it_is_in_a_long_run_or_with_a_plain_average():
+    layers = torch.nn.Sequential(torch.nn.BatchNorm2d(1), torch.nn.BatchNorm1d(1, momentum=None))
+    kit.adapt_batchnorm(layers, 50)
+    assert [layer.momentum for layer in layers] == [0.1, None]
+
+
 def test_optimizer_schedule_and_average_resume_exactly():
     def start():
         model = small()

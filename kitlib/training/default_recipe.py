@@ -1,6 +1,6 @@
 import kitlib as kit
 
-augment = kit.Augment(scale=(0.6, 1.0), hflip=0.5, rotate=15, brightness=0.2)  # or an albumentations.Compose
+augment = kit.Augment(scale=(0.6, 1.0), hflip=0.5, brightness=0.2)  # also rotate=15; or an albumentations.Compose
 
 
 def build_model(config, task):
@@ -14,7 +14,8 @@ def forward(model, batch):  # also used by validation and prediction
 def fit(fold):
     config, task = fold.config, fold.task
     model = fold.place(kit.freeze(build_model(config, task), config.freeze))
-    optimizer = kit.adamw(model, lr=config.lr, weight_decay=config.weight_decay)
+    kit.adapt_batchnorm(model, fold.total_steps)  # matters only in a very short run
+    optimizer = kit.adamw(model, lr=config.lr, weight_decay=config.weight_decay, boost=2)  # new layers learn faster
     schedule = kit.cosine(optimizer, fold.total_steps)
     ema = kit.EMA(model, config.ema) if config.ema else None
     fold.keep(model=model, optimizer=optimizer, schedule=schedule, ema=ema)  # saved from now on, restored on resume

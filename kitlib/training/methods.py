@@ -120,6 +120,13 @@ def mix(batch: "Batch", task: "Task", mixup: float = 0.0, cutmix: float = 0.0) -
     return dataclasses.replace(batch, images=blend(batch.images), targets=blend(task.soft(batch.targets)), meta=meta)
 
 
+def adapt_batchnorm(model: nn.Module, total_steps: int) -> None:
+    """Let BatchNorm's statistics span at most a fifth of the run. Else a short one validates with stale ones."""
+    for layer in model.modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.momentum:
+            layer.momentum = max(layer.momentum, 5 / max(total_steps, 10))
+
+
 def freeze(model: nn.Module, share: float) -> nn.Module:
     """Stop training the lowest `share` of the body's layers; 1 leaves only the head. Call it before fold.place."""
     layers = body(model)
