@@ -52,6 +52,7 @@ def test_an_install_holds_every_module_and_bundles_as_the_checkout_does(installe
     assert bundles[0] == bundles[1]
 
 
+@pytest.mark.long
 def test_the_wheel_runs_the_demo(installed, tmp_path):
     run(installed / "wheel/bin/kitlib", "demo", cwd=tmp_path, library=installed / "wheel")
     status = json.loads((tmp_path / "runs/demo/run/status.json").read_text())

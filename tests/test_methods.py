@@ -155,6 +155,7 @@ def test_frozen_layers_keep_their_weights_and_their_statistics(share):
 @pytest.mark.xla
 @pytest.mark.slow
 @pytest.mark.skipif(not find_spec("torch_xla"), reason="needs torch_xla")
+@pytest.mark.long
 def test_xla_compiles_nothing_new_from_step_to_step_and_nothing_falls_back():
     script = Path(__file__).with_name("xla_steps.py")
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)

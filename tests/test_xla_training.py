@@ -66,6 +66,7 @@ def test_steps_are_sharded_static_and_stay_on_the_device(digits, tmp_path):
     assert loss.iloc[-1] < 0.7 * loss.iloc[0]
 
 
+@pytest.mark.long
 def test_a_run_moves_between_devices_and_sees_each_sample_once_an_epoch(digits, tmp_path):
     text = plain(NOTE_IDS).replace(
         "torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)", "kit.adamw(model, 3e-3)"
@@ -80,6 +81,7 @@ def test_a_run_moves_between_devices_and_sees_each_sample_once_an_epoch(digits, 
     assert run.status["score"] > 0.8
 
 
+@pytest.mark.long
 def test_dropout_resumes_bit_for_bit_and_predictions_are_the_cpus(digits, tmp_path):
     text = plain().replace("nn.Tanh()", "nn.Dropout(0.5)")
     changes = {"device": "xla", "only_folds": [0], "tta": 8, "sample": tmp_path / "form.csv"}
