@@ -48,9 +48,9 @@ def test_multiclass_tells_flowers_with_mixup_an_average_and_frozen_layers(train,
 
 
 def test_regression_grades_retinas(train, shared):
-    run = train(
-        shared / "retina", target="Retinopathy grade", task="regression", metric="kappa", size=96, epochs=8, folds=2
-    )
+    # With two folds, 50 images to train on are so few that a CPU's rounding moves kappa by a tenth.
+    grading = {"target": "Retinopathy grade", "task": "regression", "metric": "kappa"}
+    run = train(shared / "retina", **grading, size=96, epochs=6, folds=4, freeze=0.5)
     truth, grades = run.oof.target.astype(float).astype(int), run.oof.prediction.round().clip(0, 4).astype(int)
     assert run.status["score"] == pytest.approx(metrics.cohen_kappa_score(truth, grades, weights="quadratic"))
     assert len(run.oof) == 100 and run.status["score"] >= 0.5 and last_epoch(run) >= 0.4
