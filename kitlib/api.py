@@ -13,7 +13,8 @@ from typing import Any
 import pandas as pd
 import torch
 
-from kitlib.config import Config, Location, changed
+from kitlib.base.checks import Location
+from kitlib.config import Config, changed
 from kitlib.data import testset
 from kitlib.data.dataset import Dataset
 from kitlib.errors import UserError

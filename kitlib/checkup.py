@@ -17,7 +17,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from kitlib import api, machine
-from kitlib.config import Config, changed, pair
+from kitlib.base.checks import pair
+from kitlib.config import Config, changed
 from kitlib.errors import UserError
 from kitlib.feed.augment import Augment
 from kitlib.feed.loader import Batch

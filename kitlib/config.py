@@ -2,25 +2,21 @@
 
 import dataclasses
 import difflib
-import math
-import numbers
-import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from kitlib.base import checks
+from kitlib.base.checks import Location, Size
 from kitlib.errors import UserError
 
 TASKS = ("binary", "multiclass", "multilabel", "regression", "segmentation")
 METRICS = ("auc", "accuracy", "f1", "kappa", "log_loss", "rmse", "dice")
 
-Location = str | os.PathLike[str]
-Size = int | tuple[int, int]
-
 
 def _setting(default: Any, kind: str | tuple[str, ...], text: str, *, free: bool = False, **bounds: float) -> Any:
-    """`kind` names a converter below or lists the choices. A `free` setting may change between sessions."""
-    return dataclasses.field(default=default, metadata={"kind": kind, "help": text, "free": free, **bounds})
+    """`kind` names a check below or lists the choices. A `free` setting may change between sessions."""
+    return dataclasses.field(default=default, metadata={"kind": kind, "help": text, "free": free, "bounds": bounds})
 
 
 @dataclasses.dataclass(kw_only=True, slots=True)
@@ -99,7 +95,7 @@ class Config:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if value is not None or field.default is not None:
-                setattr(self, field.name, _convert(field, value))
+                setattr(self, field.name, _checked(field, value))
         if self.name is not None and not re.fullmatch(r"\w[\w .+-]*", self.name):
             raise UserError(f"name={self.name!r} cannot name a folder.\nUse letters, digits, spaces and . _ + -")
         if self.only_folds and not self.fold_column and max(self.only_folds) >= self.folds:
@@ -118,65 +114,22 @@ def changed(config: Config, **changes: Any) -> Config:
     return dataclasses.replace(config, **changes)
 
 
-def pair(size: Size) -> tuple[int, int]:
-    return (size, size) if isinstance(size, int) else (size[0], size[1])
-
-
-def _convert(field: dataclasses.Field[Any], value: Any) -> Any:
+def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
     kind = field.metadata["kind"]
     if isinstance(kind, tuple):
-        if value not in kind:
-            raise UserError(f"{field.name}={value!r} is not known.\nUse one of: {', '.join(kind)}.")
-        return value
-    convert, wanted = _KINDS[kind]
-    try:
-        result = convert(value)
-    except (TypeError, ValueError):
-        raise UserError(f"{field.name}={value!r} cannot be used.\nGive {wanted}.") from None
-    low, high = field.metadata.get("low"), field.metadata.get("high", math.inf)
-    if low is not None and not low <= result <= high:
-        floor = "above 0" if 0 < low < 1e-6 else f"from {low}"
-        raise UserError(f"{field.name}={value!r} is out of range.\nGive {wanted} {floor}" + _up_to(high))
-    return result
+        return checks.choice(field.name, value, kind)
+    return _CHECKS[kind](field.name, value, **field.metadata["bounds"])
 
 
-def _up_to(high: float) -> str:
-    return "." if high == math.inf else f" to {high}."
-
-
-def _only(kind: type, value: Any) -> Any:
-    if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
-        raise TypeError
-    return value
-
-
-def _many(value: Any) -> list[Any]:
-    return [value] if isinstance(value, (str, os.PathLike, numbers.Number)) else list(value)
-
-
-def _counts(value: Any, least: int) -> tuple[int, ...]:
-    counts = tuple(int(_only(numbers.Integral, item)) for item in _many(value))
-    if not counts or min(counts) < least:
-        raise ValueError
-    return counts
-
-
-def _size(value: Any) -> Size:
-    sides = _counts(value, 8)
-    if len(sides) > 2:
-        raise ValueError
-    return sides[0] if len(sides) == 1 else (sides[0], sides[1])
-
-
-_KINDS: dict[str, tuple[Any, str]] = {
-    "text": (lambda value: _only(str, value), "text in quotes"),
-    "flag": (lambda value: _only(bool, value), "True or False"),
-    "int": (lambda value: int(_only(numbers.Integral, value)), "a whole number"),
-    "float": (lambda value: float(_only(numbers.Real, value)), "a number"),
-    "path": (os.fspath, "a path"),
-    "table": (lambda value: value if hasattr(value, "to_csv") else os.fspath(value), "a CSV file or a DataFrame"),
-    "paths": (lambda value: tuple(map(os.fspath, _many(value))) or None, "a path or a list of paths"),
-    "names": (lambda value: tuple(_only(str, name) for name in _many(value)) or None, "a column or a list of columns"),
-    "ints": (lambda value: tuple(sorted(set(_counts(value, 0)))), "a list of whole numbers from 0"),
-    "size": (_size, "a number of pixels from 8, or (height, width)"),
+_CHECKS: dict[str, Callable[..., Any]] = {
+    "text": checks.text,
+    "flag": checks.flag,
+    "int": checks.whole,
+    "float": checks.number,
+    "path": checks.path,
+    "table": checks.table,
+    "paths": checks.paths,
+    "names": checks.columns,
+    "ints": checks.wholes,
+    "size": checks.size,
 }

@@ -5,7 +5,8 @@ import os
 import re
 from pathlib import Path
 
-from kitlib.config import Config, Location, changed
+from kitlib.base.checks import Location
+from kitlib.config import Config, changed
 from kitlib.data import layout
 from kitlib.data.sample import write_sample
 from kitlib.errors import UserError

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from kitlib.config import Size
+from kitlib.base.checks import Size
 from kitlib.data import dicom, jpeg, limits
 from kitlib.data.pixels import Picture, channels, orientation, to_uint8, upright
 from kitlib.data.source import Source

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kitlib.config import Size
+from kitlib.base.checks import Size
 from kitlib.data import jpeg, limits
 from kitlib.data.pixels import Picture, stretch
 from kitlib.errors import UserError

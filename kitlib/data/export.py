@@ -10,7 +10,7 @@ import pandas as pd
 from PIL import Image
 
 from kitlib import report
-from kitlib.config import Location, Size
+from kitlib.base.checks import Location, Size
 from kitlib.data import decode
 from kitlib.data.dataset import VALIDATION, Dataset
 from kitlib.data.pictures import stem

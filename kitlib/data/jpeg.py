@@ -6,7 +6,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from kitlib.config import Size
+from kitlib.base.checks import Size
 from kitlib.data import limits
 from kitlib.data.pixels import Picture, orientation, upright
 from kitlib.errors import UserError

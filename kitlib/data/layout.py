@@ -4,7 +4,7 @@ import glob
 import os
 from pathlib import Path
 
-from kitlib.config import Location
+from kitlib.base.checks import Location
 from kitlib.data import table, tfrecord, tree
 from kitlib.errors import UserError
 

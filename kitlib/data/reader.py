@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kitlib.config import Config, Location
+from kitlib.base.checks import Location
+from kitlib.config import Config
 from kitlib.data import arrays, assembly, layout, parts, tree
 from kitlib.data.dataset import ANY, TRAIN_ONLY, VALIDATION, Dataset
 from kitlib.data.parts import Part, Reading

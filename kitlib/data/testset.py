@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from kitlib.config import Location
+from kitlib.base.checks import Location
 from kitlib.data import layout, parts, tree
 from kitlib.data.dataset import Dataset, Schema
 from kitlib.data.parts import Part, Reading

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from kitlib import files, machine, report, threads
-from kitlib.config import Config, Location, Size, pair
+from kitlib.base.checks import Location, Size, pair
+from kitlib.config import Config
 from kitlib.data.dataset import Dataset
 from kitlib.data.files import spread
 from kitlib.errors import UserError

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 
 from kitlib import machine, threads
-from kitlib.config import Config, Size, pair
+from kitlib.base.checks import Size, pair
+from kitlib.config import Config
 from kitlib.errors import UserError
 from kitlib.feed import order
 from kitlib.feed.augment import Augment

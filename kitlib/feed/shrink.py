@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kitlib.config import Size
+from kitlib.base.checks import Size
 from kitlib.data import decode
 from kitlib.data.dataset import Dataset
 from kitlib.errors import UserError

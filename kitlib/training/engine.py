@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from kitlib.config import Location, changed
+from kitlib.base.checks import Location
+from kitlib.config import changed
 from kitlib.data import testset
 from kitlib.data.dataset import Dataset
 from kitlib.errors import UserError

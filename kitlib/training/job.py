@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kitlib.config import Config, Size, changed
+from kitlib.base.checks import Size
+from kitlib.config import Config, changed
 from kitlib.data import inspection, reader
 from kitlib.data.dataset import Dataset
 from kitlib.data.folds import assign_folds

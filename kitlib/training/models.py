@@ -15,7 +15,8 @@ import torch
 from huggingface_hub.errors import EntryNotFoundError
 from torch import Tensor, nn
 
-from kitlib.config import Config, pair
+from kitlib.base.checks import pair
+from kitlib.config import Config
 from kitlib.errors import UserError
 from kitlib.files import write_whole
 from kitlib.kaggle import inputs

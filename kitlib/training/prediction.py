@@ -12,7 +12,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from kitlib.config import Config, Location, Size, changed, pair
+from kitlib.base.checks import Location, Size, pair
+from kitlib.config import Config, changed
 from kitlib.data.dataset import Dataset, Schema
 from kitlib.data.decode import decode
 from kitlib.errors import UserError

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kitlib.config import Config, Location
+from kitlib.base.checks import Location
+from kitlib.config import Config
 from kitlib.data.dataset import Schema
 from kitlib.errors import UserError
 from kitlib.files import read_json, write_json, write_whole

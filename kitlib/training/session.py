@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from kitlib.config import Config, Location
+from kitlib.base.checks import Location
+from kitlib.config import Config
 from kitlib.errors import UserError
 from kitlib.feed.loader import Batch, Loader
 from kitlib.files import locked

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kitlib.config import Location
+from kitlib.base.checks import Location
 from kitlib.errors import UserError
 from kitlib.report import warn
 from kitlib.training.checkpoint import snapshot, write_weights

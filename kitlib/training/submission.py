@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kitlib.config import Location
+from kitlib.base.checks import Location
 from kitlib.data.dataset import Schema
 from kitlib.data.table import listed, read_table
 from kitlib.errors import UserError

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from kitlib import report
-from kitlib.config import Location
+from kitlib.base.checks import Location
 from kitlib.data.table import listed
 from kitlib.errors import UserError
 
