@@ -91,7 +91,7 @@ def test_grey_is_stored_as_one_channel_also_when_it_comes_as_three(shared, tmp_p
     grey = np.asarray(Image.open(shared / "chest/images/006f3a8a.png").resize((64, 64)))
     cache = prepare(dataset(Pictures([grey, np.dstack([grey] * 3)])), 64, tmp_path, storage=storage)
     assert (cache.folder / "images.bin").stat().st_size <= 2 * 64 * 64
-    assert cache.sample(1).pixels.shape == (64, 64)
+    assert cache.example(1).pixels.shape == (64, 64)
     assert psnr(cache.image(1), np.dstack([grey] * 3)) > 35
 
 
@@ -267,8 +267,8 @@ def test_a_small_container_gets_a_compressed_cache(data, tmp_path, monkeypatch):
 
 def test_raw_pixels_are_read_in_place_and_cannot_be_changed(data, tmp_path):
     cache = prepare(data, 48, tmp_path, storage="raw")
-    assert np.shares_memory(cache.sample(3).pixels, cache.sample(3).pixels)
-    assert not cache.sample(3).pixels.flags.writeable
+    assert np.shares_memory(cache.example(3).pixels, cache.example(3).pixels)
+    assert not cache.example(3).pixels.flags.writeable
 
 
 def test_a_half_built_cache_needs_room_only_for_the_rest(data, tmp_path):

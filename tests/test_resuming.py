@@ -100,8 +100,8 @@ def test_validation_and_prediction_may_be_longer_than_a_session(digits, tmp_path
 
 def test_resuming_reads_no_image_that_was_trained_on_already(digits, tmp_path, monkeypatch):
     run = kit.train(settings(digits, tmp_path / "run", plain(), epochs=1, only_folds=[0], session_steps=2))
-    sample, loaded = Cache.sample, set()
-    monkeypatch.setattr(Cache, "sample", lambda cache, row: loaded.add((len(cache), row)) or sample(cache, row))
+    example, loaded = Cache.example, set()
+    monkeypatch.setattr(Cache, "example", lambda cache, row: loaded.add((len(cache), row)) or example(cache, row))
     assert kit.resume(run).state == "finished"
     assert sum(images == 42 for images, _ in loaded) == 5 + 21  # the last batch, and the validation
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from kitlib.errors import UserError
 from kitlib.feed import order
-from kitlib.feed.shrink import Sample
+from kitlib.feed.shrink import Example
 from kitlib.feed.warp import resize, resize_masks, warp
 
 LUMA = np.array([0.299, 0.587, 0.114])
@@ -80,14 +80,14 @@ class Augment:
         boxes = (np.concatenate([starts, starts + sides]) * (cut < self.cutout)).astype(int)
         return list(zip(geometry, colours.T.tolist(), boxes.T.tolist(), strict=True))
 
-    def apply(self, sample: Sample, draw: Any, image: np.ndarray, masks: np.ndarray | None) -> None:
-        """Write the changed sample into `image` and `masks`."""
+    def apply(self, example: Example, draw: Any, image: np.ndarray, masks: np.ndarray | None) -> None:
+        """Write the changed example into `image` and `masks`."""
         geometry, colour, (top, left, bottom, right) = draw
-        canvas = image if sample.pixels.ndim == 3 else np.empty(image.shape[:2], np.uint8)
+        canvas = image if example.pixels.ndim == 3 else np.empty(image.shape[:2], np.uint8)
         if self.rotate or self.shift:
-            warp(sample, geometry, canvas, masks)
+            warp(example, geometry, canvas, masks)
         else:
-            _crop(sample, geometry, canvas, masks)
+            _crop(example, geometry, canvas, masks)
         if self.brightness or self.contrast or self.saturation:
             _recolour(canvas, *colour)
         if bottom:
@@ -96,17 +96,17 @@ class Augment:
             cv2.cvtColor(canvas, cv2.COLOR_GRAY2RGB, image)
 
 
-def _crop(sample: Sample, geometry: list[float], image: np.ndarray, masks: np.ndarray | None) -> None:
+def _crop(example: Example, geometry: list[float], image: np.ndarray, masks: np.ndarray | None) -> None:
     """Without rotation the warp is a resize, which OpenCV 4 does in under half the time."""
     left, top, across, down, mirror, upend, swap = geometry
-    height, width = sample.pixels.shape[:2]
+    height, width = example.pixels.shape[:2]
     x, y = int(left * width), int(top * height)
     rows, columns = slice(y, y + max(1, round(down * height))), slice(x, x + max(1, round(across * width)))
-    pixels = sample.pixels[rows, columns]
+    pixels = example.pixels[rows, columns]
     resize(cv2.transpose(pixels) if swap else pixels, image, whole=across == down == 1)
     planes = [image]
-    if sample.masks is not None and masks is not None:
-        part = sample.masks[:, rows, columns]
+    if example.masks is not None and masks is not None:
+        part = example.masks[:, rows, columns]
         resize_masks(part.transpose(0, 2, 1) if swap else part, masks)
         planes.extend(masks)
     if mirror or upend:

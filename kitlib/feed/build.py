@@ -192,7 +192,7 @@ class Builder:
         """The fingerprint sees neither chance nor the inside of a library's object. The pixels show both."""
 
         def differs(row: int) -> bool:
-            now, then = unpack(pack(self.shrinker.load(row), cache.storage)).pixels, cache.sample(row).pixels
+            now, then = unpack(pack(self.shrinker.load(row), cache.storage)).pixels, cache.example(row).pixels
             return now.shape != then.shape or np.abs(now.astype(np.int16) - then).mean() > 1  # beyond rounding
 
         with threads.pool(self.workers) as pool, contextlib.suppress(UserError):  # a cache needs no readable source
@@ -226,7 +226,7 @@ class Builder:
         def record(index: int) -> Record:
             if donor is not None and index < len(donor) and is_intact(copy := donor.read(index, mapped=False)):
                 return copy
-            return pack((self.probes.get(index) or self._decode(index)).sample, storage)
+            return pack((self.probes.get(index) or self._decode(index)).example, storage)
 
         self._describe(folder, storage)
         with files.locked(folder, self.tick), files.writing(folder), contextlib.ExitStack() as stack:

@@ -7,7 +7,7 @@ import numpy as np
 
 from kitlib import report
 from kitlib.errors import UserError
-from kitlib.feed.shrink import Sample, Shrinker, rgb, size_name
+from kitlib.feed.shrink import Example, Shrinker, rgb, size_name
 from kitlib.feed.store import Record, Store, is_intact, pack, unpack
 
 
@@ -31,14 +31,14 @@ class Cache:
 
     def image(self, index: int) -> np.ndarray:
         """uint8, height x width x 3, RGB."""
-        return rgb(self.sample(range(len(self))[index]).pixels)
+        return rgb(self.example(range(len(self))[index]).pixels)
 
     def mask(self, index: int) -> np.ndarray | None:
         """uint8 of 0 and 1, height x width x classes."""
-        masks = self.sample(range(len(self))[index]).masks
+        masks = self.example(range(len(self))[index]).masks
         return None if masks is None else masks.transpose(1, 2, 0).copy()
 
-    def sample(self, index: int) -> Sample:
+    def example(self, index: int) -> Example:
         """As it is stored, and not to be written to."""
         if self._store is None:
             return self._shrinker.load(index)
@@ -50,7 +50,7 @@ class Cache:
         return unpack(record)
 
     def warm(self, index: int) -> None:
-        """Bring a picture into the page cache. A failure is left for `sample` to report."""
+        """Bring a picture into the page cache. A failure is left for `example` to report."""
         with contextlib.suppress(OSError, UserError):
             if self._store is None:
                 self.data.source.fetch(index)

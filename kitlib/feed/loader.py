@@ -187,7 +187,7 @@ class Loader:
 
         def fill(start: int) -> None:
             for row, draw, image, mask in jobs[start : start + share]:
-                self.augment.apply(self.cache.sample(row), draw, image, mask)
+                self.augment.apply(self.cache.example(row), draw, image, mask)
 
         filling = spread(fill, range(0, count, share))
         ids, valid = self._ids.take(rows).tolist(), torch.from_numpy(slots < real)

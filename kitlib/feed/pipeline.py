@@ -9,7 +9,7 @@ import numpy as np
 
 from kitlib import report
 from kitlib.errors import UserError
-from kitlib.feed.shrink import Sample, rgb
+from kitlib.feed.shrink import Example, rgb
 from kitlib.feed.warp import resize, resize_masks
 
 Channels = tuple[float, ...]
@@ -30,15 +30,15 @@ class Pipeline:
     def draw(self, seeds: np.ndarray, size: tuple[int, int]) -> list[Any]:
         return seeds.tolist()
 
-    def apply(self, sample: Sample, draw: Any, image: np.ndarray, masks: np.ndarray | None) -> None:
+    def apply(self, example: Example, draw: Any, image: np.ndarray, masks: np.ndarray | None) -> None:
         if not hasattr(self.copies, "compose"):
             self.copies.compose = copy.deepcopy(self.compose)
         self.copies.compose.set_random_state(np.random.default_rng(draw), random.Random(draw))
-        extra = {} if sample.masks is None else {"mask": sample.masks.transpose(1, 2, 0).copy()}
+        extra = {} if example.masks is None else {"mask": example.masks.transpose(1, 2, 0).copy()}
         try:
-            result = self.copies.compose(image=rgb(sample.pixels), **extra)
+            result = self.copies.compose(image=rgb(example.pixels), **extra)
         except Exception as error:
-            error.add_note(f"augment raised this on an image that the cache holds at {sample.pixels.shape[:2]} pixels")
+            error.add_note(f"augment raised this on an image that the cache holds at {example.pixels.shape[:2]} pixels")
             raise
         pixels = result["image"]
         if not isinstance(pixels, np.ndarray) or pixels.dtype != np.uint8:
@@ -51,7 +51,7 @@ class Pipeline:
                 f"The albumentations pipeline returns an image of shape {pixels.shape}.\n"
                 "Return HxWx3 or HxW. The loader puts the channels first itself."
             )
-        if pixels.shape[:2] not in (image.shape[:2], sample.pixels.shape[:2]) and not self.warned:
+        if pixels.shape[:2] not in (image.shape[:2], example.pixels.shape[:2]) and not self.warned:
             self.warned = True
             report.warn(f"The pipeline gives {pixels.shape[:2]} pixels; they are resized to size={image.shape[:2]}.")
         resize(pixels if pixels.shape[2:] == (3,) else rgb(pixels), image)

@@ -17,7 +17,7 @@ from kitlib.errors import UserError
 Preprocess = Callable[[np.ndarray], np.ndarray]
 
 
-class Sample(NamedTuple):
+class Example(NamedTuple):
     pixels: np.ndarray  # uint8, HxWx3 RGB or HxW grey
     masks: np.ndarray | None  # uint8, classes x H x W
 
@@ -30,8 +30,8 @@ class Shrinker:
     size: Size
     preprocess: Preprocess | None = None
 
-    def shrink(self, index: int, payload: bytes | np.ndarray) -> tuple[Sample, tuple[int, int]]:
-        """The sample, and the height and width that its picture had."""
+    def shrink(self, index: int, payload: bytes | np.ndarray) -> tuple[Example, tuple[int, int]]:
+        """The example, and the height and width that its picture had."""
         name, size = self.data.source.name(index), self.size
         if self.preprocess:  # it may crop, and what is left must still cover the stored size
             size = 2 * size if isinstance(size, int) else (2 * size[0], 2 * size[1])
@@ -45,9 +45,9 @@ class Shrinker:
         masks = None
         if self.data.masks is not None:
             masks = np.ascontiguousarray(self.data.masks.load(index, original, pixels.shape[:2]).transpose(2, 0, 1))
-        return Sample(np.ascontiguousarray(pixels), masks), original
+        return Example(np.ascontiguousarray(pixels), masks), original
 
-    def load(self, index: int) -> Sample:
+    def load(self, index: int) -> Example:
         return self.shrink(index, self.data.source.fetch(index))[0]
 
     def _preprocessed(self, preprocess: Preprocess, pixels: np.ndarray, name: str) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from kitlib.errors import UserError
 from kitlib.feed import order
-from kitlib.feed.shrink import Sample
+from kitlib.feed.shrink import Example
 from kitlib.feed.store import ENTRY, pack
 
 HEADROOM = 1.1  # sizes are estimates
@@ -18,7 +18,7 @@ BLOCK_BYTES = 1 << 20  # long enough for a disk to stream
 
 
 class Probe(NamedTuple):
-    sample: Sample
+    example: Example
     original: tuple[int, int]
     source_bytes: int
 
@@ -51,7 +51,7 @@ class Budget:
 def estimate(probes: Sequence[Probe], count: int, storage: str) -> int:
     if storage == "source":
         return int(count * np.mean([probe.source_bytes for probe in probes]))
-    return int(count * (np.mean([len(pack(probe.sample, storage).payload) for probe in probes]) + ENTRY.itemsize))
+    return int(count * (np.mean([len(pack(probe.example, storage).payload) for probe in probes]) + ENTRY.itemsize))
 
 
 def choose(probes: Sequence[Probe], count: int, storage: str, budget: Budget, seekable: bool) -> Plan:

@@ -16,7 +16,7 @@ import cv2
 import numpy as np
 
 from kitlib.feed import order
-from kitlib.feed.shrink import Sample
+from kitlib.feed.shrink import Example
 
 VERSION = 1
 JPEG_QUALITY = 90
@@ -36,18 +36,18 @@ class Record(NamedTuple):
     crc: int
 
 
-def pack(sample: Sample, storage: str) -> Record:
-    height, width, channels = np.atleast_3d(sample.pixels).shape
-    image = sample.pixels
+def pack(example: Example, storage: str) -> Record:
+    height, width, channels = np.atleast_3d(example.pixels).shape
+    image = example.pixels
     if storage == "jpeg" and max(height, width) <= 65_000:
         ordered = cv2.cvtColor(image, cv2.COLOR_RGB2BGR) if channels == 3 else image
         jpeg = cv2.imencode(".jpg", ordered, [cv2.IMWRITE_JPEG_QUALITY, JPEG_QUALITY])[1]
         image = jpeg if jpeg.size < image.size else image  # a tiny picture is smaller than a JPEG's header
-    payload = image.tobytes() + (b"" if sample.masks is None else zlib.compress(sample.masks.data, 1))
+    payload = image.tobytes() + (b"" if example.masks is None else zlib.compress(example.masks.data, 1))
     return Record(payload, image.size, height, width, channels, zlib.crc32(payload))
 
 
-def unpack(record: Record) -> Sample:
+def unpack(record: Record) -> Example:
     payload, length, height, width, channels, _ = record
     pixels = np.frombuffer(payload, np.uint8, length)
     if length == height * width * channels:
@@ -57,8 +57,8 @@ def unpack(record: Record) -> Sample:
         if channels == 3:
             cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, pixels)
     if length == len(payload):
-        return Sample(pixels, None)
-    return Sample(pixels, np.frombuffer(zlib.decompress(payload[length:]), np.uint8).reshape(-1, height, width))
+        return Example(pixels, None)
+    return Example(pixels, np.frombuffer(zlib.decompress(payload[length:]), np.uint8).reshape(-1, height, width))
 
 
 class Store:

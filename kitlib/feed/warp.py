@@ -5,7 +5,7 @@ import math
 import cv2
 import numpy as np
 
-from kitlib.feed.shrink import Sample
+from kitlib.feed.shrink import Example
 
 # Linear interpolation is six times as fast as averaging areas, but skips pixels when it shrinks by more than two.
 # A whole image is what validation sees, so there a blur comes first, from a stricter limit up to what three taps cover.
@@ -40,9 +40,9 @@ def resize_masks(masks: np.ndarray, out: np.ndarray) -> None:
         cv2.resize(mask, plane.shape[::-1], plane, interpolation=cv2.INTER_NEAREST_EXACT)
 
 
-def warp(sample: Sample, matrix: list[float], image: np.ndarray, masks: np.ndarray | None) -> None:
-    """`matrix` is 2x3, flat. It leads from a pixel of the output to shares of the sample's width and height."""
-    pixels, size = sample.pixels, image.shape[1::-1]
+def warp(example: Example, matrix: list[float], image: np.ndarray, masks: np.ndarray | None) -> None:
+    """`matrix` is 2x3, flat. It leads from a pixel of the output to shares of the example's width and height."""
+    pixels, size = example.pixels, image.shape[1::-1]
     down, across = math.hypot(*matrix[3:5]) * pixels.shape[0], math.hypot(*matrix[:2]) * pixels.shape[1]
     if max(down, across) > LINEAR_UP_TO:
         pixels = _shrunk(pixels, down, across)
@@ -54,9 +54,9 @@ def warp(sample: Sample, matrix: list[float], image: np.ndarray, masks: np.ndarr
     else:
         wide = cv2.warpAffine(cv2.cvtColor(pixels, cv2.COLOR_RGB2RGBA), fitted, size, flags=linear)
         cv2.cvtColor(wide, cv2.COLOR_RGBA2RGB, image)
-    if sample.masks is not None and masks is not None:
-        exact = _in_pixels(matrix, sample.pixels)
-        for mask, plane in zip(sample.masks, masks, strict=True):
+    if example.masks is not None and masks is not None:
+        exact = _in_pixels(matrix, example.pixels)
+        for mask, plane in zip(example.masks, masks, strict=True):
             cv2.warpAffine(mask, exact, size, plane, cv2.INTER_NEAREST | cv2.WARP_INVERSE_MAP)
 
 

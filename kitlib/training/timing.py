@@ -16,7 +16,7 @@ from kitlib.config import Config
 from kitlib.errors import UserError
 from kitlib.feed.cache import Cache
 from kitlib.feed.loader import Batch, Loader
-from kitlib.feed.shrink import Sample, Shrinker
+from kitlib.feed.shrink import Example, Shrinker
 from kitlib.feed.store import pack, unpack
 from kitlib.threads import READERS
 from kitlib.training.clock import Clock, Paused
@@ -63,8 +63,8 @@ class Held(Cache):
         kind = "raw" if storage == "source" else storage
         self._records = {row: pack(sample, kind) for row, sample in zip(rows, samples, strict=False)}
 
-    def sample(self, index: int) -> Sample:
-        return super().sample(index) if self.storage == "source" else unpack(self._records[index])
+    def example(self, index: int) -> Example:
+        return super().example(index) if self.storage == "source" else unpack(self._records[index])
 
 
 def _timed(work: Callable[[int], Any], rows: list[int], threads: int, seconds: float) -> tuple[list[Any], float]:
