@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from kitlib import files, machine, report, threads
+from kitlib.base import checks
 from kitlib.base.checks import Location, Size, pair
-from kitlib.config import Config
 from kitlib.data.dataset import Dataset
 from kitlib.data.files import spread
 from kitlib.errors import UserError
@@ -24,6 +24,7 @@ from kitlib.feed.shrink import Preprocess, Shrinker, size_name
 from kitlib.feed.storage import HEADROOM, Budget, Plan, Probe, amount, choose, estimate, no_room
 from kitlib.feed.store import ENTRY, VERSION, Record, Store, is_intact, pack, unpack
 
+STORAGES = ("auto", "raw", "jpeg", "source")
 PROBES = 32  # images that sizes are estimated from
 RECHECKED = 8  # images on which `preprocess` is run a second time
 LISTING_SECONDS = 30  # how long to look for more unreadable images after the first
@@ -51,7 +52,7 @@ def prepare(
 
 def stream(data: Dataset, size: Size, preprocess: Preprocess | None = None) -> Cache:
     """The pixels of a raw cache, decoded on demand. For data that is seen once."""
-    return Cache(Shrinker(data, Config(size=size).size, preprocess))
+    return Cache(Shrinker(data, checks.size("size", size), preprocess))
 
 
 def stored_size_for(size: Size) -> Size:
@@ -67,7 +68,7 @@ def stored_sizes(data: Dataset, folders: Sequence[Path], preprocess: Preprocess 
         with contextlib.suppress(UserError, KeyError):  # another kitlib's, or damaged
             found = files.read_json(path, VERSION)
             if found["fingerprint"] == fingerprint and found["storage"] != "source":
-                sizes.append(Config(size=found["size"]).size)
+                sizes.append(checks.size("size", found["size"]))
     return list(dict.fromkeys(sizes))
 
 
@@ -107,10 +108,10 @@ class Builder:
             memory = machine.memory() // 2  # the other half is the model's
         elif not isinstance(memory, numbers.Real) or not memory >= 0:
             raise UserError(f"memory={memory!r} cannot be used.\nGive a number of bytes, such as 8 * 2**30.")
-        checked = Config(size=size, storage=storage, workers=workers, cache=folder)
-        self.shrinker, self.count, self.storage = Shrinker(data, checked.size, preprocess), len(data), storage
-        self.workers = machine.cores() if workers is None else max(1, workers)
-        home = Path(folder or "runs/cache")
+        self.shrinker, self.count = Shrinker(data, checks.size("size", size), preprocess), len(data)
+        self.storage = checks.choice("storage", storage, STORAGES)
+        self.workers = machine.cores() if workers is None else max(1, checks.whole("workers", workers))
+        home = Path(checks.path("folder", folder or "runs/cache"))
         self.budget = Budget(home, memory, int(machine.free_disk(home) * 0.9) if disk is None else disk, scratch)
         self.own = [home, *([scratch[0]] if scratch else [])]
         self.found = self._furthest([*self.own, *reuse])

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from kitlib import machine, threads
+from kitlib.base import checks
 from kitlib.base.checks import Size, pair
-from kitlib.config import Config
 from kitlib.errors import UserError
 from kitlib.feed import order
 from kitlib.feed.augment import Augment
@@ -68,7 +68,8 @@ class Loader:
     ) -> None:
         if not isinstance(cache, Cache):
             raise UserError(f"A loader reads a cache, not a {type(cache).__name__}.\nCall kit.prepare(data) first.")
-        checked = Config(batch_size=batch_size, size=size, workers=workers)
+        size, batch_size = checks.size("size", size), checks.whole("batch_size", batch_size, low=1)
+        workers = None if workers is None else checks.whole("workers", workers)
         for name, value, least in ("pad", pad, 1), ("world", world, 1), ("rank", rank, 0):
             if not isinstance(value, numbers.Integral) or value < least:
                 raise UserError(f"{name}={value!r} cannot be used.\nGive a whole number from {least}.")
@@ -78,7 +79,7 @@ class Loader:
             raise UserError(
                 f"batch_size={batch_size} has no part {rank} of {world} equal ones.\nUse a multiple of {world}."
             )
-        self.cache, self.batch_size, self.size = cache, checked.batch_size, pair(checked.size)
+        self.cache, self.batch_size, self.size = cache, batch_size, pair(size)
         self.shuffle, self.seed = shuffle, seed
         self.fold, self.block = 0, cache.block  # a run sets its own
         self.rank, self.world, self.pad = rank, world, math.lcm(pad, world)
