@@ -319,3 +319,20 @@ def test_batches_are_pinned_where_there_is_a_gpu(cache):
     batch = next(iter(loader(cache)))
     assert batch.images.is_pinned() and batch.targets.is_pinned()
     assert samples(loader(cache)) == samples(loader(cache, pin=False))
+
+
+NORMALISING = "import albumentations as A\naugment = A.Compose([A.Normalize(mean=(0.1, 0.2, 0.3), std=0.5)])"
+
+
+def test_a_bare_loader_says_once_that_it_leaves_out_normalize(cache, capsys):
+    batches = list(Loader(cache, 8, 16, Recipe(NORMALISING).augment))
+    assert batches[0].images.dtype == torch.uint8
+    assert capsys.readouterr().err.count("mean=(0.1, 0.2, 0.3) and std=(0.5, 0.5, 0.5)") == 1
+
+
+def test_a_recipes_loader_gives_the_same_batches_without_that_warning(cache, capsys):
+    recipe = Recipe(NORMALISING)
+    quiet = samples(Loader(cache, 8, 16, recipe.loader_augment))
+    Loader(cache, 8, 16, Recipe("import albumentations as A\naugment = A.Compose([A.ToGray()])").augment)
+    assert capsys.readouterr().err == ""
+    assert quiet == samples(Loader(cache, 8, 16, recipe.augment))

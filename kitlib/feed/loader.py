@@ -13,14 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from kitlib import machine, threads
+from kitlib import machine, report, threads
 from kitlib.base import checks
 from kitlib.base.checks import Size, pair
 from kitlib.errors import UserError
 from kitlib.feed import order
-from kitlib.feed.augment import Augment
 from kitlib.feed.cache import Cache
-from kitlib.feed.pipeline import Pipeline
+from kitlib.feed.pipeline import for_loader, normalisation
 
 VERSION = 1
 MOST_WORKERS = 32  # by default; more would only queue for Python's lock
@@ -83,7 +82,8 @@ class Loader:
         self.shuffle, self.seed = shuffle, seed
         self.fold, self.block = 0, cache.block  # a run sets its own
         self.rank, self.world, self.pad = rank, world, math.lcm(pad, world)
-        self.augment = augment if isinstance(augment, Augment) else Augment() if augment is None else Pipeline(augment)
+        self.augment = for_loader(augment)
+        _warn_of_normalize(augment)
         per_core = 2 if cache.storage == "source" else 1  # there, threads also wait for reads
         self.workers = min(per_core * machine.cores(), MOST_WORKERS) if workers is None else workers
         self.pin = torch.cuda.is_available() if pin is None else pin
@@ -229,6 +229,17 @@ class Loader:
             stop.set()
             if reader is not threading.current_thread():
                 reader.join()
+
+
+def _warn_of_normalize(augment: Any) -> None:
+    """A run normalises on the device, and passes a ready `Pipeline`, which shows no `Normalize`."""
+    if found := normalisation(augment):
+        mean, std = (", ".join(f"{value:.6g}" for value in values) for values in found)
+        report.warn(
+            "The loader leaves out the pipeline's Normalize: its images are uint8, from 0 to 255.\n"
+            f"On the device, take (images / 255 - mean) / std, with mean=({mean}) and std=({std}) for the channels. "
+            "Then remove Normalize from the pipeline."
+        )
 
 
 def _checked_rows(rows: np.ndarray, count: int) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 
 from kitlib import report
 from kitlib.errors import UserError
+from kitlib.feed.augment import Augment
 from kitlib.feed.shrink import Example, rgb
 from kitlib.feed.warp import resize, resize_masks
 
@@ -58,6 +59,13 @@ class Pipeline:
         if masks is not None:
             # With another type, OpenCV would return a new array and leave the batch unwritten.
             resize_masks(np.atleast_3d(result["mask"]).astype(np.uint8, copy=False).transpose(2, 0, 1), masks)
+
+
+def for_loader(augment: Any) -> Augment | Pipeline:
+    """What a loader applies, from whatever `augment` may be."""
+    if augment is None:
+        return Augment()
+    return augment if isinstance(augment, (Augment, Pipeline)) else Pipeline(augment)
 
 
 def normalisation(augment: Any) -> tuple[Channels, Channels] | None:

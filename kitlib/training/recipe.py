@@ -58,6 +58,13 @@ class Recipe:
         self.metric: Callable[..., Any] | None = self.names.get("metric")
         self.preprocess = _Preprocess(self.names["preprocess"], self.text) if self.names.get("preprocess") else None
 
+    @property
+    def loader_augment(self) -> Any:
+        """`augment` for a Loader whose caller applies any `Normalize` itself, so that the loader need not warn."""
+        from kitlib.feed.pipeline import for_loader  # `import kitlib` in a notebook loads this module, and stays quick
+
+        return for_loader(self.augment)
+
 
 class _Preprocess:
     """Known to the cache by its own code and whatever that uses, so that other edits do not rebuild the cache."""
