@@ -12,7 +12,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from kitlib.data import files
 from kitlib.data.bson import read_bson
-from kitlib.data.decode import decode, shrink
+from kitlib.data.decode import decode
+from kitlib.data.resize import shrink
 from kitlib.data.tfrecord import read_tfrecords
 from tests.writers import bson_document, example, framed
 

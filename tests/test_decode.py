@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageOps
 from writers import encoded
 
-from kitlib.data.decode import decode, load, shrink
+from kitlib.data.decode import decode, load
 from kitlib.data.files import Files
 from kitlib.errors import UserError
 
@@ -150,15 +150,6 @@ def test_other_truncated_files_are_named(hopper, format):
 def test_what_is_no_image_is_described(data, cause):
     with pytest.raises(UserError, match=rf"cat\.jpg is not an image.*{cause}"):
         decode(data, "cat.jpg")
-
-
-def test_shrinking_is_anti_aliased_even_when_the_other_side_grows():
-    stripes = np.tile(np.array([0, 255], np.uint8), (40, 150))[..., None]
-    assert shrink(stripes, 8).shape == (8, 60, 1)
-    for size in 8, (8, 20), (80, 20):
-        assert np.abs(shrink(stripes, size) - 127.5).max() < 30
-    assert shrink(stripes, 64).shape == stripes.shape
-    assert shrink(stripes[..., 0], (80, 600)).shape == (80, 600)
 
 
 def test_importing_the_decoder_loads_neither_torch_nor_pydicom():

@@ -9,6 +9,7 @@ from PIL import Image, UnidentifiedImageError
 from kitlib.base.checks import Size
 from kitlib.data import dicom, jpeg, limits
 from kitlib.data.pixels import Picture, channels, orientation, to_uint8, upright
+from kitlib.data.resize import shrink
 from kitlib.data.source import Source
 from kitlib.errors import UserError
 
@@ -89,20 +90,6 @@ def _with_pillow(image: Image.Image, indices: bool) -> np.ndarray:
         image = image.convert("RGB")
     pixels = np.asarray(image)
     return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
-
-
-def shrink(pixels: np.ndarray, size: Size) -> np.ndarray:
-    """Anti-aliased. A number is the shorter side, keeps the aspect and never enlarges; (height, width) is exact."""
-    height, width = pixels.shape[:2]
-    if not isinstance(size, tuple | list):
-        scale = min(size / min(height, width), 1)
-        size = round(height * scale), round(width * scale)
-    result = pixels
-    # OpenCV averages only if no side grows, so growing is a step of its own.
-    for shape, method in ((min(height, size[0]), min(width, size[1])), cv2.INTER_AREA), (size, cv2.INTER_LINEAR):
-        if result.shape[:2] != tuple(shape):
-            result = cv2.resize(result, (shape[1], shape[0]), interpolation=method)
-    return result.reshape(*size, *pixels.shape[2:])
 
 
 def load(source: Source, index: int, size: Size | None = None) -> np.ndarray:

@@ -14,6 +14,7 @@ from kitlib.base.checks import Location, Size
 from kitlib.data import decode
 from kitlib.data.dataset import VALIDATION, Dataset
 from kitlib.data.pictures import stem
+from kitlib.data.resize import shrink
 from kitlib.errors import UserError
 from kitlib.files import write_whole, writing
 from kitlib.threads import READERS, overlapped
@@ -43,7 +44,7 @@ def export(data: Dataset, size: Size, out: Location, format: str = "jpeg", worke
 
     def write(index: int) -> None:
         picture = decode.decode(data.source.fetch(index), data.source.name(index), size)
-        pixels = decode.shrink(picture.pixels, size)
+        pixels = shrink(picture.pixels, size)
         save(pixels, out / folders[index] / (names[index] + SUFFIXES[format]), format)
         if data.masks is not None:
             masks = data.masks.load(index, picture.original, (pixels.shape[0], pixels.shape[1]))

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from kitlib import report
+from kitlib.data.resize import resize
 from kitlib.errors import UserError
 from kitlib.feed.augment import Augment
 from kitlib.feed.shrink import Example, rgb
-from kitlib.feed.warp import resize, resize_masks
+from kitlib.feed.warp import resize_masks
 
 Channels = tuple[float, ...]
 

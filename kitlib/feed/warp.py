@@ -5,34 +5,8 @@ import math
 import cv2
 import numpy as np
 
+from kitlib.data.resize import CROP, shrink
 from kitlib.feed.shrink import Example
-
-# Linear interpolation is six times as fast as averaging areas, but skips pixels when it shrinks by more than two.
-# A whole image is what validation sees, so there a blur comes first, from a stricter limit up to what three taps cover.
-LINEAR_UP_TO = 2.0
-BLUR_FROM, BLUR_UP_TO = 1.25, 2.25
-
-
-def resize(pixels: np.ndarray, out: np.ndarray, whole: bool = True) -> None:
-    height, width = out.shape[:2]
-    down, across = pixels.shape[0] / height, pixels.shape[1] / width
-    if max(down, across) > (BLUR_UP_TO if whole else LINEAR_UP_TO):
-        if min(down, across) >= 1:
-            cv2.resize(pixels, (width, height), out, interpolation=cv2.INTER_AREA)
-            return
-        pixels = _shrunk(pixels, down, across)  # OpenCV averages only where neither side grows
-    elif whole and max(down, across) > BLUR_FROM:
-        (wide, sigma_x), (high, sigma_y) = _blur(across), _blur(down)
-        pixels = cv2.GaussianBlur(pixels, (wide, high), sigma_x, sigmaY=sigma_y)
-    cv2.resize(pixels, (width, height), out)
-
-
-def _blur(factor: float) -> tuple[int, float]:
-    """Taps and sigma for a side that shrinks by `factor`. They damp the finest detail as much as averaging areas."""
-    if factor <= BLUR_FROM or factor == 2:  # halving averages pairs by itself
-        return 1, 1.0
-    neighbour = min(factor, 2) ** 2 / 16
-    return 3, math.sqrt(0.5 / math.log(1 / neighbour - 2))
 
 
 def resize_masks(masks: np.ndarray, out: np.ndarray) -> None:
@@ -44,8 +18,10 @@ def warp(example: Example, matrix: list[float], image: np.ndarray, masks: np.nda
     """`matrix` is 2x3, flat. It leads from a pixel of the output to shares of the example's width and height."""
     pixels, size = example.pixels, image.shape[1::-1]
     down, across = math.hypot(*matrix[3:5]) * pixels.shape[0], math.hypot(*matrix[:2]) * pixels.shape[1]
-    if max(down, across) > LINEAR_UP_TO:
-        pixels = _shrunk(pixels, down, across)
+    if max(down, across) > CROP.average_above:
+        height = max(1, round(pixels.shape[0] / max(down, 1)))
+        width = max(1, round(pixels.shape[1] / max(across, 1)))
+        pixels = shrink(pixels, (height, width))
     # The warp's slanted reads would each wait for memory, so a quick copy first brings the picture into the
     # processor's cache. Colour gains a fourth channel on the way, which OpenCV warps faster than three.
     fitted, linear = _in_pixels(matrix, pixels), cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
@@ -63,9 +39,3 @@ def warp(example: Example, matrix: list[float], image: np.ndarray, masks: np.nda
 def _in_pixels(matrix: list[float], pixels: np.ndarray) -> np.ndarray:
     (a, b, c, d, e, f), (height, width) = matrix, pixels.shape[:2]
     return np.array([[a * width, b * width, c * width - 0.5], [d * height, e * height, f * height - 0.5]])
-
-
-def _shrunk(pixels: np.ndarray, down: float, across: float) -> np.ndarray:
-    height, width = pixels.shape[:2]
-    size = max(1, round(width / max(across, 1))), max(1, round(height / max(down, 1)))
-    return cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
