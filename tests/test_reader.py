@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 import zipfile
 
 import competitions
@@ -8,6 +10,7 @@ import pytest
 from PIL import Image
 from writers import encoded, write_tfrecord
 
+from kitlib.config import Config
 from kitlib.data.dataset import TRAIN_ONLY, VALIDATION, Schema
 from kitlib.data.decode import load
 from kitlib.data.folds import assign_folds
@@ -711,3 +714,35 @@ def test_ranzcr(shared, tmp_path):
         assert (data.schema.task, data.schema.classes) == ("multilabel", competitions.CATHETERS)
         assert len(data) == len(table) and (data.targets == table.loc[data.ids].to_numpy()).all()
         assert sorted(test.ids) == sorted(competition.truth.StudyInstanceUID)
+
+
+# Arguments and messages
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [{"labels": 3}, {"id": 3}, {"target": [3]}, {"group": 3}, {"task": "boxes"}, {"external": 3}, {"missing": None}],
+)
+def test_a_wrong_argument_is_refused_in_the_words_of_the_settings(tmp_path, wrong):
+    with pytest.raises(UserError) as by_settings:
+        Config(**wrong)
+    with pytest.raises(UserError) as by_reader:
+        read(tmp_path, **wrong)
+    assert str(by_reader.value) == str(by_settings.value)
+
+
+def test_the_readers_load_neither_the_settings_nor_the_feed():
+    code = """
+import importlib, pkgutil, sys, kitlib.data
+for module in pkgutil.iter_modules(kitlib.data.__path__, "kitlib.data."):
+    importlib.import_module(module.name)
+assert not {"kitlib.config", "kitlib.feed"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_two_tables_that_share_a_folder_lose_only_the_warning_of_unused_images(lay):
+    train = "id,y\na,cat\nb,dog\nimages have no row,cat\n"
+    root = lay("images/a.jpg", "images/b.jpg", "images/c.jpg", train=train, val="id,y\nc,cat\n")
+    (problem,) = read(root, missing="skip").problems
+    assert "1 of 3 ids have no image" in problem

@@ -6,17 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from kitlib.config import Config
 from kitlib.data import labels, masks
 from kitlib.data.dataset import ANY, TRAIN_ONLY, VALIDATION, Dataset, Schema
-from kitlib.data.parts import CLASS, MASK, Part, Reading, is_suffixed, with_folders
+from kitlib.data.parts import CLASS, MASK, Given, Part, Reading, is_suffixed, with_folders
 from kitlib.data.pictures import stem
 from kitlib.data.source import Joined, Source
 from kitlib.data.table import column, listed, natural, words
 from kitlib.errors import UserError
 
 
-def assemble(found: list[tuple[Part, int]], given: Config, reading: Reading) -> Dataset:
+def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading) -> Dataset:
     """The first part is the training data, and decides the schema."""
     main = found[0][0]
     group = column(main.table, given.group, main.where) if given.group else None
@@ -38,7 +37,7 @@ def assemble(found: list[tuple[Part, int]], given: Config, reading: Reading) -> 
     if len(parts) > 1:
         table = pd.concat([part.table.astype(str).reindex(columns=table.columns, fill_value="") for part in parts])
     source = _joined([part.pictures.take(part.found) for part in parts])
-    data = Dataset(table.reset_index(drop=True), source, schema, notes=reading.notes, problems=reading.problems)
+    data = Dataset(table.reset_index(drop=True), source, schema, notes=reading.notes, problems=reading.all_problems())
     if runs:
         cells = pd.concat(runs).fillna("")
         if cells.empty:
@@ -62,7 +61,7 @@ def assemble(found: list[tuple[Part, int]], given: Config, reading: Reading) -> 
     return data
 
 
-def wants_mask_files(part: Part, given: Config) -> bool:
+def wants_mask_files(part: Part, given: Given) -> bool:
     """Beside a table, mask files are the target only if it holds no run lengths, and no other target is named."""
     if any(labels.is_rle(part.table[name]) for name in part.table.columns):
         return False
@@ -70,17 +69,17 @@ def wants_mask_files(part: Part, given: Config) -> bool:
         return given.task == "segmentation"
     others = {name: part.table[name].iloc[0] for name in part.table.columns if name not in (part.id, given.group)}
     # A column of file names is no label: it names the masks.
-    return all(stem(cell) != cell for cell in others.values()) and set(given.target or ()) <= set(others)
+    return all(stem(cell) != cell for cell in others.values()) and set(given.targets) <= set(others)
 
 
-def _schema(main: Part, given: Config, group: str | None, reading: Reading) -> Schema:
+def _schema(main: Part, given: Given, group: str | None, reading: Reading) -> Schema:
     schema = Schema(given.task, main.id, suffixed=is_suffixed(main))
     if main.masks is not None:
         if given.task not in (None, "segmentation"):
             raise UserError(f"{main.where} has masks and no other labels.\nSet labels= to a table, or leave task out.")
         return dataclasses.replace(schema, task="segmentation", targets=[MASK])
     taken = [main.id, group, CLASS]
-    schema.targets = labels.choose_targets(main.table, given.target or (), taken, reading.asked, main.where)
+    schema.targets = labels.choose_targets(main.table, given.targets, taken, reading.asked, main.where)
     if main.id in schema.targets:
         raise UserError(f"{main.where}: {main.id} is both the id and a target.\nSet id= or target= to another column.")
     if not schema.targets:

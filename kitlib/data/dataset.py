@@ -8,6 +8,7 @@ import pandas as pd
 
 from kitlib.data.source import Masks, Source
 
+TASKS = ("binary", "multiclass", "multilabel", "regression", "segmentation")
 ANY, TRAIN_ONLY, VALIDATION = 0, 1, 2
 
 
@@ -15,7 +16,7 @@ ANY, TRAIN_ONLY, VALIDATION = 0, 1, 2
 class Schema:
     """What is predicted. A run stores it as JSON, so that the class order is the same in prediction."""
 
-    task: str | None  # one of config.TASKS; None without labels
+    task: str | None  # one of TASKS; None without labels
     id: str  # the id column of the table
     targets: list[str] = field(default_factory=list)  # the target columns
     classes: list[str] = field(default_factory=list)  # in output order; for regression, the target columns

@@ -1,5 +1,6 @@
 """Where the tables, pictures and masks of a data set lie, judged by names and a glance into the top folders."""
 
+import enum
 import glob
 import os
 from pathlib import Path
@@ -9,11 +10,23 @@ from kitlib.data import table, tfrecord, tree
 from kitlib.errors import UserError
 
 GLANCE = 200  # entries looked at to tell what a folder holds
-KINDS = ("image files", "DICOM files", "TFRecords", "BSON", "NumPy arrays")  # in order of preference
 _SPLITS = {"train": {"train", "training"}, "val": {"val", "valid", "validation"}, "test": {"test", "testing"}}
 _IMAGES = {"images", "image", "img", "imgs", "jpeg", "jpg", "png", "pictures", "photos"}
 _LABELS = {"mask", "masks", "segmentations", "gt", "truth", "groundtruth", "groundtruths"}
 _LABELS |= {"label", "labels", "annotation", "annotations"}
+
+
+class Kind(enum.Enum):
+    """What a place holds, in order of preference. The values are for messages."""
+
+    IMAGES = "image files"
+    DICOM = "DICOM files"
+    TFRECORDS = "TFRecords"
+    BSON = "BSON"
+    ARRAYS = "NumPy arrays"
+
+
+PACKED = (Kind.TFRECORDS, Kind.BSON, Kind.ARRAYS)  # many pictures in one file
 
 
 def split_of(name: str) -> str | None:
@@ -41,7 +54,7 @@ def resolve(location: Location, setting: str, *homes: Path) -> Path:
     """A path that the user gave, from one of `homes` or from the working folder. TFRecord shards may be a pattern."""
     paths = [Path(os.path.abspath(home / Path(location).expanduser())) for home in (*homes, Path())]
     for path in paths:
-        if tree.exists(path) or (_packed_kind(path.name) == "TFRecords" and glob.glob(str(path))):
+        if tree.exists(path) or (_packed_kind(path.name) is Kind.TFRECORDS and glob.glob(str(path))):
             return path
     near = next(folder for folder in paths[0].parents if tree.is_folder(folder))
     holds = table.listed([name for names in tree.entries(near, GLANCE) for name in names], 12) or "nothing"
@@ -75,17 +88,17 @@ def unwrap(root: Path) -> Path:
     return root
 
 
-def kind(place: Path) -> str | None:
-    """Which of KINDS `place` holds, if any."""
+def kind(place: Path) -> Kind | None:
+    """What `place` holds, if it holds pictures."""
     if not tree.is_folder(place):
-        return _packed_kind(place.name) or (KINDS[0] if tree.is_picture(place.parent, place.name) else None)
+        return _packed_kind(place.name) or (Kind.IMAGES if tree.is_picture(place.parent, place.name) else None)
     pending = [place]
     for folder in pending:
         folders, files = tree.entries(folder, GLANCE)
         if first := next((name for name in files if tree.is_picture(folder, name)), None):
-            return KINDS[1] if first.lower().endswith((".dcm", ".dicom")) else KINDS[0]
-        if folder == place and "TFRecords" in map(_packed_kind, files):
-            return "TFRecords"
+            return Kind.DICOM if first.lower().endswith((".dcm", ".dicom")) else Kind.IMAGES
+        if folder == place and Kind.TFRECORDS in map(_packed_kind, files):
+            return Kind.TFRECORDS
         if len(pending) < 20:
             pending += [folder / name for name in folders[:4]]
     return None
@@ -99,8 +112,8 @@ def find_images(root: Path, split: str, notes: list[str]) -> Path | None:
         for folder in (path for path in top if not split_of(path.name) and tree.is_folder(path)):
             found += [path for path in children(folder, GLANCE) if split_of(path.name) == split]
     found = [path for path in found if not holds_labels(path.name)]
-    shard_folders = [path.parent for path in found if _packed_kind(path.name) == "TFRecords"]
-    return _best(root, [path for path in found if _packed_kind(path.name) != "TFRecords"] + shard_folders, notes)
+    shard_folders = [path.parent for path in found if _packed_kind(path.name) is Kind.TFRECORDS]
+    return _best(root, [path for path in found if _packed_kind(path.name) is not Kind.TFRECORDS] + shard_folders, notes)
 
 
 def is_a_class(root: Path, split: str) -> bool:
@@ -108,7 +121,7 @@ def is_a_class(root: Path, split: str) -> bool:
     folders = [root / name for name in tree.entries(root)[0]]
 
     def is_flat(folder: Path) -> bool:
-        return not tree.entries(folder, GLANCE)[0] and kind(folder) in KINDS[:2]
+        return not tree.entries(folder, GLANCE)[0] and kind(folder) in (Kind.IMAGES, Kind.DICOM)
 
     alike = [folder for folder in folders if split_of(folder.name) == split]
     if not alike or not all(is_flat(folder) and not find_masks(root, folder) for folder in alike):
@@ -135,7 +148,7 @@ def counterpart(root: Path, place: Path, split: str, notes: list[str]) -> Path |
             twin = root / name.replace("train", spelling).replace("Train", spelling.title())
             if twin != place and (tree.exists(twin) or glob.glob(str(twin))):
                 return twin
-    if place.is_dir() and kind(place) == "TFRecords" and split_of(shards(place, split)[0].name) == split:
+    if place.is_dir() and kind(place) is Kind.TFRECORDS and split_of(shards(place, split)[0].name) == split:
         return place
     return find_images(root, split, notes)
 
@@ -144,7 +157,7 @@ def shards(place: Path, split: str) -> list[Path]:
     """The TFRecord files of a split, from a folder, a pattern or a single file."""
     if not place.is_dir():
         return [place] if tree.exists(place) else sorted(map(Path, glob.glob(str(place))))
-    names = sorted((name for name in tree.entries(place)[1] if _packed_kind(name) == "TFRecords"), key=table.natural)
+    names = sorted((name for name in tree.entries(place)[1] if _packed_kind(name) is Kind.TFRECORDS), key=table.natural)
     chosen = [name for name in names if split_of(name) == split] or [name for name in names if not split_of(name)]
     return [place / name for name in chosen or names]
 
@@ -206,11 +219,11 @@ def _is_sample(name: str) -> bool:
     return "submission" in name.lower() and ("sample" in name.lower() or "example" in name.lower())
 
 
-def _packed_kind(name: str) -> str | None:
+def _packed_kind(name: str) -> Kind | None:
     name = name.lower()
     if name.endswith(tfrecord.SUFFIXES) or ".tfrecord-" in name:
-        return "TFRecords"
-    return {".bson": "BSON", ".npy": "NumPy arrays"}.get(Path(name).suffix)
+        return Kind.TFRECORDS
+    return {".bson": Kind.BSON, ".npy": Kind.ARRAYS}.get(Path(name).suffix)
 
 
 def _best(root: Path, places: list[Path], notes: list[str]) -> Path | None:
@@ -218,7 +231,7 @@ def _best(root: Path, places: list[Path], notes: list[str]) -> Path | None:
     kinds = {place: found for place in places if (found := kind(place))}
     usual = _IMAGES.union(*_SPLITS.values(), {"bson", "npy", "zip", "x"})
     rank = {
-        place: (KINDS.index(found), not set(table.words(place.name)) <= usual, place.suffix == ".zip")
+        place: (list(Kind).index(found), not set(table.words(place.name)) <= usual, place.suffix == ".zip")
         for place, found in kinds.items()
     }
     best = [place for place in rank if rank[place] == min(rank.values())]
@@ -226,6 +239,6 @@ def _best(root: Path, places: list[Path], notes: list[str]) -> Path | None:
         names = table.listed(short(place, root) for place in best)
         raise UserError(f'{root} has images in several places: {names}.\nChoose one: images="{short(best[0], root)}".')
     if len(kinds) > 1:
-        others = table.listed(f"{short(place, root)} ({kinds[place]})" for place in kinds if place != best[0])
-        notes.append(f"Using {short(best[0], root)} ({kinds[best[0]]}), not {others}. Set images= to choose.")
+        others = table.listed(f"{short(place, root)} ({kinds[place].value})" for place in kinds if place != best[0])
+        notes.append(f"Using {short(best[0], root)} ({kinds[best[0]].value}), not {others}. Set images= to choose.")
     return best[0] if best else None

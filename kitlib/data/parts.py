@@ -16,7 +16,16 @@ from kitlib.errors import UserError
 
 CLASS = "class in id"  # the column that takes the second half of ids such as 0011165.jpg_Fish
 MASK = "mask"
-UNUSED = "images have no row"
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the user said of the columns and the task. The rest is worked out."""
+
+    id: str | None
+    targets: tuple[str, ...]
+    group: str | None
+    task: str | None
 
 
 @dataclass
@@ -30,6 +39,10 @@ class Reading:
     targets: Sequence[str] = ()
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)  # of images without a row, which another table may yet claim
+
+    def all_problems(self) -> list[str]:
+        return self.unused + self.problems
 
 
 @dataclass
@@ -165,8 +178,8 @@ def join(table: pd.DataFrame, pictures: Pictures, where: str, reading: Reading) 
     )
     part = part.without(part.found == ABSENT, f"no image in {place}", "Attach the data that holds them", reading)
     if len(unused := np.flatnonzero(np.bincount(part.found, minlength=len(names)) == 0)):
-        reading.problems.append(
-            f"{place}: {len(unused):,} of {len(names):,} {UNUSED} in {where} and are left out "
+        reading.unused.append(
+            f"{place}: {len(unused):,} of {len(names):,} images have no row in {where} and are left out "
             f"(first: {names[unused[0]]})."
         )
     if owners is not None:

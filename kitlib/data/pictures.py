@@ -39,13 +39,13 @@ class Pictures:
 
 def open_pictures(place: Path, split: str, skip: Callable[[str], bool] | None = None) -> Pictures:
     kind = layout.kind(place)
-    if kind in layout.KINDS[2:] and tree.in_zip(place):
-        raise UserError(f"{place}: {kind} cannot be read inside an archive.\nUnpack it first.")
-    if kind == "NumPy arrays":
+    if kind in layout.PACKED and tree.in_zip(place):
+        raise UserError(f"{place}: {kind.value} cannot be read inside an archive.\nUnpack it first.")
+    if kind is layout.Kind.ARRAYS:
         return Pictures(place, packed=arrays.read_npy(place))
-    if kind == "BSON":
+    if kind is layout.Kind.BSON:
         return Pictures(place, None, *bson.read_bson(place))
-    if kind == "TFRecords":
+    if kind is layout.Kind.TFRECORDS:
         features, source = tfrecord.read_tfrecords(layout.shards(place, split))
         return Pictures(place, None, features.astype(str).set_axis(features.index + 1), source)
     folder, files = (place, tree.walk(place, skip)) if tree.is_folder(place) else (place.parent, [place.name])

@@ -2,22 +2,26 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
+from kitlib.base import checks
 from kitlib.base.checks import Location
-from kitlib.config import Config
 from kitlib.data import arrays, assembly, layout, parts, tree
-from kitlib.data.dataset import ANY, TRAIN_ONLY, VALIDATION, Dataset
-from kitlib.data.parts import Part, Reading
+from kitlib.data.dataset import ANY, TASKS, TRAIN_ONLY, VALIDATION, Dataset
+from kitlib.data.parts import Given, Part, Reading
 from kitlib.data.pictures import Pictures, open_pictures
 from kitlib.data.table import as_text, column, listed, read_table
 from kitlib.data.testset import find_test
 from kitlib.errors import UserError
+
+T = TypeVar("T")
+
+MISSING = ("error", "skip")
 
 
 def read(
@@ -33,14 +37,23 @@ def read(
     missing: str = "error",
 ) -> Dataset:
     """Read a folder, archive, table or record file. docs/data.md shows the layouts and what is worked out."""
-    given = Config(labels=labels, id=id, target=target, group=group, task=task, external=external, missing=missing)
+    labels = _optional(checks.table, "labels", labels)
+    given = Given(
+        id=_optional(checks.text, "id", id),
+        targets=_optional(checks.columns, "target", target) or (),
+        task=None if task is None else checks.choice("task", task, TASKS),
+        group=_optional(checks.text, "group", group),
+    )
+    extras = _optional(checks.paths, "external", external) or ()
+    checks.choice("missing", missing, MISSING)
+
     root, table, place = layout.start(path, "data")
     sample = layout.find_sample(root)
-    reading = Reading(root, id, missing, list(read_table(sample, rows=1).columns) if sample else (), given.target or ())
+    reading = Reading(root, id, missing, list(read_table(sample, rows=1).columns) if sample else (), given.targets)
     homes = root, layout.resolve(path, "data")  # they differ where the data is wrapped in another folder
     if images is not None:
         place = layout.resolve(images, "images", *homes)
-    if given.labels is not None:
+    if labels is not None:
         table = labels if isinstance(labels, pd.DataFrame) else layout.resolve(labels, "labels", *homes)
     main = _training_part(table, place, reading, given)
     found, place = [(main, ANY)], main.pictures.place
@@ -49,7 +62,7 @@ def read(
     splits = not (place == root and main.by_folder) and (tree.is_folder(place) or layout.split_of(place.name))
     if splits and (validation := _validation_part(main, reading, given)):
         found.append((validation, VALIDATION))
-    found += [(_external_part(extra, main, reading, given), TRAIN_ONLY) for extra in given.external or ()]
+    found += [(_external_part(extra, main, reading, given), TRAIN_ONLY) for extra in extras]
     data = assembly.assemble(found, given, reading)
     data.sample, data.test = sample, find_test(root, place) if splits else None
     return data
@@ -75,7 +88,11 @@ def fingerprint(data: Dataset, columns: Sequence[str] = ()) -> dict[str, str]:
     return {name: hashlib.sha256(content).hexdigest()[:16] for name, content in contents.items()}
 
 
-def _training_part(table: Any, place: Path | None, reading: Reading, given: Config) -> Part:
+def _optional(check: Callable[[str, Any], T], name: str, value: Any) -> T | None:
+    return None if value is None else check(name, value)
+
+
+def _training_part(table: Any, place: Path | None, reading: Reading, given: Given) -> Part:
     """Choose the table and the pictures, as far as the user has not, and join them."""
     root = reading.root
     tables, certain = ([table], True) if table is not None else layout.find_tables(root, "train")
@@ -85,7 +102,7 @@ def _training_part(table: Any, place: Path | None, reading: Reading, given: Conf
     return _part(tables, certain, layout.descend(place), "train", reading, given)
 
 
-def _validation_part(main: Part, reading: Reading, given: Config) -> Part | None:
+def _validation_part(main: Part, reading: Reading, given: Given) -> Part | None:
     tables, _ = layout.find_tables(reading.root, "val")
     place = layout.counterpart(reading.root, main.pictures.place, "val", [])
     if not tables and (place is None or main.pictures.place == reading.root != place):
@@ -98,27 +115,27 @@ def _validation_part(main: Part, reading: Reading, given: Config) -> Part | None
             return None
         part = alone
     if part.pictures.place == main.pictures.place and len({*part.found, *main.found}) == len(main.pictures):
-        reading.problems[:] = [text for text in reading.problems if parts.UNUSED not in text]  # each has its half
+        reading.unused.clear()  # each table has its share of the folder
     if part.by_folder:  # train/ and val/ often use the same names
         part.table = part.table.assign(id=part.where + "/" + part.table["id"])
     return part
 
 
-def _external_part(path: Location, main: Part, reading: Reading, given: Config) -> Part:
+def _external_part(path: Location, main: Part, reading: Reading, given: Given) -> Part:
     root, table, place = layout.start(path, "external")
     own = Reading(root, None, reading.missing, [main.id], reading.targets)
     part = _training_part(table, place, own, dataclasses.replace(given, id=None, group=None))
     reading.notes += own.notes
-    reading.problems += [f"External data: {problem}" for problem in own.problems]
+    reading.problems += [f"External data: {problem}" for problem in own.all_problems()]
     return dataclasses.replace(part, where=str(root / part.where))
 
 
-def _part(tables: list[Any], certain: bool, place: Path, split: str, reading: Reading, given: Config) -> Part:
+def _part(tables: list[Any], certain: bool, place: Path, split: str, reading: Reading, given: Given) -> Part:
     """A table that is not `certain` to hold the labels gives way to labels in records, folders or mask files."""
     root, masks = reading.root, layout.find_masks(reading.root, place)
     if tables and isinstance(tables[0], Path) and tree.is_folder(tables[0]):
         masks, tables = tables[0], []
-    if not tables and layout.kind(place) == "NumPy arrays":
+    if not tables and layout.kind(place) is layout.Kind.ARRAYS:
         tables, certain = layout.find_label_arrays(place), True
 
     if tables and (certain or not layout.kind(place)):
@@ -136,7 +153,7 @@ def _part(tables: list[Any], certain: bool, place: Path, split: str, reading: Re
     part = parts.from_pictures(pictures, trial)
     if part.by_folder and not masks:
         part = parts.label_by_folder(part, trial)
-    wanted = {given.id, given.group, *(given.target or ())} - {None, *part.table.columns}
+    wanted = {given.id, given.group, *given.targets} - {None, *part.table.columns}
     if tables and (wanted or not (masks or len(part.table.columns) > 1)):
         return _with_table(*_only_table(tables, reading), pictures, masks, reading, given)
     reading.problems += trial.problems
@@ -146,13 +163,13 @@ def _part(tables: list[Any], certain: bool, place: Path, split: str, reading: Re
 
 
 def _with_table(
-    rows: pd.DataFrame, where: str, pictures: Pictures, masks: Path | None, reading: Reading, given: Config
+    rows: pd.DataFrame, where: str, pictures: Pictures, masks: Path | None, reading: Reading, given: Given
 ) -> Part:
     """The table holds the labels, or only adds columns to mask files or class folders."""
     part = parts.join(rows, pictures, where, reading)
     if masks:
         return parts.with_masks(part, masks, reading) if assembly.wants_mask_files(part, given) else part
-    bare = set(rows.columns) <= {part.id, given.group} or given.target == ("label",)
+    bare = set(rows.columns) <= {part.id, given.group} or given.targets == ("label",)
     if bare and pictures.names and "label" not in map(str.lower, rows.columns):
         labelled = parts.with_folders(part, "label")
         return labelled if labelled.table["label"].nunique() > 1 else part

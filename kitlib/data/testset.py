@@ -21,7 +21,7 @@ def find_test(root: Path, train: Path) -> Path | None:
         place = None if layout.is_table(train) else layout.counterpart(root, train, "test", [])
     except UserError:  # several places: only prediction has to choose
         return root
-    if place is not None and layout.kind(place) == "TFRecords":
+    if place is not None and layout.kind(place) is layout.Kind.TFRECORDS:
         shards = layout.shards(place, "test")
         place = shards[0] if len(shards) == 1 else root
     if place is not None and tree.is_folder(place) and place != root and not layout.kind(place):
@@ -61,13 +61,13 @@ def read_test(path: Location, schema: Schema, sample: Location | None = None, li
                 part.table["id"] = stems
     part = part.rows(~pd.Series(part.found).duplicated().to_numpy())
     if sample:
-        reading.problems.clear()  # the sample decides what is left out
+        reading = dataclasses.replace(reading, problems=[], unused=[])  # the sample decides what is left out
         form = read_table(sample, numbered=True)
         key = next((name for name in form.columns if name.lower() == schema.id.lower()), form.columns[0])
         part = _as_sampled(part, form[[key]], sample.name, reading)
     frame = part.table.drop(columns=[parts.CLASS, *({schema.id} - {part.id})], errors="ignore")
     frame = frame.rename(columns={part.id: schema.id}).reset_index(drop=True)
-    return Dataset(frame, part.pictures.take(part.found), schema, problems=reading.problems, sample=sample)
+    return Dataset(frame, part.pictures.take(part.found), schema, problems=reading.all_problems(), sample=sample)
 
 
 def _place(root: Path, split: str, like: Location | None) -> Path:
