@@ -1,4 +1,5 @@
 import io
+import struct
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from writers import encoded
 
 from kitlib.data.decode import decode, load
 from kitlib.data.files import Files
+from kitlib.data.pixels import orientation
 from kitlib.errors import UserError
 
 
@@ -66,6 +68,44 @@ def test_every_format_is_turned_upright_once(hopper, format, mode, orientation):
     picture = decode(data, "x")
     assert picture.original == ((128, 96) if orientation >= 5 else (96, 128))
     assert gap(picture.pixels, np.atleast_3d(expected)).max() <= 1
+
+
+def block(order, kind, value, name_at=38):
+    """EXIF with the camera's name, which lies after the entries, and then an orientation of the type `kind`."""
+    head = (b"II" if order == "<" else b"MM") + struct.pack(order + "HIH", 42, 8, 2)
+    name = struct.pack(order + "HHII", 0x010F, 2, 6, name_at)
+    turn = struct.pack(order + "HHI" + {3: "H2x", 4: "I"}[kind], 0x0112, kind, 1, value)
+    return b"Exif\0\0" + head + name + turn + bytes(4) + b"Canon\0"
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("kind", [3, 4])
+def test_an_orientation_is_read_in_each_spelling_and_from_a_block_cut_after_it(order, kind):
+    for end in None, -10:
+        turns = [orientation(block(order, kind, value)[:end]) for value in range(10)]
+        assert turns == [1, 1, 2, 3, 4, 5, 6, 7, 8, 1]
+
+
+def test_a_damaged_exif_block_is_upright_and_prints_nothing(hopper, tmp_path):
+    sound = block("<", 3, 6)
+    damaged = [
+        sound[:20],
+        sound.replace(b"II", b"??"),
+        sound[:10] + b"\xff" * 4 + sound[14:],
+        block("<", 3, 6, 1 << 30),
+    ]
+    for at, tags in enumerate(damaged):
+        for format in "JPEG", "PNG":
+            (tmp_path / f"{at}.{format}").write_bytes(encoded(hopper, format, exif=tags))
+    code = """
+import pathlib, sys
+from kitlib.data.decode import decode
+print({decode(path.read_bytes(), "x").original for path in pathlib.Path(sys.argv[1]).iterdir()})
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", code, tmp_path], capture_output=True, text=True
+    )  # pytest resets filters
+    assert (done.stdout, done.stderr) == ("{(96, 128)}\n", "")
 
 
 def test_a_deep_image_is_turned_upright_too(hopper):

@@ -1,15 +1,23 @@
 """From any depth, channel layout and orientation to upright 8-bit grey or RGB."""
 
-import struct
+import re
+import warnings
 from typing import NamedTuple
 
 import cv2
 import numpy as np
+from PIL import ExifTags, Image
 
 from kitlib.data import limits
 from kitlib.errors import UserError
 
-ORIENTATION_TAG = 0x0112
+EXIF_BYTES = 1 << 16  # the most that a JPEG's block holds
+# Pillow takes a third as long over a camera's tags as OpenCV over a small JPEG. So it is asked only if the bytes hold
+# tag 0x0112 with a value from 2 to 8 somewhere, in either byte order.
+MAY_BE_TURNED = re.compile(rb"\x12(\x01.{6}|\0.{5}\0{1,3})[\x02-\x08]", re.DOTALL)
+
+# Pillow warns of damaged tags. The filter is set once, because `catch_warnings` is not safe in threads.
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.TiffImagePlugin")
 
 
 class Picture(NamedTuple):
@@ -63,19 +71,16 @@ def stretch(pixels: np.ndarray, black: float, white: float) -> np.ndarray:
 
 def orientation(exif: bytes) -> int:
     """The EXIF orientation, 1 to 8. A damaged block counts as upright, as it does in viewers."""
-    exif = exif.removeprefix(b"Exif\0\0")
-    order = "<" if exif.startswith(b"II") else ">"
+    tags = Image.Exif()
     try:
-        (start,) = struct.unpack_from(order + "I", exif, 4)
-        (count,) = struct.unpack_from(order + "H", exif, start)
-        for entry in range(start + 2, start + 2 + 12 * count, 12):
-            tag, kind = struct.unpack_from(order + "HH", exif, entry)
-            if tag == ORIENTATION_TAG:
-                (value,) = struct.unpack_from(order + ("I" if kind == 4 else "H"), exif, entry + 8)
-                return value if 1 <= value <= 8 else 1
-    except struct.error:
-        pass
-    return 1
+        if not MAY_BE_TURNED.search(exif):
+            return 1
+        # Pillow stops at a value that lies beyond the end, such as the camera's name in a block that was cut short.
+        tags.load(exif.ljust(EXIF_BYTES, b"\0"))
+        turn = tags.get(ExifTags.Base.Orientation)
+    except Exception:  # Pillow raises many kinds
+        return 1
+    return turn if isinstance(turn, int) and 1 <= turn <= 8 else 1
 
 
 def upright(pixels: np.ndarray, turn: int) -> np.ndarray:
