@@ -14,6 +14,7 @@ from kitlib.config import Config
 from kitlib.data.dataset import TRAIN_ONLY, VALIDATION, Schema
 from kitlib.data.decode import load
 from kitlib.data.folds import assign_folds
+from kitlib.data.inspection import describe, summarise
 from kitlib.data.reader import fingerprint, read
 from kitlib.data.testset import read_test
 from kitlib.errors import UserError
@@ -746,3 +747,17 @@ def test_two_tables_that_share_a_folder_lose_only_the_warning_of_unused_images(l
     root = lay("images/a.jpg", "images/b.jpg", "images/c.jpg", train=train, val="id,y\nc,cat\n")
     (problem,) = read(root, missing="skip").problems
     assert "1 of 3 ids have no image" in problem
+
+
+def test_the_report_names_each_table_that_is_not_utf8(lay):
+    root = lay("train/a.jpg", "train/b.jpg", "test/c.jpg")
+    (root / "train.csv").write_text("id,y\na,café\nb,thé\n", "cp1252")
+    (root / "test.csv").write_text("id,site\nc,côte\n", "cp1252")
+    (root / "sample_submission.csv").write_text("id,y\nc,thé\n", "utf-16")
+    data = read(root)
+    assert data.schema.classes == ["café", "thé"]
+    report = describe(summarise(data))
+    assert "train.csv is read as Windows-1252" in report
+    assert "sample_submission.csv is read as UTF-16" in report
+    warned = [problem.partition(". ")[0] for problem in read_test(root, data.schema).problems]
+    assert warned == ["test.csv is read as Windows-1252", "sample_submission.csv is read as UTF-16"]

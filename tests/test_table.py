@@ -47,6 +47,42 @@ def test_an_untidy_table_reads_as_the_clean_one(tmp_path, form):
     assert list(table.index) == [0, 1, 2]
 
 
+LABELS = ["café", "é", "Größe", "5 €", "€", "a\xa0b", "1\xa0200", "ñ", "°C", "µm", "±½", "œuf", "Š", "charset=utf-16"]
+# In Windows-1252 each of these holds bytes that are sound UTF-8.
+LABELS += ["„Maß“", "«\xa0café\xa0»", "10\xa0\xd7\xa020", "“CAFÉ”", "„MENÜ“"]
+
+
+@pytest.mark.parametrize("label", LABELS)
+@pytest.mark.parametrize(
+    ("encoding", "name"), [("utf-8", None), ("utf-8-sig", None), ("utf-16", "UTF-16"), ("cp1252", "Windows-1252")]
+)
+def test_one_odd_label_is_read_in_each_encoding_and_any_but_utf8_is_named(tmp_path, label, encoding, name):
+    notes = []
+    table = read_table(saved(tmp_path, f"id,y\na,{label}\nb,x\n".encode(encoding)), notes=notes)
+    assert table.to_dict("list") == {"id": ["a", "b"], "y": [label, "x"]}
+    named = name and not (label.isascii() and encoding == "cp1252")
+    assert [note.partition(". ")[0] for note in notes] == ([f"t.csv is read as {name}"] if named else [])
+
+
+@given(st.text(st.characters(codec="utf-8", min_codepoint=0xA1), min_size=1))
+def test_sound_utf8_is_never_taken_for_another_encoding(tmp_path_factory, label):
+    path = saved(tmp_path_factory.getbasetemp(), f"id,y\na,{label}\n".encode())
+    assert read_table(path)["y"].tolist() == [label.strip()]
+
+
+def test_a_byte_that_windows_1252_lacks_spoils_only_itself(tmp_path):
+    assert read_table(saved(tmp_path, b"id,y\na,5 \x80\nb,gr\x81n\n"))["y"].tolist() == ["5 €", "gr\ufffdn"]
+
+
+@pytest.mark.parametrize("label", ["café", "Größe", "роза", "猫", "β-cell", "5 €", "ورد"])
+@pytest.mark.parametrize("stray", [b"\xe9", b"\xa0", b"\x81", b"\xe2\x82"])
+@pytest.mark.parametrize("end", [b"\n", b"\r\n", b"\r"])
+def test_a_stray_byte_in_utf8_is_refused_with_its_place(tmp_path, label, stray, end):
+    content = end.join([b"id,y", f"a,{label}".encode(), b"b,ros" + stray, b"c,x"])
+    with pytest.raises(UserError, match=rf"t\.csv is UTF-8, but line 3 .*0x{stray[0]:02X}\) after 'b,ros'\.\nType"):
+        read_table(saved(tmp_path, content))
+
+
 def test_ids_stay_text(tmp_path):
     ids = ["007", "1e5", "None", "NA", "nan", "1234567890123456789", "1.10"]
     assert read_table(saved(tmp_path, "\n".join(["id", *ids]).encode()))["id"].tolist() == ids

@@ -49,7 +49,9 @@ def read(
 
     root, table, place = layout.start(path, "data")
     sample = layout.find_sample(root)
-    reading = Reading(root, id, missing, list(read_table(sample, rows=1).columns) if sample else (), given.targets)
+    reading = Reading(root, id, missing, targets=given.targets)
+    if sample:
+        reading.asked = list(read_table(sample, rows=1, notes=reading.notes).columns)
     homes = root, layout.resolve(path, "data")  # they differ where the data is wrapped in another folder
     if images is not None:
         place = layout.resolve(images, "images", *homes)
@@ -186,7 +188,7 @@ def _only_table(tables: list[Any], reading: Reading) -> tuple[pd.DataFrame, str]
         return as_text(table, "The DataFrame"), "The DataFrame"
     if table.suffix.lower() == ".npy":
         return as_text(arrays.read_labels(table, set(reading.targets) <= {"label"}), table.name), table.name
-    return read_table(table, numbered=True), table.name
+    return read_table(table, numbered=True, notes=reading.notes), table.name
 
 
 def _spans_folders(rows: pd.DataFrame, root: Path, place: Path) -> bool:

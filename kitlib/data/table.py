@@ -1,6 +1,5 @@
 """Tables as people save them, read as text so that no id is ever taken for a number."""
 
-import codecs
 import collections
 import contextlib
 import csv
@@ -17,6 +16,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.data import archive, limits, tree
+from kitlib.data.text import table_text
 from kitlib.errors import UserError
 
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".csv.zip")
@@ -24,9 +24,14 @@ SUFFIXES = (".csv", ".tsv", ".csv.gz", ".csv.zip")
 BLANKS = frozenset({"", "na", "n/a", "nan", "null", "none", "-", "?", "#n/a", "#div/0!", "#value!", "#ref!", "#num!"})
 
 
-def read_table(path: str | Path, *, rows: int | None = None, numbered: bool = False) -> pd.DataFrame:
-    """Every cell is text and a blank is "". With `numbered` the index holds the row numbers of a spreadsheet."""
-    text = _text(Path(path))
+def read_table(
+    path: str | Path, *, rows: int | None = None, numbered: bool = False, notes: list[str] | None = None
+) -> pd.DataFrame:
+    """Every cell is text and a blank is "". With `numbered` the index holds the row numbers of a spreadsheet.
+
+    An encoding other than UTF-8 is named in `notes`.
+    """
+    text = _text(Path(path), [] if notes is None else notes)
     try:
         separator, skipped, width = _shape(text)
         cells = pd.read_csv(
@@ -137,7 +142,7 @@ def _cell(value: Any) -> str:
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value).strip()
 
 
-def _text(path: Path) -> str:
+def _text(path: Path, notes: list[str]) -> str:
     content = tree.read_bytes(path)
     if path.name.lower().endswith(".csv.zip") and (members := archive.members(path)):
         name = min(members, key=lambda name: (not name.lower().endswith(".csv"), name))  # a README may come first
@@ -149,14 +154,7 @@ def _text(path: Path) -> str:
             raise UserError(f"{path} is damaged ({error}).\nCopy it again.") from None
         if len(content) > limits.MAX_RECORD_BYTES:
             raise UserError(f"{path} unpacks to more than {limits.MAX_RECORD_BYTES:,} bytes.\nUnpack it yourself.")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise UserError(f"{path} is not a text table.\nSave it as CSV (UTF-8), or pass a DataFrame as labels.")
-    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    text = table_text(content, path, notes)
     if not text.strip():
         raise UserError(f"{path} is empty.\nIt needs a header and a row for each image.")
     return text

@@ -43,7 +43,7 @@ def read_test(path: Location, schema: Schema, sample: Location | None = None, li
     if table is None and (place is None or layout.split_of(place.name)):
         table = next(iter(layout.find_tables(root, split)[0]), None)
     reading = Reading(root, None, "refuse", [schema.id])
-    rows = read_table(table, numbered=True) if table else None
+    rows = read_table(table, numbered=True, notes=reading.notes) if table else None
 
     part = parts.from_pixels(rows, table, reading) if rows is not None and table else None
     if part is None:
@@ -62,12 +62,13 @@ def read_test(path: Location, schema: Schema, sample: Location | None = None, li
     part = part.rows(~pd.Series(part.found).duplicated().to_numpy())
     if sample:
         reading = dataclasses.replace(reading, problems=[], unused=[])  # the sample decides what is left out
-        form = read_table(sample, numbered=True)
+        form = read_table(sample, numbered=True, notes=reading.notes)
         key = next((name for name in form.columns if name.lower() == schema.id.lower()), form.columns[0])
         part = _as_sampled(part, form[[key]], sample.name, reading)
     frame = part.table.drop(columns=[parts.CLASS, *({schema.id} - {part.id})], errors="ignore")
     frame = frame.rename(columns={part.id: schema.id}).reset_index(drop=True)
-    return Dataset(frame, part.pictures.take(part.found), schema, problems=reading.all_problems(), sample=sample)
+    problems = reading.notes + reading.all_problems()  # a test set has no report of its own, only warnings
+    return Dataset(frame, part.pictures.take(part.found), schema, problems=problems, sample=sample)
 
 
 def _place(root: Path, split: str, like: Location | None) -> Path:
