@@ -97,14 +97,13 @@ def test_a_damaged_exif_block_is_upright_and_prints_nothing(hopper, tmp_path):
     for at, tags in enumerate(damaged):
         for format in "JPEG", "PNG":
             (tmp_path / f"{at}.{format}").write_bytes(encoded(hopper, format, exif=tags))
+    # In a process of its own, because pytest resets the filters of warnings.
     code = """
 import pathlib, sys
 from kitlib.data.decode import decode
 print({decode(path.read_bytes(), "x").original for path in pathlib.Path(sys.argv[1]).iterdir()})
 """
-    done = subprocess.run(
-        [sys.executable, "-c", code, tmp_path], capture_output=True, text=True
-    )  # pytest resets filters
+    done = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("{(96, 128)}\n", "")
 
 

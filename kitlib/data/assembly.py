@@ -37,7 +37,7 @@ def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading) -> D
     if len(parts) > 1:
         table = pd.concat([part.table.astype(str).reindex(columns=table.columns, fill_value="") for part in parts])
     source = _joined([part.pictures.take(part.found) for part in parts])
-    data = Dataset(table.reset_index(drop=True), source, schema, notes=reading.notes, problems=reading.all_problems())
+    data = Dataset(table.reset_index(drop=True), source, schema, notes=reading.notes, problems=reading.problems)
     if runs:
         cells = pd.concat(runs).fillna("")
         if cells.empty:

@@ -18,6 +18,10 @@ CLASS = "class in id"  # the column that takes the second half of ids such as 00
 MASK = "mask"
 
 
+class Unused(str):
+    """The warning of images without a row. It is withdrawn if the validation table claims them."""
+
+
 @dataclass(frozen=True)
 class Given:
     """What the user said of the columns and the task. The rest is worked out."""
@@ -39,10 +43,6 @@ class Reading:
     targets: Sequence[str] = ()
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
-    unused: list[str] = field(default_factory=list)  # of images without a row, which another table may yet claim
-
-    def all_problems(self) -> list[str]:
-        return self.unused + self.problems
 
 
 @dataclass
@@ -178,10 +178,8 @@ def join(table: pd.DataFrame, pictures: Pictures, where: str, reading: Reading) 
     )
     part = part.without(part.found == ABSENT, f"no image in {place}", "Attach the data that holds them", reading)
     if len(unused := np.flatnonzero(np.bincount(part.found, minlength=len(names)) == 0)):
-        reading.unused.append(
-            f"{place}: {len(unused):,} of {len(names):,} images have no row in {where} and are left out "
-            f"(first: {names[unused[0]]})."
-        )
+        text = f"{place}: {len(unused):,} of {len(names):,} images have no row in {where} and are left out"
+        reading.problems.append(Unused(f"{text} (first: {names[unused[0]]})."))
     if owners is not None:
         rows = pd.DataFrame({"owner": part.found, "row": np.arange(len(part.found))})
         pairs = (

@@ -117,7 +117,8 @@ def _validation_part(main: Part, reading: Reading, given: Given) -> Part | None:
             return None
         part = alone
     if part.pictures.place == main.pictures.place and len({*part.found, *main.found}) == len(main.pictures):
-        reading.unused.clear()  # each table has its share of the folder
+        # Each table has its share of the folder.
+        reading.problems[:] = [problem for problem in reading.problems if not isinstance(problem, parts.Unused)]
     if part.by_folder:  # train/ and val/ often use the same names
         part.table = part.table.assign(id=part.where + "/" + part.table["id"])
     return part
@@ -128,7 +129,7 @@ def _external_part(path: Location, main: Part, reading: Reading, given: Given) -
     own = Reading(root, None, reading.missing, [main.id], reading.targets)
     part = _training_part(table, place, own, dataclasses.replace(given, id=None, group=None))
     reading.notes += own.notes
-    reading.problems += [f"External data: {problem}" for problem in own.all_problems()]
+    reading.problems += [f"External data: {problem}" for problem in own.problems]
     return dataclasses.replace(part, where=str(root / part.where))
 
 

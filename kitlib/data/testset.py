@@ -61,13 +61,13 @@ def read_test(path: Location, schema: Schema, sample: Location | None = None, li
                 part.table["id"] = stems
     part = part.rows(~pd.Series(part.found).duplicated().to_numpy())
     if sample:
-        reading = dataclasses.replace(reading, problems=[], unused=[])  # the sample decides what is left out
+        reading.problems.clear()  # the sample decides what is left out
         form = read_table(sample, numbered=True, notes=reading.notes)
         key = next((name for name in form.columns if name.lower() == schema.id.lower()), form.columns[0])
         part = _as_sampled(part, form[[key]], sample.name, reading)
     frame = part.table.drop(columns=[parts.CLASS, *({schema.id} - {part.id})], errors="ignore")
     frame = frame.rename(columns={part.id: schema.id}).reset_index(drop=True)
-    problems = reading.notes + reading.all_problems()  # a test set has no report of its own, only warnings
+    problems = reading.notes + reading.problems  # a test set has no report of its own, only warnings
     return Dataset(frame, part.pictures.take(part.found), schema, problems=problems, sample=sample)
 
 
