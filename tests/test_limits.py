@@ -7,6 +7,7 @@ import warnings
 import zipfile
 import zlib
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
@@ -48,6 +49,13 @@ def png_claiming(side):
     return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
 
 
+def png_with(kind, content, count=1, dtype=np.uint8):
+    """A white PNG with `count` such chunks before its pixels."""
+    data = cv2.imencode(".png", np.full((8, 8, 3), np.iinfo(dtype).max, dtype))[1].tobytes()
+    chunk = struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+    return data[:33] + chunk * count + data[33:]
+
+
 def jpeg_claiming(side):
     return encoded(SMALL, "JPEG").replace(b"\x08\0\x08\0\x08\3", b"\x08" + struct.pack(">HH", side, side) + b"\3")
 
@@ -69,6 +77,8 @@ def test_huge_claims_are_refused_under_a_cap_on_memory_and_time(tmp_path):
     zeros = deflated_zeros(900)
     (tmp_path / "large.png").write_bytes(png_claiming(20_000))
     (tmp_path / "huge.png").write_bytes(png_claiming(100_000))
+    (tmp_path / "profile.png").write_bytes(png_with(b"iCCP", b"name\0\0\x78\x9c" + zeros))
+    (tmp_path / "text.png").write_bytes(png_with(b"zTXt", b"name\0\0" + zlib.compress(bytes(20 << 20)), count=40))
     (tmp_path / "huge.jpg").write_bytes(jpeg_claiming(65_000))
     (tmp_path / "hollow.jpg").write_bytes(jpeg_claiming(17_000))
     write_dicom(tmp_path / "huge.dcm", SMALL, Rows=65_000, Columns=65_000)
@@ -93,6 +103,23 @@ def test_huge_claims_are_refused_under_a_cap_on_memory_and_time(tmp_path):
     for name, message in refusals.items():
         assert name in message
         assert ("limit" in message) == (not name.startswith(("hollow", "lying", "far"))), message
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+@pytest.mark.parametrize(
+    ("kind", "flags", "pack"),
+    [
+        (b"iCCP", b"\0", zlib.compress),
+        (b"zTXt", b"\0", zlib.compress),
+        (b"iTXt", b"\1\0\0\0", zlib.compress),
+        (b"iTXt", b"\0\0\0\0", bytes),
+        (b"tEXt", b"", bytes),
+    ],
+)
+def test_a_png_with_much_metadata_is_read_without_a_word(kind, flags, pack, dtype, capfd):
+    data = png_with(kind, b"name\0" + flags + pack(b"a" * 10_000_000), dtype=dtype)
+    assert np.array_equal(decode(data, "x").pixels, SMALL + 255)
+    assert capfd.readouterr().err == ""
 
 
 def test_a_gzip_shard_that_expands_too_far_is_refused(tmp_path, monkeypatch):

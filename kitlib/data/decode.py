@@ -4,7 +4,7 @@ import io
 
 import cv2
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, PngImagePlugin, UnidentifiedImageError
 
 from kitlib.base.checks import Size
 from kitlib.data import dicom, jpeg, limits
@@ -15,10 +15,14 @@ from kitlib.errors import UserError
 
 PILLOW_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "JPEG2000", "PPM", "AVIF")
 BITS_PER_SAMPLE = 258  # a TIFF tag
+PNG_METADATA = (b"iCCP", b"tEXt", b"zTXt", b"iTXt")
 
 # Pillow warns from 89 million pixels and refuses from twice that. There is one limit, and it is ours.
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, limits.MAX_PIXELS)
+# It also refuses a PNG with over 1 MiB of profile or text in one chunk, which image editors do write.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, limits.MAX_METADATA_BYTES)
+PngImagePlugin.MAX_TEXT_MEMORY = max(PngImagePlugin.MAX_TEXT_MEMORY, limits.MAX_METADATA_BYTES)
 
 
 def decode(payload: bytes | np.ndarray, name: str, size: Size | None = None) -> Picture:
@@ -62,6 +66,11 @@ def stored_values(data: bytes, name: str, indices: bool = False) -> np.ndarray:
     except MemoryError:
         raise UserError(f"{name} needs more memory than is free.\nUse fewer workers, or shrink it first.") from None
     except Exception as error:  # the decoders raise many kinds
+        if "MAX_TEXT_" in str(error):  # Pillow has no class for this error, but names the constant
+            raise UserError(
+                f"{name} holds more metadata than the limit of {limits.MAX_METADATA_BYTES:,} bytes.\n"
+                "Save it again without its colour profile and text, or leave it out."
+            ) from None
         raise UserError(
             f"{name} is truncated or damaged ({error}).\nCopy or download it again, or leave it out."
         ) from error
@@ -75,10 +84,26 @@ def _has_deep_colour(image: Image.Image, data: bytes) -> bool:
 
 
 def _with_opencv(data: bytes) -> np.ndarray:
+    if data.startswith(b"\x89PNG"):
+        data = _without_metadata(data)
     pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
     if pixels is None:
         raise OSError("its pixels cannot be read")
     return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB if pixels.shape[2] == 3 else cv2.COLOR_BGRA2RGBA)
+
+
+def _without_metadata(png: bytes) -> bytes:
+    """OpenCV has a limit of its own for these chunks, 8 MB, and no use for them."""
+    at = 8  # after the signature
+    kept = [png[:at]]
+    while at < len(png):
+        end = at + 12 + int.from_bytes(png[at : at + 4])  # the length leaves out itself, the type and the checksum
+        if png[at + 4 : at + 8] not in PNG_METADATA:
+            kept.append(png[at:end])
+        if png[at + 4 : at + 8] == b"IEND":
+            break
+        at = end
+    return b"".join(kept)
 
 
 def _with_pillow(image: Image.Image, indices: bool) -> np.ndarray:

@@ -4,6 +4,7 @@ from kitlib.errors import UserError
 
 MAX_PIXELS = 300_000_000  # the largest cameras give 200 million
 MAX_RECORD_BYTES = 1 << 30  # one image file, zip member, gzipped table, TFRecord record or BSON document
+MAX_METADATA_BYTES = 64 << 20  # a PNG's colour profile, and all its text, when unpacked
 MAX_RLE_CHARACTERS = 50_000_000
 MAX_MASK_CLASSES = 255
 # Masks compress several hundred times, so the ratio counts only beyond a size that no ordinary mask has.
