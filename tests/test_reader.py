@@ -761,3 +761,36 @@ def test_the_report_names_each_table_that_is_not_utf8(lay):
     assert "sample_submission.csv is read as UTF-16" in report
     warned = [problem.partition(". ")[0] for problem in read_test(root, data.schema).problems]
     assert warned == ["test.csv is read as Windows-1252", "sample_submission.csv is read as UTF-16"]
+
+
+def test_a_label_may_hold_thousands_of_digits(labelled):
+    assert labelled("y", "c" + "9" * 5000, "c10").schema.classes == ["c10", "c" + "9" * 5000]
+
+
+LONG = "x" * 1_000_000
+
+
+@pytest.mark.parametrize(
+    ("table", "settings", "cause"),
+    [
+        (f"id,y\na,0\nb,1\n{LONG},1\n", {}, "have no image"),
+        (f"id,y\na,0\nb,1\n{LONG},1\n", {"missing": "skip"}, "are left out"),
+        (f"id,y\na,0\nb,{LONG}\n", {}, "Classes"),
+        (f"id,y\na,0.5\nb,{LONG}\n", {"task": "regression"}, "not a plain number"),
+        (f"id,y\na,0.5\nb,{'9' * 300}\n", {"task": "regression"}, "too large"),
+        (f"id,y\na,{LONG}\nb,{LONG}\n", {}, "the same y"),
+        (f"id,{LONG},{LONG}\na,0,0\n", {}, "several columns named"),
+        (f"id,p,{LONG}\na,0,1\nb,1,0\n", {}, "which column"),
+        (f"id,{LONG}\na,1\nb,1\n", {}, "every row has the same"),
+        (f"{LONG},y\na,0\nb,1\n", {}, "Id:"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_very_long_cell_is_cut_in_every_message(lay, table, settings, cause):
+    try:
+        said = describe(summarise(read(lay("train/a.jpg", "train/b.jpg", train=table), **settings)))
+    except UserError as error:
+        said = str(error)
+    assert cause in said
+    assert " characters)" in said
+    assert len(said) < 1000

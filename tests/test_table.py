@@ -164,6 +164,12 @@ def test_a_column_is_found_in_any_case_or_the_candidates_are_listed():
         column(table, "Imag name", "t.csv")
 
 
+def test_thousands_of_digits_are_sorted_and_spelled_as_any_others():
+    names = ["c9", "c" + "9" * 5000, "c1" + "0" * 5000]
+    assert sorted(reversed(names), key=natural) == names
+    assert as_text(pd.DataFrame({"y": pd.Series([10**5000], dtype=object)}), "")["y"][0] == "1" + "0" * 5000
+
+
 def test_natural_order():
     names = ["-1", "1.5", "2", "10", "ant", "Bee", "c2", "c10"]
     assert sorted(reversed(names), key=natural) == names

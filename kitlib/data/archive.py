@@ -12,6 +12,7 @@ import numpy as np
 from kitlib.data import limits
 from kitlib.data.files import is_junk, read_at
 from kitlib.data.source import Source, digest
+from kitlib.data.text import brief
 from kitlib.errors import UserError
 
 LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, then the lengths of the name and of the extra field
@@ -24,13 +25,15 @@ def members(path: str | Path) -> dict[str, zipfile.ZipInfo]:
         with zipfile.ZipFile(path) as archive:
             entries = archive.infolist()
     except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError, struct.error) as error:
-        raise UserError(f"{path} is not a whole zip file ({error}).\nCopy or download it again.") from error
+        raise UserError(f"{path} is not a whole zip file ({brief(error)}).\nCopy or download it again.") from error
     found: dict[str, zipfile.ZipInfo] = {}
     for entry in entries:
         name = "/".join(part for part in entry.filename.replace("\\", "/").split("/") if part not in ("", ".", ".."))
         wanted = name and not entry.filename.endswith(("/", "\\")) and not is_junk(name)
         if wanted and found.setdefault(name, entry).CRC != entry.CRC:
-            raise UserError(f"{path} holds two different files named {name}.\nMake the archive again with one of them.")
+            raise UserError(
+                f"{path} holds two different files named {brief(name)}.\nMake the archive again with one of them."
+            )
     return found
 
 
@@ -67,7 +70,7 @@ class Archive(Source):
         raise UserError(f"{name} does not match its checksum: the archive is damaged.\nCopy or download it again.")
 
     def name(self, index: int) -> str:
-        return f"{self.path}/{self.entries[index].filename}"
+        return f"{self.path}/{brief(self.entries[index].filename)}"
 
     def fingerprint(self) -> str:
         if not self._fingerprint:

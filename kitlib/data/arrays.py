@@ -13,6 +13,7 @@ import pandas as pd
 from kitlib.data.files import fingerprint_files, spread, unreadable
 from kitlib.data.pixels import channels, to_uint8
 from kitlib.data.source import Source, digest
+from kitlib.data.text import brief
 from kitlib.errors import UserError
 
 PIXEL_NAME = re.compile(r"(?:pixel|pix|px)[ _.]?(\d{1,9})|(\d{1,4})x(\d{1,4})", re.IGNORECASE)  # pixel7, or 1x8
@@ -51,7 +52,7 @@ def read_npy(path: str | Path) -> Source:
         raise unreadable(path, error) from error
     except (ValueError, OverflowError, SyntaxError, TypeError, tokenize.TokenError) as error:
         raise UserError(
-            f"{path} is damaged, or is not an array of numbers ({error}).\n"
+            f"{path} is damaged, or is not an array of numbers ({brief(error)}).\n"
             "Save the pictures as one array of one size, with numpy.save."
         ) from error
     if pictures.ndim < 2 or not pictures.size:
@@ -65,7 +66,9 @@ def read_labels(path: Path, one_hot: bool) -> pd.DataFrame:
         values = np.load(path, allow_pickle=False)
         rows = values.reshape(len(values), -1)
     except (OSError, ValueError, TypeError, EOFError) as error:
-        raise UserError(f"{path} is not a plain array ({error}).\nSave the labels as numbers or as CSV.") from None
+        raise UserError(
+            f"{path} is not a plain array ({brief(error)}).\nSave the labels as numbers or as CSV."
+        ) from None
     if rows.shape[1] > max(values.shape[1:], default=1):
         raise UserError(
             f"{path} has shape {values.shape}, as masks do, and masks cannot be read from an array.\n"
@@ -92,11 +95,12 @@ def from_pixels(table: pd.DataFrame, columns: Sequence[str], name: str) -> Sourc
     values = np.empty((len(columns), len(table)), np.float32)
     for numbers, column in zip(values, columns, strict=True):
         codes, cells = pd.factorize(table[column], use_na_sentinel=False)  # so that each text is parsed once
-        numbers[:] = np.asarray(pd.to_numeric(cells, errors="coerce"), np.float32)[codes]
+        with np.errstate(over="ignore"):  # what is too large becomes infinite, and is named below
+            numbers[:] = np.asarray(pd.to_numeric(cells, errors="coerce"), np.float32)[codes]
         if not np.isfinite(numbers).all():
             row = int(np.isfinite(numbers).argmin())
             raise UserError(
-                f"{name}: {column} of picture {row + 1} is {table[column].iloc[row]!r}, not a number.\n"
+                f"{name}: {column} of picture {row + 1} is {brief(table[column].iloc[row])!r}, not a number.\n"
                 "Fill it in, or remove the row."
             )
     pictures = _unflatten(np.ascontiguousarray(to_uint8(values, name).T), name)

@@ -12,6 +12,7 @@ from kitlib.data.parts import CLASS, MASK, Given, Part, Reading, is_suffixed, wi
 from kitlib.data.pictures import stem
 from kitlib.data.source import Joined, Source
 from kitlib.data.table import column, listed, natural, words
+from kitlib.data.text import brief
 from kitlib.errors import UserError
 
 
@@ -81,7 +82,9 @@ def _schema(main: Part, given: Given, group: str | None, reading: Reading) -> Sc
     taken = [main.id, group, CLASS]
     schema.targets = labels.choose_targets(main.table, given.targets, taken, reading.asked, main.where)
     if main.id in schema.targets:
-        raise UserError(f"{main.where}: {main.id} is both the id and a target.\nSet id= or target= to another column.")
+        raise UserError(
+            f"{main.where}: {brief(main.id)} is both the id and a target.\nSet id= or target= to another column."
+        )
     if not schema.targets:
         if given.task:
             raise UserError(f"{main.where} has no labels.\nSet labels= to a table or to a folder of masks.")
@@ -93,7 +96,9 @@ def _schema(main: Part, given: Given, group: str | None, reading: Reading) -> Sc
             schema.task = given.task or "multiclass"
         labels.choose_task(main.table, schema, main.where)
     if CLASS in main.table.columns and schema.task != "segmentation":
-        raise UserError(f"{main.where}: the ids in {main.id} go on after the image's name.\nGive one row per image.")
+        raise UserError(
+            f"{main.where}: the ids in {brief(main.id)} go on after the image's name.\nGive one row per image."
+        )
     return schema
 
 
@@ -154,7 +159,7 @@ def _merge_repeats(part: Part, schema: Schema, reading: Reading) -> Part:
         return part
     differ = again & ~part.table[schema.targets].assign(**{"": part.found}).duplicated().to_numpy()
     reading.problems.append(
-        f"{part.where}: {again.sum():,} rows repeat an id (first: {part.table[part.id].iloc[again.argmax()]}, row "
+        f"{part.where}: {again.sum():,} rows repeat an id (first: {brief(part.table[part.id].iloc[again.argmax()])}, row "
         f"{part.table.index[again.argmax()]}), {differ.sum():,} with another label. They are kept, in the same fold."
     )
     return part
@@ -169,7 +174,7 @@ def _groups(parts: list[Part], data: Dataset, group: str | None) -> np.ndarray |
 
     values, known = pd.factorize(data.table[group])[0], (data.table[group] != "").to_numpy()
     if blank := int((~known & (data.roles != TRAIN_ONLY)).sum()):
-        data.problems.append(f"{blank:,} rows have a blank {group}. Each counts as a group of its own.")
+        data.problems.append(f"{blank:,} rows have a blank {brief(group)}. Each counts as a group of its own.")
     edges = (same[known], len(same) + values[known])
     graph = coo_matrix((np.ones(known.sum(), bool), edges), shape=(2 * len(same),) * 2)
     return pd.factorize(csgraph.connected_components(graph, directed=False)[1][same])[0].astype(np.int64)
@@ -193,7 +198,7 @@ def _check_external(data: Dataset, group: str | None) -> None:
         cells = data.table[name]
         if len(both := cells[outside & cells.isin(cells[~outside]) & (cells != "")]):
             data.problems.append(
-                f"{len(both):,} external rows share their {name} with the training data (first: {both.iloc[0]}). "
+                f"{len(both):,} external rows share their {brief(name)} with the training data (first: {brief(both.iloc[0])}). "
                 "If they are the same, remove them: they leak into validation."
             )
 

@@ -11,6 +11,7 @@ from kitlib.data import dicom, jpeg, limits
 from kitlib.data.pixels import Picture, channels, orientation, to_uint8, upright
 from kitlib.data.resize import shrink
 from kitlib.data.source import Source
+from kitlib.data.text import brief
 from kitlib.errors import UserError
 
 PILLOW_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "JPEG2000", "PPM", "AVIF")
@@ -72,7 +73,7 @@ def stored_values(data: bytes, name: str, indices: bool = False) -> np.ndarray:
                 "Save it again without its colour profile and text, or leave it out."
             ) from None
         raise UserError(
-            f"{name} is truncated or damaged ({error}).\nCopy or download it again, or leave it out."
+            f"{name} is truncated or damaged ({brief(error)}).\nCopy or download it again, or leave it out."
         ) from error
 
 

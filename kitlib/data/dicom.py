@@ -9,6 +9,7 @@ import numpy as np
 from kitlib.base.checks import Size
 from kitlib.data import jpeg, limits
 from kitlib.data.pixels import Picture, stretch
+from kitlib.data.text import brief
 from kitlib.errors import UserError
 
 DEFLATED = b"1.2.840.10008.1.2.1.99"
@@ -57,7 +58,7 @@ def decode_dicom(data: bytes, name: str, size: Size | None, window: bool = True)
     except UserError:
         raise
     except Exception as error:  # pydicom raises many kinds
-        raise UserError(f"{name} is a damaged DICOM file ({error}).\nCopy it again, or leave it out.") from error
+        raise UserError(f"{name} is a damaged DICOM file ({brief(error)}).\nCopy it again, or leave it out.") from error
 
 
 def _check_deflated(data: bytes, name: str) -> None:

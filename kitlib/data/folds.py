@@ -7,6 +7,7 @@ import pandas as pd
 
 from kitlib.data import table
 from kitlib.data.dataset import TRAIN_ONLY, VALIDATION, Dataset
+from kitlib.data.text import brief
 from kitlib.errors import UserError
 
 NEVER = -1
@@ -93,12 +94,12 @@ def _from_column(cells: pd.Series) -> np.ndarray:
         fold = dict.fromkeys(named, 0)
     elif set(named) & _VALIDATED:
         raise UserError(
-            f"fold_column={cells.name!r} holds {table.listed(named, 5)}, and a row is either trained on or validated.\n"
+            f"fold_column={brief(cells.name)!r} holds {table.listed(named, 5)}, and a row is either trained on or validated.\n"
             "Keep only the rows of train and val, and pass that table as labels."
         )
     if len(named) > 100 or len(values) < 2 or max(fold.get(value, NEVER) for value in values) < 0:
         raise UserError(
-            f"fold_column={cells.name!r} holds {table.listed(values, 5)}, which cannot be folds.\n"
+            f"fold_column={brief(cells.name)!r} holds {table.listed(values, 5)}, which cannot be folds.\n"
             "Give a column with 2 to 100 fold numbers, or with train and val."
         )
     return np.array([fold.get(value, NEVER) for value in values], np.int8)[codes]

@@ -10,6 +10,7 @@ from kitlib import report
 from kitlib.data.dataset import TRAIN_ONLY, VALIDATION, Dataset
 from kitlib.data.meta import gives_away
 from kitlib.data.table import listed, words
+from kitlib.data.text import brief
 from kitlib.threads import overlapped
 
 MOST_COMPARED = 200_000
@@ -55,14 +56,14 @@ def describe(summary: dict[str, Any]) -> str:
         ("external", "{:,} external"),
     ):
         counts += [text.format(summary[key])] if summary[key] else []
-    classes = [name if count is None else f"{name} ({count:,})" for name, count in summary["classes"].items()]
+    classes = [name if count is None else f"{brief(name)} ({count:,})" for name, count in summary["classes"].items()]
     lines = {
-        "Images": f"{', '.join(counts)} (first: {summary['first']})",
+        "Images": f"{', '.join(counts)} (first: {brief(summary['first'])})",
         "Task": summary["task"] or "none, because there are no labels",
-        "Id": summary["id"],
+        "Id": brief(summary["id"]),
         "Target": listed(summary["targets"], 12),
         "Classes": classes and f"{len(classes):,}: {listed(classes, 12)}",
-        "Range": listed(f"{name} from {low:g} to {high:g}" for name, (low, high) in summary["ranges"].items()),
+        "Range": listed(f"{brief(name)} from {low:g} to {high:g}" for name, (low, high) in summary["ranges"].items()),
         "Folds": summary["folds"] and listed(f"{size:,}" for size in summary["folds"]) + " images to validate",
         "Test": summary["test"],
         "Sample": summary["sample"],
@@ -102,12 +103,12 @@ def _column_problems(data: Dataset, folds: np.ndarray | None) -> list[str]:
             apart = folds if folds is not None else data.groups if data.groups is not None else np.arange(len(data))
             if split := _straddling(values, apart[known]):
                 problems.append(
-                    f"{name} looks like a patient or another group, and {split:,} of its values can be on both sides "
-                    f'of a split. Set group="{name}", or the score will look better than it is.'
+                    f"{brief(name)} looks like a patient or another group, and {split:,} of its values can be on both sides "
+                    f'of a split. Set group="{brief(name)}", or the score will look better than it is.'
                 )
         elif gives_away(data, name):
             leaks.append(name)
-    return problems + [f"{name} gives the label away. Do not use it as metadata." for name in leaks]
+    return problems + [f"{brief(name)} gives the label away. Do not use it as metadata." for name in leaks]
 
 
 def _fold_problems(data: Dataset, folds: np.ndarray) -> list[str]:
@@ -141,7 +142,7 @@ def _identical_images(data: Dataset, folds: np.ndarray | None) -> list[str]:
         return []
     twin = int(again.argmax())
     text = f"{again.sum():,} images are identical to an earlier one "
-    text += f"(first: {data.ids.iloc[twin]} and {data.ids.iloc[int((same == same[twin]).argmax())]})."
+    text += f"(first: {brief(data.ids.iloc[twin])} and {brief(data.ids.iloc[int((same == same[twin]).argmax())])})."
     sides = folds if folds is not None else data.roles
     if sides is not None and (split := _straddling(same, sides[:count])):
         text += f" {split:,} lie on both sides of a split: remove the copies, or give them one group."

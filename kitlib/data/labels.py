@@ -8,6 +8,7 @@ import pandas as pd
 
 from kitlib.data.dataset import Schema
 from kitlib.data.table import BLANKS, column, listed, natural, numbers, stray, words
+from kitlib.data.text import brief
 from kitlib.errors import UserError
 
 FEW = 20  # whole numbers within this span are classes
@@ -38,7 +39,7 @@ def choose_targets(
         return []
     raise UserError(
         f"{where}: which column is to be predicted? The candidates are: {listed(free)}.\n"
-        f'Name one, as in target="{free[-1]}", or give a list of them.'
+        f'Name one, as in target="{brief(free[-1])}", or give a list of them.'
     )
 
 
@@ -115,7 +116,9 @@ def encode(table: pd.DataFrame, schema: Schema, where: str, problems: list[str])
     for row, cell in zip(hot, labels, strict=True):
         row[[position[label] for label in cell]] = 1
     if empty := int((hot.sum(axis=1) == 0)[codes].sum()):
-        problems.append(f"{where}: {empty:,} rows have a blank {schema.targets[0]}. They count as having no label.")
+        problems.append(
+            f"{where}: {empty:,} rows have a blank {brief(schema.targets[0])}. They count as having no label."
+        )
     return hot[codes]
 
 
@@ -123,17 +126,23 @@ def _check_classes(schema: Schema, where: str, problems: list[str]) -> None:
     name, classes = schema.targets[0], schema.classes
     if schema.task == "binary" and len(classes) != 2:
         raise UserError(
-            f'{where}: task="binary" needs two classes, and {name} has: {listed(classes)}.\nLeave task out.'
+            f'{where}: task="binary" needs two classes, and {brief(name)} has: {listed(classes)}.\nLeave task out.'
         )
     if not classes:
-        raise UserError(f"{where}: no row has a label in {name}.\nFill them in, or set target= to another column.")
+        raise UserError(
+            f"{where}: no row has a label in {brief(name)}.\nFill them in, or set target= to another column."
+        )
     if len(classes) < 2 and not schema.separator:
-        raise UserError(f"{where}: every row has the same {name}, {listed(classes)}.\nTraining needs two classes.")
+        raise UserError(
+            f"{where}: every row has the same {brief(name)}, {listed(classes)}.\nTraining needs two classes."
+        )
     folded = pd.Series([" ".join(label.casefold().split()) for label in classes])
     if alike := [label for label, twin in zip(classes, folded.duplicated(keep=False), strict=True) if twin]:
         problems.append(f"{where}: these classes differ only in case or spacing, and are kept apart: {listed(alike)}.")
     if vague := [label for label in classes if label.lower() in BLANKS - {"none"}]:
-        problems.append(f"{where}: {listed(vague)} in {name} counts as a class. Clear the cells if it means no label.")
+        problems.append(
+            f"{where}: {listed(vague)} in {brief(name)} counts as a class. Clear the cells if it means no label."
+        )
 
 
 def _values(cells: pd.Series, task: str | None, where: str) -> np.ndarray:
@@ -142,11 +151,19 @@ def _values(cells: pd.Series, task: str | None, where: str) -> np.ndarray:
     if values is None:
         odd = stray(cells) or next((cell for cell in cells if numbers(pd.Series([cell])) is None), cells.iloc[0])
         raise UserError(
-            f"{where}: {cells.name} holds {odd!r}, which is not a plain number.\n"
+            f"{where}: {brief(cells.name)} holds {brief(odd)!r}, which is not a plain number.\n"
             f"For {task}, write numbers as in 1234.5, or choose another task."
         )
+    if (np.abs(values[np.isfinite(values)]) > np.finfo(np.float32).max).any():
+        largest = cells.iloc[int(np.nanargmax(np.abs(values)))]
+        raise UserError(
+            f"{where}: {brief(cells.name)} holds {brief(largest)!r}, which is too large to train on.\n"
+            "Mend it, or scale the column down."
+        )
     if task != "regression" and not ((values >= 0) & (values <= 1)).all():
-        raise UserError(f'{where}: {cells.name} has values outside 0 to 1.\nMend them, or set task="regression".')
+        raise UserError(
+            f'{where}: {brief(cells.name)} has values outside 0 to 1.\nMend them, or set task="regression".'
+        )
     return values
 
 
@@ -168,7 +185,9 @@ def _task_of_cells(name: str, cells: list[str], where: str) -> str:
     known, combined = _evidence(lists)
     if values is not None:
         if several and all(known):
-            raise _unclear(where, name, "may hold decimal commas or lists of classes", "regression", "multilabel")
+            raise _unclear(
+                where, brief(name), "may hold decimal commas or lists of classes", "regression", "multilabel"
+            )
         values = np.unique(values[np.isfinite(values)])
         if len(values) <= 2:
             return "multiclass"
@@ -178,15 +197,21 @@ def _task_of_cells(name: str, cells: list[str], where: str) -> str:
             return "multiclass"
         if values[0] < 0:
             return "regression"
-        raise _unclear(where, name, f"holds {len(values):,} different whole numbers", "regression", "multiclass")
+        raise _unclear(where, brief(name), f"holds {len(values):,} different whole numbers", "regression", "multiclass")
     if several:
         if separator in "|;" or cells[0].startswith("[") or all(known) or (combined and len({*map(len, lists)}) > 2):
             return "multilabel"
         if combined or any(known):
-            raise _unclear(where, name, f"has cells such as {separator.join(several[0])!r}", "multilabel", "multiclass")
+            raise _unclear(
+                where,
+                brief(name),
+                f"has cells such as {brief(separator.join(several[0]))!r}",
+                "multilabel",
+                "multiclass",
+            )
     if odd := stray(pd.Series(cells)):
         raise UserError(
-            f"{where}: {name} holds numbers, and {odd!r}, which is not a plain one.\n"
+            f"{where}: {brief(name)} holds numbers, and {brief(odd)!r}, which is not a plain one.\n"
             'Write it as in 1234.5, or set task="multiclass" or task="multilabel" if these are classes.'
         )
     return "multiclass"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kitlib.base.checks import Location
 from kitlib.data import table, tfrecord, tree
+from kitlib.data.text import brief
 from kitlib.errors import UserError
 
 GLANCE = 200  # entries looked at to tell what a folder holds
@@ -58,7 +59,7 @@ def resolve(location: Location, setting: str, *homes: Path) -> Path:
             return path
     near = next(folder for folder in paths[0].parents if tree.is_folder(folder))
     holds = table.listed([name for names in tree.entries(near, GLANCE) for name in names], 12) or "nothing"
-    raise UserError(f"{setting}={str(location)!r} does not exist.\nCheck the path: {near} holds {holds}.")
+    raise UserError(f"{setting}={brief(str(location))!r} does not exist.\nCheck the path: {near} holds {holds}.")
 
 
 def start(location: Location, setting: str) -> tuple[Path, Path | None, Path | None]:

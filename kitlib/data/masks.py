@@ -12,6 +12,7 @@ from kitlib.data import dicom, jpeg, limits, rle
 from kitlib.data.decode import decode, stored_values
 from kitlib.data.pixels import channels
 from kitlib.data.source import Masks, Source, digest
+from kitlib.data.text import brief
 from kitlib.errors import UserError
 from kitlib.threads import overlapped
 
@@ -33,7 +34,7 @@ class RleMasks(Masks):
         self._fingerprint = ""
 
     def load(self, index: int, original: tuple[int, int], size: tuple[int, int]) -> np.ndarray:
-        name = str(self.names[index])
+        name = brief(self.names[index])
         return np.stack([_sample(rle.decode(cell, original, name), size) for cell in self.cells[index]], axis=-1)
 
     def fingerprint(self) -> str:

@@ -9,6 +9,7 @@ import pandas as pd
 from kitlib import report
 from kitlib.data.dataset import TRAIN_ONLY, Dataset
 from kitlib.data.table import BLANKS, column, natural, numbers, stray
+from kitlib.data.text import brief
 from kitlib.errors import UserError
 
 MOST_CATEGORIES = 64
@@ -25,7 +26,9 @@ def fit_meta(table: pd.DataFrame, columns: Sequence[str]) -> dict[str, Any]:
             fitted.append({"name": name, "mean": float(known.mean()), "std": float(known.std()) or 1.0})
         else:
             if odd := stray(table[name]):
-                report.warn(f"{name} holds numbers, and {odd!r}. Until that is mended, they all count as categories.")
+                report.warn(
+                    f"{brief(name)} holds numbers, and {brief(odd)!r}. Until that is mended, they all count as categories."
+                )
             counts = _categories(table[name]).value_counts().drop("", errors="ignore")
             common = sorted(counts.index, key=lambda value: (-counts[value], value))[:MOST_CATEGORIES]
             fitted.append({"name": name, "categories": sorted(common, key=natural)})
@@ -43,7 +46,9 @@ def encode_meta(fitted: dict[str, Any], table: pd.DataFrame) -> np.ndarray:
             continue
         values = numbers(cells)
         if values is None:  # stopping here would lose a submission over one odd cell
-            report.warn(f"{spec['name']} holds numbers in training, and other text here. That text counts as blank.")
+            report.warn(
+                f"{brief(spec['name'])} holds numbers in training, and other text here. That text counts as blank."
+            )
             values = pd.to_numeric(cells, errors="coerce").to_numpy(float)
         known = np.isfinite(values)
         scaled = np.where(known, (values - spec["mean"]) / spec["std"], 0).clip(-10, 10)
@@ -59,10 +64,10 @@ def check_meta(data: Dataset, columns: Sequence[str]) -> None:
     for name in (column(data.table, name, "The table") for name in columns):
         if name in data.schema.targets or name == data.schema.id:
             role = "id" if name == data.schema.id else "target"
-            raise UserError(f"meta names {name!r}, which is the {role}.\nRemove it from meta.")
+            raise UserError(f"meta names {brief(name)!r}, which is the {role}.\nRemove it from meta.")
         if gives_away(data, name):
             raise UserError(
-                f"meta names {name!r}, which gives the label away: the model would ignore the images.\n"
+                f"meta names {brief(name)!r}, which gives the label away: the model would ignore the images.\n"
                 "Remove it from meta."
             )
 

@@ -12,6 +12,7 @@ import pandas as pd
 from kitlib.data import arrays, layout, tree
 from kitlib.data.pictures import ABSENT, SEVERAL, Finder, Pictures, find_id, locate, pair_masks, stem
 from kitlib.data.table import column, listed, natural, words
+from kitlib.data.text import brief
 from kitlib.errors import UserError
 
 CLASS = "class in id"  # the column that takes the second half of ids such as 0011165.jpg_Fish
@@ -66,7 +67,7 @@ class Part:
             return self
         first = int(bad.argmax())
         text = f"{self.where}: {bad.sum():,} of {len(bad):,} ids have {lack} "
-        text += f"(first: {self.table[self.id].iloc[first] or 'a blank id'}, row {self.table.index[first]})."
+        text += f"(first: {brief(self.table[self.id].iloc[first] or 'a blank id')}, row {self.table.index[first]})."
         if bad.all() or reading.missing == "refuse":
             raise UserError(f"{text}\n{fix}.")
         if reading.missing == "error":
@@ -85,10 +86,12 @@ def from_pictures(pictures: Pictures, reading: Reading) -> Part:
     names = [name[wrapper:].lstrip("/") for name in pictures.names]
     table = pd.DataFrame({"id": names}, index=everything + 1, dtype=object)
     if others := [name for name in pictures.ignored if not name.endswith("/")]:
-        reading.problems.append(f"{where}: {len(others):,} files are not images and are left out (first: {others[0]}).")
+        reading.problems.append(
+            f"{where}: {len(others):,} files are not images and are left out (first: {brief(others[0])})."
+        )
     if deep := [name for name in pictures.ignored if name.endswith("/")]:
         reading.problems.append(
-            f"{where}: {len(deep):,} folders are over {tree.DEPTH} levels deep and are left out (first: {deep[0]})."
+            f"{where}: {len(deep):,} folders are over {tree.DEPTH} levels deep and are left out (first: {brief(deep[0])})."
         )
     return Part(where, table, "id", pictures, everything, by_folder=True)
 
@@ -100,7 +103,7 @@ def label_by_folder(part: Part, reading: Reading) -> Part:
     if loose.any():
         first = part.table[part.id].iloc[loose.argmax()]
         reading.problems.append(
-            f"{part.where}: {loose.sum():,} images in no class folder are left out (first: {first})."
+            f"{part.where}: {loose.sum():,} images in no class folder are left out (first: {brief(first)})."
         )
     part.table["label"] = [id.partition("/")[0] for id in part.table[part.id]]
     folders = pd.unique(part.table["label"])
@@ -112,7 +115,7 @@ def label_by_folder(part: Part, reading: Reading) -> Part:
     masks = [name for name in stems if name.endswith("_mask") and name.removesuffix("_mask") in stems]
     if masks := masks or [folder for folder in folders if folder.lower() == "masks"]:
         reading.problems.append(
-            f"{part.where}: what looks like masks is read as images of a class (first: {min(masks)}). "
+            f"{part.where}: what looks like masks is read as images of a class (first: {brief(min(masks))}). "
             "If they are masks, put the images in images/ and the masks in masks/."
         )
     return dataclasses.replace(part.rows(~loose), classed=True)
@@ -164,12 +167,14 @@ def join(table: pd.DataFrame, pictures: Pictures, where: str, reading: Reading) 
     id = column(table, reading.id, where) if reading.id else find_id(others, finder, reading.asked[:1], where)
     if id is None:
         raise UserError(
-            f"{where}: no column names the images in {place}, such as {names[0]}.\n"
+            f"{where}: no column names the images in {place}, such as {brief(names[0])}.\n"
             f"Its columns are: {listed(table.columns)}. Set id= to the right one, or images= to the right folder."
         )
     found, halves = locate(table[id], finder)
     if (header := finder.find([id])[0]) >= 0 and header not in found:
-        raise UserError(f"{where} has no header: its first row names the image {id}.\nAdd a row of column names.")
+        raise UserError(
+            f"{where} has no header: its first row names the image {brief(id)}.\nAdd a row of column names."
+        )
     if halves is not None:
         table = table.assign(**{id: halves[0], CLASS: halves[1]})
     part = Part(where, table, id, pictures, found)
@@ -179,7 +184,7 @@ def join(table: pd.DataFrame, pictures: Pictures, where: str, reading: Reading) 
     part = part.without(part.found == ABSENT, f"no image in {place}", "Attach the data that holds them", reading)
     if len(unused := np.flatnonzero(np.bincount(part.found, minlength=len(names)) == 0)):
         text = f"{place}: {len(unused):,} of {len(names):,} images have no row in {where} and are left out"
-        reading.problems.append(Unused(f"{text} (first: {names[unused[0]]})."))
+        reading.problems.append(Unused(f"{text} (first: {brief(names[unused[0]])})."))
     if owners is not None:
         rows = pd.DataFrame({"owner": part.found, "row": np.arange(len(part.found))})
         pairs = (

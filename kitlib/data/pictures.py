@@ -12,6 +12,7 @@ import pandas as pd
 from kitlib.data import arrays, bson, layout, table, tfrecord, tree
 from kitlib.data.files import IMAGE_SUFFIXES
 from kitlib.data.source import Source, Subset
+from kitlib.data.text import brief
 from kitlib.errors import UserError
 
 ABSENT, SEVERAL = -1, -2
@@ -112,7 +113,9 @@ def find_id(rows: pd.DataFrame, finder: Finder, preferred: Sequence[str], where:
     best = [name for name in scores if scores[name] == max(scores.values()) > 0]
     best = [name for name in best if name in preferred] or [name for name in best if name.lower() == "id"] or best
     if any(not np.array_equal(found[name], found[best[0]]) for name in best):
-        raise UserError(f'{where}: several columns name images: {table.listed(best)}.\nChoose one: id="{best[0]}".')
+        raise UserError(
+            f'{where}: several columns name images: {table.listed(best)}.\nChoose one: id="{brief(best[0])}".'
+        )
     return best[0] if best else None
 
 

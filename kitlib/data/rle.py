@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from kitlib.data import limits
+from kitlib.data.text import brief
 from kitlib.errors import UserError
 
 EMPTY = ("", "-1", "nan")
@@ -32,7 +33,7 @@ def decode(text: str, shape: tuple[int, int], name: str = "") -> np.ndarray:
     if len(text) < 4 and text.lower() in EMPTY:
         return np.zeros(shape, np.uint8)
     if not DIGITS_AND_SPACES.fullmatch(text):
-        raise UserError(f"{name}: the RLE {text[:40]!r} holds more than digits and spaces.\n{FIX}")
+        raise UserError(f"{name}: the RLE {brief(text)!r} holds more than digits and spaces.\n{FIX}")
     numbers = np.fromstring(text, np.int64, sep=" ")  # a number that is too long becomes the largest int64
     if len(numbers) % 2:
         raise UserError(f"{name}: the RLE has an odd count of numbers ({len(numbers):,}).\n{FIX}")

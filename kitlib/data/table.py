@@ -9,6 +9,7 @@ import io
 import re
 import zlib
 from collections.abc import Iterable
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.data import archive, limits, tree
-from kitlib.data.text import table_text
+from kitlib.data.text import brief, table_text
 from kitlib.errors import UserError
 
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".csv.zip")
@@ -72,8 +73,8 @@ def column(table: pd.DataFrame, name: str, where: str) -> str:
     if len(alike) == 1:
         return alike[0]
     close = difflib.get_close_matches(name, list(table.columns), 1)
-    hint = f"Did you mean {close[0]!r}? " if close else ""
-    raise UserError(f"{where} has no column {name!r}.\n{hint}Its columns are: {listed(table.columns)}.")
+    hint = f"Did you mean {brief(close[0])!r}? " if close else ""
+    raise UserError(f"{where} has no column {brief(name)!r}.\n{hint}Its columns are: {listed(table.columns)}.")
 
 
 def numbers(values: pd.Series) -> np.ndarray | None:
@@ -101,7 +102,8 @@ def natural(text: str) -> tuple[Any, ...]:
     """A sort key under which 2 comes before 10."""
     if re.fullmatch(r"-?\d+(\.\d+)?", text):
         return 0, float(text), text
-    return 1, [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", text.casefold()))], text
+    pieces = re.split(r"(\d+)", text.casefold())
+    return 1, [_whole(piece) if at % 2 else piece for at, piece in enumerate(pieces)], text
 
 
 def words(name: str) -> list[str]:
@@ -111,7 +113,12 @@ def words(name: str) -> list[str]:
 
 def listed(names: Iterable[object], most: int = 30) -> str:
     names = list(names)
-    return ", ".join(map(str, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+    return ", ".join(map(brief, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def _whole(digits: str) -> int | Decimal:
+    """`int` refuses thousands of digits. A Decimal takes any number of them, and compares with an int exactly."""
+    return int(digits) if len(digits) < 100 else Decimal(digits)
 
 
 def _number(cell: str, point: str) -> float:
@@ -137,6 +144,8 @@ def _cell(value: Any) -> str:
         return "|".join(map(_cell, value))
     if isinstance(value, bytes):
         return value.decode(errors="replace").strip()
+    if type(value) is int:
+        return str(Decimal(value))  # `str` alone refuses thousands of digits
     if pd.isna(value):
         return ""
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value).strip()
@@ -200,5 +209,5 @@ def _tidy(cells: pd.DataFrame, header: list[str], where: str) -> pd.DataFrame:
         keep = keep[1:]
     names = [names[at] or f"column_{at + 1}" for at in keep]
     if twice := [name for name, count in collections.Counter(names).items() if count > 1]:
-        raise UserError(f"{where} has several columns named {twice[0]!r}.\nRename all but one.")
+        raise UserError(f"{where} has several columns named {brief(twice[0])!r}.\nRename all but one.")
     return cells.iloc[:, keep].set_axis(names, axis=1)

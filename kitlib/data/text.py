@@ -54,6 +54,6 @@ def _refuse_damaged_utf8(content: bytes, path: Path) -> None:
         place = f"after {before[-30:]!r}" if before else "at its start"
         raise UserError(
             f"{path} is UTF-8, but line {len(lines):,} has a stray byte (0x{content[error.start]:02X}) {place}.\n"
-            "Type that character again or delete it, and save the table as CSV (UTF-8). For a file that you cannot "
-            'change, pass labels=pd.read_csv(path, dtype=str, encoding_errors="replace").'
+            "Type that character again or delete it, and save the table as CSV (UTF-8). Labels that you cannot edit "
+            'can be passed as labels=pd.read_csv(path, dtype=str, na_filter=False, encoding_errors="replace").'
         ) from None

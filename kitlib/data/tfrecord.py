@@ -13,6 +13,7 @@ from kitlib.data.crc32c import masked_crc
 from kitlib.data.files import Stream, chunks, index_once, looks_like_image, read_at
 from kitlib.data.gzipped import Gzipped
 from kitlib.data.source import Source, digest
+from kitlib.data.text import brief
 from kitlib.errors import UserError
 
 SUFFIXES = tuple(name + packing for name in (".tfrec", ".tfrecord", ".tfrecords") for packing in ("", ".gz"))
@@ -42,7 +43,9 @@ def _index(*paths: str) -> tuple[pd.DataFrame, Source]:
             image = image or _image_feature(features, record, where)
             found = features.pop(image, [])
             if len(found) != 1 or not isinstance(found[0], slice):
-                raise UserError(f"{where} has no picture in {image!r}.\nGive shards with one picture in each record.")
+                raise UserError(
+                    f"{where} has no picture in {brief(image)!r}.\nGive shards with one picture in each record."
+                )
             row = {key: _cell(values, record) for key, values in features.items()}
             unused.update(key for key, cell in row.items() if cell is None)
             length = found[0].stop - found[0].start
@@ -54,7 +57,9 @@ def _index(*paths: str) -> tuple[pd.DataFrame, Source]:
     if not rows:
         raise UserError(f"{', '.join(paths[:3])}: there are no records.\nGive shards that hold pictures.")
     if unused:
-        report.warn(f"{paths[0]}: the picture is {image!r}; other binary features are not used: {sorted(unused)}.")
+        report.warn(
+            f"{paths[0]}: the picture is {brief(image)!r}; other binary features are not used: {brief(sorted(unused))}."
+        )
     # A blank is "", as in a CSV. NaN would turn the long integer ids beside it into floats.
     columns = sorted({key for row in rows for key in row} - unused)
     table = pd.DataFrame({key: [row.get(key, "") for row in rows] for key in columns}, index=range(len(rows)))
@@ -124,7 +129,7 @@ def _image_feature(features: Features, record: bytes, where: str) -> str:
     found = named[:1] or [key for key, blob in blobs.items() if looks_like_image(blob) and _text(blob) is None]
     if len(found) != 1:
         raise UserError(
-            f"{where} has {len(found) or 'no'} features that hold an image, among {sorted(features)}.\n"
+            f"{where} has {len(found) or 'no'} features that hold an image, among {brief(sorted(features))}.\n"
             "Write the records with the encoded picture in a feature named 'image'."
         )
     return found[0]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from kitlib.data import archive
 from kitlib.data.files import IMAGE_SUFFIXES, Files, is_junk, looks_like_image, unreadable
 from kitlib.data.source import Source
+from kitlib.data.text import brief
 from kitlib.errors import UserError
 
 DEPTH = 4  # inputs are network-backed, so no search goes deeper than this
@@ -94,7 +95,7 @@ def open_files(folder: Path, names: Sequence[str]) -> Source:
 def _open_members(path: Path, names: Sequence[str]) -> archive.Archive:
     members = _index(path).members
     if absent := [name for name in names if name not in members]:
-        raise UserError(f"{path} holds no file named {absent[0]!r}.\nCheck the name, with its folders.")
+        raise UserError(f"{path} holds no file named {brief(absent[0])!r}.\nCheck the name, with its folders.")
     return archive.Archive(path, [members[name] for name in names])
 
 
