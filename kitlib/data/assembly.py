@@ -159,7 +159,8 @@ def _merge_repeats(part: Part, schema: Schema, reading: Reading) -> Part:
         return part
     differ = again & ~part.table[schema.targets].assign(**{"": part.found}).duplicated().to_numpy()
     reading.problems.append(
-        f"{part.where}: {again.sum():,} rows repeat an id (first: {brief(part.table[part.id].iloc[again.argmax()])}, row "
+        f"{part.where}: {again.sum():,} rows repeat an id "
+        f"(first: {brief(part.table[part.id].iloc[again.argmax()])}, row "
         f"{part.table.index[again.argmax()]}), {differ.sum():,} with another label. They are kept, in the same fold."
     )
     return part
@@ -198,7 +199,8 @@ def _check_external(data: Dataset, group: str | None) -> None:
         cells = data.table[name]
         if len(both := cells[outside & cells.isin(cells[~outside]) & (cells != "")]):
             data.problems.append(
-                f"{len(both):,} external rows share their {brief(name)} with the training data (first: {brief(both.iloc[0])}). "
+                f"{len(both):,} external rows share their {brief(name)} with the training data "
+                f"(first: {brief(both.iloc[0])}). "
                 "If they are the same, remove them: they leak into validation."
             )
 

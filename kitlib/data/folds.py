@@ -94,7 +94,8 @@ def _from_column(cells: pd.Series) -> np.ndarray:
         fold = dict.fromkeys(named, 0)
     elif set(named) & _VALIDATED:
         raise UserError(
-            f"fold_column={brief(cells.name)!r} holds {table.listed(named, 5)}, and a row is either trained on or validated.\n"
+            f"fold_column={brief(cells.name)!r} holds {table.listed(named, 5)}, and "
+            "a row is either trained on or validated.\n"
             "Keep only the rows of train and val, and pass that table as labels."
         )
     if len(named) > 100 or len(values) < 2 or max(fold.get(value, NEVER) for value in values) < 0:

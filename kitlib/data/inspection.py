@@ -103,7 +103,8 @@ def _column_problems(data: Dataset, folds: np.ndarray | None) -> list[str]:
             apart = folds if folds is not None else data.groups if data.groups is not None else np.arange(len(data))
             if split := _straddling(values, apart[known]):
                 problems.append(
-                    f"{brief(name)} looks like a patient or another group, and {split:,} of its values can be on both sides "
+                    f"{brief(name)} looks like a patient or another group, and "
+                    f"{split:,} of its values can be on both sides "
                     f'of a split. Set group="{brief(name)}", or the score will look better than it is.'
                 )
         elif gives_away(data, name):

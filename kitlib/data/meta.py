@@ -27,7 +27,8 @@ def fit_meta(table: pd.DataFrame, columns: Sequence[str]) -> dict[str, Any]:
         else:
             if odd := stray(table[name]):
                 report.warn(
-                    f"{brief(name)} holds numbers, and {brief(odd)!r}. Until that is mended, they all count as categories."
+                    f"{brief(name)} holds numbers, and {brief(odd)!r}. "
+                    "Until that is mended, they all count as categories."
                 )
             counts = _categories(table[name]).value_counts().drop("", errors="ignore")
             common = sorted(counts.index, key=lambda value: (-counts[value], value))[:MOST_CATEGORIES]

@@ -91,7 +91,8 @@ def from_pictures(pictures: Pictures, reading: Reading) -> Part:
         )
     if deep := [name for name in pictures.ignored if name.endswith("/")]:
         reading.problems.append(
-            f"{where}: {len(deep):,} folders are over {tree.DEPTH} levels deep and are left out (first: {brief(deep[0])})."
+            f"{where}: {len(deep):,} folders are over {tree.DEPTH} levels deep and are left out "
+            f"(first: {brief(deep[0])})."
         )
     return Part(where, table, "id", pictures, everything, by_folder=True)
 

@@ -90,7 +90,7 @@ def fingerprint(data: Dataset, columns: Sequence[str] = ()) -> dict[str, str]:
     return {name: hashlib.sha256(content).hexdigest()[:16] for name, content in contents.items()}
 
 
-def _optional(check: Callable[[str, Any], T], name: str, value: Any) -> T | None:
+def _optional(check: Callable[[str, Any], T | None], name: str, value: Any) -> T | None:
     return None if value is None else check(name, value)
 
 
