@@ -378,26 +378,6 @@ def test_preprocess_runs_before_the_shrink_and_its_code_and_constants_name_the_c
     assert np.array_equal(cache.image(7), expected)
 
 
-@pytest.mark.parametrize("storage", STORED)
-def test_a_change_that_the_fingerprint_cannot_see_is_said(data, tmp_path, capsys, storage):
-    def warnings(limit):
-        clahe = cv2.createCLAHE(limit, (2, 2))
-        prepare(data, 32, tmp_path, storage=storage, preprocess=lambda image: clahe.apply(image[..., 0]), workers=1)
-        return capsys.readouterr().err
-
-    assert warnings(1) == warnings(1) == ""
-    assert "delete that folder" in warnings(8)
-
-
-def test_a_random_preprocess_in_a_recipe_is_said_when_its_cache_is_built(data, tmp_path, capsys):
-    recipe = Recipe("import random\ndef preprocess(image): return image // 2 + random.randrange(128)")
-    prepare(data, 32, tmp_path, preprocess=recipe.preprocess)
-    assert "move it to `augment`" in capsys.readouterr().err
-    data.source.fetched.clear()
-    prepare(data, 32, tmp_path, preprocess=recipe.preprocess)
-    assert not data.source.fetched
-
-
 def test_a_faulty_preprocess_names_the_image(data, tmp_path):
     with pytest.raises(UserError, match="picture 0: preprocess returned float64"):
         prepare(data, 32, tmp_path, preprocess=lambda image: image / 255)

@@ -87,12 +87,6 @@ def test_a_recipe_that_is_not_python_names_the_line():
         Recipe("x = 1\n!pip install x")
 
 
-def test_only_what_preprocess_uses_identifies_the_cache():
-    text = "EDGE = 4\nRATE = 1\ndef crop(image): return image[EDGE:]\ndef preprocess(image): return crop(image)"
-    same, other = text.replace("RATE = 1", "RATE = 2  # edited"), text.replace("EDGE = 4", "EDGE = 5")
-    assert Recipe(same).preprocess.identity == Recipe(text).preprocess.identity != Recipe(other).preprocess.identity
-
-
 @given(
     step=st.floats(1, 60),
     validation=st.floats(1, 600),

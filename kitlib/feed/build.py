@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import math
 import numbers
 import threading
@@ -20,13 +21,14 @@ from kitlib.data.dataset import Dataset
 from kitlib.data.files import spread
 from kitlib.errors import UserError
 from kitlib.feed.cache import Cache
+from kitlib.feed.comparing import Stale, Verdict, compare
 from kitlib.feed.shrink import Preprocess, Shrinker, size_name
 from kitlib.feed.storage import HEADROOM, Budget, Plan, Probe, amount, choose, estimate, no_room
-from kitlib.feed.store import ENTRY, VERSION, Record, Store, is_intact, pack, unpack
+from kitlib.feed.store import ENTRY, VERSION, Record, Store, is_intact, pack
 
 STORAGES = ("auto", "raw", "jpeg", "source")
 PROBES = 32  # images that sizes are estimated from
-RECHECKED = 8  # images on which `preprocess` is run a second time
+RECHECKED = 8  # images on which `preprocess` or `load` is run again, to compare with a cache
 LISTING_SECONDS = 30  # how long to look for more unreadable images after the first
 PATIENCE = 0.1  # seconds between ticks while waiting
 
@@ -63,11 +65,12 @@ def stored_size_for(size: Size) -> Size:
 
 def stored_sizes(data: Dataset, folders: Sequence[Path], preprocess: Preprocess | None = None) -> list[Size]:
     """The sizes at which these folders hold this data."""
-    fingerprint, sizes = Shrinker(data, 0, preprocess).fingerprint, []
+    shrinker, sizes = Shrinker(data, 0, preprocess), []
+    fingerprints = shrinker.fingerprint, shrinker.released_fingerprint
     for path in (path for folder in folders for path in sorted(Path(folder).glob("*/cache.json"))):
         with contextlib.suppress(UserError, KeyError):  # another kitlib's, or damaged
             found = files.read_json(path, VERSION)
-            if found["fingerprint"] == fingerprint and found["storage"] != "source":
+            if found["fingerprint"] in fingerprints and found["storage"] != "source":
                 sizes.append(checks.size("size", found["size"]))
     return list(dict.fromkeys(sizes))
 
@@ -78,6 +81,7 @@ class Builder:
     disk: bytes that may still be written to `folder`. scratch: a folder and its budget, for a cache that exceeds that.
     reuse: read-only folders whose matching cache is copied instead of decoding again.
     tick(done, total, kept): called often; it may raise to stop the build. `kept` is false in scratch space.
+    verify: false in a process that only opens what another one has just built or compared with `preprocess`.
     """
 
     def __init__(
@@ -94,6 +98,7 @@ class Builder:
         scratch: tuple[Path, int] | None = None,
         reuse: Sequence[Path] = (),
         tick: Callable[[int, int, bool], None] = lambda done, total, kept: None,
+        verify: bool = True,
     ) -> None:
         if not isinstance(data, Dataset):
             raise UserError(f"A cache is made from a data set, not a {type(data).__name__}.\nCall kit.read(...) first.")
@@ -114,12 +119,14 @@ class Builder:
         home = Path(checks.path("folder", folder or "runs/cache"))
         self.budget = Budget(home, memory, int(machine.free_disk(home) * 0.9) if disk is None else disk, scratch)
         self.own = [home, *([scratch[0]] if scratch else [])]
-        self.found = self._furthest([*self.own, *reuse])
+        self.reuse, self.verify = [Path(parent) for parent in reuse], verify
+        self.found = self._furthest()
         if self.found is not None:  # what is in place already needs no more room
-            self.budget.disk += self._store(home, self.found.storage).bytes
+            self.budget.disk += Store(self._folder(home, self.found.storage), self.found.storage).bytes
         self.decoding, self.stop = threading.Semaphore(self.workers), threading.Event()
         self.probes: dict[int, Probe] = {}
         self.done, self.kept = 0, True
+        self.target: tuple[Path, str] | None = None  # the folder and storage that are being filled
         self.tick = lambda: tick(self.done, self.count, self.kept)
 
     def plan(self) -> Plan:
@@ -154,21 +161,74 @@ class Builder:
             f"Caching {self.count:,} images at {size_name(self.shrinker.size)} px as {storage} "
             f"(about {amount(needed)}{'' if self.kept else ', in scratch space'}): {reason}."
         )
-        self._fill(parent, storage, limit)
-        return self._open(self._store(parent, storage))
+        self.target = self._folder(parent, storage), storage
+        self._fill(*self.target, limit)
+        store = Store(*self.target)
+        if self.verify and self.shrinker.preprocess and found is None:
+            self._check_new(store)
+        return self._open(store)
 
-    def _name(self, storage: str) -> str:
-        digest = hashlib.sha256(f"{VERSION} {self.shrinker.fingerprint}".encode()).hexdigest()
+    def so_far(self) -> Cache:
+        """After `tick` has stopped the build: the cache as far as it got, which decodes the rest on demand."""
+        assert self.target is not None, "stopped before the storage was chosen"
+        return Cache(self.shrinker, Store(*self.target), self.target[0])
+
+    def begun_storage(self) -> str | None:
+        """The storage that an earlier build chose, also if it has stored nothing."""
+        places = ((parent, kind) for parent in (*self.own, *self.reuse) for kind in STORAGES[1:])
+        return next((kind for parent, kind in places if (parent / self._name(kind) / "cache.json").exists()), None)
+
+    def _name(self, storage: str, fingerprint: str | None = None) -> str:
+        digest = hashlib.sha256(f"{VERSION} {fingerprint or self.shrinker.fingerprint}".encode()).hexdigest()
         return f"{size_name(self.shrinker.size)}-{storage}-{digest[:16]}"
 
-    def _store(self, parent: Path, storage: str) -> Store:
-        return Store(parent / self._name(storage), storage)
+    def _folder(self, parent: Path, storage: str) -> Path:
+        """A cache goes on under the name that it has."""
+        if self.found is not None and self.found.folder.parent == parent:
+            return self.found.folder
+        return parent / self._name(storage)
 
-    def _furthest(self, parents: Sequence[Path]) -> Store | None:
-        """The matching cache that has got furthest."""
+    def _furthest(self) -> Store | None:
+        """The matching cache that has got furthest. Among equals, one that need not be copied."""
+        own = list(filter(self._is_current, self._stores(self.own)))  # all of them: any may be added to
+        stores = sorted([*own, *self._stores(self.reuse)], key=len, reverse=True)
+        return next((store for store in stores if store in own or self._is_current(store)), None)
+
+    def _stores(self, parents: Sequence[Path]) -> Iterator[Store]:
         kinds = [kind for kind in ("raw", "jpeg") if self.storage in ("auto", kind)]
-        stores = (self._store(parent, kind) for parent in parents for kind in kinds)
-        return max(filter(len, stores), key=len, default=None)
+        fingerprints = dict.fromkeys([self.shrinker.fingerprint, self.shrinker.released_fingerprint])
+        for fingerprint, parent, kind in itertools.product(fingerprints, parents, kinds):
+            store = Store(parent / self._name(kind, fingerprint), kind)
+            # Once opened, a cache with a released name records today's fingerprint, which sees every later edit.
+            edited = fingerprint != self.shrinker.fingerprint and _recorded(store) not in (None, *fingerprints)
+            if len(store) and not edited:
+                yield store
+
+    def _is_current(self, store: Store) -> bool:
+        """No fingerprint sees all that the user's function depends on. The pixels show the rest."""
+        function = self.shrinker.user_function
+        if function is None or not self.verify:
+            return True
+        by_released_name = store.folder.name != self._name(store.storage)
+        unproven = by_released_name and _recorded(store) != self.shrinker.fingerprint
+        if compare(self.shrinker, store, PROBES if unproven else RECHECKED) is not Verdict.STALE:
+            return True
+        problem = f"{function} no longer gives the pixels that {store.folder} holds"
+        if store.folder.parent in self.own and not by_released_name:  # a new cache would need this very folder
+            raise Stale(
+                f"{problem}: something that it uses has changed.\n"
+                "Undo that change, or delete that folder and the cache is built again."
+            )
+        report.say(f"{problem}, so that cache is not used.")
+        return False
+
+    def _check_new(self, store: Store) -> None:
+        if compare(self.shrinker, store, RECHECKED) is Verdict.STALE:
+            raise UserError(
+                f"preprocess gave other pixels while {store.folder} was built than it gives now.\n"
+                "It runs in several threads: create the objects that it changes inside it, or set workers=1. "
+                "Then delete that folder."
+            )
 
     def _describe(self, folder: Path, storage: str) -> None:
         size = self.shrinker.size if isinstance(self.shrinker.size, int) else list(self.shrinker.size)
@@ -182,27 +242,7 @@ class Builder:
     def _open(self, store: Store) -> Cache:
         with contextlib.suppress(UserError):  # only for finding it; a read-only cache works without
             self._describe(store.folder, store.storage)
-        cache = Cache(self.shrinker, store, store.folder, self.budget.block(store.bytes, self.count))
-        # A recipe's preprocess is identified by its whole text, so only the session that begins the cache checks it.
-        preprocess = self.shrinker.preprocess
-        if preprocess and (self.probes or not hasattr(preprocess, "identity")):
-            self._recheck(cache)
-        return cache
-
-    def _recheck(self, cache: Cache) -> None:
-        """The fingerprint sees neither chance nor the inside of a library's object. The pixels show both."""
-
-        def differs(row: int) -> bool:
-            now, then = unpack(pack(self.shrinker.load(row), cache.storage)).pixels, cache.example(row).pixels
-            return now.shape != then.shape or np.abs(now.astype(np.int16) - then).mean() > 1  # beyond rounding
-
-        with threads.pool(self.workers) as pool, contextlib.suppress(UserError):  # a cache needs no readable source
-            if any(pool.map(differs, spread(self.count, RECHECKED))):
-                report.warn(
-                    f"preprocess does not give the pixels that {cache.folder} holds.\n"
-                    "If it is random, one draw is frozen there: move it to `augment`. "
-                    "If something that it uses has changed, delete that folder."
-                )
+        return Cache(self.shrinker, store, store.folder, self.budget.block(store.bytes, self.count))
 
     def _probe(self) -> list[Probe]:
         """A few images from all over the data. They are kept, so that none is decoded twice."""
@@ -221,8 +261,8 @@ class Builder:
                 raise CancelledError
             return Probe(*self.shrinker.shrink(index, payload), getattr(payload, "nbytes", len(payload)))
 
-    def _fill(self, parent: Path, storage: str, limit: int) -> None:
-        folder, donor = parent / self._name(storage), self.found
+    def _fill(self, folder: Path, storage: str, limit: int) -> None:
+        donor = self.found
 
         def record(index: int) -> Record:
             if donor is not None and index < len(donor) and is_intact(copy := donor.read(index, mapped=False)):
@@ -242,7 +282,7 @@ class Builder:
                 held = append(part)
                 self.done += len(part)
                 if held > limit:
-                    raise no_room(held * self.count / self.done, parent, limit)
+                    raise no_room(held * self.count / self.done, folder.parent, limit)
                 progress.update(self.done)
             self.tick()
 
@@ -278,6 +318,13 @@ class Builder:
                     yield future.result()
             finally:
                 stop.set()
+
+
+def _recorded(store: Store) -> str | None:
+    """The fingerprint in a cache's description, if that can be read."""
+    with contextlib.suppress(UserError):
+        return files.read_json(store.folder / "cache.json", VERSION).get("fingerprint")
+    return None
 
 
 def _unreadable(errors: Sequence[UserError], seen: int, count: int) -> UserError:

@@ -12,7 +12,7 @@ from kitlib.feed.store import Record, Store, is_intact, pack, unpack
 
 
 class Cache:
-    """What `prepare` returns. Without a store, each picture is decoded from its source when it is asked for."""
+    """What `prepare` returns. A picture that no store holds is decoded from its source when it is asked for."""
 
     def __init__(self, shrinker: Shrinker, store: Store | None = None, folder: Path | None = None, block: int = 0):
         self.data, self.size, self.folder = shrinker.data, shrinker.size, folder
@@ -25,6 +25,11 @@ class Cache:
 
     def __len__(self) -> int:
         return len(self.data)
+
+    @property
+    def stored(self) -> int:
+        """How many pictures need no more work: all of them, unless the build was stopped."""
+        return len(self if self._store is None else self._store)
 
     def __repr__(self) -> str:
         return f"<Cache of {len(self):,} images at {size_name(self.size)} px, {self.storage}, in {self.folder}>"
@@ -42,6 +47,8 @@ class Cache:
         """As it is stored, and not to be written to."""
         if self._store is None:
             return self._shrinker.load(index)
+        if index >= len(self._store):  # through the encoding, so that it is what a finished cache will hold
+            return unpack(pack(self._shrinker.load(index), self.storage))
         record = self._store.read(index)
         if not self._verified[index]:
             if not is_intact(record):

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,12 +12,15 @@ from kitlib.base.checks import Size
 from kitlib.data import decode
 from kitlib.data.dataset import Dataset
 from kitlib.errors import UserError
+from kitlib.feed import released
+from kitlib.feed.fingerprint import Identified, identify
+from kitlib.feed.loaded import Loaded, shrink_values
 
 Preprocess = Callable[[np.ndarray], np.ndarray]
 
 
 class Example(NamedTuple):
-    pixels: np.ndarray  # uint8, HxWx3 RGB or HxW grey
+    pixels: np.ndarray  # uint8, HxWx3 RGB or HxW grey; from a `load`, any channels and depth
     masks: np.ndarray | None  # uint8, classes x H x W
 
 
@@ -30,8 +32,24 @@ class Shrinker:
     size: Size
     preprocess: Preprocess | None = None
 
+    def __post_init__(self) -> None:
+        if self.preprocess and not isinstance(self.preprocess, Identified):
+            earlier = released.function_identity(self.preprocess)
+            self.preprocess = identify(self.preprocess)
+            self.preprocess.released = earlier
+
+    @property
+    def user_function(self) -> str | None:
+        """What the user calls the function of theirs that the pixels go through, if there is one."""
+        if isinstance(self.data.source, Loaded):
+            return "load"
+        return "preprocess" if self.preprocess else None
+
     def shrink(self, index: int, payload: bytes | np.ndarray) -> tuple[Example, tuple[int, int]]:
         """The example, and the height and width that its picture had."""
+        if isinstance(self.data.source, Loaded):
+            values = self.data.source.load(index)
+            return Example(shrink_values(values, self.size), None), values.shape[:2]
         name, size = self.data.source.name(index), self.size
         if self.preprocess:  # it may crop, and what is left must still cover the stored size
             size = 2 * size if isinstance(size, int) else (2 * size[0], 2 * size[1])
@@ -71,8 +89,16 @@ class Shrinker:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Of everything that decides the pixels, apart from the size."""
+        return self._fingerprint_with(getattr(self.preprocess, "identity", None))
+
+    @functools.cached_property
+    def released_fingerprint(self) -> str:
+        """What kitlib 0.1.0 had in its place. Without a `preprocess` it is the same."""
+        earlier = getattr(self.preprocess, "released", None)
+        return self.fingerprint if earlier is None else self._fingerprint_with(earlier)
+
+    def _fingerprint_with(self, code: Any) -> str:
         masks = self.data.masks.fingerprint() if self.data.masks is not None else None
-        code = getattr(self.preprocess, "identity", None) or _describe(self.preprocess, set())
         return hashlib.sha256(repr((len(self.data), self.data.source.fingerprint(), masks, code)).encode()).hexdigest()
 
 
@@ -84,40 +110,3 @@ def rgb(pixels: np.ndarray) -> np.ndarray:
 
 def size_name(size: Size) -> str:
     return str(size) if isinstance(size, int) else f"{size[0]}x{size[1]}"
-
-
-def _describe(thing: Any, seen: set[int]) -> Any:
-    """A function's code and the values that it uses, without addresses, file names or line numbers."""
-    if isinstance(thing, (np.ndarray, np.generic)):
-        return thing.shape, hashlib.sha256(thing.tobytes()).hexdigest()
-    if isinstance(thing, (str, bytes, int, float, slice, range)) or thing is None:
-        return thing
-    if isinstance(thing, (set, frozenset)):
-        return sorted(repr(_describe(part, seen)) for part in thing)
-    if id(thing) in seen:
-        return "recursion"
-    parts: Any
-    if isinstance(thing, (list, tuple, dict)):
-        parts = thing.items() if isinstance(thing, dict) else thing
-    elif isinstance(thing, types.CodeType):
-        parts = thing.co_code, thing.co_names, thing.co_consts
-    elif isinstance(thing, types.FunctionType):
-        # Helpers and constants of the function's own module count. Libraries count by name.
-        used = [thing.__globals__[name] for name in _names(thing.__code__) if name in thing.__globals__]
-        used = [part for part in used if not callable(part) or getattr(part, "__module__", 0) == thing.__module__]
-        cells = [cell.cell_contents for cell in thing.__closure__ or ()]
-        parts = thing.__code__, thing.__defaults__, thing.__kwdefaults__, cells, used
-    elif isinstance(thing, functools.partial):
-        parts = thing.func, thing.args, thing.keywords
-    elif isinstance(thing, types.MethodType):
-        parts = thing.__func__, thing.__self__
-    elif hasattr(thing, "__name__"):
-        return thing.__name__
-    else:
-        parts = type(thing), type(thing).__call__, getattr(thing, "__dict__", None)
-    return [_describe(part, seen | {id(thing)}) for part in parts]
-
-
-def _names(code: types.CodeType) -> list[str]:
-    inner = [name for part in code.co_consts if isinstance(part, types.CodeType) for name in _names(part)]
-    return [*code.co_names, *inner]

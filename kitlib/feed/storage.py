@@ -72,8 +72,12 @@ def choose(probes: Sequence[Probe], count: int, storage: str, budget: Budget, se
     return Plan("jpeg", jpeg, too_large)
 
 
-def no_room(needed: float, folder: Path, limit: int) -> UserError:
-    return UserError(
+class NoRoom(UserError):
+    """The cache fits nowhere."""
+
+
+def no_room(needed: float, folder: Path, limit: int) -> NoRoom:
+    return NoRoom(
         f"The cache needs about {amount(needed)}, and {folder} has room for {amount(limit)}.\n"
         'Free some space, choose a smaller size, or set storage="jpeg", or storage="source" to store nothing.'
     )

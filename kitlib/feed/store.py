@@ -16,10 +16,13 @@ import cv2
 import numpy as np
 
 from kitlib.feed import order
+from kitlib.feed.loaded import DTYPES
 from kitlib.feed.shrink import Example
 
 VERSION = 1
 JPEG_QUALITY = 90
+PICTURES = (1, 3)  # the `channels` of 8-bit grey and RGB; see `_layout` for the others
+LONE_AXIS = 1 << 16
 ENTRY = np.dtype(
     [("offset", "<u8")]
     + [(name, "<u4") for name in ("length", "image_length", "height", "width", "channels", "crc")]
@@ -37,20 +40,25 @@ class Record(NamedTuple):
 
 
 def pack(example: Example, storage: str) -> Record:
-    height, width, channels = np.atleast_3d(example.pixels).shape
     image = example.pixels
-    if storage == "jpeg" and max(height, width) <= 65_000:
+    height, width = image.shape[:2]
+    channels = _layout(image)
+    if storage == "jpeg" and channels in PICTURES and max(height, width) <= 65_000:
         ordered = cv2.cvtColor(image, cv2.COLOR_RGB2BGR) if channels == 3 else image
         jpeg = cv2.imencode(".jpg", ordered, [cv2.IMWRITE_JPEG_QUALITY, JPEG_QUALITY])[1]
         image = jpeg if jpeg.size < image.size else image  # a tiny picture is smaller than a JPEG's header
     payload = image.tobytes() + (b"" if example.masks is None else zlib.compress(example.masks.data, 1))
-    return Record(payload, image.size, height, width, channels, zlib.crc32(payload))
+    return Record(payload, image.nbytes, height, width, channels, zlib.crc32(payload))
 
 
 def unpack(record: Record) -> Example:
     payload, length, height, width, channels, _ = record
     pixels = np.frombuffer(payload, np.uint8, length)
-    if length == height * width * channels:
+    if channels not in PICTURES:
+        pixels = pixels.view(DTYPES[channels >> 8 & 0xFF]).reshape(height, width, channels & 0xFF)
+        if pixels.shape[2] == 1 and not channels & LONE_AXIS:
+            pixels = pixels[..., 0]
+    elif length == height * width * channels:
         pixels = pixels.reshape((height, width, 3) if channels == 3 else (height, width))
     else:
         pixels = np.asarray(cv2.imdecode(pixels, cv2.IMREAD_UNCHANGED))
@@ -59,6 +67,12 @@ def unpack(record: Record) -> Example:
     if length == len(payload):
         return Example(pixels, None)
     return Example(pixels, np.frombuffer(zlib.decompress(payload[length:]), np.uint8).reshape(-1, height, width))
+
+
+def _layout(pixels: np.ndarray) -> int:
+    """An entry's `channels`: their number in the first byte, the type in the second, and whether it is HxWx1."""
+    count = pixels.shape[2] if pixels.ndim == 3 else 1
+    return count | DTYPES.index(pixels.dtype) << 8 | (LONE_AXIS if pixels.shape[2:] == (1,) else 0)
 
 
 class Store:

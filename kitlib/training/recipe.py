@@ -3,7 +3,6 @@
 import ast
 import builtins
 import difflib
-import hashlib
 import linecache
 import os
 import symtable
@@ -14,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from kitlib.base.names import global_names
 from kitlib.errors import UserError
 
 _cell: str | None = None  # the last %%recipe cell that ran in this kernel
@@ -48,7 +48,7 @@ class Recipe:
                 exec(compile(tree, label, "exec"), self.names)
             except NameError as error:
                 raise _undefined({error.name or str(error)}) from error
-        used, assigned = _globals(symtable.symtable(self.text, "<recipe>", "exec"))
+        used, assigned = global_names(symtable.symtable(self.text, "<recipe>", "exec"))
         if unknown := used - assigned - self.names.keys() - vars(builtins).keys() - {"__annotations__"}:
             raise _undefined(unknown)
         self.augment: Any = self.names["augment"]
@@ -56,34 +56,22 @@ class Recipe:
         self.forward: Callable[..., Any] = self.names["forward"]
         self.fit: Callable[..., Any] = self.names["fit"]
         self.metric: Callable[..., Any] | None = self.names.get("metric")
-        self.preprocess = _Preprocess(self.names["preprocess"], self.text) if self.names.get("preprocess") else None
+        self.preprocess = self._identified(self.names["preprocess"]) if self.names.get("preprocess") else None
+
+    def _identified(self, preprocess: Callable[..., Any]) -> Callable[..., Any]:
+        """Known to the cache as it is now, before training can change a value that it reads."""
+        from kitlib.feed import fingerprint, released  # late, so that `import kitlib` in a notebook stays quick
+
+        identified = fingerprint.identify(preprocess, {"<default recipe>": self.defaults, "<recipe>": self.text})
+        identified.released = released.recipe_identity(self.text)
+        return identified
 
     @property
     def loader_augment(self) -> Any:
         """`augment` for a Loader whose caller applies any `Normalize` itself, so that the loader need not warn."""
-        from kitlib.feed.pipeline import for_loader  # `import kitlib` in a notebook loads this module, and stays quick
+        from kitlib.feed.pipeline import for_loader
 
         return for_loader(self.augment)
-
-
-class _Preprocess:
-    """Known to the cache by its own code and whatever that uses, so that other edits do not rebuild the cache."""
-
-    def __init__(self, function: Callable[..., Any], text: str) -> None:
-        self.function = function
-        statements = [(ast.unparse(node), node) for node in _parse(text).body]
-        wanted: set[str] = {"preprocess"}
-        parts: set[str] = set()
-        for _ in statements:  # each pass follows the names one step further
-            for code, node in statements:
-                used, assigned = _globals(symtable.symtable(code, "<recipe>", "exec"))
-                if assigned & wanted and not isinstance(node, (ast.Import, ast.ImportFrom)):
-                    wanted |= used
-                    parts.add("".join(code.split()))
-        self.identity = hashlib.sha256("\n".join(sorted(parts)).encode()).hexdigest()
-
-    def __call__(self, image: Any) -> Any:
-        return self.function(image)
 
 
 def difference(old: str, new: str) -> str:
@@ -107,18 +95,6 @@ def _parse(text: str) -> ast.Module:
     except SyntaxError as error:
         line = (error.text or "").strip()
         raise UserError(f"The recipe's line {error.lineno} is not plain Python ({error.msg}):\n    {line}") from None
-
-
-def _globals(scope: symtable.SymbolTable) -> tuple[set[str], set[str]]:
-    """The module-level names that the code reads, and those that it sets."""
-    symbols = [symbol for symbol in scope.get_symbols() if symbol.is_global()]
-    used = {symbol.get_name() for symbol in symbols if symbol.is_referenced()}
-    assigned = {symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()}
-    for child in scope.get_children():
-        more_used, more_assigned = _globals(child)
-        used |= more_used
-        assigned |= more_assigned
-    return used, assigned
 
 
 def _undefined(names: set[str]) -> UserError:

@@ -1,0 +1,246 @@
+"""An edited `preprocess` or `load` never gets the old pixels, and other edits never cost the cache."""
+
+import os
+import shutil
+import sys
+import threading
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+from feed_helpers import Pictures, dataset, flowers
+
+import kitlib as kit
+from kitlib.errors import UserError
+from kitlib.feed.build import Builder, prepare, stored_sizes, stream
+from kitlib.feed.fingerprint import identify
+from kitlib.feed.sequence import cache_images
+from kitlib.training.recipe import Recipe
+
+FIXTURES = Path(__file__).parent / "fixtures"
+TEXT = '''
+import dataclasses, functools
+import cv2
+import numpy as np
+
+class CFG:
+    lr = 0.001
+    border = 1
+
+@dataclasses.dataclass
+class Tint:
+    amount: int = 3
+
+    def __call__(self, image):
+        return image | self.amount
+
+CFG.border = 2
+OPTIONS = {"gain": 5, "epochs": 10}
+ORDER = [0, 1, 2]
+ORDER.reverse()
+TABLE = np.arange(256, dtype=np.uint8)
+TABLE[255] = 250
+clahe = cv2.createCLAHE()
+clahe.setClipLimit(2)
+tint = Tint(amount=4)
+
+@functools.cache
+def margin():
+    return len("a b") + len(f"{CFG.border:>{2}}")
+
+def crop(image, left=6):
+    if image.shape[0] > 999:
+        image = image[::2]
+        image = image[1:]
+    return image[CFG.border : -margin(), left:]
+
+def preprocess(image):
+    """Crop and equalise."""
+    planes = [clahe.apply(TABLE[crop(image)[..., plane]]) for plane in ORDER]
+    return tint(np.dstack(planes) // OPTIONS["gain"])
+
+def fit(fold):
+    print(CFG.lr, OPTIONS["epochs"])
+'''
+EDITS = [
+    ("        image = image[1:]", "    image = image[1:]"),
+    ("CFG.border = 2", "CFG.border = 4"),
+    ("setClipLimit(2)", "setClipLimit(2.01)"),
+    ("ORDER.reverse()", "ORDER.sort()"),
+    ("TABLE[255] = 250", "TABLE[255] = 251"),
+    ('"gain": 5', '"gain": 6'),
+    ('"a b"', '"a  b"'),
+    ("left=6", "left=7"),
+    ("amount=4", "amount=8"),
+    ("image | self", "image & self"),
+    ("np.dstack", "np.hstack"),
+]
+HARMLESS = [
+    ("import cv2", "import cv2  # a comment\n\n\nimport math"),
+    ("lr = 0.001", "lr = 0.002"),
+    ('"epochs": 10', '"epochs": 20'),
+    ("print(", "repr("),
+    ('    """Crop and equalise."""\n', ""),
+]
+
+
+def from_recipe(text):
+    return Recipe(text).preprocess
+
+
+def from_cell(text):
+    scope = {"__name__": "notebook"}
+    exec(text, scope)
+    return scope["preprocess"]
+
+
+def identity(made_by, text):
+    return from_recipe(text).identity if made_by is from_recipe else identify(from_cell(text)).identity
+
+
+@pytest.fixture
+def data(shared):
+    return dataset(Pictures([cv2.resize(cv2.imread(str(path)), (72, 48)) for path in flowers(shared, 40)]))
+
+
+def pixels(cache):
+    return np.stack([cache.image(row) for row in range(len(cache))])
+
+
+def stored_bytes(folder):
+    return [path.read_bytes() for path in sorted(folder.rglob("*.bin"))]
+
+
+@pytest.mark.parametrize("made_by", [from_recipe, from_cell])
+@pytest.mark.parametrize("edit", EDITS + HARMLESS)
+def test_only_what_decides_the_pixels_changes_the_fingerprint(made_by, edit):
+    assert edit[0] in TEXT
+    assert (identity(made_by, TEXT.replace(*edit)) == identity(made_by, TEXT)) == (edit in HARMLESS)
+
+
+def test_a_recipe_has_this_fingerprint_under_every_python():
+    assert from_recipe(TEXT).identity == "beb27cab584b9946dd4b8487a99efb2a567489182b8a9a08d9e961567bdabba8"
+
+
+def test_an_edit_gives_new_pixels_to_a_recipe_to_prepare_and_to_load(data, tmp_path):
+    for text in TEXT, TEXT.replace(*EDITS[1]):
+        expected = pixels(stream(data, (16, 16), from_cell(text)))
+        for made_by in from_recipe, from_cell:
+            assert np.array_equal(pixels(prepare(data, (16, 16), tmp_path, preprocess=made_by(text))), expected)
+        assert np.array_equal(cache_images(data.source.pictures, (16, 16), tmp_path, from_cell(text)), expected)
+
+
+def test_a_shared_clahe_is_used_by_one_thread_at_a_time(data, tmp_path):
+    clahe, busy, overlaps = cv2.createCLAHE(), threading.Lock(), []
+
+    def preprocess(image):
+        alone = busy.acquire(blocking=False)
+        overlaps.append(not alone)
+        result = clahe.apply(cv2.resize(image[..., 0], (600, 400)))
+        if alone:
+            busy.release()
+        return result
+
+    prepare(data, 16, tmp_path, preprocess=preprocess, workers=4)
+    assert overlaps and not any(overlaps)
+
+
+UNSEEN = "import os\ndef preprocess(image):\n    image[:4, :4] = int(os.environ['CORNER'])\n    return image"
+
+
+def stop_at_20(done, total, kept):
+    if done >= 20:
+        raise TimeoutError
+
+
+@pytest.mark.parametrize("storage", ["raw", "jpeg"])
+@pytest.mark.parametrize("made_by", [from_recipe, from_cell])
+def test_a_change_that_only_pixels_show_is_refused_or_rebuilt(data, tmp_path, monkeypatch, made_by, storage):
+    def builder(folder, **options):
+        return Builder(data, 32, tmp_path / folder, storage, made_by(UNSEEN), **options)
+
+    monkeypatch.setenv("CORNER", "0")
+    builder("old").build()
+    with pytest.raises(TimeoutError):
+        builder("half", tick=stop_at_20).build()
+    monkeypatch.setenv("CORNER", "255")
+    assert builder("new", reuse=[tmp_path / "old"]).build().image(1)[0, 0].min() > 200
+    for folder in "old", "half":
+        with pytest.raises(UserError, match=r"preprocess no longer gives the pixels.*\n.*delete that folder"):
+            builder(folder, reuse=[tmp_path / "new"])
+    data.source.fetched.clear()
+    builder("new", verify=False).build()
+    assert not data.source.fetched
+
+
+def test_a_random_preprocess_is_said_and_keeps_its_cache(data, tmp_path, capsys):
+    text = "import random\ndef preprocess(image): return image // 2 + random.randrange(128)"
+    first = pixels(prepare(data, (16, 16), tmp_path, preprocess=from_recipe(text)))
+    assert np.array_equal(pixels(prepare(data, (16, 16), tmp_path, preprocess=from_recipe(text))), first)
+    assert capsys.readouterr().err.count("move it to `augment`") == 2
+
+
+def test_a_preprocess_that_gives_other_pixels_in_threads_is_refused(data, tmp_path):
+    def preprocess(image):
+        return image if threading.current_thread() is threading.main_thread() else 255 - image
+
+    with pytest.raises(UserError, match="workers=1"):
+        prepare(data, 16, tmp_path, preprocess=preprocess)
+
+
+def test_a_cache_that_cannot_be_compared_is_used_with_a_warning(data, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("CORNER", "0")
+    prepare(data, 16, tmp_path, preprocess=from_recipe(UNSEEN))
+    monkeypatch.delenv("CORNER")
+    assert not prepare(data, 16, tmp_path, preprocess=from_recipe(UNSEEN)).image(0)[0, 0].any()
+    assert "without being compared with preprocess" in capsys.readouterr().err
+
+
+class Released:
+    """A copy of a cache that kitlib 0.1.0 wrote."""
+
+    def __init__(self, made_by, folder):
+        fixture, self.made_by = FIXTURES / "preprocess-0.1.0", made_by
+        part = "recipe" if made_by is from_recipe else "python-{}.{}".format(*sys.version_info)
+        if not (fixture / part).exists():
+            pytest.skip(f"there is no cache from {part}")
+        self.folder = shutil.copytree(fixture / part, folder)
+        self.text, self.data = (fixture / "recipe.txt").read_text(), kit.read(FIXTURES / "version-1/digits.csv")
+        self.bytes = stored_bytes(folder)
+
+    def build(self, folder=None, edit=("", ""), **options):
+        preprocess = self.made_by(self.text.replace(*edit))
+        return Builder(self.data, 8, folder or self.folder, preprocess=preprocess, **options).build()
+
+
+@pytest.fixture(params=[from_recipe, from_cell])
+def released(request, tmp_path):
+    return Released(request.param, tmp_path / "released")
+
+
+def test_a_released_cache_is_found_and_carried_over(released, tmp_path, capsys):
+    assert stored_sizes(released.data, [released.folder], released.made_by(released.text)) == [8]
+    released.build(tmp_path / "next", reuse=[released.folder])
+    assert "24 are taken from" in capsys.readouterr().out
+    released.build()
+    released.build()
+    assert capsys.readouterr() == ("", "")
+    assert stored_bytes(released.folder) == stored_bytes(tmp_path / "next") == released.bytes
+
+
+def test_a_half_built_released_cache_goes_on_in_place(released):
+    os.truncate(next(released.folder.glob("*/index.bin")), 400)
+    released.build()
+    assert stored_bytes(released.folder) == released.bytes
+
+
+def test_an_edit_that_the_released_name_missed_gets_a_new_cache(released):
+    edit = "CFG.border = 2", "CFG.border = 4"
+    expected = stream(released.data, 8, from_cell(released.text.replace(*edit)))
+    assert np.array_equal(pixels(released.build(edit=edit)), pixels(expected))
+
+
+def test_once_opened_a_released_cache_is_left_after_an_edit_that_its_pixels_do_not_show(released):
+    edit = "CFG.border = 2", "import numpy\nCFG.border = numpy.array(2)"
+    assert released.build().folder != released.build(edit=edit).folder
