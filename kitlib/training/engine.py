@@ -179,7 +179,7 @@ class Engine:
         built: list[Cache] = []
         on_first(lambda: built.append(job.builder(tick=tick, **budgets).build()))
         self.clock.begin(None)
-        cache = built[0] if built else job.builder(**budgets).build()
+        cache = built[0] if built else job.builder(verify=False, **budgets).build()
         if not job.pinned:
             job.pinned = devices.gather({"size": job.cache_size, "storage": cache.storage, "block": cache.block})[0]
             on_first(lambda: self.run.write("cache-used", job.pinned))
