@@ -16,6 +16,7 @@ from kitlib.errors import UserError
 from kitlib.feed.build import Builder, prepare, stored_sizes, stream
 from kitlib.feed.fingerprint import identify
 from kitlib.feed.sequence import cache_images
+from kitlib.feed.store import Store, pack
 from kitlib.training.recipe import Recipe
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -244,3 +245,20 @@ def test_an_edit_that_the_released_name_missed_gets_a_new_cache(released):
 def test_once_opened_a_released_cache_is_left_after_an_edit_that_its_pixels_do_not_show(released):
     edit = "CFG.border = 2", "import numpy\nCFG.border = numpy.array(2)"
     assert released.build().folder != released.build(edit=edit).folder
+
+
+def test_a_released_cache_that_threads_spoiled_is_kept_with_a_warning_until_an_edit(data, tmp_path, capsys):
+    text = "import cv2\nclahe = cv2.createCLAHE(2, (2, 2))\ndef preprocess(image): return clahe.apply(image[..., 0])"
+    builder = Builder(data, 32, tmp_path, "raw", from_recipe(text))
+    folder = tmp_path / builder._name("raw", builder.shrinker.released_fingerprint)
+    folder.mkdir()
+    examples = [builder.shrinker.load(row if row % 2 else 0) for row in range(len(data))]
+    with Store(folder, "raw").appending() as append:
+        append([pack(example, "raw") for example in examples])
+    edited = from_recipe(text + "\nclahe.setClipLimit(8)")
+    assert prepare(data, 32, tmp_path, preprocess=edited).folder != folder
+    assert prepare(data, 32, tmp_path, preprocess=from_recipe(text)).folder == folder
+    assert "let threads share its OpenCV object" in capsys.readouterr().err
+    for _ in range(2):  # carried over, then opened where it was carried to
+        carried = Builder(data, 32, tmp_path / "next", preprocess=from_recipe(text), reuse=[tmp_path]).build()
+    assert stored_bytes(carried.folder) == stored_bytes(folder)

@@ -183,16 +183,23 @@ class Builder:
         return f"{size_name(self.shrinker.size)}-{storage}-{digest[:16]}"
 
     def _folder(self, parent: Path, storage: str) -> Path:
-        """A cache goes on under the name that it has."""
-        if self.found is not None and self.found.folder.parent == parent:
-            return self.found.folder
+        """A cache goes on under the name that it has, unless other pixels stand there."""
+        if self.found is not None and self._has_released_name(self.found):
+            there = Store(parent / self.found.folder.name, storage)
+            if np.array_equal(there.entries, self.found.entries[: len(there)]):
+                return there.folder
         return parent / self._name(storage)
 
     def _furthest(self) -> Store | None:
         """The matching cache that has got furthest. Among equals, one that need not be copied."""
-        own = list(filter(self._is_current, self._stores(self.own)))  # all of them: any may be added to
+        own = list(self._stores(self.own))
+        # Each of these may be added to, so a stale one is refused even where another cache has got further.
+        current = [store for store in own if not self._has_released_name(store) and self._is_current(store)]
         stores = sorted([*own, *self._stores(self.reuse)], key=len, reverse=True)
-        return next((store for store in stores if store in own or self._is_current(store)), None)
+        return next((store for store in stores if store in current or self._is_current(store)), None)
+
+    def _has_released_name(self, store: Store) -> bool:
+        return store.folder.name != self._name(store.storage)
 
     def _stores(self, parents: Sequence[Path]) -> Iterator[Store]:
         kinds = [kind for kind in ("raw", "jpeg") if self.storage in ("auto", kind)]
@@ -200,7 +207,7 @@ class Builder:
         for fingerprint, parent, kind in itertools.product(fingerprints, parents, kinds):
             store = Store(parent / self._name(kind, fingerprint), kind)
             # Once opened, a cache with a released name records today's fingerprint, which sees every later edit.
-            edited = fingerprint != self.shrinker.fingerprint and _recorded(store) not in (None, *fingerprints)
+            edited = self._has_released_name(store) and _recorded(store) not in (None, *fingerprints)
             if len(store) and not edited:
                 yield store
 
@@ -209,12 +216,13 @@ class Builder:
         function = self.shrinker.user_function
         if function is None or not self.verify:
             return True
-        by_released_name = store.folder.name != self._name(store.storage)
-        unproven = by_released_name and _recorded(store) != self.shrinker.fingerprint
-        if compare(self.shrinker, store, PROBES if unproven else RECHECKED) is not Verdict.STALE:
+        released = self._has_released_name(store)
+        # kitlib 0.1.0 let threads share an OpenCV object, which spoiled some images. Its paused runs must go on.
+        raced = released and getattr(self.shrinker.preprocess, "exclusive", False)
+        if compare(self.shrinker, store, PROBES if released else RECHECKED, raced) is not Verdict.STALE:
             return True
         problem = f"{function} no longer gives the pixels that {store.folder} holds"
-        if store.folder.parent in self.own and not by_released_name:  # a new cache would need this very folder
+        if store.folder.parent in self.own and not released:  # a new cache would need this very folder
             raise Stale(
                 f"{problem}: something that it uses has changed.\n"
                 "Undo that change, or delete that folder and the cache is built again."

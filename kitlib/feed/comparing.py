@@ -23,11 +23,14 @@ class Stale(UserError):
 class Verdict(enum.Enum):
     SAME = enum.auto()
     STALE = enum.auto()
-    UNKNOWN = enum.auto()  # the function is random, or fails; the user has been warned
+    UNKNOWN = enum.auto()  # the function is random or fails, or threads raced; the user has been warned
 
 
-def compare(shrinker: Shrinker, store: Store, count: int) -> Verdict:
-    """Look at `count` rows, one at a time, so that threads cannot be what makes them differ."""
+def compare(shrinker: Shrinker, store: Store, count: int, raced: bool = False) -> Verdict:
+    """Look at `count` rows, one at a time, so that threads cannot be what makes them differ.
+
+    raced: threads may have spoiled some rows as they were stored. Any row that is the same then speaks for the cache.
+    """
 
     def fresh(row: int) -> np.ndarray:
         return unpack(pack(shrinker.load(row), store.storage)).pixels
@@ -36,8 +39,16 @@ def compare(shrinker: Shrinker, store: Store, count: int) -> Verdict:
     held = {row: unpack(record).pixels for row, record in records.items() if is_intact(record)}
     try:
         now = {row: fresh(row) for row in held}
-        if all(_alike(now[row], held[row], store.storage) for row in held):
+        spoiled = sum(not _alike(now[row], held[row], store.storage) for row in held)
+        if not spoiled:
             return Verdict.SAME
+        if raced and any(np.array_equal(now[row], held[row]) for row in held):
+            report.warn(
+                f"{spoiled} of {len(held)} images in {store.folder} are not what preprocess gives: an earlier kitlib "
+                "let threads share its OpenCV object.\nThe cache is used, so that a paused run goes on unchanged. "
+                "Delete or detach that folder to get sound images."
+            )
+            return Verdict.UNKNOWN
         repeated = itertools.islice(itertools.cycle(now), REPEATS)
         if all(_alike(fresh(row), now[row], store.storage) for row in repeated):
             return Verdict.STALE

@@ -34,7 +34,8 @@ class NamedFiles:
             self.candidates.add(text)
 
     def fingerprint(self) -> str:
-        names = sorted(self.candidates)
+        here = set(os.listdir()) if self.candidates else set()  # one look settles ids, which are seldom files
+        names = sorted(name for name in self.candidates if os.sep in name or name in here)
         batches = [names[first : first + BATCH] for first in range(0, len(names), BATCH)]
         found = threads.overlapped(lambda index: list(self._files(batches[index])), len(batches))
         files = [file for batch in found for file in batch]
