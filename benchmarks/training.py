@@ -6,10 +6,11 @@ import time
 from pathlib import Path
 from unittest import mock
 
+from kitlib.training.timing import Repeating
+
 import kitlib as kit
 from benchmarks.common import quietly, spread
 from kitlib.training.job import Job
-from kitlib.training.timing import Repeating
 
 SETTINGS = {"pretrained": False, "folds": 1, "device": "cpu"}
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import os
 import shutil
 import sys
 import traceback
@@ -13,52 +12,55 @@ from typing import Any
 import pandas as pd
 import torch
 
+from kitlib import hosting
+from kitlib.base import ranks
 from kitlib.base.checks import Location
+from kitlib.base.host import Host
 from kitlib.config import Config, changed
 from kitlib.data import testset
 from kitlib.data.dataset import Dataset
 from kitlib.errors import UserError
 from kitlib.files import locked, write_whole
-from kitlib.kaggle import environment, inputs
-from kitlib.locating import absolute, chosen_run, every_run, located, open_job, resolved, sample_beside
-from kitlib.report import say, warn
-from kitlib.training import devices, launch
+from kitlib.locating import absolute, chosen_run, every_run, located, open_experiment, resolved, sample_beside
+from kitlib.report import say, shout, warn
+from kitlib.session import processes
+from kitlib.training import devices, hardware, launch
 from kitlib.training.checkpoint import Checkpoints, Damaged
 from kitlib.training.clock import Clock
 from kitlib.training.continuing import open_run
 from kitlib.training.job import CACHES
 from kitlib.training.recipe import chosen_text, default_text, difference
 from kitlib.training.run import Run
-from kitlib.training.session import start_clock
 
 
 def inspect(config: Config) -> Dataset:
     """Print what was understood of the data."""
-    job = open_job(config, anew=True)
-    say(job.describe())
-    return job.data
+    experiment = open_experiment(config, hosting.current(), anew=True)
+    say(experiment.describe())
+    return experiment.data
 
 
 def train(config: Config) -> Run:
     """Start the run, or go on with it, until it is finished or this session's time is nearly up."""
-    config = resolved(config)
-    return _session(config, chosen_text(config.recipe))
+    host = hosting.current()
+    config = resolved(config, host)
+    return _session(config, chosen_text(config.recipe), host)
 
 
 def resume(run: Run | Location | None = None, out: Location | None = None, **settings: Any) -> Run:
     """Go on with a run's own settings and recipe. With `out`, or among Kaggle's inputs, its folder is only read."""
-    source = chosen_run(run)
+    host = hosting.current()
+    source = chosen_run(run, host)
     old = source.config
     if out is None:
-        attached = environment.on_kaggle() and not source.folder.resolve().is_relative_to(environment.working())
-        out = environment.working() / source.name if attached else source.folder
+        out = host.output / source.name if host.output and not host.keeps(source.folder) else source.folder
     this_session = {"out": out, "resume": "require", "session_steps": None, "accept_edits": False, "recipe": None}
     if old.labels == str(source.folder / "labels.csv"):
         this_session["labels"] = absolute(out) / "labels.csv"  # the copy, which stays when the source is gone
-    config = located(changed(old, **{**this_session, **_machine(old), **settings}))
+    config = located(changed(old, **{**this_session, **_machine(old, host), **settings}), host)
     text = (chosen_text(config.recipe) if config.recipe or config.accept_edits else None) or source.recipe
     _show_recipe(source)
-    return _session(config, text, source)
+    return _session(config, text, host, source)
 
 
 def predict(
@@ -78,14 +80,15 @@ def predict(
         raise UserError(f'weights={weights!r} is not known.\nUse "best" or "last".')
     if (out := Path(out).expanduser()).is_dir():
         raise UserError(f"out={str(out)!r} is a folder.\nGive a file, such as submission.csv.")
-    chosen = _runs_to_average(runs)
-    config = located(chosen[0].config)
+    host = hosting.current()
+    chosen = _runs_to_average(runs, host)
+    config = located(chosen[0].config, host)
     precision = "fp32" if config.precision == "fp32" else "auto"  # a run that asked for fp32 may overflow in less
     config = changed(config, device=device, precision=precision, compile=False, tta=config.tta if tta is None else tta)
-    _warn_of_an_idle_accelerator(config, "predicts")
-    path = inputs.locate(os.path.expanduser(data or config.test or config.data or ""))
+    _warn_of_an_idle_accelerator(config, "predicts", bool(host.output))
+    path = host.locate(Path(data or config.test or config.data or "").expanduser())
     if sample:
-        sample = inputs.locate(sample)
+        sample = host.locate(Path(sample))
     elif data:
         sample = sample_beside(path, None)
     else:  # the one that training followed
@@ -93,16 +96,8 @@ def predict(
     test = testset.read_test(path, chosen[0].schema, sample, config.images)
     for problem in test.problems:
         warn(f"Test data: {problem}")
-    prediction.submit(chosen, test, out, test.sample, devices.select(config), which=weights)
+    prediction.submit(chosen, test, out, test.sample, config, hardware.device_for(config), which=weights)
     return pd.read_csv(out, converters={0: str}, keep_default_na=False)
-
-
-def process_count(config: Config) -> int:
-    """How many processes to start. Under torchrun they are there already."""
-    kind = devices.resolve(config.device)
-    if "WORLD_SIZE" in os.environ:
-        return 1
-    return config.processes or (torch.cuda.device_count() if kind == "cuda" else 1)
 
 
 def release_last_error() -> None:
@@ -116,58 +111,61 @@ def release_last_error() -> None:
         gc.collect()
 
 
-def _session(config: Config, text: str | None, source: Run | None = None) -> Run:
+def _session(config: Config, text: str | None, host: Host, source: Run | None = None) -> Run:
     release_last_error()
-    clock, out = start_clock(config), Path(config.out or "")
-    processes = process_count(config)
-    devices.join()
-    with locked(out) if os.environ.get("RANK", "0") == "0" else contextlib.nullcontext() as lock:
-        before = devices.on_first(lambda: _begin(config, text, source))
-        run = Run(out)
+    clock, out = (
+        hosting.start_clock(host, config.hours, config.margin_minutes, config.session_steps),
+        Path(config.out or ""),
+    )
+    count = hardware.process_count(config)
+    processes.join()
+    with locked(out) if ranks.is_first() else contextlib.nullcontext() as lock:
+        before = processes.on_first(lambda: _begin(config, text, host, source))
+        run = Run(out, host)
         step = run.status["step"]
         try:
             with clock.listening():
-                _work(run, clock, processes, lock)
+                _work(run, clock, count, lock)
         except BaseException as error:
             if lock is not None:
                 with contextlib.suppress(UserError, OSError):  # on a full disk the first error is the one to show
                     _record_failure(run, error, before if run.status["step"] == step else {})
-            if not (isinstance(error, Exception) and environment.saved_version() and _has_checkpoint(run)):
+            if not (isinstance(error, Exception) and host.unattended and _has_checkpoint(run)):
                 raise
-            warn(f"\n{'!' * 80}\nTRAINING FAILED. The notebook goes on only so that its output is kept.\n{'!' * 80}")
-        if environment.on_kaggle() and run.state == "finished" and (out / "submission.csv").is_file():
+            shout("TRAINING FAILED. The notebook goes on only so that its output is kept.")
+        if host.output and run.state == "finished" and (out / "submission.csv").is_file():
             with contextlib.suppress(shutil.SameFileError):
-                shutil.copyfile(out / "submission.csv", environment.working() / "submission.csv")  # where Kaggle looks
+                shutil.copyfile(out / "submission.csv", host.output / "submission.csv")  # where Kaggle looks
     say(run.summary())
     return run
 
 
-def _begin(config: Config, text: str | None, source: Run | None) -> dict[Path, bytes]:
+def _begin(config: Config, text: str | None, host: Host, source: Run | None) -> dict[Path, bytes]:
     """Returns the files to put back if this session gets nowhere."""
-    before = open_run(config, text, source)
-    run = Run(config.out or "")
+    before = open_run(config, text, host, source)
+    run = Run(config.out or "", host)
     status = run.status
     # A typo leaves a finished run finished. In a saved version, though, the status is all that tells of a failure.
-    if status["state"] == "finished" and not environment.saved_version():
+    if status["state"] == "finished" and not host.unattended:
         before[run.folder / "status.json"] = (run.folder / "status.json").read_bytes()
     run.note(state="running", error=None, reason=None, sessions=status["sessions"] + 1)
     if config.epochs:
-        _warn_of_an_idle_accelerator(config, "trains", had_one=status.get("device", "cpu") != "cpu")
-    if environment.interactive():
+        _warn_of_an_idle_accelerator(config, "trains", bool(host.output) or status.get("device", "cpu") != "cpu")
+    if host.interactive:
         warn("An interactive session ends when idle and cannot be attached. For long training, use Save & Run All.")
     return before
 
 
-def _work(run: Run, clock: Clock, processes: int, lock: int | None) -> None:
-    if devices.on_first(lambda: clock.left() <= 0):
+def _work(run: Run, clock: Clock, count: int, lock: int | None) -> None:
+    if processes.on_first(lambda: clock.left() <= 0):
         reason = "`hours` counts from the kernel's start and is used up: restart it, or raise `hours`"
-        devices.on_first(lambda: run.note(state="paused", reason=reason))
-    elif processes > 1 or environment.saved_version():
-        launch.supervise("kitlib.training.engine", run.folder, clock, processes, lock)
+        processes.on_first(lambda: run.note(state="paused", reason=reason))
+    elif count > 1 or run.host.unattended:
+        launch.supervise("kitlib.training.engine", run.folder, clock, run.host, count, lock)
     else:
         from kitlib.training import engine
 
-        engine.work(run.folder, clock)
+        engine.work(run.folder, clock, run.host)
 
 
 def _record_failure(run: Run, error: BaseException, before: dict[Path, bytes]) -> None:
@@ -178,7 +176,7 @@ def _record_failure(run: Run, error: BaseException, before: dict[Path, bytes]) -
         run.note(state="failed", error=str(error) if worded else traceback.format_exc())
     for path, content in before.items():
         write_whole(path, content)
-    if environment.saved_version():
+    if run.host.unattended:
         _hand_on_cache(run)
 
 
@@ -186,7 +184,7 @@ def _hand_on_cache(run: Run) -> None:
     """This version will hide the one before, also if it failed before it had copied that one's cache."""
     cache = Path(run.status.get("cache") or "")
     copy = run.folder.parent / CACHES / cache.name
-    for folder in inputs.find_caches() if cache.parent.name == CACHES else ():
+    for folder in run.host.caches() if cache.parent.name == CACHES else ():
         if (folder / cache.name).is_dir() and not copy.exists():
             copy.mkdir(parents=True)
             for path in (folder / cache.name).iterdir():
@@ -200,15 +198,15 @@ def _has_checkpoint(run: Run) -> bool:
     return False
 
 
-def _warn_of_an_idle_accelerator(config: Config, does: str, had_one: bool = False) -> None:
+def _warn_of_an_idle_accelerator(config: Config, does: str, expected: bool) -> None:
     if config.device == "cpu" and torch.cuda.is_available():
         warn('This machine has a GPU, but device="cpu" leaves it idle.')
-    elif config.device == "auto" and devices.resolve("auto") == "cpu" and (had_one or environment.on_kaggle()):
+    elif config.device == "auto" and devices.resolve("auto") == "cpu" and expected:
         clicks = devices.CLICKS.format("GPU T4 x2")
         warn(f"The accelerator is off, so this {does} on the CPU, many times slower.\n{clicks}")
 
 
-def _machine(old: Config) -> dict[str, Any]:
+def _machine(old: Config, host: Host) -> dict[str, Any]:
     """What a resumed run takes from this session's machine rather than from the last one's."""
     found = devices.resolve("auto")
     moved = not devices.available(old.device) and found != "cpu"
@@ -216,12 +214,12 @@ def _machine(old: Config) -> dict[str, Any]:
     if found != "cpu" and old.device != "cpu":
         changes["processes"] = None
     # A limit on Kaggle may be a competition's rule, which holds for every session.
-    return {**changes, "hours": old.hours if environment.on_kaggle() else Config().hours}
+    return {**changes, "hours": old.hours if host.output else Config().hours}
 
 
-def _runs_to_average(runs: Any) -> list[Run]:
+def _runs_to_average(runs: Any, host: Host) -> list[Run]:
     several = isinstance(runs, Iterable) and not isinstance(runs, str)
-    chosen = every_run() if runs is None else [chosen_run(run) for run in (runs if several else [runs])]
+    chosen = every_run(host) if runs is None else [chosen_run(run, host) for run in (runs if several else [runs])]
     if not chosen:
         raise UserError("The list of runs is empty.\nName at least one, or leave `runs` out.")
     for run in chosen:

@@ -13,6 +13,8 @@ from typing import Any
 
 from kitlib.errors import UserError
 
+_locks: set[int] = set()  # the handles of the folders that this process holds
+
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
@@ -76,6 +78,7 @@ def locked(folder: Path, waiting: Callable[[], None] | None = None) -> Iterator[
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         handle = os.open(folder, os.O_RDONLY)
+    _locks.add(handle)
     try:
         attempts = itertools.count()
         while _held_elsewhere(handle):
@@ -88,7 +91,17 @@ def locked(folder: Path, waiting: Callable[[], None] | None = None) -> Iterator[
             time.sleep(0.1)
         yield handle
     finally:
+        _locks.discard(handle)
         os.close(handle)
+
+
+def _forget_locks() -> None:
+    """A forked worker of a DataLoader would otherwise hold the folder for as long as it lives."""
+    while _locks:
+        os.close(_locks.pop())
+
+
+os.register_at_fork(after_in_child=_forget_locks)
 
 
 def _held_elsewhere(handle: int) -> bool:

@@ -1,60 +1,69 @@
 """From what the user wrote to places on this machine: the data, the output folder, and runs among Kaggle's inputs."""
 
 import dataclasses
+import functools
 import os
 import re
 from pathlib import Path
+from typing import Any
 
+from kitlib import hosting
 from kitlib.base.checks import Location
+from kitlib.base.host import Host
 from kitlib.config import Config, changed
 from kitlib.data import layout
+from kitlib.data.dataset import Dataset
 from kitlib.data.sample import write_sample
 from kitlib.errors import UserError
-from kitlib.kaggle import environment, inputs
+from kitlib.handover import carrying, choosing
+from kitlib.handover.choosing import Standing
 from kitlib.report import say
-from kitlib.training.continuing import attached_runs, furthest
-from kitlib.training.job import Job
+from kitlib.training.job import Experiment, read_data
 from kitlib.training.recipe import Recipe, chosen_text
 from kitlib.training.run import Run
 
 SAMPLE = "kitlib-sample"
 
-_last_job: Job | None = None
 
-
-def open_job(given: Config, anew: bool = False) -> Job:
+def open_experiment(config: Config, host: Host, anew: bool = False) -> Experiment:
     """For cells that only look at the data. Unless `anew`, they share one reading of it."""
-    global _last_job
-    config = resolved(given, quiet=not anew)
-    last, _last_job = _last_job, Job(config, Recipe(chosen_text(config.recipe)))
-    comparable = not hasattr(config.labels, "to_csv")  # a DataFrame may have been changed in place
-    if last and not anew and comparable and repr(last.settings) == repr(config) and "data" in vars(last):
-        _last_job.data = last.data
-    return _last_job
+    config = resolved(config, host, quiet=not anew)
+    experiment = Experiment(config, Recipe(chosen_text(config.recipe)), host)
+    if anew:
+        _data_of.cache_clear()
+    if not hasattr(config.labels, "to_csv"):  # a DataFrame may have been changed in place
+        experiment.data = _data_of(dataclasses.astuple(config))
+    return experiment
 
 
-def resolved(config: Config, quiet: bool = False) -> Config:
+@functools.lru_cache(maxsize=1)
+def _data_of(settings: tuple[Any, ...]) -> Dataset:
+    names = [field.name for field in dataclasses.fields(Config)]
+    return read_data(Config(**dict(zip(names, settings, strict=True))))
+
+
+def resolved(config: Config, host: Host, quiet: bool = False) -> Config:
     """With a name, an output folder and data."""
     if not isinstance(config, Config):
         raise UserError(f"Expected settings, but got a {type(config).__name__}.\nPass kit.Config(data=..., out=...).")
     config = changed(config)  # fields may have been assigned since
-    out = absolute(config.out or _runs_folder() / (config.name or "run"))
+    out = absolute(config.out or _runs_folder(host) / (config.name or "run"))
     from_folder = re.sub(r"[^\w .+-]", "_", out.resolve().name).lstrip(" .+-") or "run"
     name = config.name or (Run(out).name if (out / "settings.json").is_file() else from_folder)
-    config = changed(config, name=name, out=out, data=config.data or inputs.find_data())
+    config = changed(config, name=name, out=out, data=config.data or host.data())
     if config.data is None:
         if not quiet:
             say("No data is set or attached, so this uses the built-in sample of digits: at 32 px, from scratch.")
-        folder = environment.scratch() if environment.on_kaggle() else out.parent
+        folder = host.scratch() if host.output else out.parent
         config = changed(config, data=folder / SAMPLE, pretrained=False, size=32)
-    return located(config)
+    return located(config, host)
 
 
-def located(config: Config) -> Config:
+def located(config: Config, host: Host) -> Config:
     """With paths that hold in any later session's working folder, and under either layout of Kaggle's inputs."""
 
     def whole(path: Location) -> Location:
-        found = absolute(inputs.locate(path))
+        found = absolute(host.locate(Path(path)))
         return found if found.exists() else path  # else it may lie inside the data, or be a name
 
     fields = [field.name for field in dataclasses.fields(config) if field.metadata["kind"] in ("path", "table")]
@@ -64,8 +73,8 @@ def located(config: Config) -> Config:
     if config.data and Path(config.data).name == SAMPLE:  # in every session, because scratch space does not last
         write_sample(Path(config.data))
     by_name = config.weights and not Path(config.weights).exists()
-    if by_name and (named := [run for run in _known_runs() if run.name == config.weights]):
-        return changed(config, weights=absolute(furthest(named).folder))
+    if by_name and (named := [run for run in _known_runs(host) if run.name == config.weights]):
+        return changed(config, weights=absolute(choosing.furthest(named).folder))
     return config
 
 
@@ -74,21 +83,25 @@ def absolute(path: Location) -> Path:
 
 
 def find_run(name: str | None = None) -> Run:
-    """The run in the output folder or among the inputs, as of its furthest session."""
-    runs = _known_runs()
-    fitting = [run for run in runs if name in (None, run.name)]
+    """The run of this `name` in the output folder or among the inputs, as of its furthest session.
+
+    Without a name, the only run, or the only one that the last session worked on. Example: kit.find_run("first").
+    """
+    host = hosting.current()
+    runs = _known_runs(host)
+    fitting = [run for run in runs if run.name == name] if name else _worked_on(runs)
     if len({run.name for run in fitting}) == 1:
-        return furthest(fitting)
-    listing = "".join(f"\n    {run.name!r}: {run.state}, step {run.status['step']:,}, in {run.folder}" for run in runs)
+        return Run(choosing.furthest(fitting).folder, host)
+    listing = "".join(f"\n    {run.name!r}: {run.state}, step {run.step:,}, in {run.folder}" for run in runs)
     if fitting:
         raise UserError(f"There are several runs:{listing}\nChoose one by its name.")
     raise UserError(
-        f"No run{f' named {name!r}' if name else ''} is in {_runs_folder()} or among the inputs.{listing}\n"
+        f"No run{f' named {name!r}' if name else ''} is in {_runs_folder(host)} or among the inputs.{listing}\n"
         "Give its folder. On Kaggle, choose Add Input > Your Work, and attach the notebook that trained it."
     )
 
 
-def chosen_run(run: Run | Location | None) -> Run:
+def chosen_run(run: Run | Location | None, host: Host) -> Run:
     """From a folder, a name, or nothing."""
     if isinstance(run, Run):
         return run
@@ -96,17 +109,25 @@ def chosen_run(run: Run | Location | None) -> Run:
         return find_run()
     if not isinstance(run, (str, os.PathLike)):
         raise UserError(f"Expected a run, but got a {type(run).__name__}.\nPass a run, its folder or its name.")
-    folder = inputs.locate(os.path.expanduser(run))
-    return Run(folder) if folder.exists() or len(folder.parts) > 1 else find_run(str(run))
+    folder = host.locate(Path(run).expanduser())
+    return Run(folder, host) if folder.exists() or len(folder.parts) > 1 else find_run(str(run))
 
 
-def every_run() -> list[Run]:
+def every_run(host: Host) -> list[Run]:
     """On Kaggle, the furthest session of each run that has trained. Elsewhere, the only run."""
-    sessions: dict[str, list[Run]] = {}
-    for run in _known_runs() if environment.on_kaggle() else ():
-        if run.has_trained():
-            sessions.setdefault(run.read("settings")["run_id"], []).append(run)
-    return [furthest(same) for same in sessions.values()] or [find_run()]
+    trained = [run for run in _known_runs(host) if run.trained] if host.output else []
+    chosen = _worked_on(trained)
+    if passed_over := sorted({run.name for run in trained} - {run.name for run in chosen}):
+        say(f"Not used, as they were only carried forward: {', '.join(passed_over)}. Name them in `runs` to use them.")
+    copies: dict[str | None, list[Standing]] = {}
+    for run in chosen:
+        copies.setdefault(run.run_id, []).append(run)
+    return [Run(choosing.furthest(same).folder, host) for same in copies.values()] or [find_run()]
+
+
+def _worked_on(runs: list[Standing]) -> list[Standing]:
+    """Without the runs that a session only carried forward beside its own."""
+    return [run for run in runs if not run.carried] or runs
 
 
 def sample_beside(test: Path, training: Location | None) -> Path | None:
@@ -117,9 +138,12 @@ def sample_beside(test: Path, training: Location | None) -> Path | None:
     return next(filter(None, (layout.find_sample(folder) for folder in folders if folder.is_dir())), None)
 
 
-def _known_runs() -> list[Run]:
-    return [Run(path.parent) for path in sorted(_runs_folder().glob("*/settings.json"))] + attached_runs()
+def _known_runs(host: Host) -> list[Standing]:
+    here = [path.parent for path in sorted(_runs_folder(host).glob("*/recipe_defaults.py"))]
+    return [
+        choosing.of_run(folder) for folder in here if (folder / "settings.json").is_file()
+    ] + carrying.attached_runs(host)
 
 
-def _runs_folder() -> Path:
-    return environment.working() if environment.on_kaggle() else Path("runs")
+def _runs_folder(host: Host) -> Path:
+    return host.output or Path("runs")

@@ -10,15 +10,15 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from kitlib import report
+from kitlib import hosting, report
 from kitlib.config import Config, changed
 from kitlib.data import decode
 from kitlib.data.dataset import Dataset, Schema
+from kitlib.data.resize import shrink
 from kitlib.errors import UserError
 from kitlib.feed.build import stream
 from kitlib.feed.loader import Loader
-from kitlib.kaggle import environment
-from kitlib.locating import chosen_run, open_job
+from kitlib.locating import chosen_run, open_experiment
 from kitlib.training.run import Run
 
 __all__ = ["balance", "curves", "mistakes", "samples"]
@@ -42,7 +42,7 @@ def _picture(after_training: bool = False) -> Iterator[None]:
             before = set(plt.get_fignums())
     except Exception as error:
         # An error after training would cost a saved version its whole output, and no picture is worth that.
-        if not (after_training and environment.saved_version()):
+        if not (after_training and hosting.current().unattended):
             raise
         report.warn(f"This picture could not be drawn ({type(error).__name__}: {error}).")
     finally:
@@ -53,13 +53,15 @@ def _picture(after_training: bool = False) -> Iterator[None]:
 @_picture()
 def samples(config: Config, count: int = COLUMNS) -> None:
     """Some training images, each as it is and as three epochs would augment it. Builds no cache."""
-    job = open_job(config)
-    data, rows = job.data, _spread(len(job.data), _counted(count))
-    images = stream(data, job.cache_size, job.recipe.preprocess)
+    experiment = open_experiment(config, hosting.current())
+    data, rows = experiment.data, _spread(len(experiment.data), _counted(count))
+    images = stream(data, experiment.cache_size, experiment.recipe.preprocess)
     grid = _grid(4, len(rows), height=1.8)
     for epoch, line in enumerate(grid):
-        augment = job.recipe.augment if epoch else None
-        loader = Loader(images, len(rows), job.config.size, augment, seed=job.config.seed, rows=rows)
+        augment = experiment.recipe.loader_augment if epoch else None
+        loader = Loader(
+            images, len(rows), experiment.config.size, augment, seed=experiment.config.seed, rows=rows, pin=False
+        )
         loader.set_epoch(max(epoch - 1, 0))
         (batch,) = loader
         line[0].set_ylabel(f"epoch {epoch}" if epoch else "as it is")
@@ -74,7 +76,7 @@ def samples(config: Config, count: int = COLUMNS) -> None:
 @_picture()
 def balance(config: Config) -> None:
     """How many images each class has, or how the values to predict are spread."""
-    data = open_job(config).data
+    data = open_experiment(config, hosting.current()).data
     classes, label = data.schema.classes, "images"
     if data.targets is None:
         images, rows = stream(data, 128), _spread(len(data), MASKS_COUNTED)
@@ -102,7 +104,7 @@ def balance(config: Config) -> None:
 @_picture(after_training=True)
 def curves(run: Run) -> None:
     """The losses and the score after each epoch, a colour for each fold."""
-    run = chosen_run(run)
+    run = chosen_run(run, hosting.current())
     history = run.history
     if history.empty:
         return report.say("The curves begin when the first epoch is complete.")
@@ -122,13 +124,15 @@ def curves(run: Run) -> None:
 @_picture(after_training=True)
 def mistakes(run: Run, count: int = 2 * COLUMNS) -> None:
     """The validation images with the highest loss. A paused session has no time left to read them."""
-    run = chosen_run(run)
+    run = chosen_run(run, hosting.current())
     oof = run.oof if run.state == "finished" else None
     if oof is None:
         return report.say("The worst mistakes are shown when the run is finished.")
-    if environment.saved_version() and len(oof) > MAX_REREAD:
+    if hosting.current().unattended and len(oof) > MAX_REREAD:
         return report.say("The worst mistakes are the rows of oof.csv with the highest loss.")
-    data = open_job(changed(run.config, recipe=None)).data  # without the saved recipe, which may be a stranger's code
+    data = open_experiment(
+        changed(run.config, recipe=None), run.host
+    ).data  # without the saved recipe, which may be a stranger's code
     worst = oof.nlargest(_counted(count), "loss")
     ids, all_ids = oof.iloc[:, 0], data.ids
     rows = all_ids.reset_index(drop=True)[all_ids.isin(worst.iloc[:, 0]).to_numpy()]
@@ -137,7 +141,7 @@ def mistakes(run: Run, count: int = 2 * COLUMNS) -> None:
         name = ids[position]
         row = int(rows.index[rows == name][(ids.loc[:position] == name).sum() - 1])  # a product has several pictures
         picture = decode.decode(data.source.fetch(row), data.source.name(row), 256)
-        pixels = decode.shrink(picture.pixels, 256)
+        pixels = shrink(picture.pixels, 256)
         axes.imshow(pixels, cmap="gray", vmin=0, vmax=255)
         if data.masks is not None:
             _outline(axes, data.masks.load(row, picture.original, pixels.shape[:2]).transpose(2, 0, 1))

@@ -1,8 +1,11 @@
+import contextlib
 import os
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from kitlib import hosting
 
 # Nothing in the tests may look for an update, a TPU or a metadata server.
 os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1", CPU_NUM_DEVICES="8")
@@ -32,3 +35,19 @@ def digits(tmp_path_factory):
     from runs import write_digits
 
     return write_digits(tmp_path_factory.mktemp("digits"))
+
+
+@pytest.fixture
+def inject():
+    """inject(host=..., clock=...) holds for the rest of the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **parts: stack.enter_context(hosting.injected(**parts))
+
+
+@pytest.fixture
+def manual_clock(inject, monkeypatch):
+    from clocks import Manual
+
+    monkeypatch.setenv("HOURS_SPENT", "0")
+    inject(clock=Manual)
+    return Manual

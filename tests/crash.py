@@ -55,7 +55,7 @@ def announce_phases(board):
 
         setattr(owner, name, watched)
 
-    watch(engine.Engine, "cache", "cache")
+    watch(engine.Trainer, "cache", "cache")
     watch(fold.Fold, "step", "training")
     watch(fold.Fold, "validate", "validation")
     watch(checkpoint.Checkpoints, "save", "save")

@@ -18,10 +18,10 @@ from feed_helpers import BrightMasks, Pictures, dataset, flowers, our_threads, p
 from PIL import Image
 
 import kitlib as kit
-from kitlib import machine
+from kitlib import hosting, machine
 from kitlib.errors import UserError
 from kitlib.feed.build import Builder, prepare, stored_size_for, stored_sizes, stream
-from kitlib.training.job import GIB, Job
+from kitlib.training.job import GIB, Experiment
 from kitlib.training.recipe import Recipe
 
 STORED = ("raw", "jpeg")
@@ -288,7 +288,9 @@ def test_a_run_counts_other_caches_as_taken_room_and_links_as_none(data, tmp_pat
     monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(tmp_path))
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive" if on_kaggle else "")
     monkeypatch.setattr("kitlib.training.job.free_disk", lambda folder: 2_000_000)
-    job = Job(kit.Config(data=tmp_path / "input", out=working / "run", output_gb=1e6 / GIB), Recipe(""))
+    job = Experiment(
+        kit.Config(data=tmp_path / "input", out=working / "run", output_gb=1e6 / GIB), Recipe(""), hosting.current()
+    )
     job.chosen_folds = [0]
     expected = 1e6 - other.stat().st_size if on_kaggle else 2e6
     assert job.budgets(0)["disk"] == pytest.approx(expected, abs=30_000)

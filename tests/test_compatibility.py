@@ -38,7 +38,7 @@ def public_names():
     methods = {
         kit.plots: "samples balance curves mistakes",
         kit.Loader: "set_epoch state_dict load_state_dict",
-        kit.Session: "keep epochs batches",
+        kit.Session: "keep epochs batches place autocast step",
         kit.EMA: "step state_dict load_state_dict",
         Fold: "place keep epochs batches autocast step validate",
         Run: "name state status config recipe history oof summary",

@@ -26,7 +26,7 @@ def test_examples_run(page, digits, tmp_path, monkeypatch):
         (tmp_path / "images" / label).mkdir(parents=True, exist_ok=True)
         shutil.copy(digits / "train" / f"{name}.png", tmp_path / "images" / label)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("kitlib.checkup.UNIT", 0.05)
+    monkeypatch.setattr("kitlib.checkup.examination.UNIT", 0.05)
     names = {}
     for block in blocks(page, "python"):
         exec(compile(block, page.name, "exec"), names)

@@ -9,7 +9,7 @@ import torch
 from runs import PLAIN_MODEL, flags, plain, results, settings
 
 import kitlib as kit
-from kitlib import checkup
+from kitlib.checkup import examination
 from kitlib.cli import main
 
 SLOW_LOADER = """
@@ -33,7 +33,7 @@ def forward(model, batch):
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
-    monkeypatch.setattr(checkup, "UNIT", 0.1)
+    monkeypatch.setattr(examination, "UNIT", 0.1)
 
 
 def test_a_slow_loader_is_named_with_its_remedy(digits, tmp_path):
@@ -67,8 +67,8 @@ def test_the_doctor_changes_nothing(digits, tmp_path):
 
 
 def test_the_forecast_counts_the_images_that_the_cache_still_lacks(digits, tmp_path, monkeypatch):
-    monkeypatch.setattr(checkup, "SECONDS", 0.1)
-    monkeypatch.setattr(checkup, "UNIT", 0.01)
+    monkeypatch.setattr(examination, "SECONDS", 0.1)
+    monkeypatch.setattr(examination, "UNIT", 0.01)
     cache = kit.prepare(kit.read(digits), 37, tmp_path / "cache")
     os.truncate(cache.folder / "index.bin", (cache.folder / "index.bin").stat().st_size // 3)
     report = kit.doctor(settings(digits, tmp_path / "run", plain(), cache=tmp_path / "cache"))
@@ -104,7 +104,7 @@ class Named(torch.nn.Conv2d):
 
 @pytest.mark.parametrize(("present", "told"), [("cuda", "The accelerator is idle"), ("cpu", "No accelerator")])
 def test_a_model_that_is_on_no_accelerator_is_said(monkeypatch, capsys, present, told):
-    monkeypatch.setattr(checkup.devices, "resolve", lambda kind: present)
+    monkeypatch.setattr(examination.devices, "resolve", lambda kind: present)
     kit.doctor(loader=[{"image": torch.ones(2, 3, 8, 8)}] * 4, model=Named(3, 2, 3))
     assert told in capsys.readouterr().out
 

@@ -137,7 +137,7 @@ def test_a_setting_stays_a_literal_and_the_rest_of_the_cell_stays(tmp_path_facto
 
 # Kaggle/docker-python's lists for both images, and what those packages themselves require.
 ON_BOTH_IMAGES = {"albumentations", "cv2", "huggingface_hub", "IPython", "matplotlib", "numpy", "pandas", "PIL"}
-ON_BOTH_IMAGES |= {"safetensors", "scipy", "sklearn", "timm", "torch", "torchvision", "tqdm"}
+ON_BOTH_IMAGES |= {"safetensors", "scipy", "sklearn", "timm", "torch", "torchvision", "tqdm", "charset_normalizer"}
 ON_ONE_IMAGE = {"pydicom": "data/dicom.py", "torch_xla": "training/xla.py"}
 
 

@@ -13,8 +13,9 @@ from PIL import Image
 from runs import plain, settings
 
 import kitlib as kit
-from kitlib import checkup, report
-from kitlib.kaggle import environment
+from kitlib import report
+from kitlib.checkup import examination
+from kitlib.kaggle.host import ROOT_VARIABLE
 
 
 class Kaggle:
@@ -41,7 +42,7 @@ class Kaggle:
 
 @pytest.fixture
 def kaggle(tmp_path, digits, monkeypatch):
-    monkeypatch.setenv(environment.ROOT_VARIABLE, str(tmp_path))
+    monkeypatch.setenv(ROOT_VARIABLE, str(tmp_path))
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     return Kaggle(tmp_path, digits)
@@ -126,8 +127,8 @@ def models(monkeypatch):
 
     alive, place = weakref.WeakSet(), Fold.place
     monkeypatch.setattr(Fold, "place", lambda fold, model: alive.add(model) or place(fold, model))
-    monkeypatch.setattr(checkup, "SECONDS", 0.5)
-    monkeypatch.setattr(checkup, "UNIT", 0.02)
+    monkeypatch.setattr(examination, "SECONDS", 0.5)
+    monkeypatch.setattr(examination, "UNIT", 0.02)
     return alive
 
 
@@ -158,7 +159,7 @@ def test_predicting_with_the_accelerator_off_is_said(kaggle, capsys):
 
 def test_a_gpu_that_the_settings_leave_idle_is_said(kaggle, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr("kitlib.training.engine.work", lambda folder, clock: None)
+    monkeypatch.setattr("kitlib.training.engine.work", lambda folder, clock, host: None)
     kit.train(kaggle.config(device="cpu"))
     assert 'device="cpu" leaves it idle' in capsys.readouterr().err
 
@@ -172,10 +173,9 @@ def test_a_model_that_is_not_on_the_device_is_refused(kaggle):
 def test_an_hour_of_progress_is_a_line_a_minute_in_a_saved_version(monkeypatch, capsys, kind, lines, redrawn):
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", kind)
     monkeypatch.delenv("KITLIB_LIVE", raising=False)
-    monkeypatch.setitem(sys.modules, "ipykernel", None)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     second = 0
-    monkeypatch.setattr(report.time, "monotonic", lambda: second)
-    progress = report.Progress("Training", 3600)
+    progress = report.Progress("Training", 3600, now=lambda: second)
     for second in range(3601):
         progress.update(second)
     progress.close()

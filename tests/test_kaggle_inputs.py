@@ -1,23 +1,37 @@
 import os
 import shutil
 import zipfile
+from pathlib import Path
 
 import pytest
 
+from kitlib import hosting
 from kitlib.errors import UserError
-from kitlib.kaggle import environment, inputs
+from kitlib.kaggle import inputs, mounts
+from kitlib.kaggle.host import ROOT_VARIABLE
+from kitlib.kaggle.outcome import read_status
 
 B0, B0_FILE = "tf_efficientnet_b0.aa_in1k", "tf_efficientnet_b0_aa-827b6e33.pth"
-OUTPUT = ["run/status.json", "run/settings.json", "run/fold0/best.safetensors", "cache/0a1b/cache.json"]
+OUTPUT = [
+    "run/status.json",
+    "run/settings.json",
+    "run/recipe_defaults.py",
+    "run/fold0/best.safetensors",
+    "cache/0a1b/cache.json",
+]
 LAYOUTS = {
     "old": ("melanoma", "starter", "tf-efficientnet"),
     "new": ("competitions/melanoma", "notebooks/ada/starter", "models/timm/tf-efficientnet"),
 }
 
 
+def runs():
+    return [attached.folder for attached in hosting.current().runs()]
+
+
 @pytest.fixture
 def attach(tmp_path, monkeypatch):
-    monkeypatch.setenv(environment.ROOT_VARIABLE, str(tmp_path))
+    monkeypatch.setenv(ROOT_VARIABLE, str(tmp_path))
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Batch")
 
     def attach(mount, *names, zipped=False):
@@ -41,25 +55,25 @@ def test_finds_data_runs_caches_and_weights(attach, layout, zipped):
     data = attach(LAYOUTS[layout][0], "train.csv", "jpeg/train/a.jpg")
     attach(LAYOUTS[layout][1], *OUTPUT, zipped=zipped)
     model = attach(LAYOUTS[layout][2], f"pytorch/tf-efficientnet-b0/1/{B0_FILE}")
-    (run,), (caches,) = inputs.find_runs(), inputs.find_caches()
+    (run,), (caches,) = runs(), hosting.current().caches()
     assert run.name == "run"
     assert (run / "fold0/best.safetensors").read_text() == "content of run/fold0/best.safetensors"
     assert (caches / "0a1b/cache.json").is_file()
-    assert inputs.find_runs() == [run]
-    assert inputs.find_data() == data
-    assert inputs.find_weights(B0) == model / "pytorch/tf-efficientnet-b0/1" / B0_FILE
+    assert runs() == [run]
+    assert hosting.current().data() == data
+    assert hosting.current().weights(B0) == model / "pytorch/tf-efficientnet-b0/1" / B0_FILE
 
 
 def test_nothing_is_found_off_kaggle(attach, monkeypatch):
     attach("starter", *OUTPUT, B0_FILE)
     attach("flowers", "daisy/a.jpg")
     monkeypatch.delenv("KAGGLE_KERNEL_RUN_TYPE")
-    assert (inputs.find_runs(), inputs.find_caches(), inputs.find_data()) == ([], [], None)
-    assert inputs.find_weights(B0) is None
+    assert (runs(), hosting.current().caches(), hosting.current().data()) == ([], [], None)
+    assert hosting.current().weights(B0) is None
 
 
 def test_a_notebook_without_inputs_finds_nothing(attach):
-    assert (inputs.find_runs(), inputs.find_data(), inputs.find_weights(B0)) == ([], None, None)
+    assert (runs(), hosting.current().data(), hosting.current().weights(B0)) == ([], None, None)
     assert "tf-efficientnet-b0" in inputs.weights_clicks(B0)
     assert "resnet18.a1_in1k.safetensors" in inputs.weights_clicks("resnet18.a1_in1k")
 
@@ -78,26 +92,26 @@ def test_a_notebook_without_inputs_finds_nothing(attach):
 )
 def test_only_the_very_weights_of_a_model_are_taken(attach, model, file, fits):
     folder = attach("models", "README.md", file)  # a dataset may be named like a folder of the newer layout
-    assert inputs.find_weights(model) == (folder / file if fits else None)
+    assert hosting.current().weights(model) == (folder / file if fits else None)
 
 
 def test_several_data_sets_are_listed_and_an_empty_output_is_none(attach):
     attach("notebooks/ada/quick-saved", "__results__.html", "custom.css")
-    assert inputs.find_data() is None
+    assert hosting.current().data() is None
     first, second = attach("competitions/a", "train.csv"), attach("datasets/ada/b", "daisy/a.jpg")
     with pytest.raises(UserError, match=f'2 inputs.*\n.*\n    data="{first}"\n    data="{second}"'):
-        inputs.find_data()
+        hosting.current().data()
 
 
 def test_data_that_comes_with_a_weights_file_is_still_data(attach):
     attach("hub-copy", "model.safetensors", "config.json", "README.md", "figure.png")
     data = attach("flowers", "baseline.pth", *[f"daisy/{number}.jpg" for number in range(30)])
-    assert inputs.find_data() == data
+    assert hosting.current().data() == data
 
 
 def test_another_programs_status_is_not_a_runs(tmp_path):
     (tmp_path / "status.json").write_text('{"state": "paused"}')
-    assert inputs.read_status(tmp_path) == {}
+    assert read_status(tmp_path) == {}
 
 
 @pytest.mark.parametrize(
@@ -111,8 +125,8 @@ def test_another_programs_status_is_not_a_runs(tmp_path):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_path_written_for_either_layout_is_found(attach, layout, written):
     data = attach(LAYOUTS[layout][0], "train.csv")
-    assert inputs.locate(written) == data / "train.csv"
-    assert str(inputs.locate("/kaggle/input/other/train.csv")) == "/kaggle/input/other/train.csv"
+    assert hosting.current().locate(Path(written)) == data / "train.csv"
+    assert str(hosting.current().locate(Path("/kaggle/input/other/train.csv"))) == "/kaggle/input/other/train.csv"
 
 
 def test_a_large_input_is_not_walked(attach, monkeypatch):
@@ -120,15 +134,15 @@ def test_a_large_input_is_not_walked(attach, monkeypatch):
     attach("deep", "a/b/c/d/e/status.json", "a/b/c/d/e/settings.json")
     attach("starter", *OUTPUT)
     listed, scandir = [], os.scandir
-    monkeypatch.setattr(inputs, "MAX_FOLDERS", 20)
+    monkeypatch.setattr(mounts, "MAX_FOLDERS", 20)
     monkeypatch.setattr(os, "scandir", lambda folder: listed.append(folder) or scandir(folder))
-    assert [run.parent.name for run in inputs.find_runs()] == ["starter"]
+    assert [run.parent.name for run in runs()] == ["starter"]
     assert len(listed) < 40
 
 
 def test_only_what_was_asked_for_is_unpacked(attach, tmp_path):
     attach("starter", *OUTPUT, zipped=True)
-    inputs.find_runs()
+    runs()
     assert not list((tmp_path / "temp").rglob("cache.json"))
 
 
@@ -136,7 +150,7 @@ def test_only_what_was_asked_for_is_unpacked(attach, tmp_path):
 def test_a_member_name_cannot_choose_where_it_is_written(attach, tmp_path, name):
     attach("starter", *OUTPUT, name, zipped=True)
     with pytest.raises(UserError, match="points outside"):
-        inputs.find_runs()
+        runs()
     assert not list(tmp_path.rglob("escaped"))
 
 
@@ -148,15 +162,15 @@ def test_a_bad_zip_is_named_and_leaves_nothing_half_unpacked(attach, tmp_path, m
         {"cut off": whole[:99], "flipped": whole.replace(b"of run/fold0", b"of run/fold1")}.get(fault, whole)
     )
     if fault == "too large":
-        monkeypatch.setattr(inputs, "MAX_UNPACKED", 10)
+        monkeypatch.setattr(mounts, "MAX_UNPACKED", 10)
     with pytest.raises(UserError, match=r"_output_\.zip is damaged"):
-        inputs.find_runs()
+        runs()
     assert not list(tmp_path.glob("temp/*"))
 
 
 def test_restarting_the_kernel_does_not_restart_an_interactive_sessions_limit(attach, tmp_path, monkeypatch):
-    assert [environment.session_start(start) for start in (100.0, 200.0)] == [100.0, 200.0]
+    assert [hosting.current().session_start(start) for start in (100.0, 200.0)] == [100.0, 200.0]
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
-    assert [environment.session_start(start) for start in (100.0, 200.0)] == [100.0, 100.0]
+    assert [hosting.current().session_start(start) for start in (100.0, 200.0)] == [100.0, 100.0]
     shutil.rmtree(tmp_path / "temp")  # a new session
-    assert environment.session_start(300.0) == 300.0
+    assert hosting.current().session_start(300.0) == 300.0

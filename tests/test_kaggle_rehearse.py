@@ -14,7 +14,7 @@ from kitlib.kaggle import bundle, rehearse
 PROBE = """
 import glob, json, os, subprocess, sys
 from pathlib import Path
-from kitlib.kaggle import environment, inputs
+from kitlib import hosting
 
 def refused(action):
     try:
@@ -26,7 +26,7 @@ child = lambda **more: subprocess.run([sys.executable, "-c", "import kitlib"], e
 library = os.path.dirname(os.path.dirname(sys.modules["kitlib"].__file__))
 seen = {
     "working": os.listdir("/kaggle/working"),
-    "batch": environment.saved_version(),
+    "batch": hosting.current().unattended,
     "data": open("/kaggle/input/competitions/toy/train.csv").read(),
     "read-only": refused(lambda: open("/kaggle/input/competitions/toy/new.txt", "w")),
     "offline": refused(lambda: sys.audit("socket.getaddrinfo", "hub.invalid", 443, 0, 0, 0)),  # the event alone
@@ -34,8 +34,9 @@ seen = {
     "children": child(PYTHONPATH=library + os.pathsep + os.environ["PYTHONPATH"]) == 0,
     "zipped": bool(glob.glob("/kaggle/input/notebooks/*/*/_output_.zip")),
 }
-step = sum(json.loads((run / "status.json").read_text())["step"] for run in inputs.find_runs()) + 1
+step = sum(json.loads((run.folder / "status.json").read_text())["step"] for run in hosting.current().runs()) + 1
 os.mkdir("run")
+Path("run/recipe_defaults.py").touch()
 Path("run/settings.json").write_text(json.dumps(seen))
 Path("run/status.json").write_text(json.dumps({"state": "paused", "step": step, "progress": str(min(step, 1))}))
 print("step", step)
@@ -129,7 +130,9 @@ def sessions(tmp_path, monkeypatch):
             last = root / "input" / rehearse.LAST_OUTPUT
             attached.append(last.resolve().parent.name if last.exists() else None)
             if status := statuses[len(attached) - 1]:
-                (root / "working/status.json").write_text(json.dumps({"state": "paused", "progress": status}))
+                (root / "working/status.json").write_text(
+                    json.dumps({"state": "paused", "progress": status, "cached": "all" in status})
+                )
 
         attached = []
         monkeypatch.setattr(rehearse, "_execute", execute)

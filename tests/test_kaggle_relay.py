@@ -94,7 +94,9 @@ def test_an_earlier_experiments_score_is_not_reported_for_a_push_that_is_late(ka
 def test_without_epochs_it_stops_when_the_cache_is_whole_and_then_trains_on_it(kaggle, tmp_path, capsys):
     again = [tmp_path / "mine.ipynb", "--out", tmp_path, "--user=ada"]
     command(bundle, *again, "--set=epochs=0")
-    partly, whole = (run("paused", 0, progress=f"{count} images cached", score=None) for count in (10, "all"))
+    partly, whole = (
+        run("paused", 0, progress=f"{count} images cached", cached=count == "all", score=None) for count in (10, "all")
+    )
     assert kaggle.relay(partly, whole, run("finished", 30)) == 0
     assert "The cache is built" in capsys.readouterr().out
     command(bundle, *again)

@@ -18,13 +18,14 @@ from PIL import Image
 
 import kitlib as kit
 from kitlib import machine
+from kitlib.base.host import Host
 from kitlib.errors import UserError
 from kitlib.feed import order
 from kitlib.feed.augment import Augment
 from kitlib.feed.build import prepare, stream
 from kitlib.feed.loader import Loader
 from kitlib.training import devices
-from kitlib.training.job import Job
+from kitlib.training.job import Experiment
 from kitlib.training.recipe import Recipe
 
 AUGMENT = Augment(scale=(0.5, 1), hflip=0.5, rotate=20, brightness=0.2, cutout=0.5)
@@ -109,9 +110,9 @@ def test_epochs_seeds_and_folds_never_repeat_a_draw(cache):
 
 
 def test_a_run_gives_its_loader_the_fold_and_the_block_that_it_pinned(cache):
-    job = Job(kit.Config(folds=2, size=32, batch_size=5, seed=0, device="cpu"), Recipe(""))
+    job = Experiment(kit.Config(folds=2, size=32, batch_size=5, seed=0, device="cpu"), Recipe(""), Host())
     job.data, job.pinned = cache.data, {"block": 2}
-    training, _ = job.loaders(1, job.task(1), cache, devices.select(job.settings))
+    training, _ = job.loaders(1, cache, devices.select("cpu"))
     assert samples(training) == samples(loader(cache, fold=1, block=2, rows=training.rows, augment=job.recipe.augment))
 
 

@@ -9,6 +9,8 @@ import timm
 import torch
 
 import kitlib as kit
+from kitlib.base.host import Host
+from kitlib.kaggle.host import ROOT_VARIABLE, Kaggle
 from kitlib.training import models, unet
 from kitlib.training.weights import load_start, read_weights
 
@@ -35,10 +37,14 @@ def lookups(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def attach(monkeypatch, tmp_path):
+def attach(inject, tmp_path):
+    class WithWeights(Host):
+        def weights(self, model):
+            return tmp_path / "attached.pth"
+
     def attach(weights):
         torch.save(weights, tmp_path / "attached.pth")
-        monkeypatch.setattr(models.inputs, "find_weights", lambda model: tmp_path / "attached.pth")
+        inject(host=WithWeights())
         return weights
 
     return attach
@@ -94,7 +100,7 @@ def test_a_model_is_normalised_as_it_was_pretrained():
     assert models.normalisation(torch.nn.Linear(1, 1))[0] == (0.485, 0.456, 0.406)
 
 
-def test_attached_weights_are_kept_with_the_run_and_need_no_network(attach, tmp_path, monkeypatch, lookups):
+def test_attached_weights_are_kept_with_the_run_and_need_no_network(attach, tmp_path, inject, lookups):
     weights = attach(timm.create_model(SMALL).state_dict())
     settings = config(pretrained=True, out=tmp_path / "run")
     kit.backbone(settings, 2)
@@ -104,7 +110,7 @@ def test_attached_weights_are_kept_with_the_run_and_need_no_network(attach, tmp_
     torch.manual_seed(0)
     first = kit.backbone(settings, 2).state_dict()
     assert torch.equal(first["conv_stem.weight"], weights["conv_stem.weight"])
-    monkeypatch.setattr(models.inputs, "find_weights", lambda model: None)
+    inject(host=Host())
     torch.manual_seed(0)
     torch.testing.assert_close(kit.backbone(settings, 2).state_dict(), first, rtol=0, atol=0)
     assert not lookups
@@ -128,7 +134,8 @@ def test_a_pretrained_file_that_does_not_match_is_refused(attach, other):
         kit.backbone(config(pretrained=True), 2)
 
 
-def test_without_weights_or_internet_it_stops_at_once_with_the_clicks(monkeypatch):
+def test_without_weights_or_internet_it_stops_at_once_with_the_clicks(monkeypatch, inject, tmp_path):
+    inject(host=Kaggle({ROOT_VARIABLE: str(tmp_path)}))
     monkeypatch.setattr("time.sleep", lambda seconds: pytest.fail("waited to try again"))
     with pytest.raises(kit.UserError, match=r"(?s)could not be downloaded.*Add Input.*tf-efficientnet-b0"):
         kit.backbone(config("tf_efficientnet_b0.aa_in1k", pretrained=True), 2)

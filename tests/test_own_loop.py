@@ -38,8 +38,3 @@ def test_a_users_loop_resumes_bit_for_bit(steps, digits, tmp_path):
     _, again, nothing = own_loop(cache, tmp_path / "cut")
     assert not nothing
     torch.testing.assert_close(again, whole, atol=0, rtol=0)
-
-
-def test_a_loader_that_cannot_seek_is_refused(tmp_path):
-    with pytest.raises(kit.UserError, match=r"kit\.Loader"), kit.Session(tmp_path) as session:
-        next(session.batches(torch.utils.data.DataLoader([1])))

@@ -36,15 +36,16 @@ def write(path, **columns):
 
 
 @pytest.fixture
-def pause_in_prediction(monkeypatch):
+def pause_in_prediction(inject):
     """The next session that predicts pauses after its first batch."""
-    objection, asked = Clock.objection, []
+    asked = []
 
-    def counted(clock, work):
-        asked.append(work)
-        return "time is up" if work == "prediction" and asked.count(work) == 2 else objection(clock, work)
+    class Impatient(Clock):
+        def objection(self, work, then=None):
+            asked.append(work)
+            return "time is up" if work == "prediction" and asked.count(work) == 2 else super().objection(work, then)
 
-    monkeypatch.setattr(Clock, "objection", counted)
+    inject(clock=Impatient)
 
 
 @pytest.mark.parametrize("spelling", ["{}", "{}.png", "{}.JPG", "test\\{}.png"])
@@ -225,6 +226,6 @@ def test_test_images_that_are_left_out_are_counted(trained, data, tmp_path, caps
 def test_a_run_in_fp32_predicts_in_fp32_where_the_device_would_choose_less(digits, tmp_path, monkeypatch):
     run = kit.train(settings(digits, tmp_path / "run", plain(), folds=1, epochs=1, precision="fp32"))
     asked, select = [], devices.select
-    monkeypatch.setattr(devices, "select", lambda config: asked.append(config.precision) or select(config))
+    monkeypatch.setattr(devices, "select", lambda *given: asked.append(given[1]) or select(*given))
     kit.predict(run, digits, tmp_path / "out.csv")
     assert asked == ["fp32"]

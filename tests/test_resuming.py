@@ -1,21 +1,19 @@
 """However a run is cut into sessions, it ends with the bytes of the uninterrupted one."""
 
 import itertools
-import os
 import shutil
-import time
 
 import pandas as pd
 import pytest
 import safetensors.torch
 import timm
 import torch
+from clocks import counting
 from runs import CASES, PLAIN_MODEL, plain, results, settings, write_flowers
 
 import kitlib as kit
 from kitlib.feed.cache import Cache
 from kitlib.training.checkpoint import Checkpoints
-from kitlib.training.clock import Clock
 from kitlib.training.devices import Device
 
 
@@ -25,23 +23,9 @@ def flowers(shared, tmp_path_factory):
 
 
 @pytest.fixture
-def short_sessions(monkeypatch):
-    """Time passes only with pieces of work, so that sessions end at every kind of place, the same each time."""
-
+def short_sessions(inject):
     def install(allowed):
-        objection = Clock.objection
-
-        def counted(clock, work):
-            if not hasattr(clock, "pieces"):
-                clock.pieces = next(allowed)
-            clock.pieces -= 1
-            if clock.pieces < 0:
-                clock.deadline = 0
-                stops.add(work)
-            return objection(clock, work)
-
-        stops = set()
-        monkeypatch.setattr(Clock, "objection", counted)
+        inject(clock=counting(allowed, stops := set()))
         return stops
 
     return install
@@ -87,7 +71,7 @@ def test_a_pause_at_each_place_of_a_run_changes_nothing(digits, tmp_path, short_
 def test_validation_and_prediction_may_be_longer_than_a_session(digits, tmp_path, short_sessions):
     changes = {"batch_size": 2, "accumulate": 11, "epochs": 1, "only_folds": [0]}
     whole = kit.train(settings(digits, tmp_path / "whole", plain(), **changes))
-    short_sessions(itertools.repeat(3))  # there are 11 batches to validate and 5 to predict
+    short_sessions(itertools.repeat(4))  # there are 11 batches to validate and 5 to predict
     seen = []
     while (
         len(seen) < 30
@@ -106,17 +90,14 @@ def test_resuming_reads_no_image_that_was_trained_on_already(digits, tmp_path, m
     assert sum(images == 42 for images, _ in loaded) == 5 + 21  # the last batch, and the validation
 
 
-def test_each_session_has_the_whole_limit_and_keeps_it(digits, tmp_path, monkeypatch):
+def test_each_session_has_the_whole_limit_and_keeps_it(digits, tmp_path, manual_clock):
     """On a clock that only the recipe moves: each batch, trained or validated, takes an hour."""
-    now = time.time
-    monkeypatch.setenv("HOURS", "0")
-    monkeypatch.setattr(time, "time", lambda: now() + 3600 * int(os.environ["HOURS"]))
-    text = "import os\n" + plain() + "\ndef forward(model, batch):\n"
-    text += "    os.environ['HOURS'] = str(int(os.environ['HOURS']) + 1)\n    return model(batch.images)\n"
+    text = "import clocks\n" + plain() + "\ndef forward(model, batch):\n"
+    text += "    clocks.spend(1)\n    return model(batch.images)\n"
     ends = [0]
     for _ in range(9):
         run = kit.train(settings(digits, tmp_path / "run", text, only_folds=[0], hours=5.9))
-        ends.append(int(os.environ["HOURS"]))
+        ends.append(manual_clock.now() / 3600)
         if run.state == "finished":
             break
     assert (run.state, ends[-1]) == ("finished", 2 * (3 + 3) + 2)
@@ -214,7 +195,7 @@ def test_a_t4_gets_fp16_although_it_claims_bf16(capability, precision, monkeypat
     answers = {"device_count": 1, "get_device_capability": capability, "is_bf16_supported": True}
     for name in (*answers, "set_device", "Stream"):
         monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: answers.get(name))
-    assert Cuda(kit.Config()).precision == precision
+    assert Cuda().precision == precision
 
 
 def test_thawing_early_draws_and_validation_inside_an_epoch_resume_exactly(digits, tmp_path):

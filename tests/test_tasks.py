@@ -85,11 +85,9 @@ def test_padding_rows_add_nothing_to_the_loss_or_its_gradient(rng):
     task, labels = task_for("multiclass", "abc", [0, 1, 2]), torch.tensor([0, 1, 2, 0])
     logits = torch.randn(4, 3, requires_grad=True)
     expected = task.loss(logits[:3], labels[:3]).item()
-    task.valid = torch.tensor([1.0, 1, 1, 0])
-    (loss := task.loss(logits, labels)).backward()
+    (loss := task.loss(logits, labels, torch.tensor([1.0, 1, 1, 0]))).backward()
     assert loss.item() == pytest.approx(expected) and not logits.grad[3].any()
-    task.valid = torch.zeros(4)
-    assert task.loss(logits, labels) == 0
+    assert task.loss(logits, labels, torch.zeros(4)) == 0
 
 
 def test_outputs_of_the_wrong_width_size_or_kind_are_refused():

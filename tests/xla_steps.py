@@ -48,9 +48,9 @@ def train(kind, device):
     for step in range(STEPS):
         torch_xla.sync()
         batch = batch_of(torch.randn(8, 3, 10, 14).to(device), targets.to(device))
-        task.valid = (torch.arange(8) < 8 - step % 3).float().to(device)
+        valid = (torch.arange(8) < 8 - step % 3).float().to(device)
         mixed = kit.mix(batch, task, mixup=0.4, cutmix=1.0)
-        loss = task.loss(model(mixed.images), mixed.targets)
+        loss = task.loss(model(mixed.images), mixed.targets, valid)
         loss.backward()
         for thing in (optimizer, schedule, ema):
             thing.step()

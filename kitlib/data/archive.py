@@ -12,8 +12,7 @@ import numpy as np
 from kitlib.data import limits
 from kitlib.data.files import is_junk, read_at
 from kitlib.data.source import Source, digest
-from kitlib.data.text import brief
-from kitlib.errors import UserError
+from kitlib.errors import UserError, brief
 
 LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, then the lengths of the name and of the extra field
 ENCRYPTED = 1

@@ -13,8 +13,7 @@ import pandas as pd
 from kitlib.data.files import fingerprint_files, spread, unreadable
 from kitlib.data.pixels import channels, to_uint8
 from kitlib.data.source import Source, digest
-from kitlib.data.text import brief
-from kitlib.errors import UserError
+from kitlib.errors import UserError, brief
 
 PIXEL_NAME = re.compile(r"(?:pixel|pix|px)[ _.]?(\d{1,9})|(\d{1,4})x(\d{1,4})", re.IGNORECASE)  # pixel7, or 1x8
 FEWEST_PIXELS = 16

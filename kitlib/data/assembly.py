@@ -12,8 +12,7 @@ from kitlib.data.parts import CLASS, MASK, Given, Part, Reading, is_suffixed, wi
 from kitlib.data.pictures import stem
 from kitlib.data.source import Joined, Source
 from kitlib.data.table import column, listed, natural, words
-from kitlib.data.text import brief
-from kitlib.errors import UserError
+from kitlib.errors import UserError, brief
 
 
 def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading) -> Dataset:

@@ -11,8 +11,7 @@ from kitlib.data import dicom, jpeg, limits
 from kitlib.data.pixels import Picture, channels, orientation, to_uint8, upright
 from kitlib.data.resize import shrink
 from kitlib.data.source import Source
-from kitlib.data.text import brief
-from kitlib.errors import UserError
+from kitlib.errors import UserError, brief
 
 PILLOW_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "JPEG2000", "PPM", "AVIF")
 BITS_PER_SAMPLE = 258  # a TIFF tag

@@ -9,8 +9,7 @@ import numpy as np
 from kitlib.base.checks import Size
 from kitlib.data import jpeg, limits
 from kitlib.data.pixels import Picture, stretch
-from kitlib.data.text import brief
-from kitlib.errors import UserError
+from kitlib.errors import UserError, brief
 
 DEFLATED = b"1.2.840.10008.1.2.1.99"
 META_START = 144  # after the preamble, the magic word and the element that holds the meta group's length

@@ -7,8 +7,7 @@ import pandas as pd
 
 from kitlib.data import table
 from kitlib.data.dataset import TRAIN_ONLY, VALIDATION, Dataset
-from kitlib.data.text import brief
-from kitlib.errors import UserError
+from kitlib.errors import UserError, brief
 
 NEVER = -1
 # scikit-learn takes time in proportion to groups x classes, and loops over the groups in Python.

@@ -10,7 +10,7 @@ from kitlib import report
 from kitlib.data.dataset import TRAIN_ONLY, VALIDATION, Dataset
 from kitlib.data.meta import gives_away
 from kitlib.data.table import listed, words
-from kitlib.data.text import brief
+from kitlib.errors import brief
 from kitlib.threads import overlapped
 
 MOST_COMPARED = 200_000

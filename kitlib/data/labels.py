@@ -8,8 +8,7 @@ import pandas as pd
 
 from kitlib.data.dataset import Schema
 from kitlib.data.table import BLANKS, column, listed, natural, numbers, stray, words
-from kitlib.data.text import brief
-from kitlib.errors import UserError
+from kitlib.errors import UserError, brief
 
 FEW = 20  # whole numbers within this span are classes
 _TRUTH = {"true": "1", "yes": "1", "y": "1", "false": "0", "no": "0", "n": "0"}

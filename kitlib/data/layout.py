@@ -7,8 +7,7 @@ from pathlib import Path
 
 from kitlib.base.checks import Location
 from kitlib.data import table, tfrecord, tree
-from kitlib.data.text import brief
-from kitlib.errors import UserError
+from kitlib.errors import UserError, brief
 
 GLANCE = 200  # entries looked at to tell what a folder holds
 _SPLITS = {"train": {"train", "training"}, "val": {"val", "valid", "validation"}, "test": {"test", "testing"}}

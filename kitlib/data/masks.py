@@ -12,8 +12,7 @@ from kitlib.data import dicom, jpeg, limits, rle
 from kitlib.data.decode import decode, stored_values
 from kitlib.data.pixels import channels
 from kitlib.data.source import Masks, Source, digest
-from kitlib.data.text import brief
-from kitlib.errors import UserError
+from kitlib.errors import UserError, brief
 from kitlib.threads import overlapped
 
 COLOUR = 1 << 32  # added to a packed RGB value, so that it is never taken for a grey one

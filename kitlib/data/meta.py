@@ -9,8 +9,7 @@ import pandas as pd
 from kitlib import report
 from kitlib.data.dataset import TRAIN_ONLY, Dataset
 from kitlib.data.table import BLANKS, column, natural, numbers, stray
-from kitlib.data.text import brief
-from kitlib.errors import UserError
+from kitlib.errors import UserError, brief
 
 MOST_CATEGORIES = 64
 LOOK = 50_000  # rows that are enough to see a leak

@@ -12,8 +12,7 @@ import pandas as pd
 from kitlib.data import arrays, layout, tree
 from kitlib.data.pictures import ABSENT, SEVERAL, Finder, Pictures, find_id, locate, pair_masks, stem
 from kitlib.data.table import column, listed, natural, words
-from kitlib.data.text import brief
-from kitlib.errors import UserError
+from kitlib.errors import UserError, brief
 
 CLASS = "class in id"  # the column that takes the second half of ids such as 0011165.jpg_Fish
 MASK = "mask"

@@ -12,8 +12,7 @@ import pandas as pd
 from kitlib.data import arrays, bson, layout, table, tfrecord, tree
 from kitlib.data.files import IMAGE_SUFFIXES
 from kitlib.data.source import Source, Subset
-from kitlib.data.text import brief
-from kitlib.errors import UserError
+from kitlib.errors import UserError, brief
 
 ABSENT, SEVERAL = -1, -2
 PROBE = 300  # rows tried in each column to find the ids

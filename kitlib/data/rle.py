@@ -5,8 +5,7 @@ import re
 import numpy as np
 
 from kitlib.data import limits
-from kitlib.data.text import brief
-from kitlib.errors import UserError
+from kitlib.errors import UserError, brief
 
 EMPTY = ("", "-1", "nan")
 DIGITS_AND_SPACES = re.compile(r"[0-9 \t\r\n]+")

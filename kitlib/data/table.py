@@ -17,8 +17,8 @@ import numpy as np
 import pandas as pd
 
 from kitlib.data import archive, limits, tree
-from kitlib.data.text import brief, table_text
-from kitlib.errors import UserError
+from kitlib.data.text import table_text
+from kitlib.errors import UserError, brief
 
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".csv.zip")
 # These mean "no value" only where the other cells are numbers.

@@ -1,4 +1,4 @@
-"""The user's text: decoded from a table's bytes, and quoted in messages."""
+"""A table's bytes as text."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,6 @@ import charset_normalizer
 
 from kitlib.errors import UserError
 
-LONGEST_QUOTE = 200
 # For each answer of the detector, its name and its codec. Latin-1 is read as Windows-1252, as browsers read it.
 ENCODINGS = {"utf_8": ("UTF-8", "utf-8-sig"), "utf_16": ("UTF-16", "utf-16"), "latin_1": ("Windows-1252", "cp1252")}
 # What É, Ü or ß of Windows-1252 spell in UTF-8 when a quotation mark or a no-break space follows them.
@@ -29,14 +28,6 @@ def table_text(content: bytes, path: Path, notes: list[str]) -> str:
     if codec != "utf-8-sig":
         notes.append(f"{path.name} is read as {name}. If its letters come out wrong, save it as CSV (UTF-8).")
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
-
-
-def brief(value: object) -> str:
-    """A cell, a name or a library's error at a length that a message can hold. Ids often differ only at their end."""
-    text = str(value)
-    if len(text) <= LONGEST_QUOTE:
-        return text
-    return f"{text[:60]}...{text[-20:]} ({len(text):,} characters)"
 
 
 def _refuse_damaged_utf8(content: bytes, path: Path) -> None:

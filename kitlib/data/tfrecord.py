@@ -13,8 +13,7 @@ from kitlib.data.crc32c import masked_crc
 from kitlib.data.files import Stream, chunks, index_once, looks_like_image, read_at
 from kitlib.data.gzipped import Gzipped
 from kitlib.data.source import Source, digest
-from kitlib.data.text import brief
-from kitlib.errors import UserError
+from kitlib.errors import UserError, brief
 
 SUFFIXES = tuple(name + packing for name in (".tfrec", ".tfrecord", ".tfrecords") for packing in ("", ".gz"))
 IMAGE_NAMES = ("image", "image/encoded", "image_raw", "img", "encoded")

@@ -11,8 +11,7 @@ from typing import NamedTuple
 from kitlib.data import archive
 from kitlib.data.files import IMAGE_SUFFIXES, Files, is_junk, looks_like_image, unreadable
 from kitlib.data.source import Source
-from kitlib.data.text import brief
-from kitlib.errors import UserError
+from kitlib.errors import UserError, brief
 
 DEPTH = 4  # inputs are network-backed, so no search goes deeper than this
 _DOCUMENTS = (".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".py", ".ipynb", ".zip", ".npy", ".gz")

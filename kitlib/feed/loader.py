@@ -1,6 +1,7 @@
 """Batches from a cache, made by threads. A batch is a pure function of seed, fold, epoch and position."""
 
 import contextlib
+import copy
 import functools
 import math
 import numbers
@@ -14,12 +15,13 @@ import numpy as np
 import torch
 
 from kitlib import machine, report, threads
-from kitlib.base import checks
+from kitlib.base import checks, ranks
 from kitlib.base.checks import Size, pair
 from kitlib.errors import UserError
 from kitlib.feed import order
 from kitlib.feed.cache import Cache
 from kitlib.feed.pipeline import for_loader, normalisation
+from kitlib.session.batches import Portion, Stretch
 
 VERSION = 1
 MOST_WORKERS = 32  # by default; more would only queue for Python's lock
@@ -118,6 +120,31 @@ class Loader:
             )
         self.epoch = int(state["epoch"])
         self._start = self._position = int(state["position"])
+
+    def batches_from(self, epoch: int, first: int) -> Generator[Batch, None, None]:
+        self.load_state_dict({"version": VERSION, "epoch": epoch, "position": min(first, len(self))})
+        return iter(self)
+
+    def portions(self, stretch: Stretch) -> Generator[Portion, None, None]:
+        """What a session reads. A batch's share follows its real rows, also in a short last step."""
+        loader, size, accumulate = self._own_part(), self.batch_size, stretch.accumulate
+        with contextlib.closing(loader.batches_from(stretch.epoch, stretch.first)) as batches:
+            for number, batch in enumerate(batches, stretch.first):
+                rows_of_step = min(accumulate * size, len(self.rows) - (number - number % accumulate) * size)
+                updates = (number + 1) % accumulate == 0 or number + 1 == len(self)
+                yield Portion(batch, int(batch.valid.sum()) / rows_of_step, updates)
+
+    def _own_part(self) -> "Loader":
+        """Among several processes, a loader that was not told its part takes that of its process."""
+        if self.world > 1 or ranks.world() == 1:
+            return self
+        if self.batch_size % ranks.world():
+            raise UserError(
+                f"batch_size={self.batch_size} has no {ranks.world()} equal parts.\nUse a multiple of that."
+            )
+        part = copy.copy(self)
+        part.rank, part.world, part.pad = ranks.rank(), ranks.world(), self.pad * ranks.world()
+        return part
 
     def __iter__(self) -> Generator[Batch, None, None]:
         if self._start < self._position == len(self):  # every batch was taken, by a caller that counts them itself

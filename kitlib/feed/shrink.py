@@ -11,6 +11,7 @@ import numpy as np
 from kitlib.base.checks import Size
 from kitlib.data import decode
 from kitlib.data.dataset import Dataset
+from kitlib.data.resize import shrink
 from kitlib.errors import UserError
 from kitlib.feed import released
 from kitlib.feed.fingerprint import Identified, identify
@@ -56,7 +57,7 @@ class Shrinker:
         pixels, original = decode.decode(payload, name, size)
         if self.preprocess:
             pixels = self._preprocessed(self.preprocess, pixels, name)
-        pixels = decode.shrink(pixels, self.size)
+        pixels = shrink(pixels, self.size)
         # Radiographs often come as three equal channels. The strided look settles colour pictures at once.
         if all((part == part[..., :1]).all() for part in (pixels[::16, ::16], pixels)):
             pixels = pixels[..., 0]

@@ -16,12 +16,13 @@ from time import time
 from typing import Any
 
 from kitlib import report
-from kitlib.config import Config
+from kitlib.base import checks
 from kitlib.errors import UserError
 from kitlib.files import locked, write_whole, writing
-from kitlib.kaggle.environment import REHEARSAL_ROOT, ROOT_VARIABLE
-from kitlib.kaggle.inputs import OUTPUT_ZIP, is_done, read_status
+from kitlib.kaggle.host import HOURS_VARIABLE, REHEARSAL_ROOT, ROOT_VARIABLE
+from kitlib.kaggle.mounts import OUTPUT_ZIP
 from kitlib.kaggle.notebook import Notebook, add_set_argument, at_least
+from kitlib.kaggle.outcome import is_done, made_progress, read_status
 
 LAST_OUTPUT = "notebooks/you/last-output"
 ZIP_FILES = 500  # an output of more files is attached as one zip
@@ -71,14 +72,14 @@ def main(args: argparse.Namespace) -> int:
     notebook, inputs, out = Notebook(args.notebook), _inputs(args.input), args.out.expanduser().resolve()
     if odd := re.search(r"""['"\\{}:\n]""", str(out)):  # this path goes into the notebook's code and PYTHONPATH
         raise UserError(f"--out {out} holds the character {odd[0]}.\nChoose a folder with a plainer path.")
-    hours: dict[str, Any] = {} if args.hours is None else {"hours": Config(hours=args.hours).hours}
+    hours: dict[str, Any] = {} if args.hours is None else {"hours": checks.number("hours", args.hours, 1e-9)}
     for name, value in [*args.set, *(hours.items() if notebook.trains() else ())]:
         notebook.set(name, value)
     root, limits = out / REHEARSAL_ROOT, notebook.settings() | hours
     for cell in notebook.code():
         cell["source"] = re.sub(r"(?<![\w.])/kaggle(?=/(input|working|temp)\b)", str(root), cell["source"])
 
-    before = None
+    before: dict[str, Any] = {}
     with locked(out):
         for _ in range(args.sessions):
             status = _session(notebook, root, inputs, _environment(root, args), limits)
@@ -86,10 +87,10 @@ def main(args: argparse.Namespace) -> int:
                 return 1
             if not status or is_done(status, limits["epochs"]):
                 return 0
-            if status["progress"] == before:
+            if not made_progress(before, status):
                 report.say("=== That session made no progress, so the run would never end. Give it more hours.")
                 return 1
-            before = status["progress"]
+            before = status
     report.say("=== The run is not finished. The same command goes on with it.")
     return 0
 
@@ -161,6 +162,7 @@ def _environment(root: Path, args: argparse.Namespace) -> dict[str, str]:
     variables |= {ROOT_VARIABLE: str(root), "KAGGLE_KERNEL_RUN_TYPE": "Batch"}
     variables |= dict.fromkeys(("PYTHONPATH", "JUPYTER_PATH", "IPYTHONDIR"), str(root / "site"))
     variables |= dict.fromkeys(("TMPDIR", "HF_HOME", "TORCH_HOME"), str(root / "tmp"))
+    variables |= {HOURS_VARIABLE: repr(args.hours)} if args.hours else {}  # also for a notebook without settings
     variables |= {"KAGGLE_IS_COMPETITION_RERUN": "1"} if args.scoring else {}
     return variables | ({} if args.internet and not args.scoring else {"HF_HUB_OFFLINE": "1"})
 

@@ -14,8 +14,8 @@ from kitlib import report
 from kitlib.errors import UserError
 from kitlib.files import locked, read_json, write_json
 from kitlib.kaggle.bundle import NO_USER
-from kitlib.kaggle.inputs import is_done, read_status
 from kitlib.kaggle.notebook import METADATA, Notebook, at_least, read_metadata
+from kitlib.kaggle.outcome import is_done, made_progress, read_status
 
 TRIES = 10  # polls for which Kaggle may be out of reach, or may still describe the version before a push
 BUSY = ("queued", "running", "cancelrequested")
@@ -126,9 +126,11 @@ class Relay:
             return "left no status.json in its output."
         if run["state"] not in ("paused", "finished"):
             return f"failed, and its checkpoint is kept: {run.get('error')}"
-        if last and run["run_id"] != last["run_id"]:
+        # The folds of a user's own loop are runs of their own, so there only the same name must be the same run.
+        comparable = last and (Notebook(self.folder).is_starter() or run.get("name") == last.get("name"))
+        if comparable and run.get("run_id") != last.get("run_id"):
             return "began another run instead of going on."
-        if run["state"] == "paused" and run["progress"] == last.get("progress"):
+        if run["state"] == "paused" and not made_progress(last, run):
             return "made no progress."
         report.say(f"Session {self.state['pushes']} is complete: the run is {run['state']} at step {run['step']:,}.")
         return None
@@ -147,7 +149,7 @@ class Relay:
             time.sleep(self.poll_seconds)
         with tempfile.TemporaryDirectory() as folder:
             if state == "complete":  # only this file: the command reads each one into memory
-                self._ask("output", self.id, "-p", folder, "--file-pattern", r"(^|/)status\.json$")
+                self._ask("output", self.id, "-p", folder, "--file-pattern", r"(^|/)(kitlib-)?status\.json$")
             return {"state": state, "words": found[0] if found else words, "run": read_status(Path(folder))}, was_busy
 
     def _ask(self, *arguments: str, answer: str | None = None) -> str:

@@ -40,7 +40,7 @@ def snapshot(value: Any, where: str = "state") -> Any:
         return value
     raise UserError(
         f"{where} holds a {type(value).__name__}, which cannot be saved without pickling.\n"
-        "Let its state_dict return only tensors, arrays, numbers, text, lists and dicts."
+        "Let it hold only tensors, arrays, numbers, text, lists and dicts."
     )
 
 
@@ -143,6 +143,9 @@ class Checkpoints:
     def _numbered(self) -> list[tuple[int, Path]]:
         matches = (re.fullmatch(r"checkpoint-(\d+)\.ckpt", path.name) for path in self.folder.glob("*.ckpt"))
         return sorted(((int(match[1]), self.folder / match[0]) for match in matches if match), reverse=True)
+
+    def exist(self) -> bool:
+        return bool(self._numbered())
 
     def latest(self) -> dict[str, Any] | None:
         damage = []

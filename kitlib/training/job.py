@@ -3,14 +3,16 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from kitlib.base import ranks
 from kitlib.base.checks import Size
+from kitlib.base.host import Host
 from kitlib.config import Config, changed
 from kitlib.data import inspection, reader
 from kitlib.data.dataset import Dataset
@@ -21,37 +23,29 @@ from kitlib.errors import UserError
 from kitlib.feed.build import Builder, stored_size_for, stored_sizes
 from kitlib.feed.cache import Cache
 from kitlib.feed.loader import Loader
-from kitlib.kaggle import environment, inputs
 from kitlib.machine import free_disk
 from kitlib.report import warn
+from kitlib.session.core import Checkpoint, SessionCore
+from kitlib.training.checkpoint import Checkpoints
+from kitlib.training.clock import Clock
+from kitlib.training.devices import Device
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 from kitlib.training.tasks import Task, fit_task, make_task
-
-if TYPE_CHECKING:
-    from kitlib.training.devices import Device
 
 CACHES = "kitlib-cache"
 GIB = 2**30
 
 
-class Job:
+class Experiment:
     """Everything is worked out when first asked for. With a `run`, what it has stored comes first."""
 
-    def __init__(self, settings: Config, recipe: Recipe, run: Run | None = None) -> None:
-        self.settings, self.recipe, self.run = settings, recipe, run
+    def __init__(self, settings: Config, recipe: Recipe, host: Host, run: Run | None = None) -> None:
+        self.settings, self.recipe, self.host, self.run = settings, recipe, host, run
 
     @cached_property
     def data(self) -> Dataset:
-        given = self.settings
-        options = {"task": given.task, "images": given.images, "external": given.external, "missing": given.missing}
-        group = given.group or given.average_by  # rows that are scored as one must not be split between folds
-        data = reader.read(given.data or "", given.labels, given.id, given.target, group, **options)
-        if data.schema.task is None:
-            raise UserError(f"{given.data} has no labels.\nUse class folders, or name a table with `labels`.")
-        if given.meta:
-            check_meta(data, list(given.meta))
-        return data
+        return read_data(self.settings)
 
     @cached_property
     def config(self) -> Config:
@@ -126,7 +120,7 @@ class Job:
     @cached_property
     def other_caches(self) -> list[Path]:
         earlier = self.run.status.get("cache") if self.run else None
-        return inputs.find_caches() + ([Path(earlier).parent] if earlier and Path(earlier).is_dir() else [])
+        return self.host.caches() + ([Path(earlier).parent] if earlier and Path(earlier).is_dir() else [])
 
     @cached_property
     def cache_size(self) -> Size:
@@ -145,23 +139,30 @@ class Job:
         given, folder = self.settings, self.cache_folder.resolve()
         # A fold keeps weights, two moments, an average and the best weights in a checkpoint, and two plain files.
         reserve = model_bytes * (7 * len(self.chosen_folds) + 11)
-        if environment.on_kaggle() and reserve > given.output_gb * GIB:
+        if self.host.output and reserve > given.output_gb * GIB:
             warn(f"Checkpoints may need {reserve / GIB:.1f} GiB, more than Kaggle keeps. Train fewer folds in one run.")
         reserve = max(reserve - _bytes(self.run.folder.glob("fold*/*") if self.run else ()), 0)  # stored already
         free = free_disk(folder)
         budgets: dict[str, Any] = {"memory": None if given.memory_gb is None else int(given.memory_gb * GIB)}
-        if environment.on_kaggle():
-            budgets["scratch"] = (environment.scratch() / CACHES, int(given.scratch_gb * GIB))
-            if folder.is_relative_to(environment.working()):
-                free = min(free, int(given.output_gb * GIB) - _bytes(environment.working().rglob("*")))
+        if self.host.output:
+            budgets["scratch"] = (self.host.scratch() / CACHES, int(given.scratch_gb * GIB))
+            if self.host.keeps(folder):
+                free = min(free, int(given.output_gb * GIB) - _bytes(self.host.output.rglob("*")))
         return {**budgets, "disk": max(free - reserve, 0), "storage": self.pinned.get("storage", given.storage)}
 
     def builder(self, **options: Any) -> Builder:
         options |= {"preprocess": self.recipe.preprocess, "workers": self.settings.workers, "reuse": self.other_caches}
         return Builder(self.data, self.cache_size, self.cache_folder, **options)
 
-    def loaders(self, fold: int, task: Task, cache: Cache, device: "Device") -> tuple[Loader, Loader]:
-        given, (train, validation) = self.settings, self.rows(fold)
+    def session(
+        self, fold: int, folder: Path, clock: Clock, device: Device, written: Callable[[Checkpoint], None]
+    ) -> SessionCore:
+        given = self.settings
+        options: dict[str, Any] = {"save_minutes": given.save_minutes, "clip": given.clip, "written": written}
+        return SessionCore(Checkpoints(folder), clock, device, seed=(given.seed, fold), caller="fold", **options)
+
+    def loaders(self, fold: int, cache: Cache, device: Device) -> tuple[Loader, Loader]:
+        given, task, (train, validation) = self.settings, self.task(fold), self.rows(fold)
         if given.batch_size % device.shards:
             better = math.ceil(given.batch_size / device.shards) * device.shards
             raise UserError(
@@ -175,16 +176,27 @@ class Job:
             "seed": given.seed,
             "workers": given.workers,
             "meta": task.meta(self.data.table),
-            "rank": device.rank,
-            "world": device.world,
+            "rank": ranks.rank(),
+            "world": ranks.world(),
             "pin": device.kind == "cuda",
         }
         # BatchNorm cannot train on one image, so a short last batch gives each process at least two.
-        pads = (given.batch_size,) * 2 if device.static else (min(2 * device.world, given.batch_size), device.world)
-        weights, augment = task.sampling_weights(self.targets(train)), self.recipe.augment
+        pads = (given.batch_size,) * 2 if device.static else (min(2 * ranks.world(), given.batch_size), ranks.world())
+        weights, augment = task.sampling_weights(self.targets(train)), self.recipe.loader_augment
         training = Loader(cache, rows=train, pad=pads[0], weights=weights, augment=augment, shuffle=True, **shared)
         training.fold, training.block = fold, self.pinned.get("block", cache.block)
         return training, Loader(cache, rows=validation, pad=pads[1], **shared)
+
+
+def read_data(given: Config) -> Dataset:
+    options = {"task": given.task, "images": given.images, "external": given.external, "missing": given.missing}
+    group = given.group or given.average_by  # rows that are scored as one must not be split between folds
+    data = reader.read(given.data or "", given.labels, given.id, given.target, group, **options)
+    if data.schema.task is None:
+        raise UserError(f"{given.data} has no labels.\nUse class folders, or name a table with `labels`.")
+    if given.meta:
+        check_meta(data, list(given.meta))
+    return data
 
 
 def _bytes(paths: Iterable[Path]) -> int:

@@ -5,6 +5,7 @@ import contextlib
 import importlib
 import json
 import os
+import pickle
 import select
 import signal
 import subprocess
@@ -16,6 +17,8 @@ import traceback
 from pathlib import Path
 
 import kitlib
+from kitlib.base import ranks
+from kitlib.base.host import Host
 from kitlib.errors import UserError
 from kitlib.report import is_live
 from kitlib.training.clock import Clock
@@ -25,18 +28,21 @@ class Failed(RuntimeError):
     """A child process raised, was killed or hung."""
 
 
-def supervise(module: str, folder: Path, clock: Clock, processes: int, lock: int | None = None) -> None:
-    """Call the module's `work(folder, clock)` in child processes, and show their output. None outlives this call."""
+def supervise(module: str, folder: Path, clock: Clock, host: Host, processes: int, lock: int | None = None) -> None:
+    """Call the module's `work(folder, clock, host)` in child processes, and show their output.
+
+    None of them outlives this call.
+    """
     children: list[subprocess.Popen[bytes]] = []
     with tempfile.TemporaryDirectory(prefix="kitlib-") as notes, contextlib.ExitStack() as stack:
-        order = {"module": module, "folder": str(folder), "notes": notes, "clock": clock.terms}
+        Path(notes, "order").write_bytes(pickle.dumps((module, folder, clock, host)))
         output, into = os.pipe()
         stack.callback(os.close, output)
         stack.callback(_end, children)
         try:
             for rank in range(processes):
                 child = subprocess.Popen(
-                    [sys.executable, "-u", "-m", __name__, json.dumps(order)],
+                    [sys.executable, "-u", "-m", __name__, notes],
                     env=_environment(rank, processes, notes),
                     stdin=subprocess.PIPE,  # closes when this process dies, and the child then follows it
                     stdout=into,
@@ -84,7 +90,7 @@ def _watch(children: list[subprocess.Popen[bytes]], output: int, clock: Clock) -
         if not show(0.1):
             time.sleep(0.02)  # a closed pipe is always ready
         codes = [child.poll() for child in children]
-        if any(codes) or None not in codes or time.time() > clock.kill_at:
+        if any(codes) or None not in codes or clock.now() > clock.kill_at:
             until = time.monotonic() + 1
             while show(0) and time.monotonic() < until:
                 pass
@@ -123,23 +129,24 @@ def _follow_parent() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _child(order: dict) -> None:
+def _child(notes: Path) -> None:
     threading.Thread(target=_follow_parent, daemon=True).start()
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # when memory runs out, this process goes, not the notebook
-    clock, rank, code = Clock(*order["clock"]), int(os.environ.get("RANK", "0")), 0
+    module, folder, clock, host = pickle.loads((notes / "order").read_bytes())  # its parent wrote that a moment ago
+    rank, code = ranks.rank(), 0
     try:
         with clock.listening():
-            importlib.import_module("kitlib.training.devices").join()
-            importlib.import_module(order["module"]).work(Path(order["folder"]), clock)
+            importlib.import_module("kitlib.session.processes").join()
+            importlib.import_module(module).work(folder, clock, host)
     except BaseException as error:
         user = isinstance(error, UserError)
         note = {"rank": rank, "at": time.time(), "user": user, "text": str(error) if user else traceback.format_exc()}
-        Path(order["notes"], f"error-{rank}.tmp").write_text(json.dumps(note))
-        Path(order["notes"], f"error-{rank}.tmp").rename(Path(order["notes"], f"error-{rank}.json"))
+        Path(notes, f"error-{rank}.tmp").write_text(json.dumps(note))
+        Path(notes, f"error-{rank}.tmp").rename(Path(notes, f"error-{rank}.json"))
         code = 1
     os._exit(code)  # everything is on disk, and a stray thread must not hold the session
 
 
 if __name__ == "__main__":
-    _child(json.loads(sys.argv[1]))
+    _child(Path(sys.argv[1]))

@@ -3,7 +3,6 @@
 import contextlib
 import difflib
 import functools
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,12 @@ import torch
 from huggingface_hub.errors import EntryNotFoundError
 from torch import Tensor, nn
 
+from kitlib.base import ranks
 from kitlib.base.checks import pair
+from kitlib.base.host import Host
 from kitlib.config import Config
 from kitlib.errors import UserError
 from kitlib.files import write_whole
-from kitlib.kaggle import inputs
 from kitlib.training.unet import UNet
 from kitlib.training.weights import Weights, body, classifier, read_weights, timm_parts
 
@@ -27,17 +27,17 @@ HUB_FILE = "model.safetensors"
 HUB_SECONDS = 10  # without an answer by then, the internet is taken to be off
 
 
-def backbone(config: Config, outputs: int, *, meta: int = 0, **timm_arguments: Any) -> nn.Module:
+def backbone(config: Config, outputs: int, host: Host, meta: int, timm_arguments: dict[str, Any]) -> nn.Module:
     """The model that `config` names. With `meta` features it is called as model(images, meta)."""
     if _card(config.model).fixed_input_size:
         timm_arguments.setdefault("img_size", pair(config.size))
     if config.task == "segmentation":
         if meta:
             raise UserError("The U-Net takes no metadata.\nLeave meta out, or build your own model in the recipe.")
-        return UNet(_create(config, features_only=True, **timm_arguments), outputs)
+        return UNet(_create(config, host, features_only=True, **timm_arguments), outputs)
     if meta:
-        return WithMeta(_create(config, num_classes=0, **timm_arguments), meta, outputs)
-    model = _create(config, num_classes=outputs, **timm_arguments)
+        return WithMeta(_create(config, host, num_classes=0, **timm_arguments), meta, outputs)
+    model = _create(config, host, num_classes=outputs, **timm_arguments)
     for layer in classifier(model):
         if isinstance(layer, nn.Linear | nn.Conv2d):
             # timm scales EfficientNet's head by the number of classes, so a few classes start with huge logits.
@@ -78,22 +78,24 @@ def _card(name: str) -> Any:
     raise UserError(f"model={name!r} is not a model of timm {timm.__version__}.\n{hint}")
 
 
-def _create(config: Config, **arguments: Any) -> Any:
+def _create(config: Config, host: Host, **arguments: Any) -> Any:
     create = functools.partial(timm.create_model, config.model, **arguments)
     # The user's own weights replace the whole body.
-    model: Any = _pretrained(config, create) if config.pretrained and not config.weights else create(pretrained=False)
+    model: Any = (
+        _pretrained(config, host, create) if config.pretrained and not config.weights else create(pretrained=False)
+    )
     for layer in model.modules():
         if getattr(layer, "dynamic_img_size", False):  # such a ViT refuses sizes that its patches do not divide
             layer.patch_embed.dynamic_img_pad = True
     return model
 
 
-def _pretrained(config: Config, create: Callable[..., Any]) -> Any:
+def _pretrained(config: Config, host: Host, create: Callable[..., Any]) -> Any:
     kept = Path(config.out or "", "pretrained", f"{config.model}.safetensors")
-    path = kept if config.out and kept.is_file() else inputs.find_weights(config.model) or _downloaded(config.model)
-    weights = read_weights(path) if path else _download(config.model)
+    path = kept if config.out and kept.is_file() else host.weights(config.model) or _downloaded(config.model)
+    weights = read_weights(path) if path else _download(config.model, host)
     model = _create_from(create, weights, f"{path or 'The download'} does not hold the weights of {config.model}")
-    if path != kept and config.out and Path(config.out, "settings.json").exists() and os.getenv("RANK", "0") == "0":
+    if path != kept and config.out and Path(config.out, "settings.json").exists() and ranks.is_first():
         write_whole(kept, safetensors.torch.save({key: value.contiguous().clone() for key, value in weights.items()}))
     return model
 
@@ -123,7 +125,7 @@ def _downloaded(name: str) -> Path | None:
     return Path(path) if isinstance(path, str) else None
 
 
-def _download(name: str) -> Weights:
+def _download(name: str, host: Host) -> Weights:
     card = _card(name)
     if not card.has_weights:
         raise UserError(f"timm has no pretrained weights for {name}.\nChoose another model, or set pretrained=False.")
@@ -136,5 +138,5 @@ def _download(name: str) -> Weights:
     except Exception as error:
         raise UserError(
             f"The pretrained weights of {name} are not attached and could not be downloaded "
-            f"({type(error).__name__}).\n{inputs.weights_clicks(name)}"
+            f"({type(error).__name__}).\n{host.how_to_get_weights(name)}"
         ) from error

@@ -42,19 +42,20 @@ def submit(
     data: Dataset,
     out: Path,
     sample: Location | None,
+    config: Config,
     device: Device,
     clock: Clock | None = None,
     which: str = "best",
 ) -> None:
     """With a clock, a pause keeps what is predicted so far in the run's folder."""
-    config, first = device.config, runs[0]
+    first = runs[0]
     for run in runs:
         if (run.schema.task, run.schema.classes) != (first.schema.task, first.schema.classes):
             raise UserError(f"{run.folder} and {first.folder} predict different things.\nChoose runs of one task.")
         _require_views(config.tta, run.config.size)
     if clock:
         clock.require("first validation")
-    models = [_RunModels(run, which, data, device) for run in runs]
+    models = [_RunModels(run, which, data, config, device) for run in runs]
     results, partial = _Results(data, models[0].folds[0].task, first, config), first.folder / "prediction.ckpt"
     if clock:
         with contextlib.suppress(Damaged):  # without a good file, prediction simply starts over
@@ -119,11 +120,11 @@ class _FoldModel:
         self.meta = self.task.meta(data.table)
         device.place(self.model).eval()
 
-    def __call__(self, batch: Batch) -> torch.Tensor:
+    def __call__(self, batch: Batch, views: int) -> torch.Tensor:
         """The mean over the views."""
         meta = None if self.meta is None else self.device.put_rows(torch.from_numpy(self.meta[batch.rows]))
         batch, results = self.normalise(dataclasses.replace(batch, meta=meta)), []
-        for view in range(self.device.config.tta):
+        for view in range(views):
             images = batch.images.mT.contiguous(memory_format=self.normalise.layout) if view >= 4 else batch.images
             images = images.flip(FLIPS[view % 4]) if view % 4 else images
             result = self.task.predictions(self.forward(self.model, dataclasses.replace(batch, images=images)))
@@ -137,7 +138,7 @@ class _FoldModel:
 class _RunModels:
     """A run's folds. They share its size and its preprocessing, and so their batches."""
 
-    def __init__(self, run: Run, which: str, data: Dataset, device: Device) -> None:
+    def __init__(self, run: Run, which: str, data: Dataset, config: Config, device: Device) -> None:
         folds = run.folds_with("result.ckpt") or (run.folds_with("best.safetensors") if which == "best" else [])
         if not folds:
             raise UserError(
@@ -147,17 +148,19 @@ class _RunModels:
         say(f"Predicting {len(data):,} images with the {which} weights of {run.name!r}, folds {folds}.")
         self.folds = [_FoldModel(run, recipe, fold, which, data, device) for fold in folds]
         self.images = stream(data, run.read("cache-used")["size"], recipe.preprocess)
-        self.size, self.device = run.config.size, device
+        self.size, self.config, self.device = run.config.size, config, device
 
     def batches(self, rows: np.ndarray, start: int) -> Generator[tuple[Batch, int], None, None]:
-        device, count = self.device, self.device.config.batch_size
+        """Each on the device, with its count of real rows."""
+        device, count = self.device, self.config.batch_size
         pad, pin = count if device.static else 1, device.kind == "cuda"
-        loader = Loader(self.images, count, self.size, workers=device.config.workers, rows=rows, pad=pad, pin=pin)
-        loader.load_state_dict({**loader.state_dict(), "position": start})
-        return device.feed(loader)
+        loader = Loader(self.images, count, self.size, workers=self.config.workers, rows=rows, pad=pad, pin=pin)
+        with contextlib.closing(loader.batches_from(0, start)) as batches:
+            for batch in batches:
+                yield device.send(batch), int(batch.valid.sum())
 
     def __call__(self, batch: Batch) -> torch.Tensor:
-        return torch.stack([model(batch) for model in self.folds]).mean(0)
+        return torch.stack([model(batch, self.config.tta) for model in self.folds]).mean(0)
 
 
 def _predict(

@@ -1,7 +1,6 @@
 """A run's folder: what it holds, and how it stands."""
 
 import dataclasses
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -9,29 +8,25 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from kitlib.base import status
 from kitlib.base.checks import Location
+from kitlib.base.host import Host
 from kitlib.config import Config
 from kitlib.data.dataset import Schema
 from kitlib.errors import UserError
 from kitlib.files import read_json, write_json, write_whole
-from kitlib.kaggle import environment
 from kitlib.training.checkpoint import read_state, write_state
 from kitlib.training.recipe import Recipe
 
 VERSION = 1
 HISTORY = ["fold", "epoch", "step", "train_loss", "val_loss", "score", "lr", "seconds", "data_wait"]
-NEW_STATUS = {"state": "paused", "step": 0, "total_steps": None, "sessions": 0, "error": None, "progress": ""}
-NEXT_SESSION = """To go on in a new session:
-  1. If this is not a saved version yet, choose Save Version > Save & Run All: only those can be attached.
-  2. When it has completed, open the editor and choose Add Input > Your Work > this notebook.
-  3. Choose Save Version > Save & Run All again. From then on, step 3 is all it takes."""
 
 
 class Run:
     """Reads the folder anew each time, so it stays true while training goes on."""
 
-    def __init__(self, folder: Location) -> None:
-        self.folder = Path(folder)
+    def __init__(self, folder: Location, host: Host | None = None) -> None:
+        self.folder, self.host = Path(folder), host or Host()
         if not (self.folder / "settings.json").is_file():
             raise UserError(f"{self.folder} holds no run: it has no settings.json.\nGive the folder that was `out`.")
 
@@ -59,16 +54,10 @@ class Run:
 
     @property
     def status(self) -> dict[str, Any]:
-        try:
-            return self.read("status")
-        except UserError:  # only a report: the checkpoints hold the truth, and the next save writes it again
-            return dict(NEW_STATUS)
+        return status.read(self.folder / status.OF_RUN)
 
     def note(self, **changes: Any) -> None:
-        plain = {
-            key: None if isinstance(item, float) and not math.isfinite(item) else item for key, item in changes.items()
-        }
-        self.write("status", {**self.status, **plain})
+        status.note(self.folder / status.OF_RUN, **changes)
 
     @property
     def state(self) -> str:
@@ -124,26 +113,28 @@ class Run:
         return next((path for path in found if path.is_file()), None)
 
     def summary(self) -> str:
-        status = self.status
-        steps = f"step {status['step']:,}" + (f" of {status['total_steps']:,}" if status["total_steps"] else "")
-        score = f"{status['metric']} {status['score']:.4f}" if status.get("score") is not None else ""
-        head = f"The run {self.name!r} is {status['state']}"
-        if status["state"] == "finished":
+        now = self.status
+        score = f"{now['metric']} {now['score']:.4f}" if now.get("score") is not None else ""
+        if now["state"] == "finished":
             submission = self.folder / "submission.csv"
-            lines = [f"{head}{score and ', with out-of-fold ' + score}.", f"Its files are in {self.folder}."]
+            lines = [f"The run {self.name!r} is finished{score and ', with out-of-fold ' + score}."]
+            lines.append(f"Its files are in {self.folder}.")
             return "\n".join(lines + [f"The submission is {submission}."] * submission.is_file())
-        lines = [f"{head} at {steps} in session {status['sessions']}{score and ', with ' + score + ' so far'}."]
-        if status["state"] == "failed":
-            lines = [lines[0].replace(" is failed", " failed"), status["error"] or ""]
+        stands = "failed" if now["state"] == "failed" else f"is {now['state']}"
+        steps = f"step {now['step']:,}" + (f" of {now['total_steps']:,}" if now["total_steps"] else "")
+        so_far = score and f", with {score} so far"
+        lines = [f"The run {self.name!r} {stands} at {steps} in session {now['sessions']}{so_far}."]
+        if now["state"] == "failed":
+            lines.append(now["error"] or "")
             if not self.has_trained():
                 return "\n".join(lines)
             lines.append(
                 "The last checkpoint is intact. If you fix the recipe, set accept_edits=True to go on from it."
             )
-        elif status["state"] == "paused" and status.get("reason"):
-            lines.append(f"It stopped because {status['reason']}.")
+        elif now["state"] == "paused" and now.get("reason"):
+            lines.append(f"It stopped because {now['reason']}.")
         local = f"To go on, run the same cell or command again, or: python -m kitlib resume {self.folder}"
-        return "\n".join([*lines, NEXT_SESSION if environment.on_kaggle() else local])
+        return "\n".join([*lines, status.next_steps(self.name, now, self.host) or local])
 
     def __repr__(self) -> str:
         return self.summary()

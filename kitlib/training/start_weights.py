@@ -8,10 +8,10 @@ import numpy as np
 
 from kitlib.base.checks import Location
 from kitlib.errors import UserError
+from kitlib.handover.choosing import RENAME
 from kitlib.report import warn
 from kitlib.training.checkpoint import snapshot, write_weights
-from kitlib.training.continuing import RENAME
-from kitlib.training.job import Job
+from kitlib.training.job import Experiment
 from kitlib.training.prediction import weights_of
 from kitlib.training.run import Run
 from kitlib.training.weights import read_weights
@@ -28,15 +28,15 @@ def identity(weights: Location | None) -> str | None:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def store(job: Job, run: Run, began_with: str | None) -> None:
+def store(experiment: Experiment, run: Run, began_with: str | None) -> None:
     """`began_with` is the identity of the first session's weights."""
-    given = job.settings.weights
+    given = experiment.settings.weights
     if given and (Path(given).exists() or not began_with) and identity(given) != began_with:
         raise UserError(
             f"weights={given!r} are not what the run {run.name!r} began with.\n"
             f"To go on with it, set that back. {RENAME}"
         )
-    lacking = [index for index in job.chosen_folds if began_with and not run.start_weights(index)]
+    lacking = [index for index in experiment.chosen_folds if began_with and not run.start_weights(index)]
     if not lacking:
         return
     if not given or not Path(given).exists():
@@ -44,22 +44,22 @@ def store(job: Job, run: Run, began_with: str | None) -> None:
     if (path := Path(given)).is_file():
         fold = re.fullmatch(r"fold(\d+)", path.parent.name)
         if fold and (path.parent.parent / "folds.ckpt").is_file():
-            _warn_of_leaks(job, Run(path.parent.parent), {int(fold[1])})
+            _warn_of_leaks(experiment, Run(path.parent.parent), {int(fold[1])})
         return write_weights(run.folder / "start.safetensors", snapshot(read_weights(path)))
     other = Run(given)
     trained = other.folds_with("best.safetensors")
     if absent := set(lacking) - set(trained):
         raise UserError(f"{given} has no weights for fold {min(absent)}.\nSet only_folds, or name one weights file.")
-    _warn_of_leaks(job, other, set(job.chosen_folds))
+    _warn_of_leaks(experiment, other, set(experiment.chosen_folds))
     for index in trained:
         if not run.start_weights(index):
             write_weights(run.folder / f"fold{index}" / "start.safetensors", weights_of(other, index))
 
 
-def _warn_of_leaks(job: Job, other: Run, held_out: set[int]) -> None:
+def _warn_of_leaks(experiment: Experiment, other: Run, held_out: set[int]) -> None:
     """Weights have seen every fold of their run but the one that they were validated on."""
-    if set(job.chosen_folds) != held_out or not np.array_equal(other.stored_folds(), job.folds):  # type: ignore[arg-type]
+    if set(experiment.chosen_folds) != held_out or not np.array_equal(other.stored_folds(), experiment.folds):  # type: ignore[arg-type]
         warn(
-            f"{job.settings.weights} comes from other folds. If it trained on this run's validation images, the "
+            f"{experiment.settings.weights} comes from other folds. If it trained on this run's validation images, the "
             "scores will be too good.\nKeep that run's `folds` and `seed`, and give its folder as `weights`."
         )

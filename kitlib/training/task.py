@@ -34,19 +34,19 @@ class Task(ABC):
         if metric is not None:
             self.metric = getattr(metric, "__name__", "metric")
             self.higher_is_better = getattr(metric, "higher_is_better", True)
-        self.valid: Tensor | None = None  # 0 on the rows that only fill the batch
         self.constants = {key: torch.tensor(fitted[key]) for key in ("weights", "mean", "std") if key in fitted}
 
     def to(self, device: torch.device | str) -> Self:
         self.constants = {key: value.to(device) for key, value in self.constants.items()}
         return self
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The mean over the batch's real rows. Targets are hard, or soft as mixup makes them."""
+    def loss(self, outputs: Tensor, targets: Tensor, valid: Tensor | None = None) -> Tensor:
+        """The mean over the rows. `valid` is 0 on those that only fill a batch, which may be given in several views."""
         losses = self.losses(outputs, targets)
-        if self.valid is None:
+        if valid is None or len(losses) % len(valid):  # other rows than the batch's; padding only repeats real ones
             return losses.mean()
-        return (losses * self.valid).sum() / self.valid.sum().clamp(min=1)
+        valid = valid.repeat(len(losses) // len(valid))
+        return (losses * valid).sum() / valid.sum().clamp(min=1)
 
     def soft(self, targets: Tensor) -> Tensor:
         """Targets as floats in the shape of the outputs, so that they can be blended."""

@@ -6,9 +6,8 @@ import os
 import numpy as np
 import torch
 
-from kitlib.config import Config
 from kitlib.errors import UserError
-from kitlib.training.devices import Device
+from kitlib.training.devices import COMPILE_SECONDS, Device
 
 if os.environ.get("PJRT_DEVICE") == "CPU":
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # without a TPU there is no metadata server to ask
@@ -23,17 +22,17 @@ import torch_xla.runtime as runtime
 class Xla(Device):
     kind = "xla"
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        if self.world > 1 or config.precision == "fp16":
+    def __init__(self, precision: str, compile: bool) -> None:
+        super().__init__(precision, compile)
+        if self.shards > 1 or precision == "fp16":
             raise UserError('A TPU trains from one process, in bf16 or fp32.\nSet processes=1 and precision="auto".')
         if not runtime.is_spmd():
             runtime.use_spmd()
         self.where = torch_xla.device()
         self.shards = runtime.global_runtime_device_count()
         self.mesh = spmd.Mesh(np.arange(self.shards), (self.shards,), ("batch",))
-        self.static, self.compile_seconds = True, 180.0
-        self.precision = "bf16" if config.precision == "auto" else config.precision
+        self.static, self.compile_seconds = True, COMPILE_SECONDS
+        self.precision = "bf16" if precision == "auto" else precision
 
     def describe(self) -> str:
         real = runtime.device_type() == "TPU"
@@ -46,6 +45,8 @@ class Xla(Device):
         return torch.contiguous_format  # the compiler chooses its own
 
     def put_rows(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.dim() or len(tensor) % self.shards:  # such as the boxes of one image
+            return self.put(tensor)
         sharding = spmd.ShardingSpec(self.mesh, ("batch", *[None] * (tensor.dim() - 1)))
         return xm.send_cpu_data_to_device([tensor.contiguous()], self.where, sharding)[0]
 
@@ -65,6 +66,9 @@ class Xla(Device):
 
     def flush(self) -> None:
         torch_xla.sync()
+
+    def wait(self) -> None:
+        torch_xla.sync(wait=True)
 
     def compilations(self) -> int:
         data = counters.metric_data("CompileTime")

@@ -1,0 +1,343 @@
+"""The loop that saves itself and goes on where it stopped. `kit.Session`, a recipe's fold and the doctor each hold one.
+
+The user's code runs between the yields of `epochs` and `batches`. Before each piece of it, `_before` asks the clock
+whether there is time, and saves or pauses. State is saved only between optimizer steps.
+"""
+
+import contextlib
+import dataclasses
+import enum
+import itertools
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import torch
+
+from kitlib.base import checks, ranks
+from kitlib.errors import UserError
+from kitlib.report import warn
+from kitlib.session import processes
+from kitlib.session.batches import Portion, Stretch, length_of
+from kitlib.session.kept import Kept, first_not_finite, has_state
+from kitlib.session.randomness import seed_at
+from kitlib.session.sources import Sources
+from kitlib.session.stepping import Stepper, require_plain_step
+from kitlib.training.checkpoint import Checkpoints
+from kitlib.training.clock import Clock, Paused
+from kitlib.training.devices import Device
+
+Checkpoint = dict[str, Any]  # as it is stored; docs/architecture.md lists its keys
+
+# The moments of an epoch at which the generators are seeded. Batch n is moment FIRST_BATCH + n.
+EPOCH_START, AFTER_BATCHES, FIRST_BATCH = 0, 1, 2
+OUTSIDE_THE_LOOP = 2**31 - 1
+WARM_AFTER = 2  # steps that may compile or tune, and are timed apart from the others
+
+
+class Urgency(enum.IntEnum):
+    GO_ON = 0
+    SAVE = 1
+    PAUSE = 2
+    OVERDUE = 3  # a process was interrupted by the alarm, and is in no state to be saved
+
+
+@dataclasses.dataclass
+class LoopState:
+    """How far the loop has got. These are the keys of a checkpoint's "loop"."""
+
+    seed: tuple[int, ...]
+    epoch: int = 0
+    position: int | None = None  # this epoch's optimizer steps; None until its batches are asked for
+    steps: int = 0  # of all epochs
+    exhausted: bool = False  # this epoch's batches are all done
+    broken_loops: int = 0  # loops over epochs up to this one were left for good, the last by `break`
+
+    @classmethod
+    def of(cls, loop: dict[str, Any]) -> "LoopState":
+        return cls(**{field.name: loop[field.name] for field in dataclasses.fields(cls) if field.name in loop})
+
+
+class SessionCore:
+    """`caller` is the user's name for its holder, for messages. `written` is told of each checkpoint that is saved."""
+
+    def __init__(
+        self,
+        checkpoints: Checkpoints,
+        clock: Clock,
+        device: Device,
+        *,
+        seed: tuple[int, ...],
+        save_minutes: float,
+        clip: float,
+        caller: str,
+        written: Callable[[Checkpoint], None] = lambda checkpoint: None,
+    ) -> None:
+        self.checkpoints, self.clock, self.device = checkpoints, clock, device
+        self._save_seconds, self._caller = save_minutes * 60, caller
+        self._written = written
+        self.extend: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint  # adds the holder's entries
+
+        self.found = checkpoints.latest()  # what this session goes on from; let go once all is restored
+        found = self.found or {}
+        self.state = LoopState.of(found.get("loop", {"seed": seed}))
+        self.kept = Kept(checkpoints.folder)
+        self.placed: list[torch.nn.Module] = []
+        self.stepper = Stepper(device, clip, found.get("scaler", {}))
+        self.sources = Sources(found.get("loader"), self._keep_time_while_replaying)
+
+        self.started = False  # the loop over epochs has begun
+        self.asked_for_batches = False  # in this epoch
+        self.saving = False
+        self.fallback: Checkpoint | None = None  # a state to save if the user's code is cut short before the next one
+        self._unsaved = not self.found
+        self._saved_at = clock.now()
+        self._steps_here = 0  # in this session
+        self._portion: Portion | None = None  # the batch that the user's loop holds
+        self._stepped = False  # on that batch
+        self._open_batches: Callable[[], Generator[Any, None, None] | None] = lambda: None
+
+    def use(self, device: Device) -> None:
+        """Change the device, before the first step."""
+        self.device = device
+        self.stepper = Stepper(device, self.stepper.clip, self.stepper.scaler_state())
+
+    def place(self, model: torch.nn.Module) -> torch.nn.Module:
+        self.device.place(model)
+        processes.share(model.state_dict().values(), self.device.group)
+        self.placed.append(model)
+        return model
+
+    def keep(self, objects: dict[str, Any]) -> None:
+        objects = {name: item for name, item in objects.items() if item is not None}
+        self.kept.add(objects)
+        if self.started:
+            self._restore(objects)
+        elif self.found:  # notes may be read before the loop. The rest waits: a new schedule changes its optimizer
+            notes = {name: item for name, item in objects.items() if not has_state(item)}
+            self.kept.restore(self.found, notes, self.device.where)
+
+    def epochs(self, count: int, stop: Callable[[], bool] = lambda: False) -> Iterator[int]:
+        if not self.kept.objects:
+            raise UserError("Nothing would be saved.\nCall keep(model=..., optimizer=...) before the loop over epochs.")
+        if not self.started:
+            self.kept.note_trainable()
+        self.started = True
+        self._restore(self.kept.objects)
+        first = self.state.epoch
+        while self.state.epoch < count and not stop():
+            self._before("epoch start")
+            if self.state.epoch > first and self._unsaved and not self.sources.used:
+                self.fallback = self.snapshot()  # a loop without `batches` can be saved nowhere but here
+            self._unsaved = True
+            self.seed(EPOCH_START)
+            yield self.state.epoch
+            self.end_epoch()
+
+    def end_epoch(self) -> None:
+        self.leave_batches()
+        if not self.asked_for_batches:
+            self.fallback = None
+        self.state = dataclasses.replace(self.state, epoch=self.state.epoch + 1, position=None, exhausted=False)
+        self.asked_for_batches = False
+        self.found = None
+
+    def batches(self, loader: Any, accumulate: int) -> Generator[Any, None, None]:
+        batches = self._batches(loader, checks.whole("accumulate", accumulate, 1))
+        self._open_batches = weakref.ref(batches)  # weak, so that a `break` ends it and its workers at once
+        return batches
+
+    def leave_batches(self) -> None:
+        """End a batch loop that was left by `break` while something, such as a progress bar, still holds it."""
+        if batches := self._open_batches():
+            batches.close()
+
+    def _batches(self, loader: Any, accumulate: int) -> Generator[Any, None, None]:
+        if self.asked_for_batches or not self.started:
+            raise UserError("batches() was called outside epochs(), or twice in one.\nCall it once in each epoch.")
+        self.asked_for_batches = True
+        self._finish_restoring()
+        source, length = self.sources.open(loader), length_of(loader)
+        self.state.position = self.state.position or 0
+        stretch = Stretch(self.state.seed, self.state.epoch, self.state.position * accumulate, accumulate)
+        if not self.state.exhausted:
+            with contextlib.closing(source.portions(stretch)) as portions, self._watching_optimizers():
+                yield from self._hand_out(portions, stretch, length)
+        if not self.state.position:
+            warn(f"The loader gave no batch in epoch {self.state.epoch + 1}. Make a generator anew in each.")
+        self.state.exhausted = True
+        for model in self.placed:  # each process has BatchNorm statistics of its own, and all must validate alike
+            processes.share(model.buffers(), self.device.group)
+        self._before("epoch end")
+        self.seed(AFTER_BATCHES)
+        self.fallback = self.snapshot()
+
+    def _hand_out(self, portions: Iterator[Portion], stretch: Stretch, length: int | None) -> Iterator[Any]:
+        between_steps = True
+        for number in itertools.count(stretch.first):
+            left = None if length is None else length - number
+            if between_steps and (left is None or left > 0):
+                # Rather pause before the last step than after it: code after the loop may read what the loop has set.
+                last = left is not None and left <= stretch.accumulate and self._steps_here > 0
+                self._before("step" if self._steps_here >= WARM_AFTER else "first step", "epoch end" if last else None)
+            portion = next(portions, None)
+            if portion is None:
+                return
+            batch = self.device.send(portion.batch) if self.placed else portion.batch
+            self.seed(FIRST_BATCH + number)
+            self._portion, self._stepped, between_steps = portion, False, portion.updates
+            try:
+                yield batch
+            except GeneratorExit:
+                self._after_break(portion)
+                raise
+            finally:
+                self._portion = None
+            if ranks.world() > 1 and not self._stepped and not self._wrapped_in_ddp():
+                raise UserError(
+                    f"A batch passed without {self._caller}.step.\nSeveral processes share their gradients there."
+                )
+            self.device.flush()
+            if portion.updates:
+                self._count_step()
+
+    def _after_break(self, portion: Portion) -> None:
+        if self._stepped and portion.updates:
+            self._count_step()
+        else:  # no checkpoint holds the gradients of half a step, so no session may use them
+            for optimizer in self.kept.of_type(torch.optim.Optimizer):
+                optimizer.zero_grad()
+
+    @contextlib.contextmanager
+    def _watching_optimizers(self) -> Iterator[None]:
+        """A loop may call optimizer.step itself. That tells whether the batch at a `break` was trained on."""
+
+        def note(*arguments: Any) -> None:
+            self._stepped = True
+
+        with contextlib.ExitStack() as hooks:
+            if ranks.world() == 1 or self._wrapped_in_ddp():  # else such a step would leave the processes apart
+                for optimizer in self.kept.of_type(torch.optim.Optimizer):
+                    if hasattr(optimizer, "_optimizer_step_post_hooks"):  # wrappers often skip Optimizer.__init__
+                        hooks.enter_context(optimizer.register_step_post_hook(note))
+            yield
+
+    def _wrapped_in_ddp(self) -> bool:
+        return bool(self.kept.of_type(torch.nn.parallel.DistributedDataParallel))
+
+    def _count_step(self) -> None:
+        if self.state.position is not None:
+            self.state.position += 1
+        self.state.steps += 1
+        self._steps_here += 1
+        self.clock.count_step()
+
+    def step(self, loss: torch.Tensor, optimizer: torch.optim.Optimizer, followers: tuple[Any, ...]) -> None:
+        followers = tuple(follower for follower in followers if follower is not None)
+        self._check_step(loss, optimizer, followers)
+        portion = self._portion or Portion(None, 1 / ranks.world(), updates=True)  # the loop has batches of its own
+        self._stepped = True
+        self.stepper.backward(loss, portion.share)
+        if portion.updates:
+            self.stepper.update(optimizer, followers)
+        if not (self.asked_for_batches or self.sources.used):
+            self.device.flush()
+            self._count_step()
+
+    def _check_step(self, loss: torch.Tensor, optimizer: torch.optim.Optimizer, followers: tuple[Any, ...]) -> None:
+        caller = self._caller
+        for item in (optimizer, *followers):
+            if not self.kept.holds(item):
+                raise UserError(f"The {type(item).__name__} would be lost in a pause.\nPass it to {caller}.keep too.")
+        for follower in () if self._steps_here else followers:
+            require_plain_step(follower, caller)
+        if loss.device.type != self.device.kind:
+            raise UserError(
+                f"The loss is on {loss.device}, not on {self.device.describe()}.\nUse {caller}.place(model)."
+            )
+        if ranks.world() > 1 and not (self.placed or self._wrapped_in_ddp()):
+            raise UserError(f"Each process may have begun with other weights.\nUse {caller}.place(model).")
+
+    def seed(self, moment: int, epoch: int | None = None) -> None:
+        self.device.seed(seed_at(*self.state.seed, self.state.epoch if epoch is None else epoch, moment, ranks.rank()))
+
+    def _restore(self, objects: dict[str, Any]) -> None:
+        if self.found:
+            self.kept.restore(self.found, objects, self.device.where)
+            self.kept.restore_trainable(self.found)
+
+    def _finish_restoring(self) -> None:
+        if self.state.position is not None:  # again, to undo what the top of the epoch has just repeated
+            self._restore(self.kept.objects)
+        if self.found and (odd := self.found["kept"].keys() ^ self.kept.objects.keys()):
+            warn(f"{', '.join(sorted(odd))}: in the checkpoint or in keep(), but not in both, and so not restored.")
+        self.found = None
+
+    def _before(self, work: str, then: str | None = None) -> None:
+        """Save if it is due. Pause unless there is time for `work` and `then`. All processes do the same."""
+        reason = self.clock.objection(work, then)
+        due = self.clock.now() - self._saved_at >= self._save_seconds
+        urgency = self.agree(Urgency.PAUSE if reason else Urgency.SAVE if due else Urgency.GO_ON)
+        if urgency == Urgency.GO_ON:
+            return
+        self.save()
+        if urgency == Urgency.PAUSE:
+            raise processes.shared_pause(reason)
+        self.clock.begin(work)
+
+    def agree(self, urgency: Urgency) -> Urgency:
+        shared = Urgency(processes.agree(urgency))
+        if shared == Urgency.OVERDUE != urgency:
+            raise Paused("the session's time is up")
+        return shared
+
+    def _keep_time_while_replaying(self) -> None:
+        self.clock.require("replay")
+
+    @property
+    def after_batches(self) -> bool:
+        """Whether the code between the batch loop and the epoch's end is running. `fallback` is the state before it."""
+        return self.asked_for_batches and self.state.exhausted and self.fallback is not None
+
+    def save(self) -> None:
+        """Write the present state, unless the last checkpoint holds it."""
+        if self._unsaved:
+            self.clock.begin("save")
+            self.write(self.snapshot())
+            self.clock.begin(None)
+            self.fallback = None
+            self._unsaved = self.asked_for_batches
+
+    def snapshot(self) -> Checkpoint:
+        self.device.flush()
+        checkpoint = {
+            "loop": dataclasses.asdict(self.state),
+            "scaler": self.stepper.scaler_state(),
+            **self.kept.stored(),
+        }
+        checkpoint = self.extend(checkpoint | self.sources.stored())
+        for name, item in self.kept.objects.items():
+            if isinstance(item, torch.nn.Module):
+                self.require_finite(name, checkpoint["kept"][name])
+        return checkpoint
+
+    def write(self, checkpoint: Checkpoint, final: bool = False) -> None:
+        self.saving = True
+        try:
+            if ranks.is_first():
+                self.checkpoints.save(checkpoint, keep_previous=not final)
+                self._written(checkpoint)
+        finally:
+            self.saving = False
+        self._saved_at = self.clock.now()
+
+    def require_finite(self, name: str, weights: dict[str, Any]) -> None:
+        if key := first_not_finite(weights):
+            raise self.diverged(f"{name}.{key} holds NaN or infinity")
+
+    def diverged(self, what: str) -> UserError:
+        return UserError(
+            f"Training diverged in epoch {self.state.epoch + 1}: {what}. This state was not saved, and the last "
+            'checkpoint is intact.\nIf fp16 overflowed, go on with precision="fp32". Otherwise check the loss and the '
+            "targets, or start a new run with a lower lr."
+        )

@@ -1,0 +1,86 @@
+"""The files that follow from the folds' checkpoints. A kill in between loses nothing: they are written again."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kitlib.errors import UserError
+from kitlib.report import warn
+from kitlib.session.core import Checkpoint
+from kitlib.training.checkpoint import Checkpoints, Damaged, read_own_weights, read_state, write_state, write_weights
+from kitlib.training.job import Experiment
+from kitlib.training.record import SavedFold
+from kitlib.training.run import HISTORY, Run
+
+
+class Results:
+    def __init__(self, experiment: Experiment, run: Run) -> None:
+        self.experiment, self.run = experiment, run
+        self.folds: dict[int, SavedFold] = {}  # as far as they are known, without their weights
+
+    def take_stock(self) -> list[int]:
+        """Read what is stored, and return the folds that are left to train."""
+        for index in self.run.folds_with("*.ckpt"):
+            folder = self.run.folder / f"fold{index}"
+            if (folder / "result.ckpt").exists():
+                try:
+                    read_own_weights(folder / "best.safetensors")
+                    self.folds[index] = SavedFold.of(read_state(folder / "result.ckpt"))
+                except Damaged as error:
+                    warn(f"{error} It is made again from the fold's checkpoint.")
+            if not self.is_done(index):
+                checkpoint = Checkpoints(folder).latest()
+                if checkpoint is None:
+                    raise UserError(f"{folder} has lost its checkpoint.\nUse an earlier copy of the run.")
+                self.publish(index, checkpoint)
+        self._report()
+        return [index for index in self.experiment.chosen_folds if not self.is_done(index)]
+
+    def is_done(self, index: int) -> bool:
+        return index in self.folds and self.folds[index].record.covers(self.experiment.config.epochs)
+
+    def publish(self, index: int, checkpoint: Checkpoint) -> None:
+        folder, saved = self.run.folder / f"fold{index}", SavedFold.of(checkpoint["loop"])
+        best, published = saved.record.best, self.folds[index].record.best if index in self.folds else None
+        if best and best.weights is not None and (published is None or published.loss != best.loss):
+            write_weights(folder / "best.safetensors", best.weights)
+        self.folds[index] = saved.without_weights()
+        if saved.record.ended:
+            write_state(folder / "result.ckpt", self.folds[index].stored())
+        validated = sum(map(len, checkpoint["partial"].values()))
+        self._report(
+            progress=f"fold {index}, step {saved.state.steps}, epoch {saved.state.epoch}, {validated} validated"
+        )
+
+    def _report(self, **changes: Any) -> None:
+        experiment, folds = self.experiment, dict(sorted(self.folds.items()))
+        rows = [row for fold in folds.values() for row in fold.record.history]
+        self.run.write_table("history.csv", pd.DataFrame(rows, columns=HISTORY))
+        scores = [fold.record.best.score for fold in folds.values() if fold.record.best]
+        if scores:  # until write_oof has the score of all rows together
+            changes |= {"metric": experiment.task(min(folds)).metric, "score": float(np.mean(scores))}
+        step = sum(fold.state.steps for fold in folds.values())
+        self.run.note(step=step, total_steps=sum(map(experiment.steps, {*experiment.chosen_folds, *folds})), **changes)
+
+    def write_oof(self) -> None:
+        experiment, data = self.experiment, self.experiment.data
+        finished = {
+            index: fold.record.best.records
+            for index, fold in sorted(self.folds.items())
+            if fold.record.ended and fold.record.best
+        }
+        parts = []
+        for index, records in finished.items():
+            rows = experiment.rows(index)[1]
+            part = experiment.task(index).oof(records[:, 1:], experiment.targets(rows))
+            part = part.set_axis(rows).assign(loss=records[:, 0])
+            part.insert(0, "fold", index, allow_duplicates=True)
+            part.insert(0, data.schema.id, data.ids.to_numpy()[rows], allow_duplicates=True)
+            parts.append(part)
+        table = pd.concat(parts)
+        self.run.write_table("oof.csv", table.sort_index())
+        task, rows = experiment.task(min(finished)), table.index.to_numpy()
+        records = np.concatenate([records[:, 1:] for records in finished.values()])
+        score = task.score(records, experiment.targets(rows), experiment.score_groups(rows))
+        self.run.note(metric=task.metric, score=float(score))

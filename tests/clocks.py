@@ -1,0 +1,40 @@
+"""Clocks to inject, so that no test depends on how fast this machine is."""
+
+import os
+
+from kitlib.training.clock import Clock
+
+
+def counting(allowed, stops=None):
+    """A class of clocks whose time is up after the next of these numbers of pieces of work.
+
+    So sessions end at every kind of place, the same each time. `stops` gathers the kinds of work that were refused.
+    """
+
+    class Counting(Clock):
+        pieces = None
+
+        def objection(self, work, then=None):
+            self.pieces = (next(allowed) if self.pieces is None else self.pieces) - 1
+            if self.pieces < 0:
+                self.deadline = 0
+                if stops is not None:
+                    stops.add(work)
+            return super().objection(work, then)
+
+    return Counting
+
+
+class Manual(Clock):
+    """Time passes only with `spend`, which a recipe or another process may call too. Each session begins now."""
+
+    def __init__(self, hours, margin_minutes, started, steps=None):
+        super().__init__(hours, margin_minutes, self.now(), steps)
+
+    @staticmethod
+    def now():
+        return 3600 * float(os.environ.get("HOURS_SPENT", 0))
+
+
+def spend(hours):
+    os.environ["HOURS_SPENT"] = str(Manual.now() / 3600 + hours)
