@@ -8,7 +8,7 @@ from pathlib import Path
 import cv2
 
 from benchmarks.common import ROOT
-from kitlib import machine
+from kitlib.base import machine
 
 PARTS = {
     "loaders": "loaders.rows",

@@ -14,11 +14,11 @@ import numpy as np
 
 from benchmarks.common import Row, dataset, quietly, repeated, retina, spread, times
 from benchmarks.contenders import BATCH, CORES, augment
-from kitlib.data import decode
-from kitlib.data.files import Files
-from kitlib.feed.build import Builder, prepare
+from kitlib.feed.caching.build import Builder, prepare
+from kitlib.feed.caching.records import Store
 from kitlib.feed.loader import Loader
-from kitlib.feed.store import Store
+from kitlib.pictures import decode
+from kitlib.pictures.disk import Files
 
 ACCELERATOR = 2000  # images a second
 MILLION = 1_000_000

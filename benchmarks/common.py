@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from kitlib.data.dataset import Dataset, Schema
-from kitlib.data.source import Source
+from kitlib.feed.dataset import Dataset, Schema
+from kitlib.pictures.source import Source
 
 ROOT = Path(__file__).resolve().parent.parent
 Row = tuple[str, str, str, bool]  # name, measured, target, met

@@ -15,8 +15,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from kitlib.files import read_json
-from kitlib.machine import cores
+from kitlib.base.files import read_json
+from kitlib.base.machine import cores
 
 RECIPE = """
 import os, time

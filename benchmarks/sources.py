@@ -10,11 +10,11 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from kitlib.data import files
-from kitlib.data.bson import read_bson
-from kitlib.data.decode import decode
-from kitlib.data.resize import shrink
-from kitlib.data.tfrecord import read_tfrecords
+from kitlib.pictures import disk
+from kitlib.pictures.decode import decode
+from kitlib.pictures.resize import shrink
+from kitlib.readers.formats.bson import read_bson
+from kitlib.readers.formats.tfrecord import read_tfrecords
 from tests.writers import bson_document, example, framed
 
 
@@ -42,7 +42,7 @@ def reduced(data):
 
 def main(folder):
     cv2.setNumThreads(0)
-    files.REMEMBERED_BYTES = sys.maxsize  # every trial indexes afresh
+    disk.REMEMBERED_BYTES = sys.maxsize  # every trial indexes afresh
     photos = [path.read_bytes() for path in sorted(Path(folder).glob("*.jpg"))[:20]]
     slow, fast = (np.mean([seconds(way, data) for data in photos]) for way in (full, reduced))
     psnr = min(cv2.PSNR(full(data), reduced(data)) for data in photos)

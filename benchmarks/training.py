@@ -10,7 +10,7 @@ from kitlib.training.timing import Repeating
 
 import kitlib as kit
 from benchmarks.common import quietly, spread
-from kitlib.training.job import Job
+from kitlib.training.experiment import Job
 
 SETTINGS = {"pretrained": False, "folds": 1, "device": "cpu"}
 

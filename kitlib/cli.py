@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import kitlib as kit
+from kitlib.base.errors import UserError
+from kitlib.base.files import write_whole
+from kitlib.base.report import say
 from kitlib.config import Config
-from kitlib.errors import UserError
-from kitlib.files import write_whole
 from kitlib.kaggle import bundle, rehearse, relay
-from kitlib.report import say
 from kitlib.training.launch import Failed
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
@@ -90,7 +90,7 @@ def _print_report(args: argparse.Namespace, make: Callable[[], dict[str, Any]]) 
 
 
 def _demo(args: argparse.Namespace) -> None:
-    from kitlib.data.sample import write_sample
+    from kitlib.readers.digits import write_sample
 
     run = Path(args.out) / "run"
     say("The demo trains an EfficientNet from scratch on scikit-learn's digits, in two sessions.")
@@ -104,8 +104,8 @@ def _demo(args: argparse.Namespace) -> None:
 
 
 def _inspect(args: argparse.Namespace) -> None:
-    from kitlib.data import inspection
-    from kitlib.data.folds import assign_folds
+    from kitlib.readers import inspection
+    from kitlib.readers.folds import assign_folds
 
     def make() -> dict[str, Any]:
         config = Config(**_settings(args))
@@ -135,7 +135,7 @@ def _prepare(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from kitlib.data.export import export
+    from kitlib.readers.export import export
 
     config = Config(**_settings(args))
     count = export(_read(config), config.size, Path(args.out), args.format, config.workers)

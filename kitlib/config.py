@@ -8,7 +8,7 @@ from typing import Any
 
 from kitlib.base import checks
 from kitlib.base.checks import Location, Size
-from kitlib.errors import UserError
+from kitlib.base.errors import UserError
 
 TASKS = ("binary", "multiclass", "multilabel", "regression", "segmentation")
 METRICS = ("auc", "accuracy", "f1", "kappa", "log_loss", "rmse", "dice")

@@ -10,15 +10,16 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from kitlib import hosting, report
+from kitlib.api import hosting
+from kitlib.api.locating import chosen_run, open_experiment
+from kitlib.base import report
+from kitlib.base.errors import UserError
 from kitlib.config import Config, changed
-from kitlib.data import decode
-from kitlib.data.dataset import Dataset, Schema
-from kitlib.data.resize import shrink
-from kitlib.errors import UserError
-from kitlib.feed.build import stream
+from kitlib.feed.caching.build import stream
+from kitlib.feed.dataset import Dataset, Schema
 from kitlib.feed.loader import Loader
-from kitlib.locating import chosen_run, open_experiment
+from kitlib.pictures import decode
+from kitlib.pictures.resize import shrink
 from kitlib.training.run import Run
 
 __all__ = ["balance", "curves", "mistakes", "samples"]

@@ -2,7 +2,7 @@
 
 import os
 
-from kitlib.training.clock import Clock
+from kitlib.session.clock import Clock
 
 
 def counting(allowed, stops=None):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from kitlib import hosting
+from kitlib.api import hosting
 
 # Nothing in the tests may look for an update, a TPU or a metadata server.
 os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1", CPU_NUM_DEVICES="8")

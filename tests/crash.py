@@ -30,7 +30,8 @@ import torch._dynamo  # noqa: F401
 from runs import CASES, results, settings, write_digits
 
 import kitlib as kit
-from kitlib.training import checkpoint, engine, fold, prediction
+from kitlib.session import checkpoint
+from kitlib.training import fold, prediction, trainer
 
 PHASES = ["other", "cache", "training", "validation", "save", "fold end to record", "prediction"]
 # Slow enough that a kill can land between two images of the cache.
@@ -55,7 +56,7 @@ def announce_phases(board):
 
         setattr(owner, name, watched)
 
-    watch(engine.Trainer, "cache", "cache")
+    watch(trainer.Trainer, "cache", "cache")
     watch(fold.Fold, "step", "training")
     watch(fold.Fold, "validate", "validation")
     watch(checkpoint.Checkpoints, "save", "save")

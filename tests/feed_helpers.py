@@ -5,9 +5,9 @@ import threading
 import numpy as np
 import pandas as pd
 
-from kitlib.data.dataset import Dataset, Schema
-from kitlib.data.files import Files
-from kitlib.data.source import Masks, Source
+from kitlib.feed.dataset import Dataset, Schema
+from kitlib.pictures.disk import Files
+from kitlib.pictures.source import Masks, Source
 
 
 class Pictures(Source):

@@ -7,9 +7,9 @@ from albumentations.pytorch import ToTensorV2
 from feed_helpers import BrightMasks, Pictures, dataset, flowers, psnr
 from PIL import Image
 
-from kitlib.errors import UserError
+from kitlib.base.errors import UserError
 from kitlib.feed.augment import Augment
-from kitlib.feed.build import prepare, stream
+from kitlib.feed.caching.build import prepare, stream
 from kitlib.feed.loader import Loader
 from kitlib.feed.pipeline import normalisation
 

@@ -18,10 +18,11 @@ from feed_helpers import BrightMasks, Pictures, dataset, flowers, our_threads, p
 from PIL import Image
 
 import kitlib as kit
-from kitlib import hosting, machine
-from kitlib.errors import UserError
-from kitlib.feed.build import Builder, prepare, stored_size_for, stored_sizes, stream
-from kitlib.training.job import GIB, Experiment
+from kitlib.api import hosting
+from kitlib.base import machine
+from kitlib.base.errors import UserError
+from kitlib.feed.caching.build import Builder, prepare, stored_size_for, stored_sizes, stream
+from kitlib.training.experiment import GIB, Experiment
 from kitlib.training.recipe import Recipe
 
 STORED = ("raw", "jpeg")
@@ -142,7 +143,7 @@ BUILD = """
 import os, signal, sys
 from pathlib import Path
 from feed_helpers import dataset, flowers
-from kitlib.feed.build import Builder
+from kitlib.feed.caching.build import Builder
 shared, folder, fatal = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
 def tick(done, total, kept):
     if done >= fatal:
@@ -287,7 +288,7 @@ def test_a_run_counts_other_caches_as_taken_room_and_links_as_none(data, tmp_pat
     (working / "dangling").symlink_to(tmp_path / "absent")
     monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(tmp_path))
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive" if on_kaggle else "")
-    monkeypatch.setattr("kitlib.training.job.free_disk", lambda folder: 2_000_000)
+    monkeypatch.setattr("kitlib.training.experiment.free_disk", lambda folder: 2_000_000)
     job = Experiment(
         kit.Config(data=tmp_path / "input", out=working / "run", output_gb=1e6 / GIB), Recipe(""), hosting.current()
     )

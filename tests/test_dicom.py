@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 from writers import write_dicom
 
-from kitlib.data.decode import decode
-from kitlib.errors import UserError
+from kitlib.base.errors import UserError
+from kitlib.pictures.decode import decode
 
 pydicom = pytest.importorskip("pydicom")
 

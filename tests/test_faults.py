@@ -13,8 +13,8 @@ from PIL import Image
 from runs import PLAIN_MODEL, plain, results, settings
 
 import kitlib as kit
-from kitlib.feed.build import Builder
-from kitlib.files import locked
+from kitlib.base.files import locked
+from kitlib.feed.caching.build import Builder
 from kitlib.training.run import Run
 
 
@@ -98,7 +98,7 @@ def test_a_read_only_output_is_named(paused, monkeypatch):
     def refuse(*arguments, **options):  # permissions do not bind root, who often runs tests
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
-    monkeypatch.setattr("kitlib.files.open", refuse, raising=False)
+    monkeypatch.setattr("kitlib.base.files.open", refuse, raising=False)
     with pytest.raises(kit.UserError, match=f"{paused.folder}(.|\n)*read-only"):
         kit.resume(paused)
 
@@ -202,7 +202,7 @@ def test_no_step_reads_from_the_device(digits, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("counts", "warned"), [([2, 2, 2], False), ([2, 3, 4], True)])
 def test_a_compile_counter_that_keeps_growing_is_said(counts, warned, digits, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("EPOCH", "0")
-    monkeypatch.setattr("kitlib.training.devices.Device.compilations", lambda _: counts[int(os.environ["EPOCH"])])
+    monkeypatch.setattr("kitlib.session.devices.Device.compilations", lambda _: counts[int(os.environ["EPOCH"])])
     text = "import os\n" + plain("os.environ['EPOCH'] = str(epoch)")
     kit.train(settings(digits, tmp_path / "run", text, epochs=3, only_folds=[0]))
     assert ("compiles new graphs in every epoch" in capsys.readouterr().err) == warned

@@ -12,11 +12,11 @@ import pytest
 from feed_helpers import Pictures, dataset, flowers
 
 import kitlib as kit
-from kitlib.errors import UserError
-from kitlib.feed.build import Builder, prepare, stored_sizes, stream
-from kitlib.feed.fingerprint import identify
-from kitlib.feed.sequence import cache_images
-from kitlib.feed.store import Store, pack
+from kitlib.base.errors import UserError
+from kitlib.feed.caching.build import Builder, prepare, stored_sizes, stream
+from kitlib.feed.caching.fingerprint import identify
+from kitlib.feed.caching.records import Store, pack
+from kitlib.feed.caching.sequence import cache_images
 from kitlib.training.recipe import Recipe
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kitlib.data.dataset import TRAIN_ONLY, VALIDATION, Dataset, Schema
-from kitlib.data.folds import assign_folds
-from kitlib.data.reader import read
-from kitlib.errors import UserError
+from kitlib.base.errors import UserError
+from kitlib.feed.dataset import TRAIN_ONLY, VALIDATION, Dataset, Schema
+from kitlib.readers.folds import assign_folds
+from kitlib.readers.reader import read
 
 
 def dataset(targets, task="multiclass", groups=None, roles=None, **columns):

@@ -12,15 +12,15 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from sklearn.neighbors import KNeighborsClassifier
 
-from kitlib.data.decode import load
-from kitlib.data.export import export
-from kitlib.data.folds import assign_folds
-from kitlib.data.inspection import describe, summarise
-from kitlib.data.meta import check_meta, encode_meta, fit_meta, meta_width
-from kitlib.data.reader import read
-from kitlib.data.sample import write_sample
-from kitlib.data.testset import read_test
-from kitlib.errors import UserError
+from kitlib.base.errors import UserError
+from kitlib.pictures.decode import load
+from kitlib.readers.digits import write_sample
+from kitlib.readers.export import export
+from kitlib.readers.folds import assign_folds
+from kitlib.readers.inspection import describe, summarise
+from kitlib.readers.meta import check_meta, encode_meta, fit_meta, meta_width
+from kitlib.readers.reader import read
+from kitlib.readers.testset import read_test
 
 
 def test_metadata_is_fitted_on_the_training_rows_with_blanks_and_unseen_values():

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kaggle_tools import command, write_notebook
 
-from kitlib.errors import UserError
+from kitlib.base.errors import UserError
 from kitlib.kaggle import bundle
 from kitlib.kaggle.notebook import Notebook, read_metadata
 
@@ -138,7 +138,7 @@ def test_a_setting_stays_a_literal_and_the_rest_of_the_cell_stays(tmp_path_facto
 # Kaggle/docker-python's lists for both images, and what those packages themselves require.
 ON_BOTH_IMAGES = {"albumentations", "cv2", "huggingface_hub", "IPython", "matplotlib", "numpy", "pandas", "PIL"}
 ON_BOTH_IMAGES |= {"safetensors", "scipy", "sklearn", "timm", "torch", "torchvision", "tqdm", "charset_normalizer"}
-ON_ONE_IMAGE = {"pydicom": "data/dicom.py", "torch_xla": "training/xla.py"}
+ON_ONE_IMAGE = {"pydicom": "pictures/dicom.py", "torch_xla": "session/xla.py"}
 
 
 def test_kitlib_imports_nothing_that_kaggles_images_lack():
@@ -161,7 +161,7 @@ import pkgutil, sys, importlib
 sys.modules.update(dict.fromkeys({[*ON_ONE_IMAGE, "numba", "pymongo", "bson", "jupytext", "kaggle"]}))
 import kitlib
 for module in pkgutil.walk_packages(kitlib.__path__, "kitlib."):
-    if module.name not in ("kitlib.__main__", "kitlib.training.xla"):
+    if module.name not in ("kitlib.__main__", "kitlib.session.xla"):
         importlib.import_module(module.name)
 """
     subprocess.run([sys.executable, "-c", code], check=True)

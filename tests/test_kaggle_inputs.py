@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from kitlib import hosting
-from kitlib.errors import UserError
+from kitlib.api import hosting
+from kitlib.base.errors import UserError
 from kitlib.kaggle import inputs, mounts
 from kitlib.kaggle.host import ROOT_VARIABLE
 from kitlib.kaggle.outcome import read_status

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 from kaggle_tools import command, shown, write_notebook
 
-from kitlib.errors import UserError
+from kitlib.base.errors import UserError
 from kitlib.kaggle import bundle, rehearse
 
 PROBE = """
 import glob, json, os, subprocess, sys
 from pathlib import Path
-from kitlib import hosting
+from kitlib.api import hosting
 
 def refused(action):
     try:

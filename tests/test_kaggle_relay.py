@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from kaggle_tools import command, write_notebook
 
-from kitlib.errors import UserError
-from kitlib.files import locked
+from kitlib.base.errors import UserError
+from kitlib.base.files import locked
 from kitlib.kaggle import bundle, relay
 from kitlib.kaggle.notebook import Notebook
 

@@ -13,16 +13,19 @@ import pytest
 from PIL import Image
 from writers import encoded, example, framed, with_checksum, write_dicom
 
-from kitlib.data import limits, tree
-from kitlib.data.decode import decode
-from kitlib.data.tfrecord import read_tfrecords
-from kitlib.errors import UserError
+from kitlib.base.errors import UserError
+from kitlib.pictures import limits
+from kitlib.pictures.decode import decode
+from kitlib.readers import tree
+from kitlib.readers.formats.tfrecord import read_tfrecords
 
 CAPPED = """
 import os, pathlib, resource, sys
 import pydicom
-from kitlib.data import arrays, bson, decode, files, limits, rle, tfrecord, tree
-from kitlib.errors import UserError
+from kitlib.readers.formats import arrays, bson, rle, tfrecord
+from kitlib.pictures import decode, disk, limits
+from kitlib.readers import tree
+from kitlib.base.errors import UserError
 
 readers = {
     ".zip": lambda path: tree.read_bytes(path / "a"),
@@ -36,7 +39,7 @@ resource.setrlimit(resource.RLIMIT_DATA, (used + (300 << 20),) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
 for path in sorted(pathlib.Path(sys.argv[1]).iterdir()):
     try:
-        readers.get(path.suffix, lambda path: decode.load(files.Files([path]), 0))(path)
+        readers.get(path.suffix, lambda path: decode.load(disk.Files([path]), 0))(path)
     except UserError as error:
         print(path.name, "|", str(error).splitlines()[0])
 """

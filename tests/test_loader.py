@@ -17,15 +17,15 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import kitlib as kit
-from kitlib import machine
+from kitlib.base import machine
+from kitlib.base.errors import UserError
 from kitlib.base.host import Host
-from kitlib.errors import UserError
 from kitlib.feed import order
 from kitlib.feed.augment import Augment
-from kitlib.feed.build import prepare, stream
+from kitlib.feed.caching.build import prepare, stream
 from kitlib.feed.loader import Loader
-from kitlib.training import devices
-from kitlib.training.job import Experiment
+from kitlib.session import devices
+from kitlib.training.experiment import Experiment
 from kitlib.training.recipe import Recipe
 
 AUGMENT = Augment(scale=(0.5, 1), hflip=0.5, rotate=20, brightness=0.2, cutout=0.5)
@@ -201,7 +201,7 @@ def test_python_exits_although_an_iterator_is_still_open():
     script = """
 import numpy as np
 from feed_helpers import Pictures, dataset
-from kitlib.feed.build import stream
+from kitlib.feed.caching.build import stream
 from kitlib.feed.loader import Loader
 cache = stream(dataset(Pictures([np.zeros((8, 8), np.uint8)] * 999)), 8)
 cache.block = 2

@@ -9,11 +9,12 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
 from writers import encoded, write_dicom
 
-from kitlib.data import rle, tree
-from kitlib.data.decode import decode
-from kitlib.data.files import Files
-from kitlib.data.masks import RleMasks, mask_files
-from kitlib.errors import UserError
+from kitlib.base.errors import UserError
+from kitlib.pictures.decode import decode
+from kitlib.pictures.disk import Files
+from kitlib.readers import tree
+from kitlib.readers.formats import rle
+from kitlib.readers.masks import RleMasks, mask_files
 
 LABELS = np.array([[0, 1, 1], [7, 0, 200]], np.uint8).repeat(20, 0).repeat(20, 1)
 

@@ -13,7 +13,7 @@ from test_tasks import task_for
 
 import kitlib as kit
 from kitlib.feed.loader import Batch
-from kitlib.training.checkpoint import snapshot
+from kitlib.session.checkpoint import snapshot
 
 
 def small(task="multiclass", **more):

@@ -11,8 +11,8 @@ import torch
 import kitlib as kit
 from kitlib.base.host import Host
 from kitlib.kaggle.host import ROOT_VARIABLE, Kaggle
-from kitlib.training import models, unet
-from kitlib.training.weights import load_start, read_weights
+from kitlib.models import backbones, unet
+from kitlib.models.weights import load_start, read_weights
 
 SMALL = "test_efficientnet.r160_in1k"
 VIT = "test_vit.r160_in1k"
@@ -96,8 +96,8 @@ def test_the_resize_for_xla_equals_interpolation():
 
 def test_a_model_is_normalised_as_it_was_pretrained():
     for model in (kit.backbone(config(VIT), 2, meta=1), kit.backbone(config(VIT, task="segmentation"), 2)):
-        assert models.normalisation(model) == ((0.5,) * 3, (0.5,) * 3)
-    assert models.normalisation(torch.nn.Linear(1, 1))[0] == (0.485, 0.456, 0.406)
+        assert backbones.normalisation(model) == ((0.5,) * 3, (0.5,) * 3)
+    assert backbones.normalisation(torch.nn.Linear(1, 1))[0] == (0.485, 0.456, 0.406)
 
 
 def test_attached_weights_are_kept_with_the_run_and_need_no_network(attach, tmp_path, inject, lookups):

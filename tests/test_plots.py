@@ -6,7 +6,7 @@ import pytest
 from runs import plain, settings
 
 import kitlib as kit
-from kitlib.data import decode
+from kitlib.pictures import decode
 from kitlib.training.run import Run
 
 TINY = dict(model="test_resnet", pretrained=False, size=32, batch_size=16, epochs=2, folds=1, workers=1)

@@ -10,10 +10,10 @@ from runs import plain, results, settings
 from safetensors.numpy import save_file
 
 import kitlib as kit
-from kitlib.data import rle
-from kitlib.training import devices
-from kitlib.training.clock import Clock
-from kitlib.training.job import averaging_groups
+from kitlib.readers.formats import rle
+from kitlib.session import devices
+from kitlib.session.clock import Clock
+from kitlib.training.experiment import averaging_groups
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,4 @@
 import shutil
-import subprocess
-import sys
 import zipfile
 
 import competitions
@@ -10,14 +8,14 @@ import pytest
 from PIL import Image
 from writers import encoded, write_tfrecord
 
+from kitlib.base.errors import UserError
 from kitlib.config import Config
-from kitlib.data.dataset import TRAIN_ONLY, VALIDATION, Schema
-from kitlib.data.decode import load
-from kitlib.data.folds import assign_folds
-from kitlib.data.inspection import describe, summarise
-from kitlib.data.reader import fingerprint, read
-from kitlib.data.testset import read_test
-from kitlib.errors import UserError
+from kitlib.feed.dataset import TRAIN_ONLY, VALIDATION, Schema
+from kitlib.pictures.decode import load
+from kitlib.readers.folds import assign_folds
+from kitlib.readers.inspection import describe, summarise
+from kitlib.readers.reader import fingerprint, read
+from kitlib.readers.testset import read_test
 
 
 @pytest.fixture
@@ -673,7 +671,7 @@ def test_siim_isic_in_each_of_its_forms(shared, tmp_path, images, place):
 
 
 def test_only_the_chosen_images_are_listed_in_full(shared, tmp_path, monkeypatch):
-    from kitlib.data import tree
+    from kitlib.readers import tree
 
     competitions.siim_isic(shared, tmp_path, 12, 8)
     listed, entries = set(), tree.entries
@@ -730,16 +728,6 @@ def test_a_wrong_argument_is_refused_in_the_words_of_the_settings(tmp_path, wron
     with pytest.raises(UserError) as by_reader:
         read(tmp_path, **wrong)
     assert str(by_reader.value) == str(by_settings.value)
-
-
-def test_the_readers_load_neither_the_settings_nor_the_feed():
-    code = """
-import importlib, pkgutil, sys, kitlib.data
-for module in pkgutil.iter_modules(kitlib.data.__path__, "kitlib.data."):
-    importlib.import_module(module.name)
-assert not {"kitlib.config", "kitlib.feed"} & set(sys.modules)
-"""
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_two_tables_that_share_a_folder_lose_only_the_warning_of_unused_images(lay):

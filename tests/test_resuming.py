@@ -12,9 +12,9 @@ from clocks import counting
 from runs import CASES, PLAIN_MODEL, plain, results, settings, write_flowers
 
 import kitlib as kit
-from kitlib.feed.cache import Cache
-from kitlib.training.checkpoint import Checkpoints
-from kitlib.training.devices import Device
+from kitlib.feed.caching.cache import Cache
+from kitlib.session.checkpoint import Checkpoints
+from kitlib.session.devices import Device
 
 
 @pytest.fixture(scope="module")
@@ -190,7 +190,7 @@ def test_a_hand_written_model_may_use_view(digits, tmp_path):
 
 @pytest.mark.parametrize(("capability", "precision"), [((7, 5), "fp16"), ((8, 0), "bf16")])
 def test_a_t4_gets_fp16_although_it_claims_bf16(capability, precision, monkeypatch):
-    from kitlib.training.devices import Cuda
+    from kitlib.session.devices import Cuda
 
     answers = {"device_count": 1, "get_device_capability": capability, "is_bf16_supported": True}
     for name in (*answers, "set_device", "Stream"):

@@ -11,12 +11,14 @@ from hypothesis import strategies as st
 from sklearn.datasets import load_digits
 from writers import encoded, write_bson
 
-from kitlib.data import archive, arrays, files, tree
-from kitlib.data.bson import read_bson
-from kitlib.data.decode import decode
-from kitlib.data.files import Files
-from kitlib.data.source import Joined, Subset
-from kitlib.errors import UserError
+from kitlib.base.errors import UserError
+from kitlib.pictures import disk
+from kitlib.pictures.decode import decode
+from kitlib.pictures.disk import Files
+from kitlib.pictures.source import Joined, Subset
+from kitlib.readers import tree
+from kitlib.readers.formats import archive, arrays
+from kitlib.readers.formats.bson import read_bson
 
 
 @pytest.fixture
@@ -50,8 +52,8 @@ def opened(path):
 
 def test_junk_is_recognised_at_any_depth():
     junk = [".DS_Store", "a/._x.jpg", "THUMBS.DB", "__MACOSX/a/x.jpg", "a/.ipynb_checkpoints/x.jpg"]
-    assert all(map(files.is_junk, junk))
-    assert not any(map(files.is_junk, ["a/x.jpg", "1.2.826.jpg", "thumbs/_x.jpg"]))
+    assert all(map(disk.is_junk, junk))
+    assert not any(map(disk.is_junk, ["a/x.jpg", "1.2.826.jpg", "thumbs/_x.jpg"]))
 
 
 def test_subsets_and_joins_keep_pictures_and_names_together(photos):
@@ -85,12 +87,12 @@ def test_train_and_test_files_with_the_same_names_differ(shared):
 
 
 def test_a_large_set_is_sampled_once_but_every_size_counts(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "WHOLE_FILES", 10)
-    monkeypatch.setattr(files, "SAMPLED_FILES", 4)
-    paths, reads, read_at = [tmp_path / str(i) for i in range(50)], [], files.read_at
+    monkeypatch.setattr(disk, "WHOLE_FILES", 10)
+    monkeypatch.setattr(disk, "SAMPLED_FILES", 4)
+    paths, reads, read_at = [tmp_path / str(i) for i in range(50)], [], disk.read_at
     for path in paths:
         path.write_bytes(b"abc")
-    monkeypatch.setattr(files, "read_at", lambda *place: reads.append(place) or read_at(*place))
+    monkeypatch.setattr(disk, "read_at", lambda *place: reads.append(place) or read_at(*place))
     source = Files(paths)
     before = source.fingerprint()
     assert source.fingerprint() == before and len(reads) == 4
@@ -102,7 +104,7 @@ def test_a_large_set_is_sampled_once_but_every_size_counts(tmp_path, monkeypatch
 
 @given(st.lists(st.binary(min_size=1, max_size=9)), st.lists(st.integers(0, 20)))
 def test_a_stream_reads_across_chunks(parts, lengths):
-    stream, rest = files.Stream(part for part in parts), b"".join(parts)
+    stream, rest = disk.Stream(part for part in parts), b"".join(parts)
     for length in lengths:
         assert stream.read(length) == rest[:length]
         rest = rest[length:]
@@ -171,7 +173,7 @@ def test_zip_faults_are_named(photos, tmp_path):
 
 
 def test_bson_gives_a_row_for_each_picture(photos, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "CHUNK_BYTES", 10_000)
+    monkeypatch.setattr(disk, "CHUNK_BYTES", 10_000)
     pictures = [{"picture": path.read_bytes()} for path in photos[:6]]
     products = [
         {"_id": 0, "imgs": pictures[:1], "category_id": 1000010653},
@@ -200,7 +202,7 @@ def test_unlabelled_bson_from_pymongo_is_read(tmp_path):
 
 
 def test_a_large_file_is_indexed_again_only_when_it_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "REMEMBERED_BYTES", 0)
+    monkeypatch.setattr(disk, "REMEMBERED_BYTES", 0)
     product = {"_id": 1, "imgs": [{"picture": b"jpeg"}]}
     table, source = read_bson(path := write_bson(tmp_path / "a.bson", [product]))
     table.loc[0, "_id"] = "edited"

@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kitlib as kit
-from kitlib.training import checkpoint, clock
-from kitlib.training.checkpoint import Checkpoints, Damaged, read_state, snapshot, write_state
+from kitlib.session import checkpoint, clock
+from kitlib.session.checkpoint import Checkpoints, Damaged, read_state, snapshot, write_state
 from kitlib.training.recipe import Recipe
 
 
@@ -120,5 +120,5 @@ def test_one_bad_measurement_cannot_block_later_sessions():
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_clock_counts_from_the_start_of_the_process_not_of_the_import():
     code = "import time; began = time.time(); time.sleep(0.5)\n"
-    code += "from kitlib.training.clock import process_start; print(process_start() - began)"
+    code += "from kitlib.session.clock import process_start; print(process_start() - began)"
     assert float(subprocess.check_output([sys.executable, "-c", code])) < 0.1

@@ -3,8 +3,8 @@ import pytest
 from test_tasks import task_for
 
 from kitlib import UserError
-from kitlib.data.dataset import Schema
-from kitlib.training.submission import write_submission
+from kitlib.feed.dataset import Schema
+from kitlib.tasks.submission import write_submission
 
 
 @pytest.fixture

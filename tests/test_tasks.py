@@ -11,10 +11,10 @@ from sklearn import metrics as sk
 from torch.nn import functional
 
 from kitlib import Config, UserError
-from kitlib.data import rle
-from kitlib.data.dataset import Dataset, Schema
-from kitlib.training import metrics
-from kitlib.training.tasks import fit_task, make_task
+from kitlib.feed.dataset import Dataset, Schema
+from kitlib.readers.formats import rle
+from kitlib.tasks import metrics
+from kitlib.tasks.kinds import fit_task, make_task
 
 
 def task_for(kind, classes, targets=None, *, own=None, separator=None, columns=None, rows=None, **settings):

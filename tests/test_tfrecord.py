@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from writers import example, framed, plain_crc32c, write_tfrecord
 
-from kitlib.data import gzipped
-from kitlib.data.crc32c import crc32c
-from kitlib.data.decode import decode, load
-from kitlib.data.tfrecord import read_tfrecords
-from kitlib.errors import UserError
+from kitlib.base.errors import UserError
+from kitlib.pictures.decode import decode, load
+from kitlib.readers.formats import gzipped
+from kitlib.readers.formats.crc32c import crc32c
+from kitlib.readers.formats.tfrecord import read_tfrecords
 
 
 @pytest.fixture

@@ -209,7 +209,7 @@ def test_a_cache_that_can_neither_be_kept_nor_rebuilt_is_refused_early(digits, k
     slow = "import time\n\ndef preprocess(image):\n    time.sleep(0.2)\n    return image\n"
     recipe = kaggle[0] / "slow.py"
     recipe.write_text(slow)
-    monkeypatch.setattr("kitlib.training.clock.Clock.left", lambda clock: 100)
+    monkeypatch.setattr("kitlib.session.clock.Clock.left", lambda clock: 100)
     with pytest.raises(kit.UserError, match="could never make progress"):
         kit.train(on_kaggle(digits, recipe=recipe, output_gb=0, storage="raw", workers=1, hours=0.2 / 3600))
 

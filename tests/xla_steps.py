@@ -12,7 +12,7 @@ from test_tasks import task_for
 from torch import nn
 
 import kitlib as kit
-from kitlib.training.unet import UNet
+from kitlib.models.unet import UNet
 
 STEPS = 40
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kitlib.errors import UserError
+from kitlib.base.errors import UserError
 
 Location = str | os.PathLike[str]
 Size = int | tuple[int, int]

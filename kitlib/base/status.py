@@ -4,9 +4,9 @@ import math
 from pathlib import Path
 from typing import Any
 
+from kitlib.base.errors import UserError
+from kitlib.base.files import read_json, write_json
 from kitlib.base.host import Host
-from kitlib.errors import UserError
-from kitlib.files import read_json, write_json
 
 VERSION = 1
 OF_RUN = "status.json"

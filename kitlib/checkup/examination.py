@@ -9,9 +9,8 @@ from typing import Any, NamedTuple, Protocol
 from kitlib.base import ranks
 from kitlib.checkup.paces import Forecast, Paces, Workload
 from kitlib.config import Config
-from kitlib.session import processes
-from kitlib.training import devices
-from kitlib.training.clock import Clock
+from kitlib.session import devices, processes
+from kitlib.session.clock import Clock
 
 SECONDS = 40.0  # remedies that would take longer to measure are left out
 UNIT = 1.0  # seconds for one short measurement

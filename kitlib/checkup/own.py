@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from kitlib import machine
+from kitlib.base import machine
+from kitlib.base.errors import UserError
 from kitlib.checkup.examination import Remedy, Report, unit
 from kitlib.checkup.paces import Paces, Workload, pace
 from kitlib.config import Config
-from kitlib.errors import UserError
 from kitlib.feed.loader import Batch
 from kitlib.session.batches import length_of
 from kitlib.session.dataloader import can_seek

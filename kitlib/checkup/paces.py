@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from kitlib import machine
+from kitlib.base import machine
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kitlib import machine
-from kitlib.base import ranks
+from kitlib.base import machine, ranks
 from kitlib.base.checks import pair
 from kitlib.base.host import Host
 from kitlib.checkup.examination import Remedy, Report, examine, unit
 from kitlib.checkup.paces import Paces, Workload
 from kitlib.checkup.trial import Held, Trial
 from kitlib.feed.augment import Augment
+from kitlib.session.clock import Clock
+from kitlib.session.devices import Device
 from kitlib.training import hardware
-from kitlib.training.clock import Clock
-from kitlib.training.devices import Device
-from kitlib.training.job import Experiment
+from kitlib.training.experiment import Experiment
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 

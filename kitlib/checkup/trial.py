@@ -13,23 +13,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from kitlib import machine
-from kitlib.base import ranks
+from kitlib.base import machine, ranks
+from kitlib.base.errors import UserError
+from kitlib.base.threads import READERS
 from kitlib.checkup.paces import Pace, pace
 from kitlib.config import changed
-from kitlib.errors import UserError
-from kitlib.feed.cache import Cache
+from kitlib.feed.caching.cache import Cache
+from kitlib.feed.caching.records import pack, unpack
+from kitlib.feed.caching.shrink import Example, Shrinker
 from kitlib.feed.loader import Batch, Loader
-from kitlib.feed.shrink import Example, Shrinker
-from kitlib.feed.store import pack, unpack
+from kitlib.models.normalise import Normalise
 from kitlib.session import processes
 from kitlib.session.batches import Portion, Stretch
-from kitlib.threads import READERS
-from kitlib.training.clock import Clock, Paused
-from kitlib.training.devices import Device
+from kitlib.session.clock import Clock, Paused
+from kitlib.session.devices import Device
+from kitlib.training.experiment import Experiment
 from kitlib.training.fold import Fold
-from kitlib.training.job import Experiment
-from kitlib.training.normalise import Normalise
 
 IMAGES, BATCHES = 128, 200  # at most
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from kitlib.feed.storage import amount
-from kitlib.report import duration
+from kitlib.base.report import duration
+from kitlib.feed.caching.budget import amount
 
 STAGES = {
     "read_per_second": "reading files",

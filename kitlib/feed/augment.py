@@ -7,11 +7,11 @@ from typing import Any
 import cv2
 import numpy as np
 
-from kitlib.data.resize import resize
-from kitlib.errors import UserError
+from kitlib.base.errors import UserError
 from kitlib.feed import order
-from kitlib.feed.shrink import Example
+from kitlib.feed.caching.shrink import Example
 from kitlib.feed.warp import resize_masks, warp
+from kitlib.pictures.resize import resize
 
 LUMA = np.array([0.299, 0.587, 0.114])
 _RANGES = {"scale": 1, "ratio": 100}

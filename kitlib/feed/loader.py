@@ -14,12 +14,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from kitlib import machine, report, threads
-from kitlib.base import checks, ranks
+from kitlib.base import checks, machine, ranks, report, threads
 from kitlib.base.checks import Size, pair
-from kitlib.errors import UserError
+from kitlib.base.errors import UserError
 from kitlib.feed import order
-from kitlib.feed.cache import Cache
+from kitlib.feed.caching.cache import Cache
 from kitlib.feed.pipeline import for_loader, normalisation
 from kitlib.session.batches import Portion, Stretch
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from kitlib import report
-from kitlib.data.resize import resize
-from kitlib.errors import UserError
+from kitlib.base import report
+from kitlib.base.errors import UserError
 from kitlib.feed.augment import Augment
-from kitlib.feed.shrink import Example, rgb
+from kitlib.feed.caching.shrink import Example, rgb
 from kitlib.feed.warp import resize_masks
+from kitlib.pictures.resize import resize
 
 Channels = tuple[float, ...]
 

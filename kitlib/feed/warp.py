@@ -5,8 +5,8 @@ import math
 import cv2
 import numpy as np
 
-from kitlib.data.resize import CROP, shrink
-from kitlib.feed.shrink import Example
+from kitlib.feed.caching.shrink import Example
+from kitlib.pictures.resize import CROP, shrink
 
 
 def resize_masks(masks: np.ndarray, out: np.ndarray) -> None:

@@ -6,12 +6,12 @@ import shutil
 from pathlib import Path, PurePosixPath
 
 from kitlib.base import status
+from kitlib.base.errors import UserError
+from kitlib.base.files import write_whole, writing
 from kitlib.base.host import Host
-from kitlib.errors import UserError
-from kitlib.files import write_whole, writing
+from kitlib.base.report import say, warn
 from kitlib.handover import choosing
 from kitlib.handover.choosing import Standing
-from kitlib.report import say, warn
 
 COPYING = ".copying"  # marks a folder while a run is copied into it
 

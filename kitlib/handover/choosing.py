@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kitlib.base import status
-from kitlib.errors import UserError
-from kitlib.files import read_json
-from kitlib.report import warn
-from kitlib.training.checkpoint import Checkpoints
+from kitlib.base.errors import UserError
+from kitlib.base.files import read_json
+from kitlib.base.report import warn
+from kitlib.session.checkpoint import Checkpoints
 
 RENAME = "For a new experiment, choose another `name` (or `out`)."
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import kitlib
-from kitlib import report
-from kitlib.errors import UserError
-from kitlib.files import write_whole
+from kitlib.base import report
+from kitlib.base.errors import UserError
+from kitlib.base.files import write_whole
 from kitlib.kaggle.inputs import HOSTED
 from kitlib.kaggle.notebook import METADATA, Notebook, add_set_argument
 

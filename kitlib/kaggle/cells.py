@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from kitlib.report import shout
+from kitlib.base.report import shout
 
 
 def shield_later_cells() -> None:

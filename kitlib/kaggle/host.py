@@ -7,9 +7,9 @@ import re
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 
+from kitlib.base.errors import UserError
+from kitlib.base.files import read_json, write_json
 from kitlib.base.host import Attached, Host
-from kitlib.errors import UserError
-from kitlib.files import read_json, write_json
 from kitlib.kaggle import inputs, mounts
 
 # rehearse sets these: /kaggle is then a temporary folder of this name, and the session may be a short one.

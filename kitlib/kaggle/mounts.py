@@ -10,10 +10,10 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
-from kitlib import report
+from kitlib.base import report
+from kitlib.base.errors import UserError
+from kitlib.base.files import writing
 from kitlib.base.host import Attached
-from kitlib.errors import UserError
-from kitlib.files import writing
 
 # The newer layout sorts inputs by kind. The number is how many levels below that an input begins.
 KINDS = {"competitions": 1, "datasets": 2, "notebooks": 2, "models": 2}

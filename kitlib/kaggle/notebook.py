@@ -11,9 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from kitlib.base.errors import UserError
+from kitlib.base.files import write_whole
 from kitlib.config import Config, changed
-from kitlib.errors import UserError
-from kitlib.files import write_whole
 
 METADATA = "kernel-metadata.json"
 

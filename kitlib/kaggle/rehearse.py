@@ -15,10 +15,9 @@ from pathlib import Path
 from time import time
 from typing import Any
 
-from kitlib import report
-from kitlib.base import checks
-from kitlib.errors import UserError
-from kitlib.files import locked, write_whole, writing
+from kitlib.base import checks, report
+from kitlib.base.errors import UserError
+from kitlib.base.files import locked, write_whole, writing
 from kitlib.kaggle.host import HOURS_VARIABLE, REHEARSAL_ROOT, ROOT_VARIABLE
 from kitlib.kaggle.mounts import OUTPUT_ZIP
 from kitlib.kaggle.notebook import Notebook, add_set_argument, at_least

@@ -10,9 +10,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from kitlib import report
-from kitlib.errors import UserError
-from kitlib.files import locked, read_json, write_json
+from kitlib.base import report
+from kitlib.base.errors import UserError
+from kitlib.base.files import locked, read_json, write_json
 from kitlib.kaggle.bundle import NO_USER
 from kitlib.kaggle.notebook import METADATA, Notebook, at_least, read_metadata
 from kitlib.kaggle.outcome import is_done, made_progress, read_status

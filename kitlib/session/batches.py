@@ -6,8 +6,8 @@ from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from kitlib.base import ranks
-from kitlib.errors import UserError
-from kitlib.report import say
+from kitlib.base.errors import UserError
+from kitlib.base.report import say
 from kitlib.session.randomness import seed_at, seed_globals
 
 LOADING, ORDERING = 1, 2  # these end a seed's place, so that it differs from every seed of the loop itself

@@ -15,17 +15,17 @@ from typing import Any
 import torch
 
 from kitlib.base import checks, ranks
-from kitlib.errors import UserError
-from kitlib.report import warn
+from kitlib.base.errors import UserError
+from kitlib.base.report import warn
 from kitlib.session import processes
 from kitlib.session.batches import Portion, Stretch, length_of
+from kitlib.session.checkpoint import Checkpoints
+from kitlib.session.clock import Clock, Paused
+from kitlib.session.devices import Device
 from kitlib.session.kept import Kept, first_not_finite, has_state
 from kitlib.session.randomness import seed_at
 from kitlib.session.sources import Sources
 from kitlib.session.stepping import Stepper, require_plain_step
-from kitlib.training.checkpoint import Checkpoints
-from kitlib.training.clock import Clock, Paused
-from kitlib.training.devices import Device
 
 Checkpoint = dict[str, Any]  # as it is stored; docs/architecture.md lists its keys
 

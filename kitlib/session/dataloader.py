@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
 
 from kitlib.base import ranks
-from kitlib.errors import UserError
+from kitlib.base.errors import UserError
 from kitlib.session.batches import LOADING, ORDERING, Portion, Stretch, length_of
 from kitlib.session.randomness import Generators
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from kitlib.errors import UserError
+from kitlib.base.errors import UserError
+from kitlib.session.checkpoint import load_module, snapshot
 from kitlib.session.nested import map_tensors
-from kitlib.training.checkpoint import load_module, snapshot
 
 
 class Kept:

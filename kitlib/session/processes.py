@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from kitlib.base import ranks
-from kitlib.training.clock import Paused
+from kitlib.session.clock import Paused
 
 T = TypeVar("T")
 PATIENCE = datetime.timedelta(hours=24)  # the others may wait hours for the first one's cache

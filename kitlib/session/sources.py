@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from kitlib.errors import UserError
+from kitlib.base.errors import UserError
 from kitlib.session.batches import Replayed, Source, Stateful
+from kitlib.session.checkpoint import snapshot
 from kitlib.session.dataloader import Sought, can_seek
 from kitlib.session.kept import has_state
-from kitlib.training.checkpoint import snapshot
 
 
 class Sources:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from kitlib.errors import UserError
+from kitlib.base.errors import UserError
 from kitlib.session import processes
-from kitlib.training.devices import Device
+from kitlib.session.devices import Device
 
 
 class Stepper:

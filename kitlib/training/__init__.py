@@ -1,1 +1,1 @@
-"""From batches to a run folder: recipes, the clock, checkpoints, devices and prediction."""
+"""A recipe's run: its folds, its folder, and its predictions."""

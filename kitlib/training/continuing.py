@@ -8,14 +8,14 @@ from typing import Any
 import pandas as pd
 
 from kitlib.base import checks, status
+from kitlib.base.errors import UserError
+from kitlib.base.files import write_json, write_whole
 from kitlib.base.host import Host
+from kitlib.base.report import say, warn
 from kitlib.config import Config
-from kitlib.data.table import as_text
-from kitlib.errors import UserError
-from kitlib.files import write_json, write_whole
 from kitlib.handover import carrying, choosing
 from kitlib.handover.choosing import RENAME
-from kitlib.report import say, warn
+from kitlib.readers.table import as_text
 from kitlib.training.recipe import Recipe, default_text, difference
 from kitlib.training.run import VERSION, Run
 

@@ -10,20 +10,20 @@ import numpy as np
 import torch
 
 from kitlib.base import ranks
+from kitlib.base.errors import UserError
+from kitlib.base.report import Progress, say
 from kitlib.config import changed
-from kitlib.errors import UserError
 from kitlib.feed.loader import Batch, Loader
-from kitlib.report import Progress, say
+from kitlib.models.normalise import Normalise
+from kitlib.models.weights import load_start, unwrap
 from kitlib.session import processes
+from kitlib.session.checkpoint import snapshot, write_weights
 from kitlib.session.core import OUTSIDE_THE_LOOP, Checkpoint, SessionCore
-from kitlib.training.checkpoint import snapshot, write_weights
-from kitlib.training.job import Experiment
-from kitlib.training.normalise import Normalise
+from kitlib.tasks.contract import Task
+from kitlib.training.experiment import Experiment
 from kitlib.training.record import Best, FoldRecord, Validated
 from kitlib.training.tally import Tally, Watched
-from kitlib.training.task import Task
 from kitlib.training.validation import Validation, evaluating
-from kitlib.training.weights import load_start, unwrap
 
 AFTER_VALIDATION = 2**31  # plus the step: a moment at which the generators are seeded
 

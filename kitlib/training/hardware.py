@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import torch
 
 from kitlib.base import ranks
+from kitlib.base.errors import UserError
 from kitlib.config import Config
-from kitlib.errors import UserError
-from kitlib.training import devices
-from kitlib.training.devices import Device
+from kitlib.session import devices
+from kitlib.session.devices import Device
 
 
 def device_for(config: Config) -> Device:

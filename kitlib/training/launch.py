@@ -18,10 +18,10 @@ from pathlib import Path
 
 import kitlib
 from kitlib.base import ranks
+from kitlib.base.errors import UserError
 from kitlib.base.host import Host
-from kitlib.errors import UserError
-from kitlib.report import is_live
-from kitlib.training.clock import Clock
+from kitlib.base.report import is_live
+from kitlib.session.clock import Clock
 
 
 class Failed(RuntimeError):
@@ -66,7 +66,7 @@ def _environment(rank: int, processes: int, notes: str) -> dict[str, str]:
         "KITLIB_LIVE": str(int(is_live())),
     }
     if processes > 1:
-        from kitlib.machine import cores
+        from kitlib.base.machine import cores
 
         environment |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
         environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(processes))

@@ -13,25 +13,25 @@ import pandas as pd
 import torch
 
 from kitlib.base.checks import Location, Size, pair
+from kitlib.base.errors import UserError
+from kitlib.base.report import Progress, say, warn
 from kitlib.config import Config, changed
-from kitlib.data.dataset import Dataset, Schema
-from kitlib.data.decode import decode
-from kitlib.errors import UserError
-from kitlib.feed.build import stream
+from kitlib.feed.caching.build import stream
+from kitlib.feed.dataset import Dataset, Schema
 from kitlib.feed.loader import Batch, Loader
-from kitlib.report import Progress, say, warn
-from kitlib.training import checkpoint
-from kitlib.training.checkpoint import Checkpoints, Damaged
-from kitlib.training.clock import Clock, Paused
-from kitlib.training.devices import Device
-from kitlib.training.job import averaging_groups
-from kitlib.training.normalise import Normalise
+from kitlib.models.normalise import Normalise
+from kitlib.models.weights import named_for
+from kitlib.pictures.decode import decode
+from kitlib.session import checkpoint
+from kitlib.session.checkpoint import Checkpoints, Damaged
+from kitlib.session.clock import Clock, Paused
+from kitlib.session.devices import Device
+from kitlib.tasks.contract import Task
+from kitlib.tasks.kinds import make_task
+from kitlib.tasks.submission import write_submission
+from kitlib.training.experiment import averaging_groups
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
-from kitlib.training.submission import write_submission
-from kitlib.training.task import Task
-from kitlib.training.tasks import make_task
-from kitlib.training.weights import named_for
 
 FLIPS = ((), (3,), (2,), (2, 3))  # views 4 to 7 are these, transposed
 

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from kitlib.base.errors import UserError
 from kitlib.base.names import global_names
-from kitlib.errors import UserError
 
 _cell: str | None = None  # the last %%recipe cell that ran in this kernel
 
@@ -60,7 +60,7 @@ class Recipe:
 
     def _identified(self, preprocess: Callable[..., Any]) -> Callable[..., Any]:
         """Known to the cache as it is now, before training can change a value that it reads."""
-        from kitlib.feed import fingerprint, released  # late, so that `import kitlib` in a notebook stays quick
+        from kitlib.feed.caching import fingerprint, released  # late, so that `import kitlib` in a notebook stays quick
 
         identified = fingerprint.identify(preprocess, {"<default recipe>": self.defaults, "<recipe>": self.text})
         identified.released = released.recipe_identity(self.text)

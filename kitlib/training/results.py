@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kitlib.errors import UserError
-from kitlib.report import warn
+from kitlib.base.errors import UserError
+from kitlib.base.report import warn
+from kitlib.session.checkpoint import Checkpoints, Damaged, read_own_weights, read_state, write_state, write_weights
 from kitlib.session.core import Checkpoint
-from kitlib.training.checkpoint import Checkpoints, Damaged, read_own_weights, read_state, write_state, write_weights
-from kitlib.training.job import Experiment
+from kitlib.training.experiment import Experiment
 from kitlib.training.record import SavedFold
 from kitlib.training.run import HISTORY, Run
 

@@ -10,12 +10,12 @@ import pandas as pd
 
 from kitlib.base import status
 from kitlib.base.checks import Location
+from kitlib.base.errors import UserError
+from kitlib.base.files import read_json, write_json, write_whole
 from kitlib.base.host import Host
 from kitlib.config import Config
-from kitlib.data.dataset import Schema
-from kitlib.errors import UserError
-from kitlib.files import read_json, write_json, write_whole
-from kitlib.training.checkpoint import read_state, write_state
+from kitlib.feed.dataset import Schema
+from kitlib.session.checkpoint import read_state, write_state
 from kitlib.training.recipe import Recipe
 
 VERSION = 1

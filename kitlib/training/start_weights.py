@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from kitlib.base.checks import Location
-from kitlib.errors import UserError
+from kitlib.base.errors import UserError
+from kitlib.base.report import warn
 from kitlib.handover.choosing import RENAME
-from kitlib.report import warn
-from kitlib.training.checkpoint import snapshot, write_weights
-from kitlib.training.job import Experiment
+from kitlib.models.weights import read_weights
+from kitlib.session.checkpoint import snapshot, write_weights
+from kitlib.training.experiment import Experiment
 from kitlib.training.prediction import weights_of
 from kitlib.training.run import Run
-from kitlib.training.weights import read_weights
 
 
 def identity(weights: Location | None) -> str | None:

@@ -7,9 +7,9 @@ from collections.abc import Generator
 
 import torch
 
-from kitlib.errors import UserError
+from kitlib.base.errors import UserError
+from kitlib.base.report import duration, say, warn
 from kitlib.feed.loader import Loader
-from kitlib.report import duration, say, warn
 from kitlib.session import processes
 from kitlib.session.batches import Portion, Stretch
 from kitlib.session.core import SessionCore

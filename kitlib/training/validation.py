@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
+from kitlib.base.report import Progress
 from kitlib.feed.loader import Batch, Loader
-from kitlib.report import Progress
 from kitlib.session import processes
+from kitlib.session.checkpoint import snapshot
 from kitlib.session.core import SessionCore
-from kitlib.training.checkpoint import snapshot
 
 COLLECT_EVERY = 64  # batches whose results wait on the device
 

@@ -1,0 +1,1 @@
+"""What users call. Only this layer asks where it is running."""

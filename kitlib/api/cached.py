@@ -1,0 +1,48 @@
+"""`kit.cached`: the decode-once cache for the user's own Dataset, on this host and under its clock."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kitlib.api import hosting
+from kitlib.api.own_loop import open_clock
+from kitlib.base import checks, ranks, status
+from kitlib.base.checks import Location, Size
+from kitlib.base.report import say
+from kitlib.feed.caching.sequence import CachedImages, cache_images
+
+
+def cached(
+    paths: Iterable[Any],
+    size: Size = 256,
+    folder: Location = "kitlib-cache",
+    load: Callable[[Any], np.ndarray] | None = None,
+    *,
+    hours: float = 9.0,
+) -> CachedImages:
+    """Decode and shrink each image once. `images[i]` is then an RGB array, height x width x 3, in any worker.
+
+    paths: the image files, in the order of your table.
+    size: the shorter side in pixels, or (height, width).
+    folder: where the cache is kept. On Kaggle, one among the inputs is copied rather than built again.
+    load: for what is not a picture file: a function from an item of `paths` to an array.
+    hours: this session's time limit; inside a `kit.Session`, that one's. At the limit the work so far is kept, and
+        the other images are decoded when they are asked for.
+
+        images = kit.cached(table["path"], size=256, folder="cache")
+    """
+    host, folder = hosting.current(), Path(checks.path("folder", folder)).expanduser()
+    clock = open_clock.get() or hosting.start_clock(host, min(checks.number("hours", hours, 1e-9), host.hours))
+
+    def stop(done: int, total: int) -> bool:
+        return clock.interrupted or clock.left() <= 0
+
+    images = cache_images(paths, size, folder, load, stop=stop, reuse=host.caches())
+    note = folder / status.OF_SESSION
+    if images.stored < len(images):
+        say(f"Caching paused at {images.stored:,} of {len(images):,} images. The next session goes on with it.")
+        if host.output and ranks.is_first():  # so that rehearse and relay see the progress
+            status.note(note, progress=f"{images.stored} images cached")
+    return images

@@ -1,0 +1,90 @@
+"""`kit.doctor`: the examination, on this host, and apart from the notebook where that must stay alive."""
+
+import contextlib
+import io
+import random
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from kitlib.api import hosting
+from kitlib.api.locating import open_experiment
+from kitlib.api.runs import release_last_error
+from kitlib.base.errors import UserError
+from kitlib.base.host import Host
+from kitlib.base.report import say, warn
+from kitlib.checkup import runs
+from kitlib.checkup.examination import Report, examine
+from kitlib.checkup.own import OwnPatient
+from kitlib.checkup.wording import describe
+from kitlib.config import Config, changed
+from kitlib.handover.carrying import attached_runs
+from kitlib.session.clock import Clock
+from kitlib.training import hardware, launch
+from kitlib.training.continuing import open_run
+from kitlib.training.experiment import Experiment
+from kitlib.training.recipe import Recipe
+from kitlib.training.run import Run
+
+MOST_HOURS = 0.5
+
+
+def doctor(config: Config | None = None, *, loader: Any = None, model: torch.nn.Module | None = None) -> dict[str, Any]:
+    """Time the run that `config` describes, or a loader and a model of your own. It changes neither."""
+    config = config or Config()
+    if (loader is None) != (model is None):
+        raise UserError("The doctor compares a loader with a model.\nPass both, or only the settings.")
+    release_last_error()
+    with _random_state_kept():
+        report = (
+            _examine_run(config, hosting.current())
+            if model is None
+            else examine(OwnPatient(loader, model, config), config)
+        )
+    if report:
+        say(describe(report))
+    return report
+
+
+@contextlib.contextmanager
+def _random_state_kept() -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]), contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        yield
+
+
+def _examine_run(config: Config, host: Host) -> Report:
+    experiment = open_experiment(config, host)
+    name = experiment.settings.name
+    if host.unattended and any(run.name == name and run.trained for run in attached_runs(host, name)):
+        say("This run has begun, so the doctor spends no more of its time.")
+        return {}
+    session = hosting.start_clock(host, min(config.hours, host.hours), config.margin_minutes)
+    hours = min(config.hours / 2, MOST_HOURS)
+    if host.unattended:  # elsewhere the kernel may be old, and the training still to come in a new one
+        hours = min(hours, session.left() / 3600 / 2)
+    clock = Clock(hours, 0, Clock.now())
+    count = hardware.process_count(experiment.settings)
+    with tempfile.TemporaryDirectory(prefix="kitlib-") as folder:
+        settings = changed(
+            experiment.settings, out=folder, name="doctor", resume="never", cache=experiment.cache_folder
+        )
+        with contextlib.redirect_stdout(io.StringIO()):
+            open_run(settings, experiment.recipe.text, Host())
+        run = Run(folder, host)
+        if count == 1 and not host.unattended:
+            device = hardware.device_for(run.config)
+            inside = Experiment(run.config, Recipe(run.recipe), host, run)
+            inside.data = experiment.data
+            return examine(runs.RunPatient(inside, device, clock), run.config)
+        try:  # apart from the notebook, which must stay alive and must leave the TPU free
+            launch.supervise(runs.__name__, run.folder, clock, host, count)
+        except (launch.Failed, UserError) as error:
+            if not (host.unattended or run.has("report")):
+                raise
+            warn(f"The doctor could not finish: {error}")
+        return run.read("report") if run.has("report") else {}

@@ -1,0 +1,149 @@
+"""From what the user wrote to places on this machine: the data, the output folder, and runs among Kaggle's inputs."""
+
+import dataclasses
+import functools
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from kitlib.api import hosting
+from kitlib.base.checks import Location
+from kitlib.base.errors import UserError
+from kitlib.base.host import Host
+from kitlib.base.report import say
+from kitlib.config import Config, changed
+from kitlib.feed.dataset import Dataset
+from kitlib.handover import carrying, choosing
+from kitlib.handover.choosing import Standing
+from kitlib.readers import layout
+from kitlib.readers.digits import write_sample
+from kitlib.training.experiment import Experiment, read_data
+from kitlib.training.recipe import Recipe, chosen_text
+from kitlib.training.run import Run
+
+SAMPLE = "kitlib-sample"
+
+
+def open_experiment(config: Config, host: Host, anew: bool = False) -> Experiment:
+    """For cells that only look at the data. Unless `anew`, they share one reading of it."""
+    config = resolved(config, host, quiet=not anew)
+    experiment = Experiment(config, Recipe(chosen_text(config.recipe)), host)
+    if anew:
+        _data_of.cache_clear()
+    if not hasattr(config.labels, "to_csv"):  # a DataFrame may have been changed in place
+        experiment.data = _data_of(dataclasses.astuple(config))
+    return experiment
+
+
+@functools.lru_cache(maxsize=1)
+def _data_of(settings: tuple[Any, ...]) -> Dataset:
+    names = [field.name for field in dataclasses.fields(Config)]
+    return read_data(Config(**dict(zip(names, settings, strict=True))))
+
+
+def resolved(config: Config, host: Host, quiet: bool = False) -> Config:
+    """With a name, an output folder and data."""
+    if not isinstance(config, Config):
+        raise UserError(f"Expected settings, but got a {type(config).__name__}.\nPass kit.Config(data=..., out=...).")
+    config = changed(config)  # fields may have been assigned since
+    out = absolute(config.out or _runs_folder(host) / (config.name or "run"))
+    from_folder = re.sub(r"[^\w .+-]", "_", out.resolve().name).lstrip(" .+-") or "run"
+    name = config.name or (Run(out).name if (out / "settings.json").is_file() else from_folder)
+    config = changed(config, name=name, out=out, data=config.data or host.data())
+    if config.data is None:
+        if not quiet:
+            say("No data is set or attached, so this uses the built-in sample of digits: at 32 px, from scratch.")
+        folder = host.scratch() if host.output else out.parent
+        config = changed(config, data=folder / SAMPLE, pretrained=False, size=32)
+    return located(config, host)
+
+
+def located(config: Config, host: Host) -> Config:
+    """With paths that hold in any later session's working folder, and under either layout of Kaggle's inputs."""
+
+    def whole(path: Location) -> Location:
+        found = absolute(host.locate(Path(path)))
+        return found if found.exists() else path  # else it may lie inside the data, or be a name
+
+    fields = [field.name for field in dataclasses.fields(config) if field.metadata["kind"] in ("path", "table")]
+    paths = {name: whole(value) for name in fields if isinstance(value := getattr(config, name), str)}
+    paths |= {name: absolute(value) for name in ("out", "cache") if (value := getattr(config, name))}
+    config = changed(config, **paths, external=[whole(path) for path in config.external or ()])
+    if config.data and Path(config.data).name == SAMPLE:  # in every session, because scratch space does not last
+        write_sample(Path(config.data))
+    by_name = config.weights and not Path(config.weights).exists()
+    if by_name and (named := [run for run in _known_runs(host) if run.name == config.weights]):
+        return changed(config, weights=absolute(choosing.furthest(named).folder))
+    return config
+
+
+def absolute(path: Location) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def find_run(name: str | None = None) -> Run:
+    """The run of this `name` in the output folder or among the inputs, as of its furthest session.
+
+    Without a name, the only run, or the only one that the last session worked on. Example: kit.find_run("first").
+    """
+    host = hosting.current()
+    runs = _known_runs(host)
+    fitting = [run for run in runs if run.name == name] if name else _worked_on(runs)
+    if len({run.name for run in fitting}) == 1:
+        return Run(choosing.furthest(fitting).folder, host)
+    listing = "".join(f"\n    {run.name!r}: {run.state}, step {run.step:,}, in {run.folder}" for run in runs)
+    if fitting:
+        raise UserError(f"There are several runs:{listing}\nChoose one by its name.")
+    raise UserError(
+        f"No run{f' named {name!r}' if name else ''} is in {_runs_folder(host)} or among the inputs.{listing}\n"
+        "Give its folder. On Kaggle, choose Add Input > Your Work, and attach the notebook that trained it."
+    )
+
+
+def chosen_run(run: Run | Location | None, host: Host) -> Run:
+    """From a folder, a name, or nothing."""
+    if isinstance(run, Run):
+        return run
+    if run is None:
+        return find_run()
+    if not isinstance(run, (str, os.PathLike)):
+        raise UserError(f"Expected a run, but got a {type(run).__name__}.\nPass a run, its folder or its name.")
+    folder = host.locate(Path(run).expanduser())
+    return Run(folder, host) if folder.exists() or len(folder.parts) > 1 else find_run(str(run))
+
+
+def every_run(host: Host) -> list[Run]:
+    """On Kaggle, the furthest session of each run that has trained. Elsewhere, the only run."""
+    trained = [run for run in _known_runs(host) if run.trained] if host.output else []
+    chosen = _worked_on(trained)
+    if passed_over := sorted({run.name for run in trained} - {run.name for run in chosen}):
+        say(f"Not used, as they were only carried forward: {', '.join(passed_over)}. Name them in `runs` to use them.")
+    copies: dict[str | None, list[Standing]] = {}
+    for run in chosen:
+        copies.setdefault(run.run_id, []).append(run)
+    return [Run(choosing.furthest(same).folder, host) for same in copies.values()] or [find_run()]
+
+
+def _worked_on(runs: list[Standing]) -> list[Standing]:
+    """Without the runs that a session only carried forward beside its own."""
+    return [run for run in runs if not run.carried] or runs
+
+
+def sample_beside(test: Path, training: Location | None) -> Path | None:
+    """The sample submission of the `training` data, else the one that lies with test data."""
+    folders = [layout.start(training, "data")[0]] if training and Path(training).exists() else []
+    if "test" in test.name.lower():  # other pictures are not the sample's
+        folders += [test, test.parent, layout.start(test, "test")[0]]
+    return next(filter(None, (layout.find_sample(folder) for folder in folders if folder.is_dir())), None)
+
+
+def _known_runs(host: Host) -> list[Standing]:
+    here = [path.parent for path in sorted(_runs_folder(host).glob("*/recipe_defaults.py"))]
+    return [
+        choosing.of_run(folder) for folder in here if (folder / "settings.json").is_file()
+    ] + carrying.attached_runs(host)
+
+
+def _runs_folder(host: Host) -> Path:
+    return host.output or Path("runs")

@@ -1,0 +1,258 @@
+"""`kit.Session`: the core, opened on this host, for a loop that kitlib does not own."""
+
+import contextlib
+import traceback
+import uuid
+from collections.abc import Iterator
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from kitlib.api import hosting
+from kitlib.base import checks, ranks, status
+from kitlib.base.checks import Location
+from kitlib.base.files import locked
+from kitlib.base.report import say, shout, warn
+from kitlib.session import devices, processes
+from kitlib.session.checkpoint import Checkpoints
+from kitlib.session.clock import Clock, Overdue, Paused
+from kitlib.session.core import OUTSIDE_THE_LOOP, Checkpoint, SessionCore, Urgency
+from kitlib.session.randomness import seed_at
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+open_clock: ContextVar[Clock | None] = ContextVar("open_clock", default=None)  # for kit.cached inside a `with` block
+
+
+class Session:
+    """Mixed precision, a clock and checkpoints for your own loop. Run the same code again, and it goes on.
+
+    out: the run's folder. On Kaggle it is found among the inputs and carried forward, with all that is in it.
+    hours: this session's time limit, counted from the kernel's start. Before it, the `with` block is left.
+    save_minutes: minutes between checkpoints.
+    session_steps: pause after this many optimizer steps.
+    seed: decides the order of the batches and every random draw inside the loop.
+    clip: the largest gradient norm in `step`; 0 is off.
+    device: "auto", "cpu", "cuda" or "xla", where `place` puts the model.
+    precision: "auto", "fp32", "fp16" or "bf16", for `autocast`.
+    resume: "auto"; "require" makes a new run an error; "never" ignores attached runs.
+
+    After the block, `paused` tells whether work is left. Inside it, `folder` is the place for files of your own.
+
+        with kit.Session("exp1", hours=9) as session:
+            model = session.place(MyModel())
+            optimizer = torch.optim.AdamW(model.parameters())
+            session.keep(model=model, optimizer=optimizer)
+            for epoch in session.epochs(10):
+                for x, y in session.batches(loader):
+                    with session.autocast():
+                        loss = criterion(model(x), y)
+                    session.step(loss, optimizer)
+    """
+
+    def __init__(
+        self,
+        out: Location,
+        *,
+        hours: float = 9.0,
+        save_minutes: float = 5.0,
+        session_steps: int | None = None,
+        seed: int = 0,
+        clip: float = 0.0,
+        device: str = "auto",
+        precision: str = "auto",
+        resume: str = "auto",
+    ) -> None:
+        self.folder, self.paused = Path(checks.path("out", out)).expanduser(), False
+        self._wanted: tuple[str, str] | None = (
+            devices.resolve(checks.choice("device", device, devices.KINDS)),
+            checks.choice("precision", precision, devices.PRECISIONS),
+        )
+        steps = None if session_steps is None else checks.whole("session_steps", session_steps, 1)
+        options: dict[str, Any] = {
+            "seed": (checks.whole("seed", seed, 0, 2**32 - 1),),
+            "save_minutes": checks.number("save_minutes", save_minutes),
+            "clip": checks.number("clip", clip),
+        }
+        self._host = hosting.current()
+        clock = hosting.start_clock(self._host, checks.number("hours", hours, 1e-9), steps=steps)
+        processes.join()
+        processes.on_first(lambda: self._bring_folder(checks.choice("resume", resume, ("auto", "require", "never"))))
+
+        self._status = self.folder.absolute() / status.OF_SESSION
+        checkpoints = Checkpoints(self.folder.absolute())
+        self._core = SessionCore(checkpoints, clock, devices.Device(), caller="session", written=self._saved, **options)
+        self._expects_accelerator = device == "auto" and self._host.output is not None
+        self._loops = 0  # loops over epochs that were begun
+        self._in_loop = False
+        self._at_break: Checkpoint | None = None
+        self._held = contextlib.ExitStack()
+
+    def _bring_folder(self, resume: str) -> None:
+        if self._host.output or resume != "auto":
+            from kitlib.handover.carrying import bring_session
+
+            with locked(self.folder):
+                bring_session(self.folder, self._host, resume)
+
+    def __enter__(self) -> "Session":
+        core, before = self._core, status.read(self._status)
+        if ranks.is_first():
+            self._held.enter_context(locked(self.folder))
+        if core.found:
+            say(f"{status.going_on(str(self.folder), before | {'step': core.state.steps})}.")
+            hosting.shield_later_cells(self._host)
+        else:
+            say(f"Starting a new run in {self.folder}: no earlier session of it was found.")
+        if self._host.interactive:
+            warn("An interactive session ends when idle and cannot be attached. For long training, use Save & Run All.")
+        core.clock.recall(before.get("durations", {}))
+        run_id = before.get("run_id") or uuid.uuid4().hex
+        self._note(name=str(self.folder), run_id=run_id, sessions=before["sessions"] + 1, carried=False)
+        self._note(state="running", error=None, reason=None)
+        if torch.initial_seed() >= 2**32:  # nobody has seeded this process, so its first weights would be chance
+            core.device.seed(seed_at(*core.state.seed))
+
+        self._held.callback(open_clock.reset, open_clock.set(core.clock))
+        self._held.enter_context(core.clock.listening())
+        self._held.enter_context(core.clock.alarm(self._may_interrupt))
+        self._closing = False
+        return self
+
+    def _may_interrupt(self) -> bool:
+        """Among several processes, only where the next thing that they do together is to agree on a pause."""
+        return not (self._closing or self._core.saving) and (ranks.world() == 1 or self._core.after_batches)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        self._closing = True
+        with self._held:
+            self._held.callback(self._core.sources.close)
+            try:
+                if error is None:
+                    self._end_loop()
+                    self._note(state="finished")
+                    return False
+            except (Paused, Exception) as late:
+                if not self._end_early(late):
+                    raise
+                return False
+            finally:
+                self._in_loop = False
+                self._core.seed(OUTSIDE_THE_LOOP)  # the next fold begins alike, however much of this one ran here
+            return self._end_early(error)
+
+    def _end_early(self, error: BaseException) -> bool:
+        """Save what can be saved, and say how it stands. Returns whether the program goes on after the block."""
+        core = self._core
+        core.clock.begin(None)
+        if isinstance(error, Overdue):
+            core.agree(Urgency.OVERDUE)
+        if core.fallback:
+            core.write(core.fallback)
+        if isinstance(error, Paused):
+            self._note(state="paused", reason=str(error))
+            again = " What came after that is done again." if isinstance(error, Overdue) else ""
+            say(f"Paused at step {status.read(self._status)['step']:,}: {error}.{again}")
+        else:
+            text = "".join(traceback.format_exception(error))
+            self._note(state="failed" if isinstance(error, Exception) else "paused", error=text)
+            if not (isinstance(error, Exception) and self._host.shields_errors and core.checkpoints.exist()):
+                return False
+            shout(f"{text}\nTRAINING FAILED. The notebook goes on only so that its output is kept.")
+        self.paused = True
+        say(
+            status.next_steps(str(self.folder), status.read(self._status), self._host)
+            or "Run the same code again to go on."
+        )
+        return True
+
+    def place(self, model: Model) -> Model:
+        """Put a model on the device, and return it. From now on `batches` puts each batch there too."""
+        self._claim_device()
+        self._core.place(model)
+        return model
+
+    def keep(self, **objects: Any) -> None:
+        """Save these with every checkpoint, and restore them in place when the loop over epochs begins.
+
+        Each has state_dict and load_state_dict, or is a dict or a list of numbers, text, arrays and tensors. None is
+        skipped. Example: session.keep(model=model, optimizer=optimizer, notes={"best": 0.0}).
+        """
+        self._core.keep(objects)
+
+    def epochs(self, count: int) -> Iterator[int]:
+        """The numbers of those of `count` epochs that are left, from 0. A `break` ends the training for good."""
+        core = self._core
+        self._end_loop()
+        self._loops += 1
+        stopped = core.state.broken_loops >= self._loops
+        if core.state.broken_loops == self._loops:
+            say(f"The run in {self.folder} was stopped early, after step {core.state.steps:,}, and trains no further.")
+        self._in_loop = True
+        try:
+            yield from core.epochs(checks.whole("count", count), lambda: stopped)
+        except GeneratorExit:
+            # A `break` or an error: only the block's end tells which, and by then the user may have changed things.
+            if self._in_loop:
+                with contextlib.suppress(Exception):
+                    self._at_break = self._snapshot_at_break()
+            raise
+        self._in_loop = False
+        core.agree(Urgency.GO_ON)
+        core.save()
+        core.seed(OUTSIDE_THE_LOOP)
+
+    def _snapshot_at_break(self) -> Checkpoint:
+        if self._core.asked_for_batches:
+            self._core.end_epoch()
+        self._core.state.broken_loops = self._loops
+        return self._core.snapshot()
+
+    def _end_loop(self) -> None:
+        """If the last loop over epochs was left by `break`, save that."""
+        if self._in_loop:
+            self._in_loop = False
+            self._core.agree(Urgency.GO_ON)
+            self._core.write(self._at_break or self._snapshot_at_break())
+            self._core.fallback = self._at_break = None
+
+    def batches(self, loader: Any, accumulate: int = 1) -> Iterator[Any]:
+        """This epoch's remaining batches. Call it once an epoch; `accumulate` of them make one optimizer step.
+
+        A DataLoader over a map-style Dataset, or a kit.Loader, goes on at the next batch with the same random draws.
+        A loader with its own state_dict is asked for it. Any other iterable is read again up to the place.
+        """
+        return self._core.batches(loader, accumulate)
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        """Mixed precision for the block inside, as the device does it best."""
+        self._claim_device()
+        return self._core.device.autocast()
+
+    def step(self, loss: torch.Tensor, optimizer: torch.optim.Optimizer, *followers: Any) -> None:
+        """Backward from a batch's mean loss, with scaling, accumulation and clipping.
+
+        After each update it clears the gradients and calls `step()` of each follower, such as a schedule or an EMA.
+        """
+        self._claim_device()
+        self._core.step(loss, optimizer, followers)
+
+    def _claim_device(self) -> None:
+        """Not before it is needed: a loop that only wants the clock may drive its accelerator in its own way."""
+        if self._wanted:
+            device = devices.select(*self._wanted)
+            self._core.use(device)
+            self._wanted = None
+            say(f"Training on {device.describe()} in {device.precision}.")
+            if device.kind == "cpu" and self._expects_accelerator:
+                warn(f"The accelerator is off, so this trains on the CPU.\n{devices.CLICKS.format('GPU T4 x2')}")
+
+    def _saved(self, checkpoint: Checkpoint) -> None:
+        epoch, steps = checkpoint["loop"]["epoch"], checkpoint["loop"]["steps"]
+        self._note(step=steps, epoch=epoch, progress=f"step {steps}, epoch {epoch}")
+        hosting.shield_later_cells(self._host)
+
+    def _note(self, **changes: Any) -> None:
+        if ranks.is_first():
+            status.note(self._status, durations=self._core.clock.expected, **changes)

@@ -1,1 +1,0 @@
-"""From files to a Dataset: tables, source formats, decoding and folds."""

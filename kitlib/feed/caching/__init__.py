@@ -1,0 +1,1 @@
+"""Decoding each image once: building, storing, finding and reading a cache."""

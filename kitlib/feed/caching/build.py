@@ -1,0 +1,344 @@
+"""Find a cache, finish it, carry it over or build it."""
+
+import contextlib
+import hashlib
+import itertools
+import math
+import numbers
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import CancelledError, wait
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kitlib.base import checks, files, machine, report, threads
+from kitlib.base.checks import Location, Size, pair
+from kitlib.base.errors import UserError
+from kitlib.feed.caching.budget import HEADROOM, Budget, Plan, Probe, amount, choose, estimate, no_room
+from kitlib.feed.caching.cache import Cache
+from kitlib.feed.caching.comparing import Stale, Verdict, compare
+from kitlib.feed.caching.records import ENTRY, VERSION, Record, Store, is_intact, pack
+from kitlib.feed.caching.shrink import Preprocess, Shrinker, size_name
+from kitlib.feed.dataset import Dataset
+from kitlib.pictures.disk import spread
+
+STORAGES = ("auto", "raw", "jpeg", "source")
+PROBES = 32  # images that sizes are estimated from
+RECHECKED = 8  # images on which `preprocess` or `load` is run again, to compare with a cache
+LISTING_SECONDS = 30  # how long to look for more unreadable images after the first
+PATIENCE = 0.1  # seconds between ticks while waiting
+
+
+def prepare(
+    data: Dataset,
+    size: Size = 256,
+    folder: Location | None = None,
+    *,
+    storage: str = "auto",
+    preprocess: Preprocess | None = None,
+    workers: int | None = None,
+    memory: int | None = None,
+) -> Cache:
+    """Decode and shrink every image once, into a subfolder of `folder`. Calling it again finds or finishes that work.
+
+    size: the shorter side, or (height, width). storage: "raw", "jpeg", or "source" to read in place.
+    preprocess: a function of an HxWx3 RGB image, run once before the final shrink.
+    workers: decoding threads. memory: bytes that the cache may keep in memory.
+    """
+    return Builder(data, size, folder, storage, preprocess, workers, memory).build()
+
+
+def stream(data: Dataset, size: Size, preprocess: Preprocess | None = None) -> Cache:
+    """The pixels of a raw cache, decoded on demand. For data that is seen once."""
+    return Cache(Shrinker(data, checks.size("size", size), preprocess))
+
+
+def stored_size_for(size: Size) -> Size:
+    """A seventh more than the model's input, which leaves room to crop."""
+    height, width = (math.ceil(side * 8 / 7) for side in pair(size))
+    return height if isinstance(size, int) else (height, width)
+
+
+def stored_sizes(data: Dataset, folders: Sequence[Path], preprocess: Preprocess | None = None) -> list[Size]:
+    """The sizes at which these folders hold this data."""
+    shrinker, sizes = Shrinker(data, 0, preprocess), []
+    fingerprints = shrinker.fingerprint, shrinker.released_fingerprint
+    for path in (path for folder in folders for path in sorted(Path(folder).glob("*/cache.json"))):
+        with contextlib.suppress(UserError, KeyError):  # another kitlib's, or damaged
+            found = files.read_json(path, VERSION)
+            if found["fingerprint"] in fingerprints and found["storage"] != "source":
+                sizes.append(checks.size("size", found["size"]))
+    return list(dict.fromkeys(sizes))
+
+
+class Builder:
+    """What is behind `prepare`, with the further options that a run needs.
+
+    disk: bytes that may still be written to `folder`. scratch: a folder and its budget, for a cache that exceeds that.
+    reuse: read-only folders whose matching cache is copied instead of decoding again.
+    tick(done, total, kept): called often; it may raise to stop the build. `kept` is false in scratch space.
+    verify: false in a process that only opens what another one has just built or compared with `preprocess`.
+    """
+
+    def __init__(
+        self,
+        data: Dataset,
+        size: Size,
+        folder: Location | None,
+        storage: str = "auto",
+        preprocess: Preprocess | None = None,
+        workers: int | None = None,
+        memory: int | None = None,
+        *,
+        disk: int | None = None,
+        scratch: tuple[Path, int] | None = None,
+        reuse: Sequence[Path] = (),
+        tick: Callable[[int, int, bool], None] = lambda done, total, kept: None,
+        verify: bool = True,
+    ) -> None:
+        if not isinstance(data, Dataset):
+            raise UserError(f"A cache is made from a data set, not a {type(data).__name__}.\nCall kit.read(...) first.")
+        if not len(data):
+            raise UserError("The data has no images, so there is nothing to cache.\nCheck its path and its table.")
+        if preprocess is not None and (not callable(preprocess) or hasattr(preprocess, "set_random_state")):
+            raise UserError(
+                f"preprocess cannot be of the type {type(preprocess).__name__}.\n"
+                "Give a function from an image to an image. Random changes belong in `augment`."
+            )
+        if memory is None:
+            memory = machine.memory() // 2  # the other half is the model's
+        elif not isinstance(memory, numbers.Real) or not memory >= 0:
+            raise UserError(f"memory={memory!r} cannot be used.\nGive a number of bytes, such as 8 * 2**30.")
+        self.shrinker, self.count = Shrinker(data, checks.size("size", size), preprocess), len(data)
+        self.storage = checks.choice("storage", storage, STORAGES)
+        self.workers = machine.cores() if workers is None else max(1, checks.whole("workers", workers))
+        home = Path(checks.path("folder", folder or "runs/cache"))
+        self.budget = Budget(home, memory, int(machine.free_disk(home) * 0.9) if disk is None else disk, scratch)
+        self.own = [home, *([scratch[0]] if scratch else [])]
+        self.reuse, self.verify = [Path(parent) for parent in reuse], verify
+        self.found = self._furthest()
+        if self.found is not None:  # what is in place already needs no more room
+            self.budget.disk += Store(self._folder(home, self.found.storage), self.found.storage).bytes
+        self.decoding, self.stop = threading.Semaphore(self.workers), threading.Event()
+        self.probes: dict[int, Probe] = {}
+        self.done, self.kept = 0, True
+        self.target: tuple[Path, str] | None = None  # the folder and storage that are being filled
+        self.tick = lambda: tick(self.done, self.count, self.kept)
+
+    def plan(self) -> Plan:
+        """What `build` will end with. Writes nothing."""
+        found = self.found
+        if found is not None and len(found) >= min(PROBES, self.count):
+            needed = int((found.bytes / len(found) + ENTRY.itemsize) * self.count)
+            return Plan(found.storage, needed, f"{len(found):,} are taken from {found.folder}")
+        storage = self.storage if found is None else found.storage
+        return choose(self._probe(), self.count, storage, self.budget, self.shrinker.data.source.seekable)
+
+    def build(self) -> Cache:
+        budget, found = self.budget, self.found
+        whole = found if found is not None and len(found) == self.count else None
+        if whole and whole.folder.parent in self.own:
+            return self._open(whole)
+        storage, needed, reason = self.plan()
+        if storage == "source":
+            report.say(f"Reading {self.count:,} images in place: {reason}.")
+            self._describe(folder := budget.folder / self._name(storage), storage)
+            block = budget.block(estimate(self._probe(), self.count, storage), self.count)
+            return Cache(self.shrinker, None, folder, block)
+
+        place = budget.place(needed * (1 if whole else HEADROOM)) or budget.place(needed)
+        if place is None:
+            if whole:
+                return self._open(whole)
+            raise no_room(needed, budget.folder, budget.disk)
+        parent, limit = place
+        self.kept = parent == budget.folder
+        report.say(
+            f"Caching {self.count:,} images at {size_name(self.shrinker.size)} px as {storage} "
+            f"(about {amount(needed)}{'' if self.kept else ', in scratch space'}): {reason}."
+        )
+        self.target = self._folder(parent, storage), storage
+        self._fill(*self.target, limit)
+        store = Store(*self.target)
+        if self.verify and self.shrinker.preprocess and found is None:
+            self._check_new(store)
+        return self._open(store)
+
+    def so_far(self) -> Cache:
+        """After `tick` has stopped the build: the cache as far as it got, which decodes the rest on demand."""
+        assert self.target is not None, "stopped before the storage was chosen"
+        return Cache(self.shrinker, Store(*self.target), self.target[0])
+
+    def begun_storage(self) -> str | None:
+        """The storage that an earlier build chose, also if it has stored nothing."""
+        places = ((parent, kind) for parent in (*self.own, *self.reuse) for kind in STORAGES[1:])
+        return next((kind for parent, kind in places if (parent / self._name(kind) / "cache.json").exists()), None)
+
+    def _name(self, storage: str, fingerprint: str | None = None) -> str:
+        digest = hashlib.sha256(f"{VERSION} {fingerprint or self.shrinker.fingerprint}".encode()).hexdigest()
+        return f"{size_name(self.shrinker.size)}-{storage}-{digest[:16]}"
+
+    def _folder(self, parent: Path, storage: str) -> Path:
+        """A cache goes on under the name that it has, unless other pixels stand there."""
+        if self.found is not None and self._has_released_name(self.found):
+            there = Store(parent / self.found.folder.name, storage)
+            if np.array_equal(there.entries, self.found.entries[: len(there)]):
+                return there.folder
+        return parent / self._name(storage)
+
+    def _furthest(self) -> Store | None:
+        """The matching cache that has got furthest. Among equals, one that need not be copied."""
+        own = list(self._stores(self.own))
+        # Each of these may be added to, so a stale one is refused even where another cache has got further.
+        current = [store for store in own if not self._has_released_name(store) and self._is_current(store)]
+        stores = sorted([*own, *self._stores(self.reuse)], key=len, reverse=True)
+        return next((store for store in stores if store in current or self._is_current(store)), None)
+
+    def _has_released_name(self, store: Store) -> bool:
+        return store.folder.name != self._name(store.storage)
+
+    def _stores(self, parents: Sequence[Path]) -> Iterator[Store]:
+        kinds = [kind for kind in ("raw", "jpeg") if self.storage in ("auto", kind)]
+        fingerprints = dict.fromkeys([self.shrinker.fingerprint, self.shrinker.released_fingerprint])
+        for fingerprint, parent, kind in itertools.product(fingerprints, parents, kinds):
+            store = Store(parent / self._name(kind, fingerprint), kind)
+            # Once opened, a cache with a released name records today's fingerprint, which sees every later edit.
+            edited = self._has_released_name(store) and _recorded(store) not in (None, *fingerprints)
+            if len(store) and not edited:
+                yield store
+
+    def _is_current(self, store: Store) -> bool:
+        """No fingerprint sees all that the user's function depends on. The pixels show the rest."""
+        function = self.shrinker.user_function
+        if function is None or not self.verify:
+            return True
+        released = self._has_released_name(store)
+        # kitlib 0.1.0 let threads share an OpenCV object, which spoiled some images. Its paused runs must go on.
+        raced = released and getattr(self.shrinker.preprocess, "exclusive", False)
+        if compare(self.shrinker, store, PROBES if released else RECHECKED, raced) is not Verdict.STALE:
+            return True
+        problem = f"{function} no longer gives the pixels that {store.folder} holds"
+        if store.folder.parent in self.own and not released:  # a new cache would need this very folder
+            raise Stale(
+                f"{problem}: something that it uses has changed.\n"
+                "Undo that change, or delete that folder and the cache is built again."
+            )
+        report.say(f"{problem}, so that cache is not used.")
+        return False
+
+    def _check_new(self, store: Store) -> None:
+        if compare(self.shrinker, store, RECHECKED) is Verdict.STALE:
+            raise UserError(
+                f"preprocess gave other pixels while {store.folder} was built than it gives now.\n"
+                "It runs in several threads: create the objects that it changes inside it, or set workers=1. "
+                "Then delete that folder."
+            )
+
+    def _describe(self, folder: Path, storage: str) -> None:
+        size = self.shrinker.size if isinstance(self.shrinker.size, int) else list(self.shrinker.size)
+        content = {"fingerprint": self.shrinker.fingerprint, "images": self.count, "size": size, "storage": storage}
+        with contextlib.suppress(UserError):
+            if files.read_json(folder / "cache.json", VERSION) == content:
+                return
+        with files.locked(folder, self.tick):
+            files.write_json(folder / "cache.json", content, VERSION)
+
+    def _open(self, store: Store) -> Cache:
+        with contextlib.suppress(UserError):  # only for finding it; a read-only cache works without
+            self._describe(store.folder, store.storage)
+        return Cache(self.shrinker, store, store.folder, self.budget.block(store.bytes, self.count))
+
+    def _probe(self) -> list[Probe]:
+        """A few images from all over the data. They are kept, so that none is decoded twice."""
+        if not self.probes:
+            rows = spread(self.count, PROBES)
+            results = [result for part in self._results(self._decode, rows) for result in part]
+            self.probes = {row: probe for row, probe in zip(rows, results, strict=True) if isinstance(probe, Probe)}
+            if not self.probes:
+                raise _unreadable(results, len(rows), self.count)
+        return list(self.probes.values())
+
+    def _decode(self, index: int) -> Probe:
+        payload = self.shrinker.data.source.fetch(index)
+        with self.decoding:
+            if self.stop.is_set():  # a pause must not wait for every image that was read ahead
+                raise CancelledError
+            return Probe(*self.shrinker.shrink(index, payload), getattr(payload, "nbytes", len(payload)))
+
+    def _fill(self, folder: Path, storage: str, limit: int) -> None:
+        donor = self.found
+
+        def record(index: int) -> Record:
+            if donor is not None and index < len(donor) and is_intact(copy := donor.read(index, mapped=False)):
+                return copy
+            return pack((self.probes.get(index) or self._decode(index)).example, storage)
+
+        self._describe(folder, storage)
+        with files.locked(folder, self.tick), files.writing(folder), contextlib.ExitStack() as stack:
+            store = Store(folder, storage)  # another process may have gone on while we waited
+            self.done = len(store)
+            append = stack.enter_context(store.appending())
+            progress = stack.enter_context(contextlib.closing(report.Progress("Caching", self.count, self.done)))
+            parts = stack.enter_context(contextlib.closing(self._results(record, range(self.done, self.count))))
+            for part in parts:
+                if any(isinstance(result, UserError) for result in part):
+                    raise self._all_unreadable(part, parts)
+                held = append(part)
+                self.done += len(part)
+                if held > limit:
+                    raise no_room(held * self.count / self.done, folder.parent, limit)
+                progress.update(self.done)
+            self.tick()
+
+    def _all_unreadable(self, results: list[Any], rest: Iterator[list[Any]]) -> UserError:
+        errors, seen = [result for result in results if isinstance(result, UserError)], self.done + len(results)
+        deadline = time.monotonic() + LISTING_SECONDS
+        while time.monotonic() < deadline and (part := next(rest, None)):
+            errors += [result for result in part if isinstance(result, UserError)]
+            seen += len(part)
+        return _unreadable(errors, seen, self.count)
+
+    def _results(self, work: Callable[[int], Any], rows: Sequence[int]) -> Generator[list[Any], None, None]:
+        """Lists of what `work` returns, or the UserError it raises, in the order of `rows`."""
+        step, stop = int(np.clip(len(rows) // 256, 1, 32)), self.stop
+        stop.clear()
+
+        def attempt(index: int) -> Any:
+            try:
+                return work(index)
+            except UserError as error:
+                return error.with_traceback(None)
+
+        def several(first: int) -> list[Any]:
+            return [attempt(index) for index in rows[first : first + step] if not stop.is_set()]
+
+        with threads.pool(self.workers + threads.READERS) as pool:
+            try:
+                depth = 2 * self.workers + threads.READERS
+                for future in threads.ahead(pool, several, range(0, len(rows), step), depth):
+                    self.tick()
+                    while wait([future], PATIENCE).not_done:
+                        self.tick()
+                    yield future.result()
+            finally:
+                stop.set()
+
+
+def _recorded(store: Store) -> str | None:
+    """The fingerprint in a cache's description, if that can be read."""
+    with contextlib.suppress(UserError):
+        return files.read_json(store.folder / "cache.json", VERSION).get("fingerprint")
+    return None
+
+
+def _unreadable(errors: Sequence[UserError], seen: int, count: int) -> UserError:
+    if len(errors) == 1 and seen == count:
+        return errors[0]
+    causes, _, fixes = zip(*(str(error).partition("\n") for error in errors), strict=True)
+    among = f"{count:,} images" if seen == count else f"the {seen:,} images tried so far"
+    more = [f"... and {len(causes) - 50:,} more."] if len(causes) > 50 else []
+    lines = [f"{len(errors):,} of {among} cannot be used:", *causes[:50], *more, *list(dict.fromkeys(fixes))[:3]]
+    return UserError("\n".join(lines))

@@ -1,0 +1,80 @@
+"""Small pictures by position."""
+
+import contextlib
+from pathlib import Path
+
+import numpy as np
+
+from kitlib.base import report
+from kitlib.base.errors import UserError
+from kitlib.feed.caching.records import Record, Store, is_intact, pack, unpack
+from kitlib.feed.caching.shrink import Example, Shrinker, rgb, size_name
+
+
+class Cache:
+    """What `prepare` returns. A picture that no store holds is decoded from its source when it is asked for."""
+
+    def __init__(self, shrinker: Shrinker, store: Store | None = None, folder: Path | None = None, block: int = 0):
+        self.data, self.size, self.folder = shrinker.data, shrinker.size, folder
+        self.storage = "source" if store is None else store.storage
+        self.block = block  # images per shuffled block; 0 when everything fits in memory
+        self._shrinker, self._store = shrinker, store
+        # A record's checksum is verified when it is first used, so that opening a large cache reads none of it.
+        self._verified = bytearray(0 if store is None else len(store))
+        self._warned = False
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    @property
+    def stored(self) -> int:
+        """How many pictures need no more work: all of them, unless the build was stopped."""
+        return len(self if self._store is None else self._store)
+
+    def __repr__(self) -> str:
+        return f"<Cache of {len(self):,} images at {size_name(self.size)} px, {self.storage}, in {self.folder}>"
+
+    def image(self, index: int) -> np.ndarray:
+        """uint8, height x width x 3, RGB."""
+        return rgb(self.example(range(len(self))[index]).pixels)
+
+    def mask(self, index: int) -> np.ndarray | None:
+        """uint8 of 0 and 1, height x width x classes."""
+        masks = self.example(range(len(self))[index]).masks
+        return None if masks is None else masks.transpose(1, 2, 0).copy()
+
+    def example(self, index: int) -> Example:
+        """As it is stored, and not to be written to."""
+        if self._store is None:
+            return self._shrinker.load(index)
+        if index >= len(self._store):  # through the encoding, so that it is what a finished cache will hold
+            return unpack(pack(self._shrinker.load(index), self.storage))
+        record = self._store.read(index)
+        if not self._verified[index]:
+            if not is_intact(record):
+                return unpack(self._mend(self._store, index, record))
+            self._verified[index] = True
+        return unpack(record)
+
+    def warm(self, index: int) -> None:
+        """Bring a picture into the page cache. A failure is left for `example` to report."""
+        with contextlib.suppress(OSError, UserError):
+            if self._store is None:
+                self.data.source.fetch(index)
+            else:
+                self._store.read(index, mapped=False)
+
+    def _mend(self, store: Store, index: int, damaged: Record) -> Record:
+        problem = f"{store.images} is damaged where it holds {self.data.source.name(index)}"
+        record = pack(self._shrinker.load(index), store.storage)
+        if record[1:] != damaged[1:]:
+            raise UserError(
+                f"{problem}, and decoding that again gives other pixels.\n"
+                f"Delete or detach {store.folder}, and the cache is built again."
+            )
+        with contextlib.suppress(OSError):  # a read-only cache is mended each time, in memory
+            store.overwrite(index, record)
+        if not self._warned:
+            self._warned = True
+            report.warn(f"{problem}. Damaged images are decoded again, to the same pixels.")
+        return record

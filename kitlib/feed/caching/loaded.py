@@ -1,0 +1,87 @@
+"""Arrays from the user's `load`. Their channels, type and values are kept: they are only resized."""
+
+import os
+import reprlib
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kitlib.base.checks import Size
+from kitlib.base.errors import UserError
+from kitlib.feed.caching.fingerprint import fingerprint_items, identify
+from kitlib.pictures import decode
+from kitlib.pictures.source import Source, digest
+
+# A cache stores a type as its place in this list, so add only at the end.
+DTYPES = [np.dtype(name) for name in ("u1", "i1", "<u2", "<i2", "<u4", "<i4", "<f2", "<f4", "<f8")]
+RESIZED_AS = {"int8": "int16", "uint32": "float64", "int32": "float64", "float16": "float32"}  # which OpenCV lacks
+MOST_CHANNELS = 16
+AT_ONCE = 4  # channels that OpenCV can average together
+
+
+class Loaded(Source):
+    """`load` reads and decodes in one, so it is called where pictures are decoded, and there is nothing to fetch."""
+
+    seekable = False
+
+    def __init__(self, items: list[Any], load: Callable[[Any], Any]) -> None:
+        self.items, self.function = items, identify(load)
+        self.edition = 0  # tells caches apart that differ only in what no fingerprint sees
+        self._items_fingerprint = fingerprint_items(items)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def fetch(self, index: int) -> bytes:
+        return b""
+
+    def name(self, index: int) -> str:
+        item = self.items[index]
+        item = item.item() if isinstance(item, np.generic) else item
+        shown = repr(os.fspath(item)[-200:]) if isinstance(item, (str, os.PathLike)) else reprlib.repr(item)
+        return f"{shown} (item {index})"
+
+    def fingerprint(self) -> str:
+        return digest("load", self.function.identity, self._items_fingerprint, str(self.edition))
+
+    def load(self, index: int) -> np.ndarray:
+        try:
+            result = self.function(self.items[index])
+            values = np.asarray(result)
+        except Exception as error:
+            raise UserError(
+                f"load failed on {self.name(index)}{_place(error)}: {type(error).__name__}: {error}\n"
+                "Call it on that item to see why, then mend it or leave the item out."
+            ) from error
+        if result is None:
+            raise UserError(f"load returned None for {self.name(index)}.\nReturn an array. Can that item be read?")
+        return self._checked(values, index)
+
+    def _checked(self, values: np.ndarray, index: int) -> np.ndarray:
+        problem = f"load returned {values.dtype} of shape {values.shape} for {self.name(index)}."
+        dtype = values.dtype.newbyteorder("<")
+        if dtype not in DTYPES:
+            raise UserError(f"{problem}\nConvert it with astype: to integers of 8, 16 or 32 bits, or to floats.")
+        if values.ndim not in (2, 3) or not values.size or np.atleast_3d(values).shape[2] > MOST_CHANNELS:
+            raise UserError(f"{problem}\nReturn HxW or HxWxC, with 1 to {MOST_CHANNELS} channels last.")
+        return np.array(values, dtype, order="C")  # a copy: `load` may fill the same buffer again
+
+
+def shrink_values(values: np.ndarray, size: Size) -> np.ndarray:
+    """Resize as a picture is resized, whatever the channels and the type."""
+    planes = np.atleast_3d(values).astype(RESIZED_AS.get(values.dtype.name, values.dtype), copy=False)
+    groups = (planes[..., first : first + AT_ONCE] for first in range(0, planes.shape[2], AT_ONCE))
+    small = np.concatenate([decode.shrink(np.ascontiguousarray(group), size) for group in groups], axis=2)
+    if small.dtype.kind == "f" and values.dtype.kind != "f":
+        limits = np.iinfo(values.dtype)
+        small = np.rint(small).clip(limits.min, limits.max)
+    return small.astype(values.dtype, copy=False).reshape(small.shape[:2] + values.shape[2:])
+
+
+def _place(error: Exception) -> str:
+    """The line of `load` that raised. Errors are gathered from threads, and lose their tracebacks on the way."""
+    here = os.path.dirname(__file__)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if os.path.dirname(frame.filename) != here]
+    return f", at line {frames[0].lineno} of {os.path.basename(frames[0].filename)}" if frames else ""

@@ -1,0 +1,50 @@
+"""What was understood of the user's data: a table, and a way to get each row's picture."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from kitlib.pictures.source import Masks, Source
+
+TASKS = ("binary", "multiclass", "multilabel", "regression", "segmentation")
+ANY, TRAIN_ONLY, VALIDATION = 0, 1, 2
+
+
+@dataclass
+class Schema:
+    """What is predicted. A run stores it as JSON, so that the class order is the same in prediction."""
+
+    task: str | None  # one of TASKS; None without labels
+    id: str  # the id column of the table
+    targets: list[str] = field(default_factory=list)  # the target columns
+    classes: list[str] = field(default_factory=list)  # in output order; for regression, the target columns
+    separator: str | None = None  # between several labels in one cell
+    suffixed: bool = True  # whether ids end in the file's extension
+
+
+@dataclass
+class Dataset:
+    """One row per picture. Row i of the table is picture i of the source."""
+
+    table: pd.DataFrame  # the id column is text, and repeats where a product has several pictures
+    source: Source
+    schema: Schema
+    # binary and multiclass: int64 (N,), positions in schema.classes; multilabel and regression: float32 (N, classes)
+    targets: np.ndarray | None = None
+    masks: Masks | None = None
+    groups: np.ndarray | None = None  # int64 (N,): rows that must share a fold
+    roles: np.ndarray | None = None  # int8 (N,): TRAIN_ONLY for external data, VALIDATION for a given val/ folder
+    present: np.ndarray | None = None  # bool (N, classes): masks known not to be empty, to balance the folds
+    notes: list[str] = field(default_factory=list)  # choices that were made in reading
+    problems: list[str] = field(default_factory=list)
+    test: Path | None = None  # test data found beside the training data
+    sample: Path | None = None  # and a sample submission
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    @property
+    def ids(self) -> pd.Series:
+        return self.table[self.schema.id]

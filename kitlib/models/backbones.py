@@ -1,0 +1,142 @@
+"""Any timm model, alone or with a metadata head or a U-Net decoder, and where its pretrained weights come from."""
+
+import contextlib
+import difflib
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+import safetensors.torch
+import timm
+import torch
+from huggingface_hub.errors import EntryNotFoundError
+from torch import Tensor, nn
+
+from kitlib.base import ranks
+from kitlib.base.checks import pair
+from kitlib.base.errors import UserError
+from kitlib.base.files import write_whole
+from kitlib.base.host import Host
+from kitlib.config import Config
+from kitlib.models.unet import UNet
+from kitlib.models.weights import Weights, body, classifier, read_weights, timm_parts
+
+HUB_FILE = "model.safetensors"
+HUB_SECONDS = 10  # without an answer by then, the internet is taken to be off
+
+
+def backbone(config: Config, outputs: int, host: Host, meta: int, timm_arguments: dict[str, Any]) -> nn.Module:
+    """The model that `config` names. With `meta` features it is called as model(images, meta)."""
+    if _card(config.model).fixed_input_size:
+        timm_arguments.setdefault("img_size", pair(config.size))
+    if config.task == "segmentation":
+        if meta:
+            raise UserError("The U-Net takes no metadata.\nLeave meta out, or build your own model in the recipe.")
+        return UNet(_create(config, host, features_only=True, **timm_arguments), outputs)
+    if meta:
+        return WithMeta(_create(config, host, num_classes=0, **timm_arguments), meta, outputs)
+    model = _create(config, host, num_classes=outputs, **timm_arguments)
+    for layer in classifier(model):
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            # timm scales EfficientNet's head by the number of classes, so a few classes start with huge logits.
+            nn.init.normal_(layer.weight, std=0.01)
+    return model
+
+
+def normalisation(model: nn.Module) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The mean and deviation that the model was pretrained with; ImageNet's for a model that does not say."""
+    card: dict[str, Any] = next((part.pretrained_cfg for part in timm_parts(model)), {})
+    return tuple(card.get("mean", (0.485, 0.456, 0.406))), tuple(card.get("std", (0.229, 0.224, 0.225)))
+
+
+class WithMeta(nn.Module):
+    """One head over the image's features and a small network's view of the metadata."""
+
+    def __init__(self, encoder: Any, meta: int, outputs: int, width: int = 64) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.meta = nn.Sequential(nn.Linear(meta, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU())
+        self.head = nn.Linear(getattr(encoder, "head_hidden_size", encoder.num_features) + width, outputs)
+
+    def forward(self, images: Tensor, meta: Tensor | None = None) -> Tensor:
+        if meta is None:
+            raise UserError("This model takes metadata.\nIn the recipe, call model(batch.images, batch.meta).")
+        return self.head(torch.cat([self.encoder(images), self.meta(meta)], dim=1))
+
+
+def _card(name: str) -> Any:
+    architecture = name.split(".")[0]
+    try:
+        if timm.is_model(architecture):
+            return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    except RuntimeError:  # the architecture is known, and the tag after the dot is not
+        pass
+    close = timm.list_pretrained(f"{architecture}.*")[:5] or difflib.get_close_matches(name, timm.list_models())
+    hint = f"Did you mean {', '.join(close)}?" if close else "timm.list_models() lists them."
+    raise UserError(f"model={name!r} is not a model of timm {timm.__version__}.\n{hint}")
+
+
+def _create(config: Config, host: Host, **arguments: Any) -> Any:
+    create = functools.partial(timm.create_model, config.model, **arguments)
+    # The user's own weights replace the whole body.
+    model: Any = (
+        _pretrained(config, host, create) if config.pretrained and not config.weights else create(pretrained=False)
+    )
+    for layer in model.modules():
+        if getattr(layer, "dynamic_img_size", False):  # such a ViT refuses sizes that its patches do not divide
+            layer.patch_embed.dynamic_img_pad = True
+    return model
+
+
+def _pretrained(config: Config, host: Host, create: Callable[..., Any]) -> Any:
+    kept = Path(config.out or "", "pretrained", f"{config.model}.safetensors")
+    path = kept if config.out and kept.is_file() else host.weights(config.model) or _downloaded(config.model)
+    weights = read_weights(path) if path else _download(config.model, host)
+    model = _create_from(create, weights, f"{path or 'The download'} does not hold the weights of {config.model}")
+    if path != kept and config.out and Path(config.out, "settings.json").exists() and ranks.is_first():
+        write_whole(kept, safetensors.torch.save({key: value.contiguous().clone() for key, value in weights.items()}))
+    return model
+
+
+def _create_from(create: Callable[..., Any], weights: Weights, complaint: str) -> Any:
+    """timm converts and resizes the weights, but says nothing if they do not match. That is checked here."""
+    fix = "Use the file that belongs to this model, or change model."
+    seed = torch.get_rng_state()
+    try:
+        model = create(pretrained=True, pretrained_cfg_overlay={"state_dict": dict(weights), "custom_load": False})
+    except (RuntimeError, KeyError) as error:
+        create(pretrained=False)  # raises by itself if the weights are not to blame
+        raise UserError(f"{complaint} ({' '.join(str(error).split())[:200]}).\n{fix}") from None
+    kernels = {id(p) for layer in body(model) for p in layer.parameters(recurse=False) if p.ndim > 1}
+    if unsure := {name: p for name, p in model.named_parameters() if id(p) in kernels and name not in weights}:
+        with torch.random.fork_rng(devices=[]):  # timm may have renamed them: see whether they are still as drawn
+            torch.set_rng_state(seed)
+            drawn = create(pretrained=False).state_dict()
+        if lacking := [name for name, parameter in unsure.items() if torch.equal(parameter, drawn[name])]:
+            raise UserError(f"{complaint}: {len(lacking)} layers are not in it (first: {lacking[0]}).\n{fix}")
+    return model
+
+
+def _downloaded(name: str) -> Path | None:
+    repository = _card(name).hf_hub_id
+    path = repository and hub.try_to_load_from_cache(repository, HUB_FILE)
+    return Path(path) if isinstance(path, str) else None
+
+
+def _download(name: str, host: Host) -> Weights:
+    card = _card(name)
+    if not card.has_weights:
+        raise UserError(f"timm has no pretrained weights for {name}.\nChoose another model, or set pretrained=False.")
+    try:
+        if card.hf_hub_id:  # one short question first: the download itself tries again and again
+            with contextlib.suppress(EntryNotFoundError):
+                hub.get_hf_file_metadata(hub.hf_hub_url(card.hf_hub_id, HUB_FILE), timeout=HUB_SECONDS)
+        with torch.random.fork_rng(devices=[]):  # a new head is the same wherever the weights came from
+            return timm.create_model(name, pretrained=True).state_dict()
+    except Exception as error:
+        raise UserError(
+            f"The pretrained weights of {name} are not attached and could not be downloaded "
+            f"({type(error).__name__}).\n{host.how_to_get_weights(name)}"
+        ) from error

@@ -1,0 +1,142 @@
+"""What winning solutions add to a plain loop. Each resumes exactly, and none changes XLA's graph between steps."""
+
+import copy
+import dataclasses
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from kitlib.models.weights import body, timm_parts, unwrap
+
+if TYPE_CHECKING:
+    from kitlib.feed.loader import Batch
+    from kitlib.tasks.contract import Task
+
+
+def adamw(model: nn.Module, lr: float, weight_decay: float = 0.01, boost: float = 10.0) -> torch.optim.AdamW:
+    """AdamW with `boost` times the rate on layers that timm did not pretrain, and no decay on norms and biases."""
+    old = {id(p) for layer in body(model) for p in layer.parameters(recurse=False)} if timm_parts(model) else None
+    groups: dict[tuple[bool, bool], list[nn.Parameter]] = {}
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            groups.setdefault((old is not None and id(parameter) not in old, parameter.ndim > 1), []).append(parameter)
+    fused = next(model.parameters()).device.type in ("cpu", "cuda")
+    return torch.optim.AdamW(
+        [
+            {"params": parameters, "lr": lr * boost if new else lr, "weight_decay": weight_decay if decays else 0.0}
+            for (new, decays), parameters in sorted(groups.items())
+        ],
+        lr=lr,
+        fused=fused,
+    )
+
+
+def cosine(optimizer: torch.optim.Optimizer, total_steps: int, warmup: float = 0.1) -> "Cosine":
+    """A linear rise over the `warmup` share of the steps, then half a cosine. Step it after each optimizer step."""
+    return Cosine(optimizer, total_steps, warmup)
+
+
+class Cosine(torch.optim.lr_scheduler.LRScheduler):
+    """Its state is the step alone, so that a run given more epochs goes on along the longer curve."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, total_steps: int, warmup: float) -> None:
+        self.total, self.rise = total_steps, round(warmup * total_steps)
+        super().__init__(optimizer)
+
+    def get_lr(self) -> list[Any]:
+        if self.last_epoch < self.rise:
+            share = (self.last_epoch + 1) / (self.rise + 1)
+        else:
+            done = min((self.last_epoch - self.rise) / max(self.total - self.rise, 1), 1)
+            share = 0.01 + 0.99 * (1 + math.cos(math.pi * done)) / 2  # XLA compiles anew for a rate of 0
+        return [lr * share for lr in self.base_lrs]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.last_epoch}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.last_epoch = state["step"]
+        self._last_lr = self.get_lr()
+        for group, lr in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+            group["lr"] = lr
+
+
+class EMA:
+    """A moving average of a model's weights, in `module`. Step it after each optimizer step."""
+
+    def __init__(self, model: nn.Module, decay: float = 0.999) -> None:
+        self.model, self.decay, self.steps = unwrap(model), decay, 0
+        self.module: nn.Module = copy.deepcopy(self.model).eval().requires_grad_(False)
+
+    @torch.no_grad()
+    def step(self) -> None:
+        self.steps += 1
+        share = 1 - min(self.decay, self.steps / (self.steps + 9))  # the untrained start fades, also in a short run
+        averages, latest = [], []
+        for average, new in zip(self.module.state_dict().values(), self.model.state_dict().values(), strict=True):
+            if average.is_floating_point():
+                averages.append(average)
+                latest.append(new)
+        if averages[0].device.type == "xla":  # a number that happens to equal another in the graph would recompile it
+            torch._foreach_lerp_(averages, latest, [torch.tensor([share]).to(averages[0].device)[0]] * len(latest))
+        else:
+            torch._foreach_lerp_(averages, latest, share)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self.steps, "module": self.module.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps = state["steps"]
+        self.module.load_state_dict(state["module"])
+
+
+def mix(batch: "Batch", task: "Task", mixup: float = 0.0, cutmix: float = 0.0) -> "Batch":
+    """Blend each image with another of its batch, and the targets alike. Given both alphas, a batch gets either."""
+    if not mixup and not cutmix:
+        return batch
+    assert batch.targets is not None
+    height, width = batch.images.shape[2:]
+    # The partner's share of a pixel is rows x columns. They travel as data: a box as a slice would recompile XLA.
+    rows, columns = np.zeros(height, np.float32), np.zeros(width, np.float32)
+    if cutmix and (not mixup or np.random.rand() < 0.5):
+        side = math.sqrt(np.random.beta(cutmix, cutmix))
+        for line in (rows, columns):
+            length = round(side * len(line))
+            start = np.random.randint(len(line) - length + 1)
+            line[start : start + length] = 1
+    else:
+        rows[:], columns[:] = np.random.beta(mixup, mixup), 1
+    lines = torch.from_numpy(np.concatenate([rows, columns])).to(batch.images.device, non_blocking=True)
+    pixels = lines[:height, None] * lines[None, height:]
+
+    def blend(values: torch.Tensor) -> torch.Tensor:
+        values = values if values.is_floating_point() else values.float()
+        return torch.lerp(values, values.flip(0), (pixels if values.ndim == 4 else pixels.mean()).to(values.dtype))
+
+    meta = None if batch.meta is None else blend(batch.meta)
+    return dataclasses.replace(batch, images=blend(batch.images), targets=blend(task.soft(batch.targets)), meta=meta)
+
+
+def adapt_batchnorm(model: nn.Module, total_steps: int) -> None:
+    """Let BatchNorm's statistics span at most a fifth of the run. Else a short one validates with stale ones."""
+    for layer in model.modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.momentum:
+            layer.momentum = max(layer.momentum, 5 / max(total_steps, 10))
+
+
+def freeze(model: nn.Module, share: float) -> nn.Module:
+    """Stop training the lowest `share` of the body's layers; 1 leaves only the head. Call it before fold.place."""
+    layers = body(model)
+    for layer in layers[: round(share * len(layers))]:
+        for parameter in layer.parameters(recurse=False):
+            parameter.requires_grad_(False)
+        if getattr(layer, "track_running_stats", False):
+            layer.register_forward_pre_hook(_keep_statistics)
+    return model
+
+
+def _keep_statistics(layer: nn.Module, inputs: Any) -> None:
+    layer.training = False  # at every call, because model.train() sets it again

@@ -1,0 +1,155 @@
+"""One picture a file, and the reading that all formats share. Inputs are often on a network, so reads overlap."""
+
+import functools
+import os
+import re
+import zlib
+from collections.abc import Callable, Generator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from kitlib.base.errors import UserError
+from kitlib.base.threads import READERS, overlapped
+from kitlib.pictures import limits
+from kitlib.pictures.source import Source, digest
+
+T = TypeVar("T")
+
+IMAGE_SUFFIXES = frozenset(
+    ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .avif .jp2 .ppm .pgm .pbm .dcm .dicom".split()  # noqa: SIM905
+)
+# JPEG, PNG, GIF, TIFF, BMP, WebP, AVIF, JPEG 2000 and DICOM
+SIGNATURE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|BM.{4}\0{4}|RIFF.{4}WEBP|.{4}ftypavi[fs]|.{4}jP  |.{128}DICM", re.DOTALL
+)
+JUNK = frozenset({"__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini"})
+CHUNK_BYTES = 4 << 20
+REMEMBERED_BYTES = 16 << 20  # smaller files are quick to index again
+# A fingerprint reads everything up to these amounts. Beyond them it reads pieces of some of the files.
+WHOLE_FILES, WHOLE_BYTES = 4096, 128 << 20
+SAMPLED_FILES, SAMPLED_PIECES, PIECE_BYTES = 256, 512, 32 << 10
+
+
+def is_junk(name: str) -> bool:
+    """Whether a file name, or any part of a relative path, is hidden or was left by a system or an editor."""
+    return any(part in JUNK or part.startswith(".") for part in name.lower().split("/"))
+
+
+def looks_like_image(head: bytes) -> bool:
+    return SIGNATURE.match(head) is not None
+
+
+def unreadable(path: str | Path, error: OSError) -> UserError:
+    return UserError(f"{path} cannot be read ({error.strerror or error}).\nCheck that the data is attached and whole.")
+
+
+def stat(path: str | Path) -> os.stat_result:
+    try:
+        return os.stat(path)
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def index_once(index: Callable[..., T], *paths: str | Path) -> T:
+    """`index(*paths)`, remembered while the files are unchanged: a notebook reads its data in several cells."""
+    names = tuple(map(str, paths))
+    versions = tuple((found.st_size, found.st_ino, found.st_ctime_ns) for found in map(stat, names))
+    small = sum(size for size, _, _ in versions) < REMEMBERED_BYTES
+    return index(*names) if small else _remembered(index, names, versions)
+
+
+@functools.lru_cache(maxsize=4)
+def _remembered(index: Callable[..., Any], paths: tuple[str, ...], versions: tuple) -> Any:
+    return index(*paths)
+
+
+def read_at(path: str | Path, offset: int, length: int) -> bytes:
+    """Up to `length` bytes. No file stays open, so a data set may have any number of shards."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.pread(descriptor, length, offset)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def chunks(path: str | Path) -> Generator[bytes, None, None]:
+    """A file from start to end, read ahead."""
+    starts = range(0, stat(path).st_size, CHUNK_BYTES)
+    return overlapped(lambda index: read_at(path, starts[index], CHUNK_BYTES), len(starts))
+
+
+class Stream:
+    """Exact reads from a series of chunks."""
+
+    def __init__(self, parts: Generator[bytes, None, None]) -> None:
+        self.parts, self.chunk, self.used = parts, b"", 0
+
+    def read(self, length: int) -> bytes:
+        """Fewer than `length` bytes come only at the end."""
+        pieces = [self.chunk[self.used : self.used + length]]
+        self.used += length
+        while self.used > len(self.chunk):
+            self.used -= len(self.chunk)
+            self.chunk = next(self.parts, b"")
+            if not self.chunk:
+                self.used = 0
+            pieces.append(self.chunk[: self.used])
+        return b"".join(pieces)
+
+    def close(self) -> None:
+        self.parts.close()
+
+
+def spread(count: int, most: int) -> list[int]:
+    """At most `most` positions below `count`, evenly spaced, with the first and the last."""
+    return [step * (count - 1) // max(min(count, most) - 1, 1) for step in range(min(count, most))]
+
+
+def fingerprint_files(paths: Sequence[str]) -> str:
+    """Every file's name and size, and as much content as is cheap."""
+    batch = min(256, len(paths) // READERS + 1)
+    starts = range(0, len(paths), batch)
+    batches = overlapped(lambda i: [stat(path).st_size for path in paths[starts[i] : starts[i] + batch]], len(starts))
+    sizes = [size for found in batches for size in found]
+
+    if len(paths) <= WHOLE_FILES and sum(sizes) <= WHOLE_BYTES:
+        pieces = [(path, 0, size) for path, size in zip(paths, sizes, strict=True)]
+    else:
+        chosen = spread(len(paths), SAMPLED_FILES)
+        pieces = [
+            (paths[index], piece * PIECE_BYTES, PIECE_BYTES)
+            for index in chosen
+            for piece in spread(-(-sizes[index] // PIECE_BYTES), SAMPLED_PIECES // len(chosen))
+        ]
+    checksums = list(overlapped(lambda index: zlib.crc32(read_at(*pieces[index])), len(pieces)))
+    return digest("/".join(map(os.path.basename, paths)), np.array(sizes + checksums, np.int64))
+
+
+class Files(Source):
+    def __init__(self, paths: Sequence[str | Path]) -> None:
+        self.paths = [os.fspath(path) for path in paths]
+        self._fingerprint = ""
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def fetch(self, index: int) -> bytes:
+        path = self.paths[index]
+        try:
+            with open(path, "rb", buffering=0) as file:
+                limits.check_record(path, os.fstat(file.fileno()).st_size)
+                return file.readall()
+        except OSError as error:
+            raise unreadable(path, error) from error
+
+    def name(self, index: int) -> str:
+        return self.paths[index]
+
+    def fingerprint(self) -> str:
+        self._fingerprint = self._fingerprint or fingerprint_files(self.paths)
+        return self._fingerprint

@@ -1,0 +1,1 @@
+"""The built-in reading of a competition: layouts, tables, labels and folds."""

@@ -1,0 +1,218 @@
+"""Parts put together as one Dataset, with their labels as numbers and the rows that must share a fold."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from kitlib.base.errors import UserError, brief
+from kitlib.feed.dataset import ANY, TRAIN_ONLY, VALIDATION, Dataset, Schema
+from kitlib.pictures.source import Joined, Source
+from kitlib.readers import labels, masks
+from kitlib.readers.matching import stem
+from kitlib.readers.parts import CLASS, MASK, Given, Part, Reading, is_suffixed, with_folders
+from kitlib.readers.table import column, listed, natural, words
+
+
+def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading) -> Dataset:
+    """The first part is the training data, and decides the schema."""
+    main = found[0][0]
+    group = column(main.table, given.group, main.where) if given.group else None
+    schema = _schema(main, given, group, reading)
+    parts, runs = [], []
+    for part, _ in found:
+        part = part if part is main else _renamed(part, main, schema)
+        if schema.task == "segmentation" and main.masks is None:
+            part, cells = _one_row_per_image(part, schema)
+            runs.append(cells)
+        elif schema.task != "segmentation":
+            if not part.classed or schema.task == "regression":  # a folder named "none" is a class
+                blank = labels.unlabelled(part.table, schema)
+                part = part.without(blank, f"no value for {listed(schema.targets, 3)}", "Fill them in", reading)
+            part = _merge_repeats(part, schema, reading)
+        parts.append(part)
+
+    table = parts[0].table
+    if len(parts) > 1:
+        table = pd.concat([part.table.astype(str).reindex(columns=table.columns, fill_value="") for part in parts])
+    source = _joined([part.pictures.take(part.found) for part in parts])
+    data = Dataset(table.reset_index(drop=True), source, schema, notes=reading.notes, problems=reading.problems)
+    if runs:
+        cells = pd.concat(runs).fillna("")
+        if cells.empty:
+            raise UserError(f"{main.where}: every mask in {listed(schema.targets)} is empty.\nFill in the run lengths.")
+        schema.classes = sorted(cells.columns, key=natural)
+        data.masks = masks.RleMasks(cells[schema.classes].to_numpy().tolist(), data.ids.tolist())
+        data.present = (cells[schema.classes] != "").to_numpy()
+    elif main.masks is not None:
+        files = [part.masks.take(part.table[MASK].to_numpy()) for part in parts if part.masks is not None]
+        data.masks, schema.classes = masks.mask_files(_joined(files))
+        data.table = data.table.drop(columns=MASK)
+    elif schema.task:
+        data.targets = labels.encode(data.table, schema, main.where, data.problems)
+        if not given.task and schema.task == "multiclass" and len(schema.classes) == 2:
+            schema.task = "binary"
+    roles = np.repeat([role for _, role in found], [len(part.table) for part in parts]).astype(np.int8)
+    data.roles = roles if (roles != ANY).any() else None
+    data.groups = _groups(parts, data, group)
+    _check_external(data, group)
+    _check_new_classes(data)
+    return data
+
+
+def wants_mask_files(part: Part, given: Given) -> bool:
+    """Beside a table, mask files are the target only if it holds no run lengths, and no other target is named."""
+    if any(labels.is_rle(part.table[name]) for name in part.table.columns):
+        return False
+    if given.task:
+        return given.task == "segmentation"
+    others = {name: part.table[name].iloc[0] for name in part.table.columns if name not in (part.id, given.group)}
+    # A column of file names is no label: it names the masks.
+    return all(stem(cell) != cell for cell in others.values()) and set(given.targets) <= set(others)
+
+
+def _schema(main: Part, given: Given, group: str | None, reading: Reading) -> Schema:
+    schema = Schema(given.task, main.id, suffixed=is_suffixed(main))
+    if main.masks is not None:
+        if given.task not in (None, "segmentation"):
+            raise UserError(f"{main.where} has masks and no other labels.\nSet labels= to a table, or leave task out.")
+        return dataclasses.replace(schema, task="segmentation", targets=[MASK])
+    taken = [main.id, group, CLASS]
+    schema.targets = labels.choose_targets(main.table, given.targets, taken, reading.asked, main.where)
+    if main.id in schema.targets:
+        raise UserError(
+            f"{main.where}: {brief(main.id)} is both the id and a target.\nSet id= or target= to another column."
+        )
+    if not schema.targets:
+        if given.task:
+            raise UserError(f"{main.where} has no labels.\nSet labels= to a table or to a folder of masks.")
+        reading.problems.append(f"{main.where} has no labels: no class folders, table or masks were found.")
+    elif given.task == "segmentation" or (not given.task and labels.is_rle(main.table[schema.targets[0]])):
+        schema.task = "segmentation"
+    else:
+        if main.classed and schema.targets == ["label"]:  # "pine apple" is one class, even beside "pine" and "apple"
+            schema.task = given.task or "multiclass"
+        labels.choose_task(main.table, schema, main.where)
+    if CLASS in main.table.columns and schema.task != "segmentation":
+        raise UserError(
+            f"{main.where}: the ids in {brief(main.id)} go on after the image's name.\nGive one row per image."
+        )
+    return schema
+
+
+def _renamed(part: Part, main: Part, schema: Schema) -> Part:
+    """Other data under the training table's column names. A sole label column may have any new name."""
+    if (part.masks is None) != (main.masks is None):
+        has, lacks = (main, part) if part.masks is None else (part, main)
+        raise UserError(f"{has.where} has mask files and {lacks.where} has none.\nGive their labels in the same form.")
+    spelled = {"".join(words(name)) or name: name for name in main.table.columns if name not in part.table.columns}
+    names = {name: spelled.get("".join(words(name)), name) for name in part.table.columns if name != main.id}
+    rest = [name for name in part.table.columns if name != part.id]
+    if not rest and part.by_folder and len(schema.targets) == 1:  # perhaps a single class folder
+        labelled = with_folders(part, target := schema.targets[0])
+        if labelled.table[target].isin(main.table[target]).all():
+            return _renamed(labelled, main, schema)
+    if len(rest) == len(schema.targets) == 1 and names.get(rest[0]) not in main.table.columns:
+        names[rest[0]] = schema.targets[0]
+    names[part.id] = main.id
+    table = part.table[list(names)].rename(columns=names)
+    table = table.loc[:, ~table.columns.duplicated()]
+    if lacking := [name for name in schema.targets if name not in table.columns]:
+        raise UserError(
+            f"{part.where} lacks the training data's {listed(lacking)}.\n"
+            f"Its columns are: {listed(part.table.columns)}. Add or rename the labels."
+        )
+    return dataclasses.replace(part, table=table, id=main.id)
+
+
+def _one_row_per_image(part: Part, schema: Schema) -> tuple[Part, pd.DataFrame]:
+    """Run lengths come in a column per class, or in a row per class or object. Gives a table of image x class."""
+    named = [name for name in part.table.columns if name == CLASS or {"class", "category"} & set(words(name))]
+    by = next((name for name in named if name not in schema.targets), None) if len(schema.targets) == 1 else None
+    gathered: dict[str, dict[int, list[str]]] = {}
+    for target in schema.targets:
+        classes = part.table[by] if by else [target] * len(part.table)
+        for picture, label, cell in zip(part.found, classes, part.table[target], strict=True):
+            if label or cell:
+                gathered.setdefault(label or target, {}).setdefault(picture, []).append(cell)
+    part = part.rows(~pd.Series(part.found).duplicated().to_numpy())
+    cells = {label: [labels.merge_runs(own.get(at, ())) for at in part.found] for label, own in gathered.items()}
+    part.table = part.table.drop(columns=[*schema.targets, *([by] if by else [])])
+    return part, pd.DataFrame(cells, dtype=object)
+
+
+def _merge_repeats(part: Part, schema: Schema, reading: Reading) -> Part:
+    """Several rows for one picture: its labels if the task is multilabel, and otherwise worth a warning."""
+    if np.bincount(part.found).max() < 2:
+        return part
+    again = pd.Series(part.found).duplicated().to_numpy()
+    if schema.separator:
+        merged = part.table[schema.targets[0]].groupby(part.found, sort=False).agg(list)
+        adds = any(len(set(cells)) > 1 for cells in merged)
+        if schema.separator == " " and adds and not labels.shows_lists(part.table[schema.targets[0]].unique()):
+            schema.separator = "|"  # one label a row, so spaces are part of the names
+        part = part.rows(~again)
+        part.table = part.table.assign(**{schema.targets[0]: merged.map(schema.separator.join).to_numpy()})
+        reading.notes.append(f"{part.where}: {again.sum():,} rows add labels to an image of an earlier row.")
+        return part
+    differ = again & ~part.table[schema.targets].assign(**{"": part.found}).duplicated().to_numpy()
+    reading.problems.append(
+        f"{part.where}: {again.sum():,} rows repeat an id "
+        f"(first: {brief(part.table[part.id].iloc[again.argmax()])}, row "
+        f"{part.table.index[again.argmax()]}), {differ.sum():,} with another label. They are kept, in the same fold."
+    )
+    return part
+
+
+def _groups(parts: list[Part], data: Dataset, group: str | None) -> np.ndarray | None:
+    """Rows belong together if they share a picture, an id or a value of the group column, even through other rows."""
+    same = _same_pictures(parts)
+    if group is None:
+        return same.astype(np.int64) if same.max() + 1 < len(same) else None
+    from scipy.sparse import coo_matrix, csgraph
+
+    values, known = pd.factorize(data.table[group])[0], (data.table[group] != "").to_numpy()
+    if blank := int((~known & (data.roles != TRAIN_ONLY)).sum()):
+        data.problems.append(f"{blank:,} rows have a blank {brief(group)}. Each counts as a group of its own.")
+    edges = (same[known], len(same) + values[known])
+    graph = coo_matrix((np.ones(known.sum(), bool), edges), shape=(2 * len(same),) * 2)
+    return pd.factorize(csgraph.connected_components(graph, directed=False)[1][same])[0].astype(np.int64)
+
+
+def _same_pictures(parts: list[Part]) -> np.ndarray:
+    """A number for each row, shared by the rows of one file or one record id. train.csv and val.csv may share files."""
+    folders, keys = [(part.pictures.place, part.pictures.names) for part in parts], []
+    for at, part in enumerate(parts):
+        if part.pictures.names:
+            keys.append(part.found * len(parts) + folders.index((part.pictures.place, part.pictures.names)))
+        else:
+            keys.append(pd.factorize(part.table[part.id])[0] * len(parts) + at)
+    return pd.factorize(np.concatenate(keys))[0]
+
+
+def _check_external(data: Dataset, group: str | None) -> None:
+    if data.roles is None or not (outside := data.roles == TRAIN_ONLY).any():
+        return
+    for name in filter(None, (data.schema.id, group)):
+        cells = data.table[name]
+        if len(both := cells[outside & cells.isin(cells[~outside]) & (cells != "")]):
+            data.problems.append(
+                f"{len(both):,} external rows share their {brief(name)} with the training data "
+                f"(first: {brief(both.iloc[0])}). "
+                "If they are the same, remove them: they leak into validation."
+            )
+
+
+def _check_new_classes(data: Dataset) -> None:
+    if data.roles is None or data.targets is None or data.targets.ndim > 1:
+        return
+    for role, name in (TRAIN_ONLY, "external"), (VALIDATION, "validation"):
+        new = np.setdiff1d(data.targets[data.roles == role], data.targets[data.roles == ANY])
+        if len(new):
+            classes = listed(data.schema.classes[at] for at in new)
+            data.problems.append(f"Only the {name} data has these classes: {classes}.")
+
+
+def _joined(sources: Sequence[Source]) -> Source:
+    return sources[0] if len(sources) == 1 else Joined(list(sources))

@@ -1,0 +1,76 @@
+"""Shrunk ordinary files, for any other tool."""
+
+import io
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+from kitlib.base import report
+from kitlib.base.checks import Location, Size
+from kitlib.base.errors import UserError
+from kitlib.base.files import write_whole, writing
+from kitlib.base.threads import READERS, overlapped
+from kitlib.feed.dataset import VALIDATION, Dataset
+from kitlib.pictures import decode
+from kitlib.pictures.resize import shrink
+from kitlib.readers.matching import stem
+
+SUFFIXES = {"jpeg": ".jpg", "png": ".png"}
+
+
+def export(data: Dataset, size: Size, out: Location, format: str = "jpeg", workers: int | None = None) -> int:
+    """Write class folders, or for other tasks images/ with labels.csv or masks/. Returns the number of images."""
+    out = Path(out)
+    if format not in SUFFIXES:
+        raise UserError(f"format={format!r} is not known.\nUse one of: {', '.join(SUFFIXES)}.")
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} is not an empty folder.\nChoose a new one, so that nothing is overwritten or mixed in.")
+    classes, by_class = _file_names(data.schema.classes), data.schema.task in ("binary", "multiclass")
+    folders = np.array(classes, object)[data.targets] if by_class else np.full(len(data), "images", object)
+    if by_class and data.roles is not None and VALIDATION in data.roles:
+        folders = np.where(data.roles == VALIDATION, "val/", "train/").astype(object) + folders
+    names = _file_names(stem(id).replace("\\", "/").rpartition("/")[2] for id in data.ids)
+
+    def save(pixels: np.ndarray, path: Path, format: str) -> None:
+        grey = pixels.shape[2] == 1
+        Image.fromarray(pixels[..., 0] if grey else pixels).save(content := io.BytesIO(), format, quality=95)
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content.getvalue())
+
+    def write(index: int) -> None:
+        picture = decode.decode(data.source.fetch(index), data.source.name(index), size)
+        pixels = shrink(picture.pixels, size)
+        save(pixels, out / folders[index] / (names[index] + SUFFIXES[format]), format)
+        if data.masks is not None:
+            masks = data.masks.load(index, picture.original, (pixels.shape[0], pixels.shape[1]))
+            for at, label in enumerate(classes):  # a folder for each class, because classes may overlap
+                folder = out / "masks" / (label if len(classes) > 1 else "")
+                save(masks[..., at : at + 1] * 255, folder / f"{names[index]}.png", "png")
+
+    progress = report.Progress("Exporting", len(data))
+    for done, _ in enumerate(overlapped(write, len(data), READERS if workers is None else max(workers, 1)), 1):
+        progress.update(done)
+    progress.close()
+    if data.targets is not None and not by_class:
+        files = pd.Series([name + SUFFIXES[format] for name in names])
+        write_whole(out / "labels.csv", data.table.assign(**{data.schema.id: files}).to_csv(index=False).encode())
+    return len(data)
+
+
+def _file_names(texts: Iterable[str]) -> list[str]:
+    """Names that stay inside their folder and differ on any file system, whatever the ids and classes hold."""
+    names, uses = [], dict[str, int]()
+    for text in texts:
+        short = text.encode(errors="replace")[:200].decode(errors="ignore")
+        name = base = re.sub(r'[\x00-\x1f<>:"/\\|?*]|^\.|[. ]$', "_", short) or "_"
+        while name.casefold() in uses:
+            uses[base.casefold()] += 1
+            name = f"{base}_{uses[base.casefold()]}"
+        uses[name.casefold()] = 1
+        names.append(name)
+    return names

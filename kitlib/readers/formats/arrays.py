@@ -1,0 +1,117 @@
+"""Pictures that are already numbers: a .npy file, or a table with a column for each pixel."""
+
+import math
+import os
+import re
+import tokenize
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from kitlib.base.errors import UserError, brief
+from kitlib.pictures.disk import fingerprint_files, spread, unreadable
+from kitlib.pictures.pixels import channels, to_uint8
+from kitlib.pictures.source import Source, digest
+
+PIXEL_NAME = re.compile(r"(?:pixel|pix|px)[ _.]?(\d{1,9})|(\d{1,4})x(\d{1,4})", re.IGNORECASE)  # pixel7, or 1x8
+FEWEST_PIXELS = 16
+SPAN_BYTES = 128 << 20  # how much of an array is read to find the range of its values
+
+
+class Arrays(Source):
+    def __init__(self, pictures: np.ndarray, name: str, fingerprint: str) -> None:
+        self.pictures, self.where, self._fingerprint = pictures, name, fingerprint
+        channels(pictures[0], self.name(0))
+        self.span = (0.0, 0.0)
+        if pictures.dtype != np.uint8:
+            sample = pictures[spread(len(pictures), SPAN_BYTES // pictures[0].nbytes + 1)]
+            finite = np.isfinite(sample)  # `fetch` names the picture that is not
+            self.span = float(sample.min(initial=0, where=finite)), float(sample.max(initial=0, where=finite))
+
+    def __len__(self) -> int:
+        return len(self.pictures)
+
+    def fetch(self, index: int) -> np.ndarray:
+        return to_uint8(np.array(self.pictures[index]), self.name(index), self.span)
+
+    def name(self, index: int) -> str:
+        return f"{self.where}, picture {index + 1}"
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+
+def read_npy(path: str | Path) -> Source:
+    path = os.fspath(path)
+    try:
+        pictures = np.lib.format.open_memmap(path, mode="r")
+    except OSError as error:
+        raise unreadable(path, error) from error
+    except (ValueError, OverflowError, SyntaxError, TypeError, tokenize.TokenError) as error:
+        raise UserError(
+            f"{path} is damaged, or is not an array of numbers ({brief(error)}).\n"
+            "Save the pictures as one array of one size, with numpy.save."
+        ) from error
+    if pictures.ndim < 2 or not pictures.size:
+        raise UserError(f"{path} has shape {pictures.shape}.\nGive an array of pictures, such as N x height x width.")
+    return Arrays(_unflatten(pictures, path) if pictures.ndim == 2 else pictures, path, fingerprint_files([path]))
+
+
+def read_labels(path: Path, one_hot: bool) -> pd.DataFrame:
+    """The column `label`, or label_0, label_1 and so on. With `one_hot`, such rows become their class's number."""
+    try:
+        values = np.load(path, allow_pickle=False)
+        rows = values.reshape(len(values), -1)
+    except (OSError, ValueError, TypeError, EOFError) as error:
+        raise UserError(
+            f"{path} is not a plain array ({brief(error)}).\nSave the labels as numbers or as CSV."
+        ) from None
+    if rows.shape[1] > max(values.shape[1:], default=1):
+        raise UserError(
+            f"{path} has shape {values.shape}, as masks do, and masks cannot be read from an array.\n"
+            "Save the images and the masks as files, in images/ and masks/."
+        )
+    if one_hot and rows.shape[1] > 1 and np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all():
+        rows = rows.argmax(axis=1)[:, None]
+    return pd.DataFrame(rows, columns=["label"]) if rows.shape[1] == 1 else pd.DataFrame(rows).add_prefix("label_")
+
+
+def pixel_columns(columns: Iterable[str]) -> list[str]:
+    """The columns that hold one pixel each, in the order of their numbers."""
+    found = {
+        column: [int(number) for number in match.groups() if number]
+        for column in columns
+        if (match := PIXEL_NAME.fullmatch(str(column).strip()))
+    }
+    return sorted(found, key=found.__getitem__) if len(found) >= FEWEST_PIXELS else []
+
+
+def from_pixels(table: pd.DataFrame, columns: Sequence[str], name: str) -> Source:
+    if table.empty:
+        raise UserError(f"{name} has no rows.\nGive a table with one picture in each row.")
+    values = np.empty((len(columns), len(table)), np.float32)
+    for numbers, column in zip(values, columns, strict=True):
+        codes, cells = pd.factorize(table[column], use_na_sentinel=False)  # so that each text is parsed once
+        with np.errstate(over="ignore"):  # what is too large becomes infinite, and is named below
+            numbers[:] = np.asarray(pd.to_numeric(cells, errors="coerce"), np.float32)[codes]
+        if not np.isfinite(numbers).all():
+            row = int(np.isfinite(numbers).argmin())
+            raise UserError(
+                f"{name}: {column} of picture {row + 1} is {brief(table[column].iloc[row])!r}, not a number.\n"
+                "Fill it in, or remove the row."
+            )
+    pictures = _unflatten(np.ascontiguousarray(to_uint8(values, name).T), name)
+    return Arrays(pictures, name, digest(str(pictures.shape), pictures))
+
+
+def _unflatten(rows: np.ndarray, name: str) -> np.ndarray:
+    for depth in (1, 3):
+        side = math.isqrt(rows.shape[1] // depth)
+        if side * side * depth == rows.shape[1]:
+            return rows.reshape(len(rows), side, side, depth)
+    raise UserError(
+        f"{name} has {rows.shape[1]:,} values in each row, which make no square grey or RGB picture.\n"
+        "Save the pictures as a .npy array of N x height x width."
+    )

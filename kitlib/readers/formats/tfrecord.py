@@ -1,0 +1,218 @@
+"""TFRecord shards of tf.train.Example, without TensorFlow. One pass checks every record and notes where it lies."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from kitlib.base import report
+from kitlib.base.errors import UserError, brief
+from kitlib.pictures import limits
+from kitlib.pictures.disk import Stream, chunks, index_once, looks_like_image, read_at
+from kitlib.pictures.source import Source, digest
+from kitlib.readers.formats.crc32c import masked_crc
+from kitlib.readers.formats.gzipped import Gzipped
+
+SUFFIXES = tuple(name + packing for name in (".tfrec", ".tfrecord", ".tfrecords") for packing in ("", ".gz"))
+IMAGE_NAMES = ("image", "image/encoded", "image_raw", "img", "encoded")
+HEAD_BYTES = 12  # a record's length, and the checksum of that
+VARINT, FIXED64, SIZED, FIXED32 = 0, 1, 2, 5  # protocol buffers' wire types
+BYTES_LIST, FLOAT_LIST, INT_LIST = 1, 2, 3
+
+Features = dict[str, list]  # of ints, of floats, or of slices where the record holds bytes
+
+
+def read_tfrecords(paths: Sequence[str | Path]) -> tuple[pd.DataFrame, Source]:
+    """The features other than the image, one row a record, and the pictures."""
+    table, source = index_once(_index, *paths)
+    return table.copy(), source
+
+
+def _index(*paths: str) -> tuple[pd.DataFrame, Source]:
+    shards = [Shard(path) for path in paths]
+    rows, places, checksums, image = [], [], bytearray(), ""
+    unused: set[str] = set()
+    progress = report.Progress("Checking TFRecord shards", len(shards))
+    for part, shard in enumerate(shards):
+        for number, (offset, record, checksum) in enumerate(shard.records()):
+            where = shard.name(number)
+            features = _parse_example(record, where)
+            image = image or _image_feature(features, record, where)
+            found = features.pop(image, [])
+            if len(found) != 1 or not isinstance(found[0], slice):
+                raise UserError(
+                    f"{where} has no picture in {brief(image)!r}.\nGive shards with one picture in each record."
+                )
+            row = {key: _cell(values, record) for key, values in features.items()}
+            unused.update(key for key, cell in row.items() if cell is None)
+            length = found[0].stop - found[0].start
+            rows.append(row)
+            places.append((part, number, offset + found[0].start, length, *_raw_shape(row, length)))
+            checksums += checksum
+            progress.update(part)
+    progress.close()
+    if not rows:
+        raise UserError(f"{', '.join(paths[:3])}: there are no records.\nGive shards that hold pictures.")
+    if unused:
+        report.warn(
+            f"{paths[0]}: the picture is {brief(image)!r}; other binary features are not used: {brief(sorted(unused))}."
+        )
+    # A blank is "", as in a CSV. NaN would turn the long integer ids beside it into floats.
+    columns = sorted({key for row in rows for key in row} - unused)
+    table = pd.DataFrame({key: [row.get(key, "") for row in rows] for key in columns}, index=range(len(rows)))
+    return table, Records(shards, np.array(places, np.int64), digest(bytes(checksums)))
+
+
+class Shard:
+    def __init__(self, path: str) -> None:
+        head = read_at(path, 0, HEAD_BYTES)
+        compressed = masked_crc(head[:8]) != head[8:] and head.startswith((b"\x1f\x8b", b"\x78"))
+        self.path, self.gzipped = path, Gzipped(path) if compressed else None
+
+    def name(self, number: int) -> str:
+        return f"{self.path}, record {number + 1:,}"
+
+    def read(self, offset: int, length: int) -> bytes:
+        return self.gzipped.read(offset, length) if self.gzipped else read_at(self.path, offset, length)
+
+    def records(self) -> Iterator[tuple[int, bytes, bytes]]:
+        """Each record's offset, bytes and checksum."""
+        offset = number = 0
+        with contextlib.closing(Stream(self.gzipped.scan() if self.gzipped else chunks(self.path))) as stream:
+            while head := stream.read(HEAD_BYTES):
+                if masked_crc(head[:8]) != head[8:]:
+                    raise self._damaged(number, "has a bad header: the file is damaged or is not a TFRecord file")
+                length = int.from_bytes(head[:8], "little")
+                limits.check_record(self.name(number), length)
+                record, checksum = stream.read(length), stream.read(4)
+                if len(checksum) < 4:
+                    raise self._damaged(number, "is cut off")
+                if masked_crc(record) != checksum:
+                    raise self._damaged(number, "does not match its checksum")
+                yield offset + HEAD_BYTES, record, checksum
+                offset, number = offset + HEAD_BYTES + length + 4, number + 1
+
+    def _damaged(self, number: int, cause: str) -> UserError:
+        return UserError(f"{self.name(number)} {cause}.\nCopy or download the file again.")
+
+
+class Records(Source):
+    def __init__(self, shards: list[Shard], places: np.ndarray, fingerprint: str) -> None:
+        self.shards, self.places, self._fingerprint = shards, places, fingerprint
+        self.seekable = not any(shard.gzipped for shard in shards)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def fetch(self, index: int) -> bytes | np.ndarray:
+        part, _, offset, length, height, width = self.places[index].tolist()
+        data = self.shards[part].read(offset, length)
+        if len(data) < length:
+            raise UserError(f"{self.name(index)} is cut off: the file changed while in use.\nRestore it and run again.")
+        raw = height and not data.startswith((b"\xff\xd8\xff", b"\x89PNG"))  # a file may have just that length
+        return np.frombuffer(data, np.uint8).reshape(height, width, -1) if raw else data
+
+    def name(self, index: int) -> str:
+        part, number = self.places[index, :2].tolist()
+        return self.shards[part].name(number)
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+
+def _image_feature(features: Features, record: bytes, where: str) -> str:
+    blobs = {key: record[values[0]] for key, values in features.items() if values and isinstance(values[0], slice)}
+    named = [key for key in IMAGE_NAMES if key in blobs and _text(blobs[key]) is None]
+    found = named[:1] or [key for key, blob in blobs.items() if looks_like_image(blob) and _text(blob) is None]
+    if len(found) != 1:
+        raise UserError(
+            f"{where} has {len(found) or 'no'} features that hold an image, among {brief(sorted(features))}.\n"
+            "Write the records with the encoded picture in a feature named 'image'."
+        )
+    return found[0]
+
+
+def _raw_shape(row: dict, length: int) -> tuple[int, int]:
+    """Height and width if the picture can be bare uint8 pixels, else zeros."""
+    height, width = (row.get(key, row.get(f"image/{key}")) for key in ("height", "width"))
+    if isinstance(height, int) and isinstance(width, int) and height > 0 and width > 0:
+        return (height, width) if length in (height * width, 3 * height * width, 4 * height * width) else (0, 0)
+    return 0, 0
+
+
+def _text(blob: bytes) -> str | None:
+    try:
+        return None if b"\0" in blob else blob.decode()
+    except UnicodeDecodeError:
+        return None
+
+
+def _cell(values: list, record: bytes) -> str | int | float | None:
+    """One value as it is, several with spaces between them, and None for binary data."""
+    values = [_text(record[value]) if isinstance(value, slice) else value for value in values]
+    if None in values:
+        return None
+    return values[0] if len(values) == 1 else " ".join(map(str, values))
+
+
+def _parse_example(record: bytes, where: str) -> Features:
+    features: Features = {}
+    try:
+        for group in _messages(record, slice(0, len(record)), 1):
+            for entry in _messages(record, group, 1):
+                (key,) = _messages(record, entry, 1)
+                features[record[key].decode()] = [
+                    value for feature in _messages(record, entry, 2) for value in _values(record, feature)
+                ]
+    except (ValueError, IndexError):
+        raise UserError(f"{where} is not a tf.train.Example.\nWrite the records in that form.") from None
+    return features
+
+
+def _values(record: bytes, feature: slice) -> Iterator[slice | int | float]:
+    for kind, values in _fields(record, feature):
+        for span in _messages(record, values, 1):  # packed or one by one, the numbers look the same
+            if kind == BYTES_LIST:
+                yield span
+            elif kind == FLOAT_LIST:  # by way of text, so that 0.1 stays 0.1
+                yield from (float(str(value)) for value in np.frombuffer(record[span], "<f4"))
+            elif kind == INT_LIST:
+                at = span.start
+                while at < span.stop:
+                    value, at = _varint(record, at)
+                    yield (value + 2**63) % 2**64 - 2**63
+
+
+def _messages(record: bytes, span: slice, wanted: int) -> list[slice]:
+    return [inner for number, inner in _fields(record, span) if number == wanted]
+
+
+def _fields(record: bytes, span: slice) -> Iterator[tuple[int, slice]]:
+    """The number and the place of each field of a message."""
+    at = span.start
+    while at < span.stop:
+        tag, start = _varint(record, at)
+        if tag & 7 == SIZED:
+            length, start = _varint(record, start)
+            at = start + length
+        elif tag & 7 == VARINT:
+            at = _varint(record, start)[1]
+        elif tag & 7 in (FIXED32, FIXED64):
+            at = start + (4 if tag & 7 == FIXED32 else 8)
+        else:
+            raise ValueError("unknown wire type")
+        if at > span.stop:
+            raise ValueError("a field is longer than its message")
+        yield tag >> 3, slice(start, at)
+
+
+def _varint(record: bytes, at: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 70, 7):
+        byte, at = record[at], at + 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, at
+    raise ValueError("a number has no end")

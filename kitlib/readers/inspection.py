@@ -1,0 +1,160 @@
+"""What was understood of the data, and what in it would make a validation score lie."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kitlib.base import report
+from kitlib.base.errors import brief
+from kitlib.base.threads import overlapped
+from kitlib.feed.dataset import TRAIN_ONLY, VALIDATION, Dataset
+from kitlib.readers.meta import gives_away
+from kitlib.readers.table import listed, words
+
+MOST_COMPARED = 200_000
+_PEOPLE = {"patient", "subject", "person", "case", "lesion", "study", "user", "participant", "patientid"}
+_KEYS = {"id", "uid", "no", "number", "code", "name"}
+
+
+def summarise(data: Dataset, folds: np.ndarray | None = None, thorough: bool = False) -> dict[str, Any]:
+    """A summary that JSON can hold. Only a `thorough` one reads the images, to find identical ones."""
+    schema, notes = data.schema, list(data.notes)
+    problems = [*data.problems, *_column_problems(data, folds)]
+    if folds is not None:
+        problems += _fold_problems(data, folds)
+    if thorough:
+        problems += _identical_images(data, folds)
+        if len(data) > MOST_COMPARED:
+            notes.append(f"Only the first {MOST_COMPARED:,} images were compared with each other.")
+    roles = [0] * 3 if data.roles is None else np.bincount(data.roles, minlength=3).tolist()
+    return {
+        "images": len(data),
+        "first": data.source.name(0),
+        "task": schema.task,
+        "id": schema.id,
+        "targets": schema.targets,
+        "classes": _class_counts(data),
+        "ranges": _ranges(data),
+        "groups": None if data.groups is None else int(data.groups.max()) + 1,
+        "external": int(roles[TRAIN_ONLY]),
+        "validation": int(roles[VALIDATION]),
+        "folds": None if folds is None else np.bincount(folds[folds >= 0]).tolist(),
+        "test": data.test and str(data.test),
+        "sample": data.sample and str(data.sample),
+        "notes": notes,
+        "problems": problems,
+    }
+
+
+def describe(summary: dict[str, Any]) -> str:
+    counts = [f"{summary['images']:,}"]
+    for key, text in (
+        ("groups", "in {:,} groups"),
+        ("validation", "{:,} for validation"),
+        ("external", "{:,} external"),
+    ):
+        counts += [text.format(summary[key])] if summary[key] else []
+    classes = [name if count is None else f"{brief(name)} ({count:,})" for name, count in summary["classes"].items()]
+    lines = {
+        "Images": f"{', '.join(counts)} (first: {brief(summary['first'])})",
+        "Task": summary["task"] or "none, because there are no labels",
+        "Id": brief(summary["id"]),
+        "Target": listed(summary["targets"], 12),
+        "Classes": classes and f"{len(classes):,}: {listed(classes, 12)}",
+        "Range": listed(f"{brief(name)} from {low:g} to {high:g}" for name, (low, high) in summary["ranges"].items()),
+        "Folds": summary["folds"] and listed(f"{size:,}" for size in summary["folds"]) + " images to validate",
+        "Test": summary["test"],
+        "Sample": summary["sample"],
+    }
+    shown = [f"{label + ':':<9}{text}" for label, text in lines.items() if text]
+    return "\n".join(shown + summary["notes"] + [f"Warning: {problem}" for problem in summary["problems"]])
+
+
+def _class_counts(data: Dataset, rows: Any = slice(None)) -> dict[str, int | None]:
+    """Images per class; None for mask files, which would all have to be decoded."""
+    classes, targets = data.schema.classes, data.targets if data.targets is not None else data.present
+    if data.schema.task == "regression":
+        return {}
+    if targets is None:
+        return dict.fromkeys(classes)
+    targets = targets[rows]
+    counts = np.bincount(targets, minlength=len(classes)) if targets.ndim == 1 else (targets > 0.5).sum(axis=0)
+    return dict(zip(classes, counts.tolist(), strict=True))
+
+
+def _ranges(data: Dataset) -> dict[str, list[float]]:
+    if data.schema.task != "regression" or data.targets is None:
+        return {}
+    return {
+        name: [float(own.min()), float(own.max())]
+        for name, own in zip(data.schema.classes, data.targets.T, strict=True)
+    }
+
+
+def _column_problems(data: Dataset, folds: np.ndarray | None) -> list[str]:
+    problems, leaks = [], []
+    for name in data.table.columns.drop([data.schema.id, *data.schema.targets], errors="ignore"):
+        spelled = set(words(name))
+        if spelled & _PEOPLE and spelled <= _PEOPLE | _KEYS | {"instance"}:
+            known = (data.table[name] != "").to_numpy() & (data.roles != TRAIN_ONLY)
+            values = pd.factorize(data.table[name])[0][known]
+            apart = folds if folds is not None else data.groups if data.groups is not None else np.arange(len(data))
+            if split := _straddling(values, apart[known]):
+                problems.append(
+                    f"{brief(name)} looks like a patient or another group, and "
+                    f"{split:,} of its values can be on both sides "
+                    f'of a split. Set group="{brief(name)}", or the score will look better than it is.'
+                )
+        elif gives_away(data, name):
+            leaks.append(name)
+    return problems + [f"{brief(name)} gives the label away. Do not use it as metadata." for name in leaks]
+
+
+def _fold_problems(data: Dataset, folds: np.ndarray) -> list[str]:
+    problems = []
+    if data.groups is not None and (split := _straddling(data.groups, folds)):
+        problems.append(
+            f"{split:,} groups lie on both sides of a split, as it was given. The score will look too good."
+        )
+    counts = [_class_counts(data, folds == fold) for fold in range(folds.max() + 1)]
+    if absent := [name for name in counts[0] if any(count[name] == 0 for count in counts)]:
+        problems.append(
+            f"Some folds validate on no image of these classes: {listed(absent, 8)}. Their scores vary more."
+        )
+    return problems
+
+
+def _identical_images(data: Dataset, folds: np.ndarray | None) -> list[str]:
+    def digest(index: int) -> bytes:
+        stored = data.source.fetch(index)
+        return hashlib.sha256(stored if isinstance(stored, bytes) else stored.tobytes()).digest()
+
+    digests: list[bytes] = []
+    count = min(len(data), MOST_COMPARED)
+    progress = report.Progress("Comparing images", count)
+    for found in overlapped(digest, count):
+        digests.append(found)
+        progress.update(len(digests))
+    progress.close()
+    same = pd.factorize(np.array(digests, object))[0]
+    if not (again := pd.Series(same).duplicated().to_numpy()).any():
+        return []
+    twin = int(again.argmax())
+    text = f"{again.sum():,} images are identical to an earlier one "
+    text += f"(first: {brief(data.ids.iloc[twin])} and {brief(data.ids.iloc[int((same == same[twin]).argmax())])})."
+    sides = folds if folds is not None else data.roles
+    if sides is not None and (split := _straddling(same, sides[:count])):
+        text += f" {split:,} lie on both sides of a split: remove the copies, or give them one group."
+    if data.targets is not None:
+        labels = np.unique(data.targets[:count], axis=0, return_inverse=True)[1].ravel()
+        text += f" {differ:,} have copies with another label." if (differ := _straddling(same, labels)) else ""
+    return [text]
+
+
+def _straddling(keys: np.ndarray, sides: np.ndarray) -> int:
+    """How many of the keys occur on more than one side."""
+    one = np.zeros(keys.max(initial=0) + 1, sides.dtype)
+    one[keys] = sides
+    return len(np.unique(keys[one[keys] != sides]))

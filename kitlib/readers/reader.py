@@ -1,0 +1,203 @@
+"""From a path and a few optional settings to a Dataset."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from kitlib.base import checks
+from kitlib.base.checks import Location
+from kitlib.base.errors import UserError
+from kitlib.feed.dataset import ANY, TASKS, TRAIN_ONLY, VALIDATION, Dataset
+from kitlib.readers import assembly, layout, parts, tree
+from kitlib.readers.formats import arrays
+from kitlib.readers.matching import Pictures, open_pictures
+from kitlib.readers.parts import Given, Part, Reading
+from kitlib.readers.table import as_text, column, listed, read_table
+from kitlib.readers.testset import find_test
+
+T = TypeVar("T")
+
+MISSING = ("error", "skip")
+
+
+def read(
+    path: Location,
+    labels: Any = None,
+    id: str | None = None,
+    target: str | Sequence[str] | None = None,
+    group: str | None = None,
+    *,
+    task: str | None = None,
+    images: Location | None = None,
+    external: Location | Sequence[Location] | None = None,
+    missing: str = "error",
+) -> Dataset:
+    """Read a folder, archive, table or record file. docs/data.md shows the layouts and what is worked out."""
+    labels = _optional(checks.table, "labels", labels)
+    given = Given(
+        id=_optional(checks.text, "id", id),
+        targets=_optional(checks.columns, "target", target) or (),
+        task=None if task is None else checks.choice("task", task, TASKS),
+        group=_optional(checks.text, "group", group),
+    )
+    extras = _optional(checks.paths, "external", external) or ()
+    checks.choice("missing", missing, MISSING)
+
+    root, table, place = layout.start(path, "data")
+    sample = layout.find_sample(root)
+    reading = Reading(root, id, missing, targets=given.targets)
+    if sample:
+        reading.asked = list(read_table(sample, rows=1, notes=reading.notes).columns)
+    homes = root, layout.resolve(path, "data")  # they differ where the data is wrapped in another folder
+    if images is not None:
+        place = layout.resolve(images, "images", *homes)
+    if labels is not None:
+        table = labels if isinstance(labels, pd.DataFrame) else layout.resolve(labels, "labels", *homes)
+    main = _training_part(table, place, reading, given)
+    found, place = [(main, ANY)], main.pictures.place
+
+    # Among class folders, test/ would be a class. A lone record file has no splits beside it.
+    splits = not (place == root and main.by_folder) and (tree.is_folder(place) or layout.split_of(place.name))
+    if splits and (validation := _validation_part(main, reading, given)):
+        found.append((validation, VALIDATION))
+    found += [(_external_part(extra, main, reading, given), TRAIN_ONLY) for extra in extras]
+    data = assembly.assemble(found, given, reading)
+    data.sample, data.test = sample, find_test(root, place) if splits else None
+    return data
+
+
+def fingerprint(data: Dataset, columns: Sequence[str] = ()) -> dict[str, str]:
+    """What a run must find unchanged in a later session, in parts so that it can say which differs."""
+
+    def text(cells: Any) -> bytes:
+        return "\0".join(map(str, cells.tolist())).encode(errors="surrogateescape")
+
+    def array(values: np.ndarray | None) -> bytes:
+        return b"" if values is None else values.tobytes()
+
+    contents = {
+        "ids": text(data.ids),
+        "images": data.source.fingerprint().encode(),
+        "labels": data.masks.fingerprint().encode() if data.masks else array(data.targets),
+        "classes": text(np.array([data.schema.task, *data.schema.classes], object)),
+        "groups": array(data.groups) + b"\0" + array(data.roles),
+    }
+    contents |= {f"column {name}": text(data.table[column(data.table, name, "The table")]) for name in columns}
+    return {name: hashlib.sha256(content).hexdigest()[:16] for name, content in contents.items()}
+
+
+def _optional(check: Callable[[str, Any], T | None], name: str, value: Any) -> T | None:
+    return None if value is None else check(name, value)
+
+
+def _training_part(table: Any, place: Path | None, reading: Reading, given: Given) -> Part:
+    """Choose the table and the pictures, as far as the user has not, and join them."""
+    root = reading.root
+    tables, certain = ([table], True) if table is not None else layout.find_tables(root, "train")
+    if place is None and not certain and layout.is_a_class(root, "train"):
+        place = root
+    place = place or layout.find_images(root, "train", reading.notes) or layout.unsplit_images(root, reading.notes)
+    return _part(tables, certain, layout.descend(place), "train", reading, given)
+
+
+def _validation_part(main: Part, reading: Reading, given: Given) -> Part | None:
+    tables, _ = layout.find_tables(reading.root, "val")
+    place = layout.counterpart(reading.root, main.pictures.place, "val", [])
+    if not tables and (place is None or main.pictures.place == reading.root != place):
+        return None
+    part = _part(tables, True, layout.descend(place or main.pictures.place), "val", reading, given)
+    if len(part.table.columns) == 1 < len(main.table.columns):
+        alone = parts.with_folders(part, "label") if main.by_folder else None  # perhaps a single class folder
+        if alone is None or not alone.table["label"].isin(main.table.get("label", ())).all():
+            reading.problems.append(f"{part.where} has no labels and is left out.")
+            return None
+        part = alone
+    if part.pictures.place == main.pictures.place and len({*part.found, *main.found}) == len(main.pictures):
+        # Each table has its share of the folder.
+        reading.problems[:] = [problem for problem in reading.problems if not isinstance(problem, parts.Unused)]
+    if part.by_folder:  # train/ and val/ often use the same names
+        part.table = part.table.assign(id=part.where + "/" + part.table["id"])
+    return part
+
+
+def _external_part(path: Location, main: Part, reading: Reading, given: Given) -> Part:
+    root, table, place = layout.start(path, "external")
+    own = Reading(root, None, reading.missing, [main.id], reading.targets)
+    part = _training_part(table, place, own, dataclasses.replace(given, id=None, group=None))
+    reading.notes += own.notes
+    reading.problems += [f"External data: {problem}" for problem in own.problems]
+    return dataclasses.replace(part, where=str(root / part.where))
+
+
+def _part(tables: list[Any], certain: bool, place: Path, split: str, reading: Reading, given: Given) -> Part:
+    """A table that is not `certain` to hold the labels gives way to labels in records, folders or mask files."""
+    root, masks = reading.root, layout.find_masks(reading.root, place)
+    if tables and isinstance(tables[0], Path) and tree.is_folder(tables[0]):
+        masks, tables = tables[0], []
+    if not tables and layout.kind(place) is layout.Kind.ARRAYS:
+        tables, certain = layout.find_label_arrays(place), True
+
+    if tables and (certain or not layout.kind(place)):
+        rows, where = _only_table(tables, reading)
+        if pixels := parts.from_pixels(rows, root / where, reading):
+            return pixels
+        place = root if _spans_folders(rows, root, place) else place
+        pictures = open_pictures(
+            place, split, (lambda name: layout.split_of(name) == "test") if place == root else None
+        )
+        return _with_table(rows, where, pictures, masks, reading, given)
+
+    pictures = open_pictures(place, split)
+    trial = dataclasses.replace(reading, id=None if tables else reading.id, problems=[])
+    part = parts.from_pictures(pictures, trial)
+    if part.by_folder and not masks:
+        part = parts.label_by_folder(part, trial)
+    wanted = {given.id, given.group, *given.targets} - {None, *part.table.columns}
+    if tables and (wanted or not (masks or len(part.table.columns) > 1)):
+        return _with_table(*_only_table(tables, reading), pictures, masks, reading, given)
+    reading.problems += trial.problems
+    if tables:
+        reading.notes.append(f"Not reading {listed(path.name for path in tables)}. Set labels= to use a table.")
+    return parts.with_masks(part, masks, reading) if masks else part
+
+
+def _with_table(
+    rows: pd.DataFrame, where: str, pictures: Pictures, masks: Path | None, reading: Reading, given: Given
+) -> Part:
+    """The table holds the labels, or only adds columns to mask files or class folders."""
+    part = parts.join(rows, pictures, where, reading)
+    if masks:
+        return parts.with_masks(part, masks, reading) if assembly.wants_mask_files(part, given) else part
+    bare = set(rows.columns) <= {part.id, given.group} or given.targets == ("label",)
+    if bare and pictures.names and "label" not in map(str.lower, rows.columns):
+        labelled = parts.with_folders(part, "label")
+        return labelled if labelled.table["label"].nunique() > 1 else part
+    return part
+
+
+def _only_table(tables: list[Any], reading: Reading) -> tuple[pd.DataFrame, str]:
+    """The table as text, and its name for messages."""
+    if len(tables) > 1:
+        names = [path.name for path in tables]
+        raise UserError(f'{reading.root} has several tables: {listed(names)}.\nChoose one: labels="{names[0]}".')
+    (table,) = tables
+    if isinstance(table, pd.DataFrame):
+        return as_text(table, "The DataFrame"), "The DataFrame"
+    if table.suffix.lower() == ".npy":
+        return as_text(arrays.read_labels(table, set(reading.targets) <= {"label"}), table.name), table.name
+    return read_table(table, numbered=True, notes=reading.notes), table.name
+
+
+def _spans_folders(rows: pd.DataFrame, root: Path, place: Path) -> bool:
+    """Whether the ids are paths from the root, into other folders than `place` too."""
+    for name in rows.columns:
+        if len(rows) and "/" in rows[name].iloc[0].replace("\\", "/"):
+            tops = {cell.replace("\\", "/").removeprefix("./").partition("/")[0] for cell in rows[name]}
+            if tops <= set(tree.entries(root)[0]) and tops != {layout.short(place, root).partition("/")[0]}:
+                return True
+    return False

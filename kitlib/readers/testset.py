@@ -1,0 +1,109 @@
+"""The pictures to predict: where they lie, and under which ids the submission wants them."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from kitlib.base.checks import Location
+from kitlib.base.errors import UserError
+from kitlib.feed.dataset import Dataset, Schema
+from kitlib.readers import layout, parts, tree
+from kitlib.readers.matching import Pictures, open_pictures, stem
+from kitlib.readers.parts import Part, Reading
+from kitlib.readers.table import read_table
+
+
+def find_test(root: Path, train: Path) -> Path | None:
+    """The test data that goes with the training pictures at `train`, as a path for `read_test`."""
+    try:
+        place = None if layout.is_table(train) else layout.counterpart(root, train, "test", [])
+    except UserError:  # several places: only prediction has to choose
+        return root
+    if place is not None and layout.kind(place) is layout.Kind.TFRECORDS:
+        shards = layout.shards(place, "test")
+        place = shards[0] if len(shards) == 1 else root
+    if place is not None and tree.is_folder(place) and place != root and not layout.kind(place):
+        return None
+    if place is None and (layout.is_table(train) or not _is_training(train, root)):
+        place = next(iter(layout.find_tables(root, "test")[0]), None)
+    return zipped[0] if place and (zipped := tree.in_zip(place)) else place
+
+
+def read_test(path: Location, schema: Schema, sample: Location | None = None, like: Location | None = None) -> Dataset:
+    """Read without labels. A sample submission decides which pictures count and how their ids are spelled.
+
+    `path` is a folder, a file, a table, or a competition's root. `like` is where the training pictures were.
+    """
+    root, table, place = layout.start(path, "test")
+    named = place or table
+    split = (named and layout.split_of(named.name)) or "test"
+    sample = layout.resolve(sample, "sample") if sample else None if named else layout.find_sample(root)
+    if table is None and (place is None or layout.split_of(place.name)):
+        table = next(iter(layout.find_tables(root, split)[0]), None)
+    reading = Reading(root, None, "refuse", [schema.id])
+    rows = read_table(table, numbered=True, notes=reading.notes) if table else None
+
+    part = parts.from_pixels(rows, table, reading) if rows is not None and table else None
+    if part is None:
+        place = place or _place(root, split, like)
+        # Training and test files often have the same names, so a test id must never find a training picture.
+        apart = place == root and split == "test" and (table or sample)
+        pictures = open_pictures(
+            layout.descend(place), split, (lambda name: _is_training(root / name, root)) if apart else None
+        )
+        if rows is not None and table:
+            part = parts.join(rows, pictures, table.name, reading)
+        else:
+            part = parts.from_pictures(pictures, reading)
+            if part.by_folder and not schema.suffixed and (stems := part.table["id"].map(stem)).is_unique:
+                part.table["id"] = stems
+    part = part.rows(~pd.Series(part.found).duplicated().to_numpy())
+    if sample:
+        reading.problems.clear()  # the sample decides what is left out
+        form = read_table(sample, numbered=True, notes=reading.notes)
+        key = next((name for name in form.columns if name.lower() == schema.id.lower()), form.columns[0])
+        part = _as_sampled(part, form[[key]], sample.name, reading)
+    frame = part.table.drop(columns=[parts.CLASS, *({schema.id} - {part.id})], errors="ignore")
+    frame = frame.rename(columns={part.id: schema.id}).reset_index(drop=True)
+    problems = reading.notes + reading.problems  # a test set has no report of its own, only warnings
+    return Dataset(frame, part.pictures.take(part.found), schema, problems=problems, sample=sample)
+
+
+def _place(root: Path, split: str, like: Location | None) -> Path:
+    if layout.split_of(root.name) == split and layout.is_a_class(root, split):
+        return root
+    # `like` may be a full path under another mount point, so only its end counts.
+    ends = [root.joinpath(*Path(like).parts[-count:]) for count in (3, 2, 1)] if like else []
+    for train in (end for end in ends if end.is_relative_to(root) and tree.exists(end.parent)):
+        if split != "train" and (twin := layout.counterpart(root, train, split, [])):
+            return twin
+        if tree.exists(train) and (split == "train" or not _is_training(train, root)):
+            return train
+    return layout.find_images(root, split, []) or layout.unsplit_images(root, [])
+
+
+def _is_training(place: Path, root: Path) -> bool:
+    return place.is_relative_to(root) and "train" in map(layout.split_of, place.relative_to(root).parts)
+
+
+def _as_sampled(part: Part, wanted: pd.DataFrame, where: str, reading: Reading) -> Part:
+    """The sample's pictures under the sample's ids, each with its other columns from `part`."""
+    name, pictures = wanted.columns[0], part.pictures
+    if name != part.id and name in part.table.columns and wanted[name].isin(part.table[name]).all():
+        # The sample goes by another column of test.csv, such as the patient. Rows that share an id are averaged.
+        part = part.rows(part.table[name].isin(wanted[name]).to_numpy())
+        return dataclasses.replace(part, table=part.table.assign(**{part.id: part.table[name]}))
+    if pictures.names is None:
+        ids = part.table[part.id]
+        if part.counted and len(wanted) == len(ids) and not ids.isin(wanted[name]).all():
+            from_zero = (ids.astype(int) - 1).astype(str)
+            ids = from_zero if from_zero.isin(wanted[name]).all() else wanted[name]
+        pictures = Pictures(pictures.place, None, pd.DataFrame({name: ids.to_numpy()}), pictures.take(part.found))
+        part = dataclasses.replace(part, found=np.arange(len(ids)))
+    sampled = parts.join(wanted, pictures, where, dataclasses.replace(reading, id=name))
+    sampled = sampled.rows(~pd.Series(sampled.found).duplicated().to_numpy())
+    rows = part.table.set_axis(part.found).reindex(sampled.found, fill_value="")
+    rows[part.id] = sampled.table[name].to_numpy()
+    return Part(where, rows, part.id, pictures, sampled.found)

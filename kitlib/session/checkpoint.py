@@ -1,0 +1,176 @@
+"""Stored state: nested plain values and tensors, with a checksum, on no particular device, and never pickled."""
+
+import collections
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+
+from kitlib.base.errors import UserError
+from kitlib.base.files import require_version, write_whole
+from kitlib.base.report import warn
+
+MAGIC, VERSION = b"kitlib\r\n", 1
+_CONTAINERS: dict[str, type] = {"list": list, "tuple": tuple, "set": set}
+
+
+class Damaged(UserError):
+    """The file is not what was written."""
+
+
+def snapshot(value: Any, where: str = "state") -> Any:
+    """A copy on the CPU that later training cannot change."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format).contiguous()
+    if isinstance(value, dict):
+        copied = {snapshot(key, where): snapshot(item, f"{where}[{key!r}]") for key, item in value.items()}
+        return collections.Counter(copied) if isinstance(value, collections.Counter) else copied
+    for kind in _CONTAINERS.values():
+        if isinstance(value, kind):
+            return kind(snapshot(item, where) for item in value)  # type: ignore[attr-defined]
+    if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
+        return value.copy()
+    if value is None or isinstance(value, (bool, int, float, str)):
+        return value
+    raise UserError(
+        f"{where} holds a {type(value).__name__}, which cannot be saved without pickling.\n"
+        "Let it hold only tensors, arrays, numbers, text, lists and dicts."
+    )
+
+
+def load_module(module: torch.nn.Module, state: dict[str, Any]) -> None:
+    """Some layers read their version from the notes that a state_dict carries beside its entries."""
+    noted = collections.OrderedDict(state)
+    vars(noted).update(getattr(module.state_dict(), "__dict__", {}))
+    module.load_state_dict(noted)
+
+
+def _flatten(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        tensors[name := str(len(tensors))] = value
+        return ["tensor", name]
+    if isinstance(value, (np.ndarray, np.generic)):
+        raw = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
+        return [
+            "array" if isinstance(value, np.ndarray) else "scalar",
+            _flatten(raw, tensors),
+            value.dtype.str,
+            value.shape,
+        ]
+    if isinstance(value, dict):
+        items = [[_flatten(key, tensors), _flatten(item, tensors)] for key, item in value.items()]
+        return ["counter" if isinstance(value, collections.Counter) else "dict", items]
+    if isinstance(value, (list, tuple, set)):
+        return [type(value).__name__, [_flatten(item, tensors) for item in value]]
+    return value
+
+
+def _rebuild(node: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    if not isinstance(node, list):
+        return node
+    kind, content = node[:2]
+    if kind == "tensor":
+        return tensors[content].clone()
+    if kind in ("array", "scalar"):
+        array = np.frombuffer(_rebuild(content, tensors).numpy(), node[2]).reshape(node[3])
+        return array if kind == "array" else array[()]
+    if kind in ("dict", "counter"):
+        items = {_rebuild(key, tensors): _rebuild(item, tensors) for key, item in content}
+        return items if kind == "dict" else collections.Counter(items)
+    return _CONTAINERS[kind](_rebuild(item, tensors) for item in content)
+
+
+def write_state(path: Path, state: dict[str, Any]) -> None:
+    """`state` is a snapshot. The file is the magic, a SHA-256 of the rest, and a safetensors file."""
+    tensors: dict[str, torch.Tensor] = {}
+    tree = json.dumps({"version": VERSION, "state": _flatten(state, tensors)}).encode()
+    body = safetensors.torch.save({**tensors, "tree": torch.frombuffer(bytearray(tree), dtype=torch.uint8)})
+    write_whole(path, MAGIC, hashlib.sha256(body).digest(), body)
+
+
+def read_state(path: Path) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            head, body = file.read(len(MAGIC) + 32), file.read()
+    except OSError as error:
+        raise Damaged(f"{path} cannot be read ({error.strerror}).") from error
+    if head != MAGIC + hashlib.sha256(body).digest():
+        raise Damaged(f"{path} is damaged: it is cut off, or its checksum does not match.")
+    tensors = safetensors.torch.load(body)
+    tree = json.loads(tensors["tree"].numpy().tobytes())
+    require_version(path, tree["version"], VERSION)
+    return _rebuild(tree["state"], tensors)
+
+
+def _digest(weights: dict[str, torch.Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(name.encode())
+        digest.update(weights[name].reshape(-1).view(torch.uint8).numpy().data)
+    return f"{VERSION}:{digest.hexdigest()}"
+
+
+def write_weights(path: Path, weights: dict[str, torch.Tensor]) -> None:
+    """A plain safetensors file that any tool loads. Its checksum is in its metadata."""
+    write_whole(path, safetensors.torch.save(weights, metadata={"kitlib": _digest(weights)}))
+
+
+def read_own_weights(path: Path) -> dict[str, torch.Tensor]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            written = (file.metadata() or {}).get("kitlib")  # a file that the user put here has none
+            weights = {name: file.get_tensor(name).clone() for name in list(file.keys())}
+    except (OSError, safetensors.SafetensorError) as error:
+        raise Damaged(f"{path} is missing or damaged ({error}).") from error
+    if written not in (None, _digest(weights)):
+        raise Damaged(f"{path} is damaged: its checksum does not match.")
+    return weights
+
+
+class Checkpoints:
+    """The numbered checkpoints in a folder. The newest has the last good one beside it, to fall back on."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._good: Path | None = None
+
+    def _numbered(self) -> list[tuple[int, Path]]:
+        matches = (re.fullmatch(r"checkpoint-(\d+)\.ckpt", path.name) for path in self.folder.glob("*.ckpt"))
+        return sorted(((int(match[1]), self.folder / match[0]) for match in matches if match), reverse=True)
+
+    def exist(self) -> bool:
+        return bool(self._numbered())
+
+    def latest(self) -> dict[str, Any] | None:
+        damage = []
+        for _, path in self._numbered():
+            try:
+                state = read_state(path)
+            except Damaged as error:
+                damage.append(str(error))
+                continue
+            if damage:
+                warn(f"{' '.join(damage)} Going on from {path.name}, the last good one.")
+            self._good = path
+            return state
+        if damage:
+            raise Damaged(
+                "\n".join(damage) + "\nNo good checkpoint is left. Use an earlier copy of the run (on Kaggle, an "
+                f"earlier version's output), or delete {self.folder} to train this part again from its start."
+            )
+        return None
+
+    def save(self, state: dict[str, Any], keep_previous: bool = True) -> None:
+        older = self._numbered()
+        path = self.folder / f"checkpoint-{older[0][0] + 1 if older else 1}.ckpt"
+        write_state(path, state)
+        for _, old in older:
+            if old != self._good or not keep_previous:
+                old.unlink()
+        self._good = path

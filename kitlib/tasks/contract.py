@@ -1,0 +1,124 @@
+"""What every task offers to a recipe and to the loop. `kinds.py` holds the five kinds."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from kitlib.base.errors import UserError
+from kitlib.config import Config
+from kitlib.feed.dataset import Schema
+from kitlib.readers.meta import encode_meta, meta_width
+from kitlib.tasks import metrics
+
+Metric = Callable[[np.ndarray, np.ndarray], float]
+Sizes = Sequence[tuple[int, int]] | None
+
+
+class Task(ABC):
+    """The loss, the score and the predictions. Work on tensors keeps static shapes and reads nothing back."""
+
+    def __init__(self, schema: Schema, config: Config, fitted: dict[str, Any], metric: Metric | None = None) -> None:
+        self.name, self.classes, self.separator = str(schema.task), list(schema.classes), schema.separator
+        self.outputs = 1 if self.name == "binary" else len(self.classes)
+        self.fitted, self.own_metric = fitted, metric
+        self.smoothing, self.balance = config.label_smoothing, config.balance
+        self.meta_features = meta_width(fitted["meta"]) if "meta" in fitted else 0
+        self.metric: str = fitted["metric"]
+        self.higher_is_better = self.metric not in metrics.LOWER_IS_BETTER
+        if metric is not None:
+            self.metric = getattr(metric, "__name__", "metric")
+            self.higher_is_better = getattr(metric, "higher_is_better", True)
+        self.constants = {key: torch.tensor(fitted[key]) for key in ("weights", "mean", "std") if key in fitted}
+
+    def to(self, device: torch.device | str) -> Self:
+        self.constants = {key: value.to(device) for key, value in self.constants.items()}
+        return self
+
+    def loss(self, outputs: Tensor, targets: Tensor, valid: Tensor | None = None) -> Tensor:
+        """The mean over the rows. `valid` is 0 on those that only fill a batch, which may be given in several views."""
+        losses = self.losses(outputs, targets)
+        if valid is None or len(losses) % len(valid):  # other rows than the batch's; padding only repeats real ones
+            return losses.mean()
+        valid = valid.repeat(len(losses) // len(valid))
+        return (losses * valid).sum() / valid.sum().clamp(min=1)
+
+    def soft(self, targets: Tensor) -> Tensor:
+        """Targets as floats in the shape of the outputs, so that they can be blended."""
+        return targets.float().reshape(len(targets), self.outputs)
+
+    def meta(self, table: pd.DataFrame) -> np.ndarray | None:
+        return encode_meta(self.fitted["meta"], table) if "meta" in self.fitted else None
+
+    def sampling_weights(self, targets: np.ndarray) -> np.ndarray | None:
+        """With balance="sampling", how likely each row is to be drawn: by its rarest class."""
+        if self.balance != "sampling":
+            return None
+        if targets.ndim == 1:
+            return 1 / np.bincount(targets)[targets]
+        present = targets >= 0.5
+        present = np.column_stack([present, ~present.any(axis=1)])  # having no label is a class too
+        return (present / np.maximum(present.sum(axis=0), 1)).max(axis=1)
+
+    def record(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """What validation keeps of each image, for `score` and `oof`."""
+        return self._checked(outputs)
+
+    def score(self, records: np.ndarray, targets: np.ndarray | None, groups: np.ndarray | None = None) -> float:
+        """The metric of a whole fold. Rows of one group count once, with their predictions averaged."""
+        if not len(records) or not np.isfinite(records).all():
+            return math.nan
+        if groups is not None:
+            groups = np.unique(groups, return_inverse=True)[1]
+            if targets is not None:
+                targets = self._pool_targets(targets, groups)
+        return self._score(records.astype(np.float64), targets, groups)
+
+    def _pool_targets(self, targets: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        return metrics.pool(targets, groups, np.maximum)  # a patient with one positive image is positive
+
+    def _score(self, records: np.ndarray, targets: Any, groups: np.ndarray | None) -> float:
+        guess = self._guess(records, groups)
+        if self.own_metric is not None:
+            return float(self.own_metric(targets, guess.values))
+        return metrics.compute(self.metric, targets, guess)
+
+    def _guess(self, records: np.ndarray, groups: np.ndarray | None) -> metrics.Guess:
+        raise NotImplementedError
+
+    def _checked(self, outputs: Tensor) -> Tensor:
+        """Outputs in fp32. A wrong shape is refused, because it would broadcast into a loss that means nothing."""
+        if not isinstance(outputs, Tensor):
+            raise UserError(
+                f"The model's output is a {type(outputs).__name__}.\nLet the recipe's forward return the logits alone."
+            )
+        if outputs.ndim == 1:
+            outputs = outputs[:, None]
+        if outputs.shape[1] != self.outputs or outputs.ndim != (4 if self.name == "segmentation" else 2):
+            raise UserError(
+                f"The model's output has shape {tuple(outputs.shape)}, and this {self.name} task needs "
+                f"{self.outputs} for each {'pixel' if self.name == 'segmentation' else 'image'}.\n"
+                "Give the model's last layer task.outputs outputs."
+            )
+        return outputs.float()
+
+    @abstractmethod
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Each row's loss."""
+
+    @abstractmethod
+    def predictions(self, outputs: Tensor) -> Tensor:
+        """Probabilities or real values, which can be averaged over folds and views."""
+
+    @abstractmethod
+    def table(self, predictions: np.ndarray, mask_sizes: Sizes = None) -> pd.DataFrame:
+        """Averaged predictions, a row each, as `write_submission` takes them."""
+
+    @abstractmethod
+    def oof(self, records: np.ndarray, targets: Any) -> pd.DataFrame:
+        """The truth beside the predictions."""

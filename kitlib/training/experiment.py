@@ -1,0 +1,217 @@
+"""What follows from a run's settings: its data, folds, tasks, cache and loaders."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kitlib.base import ranks
+from kitlib.base.checks import Size
+from kitlib.base.errors import UserError
+from kitlib.base.host import Host
+from kitlib.base.machine import free_disk
+from kitlib.base.report import warn
+from kitlib.config import Config, changed
+from kitlib.feed.caching.build import Builder, stored_size_for, stored_sizes
+from kitlib.feed.caching.cache import Cache
+from kitlib.feed.dataset import Dataset
+from kitlib.feed.loader import Loader
+from kitlib.readers import inspection, reader
+from kitlib.readers.folds import assign_folds
+from kitlib.readers.meta import check_meta
+from kitlib.readers.table import column
+from kitlib.session.checkpoint import Checkpoints
+from kitlib.session.clock import Clock
+from kitlib.session.core import Checkpoint, SessionCore
+from kitlib.session.devices import Device
+from kitlib.tasks.kinds import Task, fit_task, make_task
+from kitlib.training.recipe import Recipe
+from kitlib.training.run import Run
+
+CACHES = "kitlib-cache"
+GIB = 2**30
+
+
+class Experiment:
+    """Everything is worked out when first asked for. With a `run`, what it has stored comes first."""
+
+    def __init__(self, settings: Config, recipe: Recipe, host: Host, run: Run | None = None) -> None:
+        self.settings, self.recipe, self.host, self.run = settings, recipe, host, run
+
+    @cached_property
+    def data(self) -> Dataset:
+        return read_data(self.settings)
+
+    @cached_property
+    def config(self) -> Config:
+        return changed(self.settings, task=self.data.schema.task)
+
+    @cached_property
+    def folds(self) -> np.ndarray:
+        """Each row's validation fold. A run keeps its own, since another scikit-learn may deal them differently."""
+        stored = self.run.stored_folds() if self.run else None
+        given = self.settings
+        return assign_folds(self.data, given.folds, given.seed, given.fold_column) if stored is None else stored
+
+    @cached_property
+    def chosen_folds(self) -> list[int]:
+        given, present = self.settings, [int(fold) for fold in np.unique(self.folds) if fold >= 0]
+        every = present[:1] if given.folds == 1 else present if given.fold_column else list(range(given.folds))
+        if absent := set(given.only_folds or every) - set(present):
+            raise UserError(f"This run has no fold {min(absent)}: its folds are {present}.\nChoose among those.")
+        return list(given.only_folds or every)
+
+    def describe(self) -> str:
+        validated = (
+            np.where(np.isin(self.folds, self.chosen_folds), self.folds, -1) if self.settings.folds == 1 else self.folds
+        )
+        return inspection.describe(inspection.summarise(self.data, validated))
+
+    def rows(self, fold: int) -> tuple[np.ndarray, np.ndarray]:
+        return np.flatnonzero(self.folds != fold), np.flatnonzero(self.folds == fold)
+
+    def steps(self, fold: int) -> int:
+        per_step = self.settings.batch_size * self.settings.accumulate
+        return math.ceil(np.count_nonzero(self.folds != fold) / per_step) * self.settings.epochs
+
+    def targets(self, rows: np.ndarray) -> Any:
+        """None for masks, which come with the batches."""
+        return None if self.data.targets is None else self.data.targets[rows]
+
+    @cached_property
+    def _averaged(self) -> np.ndarray | None:
+        return averaging_groups(self.data, self.settings.average_by)
+
+    def score_groups(self, rows: np.ndarray) -> np.ndarray | None:
+        return None if self._averaged is None else self._averaged[rows]
+
+    def task(self, fold: int) -> Task:
+        name = f"fold{fold}/task"
+        stored = self.run is not None and self.run.has(name)
+        fitted = self.run.read(name)["fitted"] if self.run and stored else self.fit_task(fold)
+        return make_task(self.data.schema, self.config, fitted, self.recipe.metric)
+
+    def fit_task(self, fold: int) -> dict[str, Any]:
+        return fit_task(self.data, self.rows(fold)[0], self.config)
+
+    def identity(self) -> dict[str, Any]:
+        """What has to be the same in every session of a run."""
+        given = self.settings
+        names = [*(given.meta or ()), *filter(None, (given.group, given.fold_column, given.average_by))]
+        return {"schema": dataclasses.asdict(self.data.schema), "fingerprint": reader.fingerprint(self.data, names)}
+
+    @cached_property
+    def pinned(self) -> dict[str, Any]:
+        """The cache's size and encoding, once a run has trained on them."""
+        return self.run.read("cache-used") if self.run and self.run.has("cache-used") else {}
+
+    @cached_property
+    def cache_folder(self) -> Path:
+        if self.settings.cache:
+            return Path(self.settings.cache)
+        out, data = Path(self.settings.out or ".").resolve(), Path(self.settings.data or ".").resolve()
+        return out / CACHES if out.parent.is_relative_to(data) else out.parent / CACHES
+
+    @cached_property
+    def other_caches(self) -> list[Path]:
+        earlier = self.run.status.get("cache") if self.run else None
+        return self.host.caches() + ([Path(earlier).parent] if earlier and Path(earlier).is_dir() else [])
+
+    @cached_property
+    def cache_size(self) -> Size:
+        size = self.pinned.get("size") or self.settings.cache_size
+        if size:
+            return size if isinstance(size, int) else (size[0], size[1])
+        usual = stored_size_for(self.settings.size)
+        if self.settings.cache and isinstance(self.settings.size, int):  # one that the user prepared for this purpose
+            sizes = stored_sizes(self.data, [self.cache_folder], self.recipe.preprocess)
+            enough = [size for size in sizes if isinstance(size, int) and size >= self.settings.size]
+            return usual if usual in enough else min(enough, default=usual)
+        return usual
+
+    def budgets(self, model_bytes: int) -> dict[str, Any]:
+        """What the cache may still take, after room for checkpoints is set aside. These are options of `builder`."""
+        given, folder = self.settings, self.cache_folder.resolve()
+        # A fold keeps weights, two moments, an average and the best weights in a checkpoint, and two plain files.
+        reserve = model_bytes * (7 * len(self.chosen_folds) + 11)
+        if self.host.output and reserve > given.output_gb * GIB:
+            warn(f"Checkpoints may need {reserve / GIB:.1f} GiB, more than Kaggle keeps. Train fewer folds in one run.")
+        reserve = max(reserve - _bytes(self.run.folder.glob("fold*/*") if self.run else ()), 0)  # stored already
+        free = free_disk(folder)
+        budgets: dict[str, Any] = {"memory": None if given.memory_gb is None else int(given.memory_gb * GIB)}
+        if self.host.output:
+            budgets["scratch"] = (self.host.scratch() / CACHES, int(given.scratch_gb * GIB))
+            if self.host.keeps(folder):
+                free = min(free, int(given.output_gb * GIB) - _bytes(self.host.output.rglob("*")))
+        return {**budgets, "disk": max(free - reserve, 0), "storage": self.pinned.get("storage", given.storage)}
+
+    def builder(self, **options: Any) -> Builder:
+        options |= {"preprocess": self.recipe.preprocess, "workers": self.settings.workers, "reuse": self.other_caches}
+        return Builder(self.data, self.cache_size, self.cache_folder, **options)
+
+    def session(
+        self, fold: int, folder: Path, clock: Clock, device: Device, written: Callable[[Checkpoint], None]
+    ) -> SessionCore:
+        given = self.settings
+        options: dict[str, Any] = {"save_minutes": given.save_minutes, "clip": given.clip, "written": written}
+        return SessionCore(Checkpoints(folder), clock, device, seed=(given.seed, fold), caller="fold", **options)
+
+    def loaders(self, fold: int, cache: Cache, device: Device) -> tuple[Loader, Loader]:
+        given, task, (train, validation) = self.settings, self.task(fold), self.rows(fold)
+        if given.batch_size % device.shards:
+            better = math.ceil(given.batch_size / device.shards) * device.shards
+            raise UserError(
+                f"batch_size={given.batch_size} cannot be shared equally by {device.describe()}.\n"
+                f"For a new run, use a multiple of {device.shards} such as {better}. One that has begun keeps its "
+                "batch_size x accumulate, and otherwise needs fewer processes or its earlier device."
+            )
+        shared: dict[str, Any] = {
+            "batch_size": given.batch_size,
+            "size": given.size,
+            "seed": given.seed,
+            "workers": given.workers,
+            "meta": task.meta(self.data.table),
+            "rank": ranks.rank(),
+            "world": ranks.world(),
+            "pin": device.kind == "cuda",
+        }
+        # BatchNorm cannot train on one image, so a short last batch gives each process at least two.
+        pads = (given.batch_size,) * 2 if device.static else (min(2 * ranks.world(), given.batch_size), ranks.world())
+        weights, augment = task.sampling_weights(self.targets(train)), self.recipe.loader_augment
+        training = Loader(cache, rows=train, pad=pads[0], weights=weights, augment=augment, shuffle=True, **shared)
+        training.fold, training.block = fold, self.pinned.get("block", cache.block)
+        return training, Loader(cache, rows=validation, pad=pads[1], **shared)
+
+
+def read_data(given: Config) -> Dataset:
+    options = {"task": given.task, "images": given.images, "external": given.external, "missing": given.missing}
+    group = given.group or given.average_by  # rows that are scored as one must not be split between folds
+    data = reader.read(given.data or "", given.labels, given.id, given.target, group, **options)
+    if data.schema.task is None:
+        raise UserError(f"{given.data} has no labels.\nUse class folders, or name a table with `labels`.")
+    if given.meta:
+        check_meta(data, list(given.meta))
+    return data
+
+
+def _bytes(paths: Iterable[Path]) -> int:
+    """A link counts as itself, not as what it leads to."""
+    total = 0
+    for path in paths:
+        with contextlib.suppress(OSError):  # removed meanwhile
+            total += path.lstat().st_size
+    return total
+
+
+def averaging_groups(data: Dataset, by: str | None) -> np.ndarray | None:
+    """A number for each row, shared by rows whose predictions are averaged: those of one product, or of one `by`."""
+    values = data.table[column(data.table, by, "the table")] if by else data.ids
+    if not by and data.roles is not None:  # the rows of x_train.npy and x_val.npy are each numbered from 1
+        values = values + "/" + data.roles.astype(str)
+    groups, distinct = values.factorize(use_na_sentinel=False)
+    return groups if len(distinct) < len(groups) else None

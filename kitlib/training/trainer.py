@@ -1,0 +1,201 @@
+"""One session's work on a run: check the data, get the cache, train the folds, record them, predict."""
+
+import gc
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kitlib.base import ranks
+from kitlib.base.checks import Location
+from kitlib.base.errors import UserError
+from kitlib.base.host import Host
+from kitlib.base.report import duration, say, warn
+from kitlib.config import changed
+from kitlib.feed.caching.build import stored_sizes
+from kitlib.feed.caching.cache import Cache
+from kitlib.feed.dataset import Dataset
+from kitlib.readers import testset
+from kitlib.session import processes
+from kitlib.session.clock import Clock, Paused
+from kitlib.session.core import Checkpoint
+from kitlib.session.processes import on_first
+from kitlib.training import hardware, prediction, start_weights
+from kitlib.training.experiment import Experiment
+from kitlib.training.fold import Fold
+from kitlib.training.results import Results
+from kitlib.training.run import Run
+
+
+def work(folder: Path, clock: Clock, host: Host) -> None:
+    """Leaves the run paused or finished, or raises."""
+    trainer = Trainer(Run(folder, host), clock)
+    try:
+        with hardware.advising_on_batch_size(trainer.experiment.settings, trainer.device):
+            trainer.work()
+        trainer.note(state="finished", reason=None)
+    except Paused as pause:
+        trainer.note(state="paused", reason=str(pause))
+
+
+class Trainer:
+    def __init__(self, run: Run, clock: Clock) -> None:
+        self.run, self.clock, self.host = run, clock, run.host
+        self.device = hardware.device_for(run.config)
+        self.experiment = Experiment(run.config, run.load_recipe(), run.host, run)
+        self.results = Results(self.experiment, run)
+        status = run.status
+        first_steps = dict.fromkeys(
+            ("first step", "first validation"), min(self.device.compile_seconds, clock.limit / 10)
+        )
+        clock.recall(status["durations"] if status.get("device") == self.device.kind else first_steps)
+
+    def note(self, **changes: Any) -> None:
+        if ranks.is_first():
+            learned = {"device": self.device.kind, "durations": self.clock.expected}
+            self.run.note(**learned, compilations=self.device.compilations(), **changes)
+
+    def work(self) -> None:
+        experiment = self.experiment
+        say(
+            f"Training on {self.device.describe()} in {self.device.precision}, "
+            f"with {duration(max(self.clock.left(), 0))} left in this session."
+        )
+        experiment.data  # noqa: B018  (every process reads it, side by side)
+        on_first(self.check_data)
+        test, sample = self.read_test() if ranks.is_first() else (None, None)  # now, not after hours of training
+        left = on_first(self.results.take_stock)
+        # A finished run, too, hands its cache on to the next experiment.
+        hands_on = self.host.output and not self.host.scoring
+        if left or (
+            hands_on
+            and experiment.cache_size
+            in stored_sizes(experiment.data, experiment.other_caches, experiment.recipe.preprocess)
+        ):
+            cache = self.cache()
+        if experiment.config.epochs == 0:
+            raise Paused("epochs=0 only builds the cache")
+        if left and test is None and ranks.is_first():
+            self.set_aside_submission()
+        for index in left:
+            self.train(index, cache)
+        if ranks.is_first():
+            self.results.write_oof()
+            if test is not None:
+                out = self.run.folder / "submission.csv"
+                prediction.submit([self.run], test, out, sample, experiment.settings, self.device, self.clock)
+
+    def check_data(self) -> None:
+        experiment, run = self.experiment, self.run
+        now = experiment.identity()
+        if not run.has("data"):
+            say(experiment.describe())
+            run.store_folds(experiment.folds)
+            run.write("data", {**now, "start": start_weights.identity(experiment.settings.weights)})
+        then = run.read("data")
+        differs = [part for part, value in then["fingerprint"].items() if now["fingerprint"].get(part) != value]
+        for part in ("task", "targets"):
+            if then["schema"][part] != now["schema"][part]:
+                differs.append(f"{part} ({then['schema'][part]} then, {now['schema'][part]} now)")
+        if differs:
+            raise UserError(
+                f"{experiment.settings.data} is not the data that the run {run.name!r} began with. What differs: "
+                f"{', '.join(differs)}.\nBring back that data, or choose another `name` (or `out`) for a new run."
+            )
+        start_weights.store(experiment, run, then["start"])
+        for index in experiment.chosen_folds:
+            if not run.has(f"fold{index}/task"):
+                run.write(f"fold{index}/task", {"fitted": experiment.fit_task(index)})
+
+    def read_test(self) -> tuple[Dataset | None, Location | None]:
+        given, data = self.experiment.settings, self.experiment.data
+        path, sample = given.test or data.test, given.sample or data.sample
+        if not path:
+            if given.sample:
+                raise UserError(f"sample={given.sample!r} is set, but no test data was found.\nSet `test` as well.")
+            return None, None
+        try:
+            test = testset.read_test(path, data.schema, sample, given.images)
+            prediction.dry_run(self.experiment.task(self.experiment.chosen_folds[0]), data.schema, test, sample, given)
+        except UserError as error:
+            if given.test or given.sample or given.tta > 1 or self.host.scoring:
+                raise
+            warn(
+                f"There will be no submission, because the test data beside the training data cannot be used:\n{error}"
+            )
+            return None, None
+        for problem in test.problems:
+            warn(f"Test data: {problem}")
+        return test, sample
+
+    def set_aside_submission(self) -> None:
+        """Without test data, the one from before this training would pass for its result."""
+        if (old := self.run.folder / "submission.csv").is_file():
+            kept = old.replace(old.with_name("earlier_submission.csv"))
+            warn(f"The run trains further, and there is no test data now. Its submission is renamed to {kept.name}.")
+
+    def cache(self) -> Cache:
+        experiment = self.experiment
+        budgets = on_first(lambda: experiment.budgets(self.model_bytes()))
+        began: list[tuple[float, int]] = []
+
+        def tick(done: int, total: int, kept: bool) -> None:
+            if not began:
+                began.append((time.monotonic(), done))
+            spent = time.monotonic() - began[0][0]
+            needed = spent / max(done - began[0][1], 1) * total
+            if not kept and spent > min(30, self.clock.limit / 20) and needed > self.clock.limit:
+                raise UserError(
+                    f"This run could never make progress: its cache is too large for the output, and building it takes "
+                    f'{duration(needed)}, more than a session.\nSet a smaller cache_size, or storage="source".'
+                )
+            if reason := self.clock.objection("cache"):
+                self.note(**({"progress": f"{done} images cached"} if kept else {}))
+                raise Paused(f"{reason}, with {done:,} of {total:,} images cached")
+
+        built: list[Cache] = []
+        on_first(lambda: built.append(experiment.builder(tick=tick, **budgets).build()))
+        self.clock.begin(None)
+        cache = built[0] if built else experiment.builder(verify=False, **budgets).build()
+        if not experiment.pinned:
+            experiment.pinned = processes.gather(
+                {"size": experiment.cache_size, "storage": cache.storage, "block": cache.block}
+            )[0]
+            on_first(lambda: self.run.write("cache-used", experiment.pinned))
+            self.note(progress="all images cached")
+        self.note(cached=True, cache=cache.folder and str(cache.folder.resolve()))
+        return cache
+
+    def model_bytes(self) -> int:
+        """Building the model before the cache also finds a wrong name or missing weights early."""
+        known, experiment = self.run.status.get("model_bytes"), self.experiment
+        if not (known and self.run.has_trained()):
+            index = experiment.chosen_folds[0]
+            pretrained = (
+                experiment.config.pretrained and experiment.config.epochs > 0 and not self.run.start_weights(index)
+            )
+            model = experiment.recipe.build_model(
+                changed(experiment.config, pretrained=pretrained), experiment.task(index)
+            )
+            known = sum(tensor.nbytes for tensor in model.state_dict().values() if torch.is_tensor(tensor))
+            self.note(model_bytes=known)
+        return known
+
+    def train(self, index: int, cache: Cache) -> None:
+        if processes.agree(bool(reason := self.clock.objection("fold start"))):
+            raise processes.shared_pause(reason)
+        experiment = self.experiment
+
+        def written(checkpoint: Checkpoint) -> None:
+            self.results.publish(index, checkpoint)
+            self.note()
+
+        session = experiment.session(index, self.run.folder / f"fold{index}", self.clock, self.device, written)
+        try:
+            Fold(experiment, index, session, experiment.loaders(index, cache, self.device)).run_recipe()
+        finally:
+            del session
+            gc.collect()  # a fold, its session and its optimizer refer to each other, and hold their memory until this
+        if ranks.is_first() and index != experiment.chosen_folds[-1]:
+            self.results.write_oof()
