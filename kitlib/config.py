@@ -6,8 +6,9 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kitlib.base import checks
-from kitlib.base.checks import Location, Size
+from kitlib.base import checks, compound
+from kitlib.base.checks import Location
+from kitlib.base.compound import Size
 from kitlib.base.errors import UserError
 
 TASKS = ("binary", "multiclass", "multilabel", "regression", "segmentation")
@@ -127,9 +128,9 @@ _CHECKS: dict[str, Callable[..., Any]] = {
     "int": checks.whole,
     "float": checks.number,
     "path": checks.path,
-    "table": checks.table,
-    "paths": checks.paths,
-    "names": checks.columns,
-    "ints": checks.wholes,
-    "size": checks.size,
+    "table": compound.table,
+    "paths": compound.paths,
+    "names": compound.columns,
+    "ints": compound.wholes,
+    "size": compound.size,
 }

@@ -13,7 +13,7 @@ from PIL import Image
 from runs import plain, settings
 
 import kitlib as kit
-from kitlib.base import report
+from kitlib.base.progress import Progress
 from kitlib.checkup import examination
 from kitlib.kaggle.host import ROOT_VARIABLE
 
@@ -175,7 +175,7 @@ def test_an_hour_of_progress_is_a_line_a_minute_in_a_saved_version(monkeypatch, 
     monkeypatch.delenv("KITLIB_LIVE", raising=False)
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     second = 0
-    progress = report.Progress("Training", 3600, now=lambda: second)
+    progress = Progress("Training", 3600, now=lambda: second)
     for second in range(3601):
         progress.update(second)
     progress.close()

@@ -9,7 +9,8 @@ import numpy as np
 from kitlib.api import hosting
 from kitlib.api.own_loop import open_clock
 from kitlib.base import checks, ranks, status
-from kitlib.base.checks import Location, Size
+from kitlib.base.checks import Location
+from kitlib.base.compound import Size
 from kitlib.base.report import say
 from kitlib.feed.caching.sequence import CachedImages, cache_images
 

@@ -10,11 +10,6 @@ from typing import Any
 from kitlib.base.errors import UserError
 
 Location = str | os.PathLike[str]
-Size = int | tuple[int, int]
-
-
-def pair(size: Size) -> tuple[int, int]:
-    return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
 def choice(name: str, value: Any, choices: Sequence[str]) -> str:
@@ -24,13 +19,13 @@ def choice(name: str, value: Any, choices: Sequence[str]) -> str:
 
 
 def text(name: str, value: Any) -> str:
-    with _wanting(name, value, "text in quotes"):
-        return _only(str, value)
+    with wanting(name, value, "text in quotes"):
+        return only(str, value)
 
 
 def flag(name: str, value: Any) -> bool:
-    with _wanting(name, value, "True or False"):
-        return _only(bool, value)
+    with wanting(name, value, "True or False"):
+        return only(bool, value)
 
 
 def whole(name: str, value: Any, low: float = 0, high: float = math.inf) -> int:
@@ -42,40 +37,12 @@ def number(name: str, value: Any, low: float = 0, high: float = math.inf) -> flo
 
 
 def path(name: str, value: Any) -> str:
-    with _wanting(name, value, "a path"):
+    with wanting(name, value, "a path"):
         return os.fspath(value)
 
 
-def table(name: str, value: Any) -> Any:
-    with _wanting(name, value, "a CSV file or a DataFrame"):
-        return value if hasattr(value, "to_csv") else os.fspath(value)
-
-
-def paths(name: str, value: Any) -> tuple[str, ...] | None:
-    with _wanting(name, value, "a path or a list of paths"):
-        return tuple(map(os.fspath, _many(value))) or None
-
-
-def columns(name: str, value: Any) -> tuple[str, ...] | None:
-    with _wanting(name, value, "a column or a list of columns"):
-        return tuple(_only(str, column) for column in _many(value)) or None
-
-
-def wholes(name: str, value: Any) -> tuple[int, ...]:
-    with _wanting(name, value, "a list of whole numbers from 0"):
-        return tuple(sorted(set(_counts(value, 0))))
-
-
-def size(name: str, value: Any) -> Size:
-    with _wanting(name, value, "a number of pixels from 8, or (height, width)"):
-        sides = _counts(value, 8)
-        if len(sides) > 2:
-            raise ValueError
-        return sides[0] if len(sides) == 1 else (sides[0], sides[1])
-
-
 @contextlib.contextmanager
-def _wanting(name: str, value: Any, wanted: str) -> Iterator[None]:
+def wanting(name: str, value: Any, wanted: str) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError):
@@ -83,8 +50,8 @@ def _wanting(name: str, value: Any, wanted: str) -> Iterator[None]:
 
 
 def _within(name: str, value: Any, kind: type, wanted: str, low: float, high: float) -> Any:
-    with _wanting(name, value, wanted):
-        _only(kind, value)
+    with wanting(name, value, wanted):
+        only(kind, value)
     if not low <= value <= high:
         floor = "above 0" if 0 < low < 1e-6 else f"from {low}"
         ceiling = "" if high == math.inf else f" to {high}"
@@ -92,18 +59,7 @@ def _within(name: str, value: Any, kind: type, wanted: str, low: float, high: fl
     return value
 
 
-def _only(kind: type, value: Any) -> Any:
+def only(kind: type, value: Any) -> Any:
     if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
         raise TypeError
     return value
-
-
-def _many(value: Any) -> list[Any]:
-    return [value] if isinstance(value, (str, os.PathLike, numbers.Number)) else list(value)
-
-
-def _counts(value: Any, least: int) -> tuple[int, ...]:
-    counts = tuple(int(_only(numbers.Integral, item)) for item in _many(value))
-    if not counts or min(counts) < least:
-        raise ValueError
-    return counts

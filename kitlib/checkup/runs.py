@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kitlib.base import machine, ranks
-from kitlib.base.checks import pair
+from kitlib.base.compound import pair
 from kitlib.base.host import Host
 from kitlib.checkup.examination import Remedy, Report, examine, unit
 from kitlib.checkup.paces import Paces, Workload

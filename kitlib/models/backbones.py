@@ -15,7 +15,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from torch import Tensor, nn
 
 from kitlib.base import ranks
-from kitlib.base.checks import pair
+from kitlib.base.compound import pair
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole
 from kitlib.base.host import Host

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 from PIL import Image, PngImagePlugin, UnidentifiedImageError
 
-from kitlib.base.checks import Size
+from kitlib.base.compound import Size
 from kitlib.base.errors import UserError, brief
 from kitlib.pictures import dicom, jpeg, limits
 from kitlib.pictures.pixels import Picture, channels, orientation, to_uint8, upright

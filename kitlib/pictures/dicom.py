@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kitlib.base.checks import Size
+from kitlib.base.compound import Size
 from kitlib.base.errors import UserError, brief
 from kitlib.pictures import jpeg, limits
 from kitlib.pictures.pixels import Picture, stretch

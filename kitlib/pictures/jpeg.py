@@ -6,7 +6,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from kitlib.base.checks import Size
+from kitlib.base.compound import Size
 from kitlib.base.errors import UserError
 from kitlib.pictures import limits
 from kitlib.pictures.pixels import Picture, orientation, upright

@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from kitlib.base import report
-from kitlib.base.checks import Location, Size
+from kitlib.base.checks import Location
+from kitlib.base.compound import Size
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole, writing
+from kitlib.base.progress import Progress
 from kitlib.base.threads import READERS, overlapped
 from kitlib.feed.dataset import VALIDATION, Dataset
 from kitlib.pictures import decode
@@ -52,7 +53,7 @@ def export(data: Dataset, size: Size, out: Location, format: str = "jpeg", worke
                 folder = out / "masks" / (label if len(classes) > 1 else "")
                 save(masks[..., at : at + 1] * 255, folder / f"{names[index]}.png", "png")
 
-    progress = report.Progress("Exporting", len(data))
+    progress = Progress("Exporting", len(data))
     for done, _ in enumerate(overlapped(write, len(data), READERS if workers is None else max(workers, 1)), 1):
         progress.update(done)
     progress.close()

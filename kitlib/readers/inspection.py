@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kitlib.base import report
 from kitlib.base.errors import brief
+from kitlib.base.progress import Progress
 from kitlib.base.threads import overlapped
 from kitlib.feed.dataset import TRAIN_ONLY, VALIDATION, Dataset
 from kitlib.readers.meta import gives_away
@@ -133,7 +133,7 @@ def _identical_images(data: Dataset, folds: np.ndarray | None) -> list[str]:
 
     digests: list[bytes] = []
     count = min(len(data), MOST_COMPARED)
-    progress = report.Progress("Comparing images", count)
+    progress = Progress("Comparing images", count)
     for found in overlapped(digest, count):
         digests.append(found)
         progress.update(len(digests))

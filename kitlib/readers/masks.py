@@ -9,6 +9,7 @@ from PIL import Image
 
 from kitlib.base import machine, report
 from kitlib.base.errors import UserError, brief
+from kitlib.base.progress import Progress
 from kitlib.base.threads import overlapped
 from kitlib.pictures import dicom, jpeg, limits
 from kitlib.pictures.decode import decode, stored_values
@@ -67,7 +68,7 @@ def mask_files(source: Source) -> tuple[Masks, list[str]]:
     values: set[int] = set()
     softened, recoloured, shaded = [], [], 0
     legend: dict[int, bytes] = {}
-    progress = report.Progress("Finding the classes in the masks", len(source))
+    progress = Progress("Finding the classes in the masks", len(source))
     threads = min(machine.cores(), 8)  # each holds a mask at full size
     for index, (found, soft, colours) in enumerate(overlapped(lambda i: _survey(source, i), len(source), threads)):
         values.update(found[found != 0][: limits.MAX_MASK_CLASSES + 1].tolist())

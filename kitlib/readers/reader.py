@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from kitlib.base import checks
+from kitlib.base import checks, compound
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.feed.dataset import ANY, TASKS, TRAIN_ONLY, VALIDATION, Dataset
@@ -38,14 +38,14 @@ def read(
     missing: str = "error",
 ) -> Dataset:
     """Read a folder, archive, table or record file. docs/data.md shows the layouts and what is worked out."""
-    labels = _optional(checks.table, "labels", labels)
+    labels = _optional(compound.table, "labels", labels)
     given = Given(
         id=_optional(checks.text, "id", id),
-        targets=_optional(checks.columns, "target", target) or (),
+        targets=_optional(compound.columns, "target", target) or (),
         task=None if task is None else checks.choice("task", task, TASKS),
         group=_optional(checks.text, "group", group),
     )
-    extras = _optional(checks.paths, "external", external) or ()
+    extras = _optional(compound.paths, "external", external) or ()
     checks.choice("missing", missing, MISSING)
 
     root, table, place = layout.start(path, "data")

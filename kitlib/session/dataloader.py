@@ -38,7 +38,9 @@ def can_seek(loader: Any) -> bool:
 
 
 class Sought:
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    """`earlier` is the source of the epoch before."""
+
+    def __init__(self, loader: DataLoader[Any], earlier: object = None) -> None:
         self.loader = loader
         self.batched = loader.batch_sampler is not None
         self.sampler: Any = loader.batch_sampler if self.batched else loader.sampler
@@ -52,10 +54,10 @@ class Sought:
         self.orders = _Orders()
         self.twin: DataLoader[Any] | None = None
         self.next_epoch = 0  # the one that the sampler would give next
-
-    def follow(self, earlier: "Sought") -> None:
-        """A loop may make a new DataLoader for each epoch, round the same sampler."""
-        if self.loader.sampler is earlier.loader.sampler or self.sampler is earlier.sampler:
+        # A loop may make a new DataLoader for each epoch, round the same sampler.
+        if isinstance(earlier, Sought) and (
+            loader.sampler is earlier.loader.sampler or self.sampler is earlier.sampler
+        ):
             self.next_epoch = earlier.next_epoch
 
     def portions(self, stretch: Stretch) -> Generator[Portion, None, None]:

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from kitlib.base.errors import UserError
-from kitlib.session.batches import Replayed, Source, Stateful
+from kitlib.session.batches import Source
 from kitlib.session.checkpoint import snapshot
 from kitlib.session.dataloader import Sought, can_seek
 from kitlib.session.kept import has_state
@@ -15,6 +14,7 @@ class Sources:
         self._saved_state, self._keep_time = saved_state, keep_time
         self._loader: Any = None  # of the last epoch
         self._last: Any = None  # its source
+        self._has_state = False
 
     @property
     def used(self) -> bool:
@@ -26,28 +26,23 @@ class Sources:
         return self._last
 
     def _new(self, loader: Any, last: Any) -> Source:
+        self._has_state = has_state(loader) and not hasattr(loader, "portions")
         if hasattr(loader, "portions"):
             return loader
-        if has_state(loader):
-            if self._saved_state is not None:
-                loader.load_state_dict(self._saved_state)
-                self._saved_state = None
-            return Stateful(loader)
-        if can_seek(loader):
-            sought = Sought(loader)
-            if isinstance(last, Sought):
-                sought.follow(last)
-            return sought
-        if not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
-            raise UserError(f"batches() got a {type(loader).__name__}.\nPass a DataLoader, or any iterable of batches.")
-        replayed = Replayed(loader, self._keep_time)
-        if last is None:
-            replayed.explain()
-        return replayed
+        if can_seek(loader) and not self._has_state:
+            return Sought(loader, last)
+        from kitlib.session import streams
+
+        if not self._has_state:
+            return streams.Replayed(loader, self._keep_time, explain=last is None)
+        if self._saved_state is not None:
+            loader.load_state_dict(self._saved_state)
+            self._saved_state = None
+        return streams.Stateful(loader)
 
     def stored(self) -> dict[str, Any]:
         """A checkpoint's entries. Only a loader that keeps its own place has any."""
-        state = self._loader.state_dict() if isinstance(self._last, Stateful) else self._saved_state
+        state = self._loader.state_dict() if self._has_state else self._saved_state
         return {} if state is None else {"loader": snapshot(state, "The loader's state_dict")}
 
     def close(self) -> None:

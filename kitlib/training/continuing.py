@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from kitlib.base import checks, status
+from kitlib.base import compound, status
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_json, write_whole
 from kitlib.base.host import Host
@@ -122,7 +122,7 @@ def _check_settings(run: Run, new: Config) -> None:
     if pinned and new.storage != "auto":
         differences["storage"] = (pinned["storage"], new.storage)
     if pinned and new.cache_size:
-        differences["cache_size"] = (checks.size("cache_size", pinned["size"]), new.cache_size)
+        differences["cache_size"] = (compound.size("cache_size", pinned["size"]), new.cache_size)
     if lines := [f"    {name}: {was!r} then, {now!r} now" for name, (was, now) in differences.items() if was != now]:
         raise UserError(
             f"The run {run.name!r} in {run.folder} began with other settings:\n" + "\n".join(lines) + "\n"

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from kitlib.base import ranks
-from kitlib.base.checks import Size
+from kitlib.base.compound import Size
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
 from kitlib.base.machine import free_disk

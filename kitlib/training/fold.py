@@ -11,13 +11,15 @@ import torch
 
 from kitlib.base import ranks
 from kitlib.base.errors import UserError
-from kitlib.base.report import Progress, say
+from kitlib.base.progress import Progress
+from kitlib.base.report import say
 from kitlib.config import changed
 from kitlib.feed.loader import Batch, Loader
 from kitlib.models.normalise import Normalise
+from kitlib.models.weight_files import write_weights
 from kitlib.models.weights import load_start, unwrap
 from kitlib.session import processes
-from kitlib.session.checkpoint import snapshot, write_weights
+from kitlib.session.checkpoint import snapshot
 from kitlib.session.core import OUTSIDE_THE_LOOP, Checkpoint, SessionCore
 from kitlib.tasks.contract import Task
 from kitlib.training.experiment import Experiment

@@ -20,7 +20,7 @@ import kitlib
 from kitlib.base import ranks
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
-from kitlib.base.report import is_live
+from kitlib.base.progress import is_live
 from kitlib.session.clock import Clock
 
 

@@ -12,14 +12,17 @@ import numpy as np
 import pandas as pd
 import torch
 
-from kitlib.base.checks import Location, Size, pair
+from kitlib.base.checks import Location
+from kitlib.base.compound import Size, pair
 from kitlib.base.errors import UserError
-from kitlib.base.report import Progress, say, warn
+from kitlib.base.progress import Progress
+from kitlib.base.report import say, warn
 from kitlib.config import Config, changed
 from kitlib.feed.caching.build import stream
 from kitlib.feed.dataset import Dataset, Schema
 from kitlib.feed.loader import Batch, Loader
 from kitlib.models.normalise import Normalise
+from kitlib.models.weight_files import read_own_weights
 from kitlib.models.weights import named_for
 from kitlib.pictures.decode import decode
 from kitlib.session import checkpoint
@@ -92,7 +95,7 @@ def dry_run(task: Task, schema: Schema, data: Dataset, sample: Location | None, 
 def weights_of(run: Run, fold: int, which: str = "best") -> dict[str, torch.Tensor]:
     folder = run.folder / f"fold{fold}"
     try:
-        return checkpoint.read_own_weights(folder / f"{which}.safetensors")
+        return read_own_weights(folder / f"{which}.safetensors")
     except Damaged as error:
         state = Checkpoints(folder).latest() if which == "best" else None
         if not (state and state["loop"]["best"]):

@@ -7,7 +7,8 @@ import pandas as pd
 
 from kitlib.base.errors import UserError
 from kitlib.base.report import warn
-from kitlib.session.checkpoint import Checkpoints, Damaged, read_own_weights, read_state, write_state, write_weights
+from kitlib.models.weight_files import read_own_weights, write_weights
+from kitlib.session.checkpoint import Checkpoints, Damaged, read_state, write_state
 from kitlib.session.core import Checkpoint
 from kitlib.training.experiment import Experiment
 from kitlib.training.record import SavedFold

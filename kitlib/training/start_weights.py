@@ -10,8 +10,9 @@ from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.base.report import warn
 from kitlib.handover.choosing import RENAME
+from kitlib.models.weight_files import write_weights
 from kitlib.models.weights import read_weights
-from kitlib.session.checkpoint import snapshot, write_weights
+from kitlib.session.checkpoint import snapshot
 from kitlib.training.experiment import Experiment
 from kitlib.training.prediction import weights_of
 from kitlib.training.run import Run

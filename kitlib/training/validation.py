@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from kitlib.base.report import Progress
+from kitlib.base.progress import Progress
 from kitlib.feed.loader import Batch, Loader
 from kitlib.session import processes
 from kitlib.session.checkpoint import snapshot

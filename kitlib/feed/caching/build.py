@@ -14,9 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from kitlib.base import checks, files, machine, report, threads
-from kitlib.base.checks import Location, Size, pair
+from kitlib.base import checks, compound, files, machine, report, threads
+from kitlib.base.checks import Location
+from kitlib.base.compound import Size, pair
 from kitlib.base.errors import UserError
+from kitlib.base.progress import Progress
 from kitlib.feed.caching.budget import HEADROOM, Budget, Plan, Probe, amount, choose, estimate, no_room
 from kitlib.feed.caching.cache import Cache
 from kitlib.feed.caching.comparing import Stale, Verdict, compare
@@ -53,7 +55,7 @@ def prepare(
 
 def stream(data: Dataset, size: Size, preprocess: Preprocess | None = None) -> Cache:
     """The pixels of a raw cache, decoded on demand. For data that is seen once."""
-    return Cache(Shrinker(data, checks.size("size", size), preprocess))
+    return Cache(Shrinker(data, compound.size("size", size), preprocess))
 
 
 def stored_size_for(size: Size) -> Size:
@@ -70,7 +72,7 @@ def stored_sizes(data: Dataset, folders: Sequence[Path], preprocess: Preprocess 
         with contextlib.suppress(UserError, KeyError):  # another kitlib's, or damaged
             found = files.read_json(path, VERSION)
             if found["fingerprint"] in fingerprints and found["storage"] != "source":
-                sizes.append(checks.size("size", found["size"]))
+                sizes.append(compound.size("size", found["size"]))
     return list(dict.fromkeys(sizes))
 
 
@@ -112,7 +114,7 @@ class Builder:
             memory = machine.memory() // 2  # the other half is the model's
         elif not isinstance(memory, numbers.Real) or not memory >= 0:
             raise UserError(f"memory={memory!r} cannot be used.\nGive a number of bytes, such as 8 * 2**30.")
-        self.shrinker, self.count = Shrinker(data, checks.size("size", size), preprocess), len(data)
+        self.shrinker, self.count = Shrinker(data, compound.size("size", size), preprocess), len(data)
         self.storage = checks.choice("storage", storage, STORAGES)
         self.workers = machine.cores() if workers is None else max(1, checks.whole("workers", workers))
         home = Path(checks.path("folder", folder or "runs/cache"))
@@ -281,7 +283,7 @@ class Builder:
             store = Store(folder, storage)  # another process may have gone on while we waited
             self.done = len(store)
             append = stack.enter_context(store.appending())
-            progress = stack.enter_context(contextlib.closing(report.Progress("Caching", self.count, self.done)))
+            progress = stack.enter_context(contextlib.closing(Progress("Caching", self.count, self.done)))
             parts = stack.enter_context(contextlib.closing(self._results(record, range(self.done, self.count))))
             for part in parts:
                 if any(isinstance(result, UserError) for result in part):

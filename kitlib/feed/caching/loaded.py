@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kitlib.base.checks import Size
+from kitlib.base.compound import Size
 from kitlib.base.errors import UserError
 from kitlib.feed.caching.fingerprint import fingerprint_items, identify
 from kitlib.pictures import decode

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kitlib.base import checks
-from kitlib.base.checks import Size
+from kitlib.base import checks, compound
+from kitlib.base.compound import Size
 from kitlib.base.errors import UserError
 from kitlib.feed.caching.budget import NoRoom
 from kitlib.feed.caching.build import Builder
@@ -77,7 +77,7 @@ def cache_images(
     stop(done, total): asked often. Once it is true the build ends, though not before a cache in `reuse` is copied.
     builder_options: the `disk`, `scratch`, `reuse` and `memory` of `Builder`.
     """
-    size = checks.size("size", size)
+    size = compound.size("size", size)
     folder = Path(checks.path("folder", folder)).absolute()  # workers may have another working directory
     source = _source(paths, load)
     stopping = False

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kitlib.base.checks import Size
+from kitlib.base.compound import Size
 from kitlib.base.errors import UserError
 from kitlib.feed.caching import released
 from kitlib.feed.caching.fingerprint import Identified, identify

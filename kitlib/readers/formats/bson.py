@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from kitlib.base import report
 from kitlib.base.errors import UserError
+from kitlib.base.progress import Progress
 from kitlib.pictures import limits
 from kitlib.pictures.disk import Stream, chunks, fingerprint_files, index_once, stat, unreadable
 from kitlib.pictures.source import Source, digest
@@ -56,7 +56,7 @@ def _index(path: str) -> tuple[pd.DataFrame, Source]:
 def _documents(path: str) -> Iterator[tuple[int, bytes]]:
     """Each document without its length, and where those bytes start."""
     offset, size = 0, stat(path).st_size
-    progress = report.Progress(f"Indexing {os.path.basename(path)}, MB", size // 10**6)
+    progress = Progress(f"Indexing {os.path.basename(path)}, MB", size // 10**6)
     with contextlib.closing(Stream(chunks(path))) as stream, contextlib.closing(progress):
         while head := stream.read(4):
             length = int.from_bytes(head, "little")

@@ -9,6 +9,7 @@ import pandas as pd
 
 from kitlib.base import report
 from kitlib.base.errors import UserError, brief
+from kitlib.base.progress import Progress
 from kitlib.pictures import limits
 from kitlib.pictures.disk import Stream, chunks, index_once, looks_like_image, read_at
 from kitlib.pictures.source import Source, digest
@@ -34,7 +35,7 @@ def _index(*paths: str) -> tuple[pd.DataFrame, Source]:
     shards = [Shard(path) for path in paths]
     rows, places, checksums, image = [], [], bytearray(), ""
     unused: set[str] = set()
-    progress = report.Progress("Checking TFRecord shards", len(shards))
+    progress = Progress("Checking TFRecord shards", len(shards))
     for part, shard in enumerate(shards):
         for number, (offset, record, checksum) in enumerate(shard.records()):
             where = shard.name(number)
