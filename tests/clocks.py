@@ -1,6 +1,7 @@
 """Clocks to inject, so that no test depends on how fast this machine is."""
 
 import os
+import signal
 
 from kitlib.session.clock import Clock
 
@@ -38,3 +39,10 @@ class Manual(Clock):
 
 def spend(hours):
     os.environ["HOURS_SPENT"] = str(Manual.now() / 3600 + hours)
+
+
+def overrun():
+    """Go far past the limit in code that never comes back to the clock, and let the system's timer ring."""
+    spend(100)
+    signal.raise_signal(signal.SIGALRM)
+    raise AssertionError("the alarm did not interrupt this")

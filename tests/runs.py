@@ -1,6 +1,8 @@
 """Small runs for the tests of training: their data, their settings and their results."""
 
 import hashlib
+import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -149,6 +151,18 @@ def command(*arguments, **options):
     return subprocess.run(
         [sys.executable, "-m", "kitlib", *map(str, arguments)], capture_output=True, text=True, **options
     )
+
+
+def torchrun(*arguments, nodes=1):
+    """As one launcher with two processes, or as two launchers that stand for two machines."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    launcher += [f"--nnodes={nodes}", f"--nproc-per-node={2 // nodes}"]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    commands = [[*launcher, f"--node-rank={node}", *map(str, arguments)] for node in range(nodes)]
+    assert [process.wait() for process in [subprocess.Popen(line, env=environment) for line in commands]] == [0] * nodes
 
 
 def results(out):

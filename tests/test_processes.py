@@ -1,9 +1,7 @@
 """Real processes: several ranks, kills and signals."""
 
 import json
-import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -13,7 +11,7 @@ import psutil
 import pytest
 import safetensors.torch
 import torch
-from runs import RANDOM_MODEL, flags, plain, results, settings
+from runs import RANDOM_MODEL, flags, plain, results, settings, torchrun
 
 import kitlib as kit
 from kitlib.training.launch import Failed
@@ -37,18 +35,6 @@ if os.environ.get("RANK") == "1":
 """
 
 
-def torchrun(*arguments, nodes=1):
-    """As one launcher with two processes, or as two launchers that stand for two machines."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    launcher += [f"--nnodes={nodes}", f"--nproc-per-node={2 // nodes}"]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    commands = [[*launcher, f"--node-rank={node}", "-m", "kitlib", *map(str, arguments)] for node in range(nodes)]
-    assert [process.wait() for process in [subprocess.Popen(line, env=environment) for line in commands]] == [0] * nodes
-
-
 def survivors(folder):
     processes = [int(path.name[4:]) for path in folder.glob("pid-*")]
     assert len(processes) == 2
@@ -66,9 +52,11 @@ def test_two_ranks_resume_bit_for_bit_under_any_launcher(digits, tmp_path, monke
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     whole = kit.train(settings(digits, tmp_path / "whole", RANDOM_MODEL, processes=2, ema=0.9))
     assert "2 processes" in capsys.readouterr().out
-    torchrun("train", *flags(settings(digits, tmp_path / "cut", RANDOM_MODEL, ema=0.9, session_steps=2)))
+    torchrun(
+        "-m", "kitlib", "train", *flags(settings(digits, tmp_path / "cut", RANDOM_MODEL, ema=0.9, session_steps=2))
+    )
     assert kit.resume(tmp_path / "cut", processes=2, session_steps=5).status["step"] == 7
-    torchrun("resume", tmp_path / "cut", nodes=2)
+    torchrun("-m", "kitlib", "resume", tmp_path / "cut", nodes=2)
     assert results(tmp_path / "cut") == results(whole.folder)
 
 

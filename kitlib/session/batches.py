@@ -22,6 +22,7 @@ class Portion(NamedTuple):
     batch: Any
     share: float  # of its optimizer step's loss, over all processes
     updates: bool  # whether it is the last of its optimizer step
+    exhausts: bool = False  # whether the loader was read to its end for it, and must not be asked again
 
 
 class Source(Protocol):

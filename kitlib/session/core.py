@@ -200,6 +200,8 @@ class SessionCore:
             self.device.flush()
             if portion.updates:
                 self._count_step()
+            if portion.exhausts:
+                return
 
     def _after_break(self, portion: Portion) -> None:
         if self._stepped and portion.updates:

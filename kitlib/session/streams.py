@@ -53,7 +53,7 @@ def _in_groups(loader: Iterable[Any], stretch: Stretch, first: int) -> Generator
         batches = iter(loader) if batches is None else batches
         group = list(itertools.islice(batches, stretch.accumulate))
         for count, batch in enumerate(group, 1):
-            yield Portion(batch, 1 / len(group), count == len(group))
+            yield Portion(batch, 1 / len(group), count == len(group), count == len(group) < stretch.accumulate)
         if len(group) < stretch.accumulate:
             return
 
