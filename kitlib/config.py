@@ -34,7 +34,9 @@ class Config:
     group: str | None = _setting(None, "text", "column whose rows stay in one fold, such as the patient")
     meta: str | Sequence[str] | None = _setting(None, "names", "columns given to the model beside the image")
     external: Any = _setting(None, "paths", "more data, used in the training folds only", free=True)
-    missing: str = _setting("error", ("error", "skip"), "what to do with rows that lack an image or a label", free=True)
+    missing: str = _setting(
+        "error", ("error", "skip"), "what to do with rows without a label or a readable image", free=True
+    )
     test: Location | None = _setting(None, "path", "data to predict; found beside the data when left out", free=True)
     sample: Location | None = _setting(None, "path", "sample submission whose form to follow", free=True)
 

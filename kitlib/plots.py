@@ -16,6 +16,8 @@ from kitlib.base import report
 from kitlib.base.errors import UserError
 from kitlib.config import Config, changed
 from kitlib.feed.caching.build import stream
+from kitlib.feed.caching.cache import Cache
+from kitlib.feed.caching.unreadable import Unreadable, cause
 from kitlib.feed.dataset import Dataset, Schema
 from kitlib.feed.loader import Loader
 from kitlib.pictures import decode
@@ -57,6 +59,8 @@ def samples(config: Config, count: int = COLUMNS) -> None:
     experiment = open_experiment(config, hosting.current())
     data, rows = experiment.data, _spread(len(experiment.data), _counted(count))
     images = stream(data, experiment.cache_size, experiment.recipe.preprocess)
+    if not len(rows := _readable(images, rows)):
+        return
     grid = _grid(4, len(rows), height=1.8)
     for epoch, line in enumerate(grid):
         augment = experiment.recipe.loader_augment if epoch else None
@@ -81,6 +85,8 @@ def balance(config: Config) -> None:
     classes, label = data.schema.classes, "images"
     if data.targets is None:
         images, rows = stream(data, 128), _spread(len(data), MASKS_COUNTED)
+        if not len(rows := _readable(images, rows)):
+            return
         counts = np.sum([np.any(images.mask(row), axis=(0, 1)) for row in rows], axis=0)
         label = f"images with such a mask, of {len(rows)} looked at"
     elif data.schema.task == "regression":
@@ -135,8 +141,8 @@ def mistakes(run: Run, count: int = 2 * COLUMNS) -> None:
         changed(run.config, recipe=None), run.host
     ).data  # without the saved recipe, which may be a stranger's code
     worst = oof.nlargest(_counted(count), "loss")
-    ids, all_ids = oof.iloc[:, 0], data.ids
-    rows = all_ids.reset_index(drop=True)[all_ids.isin(worst.iloc[:, 0]).to_numpy()]
+    ids, all_ids = oof.iloc[:, 0], data.ids.reset_index(drop=True).drop(run.read("cache-used").get("skipped", []))
+    rows = all_ids[all_ids.isin(worst.iloc[:, 0])]
     cells = _grid(-(-len(worst) // COLUMNS), COLUMNS, height=2.6).ravel()
     for axes, (position, entry) in zip(cells, worst.iterrows(), strict=False):
         name = ids[position]
@@ -186,6 +192,18 @@ def _counted(count: int) -> int:
 def _spread(length: int, count: int) -> np.ndarray:
     """Rows from all over the table, which is often sorted by class."""
     return np.unique(np.linspace(0, length - 1, count).round().astype(np.int64))
+
+
+def _readable(images: Cache, rows: np.ndarray) -> np.ndarray:
+    """Whether an unreadable image stops the notebook is for training to say, which keeps its cache."""
+    kept = []
+    for row in rows.tolist():
+        try:
+            images.example(row)
+            kept.append(row)
+        except Unreadable as error:
+            report.warn(f"{cause(error)} It is left out of this picture.")
+    return np.array(kept, np.int64)
 
 
 def _grid(rows: int, columns: int, height: float) -> np.ndarray:

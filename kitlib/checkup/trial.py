@@ -21,6 +21,7 @@ from kitlib.config import changed
 from kitlib.feed.caching.cache import Cache
 from kitlib.feed.caching.records import pack, unpack
 from kitlib.feed.caching.shrink import Example, Shrinker
+from kitlib.feed.caching.unreadable import Unreadable, refusal
 from kitlib.feed.loader import Batch, Loader
 from kitlib.models.normalise import Normalise
 from kitlib.session import processes
@@ -40,22 +41,32 @@ class Held(Cache):
         super().__init__(Shrinker(experiment.data, experiment.cache_size, experiment.recipe.preprocess))
         self.storage, data = storage, experiment.data
         rows = np.random.default_rng(0).permutation(len(data))[:IMAGES].tolist()
-        fetched, self.read_seconds = _timed(data.source.fetch, rows, READERS, seconds)
-        samples, self.decode_seconds = _timed(self._shrinker.load, rows[: len(fetched)], machine.cores(), seconds)
-        self.rows = np.array(rows[: len(samples)])
+        fetched, self.read_seconds = _timed(self._shrinker.fetch, rows, READERS, seconds)
+        tried, self.decode_seconds = _timed(self._shrinker.load, rows[: len(fetched)], machine.cores(), seconds)
+        errors = [result for result in tried if isinstance(result, Unreadable)]
+        samples = {row: result for row, result in zip(rows, tried, strict=False) if isinstance(result, Example)}
+        if errors and not (samples and data.missing == "skip"):
+            raise refusal(errors, len(tried), len(data), data.missing)
+        self.rows = np.array(list(samples))
         kind = "raw" if storage == "source" else storage
-        self._records = {row: pack(sample, kind) for row, sample in zip(rows, samples, strict=False)}
+        self._records = {row: pack(sample, kind) for row, sample in samples.items()}
 
     def example(self, index: int) -> Example:
         return super().example(index) if self.storage == "source" else unpack(self._records[index])
 
 
 def _timed(work: Callable[[int], Any], rows: list[int], threads: int, seconds: float) -> tuple[list[Any], float]:
+    def attempt(row: int) -> Any:
+        try:
+            return work(row)
+        except Unreadable as error:
+            return error
+
     results: list[Any] = []
     began = time.perf_counter()
     with ThreadPoolExecutor(threads) as pool:
         while len(results) < len(rows) and (not results or time.perf_counter() - began < seconds):
-            results += pool.map(work, rows[len(results) : len(results) + 4 * threads])
+            results += pool.map(attempt, rows[len(results) : len(results) + 4 * threads])
     return results, (time.perf_counter() - began) / len(results)
 
 

@@ -42,7 +42,8 @@ class Loader:
 
     augment: an `Augment` or an albumentations `Compose`; without one, the whole image is resized.
     workers: threads; 0 works in the calling thread. The batches do not depend on it.
-    rows: the rows of the data to use. weights: how often to draw each of them, relatively. meta: one row per image.
+    rows: the rows of the data to use, less those that the cache has skipped.
+    weights: how often to draw each of them, relatively. meta: one row per image.
     rank, world: this process gets part `rank` of `world` equal parts of each batch.
     pad: a short batch is filled with repeats up to a multiple of this.
     pin: page-lock the batches; by default where there is a GPU.
@@ -90,6 +91,9 @@ class Loader:
         self.pin = torch.cuda.is_available() if pin is None else pin
         self.rows = np.arange(len(cache)) if rows is None else _checked_rows(rows, len(cache))
         self.weights = None if weights is None else _checked_weights(weights, len(self.rows))
+        if cache.unreadable:
+            readable = ~np.isin(self.rows, list(cache.unreadable))
+            self.rows, self.weights = self.rows[readable], None if self.weights is None else self.weights[readable]
         self.meta = None if meta is None else _checked_meta(meta, len(cache))
         self.epoch = 0
         self.waited = 0.0  # seconds, in the current pass

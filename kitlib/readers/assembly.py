@@ -38,6 +38,7 @@ def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading) -> D
         table = pd.concat([part.table.astype(str).reindex(columns=table.columns, fill_value="") for part in parts])
     source = _joined([part.pictures.take(part.found) for part in parts])
     data = Dataset(table.reset_index(drop=True), source, schema, notes=reading.notes, problems=reading.problems)
+    data.missing = reading.missing
     if runs:
         cells = pd.concat(runs).fillna("")
         if cells.empty:
@@ -47,7 +48,7 @@ def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading) -> D
         data.present = (cells[schema.classes] != "").to_numpy()
     elif main.masks is not None:
         files = [part.masks.take(part.table[MASK].to_numpy()) for part in parts if part.masks is not None]
-        data.masks, schema.classes = masks.mask_files(_joined(files))
+        data.masks, schema.classes = masks.mask_files(_joined(files), reading.missing)
         data.table = data.table.drop(columns=MASK)
     elif schema.task:
         data.targets = labels.encode(data.table, schema, main.where, data.problems)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kitlib.base.errors import brief
+from kitlib.base.errors import UserError, brief
 from kitlib.base.progress import Progress
 from kitlib.base.threads import overlapped
 from kitlib.feed.dataset import TRAIN_ONLY, VALIDATION, Dataset
@@ -128,19 +128,31 @@ def _fold_problems(data: Dataset, folds: np.ndarray) -> list[str]:
 
 def _identical_images(data: Dataset, folds: np.ndarray | None) -> list[str]:
     def digest(index: int) -> bytes:
-        stored = data.source.fetch(index)
+        try:
+            stored = data.source.fetch(index)
+        except UserError:
+            stored = b""
+        if not len(stored):
+            unreadable.append(index)
+            return str(index).encode()  # like no other
         return hashlib.sha256(stored if isinstance(stored, bytes) else stored.tobytes()).digest()
 
     digests: list[bytes] = []
+    unreadable: list[int] = []
     count = min(len(data), MOST_COMPARED)
     progress = Progress("Comparing images", count)
     for found in overlapped(digest, count):
         digests.append(found)
         progress.update(len(digests))
     progress.close()
+    problems = []
+    if unreadable:
+        fate = "Training skips them." if data.missing == "skip" else 'Mend them, or set missing="skip".'
+        first = brief(data.source.name(min(unreadable)))
+        problems.append(f"{len(unreadable):,} images are empty or cannot be read (first: {first}). {fate}")
     same = pd.factorize(np.array(digests, object))[0]
     if not (again := pd.Series(same).duplicated().to_numpy()).any():
-        return []
+        return problems
     twin = int(again.argmax())
     text = f"{again.sum():,} images are identical to an earlier one "
     text += f"(first: {brief(data.ids.iloc[twin])} and {brief(data.ids.iloc[int((same == same[twin]).argmax())])})."
@@ -150,7 +162,7 @@ def _identical_images(data: Dataset, folds: np.ndarray | None) -> list[str]:
     if data.targets is not None:
         labels = np.unique(data.targets[:count], axis=0, return_inverse=True)[1].ravel()
         text += f" {differ:,} have copies with another label." if (differ := _straddling(same, labels)) else ""
-    return [text]
+    return [*problems, text]
 
 
 def _straddling(keys: np.ndarray, sides: np.ndarray) -> int:

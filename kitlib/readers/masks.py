@@ -11,6 +11,7 @@ from kitlib.base import machine, report
 from kitlib.base.errors import UserError, brief
 from kitlib.base.progress import Progress
 from kitlib.base.threads import overlapped
+from kitlib.feed.caching.unreadable import Unreadable, most_passed_over, reading, refusal
 from kitlib.pictures import dicom, jpeg, limits
 from kitlib.pictures.decode import decode, stored_values
 from kitlib.pictures.pixels import channels
@@ -63,14 +64,21 @@ class FileMasks(Masks):
         return digest(self.source.fingerprint(), self.values)
 
 
-def mask_files(source: Source) -> tuple[Masks, list[str]]:
+def mask_files(source: Source, missing: str | None = None) -> tuple[Masks, list[str]]:
     """Every value but 0 is a class. All masks are read, because a rare class may be in only one."""
     values: set[int] = set()
     softened, recoloured, shaded = [], [], 0
     legend: dict[int, bytes] = {}
     progress = Progress("Finding the classes in the masks", len(source))
     threads = min(machine.cores(), 8)  # each holds a mask at full size
-    for index, (found, soft, colours) in enumerate(overlapped(lambda i: _survey(source, i), len(source), threads)):
+    errors: list[Unreadable] = []
+    for index, survey in enumerate(overlapped(lambda i: _try_survey(source, i), len(source), threads)):
+        if isinstance(survey, Unreadable):  # if it is to be skipped, the cache does that
+            errors.append(survey)
+            if len(errors) > most_passed_over(len(source)):
+                raise refusal(errors, index + 1, len(source), missing)
+            continue
+        found, soft, colours = survey
         values.update(found[found != 0][: limits.MAX_MASK_CLASSES + 1].tolist())
         if len(values) > limits.MAX_MASK_CLASSES:
             raise UserError(
@@ -82,6 +90,8 @@ def mask_files(source: Source) -> tuple[Masks, list[str]]:
         recoloured += [index] * any(legend.setdefault(value, colour) != colour for value, colour in colours.items())
         progress.update(index)
     progress.close()
+    if errors and missing != "skip":
+        raise refusal(errors, len(source), len(source), missing)
     if not values:
         raise UserError(f"All {len(source):,} masks are empty (first: {source.name(0)}).\nCheck that they are masks.")
     if softened:
@@ -99,6 +109,14 @@ def mask_files(source: Source) -> tuple[Masks, list[str]]:
         values = {WHITE}
     classes = [f"#{value - COLOUR:06x}" if value >= COLOUR else str(value) for value in sorted(values)]
     return FileMasks(source, sorted(values), all_soft), classes
+
+
+def _try_survey(source: Source, index: int) -> tuple[np.ndarray, bool, dict[int, bytes]] | Unreadable:
+    try:
+        with reading():
+            return _survey(source, index)
+    except Unreadable as error:
+        return error
 
 
 def _survey(source: Source, index: int) -> tuple[np.ndarray, bool, dict[int, bytes]]:

@@ -73,11 +73,12 @@ class Experiment:
         return inspection.describe(inspection.summarise(self.data, validated))
 
     def rows(self, fold: int) -> tuple[np.ndarray, np.ndarray]:
-        return np.flatnonzero(self.folds != fold), np.flatnonzero(self.folds == fold)
+        used = np.delete(np.arange(len(self.folds)), self.pinned.get("skipped", []))
+        return used[self.folds[used] != fold], used[self.folds[used] == fold]
 
     def steps(self, fold: int) -> int:
         per_step = self.settings.batch_size * self.settings.accumulate
-        return math.ceil(np.count_nonzero(self.folds != fold) / per_step) * self.settings.epochs
+        return math.ceil(len(self.rows(fold)[0]) / per_step) * self.settings.epochs
 
     def targets(self, rows: np.ndarray) -> Any:
         """None for masks, which come with the batches."""
@@ -97,7 +98,8 @@ class Experiment:
         return make_task(self.data.schema, self.config, fitted, self.recipe.metric)
 
     def fit_task(self, fold: int) -> dict[str, Any]:
-        return fit_task(self.data, self.rows(fold)[0], self.config)
+        """From the table alone, so it is the same before and after any unreadable images are known."""
+        return fit_task(self.data, np.flatnonzero(self.folds != fold), self.config)
 
     def identity(self) -> dict[str, Any]:
         """What has to be the same in every session of a run."""
@@ -107,7 +109,7 @@ class Experiment:
 
     @cached_property
     def pinned(self) -> dict[str, Any]:
-        """The cache's size and encoding, once a run has trained on them."""
+        """The cache's size and encoding, and the rows that are skipped, once a run has trained on them."""
         return self.run.read("cache-used") if self.run and self.run.has("cache-used") else {}
 
     @cached_property

@@ -21,7 +21,7 @@ from kitlib.session import processes
 from kitlib.session.clock import Clock, Paused
 from kitlib.session.core import Checkpoint
 from kitlib.session.processes import on_first
-from kitlib.training import hardware, prediction, start_weights
+from kitlib.training import hardware, prediction, skipping, start_weights
 from kitlib.training.experiment import Experiment
 from kitlib.training.fold import Fold
 from kitlib.training.results import Results
@@ -164,6 +164,8 @@ class Trainer:
             )[0]
             on_first(lambda: self.run.write("cache-used", experiment.pinned))
             self.note(progress="all images cached")
+        if skipped := on_first(lambda: skipping.settle(experiment, self.run, cache)):
+            experiment.pinned |= {"skipped": skipped}
         self.note(cached=True, cache=cache.folder and str(cache.folder.resolve()))
         return cache
 

@@ -21,9 +21,11 @@ from kitlib.base.errors import UserError
 from kitlib.base.progress import Progress
 from kitlib.feed.caching.budget import HEADROOM, Budget, Plan, Probe, amount, choose, estimate, no_room
 from kitlib.feed.caching.cache import Cache
+from kitlib.feed.caching.checked import Checked
 from kitlib.feed.caching.comparing import Stale, Verdict, compare
-from kitlib.feed.caching.records import ENTRY, VERSION, Record, Store, is_intact, pack
+from kitlib.feed.caching.records import ENTRY, GAP, VERSION, VERSION_WITH_GAPS, Record, Store, is_intact, pack
 from kitlib.feed.caching.shrink import Preprocess, Shrinker, size_name
+from kitlib.feed.caching.unreadable import Unreadable, cause, most_passed_over, refusal
 from kitlib.feed.dataset import Dataset
 from kitlib.pictures.disk import spread
 
@@ -31,6 +33,7 @@ STORAGES = ("auto", "raw", "jpeg", "source")
 PROBES = 32  # images that sizes are estimated from
 RECHECKED = 8  # images on which `preprocess` or `load` is run again, to compare with a cache
 LISTING_SECONDS = 30  # how long to look for more unreadable images after the first
+NAMED = 10  # skipped images that a warning names
 PATIENCE = 0.1  # seconds between ticks while waiting
 
 
@@ -70,7 +73,7 @@ def stored_sizes(data: Dataset, folders: Sequence[Path], preprocess: Preprocess 
     fingerprints = shrinker.fingerprint, shrinker.released_fingerprint
     for path in (path for folder in folders for path in sorted(Path(folder).glob("*/cache.json"))):
         with contextlib.suppress(UserError, KeyError):  # another kitlib's, or damaged
-            found = files.read_json(path, VERSION)
+            found = files.read_json(path, VERSION_WITH_GAPS)
             if found["fingerprint"] in fingerprints and found["storage"] != "source":
                 sizes.append(compound.size("size", found["size"]))
     return list(dict.fromkeys(sizes))
@@ -115,6 +118,7 @@ class Builder:
         elif not isinstance(memory, numbers.Real) or not memory >= 0:
             raise UserError(f"memory={memory!r} cannot be used.\nGive a number of bytes, such as 8 * 2**30.")
         self.shrinker, self.count = Shrinker(data, compound.size("size", size), preprocess), len(data)
+        self.missing = data.missing
         self.storage = checks.choice("storage", storage, STORAGES)
         self.workers = machine.cores() if workers is None else max(1, checks.whole("workers", workers))
         home = Path(checks.path("folder", folder or "runs/cache"))
@@ -149,7 +153,10 @@ class Builder:
             report.say(f"Reading {self.count:,} images in place: {reason}.")
             self._describe(folder := budget.folder / self._name(storage), storage)
             block = budget.block(estimate(self._probe(), self.count, storage), self.count)
-            return Cache(self.shrinker, None, folder, block)
+            cache = Cache(self.shrinker, None, folder, block)
+            if self.missing == "skip":
+                cache.unreadable = self._still_unreadable(self._check_in_place(folder))
+            return cache
 
         place = budget.place(needed * (1 if whole else HEADROOM)) or budget.place(needed)
         if place is None:
@@ -239,19 +246,67 @@ class Builder:
                 "Then delete that folder."
             )
 
-    def _describe(self, folder: Path, storage: str) -> None:
+    def _describe(self, folder: Path, storage: str, gaps: bool = False) -> None:
         size = self.shrinker.size if isinstance(self.shrinker.size, int) else list(self.shrinker.size)
         content = {"fingerprint": self.shrinker.fingerprint, "images": self.count, "size": size, "storage": storage}
+        content |= {"gaps": True} if gaps else {}
         with contextlib.suppress(UserError):
-            if files.read_json(folder / "cache.json", VERSION) == content:
+            if files.read_json(folder / "cache.json", VERSION_WITH_GAPS) == content:
                 return
         with files.locked(folder, self.tick):
-            files.write_json(folder / "cache.json", content, VERSION)
+            files.write_json(folder / "cache.json", content, VERSION_WITH_GAPS if gaps else VERSION)
 
     def _open(self, store: Store) -> Cache:
         with contextlib.suppress(UserError):  # only for finding it; a read-only cache works without
-            self._describe(store.folder, store.storage)
-        return Cache(self.shrinker, store, store.folder, self.budget.block(store.bytes, self.count))
+            self._describe(store.folder, store.storage, bool(store.gaps()))
+        cache = Cache(self.shrinker, store, store.folder, self.budget.block(store.bytes, self.count))
+        cache.unreadable = self._still_unreadable(store.gaps())
+        return cache
+
+    def _still_unreadable(self, rows: list[int]) -> dict[int, str]:
+        """They are tried again, because a read from a network may fail just once."""
+        errors = self._errors(rows)
+        if not errors:
+            return {}
+        if not self._may_skip(list(errors.values())):
+            raise refusal(list(errors.values()), self.count, self.count, self.missing)
+        causes = {row: cause(error) for row, error in errors.items()}
+        shown = [*causes.values()][:NAMED] + [f"... and {len(causes) - NAMED:,} more."] * (len(causes) > NAMED)
+        report.warn("\n".join([f"Skipping {len(causes):,} of {self.count:,} images, which cannot be read:", *shown]))
+        return causes
+
+    def _errors(self, rows: Sequence[int]) -> dict[int, UserError]:
+        results = (result for part in self._results(self._try, rows) for result in part) if rows else ()
+        return {row: result for row, result in zip(rows, results, strict=True) if result is not None}
+
+    def _may_skip(self, errors: Sequence[UserError], earlier: int = 0) -> bool:
+        few = earlier + len(errors) <= most_passed_over(self.count)
+        return self.missing == "skip" and few and all(isinstance(error, Unreadable) for error in errors)
+
+    def _check_in_place(self, folder: Path) -> list[int]:
+        """Without a cache to build, only trying each image finds those to skip before training meets them."""
+        checked = Checked.furthest(parent / folder.name for parent in (*self.own, *self.reuse))
+        self.done = checked.done
+        with contextlib.ExitStack() as stack:
+            if self.verify:
+                stack.callback(checked.write, folder)  # also at a pause
+            progress = stack.enter_context(contextlib.closing(Progress("Checking images", self.count, self.done)))
+            for part in stack.enter_context(contextlib.closing(self._results(self._try, range(self.done, self.count)))):
+                checked.unreadable += [row for row, error in enumerate(part, self.done) if error is not None]
+                self.done = checked.done = self.done + len(part)
+                progress.update(self.done)
+                if len(checked.unreadable) > most_passed_over(self.count):
+                    break
+        if self.done < self.count:
+            errors = self._errors(checked.unreadable)
+            if len(errors) > most_passed_over(self.count):
+                raise refusal(list(errors.values()), self.done, self.count, self.missing)
+            Checked(self.done, list(errors)).write(folder)  # some reads had failed only once
+            return self._check_in_place(folder)
+        return checked.unreadable
+
+    def _try(self, index: int) -> None:
+        self._decode(index)
 
     def _probe(self) -> list[Probe]:
         """A few images from all over the data. They are kept, so that none is decoded twice."""
@@ -260,11 +315,11 @@ class Builder:
             results = [result for part in self._results(self._decode, rows) for result in part]
             self.probes = {row: probe for row, probe in zip(rows, results, strict=True) if isinstance(probe, Probe)}
             if not self.probes:
-                raise _unreadable(results, len(rows), self.count)
+                raise refusal(results, len(rows), self.count, self.missing)
         return list(self.probes.values())
 
     def _decode(self, index: int) -> Probe:
-        payload = self.shrinker.data.source.fetch(index)
+        payload = self.shrinker.fetch(index)
         with self.decoding:
             if self.stop.is_set():  # a pause must not wait for every image that was read ahead
                 raise CancelledError
@@ -275,33 +330,38 @@ class Builder:
 
         def record(index: int) -> Record:
             if donor is not None and index < len(donor) and is_intact(copy := donor.read(index, mapped=False)):
-                return copy
+                return copy  # a gap too: it is tried again when the cache is opened
             return pack((self.probes.get(index) or self._decode(index)).example, storage)
 
-        self._describe(folder, storage)
+        self._describe(folder, storage, donor is not None and bool(donor.gaps()))
         with files.locked(folder, self.tick), files.writing(folder), contextlib.ExitStack() as stack:
             store = Store(folder, storage)  # another process may have gone on while we waited
-            self.done = len(store)
+            self.done, gaps = len(store), len(store.gaps())
+            skipped: list[UserError] = []
             append = stack.enter_context(store.appending())
             progress = stack.enter_context(contextlib.closing(Progress("Caching", self.count, self.done)))
             parts = stack.enter_context(contextlib.closing(self._results(record, range(self.done, self.count))))
             for part in parts:
-                if any(isinstance(result, UserError) for result in part):
-                    raise self._all_unreadable(part, parts)
-                held = append(part)
+                if errors := [result for result in part if isinstance(result, UserError)]:
+                    skipped += errors
+                    if not self._may_skip(skipped, gaps):
+                        raise self._all_unreadable(skipped, self.done + len(part), parts, store.gaps())
+                held = append([GAP if isinstance(result, UserError) else result for result in part])
                 self.done += len(part)
                 if held > limit:
                     raise no_room(held * self.count / self.done, folder.parent, limit)
                 progress.update(self.done)
             self.tick()
 
-    def _all_unreadable(self, results: list[Any], rest: Iterator[list[Any]]) -> UserError:
-        errors, seen = [result for result in results if isinstance(result, UserError)], self.done + len(results)
+    def _all_unreadable(
+        self, errors: list[UserError], seen: int, rest: Generator[list[Any], None, None], gaps: list[int]
+    ) -> UserError:
         deadline = time.monotonic() + LISTING_SECONDS
         while time.monotonic() < deadline and (part := next(rest, None)):
             errors += [result for result in part if isinstance(result, UserError)]
             seen += len(part)
-        return _unreadable(errors, seen, self.count)
+        rest.close()
+        return refusal([*self._errors(gaps).values(), *errors], seen, self.count, self.missing)
 
     def _results(self, work: Callable[[int], Any], rows: Sequence[int]) -> Generator[list[Any], None, None]:
         """Lists of what `work` returns, or the UserError it raises, in the order of `rows`."""
@@ -332,15 +392,5 @@ class Builder:
 def _recorded(store: Store) -> str | None:
     """The fingerprint in a cache's description, if that can be read."""
     with contextlib.suppress(UserError):
-        return files.read_json(store.folder / "cache.json", VERSION).get("fingerprint")
+        return files.read_json(store.folder / "cache.json", VERSION_WITH_GAPS).get("fingerprint")
     return None
-
-
-def _unreadable(errors: Sequence[UserError], seen: int, count: int) -> UserError:
-    if len(errors) == 1 and seen == count:
-        return errors[0]
-    causes, _, fixes = zip(*(str(error).partition("\n") for error in errors), strict=True)
-    among = f"{count:,} images" if seen == count else f"the {seen:,} images tried so far"
-    more = [f"... and {len(causes) - 50:,} more."] if len(causes) > 50 else []
-    lines = [f"{len(errors):,} of {among} cannot be used:", *causes[:50], *more, *list(dict.fromkeys(fixes))[:3]]
-    return UserError("\n".join(lines))

@@ -7,8 +7,9 @@ import numpy as np
 
 from kitlib.base import report
 from kitlib.base.errors import UserError
-from kitlib.feed.caching.records import Record, Store, is_intact, pack, unpack
+from kitlib.feed.caching.records import GAP, Record, Store, is_intact, pack, unpack
 from kitlib.feed.caching.shrink import Example, Shrinker, rgb, size_name
+from kitlib.feed.caching.unreadable import Unreadable, refusal
 
 
 class Cache:
@@ -18,6 +19,7 @@ class Cache:
         self.data, self.size, self.folder = shrinker.data, shrinker.size, folder
         self.storage = "source" if store is None else store.storage
         self.block = block  # images per shuffled block; 0 when everything fits in memory
+        self.unreadable: dict[int, str] = {}  # the rows that missing="skip" leaves out, and why
         self._shrinker, self._store = shrinker, store
         # A record's checksum is verified when it is first used, so that opening a large cache reads none of it.
         self._verified = bytearray(0 if store is None else len(store))
@@ -46,15 +48,21 @@ class Cache:
     def example(self, index: int) -> Example:
         """As it is stored, and not to be written to."""
         if self._store is None:
-            return self._shrinker.load(index)
-        if index >= len(self._store):  # through the encoding, so that it is what a finished cache will hold
-            return unpack(pack(self._shrinker.load(index), self.storage))
-        record = self._store.read(index)
+            return self._decoded(index)
+        record = self._store.read(index) if index < len(self._store) else GAP
+        if not record.payload:  # through the encoding, so that it is what a finished cache will hold
+            return unpack(pack(self._decoded(index), self.storage))
         if not self._verified[index]:
             if not is_intact(record):
                 return unpack(self._mend(self._store, index, record))
             self._verified[index] = True
         return unpack(record)
+
+    def _decoded(self, index: int) -> Example:
+        try:
+            return self._shrinker.load(index)
+        except Unreadable as error:
+            raise refusal([error], len(self), len(self), self.data.missing) from error.__cause__
 
     def warm(self, index: int) -> None:
         """Bring a picture into the page cache. A failure is left for `example` to report."""

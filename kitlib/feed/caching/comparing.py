@@ -36,7 +36,7 @@ def compare(shrinker: Shrinker, store: Store, count: int, raced: bool = False) -
         return unpack(pack(shrinker.load(row), store.storage)).pixels
 
     records = {row: store.read(row) for row in spread(len(store), count)}
-    held = {row: unpack(record).pixels for row, record in records.items() if is_intact(record)}
+    held = {row: unpack(record).pixels for row, record in records.items() if record.payload and is_intact(record)}
     try:
         now = {row: fresh(row) for row in held}
         spoiled = sum(not _alike(now[row], held[row], store.storage) for row in held)

@@ -20,6 +20,7 @@ from kitlib.feed.caching.loaded import DTYPES
 from kitlib.feed.caching.shrink import Example
 
 VERSION = 1
+VERSION_WITH_GAPS = 2  # only of a cache that has any, so that all others stay as they were
 JPEG_QUALITY = 90
 PICTURES = (1, 3)  # the `channels` of 8-bit grey and RGB; see `_layout` for the others
 LONE_AXIS = 1 << 16
@@ -37,6 +38,9 @@ class Record(NamedTuple):
     width: int
     channels: int
     crc: int
+
+
+GAP = Record(b"", 0, 0, 0, 0, 0)  # holds the place of an image that could not be read
 
 
 def pack(example: Example, storage: str) -> Record:
@@ -97,6 +101,9 @@ class Store:
 
     def __len__(self) -> int:
         return len(self.entries)
+
+    def gaps(self) -> list[int]:
+        return np.flatnonzero(self.entries["length"] == 0).tolist()
 
     def read(self, index: int, mapped: bool = True) -> Record:
         offset, length, image_length, height, width, channels, crc, _ = self.entries.item(index)

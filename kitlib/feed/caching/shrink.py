@@ -13,6 +13,7 @@ from kitlib.base.errors import UserError
 from kitlib.feed.caching import released
 from kitlib.feed.caching.fingerprint import Identified, identify
 from kitlib.feed.caching.loaded import Loaded, shrink_values
+from kitlib.feed.caching.unreadable import reading
 from kitlib.feed.dataset import Dataset
 from kitlib.pictures import decode
 from kitlib.pictures.resize import shrink
@@ -54,7 +55,8 @@ class Shrinker:
         name, size = self.data.source.name(index), self.size
         if self.preprocess:  # it may crop, and what is left must still cover the stored size
             size = 2 * size if isinstance(size, int) else (2 * size[0], 2 * size[1])
-        pixels, original = decode.decode(payload, name, size)
+        with reading():
+            pixels, original = decode.decode(payload, name, size)
         if self.preprocess:
             pixels = self._preprocessed(self.preprocess, pixels, name)
         pixels = shrink(pixels, self.size)
@@ -63,11 +65,17 @@ class Shrinker:
             pixels = pixels[..., 0]
         masks = None
         if self.data.masks is not None:
-            masks = np.ascontiguousarray(self.data.masks.load(index, original, pixels.shape[:2]).transpose(2, 0, 1))
+            with reading():
+                masks = self.data.masks.load(index, original, pixels.shape[:2])
+            masks = np.ascontiguousarray(masks.transpose(2, 0, 1))
         return Example(np.ascontiguousarray(pixels), masks), original
 
+    def fetch(self, index: int) -> bytes | np.ndarray:
+        with reading():
+            return self.data.source.fetch(index)
+
     def load(self, index: int) -> Example:
-        return self.shrink(index, self.data.source.fetch(index))[0]
+        return self.shrink(index, self.fetch(index))[0]
 
     def _preprocessed(self, preprocess: Preprocess, pixels: np.ndarray, name: str) -> np.ndarray:
         try:

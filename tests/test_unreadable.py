@@ -1,0 +1,116 @@
+"""Files that cannot be read: skipped in training if the user says so, and given a fallback in a test set."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+from runs import plain, results, settings
+
+import kitlib as kit
+from kitlib import plots
+from kitlib.base.errors import UserError
+from kitlib.config import changed
+from kitlib.feed.caching.unreadable import Unreadable
+from kitlib.pictures.disk import Files
+
+BROKEN = ["000", "020", "041"]
+
+
+@pytest.fixture
+def broken(digits, tmp_path):
+    root = shutil.copytree(digits, tmp_path / "data")
+    empty, cut, page = (root / "train" / f"{name}.png" for name in BROKEN)
+    empty.write_bytes(b"")
+    cut.write_bytes(cut.read_bytes()[:120])
+    page.write_text("<html>Not found</html>")
+    return root
+
+
+@pytest.mark.parametrize("storage", ["raw", "source"])
+def test_skipped_rows_are_in_no_batch_or_score_and_the_run_resumes_exactly(broken, tmp_path, capsys, storage):
+    text = plain(f"assert not set(batch.ids) & set({BROKEN})")
+    options = {"missing": "skip", "storage": storage}
+    run = kit.train(settings(broken, tmp_path / "a" / "run", text, **options))
+    said = capsys.readouterr()
+    assert "Skipping 3 of 42 images" in said.err
+    assert all(f"{name}.png" in said.err for name in BROKEN)
+    assert set(run.oof["id"]) == {f"{number:03d}" for number in range(42)} - set(BROKEN)
+    assert run.status["skipped"] == 3
+    assert run.status["score"] == pytest.approx((run.oof["target"] == run.oof["prediction"]).mean())
+
+    cut = settings(broken, tmp_path / "b" / "run", text, **options, session_steps=5)
+    while kit.train(cut).state != "finished":
+        shutil.rmtree(tmp_path / "b" / "kitlib-cache")
+    assert results(tmp_path / "b" / "run") == results(run.folder)
+
+
+def test_the_error_offers_to_skip_and_the_cache_so_far_is_used(digits, tmp_path, monkeypatch):
+    root = shutil.copytree(digits, tmp_path / "data")
+    (root / "train" / "040.png").write_bytes(b"")
+    with pytest.raises(Unreadable, match=r'(?s)040\.png.*missing="skip"'):
+        kit.prepare(kit.read(root), 32, tmp_path / "cache", storage="raw")
+    (description,) = tmp_path.glob("cache/*/cache.json")
+    assert json.loads(description.read_text())["version"] == 1
+
+    fetched, fetch = set(), Files.fetch
+    monkeypatch.setattr(Files, "fetch", lambda self, index: fetched.add(index) or fetch(self, index))
+    cache = kit.prepare(kit.read(root, missing="skip"), 32, tmp_path / "cache", storage="raw")
+    assert fetched == {40, 41}
+    assert [row for batch in kit.Loader(cache, 16, 32) for row in batch.rows] == [*range(40), 41]
+    assert json.loads(description.read_text())["version"] == 2
+    with pytest.raises(Unreadable, match='missing="skip"'):  # the gap is not passed over unasked
+        kit.prepare(kit.read(root), 32, tmp_path / "cache", storage="raw")
+
+
+def test_a_run_that_reads_in_place_goes_on_once_it_may_skip(broken, tmp_path):
+    config = settings(broken, tmp_path / "run", plain(), storage="source")
+    with pytest.raises(Unreadable, match='missing="skip"'):
+        kit.train(config)
+    assert len(kit.train(changed(config, missing="skip")).oof) == 39
+
+
+@pytest.mark.parametrize("storage", ["raw", "source"])
+def test_many_unreadable_files_are_still_an_error(broken, tmp_path, storage):
+    for number in range(1, 9):
+        (broken / "train" / f"{number:03d}.png").write_bytes(b"")
+    with pytest.raises(Unreadable, match=r"(?s)11 of 42.*too many.*10 images or 1%"):
+        kit.prepare(kit.read(broken, missing="skip"), 32, tmp_path / "cache", storage=storage)
+
+
+def test_a_fault_of_preprocess_is_never_skipped(digits, tmp_path):
+    data = kit.read(digits, missing="skip")
+    first = kit.prepare(data, 40, tmp_path / "cache").image(0)
+
+    def preprocess(image):
+        return image / 2 if np.array_equal(image, first) else image
+
+    with pytest.raises(UserError, match="preprocess returned float64") as raised:
+        kit.prepare(data, 32, tmp_path / "cache", preprocess=preprocess)
+    assert "skip" not in str(raised.value).replace(str(tmp_path), "")
+
+
+def test_bad_masks_are_skipped_too(digits, tmp_path):
+    shutil.copytree(digits / "train", tmp_path / "data" / "images")
+    (masks := tmp_path / "data" / "masks").mkdir()
+    for path in (digits / "train").iterdir():
+        Image.open(path).point(lambda value: 255 * (value > 100)).save(masks / path.name)
+    (masks / "003.png").write_bytes(b"")
+    Image.new("L", (40, 9)).save(masks / "007.png")
+    with pytest.raises(Unreadable, match=r'(?s)003\.png.*missing="skip"'):
+        kit.read(tmp_path / "data")
+    assert list(kit.prepare(kit.read(tmp_path / "data", missing="skip"), 32, tmp_path / "cache").unreadable) == [3, 7]
+    plots.balance(settings(tmp_path / "data", tmp_path / "run", missing="skip"))
+
+
+def test_the_cells_before_training_pass_over_them(broken, tmp_path, capsys):
+    from kitlib.api.locating import open_experiment
+    from kitlib.base.host import Host
+    from kitlib.checkup.trial import Held
+
+    config = settings(broken, tmp_path / "run", plain(), missing="skip")
+    kit.inspect(config)
+    plots.samples(config)
+    assert "000.png" in capsys.readouterr().err
+    assert set(Held(open_experiment(config, Host()), "raw", 60).rows) == set(range(42)) - {0, 20, 41}
