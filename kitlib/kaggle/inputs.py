@@ -10,7 +10,7 @@ Files = list[PurePosixPath]
 WEIGHTS = (".safetensors", ".pth", ".pt", ".bin")
 RUN_FILES = {"settings.json", "recipe_defaults.py"}  # the first alone is a common name
 # Kaggle Models whose files are known to be these timm weights.
-HOSTED = {"tf_efficientnet_b0.aa_in1k": "timm/tf-efficientnet/pytorch/tf-efficientnet-b0/1"}
+HOSTED = {"tf_efficientnet_b0.aa_in1k": "timm/tf-efficientnet/PyTorch/tf-efficientnet-b0/1"}
 
 
 def runs(files: Files) -> Files:
