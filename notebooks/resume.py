@@ -20,6 +20,8 @@
 # This notebook needs no edit. It finds the run, takes its settings and its recipe, and goes on at the next batch.
 #
 # 1. **Add Input > Your Work**: the notebook whose last version paused. From the second time on, that is this notebook.
+#    If Kaggle does not offer a notebook as its own input, make a copy with **Copy & Edit** and let the two take turns:
+#    each has the other attached, and you save the one that did not run last.
 # 2. **Add Input**: the same data as before. The pretrained weights are no longer needed.
 # 3. **Settings > Accelerator**: GPU or TPU. It need not be the one that the run began on.
 # 4. **Save Version > Save & Run All**.

@@ -69,6 +69,7 @@ def output(service, args):
 
 def main():
     parser = argparse.ArgumentParser(prog="kaggle")
+    parser.add_argument("--version", action="version", version=os.environ.get("FAKE_VERSION", "Kaggle CLI 2.2.0"))
     commands = parser.add_subparsers(required=True).add_parser("kernels").add_subparsers(required=True)
     for function in (push, status, output):
         command = commands.add_parser(function.__name__)

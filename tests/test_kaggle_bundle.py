@@ -57,9 +57,10 @@ def test_a_bundled_notebook_is_valid_small_private_and_offline(bundled, name):
     assert metadata["competition_sources"] == ["siim-isic-melanoma-classification"]
     machine = (False, True, "TpuV5E8") if name == "tpu_starter" else (True, False, "NvidiaTeslaT4")
     assert (metadata["enable_gpu"], metadata["enable_tpu"], metadata["machine_shape"]) == machine
-    if name in STARTERS:
+    if name in (*STARTERS, "own_loop"):
         assert (notebook.settings()["epochs"], notebook.settings()["name"]) == (3, "b0 large")
-        assert metadata["model_sources"] == ["timm/tf-efficientnet/pytorch/tf-efficientnet-b0/1"]
+        assert metadata["model_sources"] == ["timm/tf-efficientnet/PyTorch/tf-efficientnet-b0/1"]
+        assert metadata["kernel_sources"] == []
     else:
         assert "epochs=3" not in notebook.code()[2]["source"]
         assert metadata["kernel_sources"] == ["ada/kitlib-gpu-starter"]
@@ -74,6 +75,30 @@ def test_the_library_cell_unpacks_every_module_outside_the_output(bundled, tmp_p
     assert not list((tmp_path / "working").iterdir())
     modules = [{path.relative_to(top) for path in top.rglob("*.py")} for top in (unpacked, ROOT / "kitlib")]
     assert modules[0] == modules[1]
+
+
+def test_the_library_cell_has_short_lines_and_replaces_that_of_the_first_release(tmp_path):
+    released = '# kitlib 0.1.0 (MIT licence), packed so that nothing needs installing.\nb64decode("' + "A" * 999 + '")'
+    command(bundle, write_notebook(tmp_path / "old.ipynb", released, "import kitlib"), "--out", tmp_path)
+    library, own = (cell["source"] for cell in Notebook(tmp_path / "old").code())
+    assert own == "import kitlib"
+    assert max(map(len, library.splitlines())) <= 120
+    assert len(library) < 600_000  # the rest of the megabyte is the user's
+
+
+def test_bundling_needs_only_the_standard_library(bundled, tmp_path):
+    """The workflow that publishes the notebooks installs nothing. -S hides every installed package."""
+    subprocess.run([sys.executable, "-S", "-m", "kitlib", "bundle", "--out", tmp_path], cwd=ROOT, check=True)
+    assert {path.stem for path in tmp_path.glob("*/*.ipynb")} == set(bundle.NOTEBOOKS)
+    assert Notebook(tmp_path / "resume").encode() == Notebook(bundled / "resume").encode()
+
+
+def test_own_loop_gets_the_settings_that_it_has_and_the_others_are_named(tmp_path, capsys):
+    command(bundle, "--out", tmp_path, "--set=mixup=0.2", "--set=meta=sex", "--set=pretrained=False")
+    assert "own_loop has no setting 'mixup'" in capsys.readouterr().out
+    settings = Notebook(tmp_path / "own_loop").settings()
+    assert (settings["mixup"], settings["meta"], settings["pretrained"]) == (0, ["sex"], False)
+    assert read_metadata(tmp_path / "own_loop")["model_sources"] == []
 
 
 def test_bundling_again_replaces_the_library_and_gives_the_same_bytes(tmp_path):
@@ -99,6 +124,8 @@ def test_a_session_that_only_builds_the_cache_asks_for_no_accelerator(tmp_path):
         ("--set=only_folds=[3]", "with folds=1"),
         ("gpu_starter inference --set=epochs=3", "does not train, and has no setting 'epochs'"),
         ("inference --set=tta=many", "whole number"),
+        ("own_loop --set=mixup=0.2", "has no setting 'mixup'.\nIts settings are: name, data"),
+        ("own_loop --set=pretrained=false", "is text, but .* has pretrained=True"),
         ("--dataset=flowers", "OWNER/SLUG"),
         ("--competition=https://www.kaggle.com/c/digits", "names no competition"),
         ("--user=ada/first", "names no user"),

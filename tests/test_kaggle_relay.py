@@ -191,6 +191,28 @@ def test_a_short_outage_passes_and_a_long_one_pushes_nothing(kaggle):
     assert kaggle.relay() == 0
 
 
+@pytest.mark.parametrize("version", ["1.8.3", "1.7.4.5"])
+def test_a_command_that_is_too_old_pushes_nothing(kaggle, monkeypatch, version):
+    monkeypatch.setenv("FAKE_VERSION", f"Kaggle API {version}")
+    with pytest.raises(UserError, match=rf"version {version}, and the relay needs 1\.8\.4"):
+        kaggle.relay(run("finished", 30))
+    assert kaggle["versions"] == []
+    monkeypatch.setenv("FAKE_VERSION", "Kaggle API 1.8.4")
+    assert kaggle.relay() == 0
+
+
+def test_the_own_loop_notebook_is_relayed_from_fold_to_fold(kaggle, tmp_path, capsys):
+    command(bundle, "own_loop", "--out", tmp_path, "--user=ada")
+    kaggle.folder = tmp_path / "own_loop"
+    second = {"name": "first/fold1", "run_id": "b"}
+    assert (
+        kaggle.relay(run("paused", 9, name="first/fold0"), run("paused", 3, **second), run("finished", 30, **second))
+        == 0
+    )
+    assert kaggle.pushes() == [([], "auto"), *[(["ada/kitlib-own-loop"], "require")] * 2]
+    assert capsys.readouterr().out.count("inputs hold timm/tf-efficientnet/PyTorch/") == 1
+
+
 def test_says_what_is_missing(kaggle, tmp_path):
     with pytest.raises(UserError, match=r"kernel-metadata\.json is missing"):
         command(relay, tmp_path)

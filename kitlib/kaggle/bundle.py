@@ -19,7 +19,7 @@ from kitlib.kaggle.inputs import HOSTED
 from kitlib.kaggle.notebook import METADATA, Notebook, add_set_argument
 
 PACKAGE = Path(kitlib.__file__).parent
-NOTEBOOKS = ("gpu_starter", "tpu_starter", "resume", "inference")
+NOTEBOOKS = ("gpu_starter", "tpu_starter", "own_loop", "resume", "inference")
 MAX_BYTES = 1_000_000  # the most that Kaggle accepts
 GPU, TPU = "NvidiaTeslaT4", "TpuV5E8"
 NO_USER = "your-username"
@@ -27,9 +27,16 @@ NO_USER = "your-username"
 # Real files, outside the output: child processes import them, and tracebacks show their lines.
 LIBRARY = """\
 # kitlib {version} (MIT licence), packed so that nothing needs installing. There is nothing to edit here.
+# The letters below are a zip of kitlib's {count} Python files, in base64. This cell only unpacks them into a temporary
+# folder, so that `import kitlib` works with the internet off. To read the source, run this cell, and then in a new one:
+#     import kitlib; print(kitlib.__path__[0])    shows the folder with all the files
+#     kitlib.Session??                            shows the source of one part
 import base64, io, sys, tempfile, zipfile
+_packed = '''
+{packed}'''
 sys.path.insert(0, tempfile.mkdtemp(prefix="kitlib-"))
-zipfile.ZipFile(io.BytesIO(base64.b64decode("{packed}"))).extractall(sys.path[0])"""
+zipfile.ZipFile(io.BytesIO(base64.b64decode(_packed))).extractall(sys.path[0])
+del _packed"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,11 +54,9 @@ def main(args: argparse.Namespace) -> int:
     _check_names(args)
     notebooks, library = [Notebook(_source(name)) for name in args.notebooks or NOTEBOOKS], _library_cell()
     if args.recipe and not any(notebook.is_starter() for notebook in notebooks):
-        raise UserError("--recipe is for a starter: the others run the recipe saved with the run.\nLeave it out.")
+        raise UserError("--recipe is for a starter: the others have no recipe cell.\nLeave it out.")
     for notebook in notebooks:  # all are checked before the first is written
-        if args.notebooks or notebook.is_starter():  # the others take their settings from the run
-            for setting, value in args.set:
-                notebook.set(setting, value)
+        _apply_settings(notebook, args)
         notebook.check()
         if args.recipe and notebook.is_starter():
             _set_recipe(notebook, args.recipe)
@@ -66,6 +71,15 @@ def main(args: argparse.Namespace) -> int:
     if args.user == NO_USER:
         report.say("To push them with `kaggle` or `kitlib relay` instead, bundle with --user YOUR_KAGGLE_USERNAME.")
     return 0
+
+
+def _apply_settings(notebook: Notebook, args: argparse.Namespace) -> None:
+    """Unless notebooks are named, the settings are for those that begin a run. The others take theirs from the run."""
+    for setting, value in args.set:
+        if args.notebooks or notebook.is_starter() or (notebook.is_own_loop() and notebook.takes(setting)):
+            notebook.set(setting, value)
+        elif notebook.is_own_loop():
+            report.say(f"{notebook.path.stem} has no setting {setting!r}, so only the starters get it.")
 
 
 def _check_names(args: argparse.Namespace) -> None:
@@ -94,7 +108,8 @@ def _library_cell() -> dict[str, Any]:
             part = file.relative_to(PACKAGE)
             if part.parts[0] != "notebooks":  # a bare ZipInfo has a fixed date, so bundles repeat byte for byte
                 archive.writestr(zipfile.ZipInfo(f"kitlib/{part.as_posix()}"), file.read_bytes(), zipfile.ZIP_DEFLATED)
-    source = LIBRARY.format(version=kitlib.__version__, packed=base64.b64encode(packed.getvalue()).decode())
+    lines = base64.encodebytes(packed.getvalue()).decode()
+    source = LIBRARY.format(version=kitlib.__version__, count=len(archive.namelist()), packed=lines)
     hidden = {"_kg_hide-input": True, "jupyter": {"source_hidden": True}}
     return {"cell_type": "code", "metadata": hidden, "source": source}
 
@@ -124,11 +139,12 @@ def _set_recipe(notebook: Notebook, recipe: Path) -> None:
 
 
 def _metadata(notebook: Notebook, args: argparse.Namespace) -> dict[str, Any]:
-    settings, starter = notebook.settings(), notebook.is_starter()
+    settings = notebook.settings()
     slug = "kitlib-" + re.sub(r"[^a-z0-9]+", "-", notebook.path.stem.lower()).strip("-")
     needs_none = settings["device"] == "cpu" or settings["epochs"] == 0  # building the cache should cost no quota
     machine = "" if needs_none else TPU if settings["device"] == "xla" else GPU
-    hosted = starter and settings["pretrained"] and settings["model"] in HOSTED
+    names_a_model = notebook.is_starter() or (notebook.is_own_loop() and notebook.takes("model"))
+    hosted = names_a_model and settings["pretrained"] and settings["model"] in HOSTED
     return {
         "id": f"{args.user}/{slug}",
         "title": slug.replace("-", " "),  # Kaggle derives the slug from the title

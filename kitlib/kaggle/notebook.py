@@ -40,9 +40,12 @@ class Notebook:
     def write(self, path: Path) -> None:
         write_whole(path, self.encode())
 
-    def trains(self) -> bool:
-        calls = (re.search(r"\bkit(lib)?\.(train|resume)\(", cell["source"]) for cell in self.code())
-        return self.is_starter() or any(calls)
+    def is_own_loop(self) -> bool:
+        return self._calls("Session")
+
+    def takes(self, name: str) -> bool:
+        """Whether this setting would have an effect. A loop of the user's own reads only those in its cell."""
+        return self._passes_settings_on() or name in self._names()
 
     def is_starter(self) -> bool:
         found = self._settings_call()
@@ -64,11 +67,13 @@ class Notebook:
             raise UserError(f"{self.path} has no settings cell to set {name} in.\nAdd `config = kit.Config(...)`.")
         cell, call = found
         old = next((keyword.value for keyword in call.keywords if keyword.arg == name), None)
-        if old is None and not self.trains():
-            names = ", ".join(str(keyword.arg) for keyword in call.keywords)
-            raise UserError(f"{self.path} does not train, and has no setting {name!r}.\nIts settings are: {names}.")
+        if not self.takes(name):
+            lacks = "has" if self.is_own_loop() else "does not train, and has"
+            raise UserError(f"{self.path} {lacks} no setting {name!r}.\nIts settings are: {', '.join(self._names())}.")
         if old is None or self.is_starter() or (value is not None and name in ("tta", "device")):
             changed(Config(folds=100), **{name: value})  # a typo is better found here than on Kaggle
+        elif self.is_own_loop():
+            value = self._like_the_old(name, value)
         lines = cell["source"].encode().splitlines(keepends=True)  # ast counts columns in bytes
 
         def offset(line: Any, column: Any) -> int:
@@ -81,6 +86,27 @@ class Notebook:
             start = end = b"".join(lines).index(b"(", offset(call.func.end_lineno, call.func.end_col_offset)) + 1
             text = f"\n    {name}={value!r},"
         cell["source"] = (b"".join(lines)[:start] + text.encode() + b"".join(lines)[end:]).decode()
+
+    def _like_the_old(self, name: str, value: Any) -> Any:
+        """Nothing checks a plain dict when it runs, and there the text "false" would count as true."""
+        old = self._literals().get(name)
+        if isinstance(old, list) and isinstance(value, str):
+            return [value]
+        if isinstance(old, str) and type(value) is int:
+            return str(value)
+        if isinstance(value, str) and isinstance(old, (int, float)):
+            raise UserError(f"{name}={value!r} is text, but {self.path} has {name}={old!r}.\nGive a value like that.")
+        return value
+
+    def _calls(self, functions: str) -> bool:
+        return any(re.search(rf"\bkit(lib)?\.({functions})\(", cell["source"]) for cell in self.code())
+
+    def _passes_settings_on(self) -> bool:
+        return self.is_starter() or self._calls("train|resume")
+
+    def _names(self) -> list[str]:
+        found = self._settings_call()
+        return [str(keyword.arg) for keyword in found[1].keywords] if found else []
 
     def _literals(self) -> dict[str, Any]:
         values, found = {}, self._settings_call()

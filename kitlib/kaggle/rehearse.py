@@ -72,7 +72,7 @@ def main(args: argparse.Namespace) -> int:
     if odd := re.search(r"""['"\\{}:\n]""", str(out)):  # this path goes into the notebook's code and PYTHONPATH
         raise UserError(f"--out {out} holds the character {odd[0]}.\nChoose a folder with a plainer path.")
     hours: dict[str, Any] = {} if args.hours is None else {"hours": checks.number("hours", args.hours, 1e-9)}
-    for name, value in [*args.set, *(hours.items() if notebook.trains() else ())]:
+    for name, value in [*args.set, *(hours.items() if notebook.takes("hours") else ())]:
         notebook.set(name, value)
     root, limits = out / REHEARSAL_ROOT, notebook.settings() | hours
     for cell in notebook.code():

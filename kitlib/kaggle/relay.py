@@ -21,6 +21,7 @@ TRIES = 10  # polls for which Kaggle may be out of reach, or may still describe 
 BUSY = ("queued", "running", "cancelrequested")
 ABSENT = r"\b40[34] |Cannot access kernel"
 AGAIN = "start the relay again"
+OLDEST_COMMAND = "1.8.4"  # the first with --file-pattern; 1.8.3 also refuses a model's version as a source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,6 +49,7 @@ class Relay:
             raise UserError(f"{folder / METADATA} names no user.\nBundle again with --user YOUR_KAGGLE_USERNAME.")
         if not shutil.which("kaggle"):
             raise UserError("There is no `kaggle` command.\nRun `pip install kaggle` and sign in as its README says.")
+        _require_recent_command()
         # run: the status after this relay's last completed session. before: what Kaggle said before the last push.
         self.state: dict[str, Any] = {"id": self.id, "phase": "idle", "pushes": 0, "run": {}, "before": None}
         if self.file.exists() and (stored := read_json(self.file, 1)).get("id") == self.id:
@@ -77,7 +79,7 @@ class Relay:
         notebook, metadata, going_on = Notebook(self.folder), dict(self.metadata), bool(self.state["run"])
         if going_on or before["state"] != "absent":  # a version that does not attach the last one would hide it
             metadata["kernel_sources"] = list(dict.fromkeys([*metadata.get("kernel_sources", []), self.id]))
-        if going_on and notebook.is_starter():
+        if going_on and (notebook.is_starter() or (notebook.is_own_loop() and notebook.takes("resume"))):
             notebook.set("resume", "require")
         with tempfile.TemporaryDirectory() as folder:
             notebook.write(Path(folder, notebook.path.name))
@@ -101,6 +103,10 @@ class Relay:
                 f"Cancel it at {self.address}, check the sources in {self.folder / METADATA} and {AGAIN}."
             )
         report.say(f"Session {self.state['pushes']} is pushed: {self.address}")
+        if not going_on and (models := metadata.get("model_sources")):
+            report.say(
+                f"`kaggle` does not tell when a model is rejected. See that its inputs hold {', '.join(models)}."
+            )
 
     def collect(self) -> str | None:
         """Wait for the pushed session and record its end. Returns what went wrong, if anything."""
@@ -167,8 +173,27 @@ class Relay:
         write_json(self.file, self.state, 1)
 
 
+def _require_recent_command() -> None:
+    words = _run("kaggle", "--version")[1]
+    found = re.search(r"^Kaggle (?:API|CLI) (\d+(?:\.\d+)+)", words, re.MULTILINE)
+    if not found:  # as when nobody is signed in; the next question fails with its own advice
+        report.warn(f"`kaggle --version` names no version, and {OLDEST_COMMAND} or later is needed: {words}")
+    elif _numbers(found[1]) < _numbers(OLDEST_COMMAND):
+        raise UserError(
+            f"The `kaggle` command is version {found[1]}, and the relay needs {OLDEST_COMMAND} or later.\n"
+            "Run `pip install --upgrade kaggle`."
+        )
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(part) for part in version.split(".")]
+
+
 def _kaggle(*arguments: str) -> tuple[bool, str]:
-    command = ["kaggle", "kernels", *arguments]
+    return _run("kaggle", "kernels", *arguments)
+
+
+def _run(*command: str) -> tuple[bool, str]:
     try:
         done = subprocess.run(command, capture_output=True, errors="replace", stdin=subprocess.DEVNULL, timeout=600)
     except subprocess.TimeoutExpired:
