@@ -4,6 +4,7 @@ on:
   push:
     branches: [main]
   pull_request:
+  workflow_dispatch:
 
 permissions:
   contents: read
@@ -35,10 +36,22 @@ jobs:
       - run: pip install -r requirements-kaggle.txt -r requirements.txt -r requirements-dev.txt -r requirements-frameworks.txt
       - run: python -m pytest -q
 
+  # Publishing waits for this job alone, so that a new release of some library cannot hold the notebooks back.
+  bundles:
+    runs-on: ubuntu-latest
+    timeout-minutes: 10
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install pytest hypothesis jupytext
+      - run: python -m pytest -q tests/test_kaggle_bundle.py -m "not slow"
+
   notebooks:
     name: publish the bundled notebooks
-    if: github.event_name == 'push'
-    needs: [newest, kaggle-versions]
+    if: github.ref == 'refs/heads/main'
+    needs: [bundles]
     runs-on: ubuntu-latest
     concurrency: notebooks
     permissions:
