@@ -18,6 +18,7 @@ PARTS = {
     "million": "cache.million",
     "growth": "cache.growth",
     "training": "training.rows",
+    "own-loop": "own_loop.rows",
 }
 
 

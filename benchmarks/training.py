@@ -6,20 +6,38 @@ import time
 from pathlib import Path
 from unittest import mock
 
-from kitlib.training.timing import Repeating
-
 import kitlib as kit
 from benchmarks.common import quietly, spread
-from kitlib.training.experiment import Job
+from kitlib.session.batches import Portion
+from kitlib.training.experiment import Experiment
 
 SETTINGS = {"pretrained": False, "folds": 1, "device": "cpu"}
 
 
+class Repeating:
+    """A loader that costs nothing: its first batch, again and again."""
+
+    def __init__(self, loader):
+        self.loader, self.batch = loader, next(iter(loader))
+
+    def __getattr__(self, name):
+        return getattr(self.loader, name)
+
+    def __len__(self):
+        return len(self.loader)
+
+    def batches_from(self, epoch, first):
+        return (self.batch for _ in range(first, len(self)))
+
+    def portions(self, stretch):
+        return (Portion(batch, 1.0, updates=True) for batch in self.batches_from(stretch.epoch, stretch.first))
+
+
 def epoch_seconds(config, from_memory):
     """Of the second epoch. From memory, every step and every validation batch gets one batch that is already made."""
-    loaders = Job.loaders
+    loaders = Experiment.loaders
     replacement = (lambda *given: tuple(map(Repeating, loaders(*given)))) if from_memory else loaders
-    with mock.patch.object(Job, "loaders", replacement):
+    with mock.patch.object(Experiment, "loaders", replacement):
         return kit.train(config).history["seconds"].iloc[1]
 
 

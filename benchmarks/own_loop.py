@@ -1,0 +1,132 @@
+"""What kit.Session costs a DataLoader of the user's, and what kit.cached gains for the user's Dataset."""
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+import kitlib as kit
+from benchmarks.common import Row, quietly, retina, spread, times
+
+BATCH, SIZE = 32, 224
+EPOCH_BATCHES = 40  # long enough that starting the workers is a small part
+SEEK_TO = 30_000
+
+
+class Pictures(Dataset):
+    """A Dataset as a competitor writes it. `images[i]` is an array; they repeat up to `count`."""
+
+    def __init__(self, images, count):
+        import albumentations as A  # after kitlib, which stops it from looking for an update
+        from albumentations.pytorch import ToTensorV2
+
+        changes = [A.RandomResizedCrop((SIZE, SIZE), scale=(0.6, 1.0)), A.HorizontalFlip(), A.Rotate(15)]
+        self.transform = A.Compose([*changes, A.RandomBrightnessContrast(), A.Normalize(), ToTensorV2()])
+        self.images, self.count = images, count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return self.transform(image=self.images[index % len(self.images)])["image"], index % 2
+
+
+class Originals:
+    def __init__(self, paths):
+        self.paths = paths
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return cv2.imread(str(self.paths[index]), cv2.IMREAD_COLOR_RGB)
+
+
+class Switched(Dataset):
+    """Costs nothing until `real` is set, so that getting to a far batch for the first time takes seconds."""
+
+    def __init__(self, pictures):
+        self.pictures, self.real = pictures, False
+
+    def __len__(self):
+        return len(self.pictures)
+
+    def __getitems__(self, indices):
+        return [self.pictures[index] for index in indices] if self.real else [0]
+
+
+def seconds_of(batches):
+    began = time.perf_counter()
+    for _ in batches:
+        pass
+    return time.perf_counter() - began
+
+
+def seconds_in_session(loader):
+    with tempfile.TemporaryDirectory() as folder, kit.Session(folder) as session:
+        session.keep(notes={})
+        seconds = [seconds_of(session.batches(loader)) for _ in session.epochs(1)]
+    return seconds[0]
+
+
+def overhead(images, workers, repeats) -> Row:
+    loader = DataLoader(Pictures(images, EPOCH_BATCHES * BATCH), BATCH, shuffle=True, num_workers=workers)
+    seconds_of(loader)  # warms up
+    extra = []
+    for turn in range(repeats):
+        ways = (seconds_of, seconds_in_session)
+        seconds = {way: way(loader) for way in (ways if turn % 2 else reversed(ways))}
+        extra.append(100 * (seconds[seconds_in_session] / seconds[seconds_of] - 1))
+    name = f"a DataLoader with {workers} workers under `session.batches`, against it alone"
+    return name, f"{spread(extra, '+.1f')}%", "within 3%", statistics.median(extra) <= 3
+
+
+def first_batch_seconds(folder, loader, steps):
+    """From opening the session to holding its first batch."""
+    began, arrived = time.perf_counter(), None
+    with kit.Session(folder, session_steps=steps) as session:
+        session.keep(notes={})
+        for _ in session.epochs(1):
+            for _ in session.batches(loader):
+                arrived = arrived or time.perf_counter()
+    return arrived - began
+
+
+def seek(images, repeats) -> Row:
+    dataset = Switched(Pictures(images, (SEEK_TO + repeats + 10) * BATCH))
+    with tempfile.TemporaryDirectory() as folder:
+        first_batch_seconds(folder, DataLoader(dataset, BATCH, shuffle=True), SEEK_TO)
+        dataset.real = True
+        loader = DataLoader(dataset, BATCH, shuffle=True, num_workers=2)
+        seconds = [first_batch_seconds(folder, loader, 1) for _ in range(repeats)]
+    name = f"opening a session, seeking to batch {SEEK_TO:,} and loading it"
+    return name, f"{spread(seconds, '.2f')} s", "under 2 s", max(seconds) < 2
+
+
+def gain(images, paths, repeats) -> Row:
+    """In one process, so that the start of workers does not count against the few originals."""
+    datasets = Pictures(images, 20 * BATCH), Pictures(Originals(paths), BATCH)
+    turns = [
+        [len(dataset) / seconds_of(DataLoader(dataset, BATCH, shuffle=True)) for dataset in datasets]
+        for _ in range(repeats)
+    ]
+    return times("your Dataset on `kit.cached`, against the 12-megapixel originals", *np.transpose(turns), 30)
+
+
+def rows(data: Path, repeats: int) -> list[Row]:
+    paths, threads = retina(data), (cv2.getNumThreads(), torch.get_num_threads())
+    cv2.setNumThreads(0)  # as in a worker
+    torch.set_num_threads(1)
+    try:
+        with tempfile.TemporaryDirectory() as folder, quietly():
+            images = kit.cached(paths, size=256, folder=folder)
+            overheads = [overhead(images, workers, repeats) for workers in (0, 2)]
+            return [*overheads, seek(images, repeats), gain(images, paths, repeats)]
+    finally:
+        cv2.setNumThreads(threads[0])
+        torch.set_num_threads(threads[1])
