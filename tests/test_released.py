@@ -1,0 +1,91 @@
+"""What the released code left half done goes on under this code, to the bytes that the release would have reached."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from released_work import EXTENDED, PAUSES, RUNS, SESSION_STEPS, own_loop, train
+from runs import results
+
+from kitlib.kaggle.host import ROOT_VARIABLE, Kaggle
+from kitlib.training.run import Run
+
+pytestmark = pytest.mark.slow
+RELEASE = "7d24f4d"
+TESTS = Path(__file__).parent
+HISTORY = ["fold", "epoch", "step", "train_loss", "val_loss", "score", "lr"]
+PAUSED = [(case, place) for case in RUNS for place in PAUSES if case == "early stop" or not place.startswith("between")]
+
+
+@pytest.fixture(scope="module")
+def released(digits, tmp_path_factory):
+    """The folder in which the release has worked."""
+    archive = shutil.which("git") and subprocess.run(
+        ["git", "archive", RELEASE, "kitlib"], cwd=TESTS.parent, capture_output=True
+    )
+    if not archive or archive.returncode:
+        pytest.skip(f"needs git, and a clone whose history holds the release {RELEASE}")
+    code, folder = tmp_path_factory.mktemp("release"), tmp_path_factory.mktemp("released-work")
+    subprocess.run(["tar", "-x", "-C", code], input=archive.stdout, check=True)
+    script = [sys.executable, TESTS / "released_work.py", digits, folder]
+    done = subprocess.run(script, env=os.environ | {"PYTHONPATH": str(code)}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def no_cache_is_written(released):
+    def caches():
+        return {path: path.stat().st_mtime_ns for path in released.rglob("images.bin")}
+
+    before = caches()
+    assert before
+    yield
+    assert caches() == before
+
+
+def assert_same(run, expected):
+    assert run.state == "finished"
+    assert len(results(expected)) == 6
+    assert results(run.folder) == results(expected)
+    pd.testing.assert_frame_equal(run.history[HISTORY], Run(expected).history[HISTORY], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("case", "place"), PAUSED)
+def test_a_paused_run_goes_on(case, place, released, digits):
+    whole = Run(released / case / "whole")
+    left = whole.status["step"] - Run(released / case / place).status["step"]
+    assert 0 < left <= whole.status["step"] / 2
+    run = train(digits, released, case, place, session_steps=left + 1)  # too few to repeat any work
+    assert_same(run, whole.folder)
+
+
+@pytest.mark.parametrize("case", EXTENDED)
+def test_a_finished_run_stays_as_it_is_and_can_be_extended(case, released, digits):
+    assert_same(train(digits, released, case, "finished"), released / case / "whole")
+    run = train(digits, released, case, "finished", epochs=EXTENDED[case])
+    assert_same(run, released / case / "extended")
+    assert len(run.history) == 2 * 3  # one was given a third epoch, and the other stays stopped after its third
+
+
+@pytest.mark.parametrize("epochs", [3, 4])
+@pytest.mark.parametrize("place", SESSION_STEPS)
+def test_a_session_goes_on(place, epochs, released, digits, tmp_path):
+    out = shutil.copytree(released / "sessions" / place, tmp_path / "session")
+    weights, steps = own_loop(digits, released, out, epochs)
+    assert steps == 6 * epochs - (SESSION_STEPS[place] or 18)
+    assert weights == (released / f"{epochs}-epochs.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("mount", ["earlier", "notebooks/someone/earlier"])
+def test_an_attached_session_is_found_and_goes_on(mount, released, digits, tmp_path, inject):
+    attached = shutil.copytree(released / "sessions" / "mid-epoch", tmp_path / "input" / mount / "exp1")
+    assert {path.suffix for path in attached.glob("[!.]*")} == {".ckpt"}
+    inject(host=Kaggle({ROOT_VARIABLE: str(tmp_path), "KAGGLE_KERNEL_RUN_TYPE": "Batch"}))
+    weights, steps = own_loop(digits, released, tmp_path / "working" / "exp1")
+    assert steps == 18 - SESSION_STEPS["mid-epoch"]
+    assert weights == (released / "3-epochs.safetensors").read_bytes()
