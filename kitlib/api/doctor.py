@@ -38,7 +38,7 @@ def doctor(config: Config | None = None, *, loader: Any = None, model: torch.nn.
     if (loader is None) != (model is None):
         raise UserError("The doctor compares a loader with a model.\nPass both, or only the settings.")
     release_last_error()
-    with _random_state_kept():
+    with _random_state_kept(), hardware.flags_restored():
         report = (
             _examine_run(config, hosting.current())
             if model is None
@@ -81,6 +81,7 @@ def _examine_run(config: Config, host: Host) -> Report:
             inside = Experiment(run.config, Recipe(run.recipe), host, run)
             inside.data = experiment.data
             return examine(runs.RunPatient(inside, device, clock), run.config)
+        hardware.give_back_memory()
         try:  # apart from the notebook, which must stay alive and must leave the TPU free
             launch.supervise(runs.__name__, run.folder, clock, host, count)
         except (launch.Failed, UserError) as error:

@@ -96,7 +96,8 @@ def predict(
     test = testset.read_test(path, chosen[0].schema, sample, config.images)
     for problem in test.problems:
         warn(f"Test data: {problem}")
-    prediction.submit(chosen, test, out, test.sample, config, hardware.device_for(config), which=weights)
+    with hardware.flags_restored():
+        prediction.submit(chosen, test, out, test.sample, config, hardware.device_for(config, chosen), which=weights)
     return pd.read_csv(out, converters={0: str}, keep_default_na=False)
 
 
@@ -111,6 +112,7 @@ def release_last_error() -> None:
         gc.collect()
 
 
+@hardware.flags_restored()
 def _session(config: Config, text: str | None, host: Host, source: Run | None = None) -> Run:
     release_last_error()
     clock, out = (
@@ -161,6 +163,7 @@ def _work(run: Run, clock: Clock, count: int, lock: int | None) -> None:
         reason = "`hours` counts from the kernel's start and is used up: restart it, or raise `hours`"
         processes.on_first(lambda: run.note(state="paused", reason=reason))
     elif count > 1 or run.host.unattended:
+        hardware.give_back_memory()
         launch.supervise("kitlib.training.trainer", run.folder, clock, run.host, count, lock)
     else:
         from kitlib.training import trainer

@@ -1,8 +1,10 @@
-"""The device that a run's settings ask for, and advice when the batch does not suit it."""
+"""The device that a run's settings ask for, its flags and its memory, and advice when the batch does not suit it."""
 
 import contextlib
+import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -11,21 +13,70 @@ from kitlib.base.errors import UserError
 from kitlib.config import Config
 from kitlib.session import devices
 from kitlib.session.devices import Device
+from kitlib.training.run import Run
 
 
-def device_for(config: Config) -> Device:
-    """Call it before the recipe is loaded, so that flags which the recipe sets have the last word."""
+class Flags(NamedTuple):
+    """PyTorch's switches between speed and repeatable results. They hold for a whole process."""
+
+    benchmark: bool
+    deterministic_cudnn: bool
+    deterministic_algorithms: bool
+    warn_only: bool
+
+    @classmethod
+    def now(cls) -> "Flags":
+        return cls(
+            torch.backends.cudnn.benchmark,
+            torch.backends.cudnn.deterministic,
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+
+    def apply(self) -> None:
+        torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = self.benchmark, self.deterministic_cudnn
+        if self != Flags.now():  # the call takes a second, for an import
+            torch.use_deterministic_algorithms(self.deterministic_algorithms, warn_only=self.warn_only)
+
+
+@contextlib.contextmanager
+def flags_restored() -> Iterator[None]:
+    """What one run sets must not pass for the user's wish in the next run, nor reach a loop of their own."""
+    before = Flags.now()
+    try:
+        yield
+    finally:
+        before.apply()
+
+
+def device_for(config: Config, runs: Iterable[Run] = ()) -> Device:
+    """Call it before a recipe is loaded for use, so that flags which the recipe sets have the last word.
+
+    `runs` are those whose recipes will be used, unless this process has their flags already.
+    """
     device = devices.select(config.device, config.precision, config.compile)
-    if device.kind == "cuda" and config.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        if not torch.are_deterministic_algorithms_enabled():  # else perhaps strictly, by the user
-            torch.use_deterministic_algorithms(True, warn_only=True)
-        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
-    elif device.kind == "cuda" and not (
-        torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-    ):
-        torch.backends.cudnn.benchmark = True
+    if device.kind == "cuda":
+        for run in runs:
+            run.load_recipe()  # it may ask for determinism, and count on benchmarking being off by default
+        _choose_flags(config.deterministic)
     return device
+
+
+def _choose_flags(deterministic: bool) -> None:
+    flags = Flags.now()
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        strict = flags.deterministic_algorithms and not flags.warn_only
+        Flags(benchmark=False, deterministic_cudnn=True, deterministic_algorithms=True, warn_only=not strict).apply()
+    elif not (flags.deterministic_cudnn or flags.deterministic_algorithms):
+        torch.backends.cudnn.benchmark = True
+
+
+def give_back_memory() -> None:
+    """Before child processes train: PyTorch holds on to the GPU memory that an earlier cell has freed."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def process_count(config: Config) -> int:

@@ -22,6 +22,7 @@ from kitlib.base.errors import UserError
 from kitlib.base.host import Host
 from kitlib.base.progress import is_live
 from kitlib.session.clock import Clock
+from kitlib.training.hardware import Flags
 
 
 class Failed(RuntimeError):
@@ -35,7 +36,7 @@ def supervise(module: str, folder: Path, clock: Clock, host: Host, processes: in
     """
     children: list[subprocess.Popen[bytes]] = []
     with tempfile.TemporaryDirectory(prefix="kitlib-") as notes, contextlib.ExitStack() as stack:
-        Path(notes, "order").write_bytes(pickle.dumps((module, folder, clock, host)))
+        Path(notes, "order").write_bytes(pickle.dumps((module, folder, clock, host, Flags.now())))
         output, into = os.pipe()
         stack.callback(os.close, output)
         stack.callback(_end, children)
@@ -133,7 +134,8 @@ def _child(notes: Path) -> None:
     threading.Thread(target=_follow_parent, daemon=True).start()
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # when memory runs out, this process goes, not the notebook
-    module, folder, clock, host = pickle.loads((notes / "order").read_bytes())  # its parent wrote that a moment ago
+    module, folder, clock, host, flags = pickle.loads((notes / "order").read_bytes())  # its parent has just written it
+    flags.apply()
     rank, code = ranks.rank(), 0
     try:
         with clock.listening():

@@ -42,7 +42,7 @@ def work(folder: Path, clock: Clock, host: Host) -> None:
 class Trainer:
     def __init__(self, run: Run, clock: Clock) -> None:
         self.run, self.clock, self.host = run, clock, run.host
-        self.device = hardware.device_for(run.config)
+        self.device = hardware.device_for(run.config, [run])
         self.experiment = Experiment(run.config, run.load_recipe(), run.host, run)
         self.results = Results(self.experiment, run)
         status = run.status
