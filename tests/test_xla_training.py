@@ -3,6 +3,10 @@
 import collections
 import importlib.util
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -47,6 +51,14 @@ with open(fold.config.out + "/../seen", "a") as seen:
 """
 
 
+@pytest.fixture(autouse=True)
+def jax_is_not_imported(tmp_path_factory, monkeypatch):
+    """The TPU image has a JAX of any version, which would be a second claimant to the chips."""
+    folder = tmp_path_factory.mktemp("stand-in")
+    (folder / "jax.py").write_text("raise SystemExit('JAX was imported')")
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+
+
 def succeed(*arguments):
     done = command(*arguments)
     assert done.returncode == 0, done.stderr
@@ -64,6 +76,17 @@ def test_steps_are_sharded_static_and_stay_on_the_device(digits, tmp_path):
     assert steps[-1][4] == steps[2][4]  # the count of compilations at the end, and after the first epoch
     loss = Run(tmp_path / "run").history["train_loss"]
     assert loss.iloc[-1] < 0.7 * loss.iloc[0]
+
+
+def test_a_session_resumes_bit_for_bit_with_a_short_last_batch(tmp_path):
+    script = Path(__file__).with_name("device_loops.py")
+    done = subprocess.run([sys.executable, script, tmp_path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "8 virtual XLA devices on the CPU (not a TPU) in bf16" in done.stdout
+    seen = json.loads(done.stdout.splitlines()[-1])
+    epoch = [{"rows": rows, "sharded": rows == 16, "reads": 0} for rows in (16, 16, 5)]
+    assert seen["steps"] == epoch * 4  # two epochs, whole and in three sessions
+    assert seen["notes"]["rows"] == 2 * 37
 
 
 @pytest.mark.long

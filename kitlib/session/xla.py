@@ -1,6 +1,5 @@
 """The TPU: every chip from one process (SPMD), with batches cut along their first axis."""
 
-import logging
 import os
 
 import numpy as np
@@ -56,12 +55,8 @@ class Xla(Device):
 
     def whole(self, tensor: torch.Tensor) -> torch.Tensor:
         # Gathered inside the graph. Reading a tensor that is still in parts would compile a new graph each time.
-        before = logging.root.manager.disable
-        logging.disable(logging.WARNING)  # each call looks for JAX, and logs that it is absent
-        try:
-            spmd.mark_sharding(tensor, self.mesh, (None,) * tensor.dim())
-        finally:
-            logging.disable(before)
+        # This is spmd.mark_sharding without its import of JAX, which would be a second claimant to the TPU.
+        torch_xla._XLAC._xla_mark_sharding(tensor, self.mesh.get_op_sharding((None,) * tensor.dim()))
         return tensor
 
     def flush(self) -> None:
