@@ -210,7 +210,7 @@ def test_a_submission_from_before_more_training_is_not_passed_off_as_its_result(
     before = (kit.train(settings(data, tmp_path / "run", plain(), folds=1)).folder / "submission.csv").read_text()
     shutil.rmtree(data / "test")
     run = kit.resume(tmp_path / "run", epochs=3)
-    assert run.state == "finished" and "submission" not in run.summary().replace(str(tmp_path), "")
+    assert run.state == "finished" and "There is no submission" in run.summary()
     assert (run.folder / "earlier_submission.csv").read_text() == before
 
 

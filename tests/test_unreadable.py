@@ -1,16 +1,22 @@
 """Files that cannot be read: skipped in training if the user says so, and given a fallback in a test set."""
 
+import itertools
 import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
+from clocks import counting
 from PIL import Image
-from runs import plain, results, settings
+from runs import PLAIN_LOOP, plain, results, settings
 
 import kitlib as kit
 from kitlib import plots
+from kitlib.api.locating import open_experiment
 from kitlib.base.errors import UserError
+from kitlib.base.host import Host
+from kitlib.checkup.trial import Held
 from kitlib.config import changed
 from kitlib.feed.caching.unreadable import Unreadable
 from kitlib.pictures.disk import Files
@@ -105,12 +111,59 @@ def test_bad_masks_are_skipped_too(digits, tmp_path):
 
 
 def test_the_cells_before_training_pass_over_them(broken, tmp_path, capsys):
-    from kitlib.api.locating import open_experiment
-    from kitlib.base.host import Host
-    from kitlib.checkup.trial import Held
 
     config = settings(broken, tmp_path / "run", plain(), missing="skip")
     kit.inspect(config)
     plots.samples(config)
     assert "000.png" in capsys.readouterr().err
     assert set(Held(open_experiment(config, Host()), "raw", 60).rows) == set(range(42)) - {0, 20, 41}
+
+
+def test_an_unreadable_test_image_gets_the_mean_of_the_others(digits, tmp_path, capsys, inject):
+    root = shutil.copytree(digits, tmp_path / "data")
+    (root / "test" / "042.png").write_bytes(b"")
+    sample = pd.read_csv(root / "sample_submission.csv", dtype=str)[["id"]].assign(one=0.3, two=0.3, zero=0.4)
+    sample.to_csv(root / "sample_submission.csv", index=False)
+    host = Host()
+    host.scoring = True
+    inject(host=host)
+    run = kit.train(settings(root, tmp_path / "run", plain(), epochs=1, batch_size=4))
+    assert "fallback" in (said := capsys.readouterr().err) and "042.png" in said
+    written = pd.read_csv(run.folder / "submission.csv", dtype={"id": str}).set_index("id")
+    assert np.allclose(written.loc["042"], written.drop("042").mean())
+
+    again = kit.predict(run, out=tmp_path / "again.csv").set_index("id")
+    assert "the mean prediction of the other test images" in capsys.readouterr().err
+    assert np.allclose(again, written)
+    sound = kit.predict(run, digits / "test", tmp_path / "sound.csv", root / "sample_submission.csv").set_index("id")
+    assert np.allclose(sound.drop("042"), written.drop("042"))
+
+    for name in range(43, 47):
+        (root / "test" / f"0{name}.png").write_bytes(b"")
+    with pytest.raises(Unreadable, match="5 of 9 test images"):
+        kit.predict(run, out=tmp_path / "again.csv")
+
+
+def test_a_prediction_with_a_fallback_pauses_and_goes_on(digits, tmp_path, inject):
+    root = shutil.copytree(digits, tmp_path / "data")
+    (root / "sample_submission.csv").unlink()
+    (root / "test" / "043.png").write_bytes(b"")
+    config = settings(root, tmp_path / "run", plain(), epochs=1, folds=1, batch_size=4)
+    whole = (kit.train(config).folder / "submission.csv").read_bytes()
+    stops = set()
+    inject(clock=counting(itertools.repeat(2), stops))
+    assert any(kit.train(config).state == "finished" for _ in range(9))
+    assert "prediction" in stops
+    assert (tmp_path / "run" / "submission.csv").read_bytes() == whole
+
+
+def test_an_unreadable_test_image_gets_an_empty_mask(digits, tmp_path):
+    root = shutil.copytree(digits, tmp_path / "data")
+    pd.read_csv(root / "train.csv", dtype=str)[["id"]].assign(rle="1 1500").to_csv(root / "train.csv", index=False)
+    (root / "sample_submission.csv").unlink()
+    (root / "test" / "042.png").write_bytes(b"")
+    model = "import torch\ndef build_model(config, task):\n    layer = torch.nn.Conv2d(3, 1, 1)\n"
+    model += "    torch.nn.init.constant_(layer.bias, 9)\n    return layer\n"
+    run = kit.train(settings(root, tmp_path / "run", model + PLAIN_LOOP, epochs=1, folds=1))
+    written = pd.read_csv(run.folder / "submission.csv", dtype=str, keep_default_na=False)
+    assert written.iloc[:, 1].tolist() == [""] + ["1 1600"] * 8

@@ -14,6 +14,8 @@ from kitlib.readers.matching import Pictures, open_pictures, stem
 from kitlib.readers.parts import Part, Reading
 from kitlib.readers.table import read_table
 
+GLANCE = 1000  # entries of a folder; one with more holds pictures, not splits
+
 
 def find_test(root: Path, train: Path) -> Path | None:
     """The test data that goes with the training pictures at `train`, as a path for `read_test`."""
@@ -29,6 +31,14 @@ def find_test(root: Path, train: Path) -> Path | None:
     if place is None and (layout.is_table(train) or not _is_training(train, root)):
         place = next(iter(layout.find_tables(root, "test")[0]), None)
     return zipped[0] if place and (zipped := tree.in_zip(place)) else place
+
+
+def named_test(data: Location, schema: Schema) -> Path | None:
+    """A folder or file of the data that is called as test data is, whether or not it can be read as such."""
+    root = layout.start(data, "data")[0]
+    folders, files = tree.entries(root, GLANCE)
+    names = [name for name in (*folders, *files) if layout.split_of(name) == "test" and name not in schema.classes]
+    return next((root / name for name in names if name in folders or not tree.is_picture(root, name)), None)
 
 
 def read_test(path: Location, schema: Schema, sample: Location | None = None, like: Location | None = None) -> Dataset:

@@ -64,7 +64,12 @@ def make_task(schema: Schema, config: Config, fitted: dict[str, Any], metric: Me
 class Classification(Task):
     """Tables hold `prediction`, the class by name, and a `prob_<class>` for each output."""
 
+    each_class = True  # otherwise only the highest probability, as `confidence`
+
     def table(self, predictions: np.ndarray, mask_sizes: Sizes = None) -> pd.DataFrame:
+        if not self.each_class:
+            chosen = self._names(self.decide(predictions))
+            return pd.DataFrame({"prediction": chosen, "confidence": predictions.max(axis=1)})
         table = pd.DataFrame(predictions, columns=[f"prob_{name}" for name in self.classes[-self.outputs :]])
         table.insert(0, "prediction", self._names(self.decide(predictions)))
         return table
@@ -143,12 +148,11 @@ class Multiclass(Classification):
 class ManyClasses(Multiclass):
     """A record is the likeliest classes and then their probabilities. Tables hold the first, with `confidence`."""
 
+    each_class = False
+
     def record(self, outputs: Tensor, targets: Tensor) -> Tensor:
         probabilities, classes = self.predictions(outputs).topk(LIKELIEST)
         return torch.cat([classes.float(), probabilities], dim=1)
-
-    def table(self, predictions: np.ndarray, mask_sizes: Sizes = None) -> pd.DataFrame:
-        return pd.DataFrame({"prediction": self._names(predictions.argmax(1)), "confidence": predictions.max(1)})
 
     def oof(self, records: np.ndarray, targets: np.ndarray) -> pd.DataFrame:
         chosen = self._names(records[:, 0].astype(np.int64))

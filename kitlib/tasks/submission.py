@@ -1,5 +1,6 @@
 """Predictions in a sample submission's form: its columns, its rows and their order."""
 
+import copy
 import re
 from pathlib import Path
 from typing import Any
@@ -8,37 +9,60 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.checks import Location
-from kitlib.base.errors import UserError
+from kitlib.base.errors import UserError, brief
 from kitlib.base.files import write_whole
 from kitlib.base.report import warn
 from kitlib.feed.dataset import Schema
 from kitlib.readers.table import listed, read_table
 from kitlib.tasks.contract import Task
-from kitlib.tasks.kinds import Binary, ManyClasses, Multilabel, Regression, Segmentation
+from kitlib.tasks.kinds import Binary, Classification, Multilabel, Regression, Segmentation
 from kitlib.tasks.metrics import ON_LABELS
 
 
+def task_for(task: Task, schema: Schema, ids: pd.Series, sample: Location | None) -> Task:
+    """A task of very many classes tabulates each one's probability only where the sample asks for that."""
+    if not sample or not isinstance(task, Classification) or task.each_class:
+        return task
+    form = read_table(Path(sample))
+    key, columns = _key_and_columns(form, schema)
+    if _class_columns(form[columns], task) or _class_rows(form, key, columns, pd.Index(ids), task)[1] is not None:
+        task = copy.copy(task)
+        task.each_class = True
+    return task
+
+
 def write_submission(path: Path, task: Task, schema: Schema, table: pd.DataFrame, sample: Location | None) -> None:
-    """`table` is the ids, spelled as in the sample, and then `Task.table`. Without a sample it is written whole."""
+    write_whole(path, as_submitted(task, schema, table, sample).to_csv(index=False, lineterminator="\n").encode())
+
+
+def as_submitted(task: Task, schema: Schema, table: pd.DataFrame, sample: Location | None) -> pd.DataFrame:
+    """`table` is the ids, spelled as in the sample, and then `Task.table`. Without a sample it is kept whole."""
     if sample:
-        table = _fill(Path(sample), task, schema, table)
-    elif len(schema.targets) == 1 and schema.targets[0] not in table:
-        table = table.rename(columns={"prediction": schema.targets[0]})
-    write_whole(path, table.to_csv(index=False, lineterminator="\n").encode())
+        return _fill(Path(sample), task, schema, table)
+    if len(schema.targets) == 1 and schema.targets[0] not in table:
+        return table.rename(columns={"prediction": schema.targets[0]})
+    return table
+
+
+def _key_and_columns(form: pd.DataFrame, schema: Schema) -> tuple[str, list[str]]:
+    key = _find(schema.id, list(form)) or form.columns[0]
+    return key, [column for column in form if column != key]
 
 
 def _fill(sample: Path, task: Task, schema: Schema, table: pd.DataFrame) -> pd.DataFrame:
     """A sample has a column for each class, a row for each image and class, or one cell for each image."""
     form = read_table(sample)
-    key = _find(schema.id, list(form)) or form.columns[0]
-    columns = [column for column in form if column != key]
+    key, columns = _key_and_columns(form, schema)
     if not columns:
-        raise UserError(f"{sample} has only the column {key!r}.\nGive a sample with a column for the predictions.")
+        raise UserError(
+            f"{sample} has only the column {brief(key)!r}.\nGive a sample with a column for the predictions."
+        )
     ids, table = pd.Index(table.iloc[:, 0]), table.iloc[:, 1:]
 
     if named := _class_columns(form[columns], task):
-        values = _by_class(table, form[list(named)], task, sample)[_rows(form[key], ids, sample)]
-        filled = {column: values[:, task.classes.index(name)] for column, name in named.items()}
+        values = _by_class(table, form[list(named)], task)[_rows(form[key], ids, sample)]
+        position = {name: at for at, name in enumerate(task.classes)}
+        filled = {column: values[:, position[name]] for column, name in named.items()}
     else:
         images, classes, columns = _class_rows(form, key, columns, ids, task)
         column = _prediction_column(columns, schema)
@@ -46,13 +70,13 @@ def _fill(sample: Path, task: Task, schema: Schema, table: pd.DataFrame) -> pd.D
             raise UserError(
                 f"{sample} has the columns {listed(columns, 4)}, and the run predicts {listed(task.classes, 4)}.\n"
                 "Give a sample that says which class each cell is for: by the column's name, by ids that end in "
-                f"_{task.classes[0]} and so on, or for masks by a class column."
+                f"_{brief(task.classes[0])} and so on, or for masks by a class column."
             )
         rows = _rows(images, ids, sample)
         if classes is None:
             filled = {column: np.asarray(_one_cell(table, form[[column]], task, sample))[rows]}
         else:
-            filled = {column: _by_class(table, form[[column]], task, sample)[rows, classes]}
+            filled = {column: _by_class(table, form[[column]], task)[rows, classes]}
     if others := [column for column in columns if column not in filled]:
         warn(f"{sample}: the run does not predict {listed(others, 4)}; the sample's values stay there.")
     return pd.DataFrame({**form, **filled})
@@ -63,8 +87,9 @@ def _rows(wanted: pd.Series, ids: pd.Index, sample: Path) -> np.ndarray:
     rows = ids.get_indexer(wanted)
     if len(lacking := np.flatnonzero(rows < 0)):
         raise UserError(
-            f"{sample}: {len(lacking):,} of {len(rows):,} ids have no prediction (first: {wanted.iloc[lacking[0]]}, "
-            f"row {lacking[0] + 2}). The test data's ids are {listed(ids, 4)}.\n"
+            f"{sample}: {len(lacking):,} of {len(rows):,} ids have no prediction "
+            f"(first: {brief(wanted.iloc[lacking[0]])}, row {lacking[0] + 2}). "
+            f"The test data's ids are {listed(ids, 4)}.\n"
             "Predict the data that this sample belongs to, or give that data's own sample."
         )
     return rows
@@ -75,7 +100,8 @@ def _class_columns(cells: pd.DataFrame, task: Task) -> dict[str, str]:
     columns, classes = list(cells), task.classes
     if not isinstance(task, Segmentation) and len(columns) == 1 and _has_words(cells):  # a class may be called "label"
         return {}
-    named = {column: name for name in classes if (column := _find(name, columns))}
+    spelled, lower = set(columns), {column.lower(): column for column in reversed(columns)}
+    named = {column: name for name in classes if (column := name if name in spelled else lower.get(name.lower()))}
     if len(named) in (len(classes), len(columns)):  # a run may learn more targets than the sample asks for
         return named
     for prefix in sorted(column.removesuffix(classes[0]) for column in columns if column.endswith(classes[0])):
@@ -105,13 +131,8 @@ def _prediction_column(columns: list[str], schema: Schema) -> str | None:
     return _find(schema.targets[0], columns) if len(schema.targets) == 1 else None
 
 
-def _by_class(table: pd.DataFrame, cells: pd.DataFrame, task: Task, sample: Path) -> np.ndarray:
+def _by_class(table: pd.DataFrame, cells: pd.DataFrame, task: Task) -> np.ndarray:
     """A column for each class, in the run's order. `cells` are what the sample holds where they go."""
-    if isinstance(task, ManyClasses):
-        raise UserError(
-            f"{sample} asks for the probability of each of {len(task.classes):,} classes, and with metric="
-            f'{task.metric!r} the run keeps only the likeliest.\nTrain with metric="log_loss".'
-        )
     values = table.iloc[:, -task.outputs :].to_numpy()
     if isinstance(task, Binary):
         return np.hstack([1 - values, values])
@@ -124,10 +145,10 @@ def _one_cell(table: pd.DataFrame, cells: pd.DataFrame, task: Task, sample: Path
     """A classification's labels, or a binary one's probability."""
     labels, worded = table["prediction"], _has_words(cells)
     named = _has_words(pd.DataFrame(task.classes))
-    where = f"{sample} holds numbers in {cells.columns[0]!r}, and the classes are {listed(task.classes, 4)}"
+    where = f"{sample} holds numbers in {brief(cells.columns[0])!r}, and the classes are {listed(task.classes, 4)}"
     if isinstance(task, Binary):
         if named and not worded:
-            warn(f"{where}. In the submission, 1 stands for {task.classes[1]!r}.")
+            warn(f"{where}. In the submission, 1 stands for {brief(task.classes[1])!r}.")
         if not worded and not _wants_labels(cells, task):
             return table.iloc[:, -1]
         return (labels == task.classes[1]).astype(int) if named and _numbers(cells).notna().all() else labels

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import hashlib
-import tempfile
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -14,12 +13,11 @@ import torch
 
 from kitlib.base.checks import Location
 from kitlib.base.compound import Size, pair
-from kitlib.base.errors import UserError
+from kitlib.base.errors import UserError, brief
 from kitlib.base.progress import Progress
 from kitlib.base.report import say, warn
 from kitlib.config import Config, changed
-from kitlib.feed.caching.build import stream
-from kitlib.feed.dataset import Dataset, Schema
+from kitlib.feed.dataset import Dataset
 from kitlib.feed.loader import Batch, Loader
 from kitlib.models.normalise import Normalise
 from kitlib.models.weight_files import read_own_weights
@@ -30,9 +28,11 @@ from kitlib.session.checkpoint import Checkpoints, Damaged
 from kitlib.session.clock import Clock, Paused
 from kitlib.session.devices import Device
 from kitlib.tasks.contract import Task
+from kitlib.tasks.formulas import warn_of_formulas
 from kitlib.tasks.kinds import make_task
-from kitlib.tasks.submission import write_submission
+from kitlib.tasks.submission import task_for, write_submission
 from kitlib.training.experiment import averaging_groups
+from kitlib.training.fallback import Fallback, TestImages, require_few, warn_of_fallback
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 
@@ -55,11 +55,12 @@ def submit(
     for run in runs:
         if (run.schema.task, run.schema.classes) != (first.schema.task, first.schema.classes):
             raise UserError(f"{run.folder} and {first.folder} predict different things.\nChoose runs of one task.")
-        _require_views(config.tta, run.config.size)
+        require_views(config.tta, run.config.size)
     if clock:
         clock.require("first validation")
     models = [_RunModels(run, which, data, config, device) for run in runs]
-    results, partial = _Results(data, models[0].folds[0].task, first, config), first.folder / "prediction.ckpt"
+    task = task_for(models[0].folds[0].task, first.schema, data.ids, sample)
+    results, partial = _Results(data, task, first, config), first.folder / "prediction.ckpt"
     if clock:
         with contextlib.suppress(Damaged):  # without a good file, prediction simply starts over
             results.load_state_dict(checkpoint.read_state(partial))
@@ -72,24 +73,17 @@ def submit(
                 checkpoint.write_state(partial, checkpoint.snapshot(results.state_dict()))
                 first.note(progress=f"{results.images} images predicted")
                 raise Paused(reason)
-            results.add(_predict(models, batches, data, device))
+            failed = _unreadable(models, batches[0][0])
+            results.add(_predict(models, batches, data, device, failed), failed)
             progress.update(results.images)
 
-    write_submission(out, results.task, first.schema, _with_ids(results.table(), data.ids, results.groups), sample)
+    write_submission(out, results.task, first.schema, with_ids(results.table(), data.ids, results.groups), sample)
+    warn_of_fallback(results.fallback.failed, task.name)
+    if not clock:  # a run has said it before training
+        warn_of_formulas(first.schema, [data.ids], out.name)
     say(f"Wrote {out}" + (f", in the form of {sample}." if sample else "."))
     if clock:
         partial.unlink(missing_ok=True)
-
-
-def dry_run(task: Task, schema: Schema, data: Dataset, sample: Location | None, config: Config) -> None:
-    """Write a submission of zeros and throw it away, so that what would stop the real one shows before training."""
-    _require_views(config.tta, config.size)
-    task.meta(data.table)
-    averaging_groups(data, config.average_by)
-    zeros = np.zeros((1, task.outputs, 1, 1) if task.name == "segmentation" else (1, task.outputs), np.float32)
-    table = _with_ids(task.table(zeros), data.ids, np.zeros(len(data), int))
-    with tempfile.TemporaryDirectory() as folder:
-        write_submission(Path(folder, "submission.csv"), task, schema, table, sample)
 
 
 def weights_of(run: Run, fold: int, which: str = "best") -> dict[str, torch.Tensor]:
@@ -150,7 +144,7 @@ class _RunModels:
         recipe = run.load_recipe()
         say(f"Predicting {len(data):,} images with the {which} weights of {run.name!r}, folds {folds}.")
         self.folds = [_FoldModel(run, recipe, fold, which, data, device) for fold in folds]
-        self.images = stream(data, run.read("cache-used")["size"], recipe.preprocess)
+        self.images = TestImages(data, run.read("cache-used")["size"], recipe.preprocess)
         self.size, self.config, self.device = run.config.size, config, device
 
     def batches(self, rows: np.ndarray, start: int) -> Generator[tuple[Batch, int], None, None]:
@@ -166,10 +160,18 @@ class _RunModels:
         return torch.stack([model(batch, self.config.tta) for model in self.folds]).mean(0)
 
 
+def _unreadable(models: list[_RunModels], batch: Batch) -> dict[int, str]:
+    return {row: run.images.failed[row] for run in models for row in batch.rows.tolist() if row in run.images.failed}
+
+
 def _predict(
-    models: list[_RunModels], batches: tuple[tuple[Batch, int], ...], data: Dataset, device: Device
+    models: list[_RunModels],
+    batches: tuple[tuple[Batch, int], ...],
+    data: Dataset,
+    device: Device,
+    failed: dict[int, str],
 ) -> np.ndarray:
-    """The same images in each run's batch. Each run counts the same, however many folds it has."""
+    """The same images in each run's batch, with NaN for those that `failed`. Each run counts the same."""
     for precision in (device.autocast, contextlib.nullcontext):  # what overflows in fp16 gets a second try in fp32
         with precision():
             first, *others = (run(batch) for run, (batch, _) in zip(models, batches, strict=True))
@@ -180,11 +182,14 @@ def _predict(
         mean, (batch, real) = device.whole(first / len(models)), batches[0]
         device.flush()
         values = mean.cpu().numpy()[:real]
-        finite = np.isfinite(values).reshape(real, -1).all(axis=1)
+        blank = np.isin(batch.rows[:real], list(failed))
+        finite = np.isfinite(values).reshape(real, -1).all(axis=1) | blank
         if finite.all():
+            values[blank] = np.nan
             return values
     raise UserError(
-        f"{data.source.name(int(batch.rows[finite.argmin()]))}: the model's output is NaN or infinite, also in fp32.\n"
+        f"{brief(data.source.name(int(batch.rows[finite.argmin()])))}: "
+        "the model's output is NaN or infinite, also in fp32.\n"
         "Look at that image, and in the recipe for a division by zero or the logarithm of one."
     )
 
@@ -204,43 +209,70 @@ class _Results:
         self.batches = 0
         self.held: np.ndarray | None = None  # the pictures of a group that goes on in the next batch
         self.tables: list[dict[str, list[Any]]] = []
+        self.fallback = Fallback()
 
     @property
     def images(self) -> int:
         return min(self.batches * self.config.batch_size, len(self.data))
 
-    def add(self, values: np.ndarray) -> None:
+    def add(self, values: np.ndarray, failed: dict[int, str]) -> None:
+        self.fallback.failed |= failed
+        require_few(self.fallback.failed, len(self.data))
         self.batches += 1
         values = values if self.held is None else np.concatenate([self.held, values])
         start = self.images - len(values)
         edges = self.edges[self.edges.searchsorted(start) : self.edges.searchsorted(self.images, "right")]
         *complete, self.held = np.split(values, edges[1:] - start)
-        if complete:
-            sizes = [self._mask_size(row) for row in self.order[edges[:-1]].tolist()] if values.ndim == 4 else None
-            self.tables.append(self.task.table(np.stack([part.mean(0) for part in complete]), sizes).to_dict("list"))
+        if not complete:
+            return
+        means, sizes = np.zeros((len(complete), *values.shape[1:]), values.dtype), [(1, 1)] * len(complete)
+        answered = np.zeros(len(complete), bool)
+        for at, (part, edge) in enumerate(zip(complete, edges.tolist(), strict=False)):
+            readable = ~np.isnan(part.reshape(len(part), -1)[:, 0])
+            if not readable.any():
+                self.fallback.waiting.append(int(self.groups[self.order[edge]]))
+                continue
+            means[at], answered[at] = part[readable].mean(0), True
+            if values.ndim == 4:
+                sizes[at] = self._mask_size(int(self.order[edge + readable.argmax()]))
+        self.fallback.learn(means[answered])
+        self.tables.append(self.task.table(means, sizes).to_dict("list"))
 
     def _mask_size(self, row: int) -> tuple[int, int]:
         source, given = self.data.source, self.config.mask_size
         return pair(given) if given else decode(source.fetch(row), source.name(row), 32).original
 
     def table(self) -> pd.DataFrame:
-        return pd.DataFrame({name: [cell for part in self.tables for cell in part[name]] for name in self.tables[0]})
+        columns = {name: [cell for part in self.tables for cell in part[name]] for name in self.tables[0]}
+        for name, (cell,) in self._fallback_row().to_dict("list").items():
+            for group in self.fallback.waiting:
+                columns[name][group] = cell
+        return pd.DataFrame(columns)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"key": self.key, "batches": self.batches, "held": self.held, "tables": self.tables}
+        progress = {"batches": self.batches, "held": self.held, "tables": self.tables}
+        return {"key": self.key, **progress, "fallback": self.fallback.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """That of other images is ignored: scoring swaps them for a hidden set, perhaps under the same names."""
-        if state["key"] == self.key:
+        if state["key"] == self.key and all(list(part) == self._columns() for part in state["tables"][:1]):
             self.batches, self.held, self.tables = state["batches"], state["held"], state["tables"]
+            self.fallback.load_state_dict(state.get("fallback", {}))
+
+    def _columns(self) -> list[str]:
+        """They depend on the sample, which may be another than in the last session."""
+        return list(self._fallback_row())
+
+    def _fallback_row(self) -> pd.DataFrame:
+        return self.task.table(self.fallback.prediction(self.task.outputs, self.task.name == "segmentation"))
 
 
-def _require_views(views: int, size: Size) -> None:
+def require_views(views: int, size: Size) -> None:
     if views > 4 and len(set(pair(size))) > 1:
         raise UserError(f"tta={views} turns the image, which needs a square size.\nUse at most tta=4.")
 
 
-def _with_ids(table: pd.DataFrame, ids: pd.Series, groups: np.ndarray) -> pd.DataFrame:
+def with_ids(table: pd.DataFrame, ids: pd.Series, groups: np.ndarray) -> pd.DataFrame:
     """From one row a group to one row an id."""
     first = ~ids.duplicated().to_numpy()
     table = table.iloc[groups[first]].reset_index(drop=True)

@@ -119,6 +119,8 @@ class Run:
             submission = self.folder / "submission.csv"
             lines = [f"The run {self.name!r} is finished{score and ', with out-of-fold ' + score}."]
             lines.append(f"Its files are in {self.folder}.")
+            if now.get("no_submission") and not submission.is_file():
+                lines.append(f"There is no submission, because {now['no_submission']}")
             return "\n".join(lines + [f"The submission is {submission}."] * submission.is_file())
         stands = "failed" if now["state"] == "failed" else f"is {now['state']}"
         steps = f"step {now['step']:,}" + (f" of {now['total_steps']:,}" if now["total_steps"] else "")

@@ -9,19 +9,19 @@ import torch
 
 from kitlib.base import ranks
 from kitlib.base.checks import Location
-from kitlib.base.errors import UserError
+from kitlib.base.errors import UserError, brief
 from kitlib.base.host import Host
 from kitlib.base.report import duration, say, warn
 from kitlib.config import changed
 from kitlib.feed.caching.build import stored_sizes
 from kitlib.feed.caching.cache import Cache
 from kitlib.feed.dataset import Dataset
-from kitlib.readers import testset
 from kitlib.session import processes
 from kitlib.session.clock import Clock, Paused
 from kitlib.session.core import Checkpoint
 from kitlib.session.processes import on_first
-from kitlib.training import hardware, prediction, skipping, start_weights
+from kitlib.tasks.formulas import warn_of_formulas
+from kitlib.training import dry_run, hardware, prediction, skipping, start_weights
 from kitlib.training.experiment import Experiment
 from kitlib.training.fold import Fold
 from kitlib.training.results import Results
@@ -97,7 +97,7 @@ class Trainer:
         differs = [part for part, value in then["fingerprint"].items() if now["fingerprint"].get(part) != value]
         for part in ("task", "targets"):
             if then["schema"][part] != now["schema"][part]:
-                differs.append(f"{part} ({then['schema'][part]} then, {now['schema'][part]} now)")
+                differs.append(f"{part} ({brief(then['schema'][part])} then, {brief(now['schema'][part])} now)")
         if differs:
             raise UserError(
                 f"{experiment.settings.data} is not the data that the run {run.name!r} began with. What differs: "
@@ -109,24 +109,14 @@ class Trainer:
                 run.write(f"fold{index}/task", {"fitted": experiment.fit_task(index)})
 
     def read_test(self) -> tuple[Dataset | None, Location | None]:
-        given, data = self.experiment.settings, self.experiment.data
-        path, sample = given.test or data.test, given.sample or data.sample
-        if not path:
-            if given.sample:
-                raise UserError(f"sample={given.sample!r} is set, but no test data was found.\nSet `test` as well.")
-            return None, None
-        try:
-            test = testset.read_test(path, data.schema, sample, given.images)
-            prediction.dry_run(self.experiment.task(self.experiment.chosen_folds[0]), data.schema, test, sample, given)
-        except UserError as error:
-            if given.test or given.sample or given.tta > 1 or self.host.scoring:
-                raise
-            warn(
-                f"There will be no submission, because the test data beside the training data cannot be used:\n{error}"
-            )
-            return None, None
-        for problem in test.problems:
+        test, sample, problem = dry_run.read_test(self.experiment)
+        self.run.note(no_submission=problem)
+        if problem:
+            warn(f"There will be no submission, because {problem}")
+        for problem in test.problems if test else ():
             warn(f"Test data: {problem}")
+        data = self.experiment.data
+        warn_of_formulas(data.schema, [data.ids, *([test.ids] if test else [])], "oof.csv and the submission")
         return test, sample
 
     def set_aside_submission(self) -> None:

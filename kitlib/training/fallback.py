@@ -1,0 +1,78 @@
+"""Test images that cannot be read. Nobody can mend a hidden test set, so a few of them get a stated answer."""
+
+from typing import Any
+
+import numpy as np
+
+from kitlib.base.compound import Size, pair
+from kitlib.base.report import warn
+from kitlib.feed.caching.cache import Cache
+from kitlib.feed.caching.shrink import Example, Preprocess, Shrinker
+from kitlib.feed.caching.unreadable import LIMIT, Unreadable, cause, most_passed_over
+from kitlib.feed.dataset import Dataset
+
+NAMED = 10  # images that a message names
+
+
+class TestImages(Cache):
+    """Decoded on demand. An unreadable one is noted, and a blank picture holds its place in the batch."""
+
+    def __init__(self, data: Dataset, size: Size, preprocess: Preprocess | None) -> None:
+        super().__init__(Shrinker(data, size if isinstance(size, int) else pair(size), preprocess))
+        self.failed: dict[int, str] = {}
+
+    def example(self, index: int) -> Example:
+        try:
+            return super().example(index)
+        except Unreadable as error:
+            self.failed[index] = cause(error)
+            return Example(np.zeros((*pair(self.size), 3), np.uint8), None)
+
+
+def require_few(failed: dict[int, str], count: int) -> None:
+    """`count` is the number of test images that are tried in all."""
+    if len(failed) > most_passed_over(count):
+        raise Unreadable(
+            f"At least {len(failed):,} of {count:,} test images cannot be read:\n{_causes(failed)}\n"
+            f"Download the test data again, or set `test` to a sound copy. A fallback covers up to {LIMIT}."
+        )
+
+
+def warn_of_fallback(failed: dict[int, str], task: str) -> None:
+    if failed:
+        answer = "an empty mask" if task == "segmentation" else "the mean prediction of the other test images"
+        warn(
+            f"{len(failed):,} of the test images cannot be read. The fallback for an id with no readable image is "
+            f"{answer}:\n{_causes(failed)}"
+        )
+
+
+def _causes(failed: dict[int, str]) -> str:
+    more = [f"... and {len(failed) - NAMED:,} more."] if len(failed) > NAMED else []
+    return "\n".join([failed[row] for row in sorted(failed)[:NAMED]] + more)
+
+
+class Fallback:
+    """The rows of a prediction that wait for the fallback, and the sum that it is made from."""
+
+    def __init__(self) -> None:
+        self.failed: dict[int, str] = {}  # by the image's row
+        self.waiting: list[int] = []  # rows of the table
+        self.total, self.count = np.zeros(1), 0
+
+    def learn(self, predictions: np.ndarray) -> None:
+        if predictions.ndim == 2:
+            self.total = self.total + predictions.sum(axis=0, dtype=np.float64)
+            self.count += len(predictions)
+
+    def prediction(self, outputs: int, masks: bool) -> np.ndarray:
+        """As a batch of one."""
+        if masks:
+            return np.zeros((1, outputs, 1, 1), np.float32)
+        return np.broadcast_to(self.total / max(self.count, 1), (1, outputs)).astype(np.float32)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
