@@ -46,3 +46,18 @@ def overrun():
     spend(100)
     signal.raise_signal(signal.SIGALRM)
     raise AssertionError("the alarm did not interrupt this")
+
+
+class Late(Clock):
+    """The cells before training took all the time."""
+
+    def __init__(self, hours, margin_minutes, started, steps=None):
+        super().__init__(hours, margin_minutes, started - hours * 3600, steps)
+
+
+class Shared(Manual):
+    """For several processes: the hours spent are the size of the file in $HOURS_FILE, to which any of them may add."""
+
+    @staticmethod
+    def now():
+        return 3600.0 * os.path.getsize(os.environ["HOURS_FILE"])

@@ -52,3 +52,11 @@ def manual_clock(inject, monkeypatch):
     monkeypatch.setenv("HOURS_SPENT", "0")
     inject(clock=Manual)
     return Manual
+
+
+@pytest.fixture
+def notebook(tmp_path, digits, inject, monkeypatch):
+    """The first saved version of a notebook on a simulated Kaggle."""
+    from hosts import Notebook
+
+    return Notebook(tmp_path / "kaggle", digits, inject, monkeypatch)

@@ -22,8 +22,10 @@ from kitlib.api import hosting
 from kitlib.base import machine
 from kitlib.base.errors import UserError
 from kitlib.feed.caching.build import Builder, prepare, stored_size_for, stored_sizes, stream
-from kitlib.training.experiment import GIB, Experiment
+from kitlib.handover.account import GIB, Account
+from kitlib.training.experiment import Experiment
 from kitlib.training.recipe import Recipe
+from kitlib.training.room import Room
 
 STORED = ("raw", "jpeg")
 
@@ -288,13 +290,13 @@ def test_a_run_counts_other_caches_as_taken_room_and_links_as_none(data, tmp_pat
     (working / "dangling").symlink_to(tmp_path / "absent")
     monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(tmp_path))
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive" if on_kaggle else "")
-    monkeypatch.setattr("kitlib.training.experiment.free_disk", lambda folder: 2_000_000)
+    monkeypatch.setattr("kitlib.training.room.free_disk", lambda folder: 2_000_000)
     job = Experiment(
         kit.Config(data=tmp_path / "input", out=working / "run", output_gb=1e6 / GIB), Recipe(""), hosting.current()
     )
-    job.chosen_folds = [0]
+    room = Room(job, Account(job.host, job.settings.output_gb), 0, [0])
     expected = 1e6 - other.stat().st_size if on_kaggle else 2e6
-    assert job.budgets(0)["disk"] == pytest.approx(expected, abs=30_000)
+    assert room.for_cache()["disk"] == pytest.approx(expected, abs=30_000)
 
 
 def test_a_file_system_without_locks_still_holds_a_cache(data, tmp_path, monkeypatch):

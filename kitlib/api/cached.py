@@ -1,5 +1,6 @@
 """`kit.cached`: the decode-once cache for the user's own Dataset, on this host and under its clock."""
 
+import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,16 @@ from kitlib.base.checks import Location
 from kitlib.base.compound import Size
 from kitlib.base.report import say
 from kitlib.feed.caching.sequence import CachedImages, cache_images
+from kitlib.handover.account import GIB, Account
+
+CACHES = "kitlib-cache"
+SCRATCH_GB = 55  # what Kaggle allows there
 
 
 def cached(
     paths: Iterable[Any],
     size: Size = 256,
-    folder: Location = "kitlib-cache",
+    folder: Location = CACHES,
     load: Callable[[Any], np.ndarray] | None = None,
     *,
     hours: float = 9.0,
@@ -40,10 +45,16 @@ def cached(
     def stop(done: int, total: int) -> bool:
         return clock.interrupted or clock.left() <= 0
 
-    images = cache_images(paths, size, folder, load, stop=stop, reuse=host.caches())
-    note = folder / status.OF_SESSION
+    account = Account(host, host.output_gb)
+    room: dict[str, Any] = {}
+    if host.keeps(folder):  # checkpoints push a cache out of the output when they need its room
+        room = {"disk": int(max(account.free(), 0)), "scratch": (host.scratch() / CACHES, SCRATCH_GB * GIB)}
+    images = cache_images(paths, size, folder, load, stop=stop, reuse=host.caches(), **room)
+    note = folder / "kitlib-unfinished" / status.OF_SESSION  # so that rehearse and relay see the progress
     if images.stored < len(images):
         say(f"Caching paused at {images.stored:,} of {len(images):,} images. The next session goes on with it.")
-        if host.output and ranks.is_first():  # so that rehearse and relay see the progress
+        if host.output and ranks.is_first():
             status.note(note, progress=f"{images.stored} images cached")
+    elif ranks.is_first():
+        shutil.rmtree(note.parent, ignore_errors=True)
     return images

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from kitlib.api import hosting
+from kitlib.api.guard import release_last_error
 from kitlib.api.locating import open_experiment
-from kitlib.api.runs import release_last_error
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
 from kitlib.base.report import say, warn
@@ -67,6 +67,9 @@ def _examine_run(config: Config, host: Host) -> Report:
     hours = min(config.hours / 2, MOST_HOURS)
     if host.unattended:  # elsewhere the kernel may be old, and the training still to come in a new one
         hours = min(hours, session.left() / 3600 / 2)
+    if hours <= 0:
+        say("This session has no time left for the doctor.")
+        return {}
     clock = Clock(hours, 0, Clock.now())
     count = hardware.process_count(experiment.settings)
     with tempfile.TemporaryDirectory(prefix="kitlib-") as folder:
@@ -76,14 +79,14 @@ def _examine_run(config: Config, host: Host) -> Report:
         with contextlib.redirect_stdout(io.StringIO()):
             open_run(settings, experiment.recipe.text, Host())
         run = Run(folder, host)
-        if count == 1 and not host.unattended:
+        if count == 1 and not host.trains_apart:
             device = hardware.device_for(run.config)
             inside = Experiment(run.config, Recipe(run.recipe), host, run)
             inside.data = experiment.data
             return examine(runs.RunPatient(inside, device, clock), run.config)
         hardware.give_back_memory()
         try:  # apart from the notebook, which must stay alive and must leave the TPU free
-            launch.supervise(runs.__name__, run.folder, clock, host, count)
+            launch.supervise(launch.Order(runs.__name__, run.folder, clock, host), count)
         except (launch.Failed, UserError) as error:
             if not (host.unattended or run.has("report")):
                 raise

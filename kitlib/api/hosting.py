@@ -36,14 +36,6 @@ def start_clock(host: Host, hours: float, margin_minutes: float = 10.0, steps: i
     return (_clock.get() or clock.Clock)(min(hours, most), margin_minutes, started, steps)
 
 
-def shield_later_cells(host: Host) -> None:
-    """Call this once the output holds a checkpoint."""
-    if host.shields_errors:
-        from kitlib.kaggle import cells
-
-        cells.shield_later_cells()
-
-
 @contextlib.contextmanager
 def injected(host: Host | None = None, clock: "type[Clock] | None" = None) -> Iterator[None]:
     """For tests and simulations: within the block, run on this host, and by clocks of this class."""

@@ -52,6 +52,7 @@ def resolved(config: Config, host: Host, quiet: bool = False) -> Config:
     name = config.name or (Run(out).name if (out / "settings.json").is_file() else from_folder)
     config = changed(config, name=name, out=out, data=config.data or host.data())
     if config.data is None:
+        _require_no_earlier_data(name, out, host)
         if not quiet:
             say("No data is set or attached, so this uses the built-in sample of digits: at 32 px, from scratch.")
         folder = host.scratch() if host.output else out.parent
@@ -76,6 +77,46 @@ def located(config: Config, host: Host) -> Config:
     if by_name and (named := [run for run in _known_runs(host) if run.name == config.weights]):
         return changed(config, weights=absolute(choosing.furthest(named).folder))
     return config
+
+
+def relocated(stored: Config, host: Host) -> Config:
+    """A run's settings, with data that is no longer where it was looked for in the only input that holds data.
+
+    Its slug may have changed, or the run may come from another machine. Training compares the data itself.
+    """
+    old = Path(stored.data or "")
+    if not host.output or old.name == SAMPLE or host.locate(old).exists():
+        return stored
+    mount = host.data()
+    if mount is None:
+        raise _detached(stored.name, old)
+
+    def moved(path: Any) -> Any:
+        """The longest end of the path that the input holds."""
+        if not (isinstance(path, str) and os.path.isabs(path)) or host.locate(Path(path)).exists():
+            return path
+        ends = (mount.joinpath(*Path(path).parts[cut:]) for cut in range(1, len(Path(path).parts)))
+        return next((end for end in ends if end.exists()), mount if path == stored.data else path)
+
+    paths = {name: moved(getattr(stored, name)) for name in ("data", "labels", "images", "test", "sample")}
+    say(f"{old} is not here, so this tries {paths['data']}, the only data that is attached.")
+    cache = stored.cache if stored.cache and host.keeps(Path(stored.cache)) else None
+    return changed(stored, **paths, external=[moved(path) for path in stored.external or ()], cache=cache)
+
+
+def _require_no_earlier_data(name: str, out: Path, host: Host) -> None:
+    """A run that began on real data must not be compared with the built-in sample."""
+    here = [choosing.of_run(out)] if (out / "settings.json").is_file() else []
+    for run in here + carrying.attached_runs(host, name):
+        if run.name == name and run.trained and (data := Path(Run(run.folder).config.data or "")).name != SAMPLE:
+            raise _detached(name, data)
+
+
+def _detached(name: str | None, data: Path) -> UserError:
+    return UserError(
+        f"The run {name!r} trains on {data}, and no data is attached or set now.\n"
+        "Add that input again (on Kaggle: Add Input), or give its place as `data`."
+    )
 
 
 def absolute(path: Location) -> Path:

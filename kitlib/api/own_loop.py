@@ -1,7 +1,6 @@
 """`kit.Session`: the core, opened on this host, for a loop that kitlib does not own."""
 
 import contextlib
-import traceback
 import uuid
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -13,8 +12,9 @@ import torch
 from kitlib.api import hosting
 from kitlib.base import checks, ranks, status
 from kitlib.base.checks import Location
+from kitlib.base.errors import UserError
 from kitlib.base.files import locked
-from kitlib.base.report import say, shout, warn
+from kitlib.base.report import say, warn
 from kitlib.session import devices, processes
 from kitlib.session.checkpoint import Checkpoints
 from kitlib.session.clock import Clock, Overdue, Paused
@@ -78,7 +78,12 @@ class Session:
         self._host = hosting.current()
         clock = hosting.start_clock(self._host, checks.number("hours", hours, 1e-9), steps=steps)
         processes.join()
-        processes.on_first(lambda: self._bring_folder(checks.choice("resume", resume, ("auto", "require", "never"))))
+        self._keeper = None
+        if checks.choice("resume", resume, ("auto", "require", "never")) != "auto" or self._host.output:
+            from kitlib.api.keeping import Keeper
+
+            self._keeper = keeper = Keeper(self.folder, self._host)
+            processes.on_first(lambda: keeper.bring(resume))
 
         self._status = self.folder.absolute() / status.OF_SESSION
         checkpoints = Checkpoints(self.folder.absolute())
@@ -89,24 +94,18 @@ class Session:
         self._at_break: Checkpoint | None = None
         self._held = contextlib.ExitStack()
 
-    def _bring_folder(self, resume: str) -> None:
-        if self._host.output or resume != "auto":
-            from kitlib.handover.carrying import bring_session
-
-            with locked(self.folder):
-                bring_session(self.folder, self._host, resume)
-
     def __enter__(self) -> "Session":
         core, before = self._core, status.read(self._status)
         if ranks.is_first():
             self._held.enter_context(locked(self.folder))
         if core.found:
             say(f"{status.going_on(str(self.folder), before | {'step': core.state.steps})}.")
-            hosting.shield_later_cells(self._host)
         else:
             say(f"Starting a new run in {self.folder}: no earlier session of it was found.")
-        if self._host.interactive:
-            warn("An interactive session ends when idle and cannot be attached. For long training, use Save & Run All.")
+        if self._keeper:
+            self._held.enter_context(self._keeper.watching())
+            if core.found:
+                self._keeper.shield()
         core.clock.recall(before.get("durations", {}))
         run_id = before.get("run_id") or uuid.uuid4().hex
         self._note(name=str(self.folder), run_id=run_id, sessions=before["sessions"] + 1, carried=False)
@@ -149,17 +148,16 @@ class Session:
         if isinstance(error, Overdue):
             core.agree(Urgency.OVERDUE)
         if core.fallback:
-            core.write(core.fallback)
+            with contextlib.suppress(UserError):  # on a full disk the first error is the one to show
+                core.write(core.fallback)
         if isinstance(error, Paused):
             self._note(state="paused", reason=str(error))
             again = " What came after that is done again." if isinstance(error, Overdue) else ""
             say(f"Paused at step {status.read(self._status)['step']:,}: {error}.{again}")
         else:
-            text = "".join(traceback.format_exception(error))
-            self._note(state="failed" if isinstance(error, Exception) else "paused", error=text)
-            if not (isinstance(error, Exception) and self._host.shields_errors and core.checkpoints.exist()):
+            self._note(state="failed" if isinstance(error, Exception) else "paused", error=repr(error))
+            if not (self._keeper and self._keeper.swallows(error)):
                 return False
-            shout(f"{text}\nTRAINING FAILED. The notebook goes on only so that its output is kept.")
         self.paused = True
         say(
             status.next_steps(str(self.folder), status.read(self._status), self._host)
@@ -251,7 +249,8 @@ class Session:
     def _saved(self, checkpoint: Checkpoint) -> None:
         epoch, steps = checkpoint["loop"]["epoch"], checkpoint["loop"]["steps"]
         self._note(step=steps, epoch=epoch, progress=f"step {steps}, epoch {epoch}")
-        hosting.shield_later_cells(self._host)
+        if self._keeper:
+            self._keeper.shield()
 
     def _note(self, **changes: Any) -> None:
         if ranks.is_first():

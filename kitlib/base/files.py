@@ -8,11 +8,13 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from kitlib.base.errors import UserError
 
+_check: ContextVar[Callable[[Path, int], None] | None] = ContextVar("check", default=None)
 _locks: set[int] = set()  # the handles of the folders that this process holds
 
 
@@ -33,8 +35,20 @@ def writing(path: Path) -> Iterator[None]:
         raise UserError(f"{path} cannot be written ({error.strerror}).\n{fix}") from error
 
 
+@contextlib.contextmanager
+def checking(check: Callable[[Path, int], None] | None) -> Iterator[None]:
+    """Within the block, `check(path, bytes)` is called before each `write_whole`, and may refuse it."""
+    token = _check.set(check)
+    try:
+        yield
+    finally:
+        _check.reset(token)
+
+
 def write_whole(path: Path, *parts: bytes) -> None:
     """Replace `path` in one step, so that a kill or a full disk leaves the old file as it was."""
+    if check := _check.get():
+        check(path, sum(map(len, parts)))
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -58,7 +72,7 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
         found = int(content.pop("version"))
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError) as error:
         raise UserError(f"{path} is missing or damaged ({error}).\nRestore it from an earlier copy.") from error
     require_version(path, found, version)
     return content

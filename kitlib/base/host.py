@@ -17,6 +17,7 @@ class Host:
     """Your own machine: it has no inputs, no limits, and files stay. kaggle/host.py describes Kaggle."""
 
     output: Path | None = None  # where a host that ends sessions keeps files; all else is gone afterwards
+    output_gb = math.inf  # if the output holds more, none of it is kept
     hours = math.inf  # a session is killed after these
     tpu_hours = math.inf
     unattended = False  # nobody watches, and the output is kept only if the program ends without an error
@@ -27,6 +28,11 @@ class Host:
     def shields_errors(self) -> bool:
         """Whether an error after trained work is shown rather than raised, so that the output is kept."""
         return self.unattended and not self.scoring
+
+    @property
+    def trains_apart(self) -> bool:
+        """Whether to train in a child process, so that a crash or a hang does not take the output with it."""
+        return self.unattended
 
     def scratch(self) -> Path:
         """Space that does not count as output."""

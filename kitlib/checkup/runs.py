@@ -14,11 +14,13 @@ from kitlib.checkup.examination import Remedy, Report, examine, unit
 from kitlib.checkup.paces import Paces, Workload
 from kitlib.checkup.trial import Held, Trial
 from kitlib.feed.augment import Augment
+from kitlib.handover.account import Account
 from kitlib.session.clock import Clock
 from kitlib.session.devices import Device
 from kitlib.training import hardware
 from kitlib.training.experiment import Experiment
 from kitlib.training.recipe import Recipe
+from kitlib.training.room import Room, measure_model
 from kitlib.training.run import Run
 
 SMALL_MODEL = "mobilenetv3_small_100.lamb_in1k"
@@ -42,7 +44,9 @@ class RunPatient:
     def __init__(self, experiment: Experiment, device: Device, clock: Clock) -> None:
         self.experiment, self.config, self.device, self.clock = experiment, experiment.config, device, clock
         self.unit = unit(self.config)
-        builder = experiment.builder(**experiment.budgets(0))
+        account = Account(experiment.host, self.config.output_gb)
+        room = Room(experiment, account, measure_model(experiment, pretrained=False), experiment.chosen_folds)
+        builder = experiment.builder(**room.for_cache())
         plan = builder.plan()
         self.held = Held(experiment, plan.storage, 2 * self.unit)
         uncached = 0 if plan.storage == "source" else len(experiment.data) - len(builder.found or ())
@@ -55,6 +59,7 @@ class RunPatient:
         self.details: Report = {
             "read_per_second": 1 / self.held.read_seconds,
             "decode_per_second": 1 / self.held.decode_seconds,
+            "output": {"bytes": room.needed(room.checkpoint), "fits": room.fits()},
             "cache": {**plan._asdict(), "seconds": build_seconds},
         }
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from kitlib.base.machine import amount
 from kitlib.base.report import duration
-from kitlib.feed.caching.budget import amount
 
 STAGES = {
     "read_per_second": "reading files",
@@ -23,6 +23,9 @@ def describe(report: dict[str, Any]) -> str:
             f"The loader by workers: {rates}",
             f"The cache: {cache['storage']}, {amount(cache['bytes'])}, {duration(cache['seconds'])} still to build.",
         ]
+    if output := report.get("output"):
+        verdict = "" if output["fits"] else " That does not fit! Train fewer folds in one run, or a smaller model."
+        lines.append(f"Weights and checkpoints: about {amount(output['bytes'])} of the output.{verdict}")
     lines += [
         f"The bottleneck is the {report['bottleneck']}.",
         f"Forecast: {duration(report['epoch_seconds'])} an epoch, {duration(report['total_seconds'])} in all, "

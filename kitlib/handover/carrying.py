@@ -3,6 +3,7 @@
 import filecmp
 import os
 import shutil
+from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
 
 from kitlib.base import status
@@ -10,14 +11,17 @@ from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole, writing
 from kitlib.base.host import Host
 from kitlib.base.report import say, warn
-from kitlib.handover import choosing
+from kitlib.handover import choosing, spare
+from kitlib.handover.account import Account, OutputFull, size_of
 from kitlib.handover.choosing import Standing
 
+CHUNK_BYTES = 64 << 20
 COPYING = ".copying"  # marks a folder while a run is copied into it
 
 
-def bring_session(out: Path, host: Host, resume: str) -> None:
+def bring_session(out: Path, account: Account, resume: str) -> None:
     """Make `out`, which the caller has locked, the furthest copy of a `kit.Session`'s folder. Carry the others too."""
+    host = account.host
     place = PurePosixPath(out.resolve().relative_to(host.output.resolve())) if host.output and host.keeps(out) else None
     if host.output and place is None:
         warn(f"{out} is not in {host.output}, so it is gone when this session ends.\nChoose a folder in there.")
@@ -32,24 +36,46 @@ def bring_session(out: Path, host: Host, resume: str) -> None:
         say(f"Copying the run from {best.folder}.")
         if not usable and not (out / COPYING).exists():
             _keep_both(best.folder, out)
-        copy_run(best.folder, out, stale=("checkpoint-*.ckpt",))
+        copy_run(best.folder, out, account, stale=("checkpoint-*.ckpt",))
     if best and best is not here and place:
-        _copy_loose_files(best.folder, out, place)
-    carry_others(host, out)
+        _copy_loose_files(best.folder, out, place, account)
+    carry_others(account, out)
 
 
-def carry_others(host: Host, own: Path) -> None:
+def carry_others(account: Account, own: Path) -> None:
     """Copy every other attached run, unfinished ones first. This version will hide the one that they come from."""
+    host = account.host
     if host.output is None or host.scoring:
         return
     for place, best in sorted(_attached(host).items(), key=lambda item: item[1].state == "finished"):
         out = host.output / place
         if out.resolve() == own.resolve() or not best.trained or _holds_a_run(out):
             continue
-        say(f"Carrying forward the run {best.name!r}: {best.state}, step {best.step:,}.")
-        copy_run(best.folder, out)
+        standing = f"the run {best.name!r} ({best.state}, step {best.step:,})"
+        try:
+            copy_run(best.folder, out, account, drop_runs=False)
+        except OutputFull:
+            warn(f"There is no room in the output for {standing}, so this version will not hold it. {spare.ELSEWHERE}")
+            continue
+        say(f"Carried forward: {standing}.")
         status.note(out / _status_name(best.folder), carried=True)
-        _copy_loose_files(best.folder, out, place)
+        _copy_loose_files(best.folder, out, place, account)
+
+
+def carry_caches(account: Account, names: Collection[str], into: Path, has_time: Callable[[], bool]) -> None:
+    """Copy these attached caches, as far as room and time allow. A cache that is cut off is only a shorter one."""
+    for source in (folder / name for folder in account.host.caches() for name in names):
+        out = into / source.name
+        more = size_of(source) - size_of(out)
+        if not (source / "images.bin").is_file() or not 0 < more <= account.free():
+            continue
+        with writing(out):
+            out.mkdir(parents=True, exist_ok=True)
+            for name in ("cache.json", "index.bin"):
+                shutil.copyfile(source / name, out / name)
+            with open(source / "images.bin", "rb") as old, open(out / "images.bin", "wb") as new:
+                while (chunk := old.read(CHUNK_BYTES)) and new.write(chunk) and has_time():
+                    pass
 
 
 def attached_runs(host: Host, wanted: str | None = None) -> list[Standing]:
@@ -65,15 +91,31 @@ def attached_runs(host: Host, wanted: str | None = None) -> list[Standing]:
     return found
 
 
-def copy_run(source: Path, out: Path, stale: tuple[str, ...] = ()) -> None:
+def copy_run(source: Path, out: Path, account: Account, stale: tuple[str, ...] = (), drop_runs: bool = True) -> None:
     """settings.json comes last, so a copy that was cut short is no run and is made again. `stale` files go first."""
+    names = _fitting(source, size_of(out), account, drop_runs) if account.host.keeps(out) else _files(source)
     write_whole(out / COPYING)
     with writing(out):
         remove(out, *stale)
-        for name in sorted(_files(source), key=lambda name: name == Path("settings.json")):
+        for name in sorted(names, key=lambda name: name == Path("settings.json")):
             (out / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, out / name)  # without the read-only mode of an input
         (out / COPYING).unlink()
+
+
+def _fitting(source: Path, replaced: int, account: Account, drop_runs: bool) -> list[Path]:
+    """The files to copy, with room made for them: all, or else all that the run cannot do without."""
+    names = _files(source)
+    if account.make_room(size_of(source) - replaced, drop_runs=False):
+        return names
+    items = [*spare.of_run(source), *map(spare.older_checkpoints, [source, *source.glob("fold*")])]
+    left_out = {path for item in items for path in item.paths}
+    if not account.make_room(size_of(source) - size_of(*left_out) - replaced, drop_runs):
+        raise OutputFull(f"{source} does not fit in the output's {account.output_gb:g} GiB.\n{account.largest()}")
+    for item in items:
+        if item.words:
+            say(f"To keep the output under {account.output_gb:g} GiB, {item.words}")
+    return [name for name in names if source / name not in left_out]
 
 
 def require_whole(out: Path) -> None:
@@ -132,9 +174,12 @@ def _keep_both(source: Path, out: Path) -> None:
             warn(f"The attached run has a {name} too, which takes its place. This session's is now {aside}.")
 
 
-def _copy_loose_files(source: Path, out: Path, place: PurePosixPath) -> None:
+def _copy_loose_files(source: Path, out: Path, place: PurePosixPath, account: Account) -> None:
     """Those beside the folds of an experiment, such as exp1/oof.csv beside exp1/fold0."""
-    if len(place.parts) > 1:
-        for path in source.parent.iterdir():
-            if path.is_file() and not (out.parent / path.name).exists():
-                shutil.copyfile(path, out.parent / path.name)
+    for path in source.parent.iterdir() if len(place.parts) > 1 else ():
+        if not path.is_file() or (out.parent / path.name).exists():
+            continue
+        if account.make_room(size_of(path), drop_runs=False):
+            shutil.copyfile(path, out.parent / path.name)
+        else:
+            warn(f"There is no room in the output for {path.name}. {spare.ELSEWHERE}")

@@ -39,7 +39,7 @@ def of_session(folder: Path, name: str) -> Standing:
     now, checkpoints = status.read(folder / status.OF_SESSION), Checkpoints(folder)
     if "epoch" not in now and (latest := checkpoints.latest()):
         now |= {"epoch": latest["loop"]["epoch"], "step": latest["loop"]["steps"]}
-    return _standing(folder, name, checkpoints.exist(), now)
+    return _standing(folder, name, bool(checkpoints.numbered()), now)
 
 
 def _standing(folder: Path, name: str, trained: bool, now: dict[str, Any]) -> Standing:

@@ -12,8 +12,8 @@ from kitlib.base.files import read_json, write_json
 from kitlib.base.host import Attached, Host
 from kitlib.kaggle import inputs, mounts
 
-# rehearse sets these: /kaggle is then a temporary folder of this name, and the session may be a short one.
-ROOT_VARIABLE, HOURS_VARIABLE = "KITLIB_KAGGLE_ROOT", "KITLIB_KAGGLE_HOURS"
+# rehearse sets these: /kaggle is then a temporary folder of this name, and the limits may be lower.
+ROOT_VARIABLE, HOURS_VARIABLE, OUTPUT_VARIABLE = "KITLIB_KAGGLE_ROOT", "KITLIB_KAGGLE_HOURS", "KITLIB_KAGGLE_OUTPUT_GB"
 REHEARSAL_ROOT = "kaggle-root"
 NEXT_SESSION = """To go on in a new session:
   1. If this is not a saved version yet, choose Save Version > Save & Run All: only those can be attached.
@@ -33,6 +33,7 @@ class Kaggle(Host):
         self.unattended = variables.get("KAGGLE_KERNEL_RUN_TYPE") == "Batch"  # "Save & Run All"
         self.interactive = variables.get("KAGGLE_KERNEL_RUN_TYPE") == "Interactive"
         self.scoring = bool(variables.get("KAGGLE_IS_COMPETITION_RERUN"))
+        self.output_gb = float(variables.get(OUTPUT_VARIABLE, 20))
         if HOURS_VARIABLE in variables:
             self.hours = self.tpu_hours = float(variables[HOURS_VARIABLE])
 

@@ -18,7 +18,7 @@ from typing import Any
 from kitlib.base import checks, report
 from kitlib.base.errors import UserError
 from kitlib.base.files import locked, write_whole, writing
-from kitlib.kaggle.host import HOURS_VARIABLE, REHEARSAL_ROOT, ROOT_VARIABLE
+from kitlib.kaggle.host import HOURS_VARIABLE, OUTPUT_VARIABLE, REHEARSAL_ROOT, ROOT_VARIABLE
 from kitlib.kaggle.mounts import OUTPUT_ZIP
 from kitlib.kaggle.notebook import Notebook, add_set_argument, at_least
 from kitlib.kaggle.outcome import is_done, made_progress, read_status
@@ -78,10 +78,11 @@ def main(args: argparse.Namespace) -> int:
     for cell in notebook.code():
         cell["source"] = re.sub(r"(?<![\w.])/kaggle(?=/(input|working|temp)\b)", str(root), cell["source"])
 
+    variables = _environment(root, args) | {OUTPUT_VARIABLE: str(limits["output_gb"])}
     before: dict[str, Any] = {}
     with locked(out):
         for _ in range(args.sessions):
-            status = _session(notebook, root, inputs, _environment(root, args), limits)
+            status = _session(notebook, root, inputs, variables, limits)
             if status is None or status.get("state") in ("failed", "running"):
                 return 1
             if not status or is_done(status, limits["epochs"]):

@@ -115,16 +115,13 @@ class Checkpoints:
         self.folder = folder
         self._good: Path | None = None
 
-    def _numbered(self) -> list[tuple[int, Path]]:
+    def numbered(self) -> list[tuple[int, Path]]:
         matches = (re.fullmatch(r"checkpoint-(\d+)\.ckpt", path.name) for path in self.folder.glob("*.ckpt"))
         return sorted(((int(match[1]), self.folder / match[0]) for match in matches if match), reverse=True)
 
-    def exist(self) -> bool:
-        return bool(self._numbered())
-
     def latest(self) -> dict[str, Any] | None:
         damage = []
-        for _, path in self._numbered():
+        for _, path in self.numbered():
             try:
                 state = read_state(path)
             except Damaged as error:
@@ -142,10 +139,10 @@ class Checkpoints:
         return None
 
     def save(self, state: dict[str, Any], keep_previous: bool = True) -> None:
-        older = self._numbered()
+        older = self.numbered()
         path = self.folder / f"checkpoint-{older[0][0] + 1 if older else 1}.ckpt"
         write_state(path, state)
         for _, old in older:
             if old != self._good or not keep_previous:
-                old.unlink()
+                old.unlink(missing_ok=True)  # a full output may have given it up
         self._good = path

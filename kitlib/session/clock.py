@@ -46,6 +46,7 @@ class Clock:
         self.steps_left = steps
         self.expected: dict[str, float] = {}
         self.interrupted = False
+        self.on_begin: Callable[[str | None], None] | None = None  # a heartbeat
         self._work: str | None = None
         self._began = 0.0
 
@@ -72,6 +73,8 @@ class Clock:
             # Believe a slow piece at once, and a fast one only by degrees.
             self.expected[self._work] = max(took, 0.8 * self.expected.get(self._work, 0) + 0.2 * took)
         self._work, self._began = work, now
+        if self.on_begin:
+            self.on_begin(work)
 
     def objection(self, work: str, then: str | None = None) -> str | None:
         """Begin a piece of work, or return why the session has to pause before it. `then` must fit after it."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from kitlib.base.errors import UserError
 from kitlib.session.checkpoint import load_module, snapshot
@@ -46,7 +47,8 @@ class Kept:
         }
 
     def restore(self, stored: dict[str, Any], objects: dict[str, Any], device: torch.device) -> None:
-        for name, item in objects.items():
+        # Schedules come last: one that has been lengthened sets its optimizer's rate.
+        for name, item in sorted(objects.items(), key=lambda pair: isinstance(pair[1], LRScheduler)):
             try:
                 if name in stored["kept"]:
                     _load(item, snapshot(stored["kept"][name]), device)
@@ -94,6 +96,10 @@ def _load(item: Any, state: Any, device: torch.device) -> None:
         _load_optimizer(item, state)
     elif isinstance(item, torch.nn.Module):
         load_module(item, state)
+    elif isinstance(item, LRScheduler):
+        from kitlib.session.schedules import load_schedule
+
+        load_schedule(item, state)
     elif has_state(item):
         item.load_state_dict(state)
     else:

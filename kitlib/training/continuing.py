@@ -14,9 +14,10 @@ from kitlib.base.host import Host
 from kitlib.base.report import say, warn
 from kitlib.config import Config
 from kitlib.handover import carrying, choosing
+from kitlib.handover.account import Account
 from kitlib.handover.choosing import RENAME
 from kitlib.readers.table import as_text
-from kitlib.training.recipe import Recipe, default_text, difference
+from kitlib.training.recipe import Recipe, default_text, difference, without_replaced
 from kitlib.training.run import VERSION, Run
 
 # What follows from the data and the settings, and is pinned only once the run has trained on it.
@@ -47,13 +48,16 @@ def open_run(config: Config, text: str | None, host: Host, source: Run | None = 
         _check_settings(run, config)
         stored = run.text("recipe_defaults.py")
         # On Kaggle this run may be a stranger's output, whose code only `resume` may run, after showing it.
-        if source is None and host.output and difference(stored, defaults):
-            raise UserError(
-                f"The run {run.name!r} holds another default recipe:\n{difference(stored, defaults)}\n"
-                f"To go on with that code, use the resume notebook. {RENAME}"
-            )
-        text, defaults = _check_recipe(run, text, config.accept_edits), stored
-        files = (out / name for name in ("settings.json", "labels.csv", "recipe.py"))
+        if source is None and host.output:
+            _check_defaults(run, stored, text, config.accept_edits)
+            text = text or defaults
+        else:
+            defaults = stored
+        text = _check_recipe(run, text, config.accept_edits)
+        if config.epochs > run.config.epochs:
+            say(f"Extending the run from {run.config.epochs} to {config.epochs} epochs.")
+            run.note(finished_folds=[])
+        files = (out / name for name in ("settings.json", "labels.csv", "recipe.py", "recipe_defaults.py"))
         before = {path: path.read_bytes() for path in files if path.exists()}
     elif run is not None:
         carrying.remove(out, *DERIVED)
@@ -92,7 +96,8 @@ def _carry_forward(config: Config, host: Host, source: Run | None) -> Run | None
         _require_unused(out)
     if best and best is not here:
         say(f"Copying the run from {best.folder}.")
-        carrying.copy_run(best.folder, out, stale=("settings.json", "fold*/*.ckpt", *DERIVED))
+        account = Account(host, config.output_gb, out)
+        carrying.copy_run(best.folder, out, account, stale=("settings.json", "fold*/*.ckpt", *DERIVED))
     return Run(out, host) if best else None
 
 
@@ -128,8 +133,16 @@ def _check_settings(run: Run, new: Config) -> None:
             f"The run {run.name!r} in {run.folder} began with other settings:\n" + "\n".join(lines) + "\n"
             f"To go on with it, set them back or use `resume`. {RENAME}"
         )
-    if new.epochs > old.epochs:
-        say(f"Extending the run from {old.epochs} to {new.epochs} epochs.")
+
+
+def _check_defaults(run: Run, stored: str, text: str | None, accepted: bool) -> None:
+    """This kitlib's default recipe takes the place of the run's. That is an edit only where the user's leans on it."""
+    edits = difference(without_replaced(stored, text or ""), without_replaced(default_text(), text or ""))
+    if edits and not accepted:
+        raise UserError(
+            f"The run {run.name!r} holds another default recipe:\n{edits}\nTo go on with that code, use the resume "
+            f"notebook. To go on with this kitlib's, set accept_edits=True. {RENAME}"
+        )
 
 
 def _check_recipe(run: Run, text: str | None, accepted: bool) -> str:

@@ -1,9 +1,8 @@
 """What follows from a run's settings: its data, folds, tasks, cache and loaders."""
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,6 @@ from kitlib.base import ranks
 from kitlib.base.compound import Size
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
-from kitlib.base.machine import free_disk
-from kitlib.base.report import warn
 from kitlib.config import Config, changed
 from kitlib.feed.caching.build import Builder, stored_size_for, stored_sizes
 from kitlib.feed.caching.cache import Cache
@@ -34,7 +31,6 @@ from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 
 CACHES = "kitlib-cache"
-GIB = 2**30
 
 
 class Experiment:
@@ -136,22 +132,6 @@ class Experiment:
             return usual if usual in enough else min(enough, default=usual)
         return usual
 
-    def budgets(self, model_bytes: int) -> dict[str, Any]:
-        """What the cache may still take, after room for checkpoints is set aside. These are options of `builder`."""
-        given, folder = self.settings, self.cache_folder.resolve()
-        # A fold keeps weights, two moments, an average and the best weights in a checkpoint, and two plain files.
-        reserve = model_bytes * (7 * len(self.chosen_folds) + 11)
-        if self.host.output and reserve > given.output_gb * GIB:
-            warn(f"Checkpoints may need {reserve / GIB:.1f} GiB, more than Kaggle keeps. Train fewer folds in one run.")
-        reserve = max(reserve - _bytes(self.run.folder.glob("fold*/*") if self.run else ()), 0)  # stored already
-        free = free_disk(folder)
-        budgets: dict[str, Any] = {"memory": None if given.memory_gb is None else int(given.memory_gb * GIB)}
-        if self.host.output:
-            budgets["scratch"] = (self.host.scratch() / CACHES, int(given.scratch_gb * GIB))
-            if self.host.keeps(folder):
-                free = min(free, int(given.output_gb * GIB) - _bytes(self.host.output.rglob("*")))
-        return {**budgets, "disk": max(free - reserve, 0), "storage": self.pinned.get("storage", given.storage)}
-
     def builder(self, **options: Any) -> Builder:
         options |= {"preprocess": self.recipe.preprocess, "workers": self.settings.workers, "reuse": self.other_caches}
         return Builder(self.data, self.cache_size, self.cache_folder, **options)
@@ -199,15 +179,6 @@ def read_data(given: Config) -> Dataset:
     if given.meta:
         check_meta(data, list(given.meta))
     return data
-
-
-def _bytes(paths: Iterable[Path]) -> int:
-    """A link counts as itself, not as what it leads to."""
-    total = 0
-    for path in paths:
-        with contextlib.suppress(OSError):  # removed meanwhile
-            total += path.lstat().st_size
-    return total
 
 
 def averaging_groups(data: Dataset, by: str | None) -> np.ndarray | None:

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from kitlib.base import ranks
 from kitlib.base.errors import UserError
 from kitlib.config import Config
-from kitlib.session import devices
+from kitlib.session import devices, processes
 from kitlib.session.devices import Device
 from kitlib.training.run import Run
 
@@ -77,6 +78,17 @@ def give_back_memory() -> None:
     if torch.cuda.is_initialized():
         gc.collect()
         torch.cuda.empty_cache()
+
+
+def meet(folder: Path) -> None:
+    """Join the other processes of this run and exchange a first tensor, so that a link that fails shows at once."""
+    processes.join()
+    device = devices.select(Run(folder).config.device)
+    processes.share([device.put(torch.ones(1))], device.group)
+    device.wait()
+    processes.gather(None)
+    if device.group is not None:
+        torch.distributed.destroy_process_group(device.group)
 
 
 def process_count(config: Config) -> int:

@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import importlib
 import json
+import math
 import os
 import pickle
 import select
@@ -14,29 +15,64 @@ import tempfile
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import kitlib
 from kitlib.base import ranks
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
 from kitlib.base.progress import is_live
+from kitlib.base.report import warn
+from kitlib.feed.caching.unreadable import Unreadable
 from kitlib.session.clock import Clock
-from kitlib.training.hardware import Flags
+from kitlib.training.heartbeat import MEETING_SECONDS, Heartbeat
+
+# These keep their class on the way from a child; the first that fits counts.
+ERRORS = {"unreadable": Unreadable, "user": UserError}
 
 
 class Failed(RuntimeError):
     """A child process raised, was killed or hung."""
 
 
-def supervise(module: str, folder: Path, clock: Clock, host: Host, processes: int, lock: int | None = None) -> None:
-    """Call the module's `work(folder, clock, host)` in child processes, and show their output.
+class Hung(Failed):
+    """Its heartbeat stopped, long before the session's limit."""
 
-    None of them outlives this call.
-    """
+
+class _NeverMet(Failed):
+    """Several processes could not exchange their first tensor."""
+
+
+class Order(NamedTuple):
+    """What each child is to do: `module.work(folder, clock, host)`."""
+
+    module: str
+    folder: Path
+    clock: Clock
+    host: Host
+    patience: float = 1  # multiplies the time that a child may be silent
+
+
+def supervise(order: Order, processes: int, lock: int | None = None) -> None:
+    """Have the work done in child processes, and show their output. None of them outlives this call."""
+    try:
+        _supervise(order, processes, lock)
+    except _NeverMet as error:
+        cause = str(error).strip().splitlines()[-1]
+        warn(f"The {processes} processes could not exchange a tensor, so this goes on in one process.\n{cause}")
+        _supervise(order, 1, lock)
+
+
+def _supervise(order: Order, processes: int, lock: int | None) -> None:
+    from kitlib.training.hardware import (
+        Flags,  # late, since the command line imports this module and must not need torch
+    )
+
     children: list[subprocess.Popen[bytes]] = []
     with tempfile.TemporaryDirectory(prefix="kitlib-") as notes, contextlib.ExitStack() as stack:
-        Path(notes, "order").write_bytes(pickle.dumps((module, folder, clock, host, Flags.now())))
+        Path(notes, "order").write_bytes(pickle.dumps((order, Flags.now())))
         output, into = os.pipe()
         stack.callback(os.close, output)
         stack.callback(_end, children)
@@ -54,9 +90,19 @@ def supervise(module: str, folder: Path, clock: Clock, host: Host, processes: in
                 children.append(child)
         finally:
             os.close(into)
-        codes = _watch(children, output, clock)
+        clock, began, heartbeat = order.clock, order.clock.now(), Heartbeat(Path(notes), order.clock, order.patience)
+
+        def met() -> bool:
+            return processes == 1 or len(list(Path(notes).glob("met-*"))) == processes
+
+        def is_late() -> bool:
+            due = heartbeat.due() if met() else began + MEETING_SECONDS
+            return clock.now() > min(clock.kill_at, due or math.inf)
+
+        codes = _watch(children, output, clock, is_late)
         if any(codes) or None in codes:
-            raise _cause(codes, Path(notes))
+            error = _cause(codes, Path(notes), clock)
+            raise error if met() or isinstance(error, UserError) or clock.left() <= 0 else _NeverMet(error)
 
 
 def _environment(rank: int, processes: int, notes: str) -> dict[str, str]:
@@ -78,7 +124,9 @@ def _environment(rank: int, processes: int, notes: str) -> dict[str, str]:
     return environment
 
 
-def _watch(children: list[subprocess.Popen[bytes]], output: int, clock: Clock) -> list[int | None]:
+def _watch(
+    children: list[subprocess.Popen[bytes]], output: int, clock: Clock, is_late: Callable[[], bool]
+) -> list[int | None]:
     decoder, told = codecs.getincrementaldecoder("utf-8")("replace"), False
 
     def show(wait: float) -> bool:
@@ -91,7 +139,7 @@ def _watch(children: list[subprocess.Popen[bytes]], output: int, clock: Clock) -
         if not show(0.1):
             time.sleep(0.02)  # a closed pipe is always ready
         codes = [child.poll() for child in children]
-        if any(codes) or None not in codes or clock.now() > clock.kill_at:
+        if any(codes) or None not in codes or is_late():
             until = time.monotonic() + 1
             while show(0) and time.monotonic() < until:
                 pass
@@ -108,7 +156,7 @@ def _end(children: list[subprocess.Popen[bytes]]) -> None:
         child.communicate()
 
 
-def _cause(codes: list[int | None], notes: Path) -> Exception:
+def _cause(codes: list[int | None], notes: Path, clock: Clock) -> Exception:
     """The first failure. Those that follow are only the other processes losing their partner."""
     errors = sorted(
         (json.loads(path.read_text()) for path in notes.glob("error-*.json")), key=lambda error: error["at"]
@@ -121,7 +169,12 @@ def _cause(codes: list[int | None], notes: Path) -> Exception:
             )
             return Failed(f"The training process{f' {rank}' * (len(codes) > 1)} {how}.{advice}")
     if errors:
-        return (UserError if errors[0]["user"] else Failed)(errors[0]["text"])
+        return ERRORS.get(errors[0]["kind"], Failed)(errors[0]["text"])
+    if clock.now() <= clock.kill_at:
+        return Hung(
+            "Training hung: it gave no sign of life for far longer than its work had taken so far, and was ended to "
+            "spare your quota. If it was only slow, go on with the run: the next session waits four times as long."
+        )
     return Failed("Training hung, or one piece of work took too long. It was ended just before the session's limit.")
 
 
@@ -134,16 +187,19 @@ def _child(notes: Path) -> None:
     threading.Thread(target=_follow_parent, daemon=True).start()
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # when memory runs out, this process goes, not the notebook
-    module, folder, clock, host, flags = pickle.loads((notes / "order").read_bytes())  # its parent has just written it
+    order, flags = pickle.loads((notes / "order").read_bytes())  # its parent has just written it
     flags.apply()
     rank, code = ranks.rank(), 0
     try:
-        with clock.listening():
-            importlib.import_module("kitlib.session.processes").join()
-            importlib.import_module(module).work(folder, clock, host)
+        with order.clock.listening():
+            Heartbeat(notes, order.clock, order.patience).start(rank)
+            if ranks.world() > 1:
+                importlib.import_module("kitlib.training.hardware").meet(order.folder)
+                (notes / f"met-{rank}").touch()
+            importlib.import_module(order.module).work(order.folder, order.clock, order.host)
     except BaseException as error:
-        user = isinstance(error, UserError)
-        note = {"rank": rank, "at": time.time(), "user": user, "text": str(error) if user else traceback.format_exc()}
+        kind = next((name for name, known in ERRORS.items() if isinstance(error, known)), None)
+        note = {"rank": rank, "at": time.time(), "kind": kind, "text": str(error) if kind else traceback.format_exc()}
         Path(notes, f"error-{rank}.tmp").write_text(json.dumps(note))
         Path(notes, f"error-{rank}.tmp").rename(Path(notes, f"error-{rank}.json"))
         code = 1

@@ -80,6 +80,23 @@ def difference(old: str, new: str) -> str:
     return "\n".join(lines)
 
 
+def without_replaced(defaults: str, text: str) -> str:
+    """What still counts of a default recipe beneath this text: not the names that the text sets without using them."""
+    own = _parse(text).body
+    # `default_fit = fit` keeps the default's function alive. A name inside a function is looked up only later.
+    evaluated = [statement for statement in own if not isinstance(statement, (ast.FunctionDef, ast.ClassDef))]
+    names = [node for statement in evaluated for node in ast.walk(statement) if isinstance(node, ast.Name)]
+    replaced = set(map(_name_set_by, own)) - {name.id for name in names if isinstance(name.ctx, ast.Load)} - {None}
+    return "\n".join(ast.unparse(part) for part in _parse(defaults).body if _name_set_by(part) not in replaced)
+
+
+def _name_set_by(statement: ast.stmt) -> str | None:
+    match statement:
+        case ast.FunctionDef(name) | ast.ClassDef(name) | ast.Assign([ast.Name(name)]):
+            return name
+    return None
+
+
 def _bare(text: str) -> list[str]:
     tree = _parse(text)
     for node in ast.walk(tree):

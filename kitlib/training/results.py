@@ -33,7 +33,10 @@ class Results:
             if not self.is_done(index):
                 checkpoint = Checkpoints(folder).latest()
                 if checkpoint is None:
-                    raise UserError(f"{folder} has lost its checkpoint.\nUse an earlier copy of the run.")
+                    raise UserError(
+                        f"{folder} has no checkpoint: it was lost, or given up for room when the fold had finished.\n"
+                        "Use an earlier copy of the run, or start a new one with this run's folder as `weights`."
+                    )
                 self.publish(index, checkpoint)
         self._report()
         return [index for index in self.experiment.chosen_folds if not self.is_done(index)]

@@ -1,21 +1,18 @@
 """One session's work on a run: check the data, get the cache, train the folds, record them, predict."""
 
 import gc
-import time
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from kitlib.base import ranks
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.base.host import Host
 from kitlib.base.report import duration, say, warn
-from kitlib.config import changed
 from kitlib.feed.caching.build import stored_sizes
 from kitlib.feed.caching.cache import Cache
 from kitlib.feed.dataset import Dataset
+from kitlib.handover.account import Account
 from kitlib.session import processes
 from kitlib.session.clock import Clock, Paused
 from kitlib.session.core import Checkpoint
@@ -25,14 +22,18 @@ from kitlib.training import dry_run, hardware, prediction, skipping, start_weigh
 from kitlib.training.experiment import Experiment
 from kitlib.training.fold import Fold
 from kitlib.training.results import Results
+from kitlib.training.room import Room, measure_model
 from kitlib.training.run import Run
+
+SMALL_MODEL_BYTES = 10**7
 
 
 def work(folder: Path, clock: Clock, host: Host) -> None:
     """Leaves the run paused or finished, or raises."""
-    trainer = Trainer(Run(folder, host), clock)
+    run = Run(folder, host)
+    trainer = Trainer(run, clock)
     try:
-        with hardware.advising_on_batch_size(trainer.experiment.settings, trainer.device):
+        with trainer.account.checking_writes(), hardware.advising_on_batch_size(run.config, trainer.device):
             trainer.work()
         trainer.note(state="finished", reason=None)
     except Paused as pause:
@@ -44,6 +45,7 @@ class Trainer:
         self.run, self.clock, self.host = run, clock, run.host
         self.device = hardware.device_for(run.config, [run])
         self.experiment = Experiment(run.config, run.load_recipe(), run.host, run)
+        self.account = Account(run.host, run.config.output_gb, run.folder)
         self.results = Results(self.experiment, run)
         status = run.status
         first_steps = dict.fromkeys(
@@ -56,6 +58,10 @@ class Trainer:
             learned = {"device": self.device.kind, "durations": self.clock.expected}
             self.run.note(**learned, compilations=self.device.compilations(), **changes)
 
+    def note_finished_folds(self) -> None:
+        """Their checkpoints may be given up for room."""
+        self.note(finished_folds=[f"fold{index}" for index in self.results.folds if self.results.is_done(index)])
+
     def work(self) -> None:
         experiment = self.experiment
         say(
@@ -66,14 +72,9 @@ class Trainer:
         on_first(self.check_data)
         test, sample = self.read_test() if ranks.is_first() else (None, None)  # now, not after hours of training
         left = on_first(self.results.take_stock)
-        # A finished run, too, hands its cache on to the next experiment.
-        hands_on = self.host.output and not self.host.scoring
-        if left or (
-            hands_on
-            and experiment.cache_size
-            in stored_sizes(experiment.data, experiment.other_caches, experiment.recipe.preprocess)
-        ):
-            cache = self.cache()
+        self.note_finished_folds()
+        if left or self.hands_on_cache():
+            cache = self.cache(left)
         if experiment.config.epochs == 0:
             raise Paused("epochs=0 only builds the cache")
         if left and test is None and ranks.is_first():
@@ -85,6 +86,15 @@ class Trainer:
             if test is not None:
                 out = self.run.folder / "submission.csv"
                 prediction.submit([self.run], test, out, sample, experiment.settings, self.device, self.clock)
+
+    def hands_on_cache(self) -> bool:
+        """A finished run, too, copies its cache into the output, for the next experiment."""
+        if self.host.output is None or self.host.scoring:
+            return False
+        experiment = self.experiment
+        return experiment.cache_size in stored_sizes(
+            experiment.data, experiment.other_caches, experiment.recipe.preprocess
+        )
 
     def check_data(self) -> None:
         experiment, run = self.experiment, self.run
@@ -125,15 +135,15 @@ class Trainer:
             kept = old.replace(old.with_name("earlier_submission.csv"))
             warn(f"The run trains further, and there is no test data now. Its submission is renamed to {kept.name}.")
 
-    def cache(self) -> Cache:
+    def cache(self, left: list[int]) -> Cache:
         experiment = self.experiment
-        budgets = on_first(lambda: experiment.budgets(self.model_bytes()))
+        budgets = on_first(lambda: self.share_out_room(left))
         began: list[tuple[float, int]] = []
 
         def tick(done: int, total: int, kept: bool) -> None:
             if not began:
-                began.append((time.monotonic(), done))
-            spent = time.monotonic() - began[0][0]
+                began.append((self.clock.now(), done))
+            spent = self.clock.now() - began[0][0]
             needed = spent / max(done - began[0][1], 1) * total
             if not kept and spent > min(30, self.clock.limit / 20) and needed > self.clock.limit:
                 raise UserError(
@@ -159,20 +169,17 @@ class Trainer:
         self.note(cached=True, cache=cache.folder and str(cache.folder.resolve()))
         return cache
 
-    def model_bytes(self) -> int:
-        """Building the model before the cache also finds a wrong name or missing weights early."""
-        known, experiment = self.run.status.get("model_bytes"), self.experiment
-        if not (known and self.run.has_trained()):
-            index = experiment.chosen_folds[0]
-            pretrained = (
-                experiment.config.pretrained and experiment.config.epochs > 0 and not self.run.start_weights(index)
-            )
-            model = experiment.recipe.build_model(
-                changed(experiment.config, pretrained=pretrained), experiment.task(index)
-            )
-            known = sum(tensor.nbytes for tensor in model.state_dict().values() if torch.is_tensor(tensor))
-            self.note(model_bytes=known)
-        return known
+    def share_out_room(self, left: list[int]) -> dict[str, Any]:
+        """Returns the cache's budgets. Building the model this early also finds a wrong name or missing weights."""
+        experiment, config = self.experiment, self.experiment.config
+        model_bytes = self.run.status.get("model_bytes")
+        if not (model_bytes and self.run.has_trained()):
+            starts_elsewhere = self.run.start_weights(experiment.chosen_folds[0])
+            model_bytes = measure_model(experiment, config.pretrained and config.epochs > 0 and not starts_elsewhere)
+            self.note(model_bytes=model_bytes)
+        room = Room(experiment, self.account, model_bytes, left)
+        room.require()
+        return room.for_cache()
 
     def train(self, index: int, cache: Cache) -> None:
         if processes.agree(bool(reason := self.clock.objection("fold start"))):
@@ -181,13 +188,15 @@ class Trainer:
 
         def written(checkpoint: Checkpoint) -> None:
             self.results.publish(index, checkpoint)
-            self.note()
+            self.note_finished_folds()
 
         session = experiment.session(index, self.run.folder / f"fold{index}", self.clock, self.device, written)
         try:
             Fold(experiment, index, session, experiment.loaders(index, cache, self.device)).run_recipe()
         finally:
             del session
-            gc.collect()  # a fold, its session and its optimizer refer to each other, and hold their memory until this
+            # A fold, its session and its optimizer refer to each other, and hold their memory until they are collected.
+            if self.device.kind != "cpu" or self.run.status.get("model_bytes", 0) > SMALL_MODEL_BYTES:
+                gc.collect()
         if ranks.is_first() and index != experiment.chosen_folds[-1]:
             self.results.write_oof()

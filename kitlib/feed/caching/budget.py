@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kitlib.base.errors import UserError
+from kitlib.base.machine import amount
 from kitlib.feed import order
 from kitlib.feed.caching.records import ENTRY, pack
 from kitlib.feed.caching.shrink import Example
@@ -81,8 +82,3 @@ def no_room(needed: float, folder: Path, limit: int) -> NoRoom:
         f"The cache needs about {amount(needed)}, and {folder} has room for {amount(limit)}.\n"
         'Free some space, choose a smaller size, or set storage="jpeg", or storage="source" to store nothing.'
     )
-
-
-def amount(count: float) -> str:
-    unit, name = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
-    return f"{count / unit:.1f} {name}"

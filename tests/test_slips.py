@@ -1,0 +1,256 @@
+"""Ordinary slips in a starter's saved versions. Once there is trained work, every version hands all of it on."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import clocks
+import pytest
+from runs import PLAIN_MODEL, plain, results, settings
+
+import kitlib as kit
+from kitlib.handover.account import GIB, size_of
+from kitlib.training.launch import Hung
+from kitlib.training.recipe import default_text
+
+WIDE_MODEL = """
+from torch import nn
+
+def build_model(config, task):
+    return nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 16), nn.Linear(16, task.outputs))
+"""
+MODEL_BYTES = 4 * (3 * 32 * 32 * 16 + 16 + 16 * 3 + 3)
+FIVE_FOLDS = {"recipe": WIDE_MODEL, "folds": 5, "ema": 0.99, "batch_size": 64}
+
+
+@pytest.fixture(scope="module")
+def whole(digits, tmp_path_factory):
+    return results(kit.train(settings(digits, tmp_path_factory.mktemp("whole") / "run", plain())).folder)
+
+
+@pytest.fixture
+def peak(notebook, monkeypatch):
+    """The most that the output has held: at the moment when a new file takes the place of an old one."""
+    sizes, replace = [0], os.replace
+    monkeypatch.setattr(os, "replace", lambda *paths: sizes.append(size_of(notebook.working)) or replace(*paths))
+    return lambda: max(sizes)
+
+
+@pytest.mark.parametrize("parts", [[None], [[0, 1], [2, 3], [4]]], ids=["at once", "only_folds"])
+def test_five_folds_finish_under_a_cap_of_27_models(parts, notebook, peak, capsys):
+    for folds in parts:
+        notebook.next_version()
+        run = kit.train(
+            notebook.config(**FIVE_FOLDS, only_folds=folds, output_gb=27 * MODEL_BYTES / GIB, save_minutes=0)
+        )
+    assert (run.state, len(run.oof), len(list(run.folder.glob("fold*/*.safetensors")))) == ("finished", 42, 10)
+    assert 20 * MODEL_BYTES < peak() <= 27 * MODEL_BYTES
+    assert "optimizer's state of the finished first/fold0 is given up" in capsys.readouterr().out
+
+    notebook.next_version()
+    longer = kit.train(notebook.config(**FIVE_FOLDS, epochs=3))
+    assert longer.state == "failed" and "given up for room" in longer.status["error"]
+    assert len(kit.predict(longer, out="again.csv")) == 9
+
+
+def test_the_users_own_files_count_and_the_cache_goes_first(notebook, peak, capsys):
+    kit.train(notebook.config(session_steps=1))
+    cap = size_of(notebook.working) + 10**6
+    (notebook.working / "mine.bin").write_bytes(bytes(10**6 - 40_000))
+    assert kit.train(notebook.config(output_gb=cap / GIB, folds=2)).state == "finished"
+    said = [line for line in capsys.readouterr().out.splitlines() if "given up" in line]
+    assert "the cache" in said[0] and peak() <= cap and (notebook.working / "mine.bin").exists()
+
+
+def test_what_cannot_fit_is_said_before_training_and_by_the_doctor(notebook, capsys):
+    config = notebook.config(**FIVE_FOLDS, output_gb=12 * MODEL_BYTES / GIB, hours=0.002)
+    notebook.begin(kind="Interactive")
+    assert not kit.doctor(config)["output"]["fits"] and "does not fit" in capsys.readouterr().out
+    config.hours = 9
+    with pytest.raises(kit.UserError, match=r"need about(.|\n)*only_folds"):
+        kit.train(config)
+    assert not list(notebook.working.rglob("checkpoint*"))
+
+
+def test_an_output_that_fills_up_stops_the_training_and_keeps_what_is_saved(notebook, peak, capsys):
+    run = kit.train(notebook.config(**FIVE_FOLDS, output_gb=16 * MODEL_BYTES / GIB, save_minutes=0))
+    assert "When it is full, training stops" in capsys.readouterr().err
+    assert run.state == "failed" and "does not fit" in run.status["error"]
+    assert peak() <= 16 * MODEL_BYTES and len(kit.predict(run, out="so far.csv")) == 9
+
+
+def test_a_version_under_a_second_name_carries_the_first_run(notebook, whole, capsys):
+    kit.train(notebook.config(session_steps=4))
+    notebook.next_version()
+    kit.train(notebook.config("second", session_steps=1, seed=1))
+    notebook.next_version()
+    assert kit.find_run().name == "second"
+    capsys.readouterr()
+    first = kit.train(notebook.config())
+    assert "session 2, step 4" in capsys.readouterr().out and results(first.folder) == whole
+    notebook.next_version()
+    assert kit.resume("second").state == "finished"
+
+
+def test_unfinished_runs_are_carried_first_and_what_does_not_fit_is_said(notebook, capsys):
+    small = {"recipe": WIDE_MODEL, "batch_size": 64}
+    kit.train(notebook.config("a finished one", **small, folds=5))
+    kit.train(notebook.config("paused", **small, session_steps=1))
+    notebook.next_version()
+    kit.train(notebook.config("new", output_gb=12 * MODEL_BYTES / GIB, session_steps=1))
+    assert {path.parent.name for path in notebook.working.glob("*/settings.json")} == {"new", "paused"}
+    assert "no room in the output for the run 'a finished one'" in capsys.readouterr().err
+
+
+def test_a_version_that_starts_after_its_deadline_hands_on_the_cache_and_the_run(notebook, inject):
+    kit.train(notebook.config(session_steps=4))
+    (before,) = notebook.next_version().glob("kitlib-cache/*/images.bin")
+    inject(clock=clocks.Late)
+    assert kit.train(notebook.config()).status["step"] == 4
+    assert [path.read_bytes() for path in notebook.working.glob("kitlib-cache/*/images.bin")] == [before.read_bytes()]
+
+
+def test_a_run_from_a_kitlib_with_another_default_recipe_goes_on_in_its_starter(notebook):
+    run = kit.train(notebook.config(recipe=default_text(), session_steps=1))
+    older = default_text().replace("boost=2", "boost=open('ran', 'w')").replace("hflip=0.5", "hflip=0.4")
+    (run.folder / "recipe_defaults.py").write_text(older)
+    notebook.next_version()
+    assert kit.train(notebook.config(recipe=default_text(), session_steps=1)).status["step"] == 2
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("recipe", [PLAIN_MODEL, "default_fit = fit\ndef fit(fold):\n    default_fit(fold)"])
+def test_another_default_that_the_recipe_leans_on_is_an_edit(recipe, notebook):
+    run = kit.train(notebook.config(recipe=recipe, session_steps=1))
+    (run.folder / "recipe_defaults.py").write_text(default_text().replace("boost=2", "boost=open('ran', 'w')"))
+    notebook.next_version()
+    with pytest.raises(kit.UserError, match=r"another default recipe(.|\n)*boost=2"):
+        kit.train(notebook.config(recipe=recipe))
+    assert kit.train(notebook.config(recipe=recipe, session_steps=1, accept_edits=True)).status["step"] == 2
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("content", ['{"theme": "dark"}', "[" * 100_000, "no JSON"], ids=["other", "deep", "text"])
+def test_somebody_elses_settings_json_blocks_nothing(content, notebook, capsys):
+    for folder, names in (("tool", ["status.json"]), ("damaged", ["status.json", "recipe_defaults.py"])):
+        (place := notebook.root / "input/datasets/bob/tools" / folder).mkdir(parents=True)
+        for name in ("settings.json", *names):
+            (place / name).write_text(content)
+    assert kit.train(notebook.config(session_steps=1)).status["step"] == 1
+    assert "damaged/settings.json" in capsys.readouterr().err
+    with pytest.raises(kit.UserError, match=r"damaged/settings\.json"):
+        kit.train(notebook.config("damaged"))
+
+
+@pytest.mark.parametrize("inside", ["", "train"])
+def test_resuming_tries_the_only_data_when_its_slug_has_changed(inside, notebook, whole, capsys):
+    config = notebook.config(session_steps=4)
+    config.data, config.labels, config.test = (
+        notebook.data / inside,
+        notebook.data / "train.csv",
+        notebook.data / "test",
+    )
+    config.sample = notebook.data / "sample_submission.csv"
+    kit.train(config)
+    notebook.next_version()
+    notebook.data.rename(notebook.root / "input/renamed")
+    assert results(kit.resume().folder) == whole
+    assert "the only data that is attached" in capsys.readouterr().out
+
+
+def test_a_run_trained_at_home_goes_on_and_predicts(digits, tmp_path, request, whole):
+    data = shutil.copytree(digits, tmp_path / "home/pictures")
+    home = kit.train(settings(data, tmp_path / "home/run", plain(), session_steps=8, cache=tmp_path / "home/cache"))
+    notebook = request.getfixturevalue("notebook")
+    shutil.copytree(home.folder, notebook.root / "input/datasets/ada/my-run")
+    shutil.rmtree(tmp_path / "home")
+    assert len(kit.predict(out="early.csv")) == 9
+    assert results(kit.resume().folder) == whole and not (tmp_path / "home").exists()
+
+
+@pytest.mark.parametrize("cell", ["train", "inspect", "resume"])
+def test_data_that_is_no_longer_attached_is_called_that(cell, notebook):
+    kit.train(notebook.config(session_steps=1))
+    notebook.next_version()
+    shutil.rmtree(notebook.data)
+    with pytest.raises(kit.UserError, match=r"trains on .*digits, and no data is attached"):
+        kit.resume() if cell == "resume" else getattr(kit, cell)(notebook.config())
+
+
+SCHEDULES = {
+    "one cycle": "S.OneCycleLR(optimizer, 0.05, total_steps=total)",
+    "cosine": "S.CosineAnnealingLR(optimizer, total)",
+    "linear": "S.LinearLR(optimizer, 1.0, 0.0, total)",
+    "warm-up, then cosine": "S.SequentialLR(optimizer, [S.LinearLR(optimizer, 0.1, 1, 2), "
+    "S.CosineAnnealingLR(optimizer, total - 2)], [2])",
+}
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_more_epochs_go_on_along_the_longer_curve_of_pytorchs_schedules(schedule, digits, tmp_path):
+    making = f"S, total = torch.optim.lr_scheduler, fold.total_steps\n    schedule = {SCHEDULES[schedule]}\n    "
+    text = (
+        plain()
+        .replace("fold.keep(", making + "fold.keep(schedule=schedule, ")
+        .replace("loss, optimizer)", "loss, optimizer, schedule)")
+    )
+    kit.train(settings(digits, tmp_path / "short", text, only_folds=[0]))
+    longer = kit.resume(tmp_path / "short", epochs=5).history["lr"]
+    from_the_start = kit.train(settings(digits, tmp_path / "long", text, only_folds=[0], epochs=5)).history["lr"]
+    assert list(longer[2:]) == pytest.approx(list(from_the_start[2:])) and longer[2] > 0
+
+
+def test_the_loss_takes_two_views_of_a_padded_batch_or_a_part_of_it(digits, tmp_path):
+    both = "outputs = forward(model, batch)\nfold.task.loss(outputs[:3], batch.targets[:3])\n"
+    both += "loss = fold.task.loss(torch.cat([outputs, outputs]), torch.cat([batch.targets, batch.targets]))"
+    changes = {"batch_size": 10, "only_folds": [0]}  # the last batch is one image and its repeat
+    runs = [
+        kit.train(settings(digits, tmp_path / name, plain(text), **changes)) for name, text in (("a", ""), ("b", both))
+    ]
+    assert list(runs[1].history["train_loss"]) == pytest.approx(list(runs[0].history["train_loss"]), rel=1e-5)
+
+
+def test_a_break_in_a_recipes_batch_loop_counts_its_step(digits, tmp_path):
+    text = plain().replace("fold.step(loss, optimizer)", "fold.step(loss, optimizer)\n            break")
+    assert list(kit.train(settings(digits, tmp_path / "run", text, only_folds=[0])).history["step"]) == [1, 2]
+
+
+@pytest.mark.slow
+def test_a_hang_is_ended_by_its_heartbeat_and_the_next_session_is_more_patient(digits, tmp_path, inject, monkeypatch):
+    monkeypatch.setenv("HOURS_FILE", str(hours := tmp_path / "hours"))
+    hours.touch()
+    inject(clock=clocks.Shared)
+    # One step takes an hour of the nine. The first time it never returns; then it only lets the supervisor look.
+    slow = "if epoch and os.environ['RANK'] == '0' and os.path.getsize(HOURS) == SPENT:\n"
+    slow += "    open(HOURS, 'a').write('.')\n    time.sleep(0.5 if SPENT else 3600)"
+    text = "import os, time\nHOURS = os.environ['HOURS_FILE']\nSPENT = os.path.getsize(HOURS)\n" + plain(slow)
+    with pytest.raises(Hung, match="no sign of life"):
+        kit.train(settings(digits, tmp_path / "run", text, processes=2, save_minutes=0, only_folds=[0]))
+    assert kit.resume(tmp_path / "run").state == "finished"
+
+
+@pytest.mark.slow
+def test_processes_that_cannot_reach_each_other_give_way_to_one(digits, tmp_path, whole, monkeypatch, capsys):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "no-such-interface")
+    run = kit.train(settings(digits, tmp_path / "run", plain(), processes=2))
+    assert run.state == "finished" and "goes on in one process" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_one_process_out_of_memory_in_the_doctor_leaves_none_waiting(digits, tmp_path):
+    text = "import os\n" + plain(
+        "if fold.config.size < 32 and os.environ['RANK'] == '1':\n    raise torch.OutOfMemoryError"
+    )
+    text = text.replace("nn.Flatten()", "nn.AdaptiveAvgPool2d(7), nn.Flatten()")
+    report = kit.doctor(settings(digits, tmp_path / "run", text, processes=2))
+    assert "size" in report["not_measured"] and report["epoch_seconds"] > 0
+
+
+@pytest.mark.slow
+def test_chains_of_saved_versions_lose_nothing():
+    output = subprocess.check_output([sys.executable, Path(__file__).with_name("chains.py"), "--chains=12"], text=True)
+    counts = json.loads(output)
+    assert counts["chains"] >= 12 and len(counts) == 11 and all(counts.values())
