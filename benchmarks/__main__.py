@@ -17,6 +17,7 @@ PARTS = {
     "accelerator": "cache.accelerator",
     "million": "cache.million",
     "growth": "cache.growth",
+    "wide": "wide.memory",
     "training": "training.rows",
     "own-loop": "own_loop.rows",
 }

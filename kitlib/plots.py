@@ -19,9 +19,11 @@ from kitlib.feed.caching.build import stream
 from kitlib.feed.caching.cache import Cache
 from kitlib.feed.caching.unreadable import Unreadable, cause
 from kitlib.feed.dataset import Dataset, Schema
+from kitlib.feed.label_sets import LabelSets
 from kitlib.feed.loader import Loader
 from kitlib.pictures import decode
 from kitlib.pictures.resize import shrink
+from kitlib.training.oof import read as read_oof
 from kitlib.training.run import Run
 
 __all__ = ["balance", "curves", "mistakes", "samples"]
@@ -89,6 +91,8 @@ def balance(config: Config) -> None:
             return
         counts = np.sum([np.any(images.mask(row), axis=(0, 1)) for row in rows], axis=0)
         label = f"images with such a mask, of {len(rows)} looked at"
+    elif isinstance(data.targets, LabelSets):
+        counts = data.targets.counts()
     elif data.schema.task == "regression":
         _, axes = plt.subplots(figsize=(8, 3), layout="constrained")
         axes.hist(data.targets, bins=MAX_BARS, label=classes)
@@ -132,11 +136,11 @@ def curves(run: Run) -> None:
 def mistakes(run: Run, count: int = 2 * COLUMNS) -> None:
     """The validation images with the highest loss. A paused session has no time left to read them."""
     run = chosen_run(run, hosting.current())
-    oof = run.oof if run.state == "finished" else None
+    oof = read_oof(run, probabilities=False) if run.state == "finished" else None
     if oof is None:
         return report.say("The worst mistakes are shown when the run is finished.")
     if hosting.current().unattended and len(oof) > MAX_REREAD:
-        return report.say("The worst mistakes are the rows of oof.csv with the highest loss.")
+        return report.say("The worst mistakes are the rows of run.oof with the highest loss.")
     data = open_experiment(
         changed(run.config, recipe=None), run.host
     ).data  # without the saved recipe, which may be a stranger's code

@@ -41,6 +41,7 @@ def with_unreadable_test_images(root):
         (with_unreadable_test_images, "test images cannot be read"),
     ],
 )
+@pytest.mark.slow
 def test_it_is_said_before_the_first_step_and_in_the_summary(root, tmp_path, capsys, spoil, cause):
     spoil(root)
     kit.train(settings(root, tmp_path / "run", plain(), epochs=0, folds=1))
@@ -51,6 +52,7 @@ def test_it_is_said_before_the_first_step_and_in_the_summary(root, tmp_path, cap
     assert "There is no submission, because" in run.summary()
 
 
+@pytest.mark.slow
 def test_data_without_any_sign_of_a_test_set_draws_no_word(root, tmp_path, capsys):
     without_test_folder(root)
     (root / "sample_submission.csv").unlink()
@@ -65,6 +67,7 @@ def test_named_test_data_that_cannot_be_read_is_refused_before_training(root, tm
 
 
 @pytest.mark.parametrize("form", ["columns", "rows"])
+@pytest.mark.slow
 def test_over_300_classes_fill_a_sample_of_probabilities(root, tmp_path, form):
     classes, tests = [f"c{number}" for number in range(301)], [f"0{number}" for number in range(42, 51)]
     for name in classes:

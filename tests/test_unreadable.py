@@ -35,6 +35,7 @@ def broken(digits, tmp_path):
 
 
 @pytest.mark.parametrize("storage", ["raw", "source"])
+@pytest.mark.slow
 def test_skipped_rows_are_in_no_batch_or_score_and_the_run_resumes_exactly(broken, tmp_path, capsys, storage):
     text = plain(f"assert not set(batch.ids) & set({BROKEN})")
     options = {"missing": "skip", "storage": storage}
@@ -70,6 +71,7 @@ def test_the_error_offers_to_skip_and_the_cache_so_far_is_used(digits, tmp_path,
         kit.prepare(kit.read(root), 32, tmp_path / "cache", storage="raw")
 
 
+@pytest.mark.slow
 def test_a_run_that_reads_in_place_goes_on_once_it_may_skip(broken, tmp_path):
     config = settings(broken, tmp_path / "run", plain(), storage="source")
     with pytest.raises(Unreadable, match='missing="skip"'):
@@ -97,6 +99,7 @@ def test_a_fault_of_preprocess_is_never_skipped(digits, tmp_path):
     assert "skip" not in str(raised.value).replace(str(tmp_path), "")
 
 
+@pytest.mark.slow
 def test_bad_masks_are_skipped_too(digits, tmp_path):
     shutil.copytree(digits / "train", tmp_path / "data" / "images")
     (masks := tmp_path / "data" / "masks").mkdir()
@@ -110,6 +113,7 @@ def test_bad_masks_are_skipped_too(digits, tmp_path):
     plots.balance(settings(tmp_path / "data", tmp_path / "run", missing="skip"))
 
 
+@pytest.mark.slow
 def test_the_cells_before_training_pass_over_them(broken, tmp_path, capsys):
 
     config = settings(broken, tmp_path / "run", plain(), missing="skip")
@@ -144,6 +148,7 @@ def test_an_unreadable_test_image_gets_the_mean_of_the_others(digits, tmp_path, 
         kit.predict(run, out=tmp_path / "again.csv")
 
 
+@pytest.mark.slow
 def test_a_prediction_with_a_fallback_pauses_and_goes_on(digits, tmp_path, inject):
     root = shutil.copytree(digits, tmp_path / "data")
     (root / "sample_submission.csv").unlink()
@@ -157,6 +162,7 @@ def test_a_prediction_with_a_fallback_pauses_and_goes_on(digits, tmp_path, injec
     assert (tmp_path / "run" / "submission.csv").read_bytes() == whole
 
 
+@pytest.mark.slow
 def test_an_unreadable_test_image_gets_an_empty_mask(digits, tmp_path):
     root = shutil.copytree(digits, tmp_path / "data")
     pd.read_csv(root / "train.csv", dtype=str)[["id"]].assign(rle="1 1500").to_csv(root / "train.csv", index=False)

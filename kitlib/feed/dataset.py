@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from kitlib.feed.label_sets import LabelSets
 from kitlib.pictures.source import Masks, Source
 
 TASKS = ("binary", "multiclass", "multilabel", "regression", "segmentation")
@@ -32,7 +33,7 @@ class Dataset:
     source: Source
     schema: Schema
     # binary and multiclass: int64 (N,), positions in schema.classes; multilabel and regression: float32 (N, classes)
-    targets: np.ndarray | None = None
+    targets: np.ndarray | LabelSets | None = None
     masks: Masks | None = None
     groups: np.ndarray | None = None  # int64 (N,): rows that must share a fold
     roles: np.ndarray | None = None  # int8 (N,): TRAIN_ONLY for external data, VALIDATION for a given val/ folder

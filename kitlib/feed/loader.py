@@ -19,6 +19,7 @@ from kitlib.base.compound import Size, pair
 from kitlib.base.errors import UserError
 from kitlib.feed import order
 from kitlib.feed.caching.cache import Cache
+from kitlib.feed.label_sets import LabelSets
 from kitlib.feed.pipeline import for_loader, normalisation
 from kitlib.session.batches import Portion, Stretch
 
@@ -229,7 +230,7 @@ class Loader:
             return torch.empty(shape, dtype=torch.uint8, pin_memory=True)
         return torch.from_numpy(np.empty(shape, np.uint8))  # NumPy asks for huge pages, which fault far less often
 
-    def _take(self, values: np.ndarray | None, rows: np.ndarray) -> torch.Tensor | None:
+    def _take(self, values: np.ndarray | LabelSets | None, rows: np.ndarray) -> torch.Tensor | None:
         if values is None:
             return None
         tensor = torch.from_numpy(values[rows])

@@ -7,6 +7,7 @@ import pandas as pd
 
 from kitlib.base.errors import UserError, brief
 from kitlib.feed.dataset import TRAIN_ONLY, VALIDATION, Dataset
+from kitlib.feed.label_sets import LabelSets
 from kitlib.readers import table
 
 NEVER = -1
@@ -40,6 +41,9 @@ def _strata(data: Dataset, rows: np.ndarray, folds: int) -> np.ndarray:
     targets = data.targets if data.targets is not None else data.present
     if targets is None:
         return np.zeros(len(rows), np.int64)
+    if isinstance(targets, LabelSets):
+        sets = targets.take(rows)
+        return sets.least(np.argsort(np.argsort(sets.counts(), kind="stable")), sets.width)
     targets = targets[rows]
     if targets.ndim == 1:
         return targets

@@ -10,6 +10,7 @@ from kitlib.base.errors import UserError, brief
 from kitlib.base.progress import Progress
 from kitlib.base.threads import overlapped
 from kitlib.feed.dataset import TRAIN_ONLY, VALIDATION, Dataset
+from kitlib.feed.label_sets import LabelSets
 from kitlib.readers.meta import gives_away
 from kitlib.readers.table import listed, words
 
@@ -79,6 +80,8 @@ def _class_counts(data: Dataset, rows: Any = slice(None)) -> dict[str, int | Non
         return {}
     if targets is None:
         return dict.fromkeys(classes)
+    if isinstance(targets, LabelSets):
+        return dict(zip(classes, targets.take(rows).counts().tolist(), strict=True))
     targets = targets[rows]
     counts = np.bincount(targets, minlength=len(classes)) if targets.ndim == 1 else (targets > 0.5).sum(axis=0)
     return dict(zip(classes, counts.tolist(), strict=True))
@@ -89,7 +92,7 @@ def _ranges(data: Dataset) -> dict[str, list[float]]:
         return {}
     return {
         name: [float(own.min()), float(own.max())]
-        for name, own in zip(data.schema.classes, data.targets.T, strict=True)
+        for name, own in zip(data.schema.classes, data.targets[:].T, strict=True)
     }
 
 
@@ -160,9 +163,16 @@ def _identical_images(data: Dataset, folds: np.ndarray | None) -> list[str]:
     if sides is not None and (split := _straddling(same, sides[:count])):
         text += f" {split:,} lie on both sides of a split: remove the copies, or give them one group."
     if data.targets is not None:
-        labels = np.unique(data.targets[:count], axis=0, return_inverse=True)[1].ravel()
+        labels = _numbered(data.targets, count)
         text += f" {differ:,} have copies with another label." if (differ := _straddling(same, labels)) else ""
     return [*problems, text]
+
+
+def _numbered(targets: np.ndarray | LabelSets, count: int) -> np.ndarray:
+    """For each of the first rows, a number that rows with the same target share."""
+    if isinstance(targets, LabelSets):
+        return pd.factorize(np.array([row.tobytes() for row in targets.take(slice(count)).lists()], object))[0]
+    return np.unique(targets[:count], axis=0, return_inverse=True)[1].ravel()
 
 
 def _straddling(keys: np.ndarray, sides: np.ndarray) -> int:

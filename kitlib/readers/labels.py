@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.feed import label_sets
 from kitlib.feed.dataset import Schema
+from kitlib.feed.label_sets import LabelSets
 from kitlib.readers.table import BLANKS, column, listed, natural, numbers, stray, words
 
 FEW = 20  # whole numbers within this span are classes
@@ -93,7 +95,7 @@ def unlabelled(table: pd.DataFrame, schema: Schema) -> np.ndarray:
     return blank
 
 
-def encode(table: pd.DataFrame, schema: Schema, where: str, problems: list[str]) -> np.ndarray:
+def encode(table: pd.DataFrame, schema: Schema, where: str, problems: list[str]) -> np.ndarray | LabelSets:
     """The targets of a Dataset. Fills in the classes."""
     if schema.task == "regression" or len(schema.targets) > 1 or (schema.task == "multilabel" and not schema.separator):
         schema.classes = list(schema.targets)
@@ -111,14 +113,12 @@ def encode(table: pd.DataFrame, schema: Schema, where: str, problems: list[str])
     _check_classes(schema, where, problems)
     if schema.task != "multilabel":
         return np.array([position[cell[0]] for cell in labels], np.int64)[codes]
-    hot = np.zeros((len(cells), len(position)), np.float32)
-    for row, cell in zip(hot, labels, strict=True):
-        row[[position[label] for label in cell]] = 1
-    if empty := int((hot.sum(axis=1) == 0)[codes].sum()):
+    sets = LabelSets.of_lists([[position[label] for label in cell] for cell in labels], len(position)).take(codes)
+    if empty := int((sets.sizes() == 0).sum()):
         problems.append(
             f"{where}: {empty:,} rows have a blank {brief(schema.targets[0])}. They count as having no label."
         )
-    return hot[codes]
+    return sets if len(sets) * sets.width > label_sets.MOST_DENSE else sets[:]
 
 
 def _check_classes(schema: Schema, where: str, problems: list[str]) -> None:

@@ -1,6 +1,6 @@
 """Table columns as numbers for the model, and the columns that must not be given to it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,11 @@ import pandas as pd
 from kitlib.base import report
 from kitlib.base.errors import UserError, brief
 from kitlib.feed.dataset import TRAIN_ONLY, Dataset
+from kitlib.feed.label_sets import LabelSets, take
 from kitlib.readers.table import BLANKS, column, natural, numbers, stray
 
 MOST_CATEGORIES = 64
+MOST_LABELS = 50  # the commonest, of very many, that a column is compared with
 LOOK = 50_000  # rows that are enough to see a leak
 
 
@@ -79,15 +81,21 @@ def gives_away(data: Dataset, name: str) -> bool:
     rows = np.arange(0, len(data), max(1, len(data) // LOOK))
     if data.roles is not None:  # external data may lack the column
         rows = rows[data.roles[rows] != TRAIN_ONLY]
-    cells, targets = data.table[name].iloc[rows], data.targets[rows]
+    cells, targets = data.table[name].iloc[rows], take(data.targets, rows)
     values, codes = numbers(cells), pd.factorize(cells, use_na_sentinel=False)[0]
     known = np.zeros(len(rows), bool) if values is None else np.isfinite(values)
-    for target in targets.reshape(len(targets), -1).T:
+    for target in _columns(targets):
         if _determines(codes, pd.factorize(target)[0]):
             return True
         if values is not None and known.sum() >= max(20, len(rows) / 2) and _orders(values[known], target[known]):
             return True
     return False
+
+
+def _columns(targets: np.ndarray | LabelSets) -> Iterable[np.ndarray]:
+    if isinstance(targets, LabelSets):
+        return map(targets.column, np.argsort(-targets.counts(), kind="stable")[:MOST_LABELS])
+    return targets.reshape(len(targets), -1).T
 
 
 def _determines(codes: np.ndarray, labels: np.ndarray) -> bool:

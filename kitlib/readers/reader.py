@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ from kitlib.base import checks, compound
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.feed.dataset import ANY, TASKS, TRAIN_ONLY, VALIDATION, Dataset
+from kitlib.feed.label_sets import LabelSets
 from kitlib.readers import assembly, layout, parts, tree
 from kitlib.readers.formats import arrays
 from kitlib.readers.matching import Pictures, open_pictures
@@ -80,15 +81,27 @@ def fingerprint(data: Dataset, columns: Sequence[str] = ()) -> dict[str, str]:
     def array(values: np.ndarray | None) -> bytes:
         return b"" if values is None else values.tobytes()
 
-    contents = {
+    def labels() -> Iterable[Any]:
+        if isinstance(data.targets, LabelSets):  # the same bytes as if they were one table
+            return (block.data for block in data.targets.blocks())
+        return [data.masks.fingerprint().encode() if data.masks else array(data.targets)]
+
+    def digest(content: bytes | Iterable[Any]) -> str:
+        total = hashlib.sha256()
+        parts: Iterable[Any] = [content] if isinstance(content, bytes) else content
+        for part in parts:
+            total.update(part)
+        return total.hexdigest()[:16]
+
+    contents: dict[str, bytes | Iterable[Any]] = {
         "ids": text(data.ids),
         "images": data.source.fingerprint().encode(),
-        "labels": data.masks.fingerprint().encode() if data.masks else array(data.targets),
+        "labels": labels(),
         "classes": text(np.array([data.schema.task, *data.schema.classes], object)),
         "groups": array(data.groups) + b"\0" + array(data.roles),
     }
     contents |= {f"column {name}": text(data.table[column(data.table, name, "The table")]) for name in columns}
-    return {name: hashlib.sha256(content).hexdigest()[:16] for name, content in contents.items()}
+    return {name: digest(content) for name, content in contents.items()}
 
 
 def _optional(check: Callable[[str, Any], T | None], name: str, value: Any) -> T | None:

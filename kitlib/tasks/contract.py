@@ -13,6 +13,7 @@ from torch import Tensor
 from kitlib.base.errors import UserError
 from kitlib.config import Config
 from kitlib.feed.dataset import Schema
+from kitlib.feed.label_sets import LabelSets
 from kitlib.readers.meta import encode_meta, meta_width
 from kitlib.tasks import metrics
 
@@ -55,10 +56,12 @@ class Task(ABC):
     def meta(self, table: pd.DataFrame) -> np.ndarray | None:
         return encode_meta(self.fitted["meta"], table) if "meta" in self.fitted else None
 
-    def sampling_weights(self, targets: np.ndarray) -> np.ndarray | None:
+    def sampling_weights(self, targets: np.ndarray | LabelSets) -> np.ndarray | None:
         """With balance="sampling", how likely each row is to be drawn: by its rarest class."""
         if self.balance != "sampling":
             return None
+        if isinstance(targets, LabelSets):
+            return 1 / targets.least(targets.counts(), int((targets.sizes() == 0).sum()))
         if targets.ndim == 1:
             return 1 / np.bincount(targets)[targets]
         present = targets >= 0.5
@@ -69,10 +72,12 @@ class Task(ABC):
         """What validation keeps of each image, for `score` and `oof`."""
         return self._checked(outputs)
 
-    def score(self, records: np.ndarray, targets: np.ndarray | None, groups: np.ndarray | None = None) -> float:
+    def score(self, records: np.ndarray, targets: Any, groups: np.ndarray | None = None) -> float:
         """The metric of a whole fold. Rows of one group count once, with their predictions averaged."""
         if not len(records) or not np.isfinite(records).all():
             return math.nan
+        if isinstance(targets, LabelSets):
+            targets = targets[:]
         if groups is not None:
             groups = np.unique(groups, return_inverse=True)[1]
             if targets is not None:

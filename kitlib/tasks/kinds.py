@@ -1,5 +1,6 @@
 """The five tasks, and what they learn from a fold's training rows."""
 
+import math
 from typing import Any
 
 import cv2
@@ -12,9 +13,10 @@ from torch.nn import functional
 from kitlib.base.errors import UserError
 from kitlib.config import Config
 from kitlib.feed.dataset import Dataset, Schema
+from kitlib.feed.label_sets import LabelSets, take
 from kitlib.readers.formats.rle import encode
 from kitlib.readers.meta import fit_meta
-from kitlib.tasks import metrics
+from kitlib.tasks import many_labels, metrics
 from kitlib.tasks.contract import Metric, Sizes, Task
 from kitlib.tasks.metrics import Guess
 
@@ -32,18 +34,24 @@ def fit_task(data: Dataset, train_rows: np.ndarray, config: Config) -> dict[str,
         fitted["meta"] = fit_meta(data.table.iloc[train_rows], list(config.meta))
     if data.targets is None:
         return fitted
-    targets = data.targets[train_rows]
+    targets = take(data.targets, train_rows)
     if kind == "regression":
         values = targets.astype(np.float64)
         fitted.update(mean=values.mean(0).tolist(), std=np.where(values.std(0) > 0, values.std(0), 1).tolist())
         fitted.update(low=values.min(0).tolist(), high=values.max(0).tolist())
     if kind == "multilabel":
-        fitted["never_empty"] = bool((targets >= 0.5).any(axis=1).all())
+        labelled = targets.sizes() if isinstance(targets, LabelSets) else (targets >= 0.5).any(axis=1)
+        fitted["never_empty"] = bool(labelled.all())
+    if isinstance(data.targets, LabelSets) and many_labels.applies(data, config):
+        fitted["most_labels"] = int(data.targets.sizes().max())
     if config.balance == "weights":  # each class gets the same share of the loss, and the mean weight is 1
         if kind == "multiclass":
             counts = np.bincount(targets, minlength=len(data.schema.classes))
         else:
-            positives = targets.reshape(len(targets), -1).sum(axis=0, dtype=np.float64)
+            if isinstance(targets, LabelSets):
+                positives = targets.counts().astype(np.float64)
+            else:
+                positives = targets.reshape(len(targets), -1).sum(axis=0, dtype=np.float64)
             counts = np.stack([len(targets) - positives, positives])
         fitted["weights"] = np.where(counts > 0, len(targets) / (counts > 0).sum(0) / np.maximum(counts, 1), 1).tolist()
     return fitted
@@ -54,7 +62,7 @@ def make_task(schema: Schema, config: Config, fitted: dict[str, Any], metric: Me
     kinds: dict[str | None, type[Task]] = {
         "binary": Binary,
         "multiclass": ManyClasses if many else Multiclass,
-        "multilabel": Multilabel,
+        "multilabel": ManyLabels if "most_labels" in fitted and metric is None else Multilabel,
         "regression": Regression,
         "segmentation": Segmentation,
     }
@@ -109,9 +117,34 @@ class Multilabel(Classification):
             chosen[np.arange(len(chosen)), probabilities.argmax(axis=1)] = True
         return chosen
 
-    def _names(self, labels: np.ndarray) -> Any:
+    def _names(self, labels: np.ndarray | LabelSets) -> Any:
         names = np.array(self.classes, dtype=object)
-        return [(self.separator or "|").join(names[row >= 0.5]) for row in labels]
+        rows = labels.lists() if isinstance(labels, LabelSets) else labels >= 0.5
+        return [(self.separator or "|").join(names[row]) for row in rows]
+
+
+class ManyLabels(Multilabel):
+    """A record is what `many_labels` keeps. Tables hold the labels that are predicted, with `confidence`."""
+
+    each_class = False
+
+    @property
+    def _keeper(self) -> many_labels.Keeper:
+        return many_labels.Keeper(self.outputs, self.fitted["most_labels"])
+
+    def record(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self._keeper.record(self._checked(outputs), self.soft(targets))
+
+    def score(self, records: np.ndarray, targets: Any, groups: np.ndarray | None = None) -> float:
+        if not len(records) or not np.isfinite(records).all():
+            return math.nan
+        return self._keeper.score(self.metric, records, targets, self.fitted["never_empty"])
+
+    def oof(self, records: np.ndarray, targets: np.ndarray) -> pd.DataFrame:
+        kept = self._keeper.parts(records)
+        chosen = self._names(self._keeper.decided(kept, self.fitted["never_empty"]))
+        confidence = metrics.sigmoid(kept.likeliest_odds[:, 0])
+        return pd.DataFrame({"target": self._names(targets), "prediction": chosen, "confidence": confidence})
 
 
 class Binary(Multilabel):
@@ -123,7 +156,8 @@ class Binary(Multilabel):
     def decide(self, probabilities: np.ndarray) -> np.ndarray:
         return (probabilities.ravel() > 0.5).astype(np.int64)
 
-    _names = Classification._names
+    def _names(self, labels: Any) -> Any:
+        return Classification._names(self, labels)
 
 
 class Multiclass(Classification):
@@ -242,6 +276,11 @@ class Segmentation(Task):
 
     def _score(self, records: np.ndarray, targets: Any, groups: np.ndarray | None) -> float:
         return float((records if groups is None else metrics.pool_mean(records, groups)).mean())
+
+
+BY_NAME: dict[str, type[Task]] = {
+    kind.__name__: kind for kind in (Binary, Multiclass, ManyClasses, Multilabel, ManyLabels, Regression, Segmentation)
+}
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from kitlib.base.compound import Size
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
 from kitlib.config import Config, changed
+from kitlib.feed import label_sets
 from kitlib.feed.caching.build import Builder, stored_size_for, stored_sizes
 from kitlib.feed.caching.cache import Cache
 from kitlib.feed.dataset import Dataset
@@ -26,6 +27,7 @@ from kitlib.session.checkpoint import Checkpoints
 from kitlib.session.clock import Clock
 from kitlib.session.core import Checkpoint, SessionCore
 from kitlib.session.devices import Device
+from kitlib.tasks import many_labels
 from kitlib.tasks.kinds import Task, fit_task, make_task
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
@@ -66,7 +68,10 @@ class Experiment:
         validated = (
             np.where(np.isin(self.folds, self.chosen_folds), self.folds, -1) if self.settings.folds == 1 else self.folds
         )
-        return inspection.describe(inspection.summarise(self.data, validated))
+        summary = inspection.summarise(self.data, validated)
+        if many_labels.applies(self.data, self.settings) and self.recipe.metric is None:
+            summary["notes"].append(many_labels.NOTE)
+        return inspection.describe(summary)
 
     def rows(self, fold: int) -> tuple[np.ndarray, np.ndarray]:
         used = np.delete(np.arange(len(self.folds)), self.pinned.get("skipped", []))
@@ -78,7 +83,7 @@ class Experiment:
 
     def targets(self, rows: np.ndarray) -> Any:
         """None for masks, which come with the batches."""
-        return None if self.data.targets is None else self.data.targets[rows]
+        return None if self.data.targets is None else label_sets.take(self.data.targets, rows)
 
     @cached_property
     def _averaged(self) -> np.ndarray | None:
@@ -95,7 +100,11 @@ class Experiment:
 
     def fit_task(self, fold: int) -> dict[str, Any]:
         """From the table alone, so it is the same before and after any unreadable images are known."""
-        return fit_task(self.data, np.flatnonzero(self.folds != fold), self.config)
+        fitted = fit_task(self.data, np.flatnonzero(self.folds != fold), self.config)
+        for other in self.run.folds_with("task.json")[:1] if self.run else ():
+            if self.run and "most_labels" not in self.run.read(f"fold{other}/task")["fitted"]:
+                fitted.pop("most_labels", None)  # a run that began with whole records keeps to them
+        return fitted
 
     def identity(self) -> dict[str, Any]:
         """What has to be the same in every session of a run."""

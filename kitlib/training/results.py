@@ -9,7 +9,9 @@ from kitlib.base.errors import UserError
 from kitlib.base.report import warn
 from kitlib.models.weight_files import read_own_weights, write_weights
 from kitlib.session.checkpoint import Checkpoints, Damaged, read_state, write_state
+from kitlib.session.clock import Clock
 from kitlib.session.core import Checkpoint
+from kitlib.training import oof
 from kitlib.training.experiment import Experiment
 from kitlib.training.record import SavedFold
 from kitlib.training.run import HISTORY, Run
@@ -67,24 +69,16 @@ class Results:
         step = sum(fold.state.steps for fold in folds.values())
         self.run.note(step=step, total_steps=sum(map(experiment.steps, {*experiment.chosen_folds, *folds})), **changes)
 
-    def write_oof(self) -> None:
-        experiment, data = self.experiment, self.experiment.data
-        finished = {
-            index: fold.record.best.records
-            for index, fold in sorted(self.folds.items())
-            if fold.record.ended and fold.record.best
-        }
+    def write_oof(self, clock: Clock) -> None:
+        experiment, ids = self.experiment, self.experiment.data.ids.to_numpy()
         parts = []
-        for index, records in finished.items():
-            rows = experiment.rows(index)[1]
-            part = experiment.task(index).oof(records[:, 1:], experiment.targets(rows))
-            part = part.set_axis(rows).assign(loss=records[:, 0])
-            part.insert(0, "fold", index, allow_duplicates=True)
-            part.insert(0, data.schema.id, data.ids.to_numpy()[rows], allow_duplicates=True)
-            parts.append(part)
-        table = pd.concat(parts)
-        self.run.write_table("oof.csv", table.sort_index())
-        task, rows = experiment.task(min(finished)), table.index.to_numpy()
-        records = np.concatenate([records[:, 1:] for records in finished.values()])
+        for index, fold in sorted(self.folds.items()):
+            if fold.record.ended and fold.record.best:
+                rows, task = experiment.rows(index)[1], experiment.task(index)
+                parts.append(oof.Part(index, task, rows, ids[rows], experiment.targets(rows), fold.record.best.records))
+        task, rows = parts[0].task, np.concatenate([part.rows for part in parts])
+        records = np.concatenate([part.records[:, 1:] for part in parts])
         score = task.score(records, experiment.targets(rows), experiment.score_groups(rows))
         self.run.note(metric=task.metric, score=float(score))
+        del records  # the table needs the memory
+        oof.write(self.run, parts, clock)

@@ -16,6 +16,7 @@ from kitlib.base.host import Host
 from kitlib.config import Config
 from kitlib.feed.dataset import Schema
 from kitlib.session.checkpoint import read_state, write_state
+from kitlib.training import oof
 from kitlib.training.recipe import Recipe
 
 VERSION = 1
@@ -88,8 +89,7 @@ class Run:
 
     @property
     def oof(self) -> pd.DataFrame | None:
-        path = self.folder / "oof.csv"
-        return pd.read_csv(path, converters={0: str}, keep_default_na=False) if path.is_file() else None
+        return oof.read(self)
 
     def write_table(self, name: str, table: pd.DataFrame) -> None:
         write_whole(self.folder / name, table.to_csv(index=False, lineterminator="\n").encode())

@@ -82,7 +82,7 @@ class Trainer:
         for index in left:
             self.train(index, cache)
         if ranks.is_first():
-            self.results.write_oof()
+            self.results.write_oof(self.clock)
             if test is not None:
                 out = self.run.folder / "submission.csv"
                 prediction.submit([self.run], test, out, sample, experiment.settings, self.device, self.clock)
@@ -199,4 +199,4 @@ class Trainer:
             if self.device.kind != "cpu" or self.run.status.get("model_bytes", 0) > SMALL_MODEL_BYTES:
                 gc.collect()
         if ranks.is_first() and index != experiment.chosen_folds[-1]:
-            self.results.write_oof()
+            self.results.write_oof(self.clock)

@@ -1,0 +1,129 @@
+"""The out-of-fold table. A wide one is kept as oof.ckpt: the ids and the truth, beside each fold's result.ckpt."""
+
+from __future__ import annotations
+
+import io
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from kitlib.base.files import require_version
+from kitlib.base.report import say
+from kitlib.config import changed
+from kitlib.feed.label_sets import LabelSets, take
+from kitlib.session.checkpoint import Damaged, read_state, write_state
+from kitlib.session.clock import Clock
+from kitlib.tasks import kinds
+from kitlib.tasks.contract import Task
+
+if TYPE_CHECKING:
+    from kitlib.training.run import Run
+
+VERSION = 1
+TABLE, STORE = "oof.csv", "oof.ckpt"
+NARROW = 100  # columns
+MOST_CELLS = 10_000_000  # of a wide oof.csv, which are about 200 MB
+SECONDS_A_CELL = 1e-5  # twice what a slow core takes
+
+
+class Part(NamedTuple):
+    """One fold's validation rows."""
+
+    fold: int
+    task: Task
+    rows: np.ndarray
+    ids: np.ndarray
+    targets: Any
+    records: np.ndarray
+
+
+def table(parts: list[Part], id_column: str) -> pd.DataFrame:
+    tables = []
+    for fold, task, rows, ids, targets, records in parts:
+        own = task.oof(records[:, 1:], targets).set_axis(rows).assign(loss=records[:, 0])
+        own.insert(0, "fold", fold, allow_duplicates=True)
+        own.insert(0, id_column, ids, allow_duplicates=True)
+        tables.append(own)
+    return pd.concat(tables).sort_index()
+
+
+def read(run: Run, probabilities: bool = True) -> pd.DataFrame | None:
+    """Without `probabilities`, a wide table may leave those out. No recipe is run."""
+    if not (run.folder / STORE).is_file():
+        return _read_csv(run.folder / TABLE) if (run.folder / TABLE).is_file() else None
+    try:
+        state = read_state(run.folder / STORE)
+        require_version(run.folder / STORE, state["version"], VERSION)
+        parts = [_restored(run, fold, probabilities) for fold in state["folds"]]
+    except Damaged as error:
+        raise Damaged(f"{error}\nResume the run, and that file is made again.") from error
+    return _as_if_read(table(parts, run.schema.id).reset_index(drop=True))
+
+
+def write(run: Run, parts: list[Part], clock: Clock) -> None:
+    first = parts[0]
+    one_row = None if first.targets is None else take(first.targets, [0])
+    columns = first.task.oof(first.records[:1, 1:], one_row).shape[1]
+    cells = columns * sum(len(part.rows) for part in parts)
+    if columns <= NARROW:
+        run.write_table(TABLE, table(parts, run.schema.id))
+        return
+    _store(run, parts)
+    if (run.folder / TABLE).is_file():
+        return
+    if cells > MOST_CELLS:
+        _left_out(f"it would hold {cells:,} numbers, and the limit is {MOST_CELLS:,}")
+    elif clock.left() < cells * SECONDS_A_CELL:
+        _left_out("the session has too little time left to write it")
+    else:
+        clock.begin(None)  # or the work before would be thought to take this long
+        run.write_table(TABLE, table(parts, run.schema.id))
+
+
+def _left_out(reason: str) -> None:
+    say(f"{TABLE} is left out, because {reason}. run.oof gives the same table, from {STORE}.")
+
+
+def _store(run: Run, parts: list[Part]) -> None:
+    """An oof.csv of other predictions is removed first, so that the two never disagree."""
+    losses = {part.fold: float(part.records[:, 0].sum(dtype=np.float64)) for part in parts}
+    try:
+        if read_state(run.folder / STORE)["losses"] == losses:
+            return
+    except Damaged:  # or absent
+        pass
+    (run.folder / TABLE).unlink(missing_ok=True)
+    write_state(run.folder / STORE, {"version": VERSION, "losses": losses, "folds": [_stored(part) for part in parts]})
+
+
+def _stored(part: Part) -> dict[str, Any]:
+    targets = part.targets
+    if part.task.name == "multilabel":
+        targets = vars(targets if isinstance(targets, LabelSets) else LabelSets.of_table(targets))
+    task = {"kind": type(part.task).__name__, "metric": part.task.metric}  # a recipe's own metric decides both
+    return {"fold": part.fold, "rows": part.rows, "ids": part.ids.tolist(), "targets": targets, **task}
+
+
+def _restored(run: Run, stored: dict[str, Any], probabilities: bool) -> Part:
+    fold, schema, targets = stored["fold"], run.schema, stored["targets"]
+    task = kinds.BY_NAME[stored["kind"]](
+        schema, changed(run.config, task=schema.task), run.read(f"fold{fold}/task")["fitted"]
+    )
+    task.metric = stored["metric"]
+    if isinstance(task, kinds.Classification) and not probabilities:
+        task.each_class = False
+    records = read_state(run.folder / f"fold{fold}" / "result.ckpt")["best"]["records"]
+    targets = LabelSets(**targets) if task.name == "multilabel" else targets
+    return Part(fold, task, stored["rows"], np.array(stored["ids"], object), targets, records)
+
+
+def _as_if_read(table: pd.DataFrame) -> pd.DataFrame:
+    """With the types that reading oof.csv gives. Only the few columns of text and the loss go through text for it."""
+    first_number = [dtype.kind for dtype in table.dtypes].index("f")
+    few = _read_csv(io.StringIO(table.iloc[:, [*range(first_number), -1]].to_csv(index=False)))
+    return pd.concat([few.iloc[:, :-1], table.iloc[:, first_number:-1].astype(np.float64), few.iloc[:, -1]], axis=1)
+
+
+def _read_csv(file: Any) -> pd.DataFrame:
+    return pd.read_csv(file, converters={0: str}, keep_default_na=False)
