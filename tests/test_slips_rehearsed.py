@@ -13,7 +13,7 @@ from kitlib.kaggle import bundle, rehearse
 
 pytestmark = pytest.mark.slow
 
-SHARED = {"pretrained": False, "size": 32, "epochs": 2, "batch_size": 64, "folds": 5, "ema": 0.99, "device": "cpu"}
+SHARED = {"pretrained": False, "size": 32, "epochs": 2, "batch_size": 64, "folds": 5, "ema": 0.99, "storage": "raw"}
 CELLS = [
     "import kitlib as kit",
     f"config = kit.Config(name='first', {', '.join(f'{name}={value!r}' for name, value in SHARED.items())})",
@@ -42,7 +42,7 @@ def test_an_unreadable_image_a_failing_cell_a_second_name_and_the_cap_lose_nothi
             f"--input=competitions/flowers={data}",
             *(f"--input=notebooks/you/other={last}" for last in outputs[-1:]),
         ]
-        command(rehearse, tmp_path / "mine", "--out", out, "--sessions=1", *inputs, *options, *sets(**CAP, **changes))
+        command(rehearse, tmp_path / "mine", "--out", out, "--sessions=1", *inputs, *options, *sets(device="cpu", **changes))
         session = max(out.glob("session-*"))
         outputs.append(session / "output")
         return shown(session / "notebook.ipynb")
@@ -59,10 +59,10 @@ def test_an_unreadable_image_a_failing_cell_a_second_name_and_the_cap_lose_nothi
     assert "nonsense" in log and "THE LAST CELL RAN" in log
     promised = log.split('must show "')[1].split('"')[0]
 
-    save_a_version(missing="skip", name="second", session_steps=1, ema=0.0, folds=1)
+    save_a_version(missing="skip", name="second", session_steps=1, ema=0.0, folds=1, **CAP)
     assert (status("first")["step"], status("second")["step"]) == (3, 1)
 
-    log = save_a_version(missing="skip")
+    log = save_a_version(missing="skip", **CAP)
     assert promised in log and "is given up" in log and "045" in log
     assert (status("first")["state"], status("second")["step"]) == ("finished", 1)
     whole = kit.train(settings(data, tmp_path / "whole/run", WIDE_MODEL, missing="skip", **SHARED))
