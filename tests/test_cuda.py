@@ -1,5 +1,6 @@
 """The `Cuda` class. Where there is no GPU, test_pretend_gpu.py runs this file on pretend ones."""
 
+import gc
 import itertools
 
 import pytest
@@ -88,6 +89,7 @@ def test_an_earlier_cells_memory_is_given_back_before_children_start(work, digit
     monkeypatch.setattr(launch, "supervise", start_children)
     cycle = [torch.empty(size := 2**28, dtype=torch.uint8, device="cuda")]
     cycle.append(cycle)  # as a model and its optimizer may refer to each other
+    gc.collect()  # now it is old, and Python is in no hurry to look at it again
     del cycle
     assert torch.cuda.memory_reserved() >= size
     with pytest.raises(InterruptedError) as started:

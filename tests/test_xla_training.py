@@ -78,6 +78,15 @@ def test_steps_are_sharded_static_and_stay_on_the_device(digits, tmp_path):
     assert loss.iloc[-1] < 0.7 * loss.iloc[0]
 
 
+@pytest.mark.long  # .ci/run always runs it on the TPU image's versions
+def test_a_small_run_ends_in_a_submission(digits, tmp_path):
+    succeed("train", *flags(settings(digits, tmp_path / "run", plain(), device="xla", only_folds=[0], epochs=1)))
+    submission, sample = (
+        pd.read_csv(path) for path in (tmp_path / "run/submission.csv", digits / "sample_submission.csv")
+    )
+    assert list(submission["id"]) == list(sample["id"])
+
+
 def test_a_session_resumes_bit_for_bit_with_a_short_last_batch(tmp_path):
     script = Path(__file__).with_name("device_loops.py")
     done = subprocess.run([sys.executable, script, tmp_path], capture_output=True, text=True)
