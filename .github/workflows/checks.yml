@@ -23,6 +23,7 @@ jobs:
         with:
           python-version: "3.13"
       - run: make lint test
+      - run: .venv/bin/python -m pytest -q tests/test_pretend_gpu.py
       - run: .venv/bin/python -m pytest -q tests/test_notebooks.py -k as_it_stands
 
   kaggle-versions:
@@ -30,6 +31,8 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # tests/test_released.py takes the released code from the history
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
