@@ -13,9 +13,11 @@ import kitlib as kit
 from benchmarks.wide import write_data
 from kitlib import plots
 from kitlib.base.errors import UserError
+from kitlib.base.host import Host
 from kitlib.config import changed
 from kitlib.feed import label_sets
 from kitlib.feed.label_sets import LabelSets
+from kitlib.handover.account import GIB, size_of
 from kitlib.readers import inspection, reader
 from kitlib.readers.folds import assign_folds
 from kitlib.session.checkpoint import read_state, write_state
@@ -160,3 +162,19 @@ def test_oof_csv_waits_for_a_session_with_time_for_it(wide, monkeypatch, manual_
     assert not (run.folder / "oof.csv").exists()
     spend(1)
     assert (kit.train(changed(wide, hours=9)).folder / "oof.csv").is_file()
+
+
+@pytest.mark.slow
+def test_nothing_is_given_up_for_a_wide_oof_csv(wide, tmp_path, inject, capsys):
+    host = Host()
+    host.output = tmp_path / "output"
+    inject(host=host)
+    config = changed(wide, out=host.output / "run")
+    run = kit.train(config)
+    table = (run.folder / "oof.csv").stat().st_size
+    (run.folder / "oof.csv").unlink()
+    before = set(host.output.rglob("*"))
+    run = kit.train(changed(config, output_gb=(size_of(host.output) / 0.99 + table / 2) / GIB))
+    assert "oof.csv is left out, because the output has no room" in capsys.readouterr().out
+    assert run.state == "finished" and len(run.oof) == 42
+    assert set(host.output.rglob("*")) == before

@@ -12,6 +12,7 @@ from kitlib.base.files import require_version
 from kitlib.base.report import say
 from kitlib.config import changed
 from kitlib.feed.label_sets import LabelSets, take
+from kitlib.handover.account import Account, OutputFull
 from kitlib.session.checkpoint import Damaged, read_state, write_state
 from kitlib.session.clock import Clock
 from kitlib.tasks import kinds
@@ -24,6 +25,8 @@ VERSION = 1
 TABLE, STORE = "oof.csv", "oof.ckpt"
 NARROW = 100  # columns
 MOST_CELLS = 10_000_000  # of a wide oof.csv, which are about 200 MB
+BYTES_A_CELL = 23
+NO_ROOM = "the output has no room for it"
 SECONDS_A_CELL = 1e-5  # twice what a slow core takes
 
 
@@ -67,7 +70,12 @@ def write(run: Run, parts: list[Part], clock: Clock) -> None:
     columns = first.task.oof(first.records[:1, 1:], one_row).shape[1]
     cells = columns * sum(len(part.rows) for part in parts)
     if columns <= NARROW:
-        run.write_table(TABLE, table(parts, run.schema.id))
+        try:
+            run.write_table(TABLE, table(parts, run.schema.id))
+            (run.folder / STORE).unlink(missing_ok=True)
+        except OutputFull:
+            _store(run, parts)
+            _left_out(NO_ROOM)
         return
     _store(run, parts)
     if (run.folder / TABLE).is_file():
@@ -76,9 +84,14 @@ def write(run: Run, parts: list[Part], clock: Clock) -> None:
         _left_out(f"it would hold {cells:,} numbers, and the limit is {MOST_CELLS:,}")
     elif clock.left() < cells * SECONDS_A_CELL:
         _left_out("the session has too little time left to write it")
+    elif cells * BYTES_A_CELL > Account(run.host, run.config.output_gb).free():  # nothing is given up for a copy
+        _left_out(NO_ROOM)
     else:
         clock.begin(None)  # or the work before would be thought to take this long
-        run.write_table(TABLE, table(parts, run.schema.id))
+        try:
+            run.write_table(TABLE, table(parts, run.schema.id))
+        except OutputFull:
+            _left_out(NO_ROOM)
 
 
 def _left_out(reason: str) -> None:
