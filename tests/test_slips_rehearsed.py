@@ -30,7 +30,7 @@ CAP = {"output_gb": 27 * MODEL_BYTES / GIB, "save_minutes": 0}
 
 def test_an_unreadable_image_a_failing_cell_a_second_name_and_the_cap_lose_nothing(shared, tmp_path):
     data = write_flowers(shared, tmp_path / "data")
-    for broken in ("train/003.png", "test/045.png"):
+    for broken in ("train/040.png", "test/045.png"):
         (data / broken).write_bytes(b"")
     command(bundle, write_notebook(tmp_path / "mine.ipynb", *CELLS), "--out", tmp_path)
     outputs = []
@@ -51,7 +51,7 @@ def test_an_unreadable_image_a_failing_cell_a_second_name_and_the_cap_lose_nothi
         return json.loads((outputs[-1] / name / "status.json").read_text())
 
     log = save_a_version()
-    assert "003.png" in log and 'missing="skip"' in log and status("first")["state"] == "failed"
+    assert "040.png" in log and 'missing="skip"' in log and status("first")["state"] == "failed"
     assert log.count("THIS CELL FAILED") == 3 and "THE LAST CELL RAN" in log
 
     log = save_a_version(missing="skip", session_steps=3)

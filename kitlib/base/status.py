@@ -36,5 +36,5 @@ def going_on(name: str, status: dict[str, Any]) -> str:
 def next_steps(name: str, status: dict[str, Any], host: Host) -> str | None:
     """How to go on with a paused run on a host that ends sessions, and how to see that it worked."""
     clicks = host.how_to_go_on()
-    check = f'Its log must show "{going_on(name, status)}". If it starts a new run instead, cancel it.'
+    check = f'Its log must show "{going_on(name, status)}". If {name!r} starts anew instead, cancel that version.'
     return clicks and f"{clicks}\n{check}"
