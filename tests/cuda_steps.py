@@ -14,6 +14,7 @@ from kitlib.base import ranks
 from kitlib.session import devices, processes
 from kitlib.session.checkpoint import Checkpoints
 from kitlib.training.hardware import Flags
+from kitlib.training.run import Run
 
 # The default loop. Waiting for the GPU is an error in each step.
 WATCHED = """
@@ -96,9 +97,10 @@ def check_a_session_resumes(folder):
     return whole[0]
 
 
-def work(folder, clock, host):
-    """What each of two ranks does. `folder` holds the digits as "data"."""
-    check_a_run_resumes(folder / "data", folder / "runs", SMALL_MODEL, ema=0.9)
+def work(run_folder, clock, host):
+    """What each of two ranks does. It uses the data of the given run, and works beside it."""
+    folder = run_folder.parent
+    check_a_run_resumes(Run(run_folder).config.data, folder / "runs", SMALL_MODEL, ema=0.9)
     assert len(set(processes.gather(check_a_session_resumes(folder / "sessions")))) == 1
 
     device = devices.select("cuda")

@@ -107,8 +107,8 @@ def test_a_session_resumes_bit_for_bit_and_no_step_waits_for_the_gpu(tmp_path):
 
 @two_gpus
 def test_two_ranks_resume_bit_for_bit_and_no_step_waits_for_the_gpu(digits, tmp_path):
-    (tmp_path / "data").symlink_to(digits)
-    launch.supervise("cuda_steps", tmp_path, Clock(0.2, 0, Clock.now()), Host(), 2)
+    run = kit.train(settings(digits, tmp_path / "run", plain(), session_steps=1, **ONE))  # ranks meet on its device
+    launch.supervise(launch.Order("cuda_steps", run.folder, Clock(0.2, 0, Clock.now()), Host()), 2)
     assert len(list(tmp_path.glob("done-*"))) == 2
 
 
