@@ -5,9 +5,9 @@ import json
 from kitlib.cli import parser
 
 
-def command(module, *arguments):
+def command(module, *arguments, **stand_ins):
     """Run bundle, rehearse or relay as the command line does."""
-    return module.main(parser().parse_args([module.__name__.rpartition(".")[2], *map(str, arguments)]))
+    return module.main(parser().parse_args([module.__name__.rpartition(".")[2], *map(str, arguments)]), **stand_ins)
 
 
 def sets(**settings):

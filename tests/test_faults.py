@@ -5,7 +5,6 @@ import os
 import resource
 import shutil
 import signal
-import time
 
 import pytest
 import torch
@@ -212,7 +211,8 @@ def test_a_pause_in_the_cache_does_not_decode_what_was_read_ahead(digits, tmp_pa
     decoded, at_pause = [], []
 
     def preprocess(image):
-        decoded.append(time.sleep(0.05))
+        decoded.append(1)
+        assert builder.stop.wait(60)  # as a slow image would, it lasts until the pause
         return image
 
     def tick(done, total, kept):
@@ -220,9 +220,10 @@ def test_a_pause_in_the_cache_does_not_decode_what_was_read_ahead(digits, tmp_pa
             at_pause.append(len(decoded))
             raise KeyboardInterrupt
 
+    builder = Builder(kit.read(digits), 16, tmp_path, preprocess=preprocess, workers=1, tick=tick)
     with pytest.raises(KeyboardInterrupt):
-        Builder(kit.read(digits), 16, tmp_path, preprocess=preprocess, workers=1, tick=tick).build()
-    assert len(decoded) - at_pause[0] < 8  # more than 16 are waiting
+        builder.build()
+    assert len(decoded) == at_pause[0]  # more than 16 are waiting
 
 
 def test_a_schedule_that_needs_an_argument_is_named_at_the_first_step(digits, tmp_path):

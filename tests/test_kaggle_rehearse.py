@@ -85,7 +85,7 @@ def test_too_much_output_is_lost(tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_the_limit_kills_the_kernel_and_its_children_without_warning(tmp_path, monkeypatch, capsys):
+def test_the_limit_kills_the_kernel_and_its_children_without_warning(tmp_path, capsys):
     pids = tmp_path / "pids"
     cell = f"""
 import os, subprocess
@@ -94,9 +94,11 @@ open("pids", "w").write(f"{{os.getpid()}} {{child.pid}}")
 os.rename("pids", "{pids}")
 child.wait()
 """
-    monkeypatch.setattr(rehearse, "time", lambda: time.time() + 3600 * pids.exists())
     notebook = write_notebook(tmp_path / "slow.ipynb", cell)
-    assert command(rehearse, notebook, "--out", tmp_path, "--hours", 1) == 1
+    assert (
+        command(rehearse, notebook, "--out", tmp_path, "--hours", 1, now=lambda: time.time() + 3600 * pids.exists())
+        == 1
+    )
     assert "was killed at the limit of 60 min" in capsys.readouterr().out
     assert not (tmp_path / "session-1/output").exists()
     psutil = pytest.importorskip("psutil")
@@ -114,19 +116,20 @@ child.wait()
         ("--out=ada's", "holds the character '"),
     ],
 )
-def test_a_mistake_is_refused_before_a_session(tmp_path, monkeypatch, sessions, given, message):
+def test_a_mistake_is_refused_before_a_session(tmp_path, monkeypatch, given, message):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match=message):
-        command(rehearse, write_notebook(tmp_path / "empty.ipynb"), *given.split())
+        command(rehearse, write_notebook(tmp_path / "empty.ipynb"), *given.split(), execute=pytest.fail)
     assert os.listdir(tmp_path) == ["empty.ipynb"]
 
 
 @pytest.fixture
-def sessions(tmp_path, monkeypatch):
+def sessions(tmp_path):
     """Rehearses without a kernel. Each session leaves the next of these statuses; returns what each had attached."""
 
     def sessions(*statuses, settings=""):
-        def execute(notebook, root, variables, limits):
+        def execute(notebook):
+            root = tmp_path / rehearse.REHEARSAL_ROOT
             last = root / "input" / rehearse.LAST_OUTPUT
             attached.append(last.resolve().parent.name if last.exists() else None)
             if status := statuses[len(attached) - 1]:
@@ -135,12 +138,10 @@ def sessions(tmp_path, monkeypatch):
                 )
 
         attached = []
-        monkeypatch.setattr(rehearse, "_execute", execute)
         notebook = write_notebook(tmp_path / "starter.ipynb", f"config = kit.Config({settings})")
-        assert command(rehearse, notebook, "--out", tmp_path, "--sessions", len(statuses)) == 0
+        assert command(rehearse, notebook, "--out", tmp_path, "--sessions", len(statuses), execute=execute) == 0
         return attached
 
-    monkeypatch.setattr(rehearse, "_execute", lambda *arguments: None)
     return sessions
 
 

@@ -1,4 +1,5 @@
 import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -53,7 +54,6 @@ def kaggle(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(script.parent))
     monkeypatch.setenv("FAKE_KAGGLE", str(tmp_path / "service.json"))
     monkeypatch.setattr(relay, "TRIES", 3)
-    monkeypatch.setattr(bundle, "_library_cell", lambda: {"cell_type": "code", "metadata": {}, "source": ""})
     command(bundle, write_notebook(tmp_path / "mine.ipynb", "config = kit.Config()"), "--out", tmp_path, "--user=ada")
     return Service(tmp_path)
 
@@ -106,8 +106,10 @@ def test_without_epochs_it_stops_when_the_cache_is_whole_and_then_trains_on_it(k
 
 
 def test_words_that_are_no_status_push_nothing(kaggle, monkeypatch):
-    real = relay._kaggle
-    monkeypatch.setattr(relay, "_kaggle", lambda *words: (True, "Sign in") if words[0] == "status" else real(*words))
+    def signed_out(line, real=subprocess.run, **options):
+        return subprocess.CompletedProcess(line, 0, "Sign in", "") if "status" in line else real(line, **options)
+
+    monkeypatch.setattr(subprocess, "run", signed_out)
     with pytest.raises(UserError, match="keeps failing: Sign in"):
         kaggle.relay(run("finished", 30))
     assert kaggle["versions"] == []
@@ -153,20 +155,20 @@ def test_a_bad_session_stops_the_relay(kaggle, capsys, second, message):
 
 @pytest.mark.parametrize("moment", ["before the push", "after the push", "while waiting"])
 def test_can_be_stopped_and_started_again(kaggle, monkeypatch, moment):
-    real, calls = relay._kaggle, []
+    real, calls = subprocess.run, []
 
-    def interrupted(*arguments):
-        calls.append(arguments[0])
-        if calls.count("push") == 2 and (moment != "while waiting" or arguments[0] == "status"):
+    def interrupted(line, **options):
+        calls.extend(line)
+        if calls.count("push") == 2 and (moment != "while waiting" or "status" in line):
             if moment == "after the push":
-                real(*arguments)
+                real(line, **options)
             raise KeyboardInterrupt
-        return real(*arguments)
+        return real(line, **options)
 
-    monkeypatch.setattr(relay, "_kaggle", interrupted)
+    monkeypatch.setattr(subprocess, "run", interrupted)
     with pytest.raises(KeyboardInterrupt):
         kaggle.relay(run("paused", 10), run("finished", 30))
-    monkeypatch.setattr(relay, "_kaggle", real)
+    monkeypatch.setattr(subprocess, "run", real)
     assert kaggle.relay() == 0
     assert kaggle.pushes() == [([], "auto"), ([ID], "require")]
     assert json.loads((kaggle.folder / "relay.json").read_text())["pushes"] == 2

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import clocks
 import competitions
 import pandas as pd
 import pytest
@@ -20,6 +21,7 @@ SETTINGS = {"name": "first", "size": 32, "batch_size": 16, "epochs": 3, "lr": 3e
 FOLDS = {"folds": 2, "group": "patient_id"}
 RECIPE = """
 import os, signal, time
+from pathlib import Path
 import torch
 import kitlib as kit
 
@@ -49,8 +51,18 @@ def forward(model, batch):
     if fault == "is killed":
         os.kill(os.getpid(), signal.SIGKILL)
     if fault == "hangs":
+        Path(os.environ["HOURS_FILE"]).write_text("..")  # two of the nine hours pass
         time.sleep(900)
     return model(batch.images)
+"""
+ON_THE_SHARED_CLOCK = """
+import sys
+sys.path.append({folder!r})
+import clocks
+from kitlib.api import hosting
+
+with hosting.injected(clock=clocks.Shared):
+    run = kit.resume(run, save_minutes=0, hours=9)
 """
 
 
@@ -190,16 +202,17 @@ def test_a_second_experiment_starts_fresh_and_reuses_the_cache(kaggle, last, tmp
 def test_a_recipe_that_raises_is_killed_or_hangs_loses_only_its_last_step(
     kaggle, first, reference, tmp_path, monkeypatch
 ):
-    out, step, took = kaggle.branch(first, tmp_path), status(first)["step"], 0.0
+    out, step = kaggle.branch(first, tmp_path), status(first)["step"]
+    monkeypatch.setenv("HOURS_FILE", str(tmp_path / "hours"))
+    (tmp_path / "hours").touch()
+    shutil.copy(clocks.__file__, tmp_path)
+    notebook = Notebook(kaggle.folder / "resume")
+    (training,) = (cell for cell in notebook.code() if cell["source"].startswith("run = kit.resume("))
+    training["source"] = ON_THE_SHARED_CLOCK.format(folder=str(tmp_path))
+    notebook.write(kaggle.folder / "faulty.ipynb")
     for fault, error in {"raises": "a bug in hour eight", "is killed": "out of memory", "hangs": "hung"}.items():
         monkeypatch.setenv("FAULT", fault)
-        notebook = Notebook(kaggle.folder / "resume")
-        # The hang is given room by this machine's pace. An expression hides the limit from rehearse's own kill.
-        hours = f"{took * 1.5 + 5} / 3600" if fault == "hangs" else "9"
-        notebook.code()[2]["source"] = f"settings = dict(save_minutes=0, hours={hours})"
-        notebook.write(kaggle.folder / "faulty.ipynb")
         session = kaggle.session("faulty.ipynb", out=out)
-        took = max(took, Notebook(session / "notebook.ipynb").content["metadata"]["papermill"]["duration"])
         step += 2
         assert (status(session)["state"], status(session)["step"]) == ("failed", step)
         assert error in status(session)["error"]

@@ -20,7 +20,7 @@ from kitlib.training.run import Run
 pytestmark = pytest.mark.slow
 NOTE_PID = "open(fold.config.out + f'/../pid-{os.getpid()}', 'w').close()\n"
 SECOND_RANK_WATCHED = """
-import os, sys, time
+import clocks, os, sys
 
 def note_writes(event, arguments):
     if event == "os.rename" and "__pycache__" not in str(arguments[1]):
@@ -71,8 +71,8 @@ def test_two_ranks_match_one_process_to_rounding(digits, tmp_path):
     assert list(two.history["train_loss"]) == pytest.approx(list(one.history["train_loss"]), abs=1e-4)
 
 
-def test_one_ranks_clock_pauses_all_and_only_the_first_writes(digits, tmp_path, capsys):
-    late = "if epoch and os.environ['RANK'] == '1':\n    time.time = lambda: 1e12"
+def test_one_ranks_clock_pauses_all_and_only_the_first_writes(digits, tmp_path, capsys, manual_clock):
+    late = "if epoch and os.environ['RANK'] == '1':\n    clocks.spend(100)"
     run = kit.train(settings(digits, tmp_path / "run", SECOND_RANK_WATCHED + plain(late), processes=2, save_minutes=0))
     assert (run.state, run.status["step"]) == ("paused", 4) and "time is nearly up" in run.summary()
     said = capsys.readouterr().out

@@ -141,3 +141,10 @@ def test_a_cache_makes_way_for_checkpoints_and_for_the_users_files(notebook, cap
     assert not train("exp", loader()).paused
     assert "is given up" in capsys.readouterr().out and not list(Path("cache").iterdir())
     assert images[3].shape == (40, 40, 3)
+
+
+def test_a_starters_run_is_never_copied_over_folds_of_the_same_name(notebook, whole, capsys):
+    kit.train(notebook.config("first", session_steps=1))
+    notebook.next_version()
+    assert train("first/fold0", loader()).weights == whole.weights
+    assert "is taken" in capsys.readouterr().err

@@ -169,6 +169,7 @@ def test_a_run_trained_at_home_goes_on_and_predicts(digits, tmp_path, request, w
     shutil.rmtree(tmp_path / "home")
     assert len(kit.predict(out="early.csv")) == 9
     assert results(kit.resume().folder) == whole and not (tmp_path / "home").exists()
+    assert len(list(notebook.working.glob("*/settings.json"))) == 1
 
 
 @pytest.mark.parametrize("cell", ["train", "inspect", "resume"])

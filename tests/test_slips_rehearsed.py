@@ -42,7 +42,9 @@ def test_an_unreadable_image_a_failing_cell_a_second_name_and_the_cap_lose_nothi
             f"--input=competitions/flowers={data}",
             *(f"--input=notebooks/you/other={last}" for last in outputs[-1:]),
         ]
-        command(rehearse, tmp_path / "mine", "--out", out, "--sessions=1", *inputs, *options, *sets(device="cpu", **changes))
+        command(
+            rehearse, tmp_path / "mine", "--out", out, "--sessions=1", *inputs, *options, *sets(device="cpu", **changes)
+        )
         session = max(out.glob("session-*"))
         outputs.append(session / "output")
         return shown(session / "notebook.ipynb")

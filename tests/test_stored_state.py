@@ -95,19 +95,18 @@ def test_a_recipe_that_is_not_python_names_the_line():
 )
 def test_the_clock_stops_late_but_in_time(step, validation, save, jitter):
     now = [0.0]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(clock.time, "time", lambda: now[0])
-        session = clock.Clock(hours=2, margin_minutes=0, started=0)
-        for number in range(10**6):
-            work, seconds = ("validation", validation) if number % 7 == 6 else ("step", step)
-            stop = session.objection(work)
-            if stop or number % 50 == 3:
-                session.begin("save")
-                now[0] += save
-                session.begin(work)
-            if stop:
-                break
-            now[0] += seconds * jitter[number % len(jitter)]
+    session = clock.Clock(hours=2, margin_minutes=0, started=0)
+    session.now = lambda: now[0]
+    for number in range(10**6):
+        work, seconds = ("validation", validation) if number % 7 == 6 else ("step", step)
+        stop = session.objection(work)
+        if stop or number % 50 == 3:
+            session.begin("save")
+            now[0] += save
+            session.begin(work)
+        if stop:
+            break
+        now[0] += seconds * jitter[number % len(jitter)]
     assert 7200 - 60 - 2.1 * max(step, validation) - 2 * save <= now[0] <= 7200 - 60
 
 

@@ -74,7 +74,7 @@ def _begin(config: Config, text: str | None, account: Account, source: Run | Non
     if last["state"] == "finished" and not host.unattended:
         before[run.folder / status.OF_RUN] = (run.folder / status.OF_RUN).read_bytes()
     run.note(state="running", error=None, reason=None, sessions=last["sessions"] + 1)
-    carrying.carry_others(account, run.folder)
+    carrying.carry_others(account, run.folder, run.name)
     if config.epochs:
         warn_of_an_idle_accelerator(config, "trains", bool(host.output) or last.get("device", "cpu") != "cpu")
     if host.interactive:

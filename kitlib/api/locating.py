@@ -168,7 +168,8 @@ def every_run(host: Host) -> list[Run]:
 
 def _worked_on(runs: list[Standing]) -> list[Standing]:
     """Without the runs that a session only carried forward beside its own."""
-    return [run for run in runs if not run.carried] or runs
+    names = {run.name for run in runs if not run.carried}
+    return [run for run in runs if run.name in names] or runs
 
 
 def sample_beside(test: Path, training: Location | None) -> Path | None:

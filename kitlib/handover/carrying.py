@@ -39,19 +39,22 @@ def bring_session(out: Path, account: Account, resume: str) -> None:
         copy_run(best.folder, out, account, stale=("checkpoint-*.ckpt",))
     if best and best is not here and place:
         _copy_loose_files(best.folder, out, place, account)
-    carry_others(account, out)
+    carry_others(account, out, name)
 
 
-def carry_others(account: Account, own: Path) -> None:
+def carry_others(account: Account, own: Path, own_name: str) -> None:
     """Copy every other attached run, unfinished ones first. This version will hide the one that they come from."""
     host = account.host
     if host.output is None or host.scoring:
         return
     for place, best in sorted(_attached(host).items(), key=lambda item: item[1].state == "finished"):
         out = host.output / place
-        if out.resolve() == own.resolve() or not best.trained or _holds_a_run(out):
+        if out.resolve() == own.resolve() or best.name == own_name or not best.trained or _holds_a_run(out):
             continue
         standing = f"the run {best.name!r} ({best.state}, step {best.step:,})"
+        if _would_mix(best.folder, out, own):
+            warn(f"{out} is taken, so this version will not hold {standing}. {spare.ELSEWHERE}")
+            continue
         try:
             copy_run(best.folder, out, account, drop_runs=False)
         except OutputFull:
@@ -153,6 +156,13 @@ def _attached(host: Host) -> dict[PurePosixPath, Standing]:
 def _holds_a_run(out: Path) -> bool:
     whole = not (out / COPYING).exists()
     return whole and ((out / "settings.json").exists() or any(out.glob("checkpoint-*.ckpt")))
+
+
+def _would_mix(source: Path, out: Path, own: Path) -> bool:
+    """A recipe's run and a loop of the user's may both have a folder such as first/fold0."""
+    if _status_name(source) == status.OF_RUN:
+        return own.resolve().is_relative_to(out.resolve())
+    return (out.parent / "recipe_defaults.py").exists()
 
 
 def _status_name(folder: Path) -> str:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import importlib.util
 import itertools
 import json
@@ -11,6 +12,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from time import time
 from typing import Any
@@ -22,6 +24,8 @@ from kitlib.kaggle.host import HOURS_VARIABLE, OUTPUT_VARIABLE, REHEARSAL_ROOT, 
 from kitlib.kaggle.mounts import OUTPUT_ZIP
 from kitlib.kaggle.notebook import Notebook, add_set_argument, at_least
 from kitlib.kaggle.outcome import is_done, made_progress, read_status
+
+Execute = Callable[[Path], str | None]  # runs a notebook, and returns why its output is lost, if it is
 
 LAST_OUTPUT = "notebooks/you/last-output"
 ZIP_FILES = 500  # an output of more files is attached as one zip
@@ -65,7 +69,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_set_argument(parser)
 
 
-def main(args: argparse.Namespace) -> int:
+def main(args: argparse.Namespace, execute: Execute | None = None, now: Callable[[], float] = time) -> int:
+    """`execute` stands in for a kernel, and `now` for the clock of its limit."""
     if not all(map(importlib.util.find_spec, ("papermill", "ipykernel"))):
         raise UserError("rehearse runs notebooks with papermill, as Kaggle does.\nRun: pip install papermill ipykernel")
     notebook, inputs, out = Notebook(args.notebook), _inputs(args.input), args.out.expanduser().resolve()
@@ -79,10 +84,11 @@ def main(args: argparse.Namespace) -> int:
         cell["source"] = re.sub(r"(?<![\w.])/kaggle(?=/(input|working|temp)\b)", str(root), cell["source"])
 
     variables = _environment(root, args) | {OUTPUT_VARIABLE: str(limits["output_gb"])}
+    execute = execute or functools.partial(_execute, root=root, variables=variables, limits=limits, now=now)
     before: dict[str, Any] = {}
     with locked(out):
         for _ in range(args.sessions):
-            status = _session(notebook, root, inputs, variables, limits)
+            status = _session(notebook, root, inputs, execute)
             if status is None or status.get("state") in ("failed", "running"):
                 return 1
             if not status or is_done(status, limits["epochs"]):
@@ -95,9 +101,7 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
-def _session(
-    notebook: Notebook, root: Path, inputs: dict[str, Path], variables: dict[str, str], limits: dict[str, Any]
-) -> dict[str, Any] | None:
+def _session(notebook: Notebook, root: Path, inputs: dict[str, Path], execute: Execute) -> dict[str, Any] | None:
     """Run one saved version beside `root`. Returns its run's status, or None if its output is lost."""
     out, started = root.parent, time()
     numbers = sorted(int(found[1]) for name in os.listdir(out) if (found := re.fullmatch(r"session-(\d+)", name)))
@@ -110,7 +114,7 @@ def _session(
         with writing(root):
             _lay_out(root, inputs, last)
         notebook.write(session / "notebook.ipynb")
-        if lost := _execute(session / "notebook.ipynb", root, variables, limits):
+        if lost := execute(session / "notebook.ipynb"):
             report.say(f"=== {session.name} {lost}. On Kaggle its output would be lost. See {session}/notebook.ipynb")
             return None
         (root / "working").rename(session / "output")
@@ -167,7 +171,9 @@ def _environment(root: Path, args: argparse.Namespace) -> dict[str, str]:
     return variables | ({} if args.internet and not args.scoring else {"HF_HUB_OFFLINE": "1"})
 
 
-def _execute(notebook: Path, root: Path, variables: dict[str, str], limits: dict[str, Any]) -> str | None:
+def _execute(
+    notebook: Path, root: Path, variables: dict[str, str], limits: dict[str, Any], now: Callable[[], float]
+) -> str | None:
     """Run the notebook in place. Returns why Kaggle would not keep its output, if so."""
     quiet = ["--no-progress-bar", "--log-level=ERROR", "--stdout-file=-", "--stderr-file=-"]
     papermill = "import sys, papermill.cli; sys.tracebacklimit = 0; papermill.cli.papermill()"  # only the cell's error
@@ -183,7 +189,7 @@ def _execute(notebook: Path, root: Path, variables: dict[str, str], limits: dict
                     return f"wrote more than {limit:g} GiB to /kaggle/{folder}"
             if process.returncode is not None:
                 return "did not complete" if process.returncode else None
-            if started.exists() and time() >= started.stat().st_mtime + seconds:
+            if started.exists() and now() >= started.stat().st_mtime + seconds:
                 return f"was killed at the limit of {report.duration(seconds)}"
     finally:
         if process.poll() is None:
