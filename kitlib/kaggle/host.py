@@ -57,9 +57,12 @@ class Kaggle(Host):
 
     def sessions(self, wanted: PurePosixPath | None = None) -> list[Attached]:
         found = self._find(inputs.sessions)
-        if wanted:  # it may lie deeper than a listing goes
-            places = (Attached(wanted, mount / wanted) for mount in self._mounts())
-            found += [place for place in places if place not in found and any(place.folder.glob("checkpoint-*.ckpt"))]
+        if wanted is None:
+            return found
+        for place in (Attached(wanted, mount / wanted) for mount in self._mounts()):  # a listing may not go so deep
+            is_fold = (place.folder.parent / "recipe_defaults.py").exists()
+            if place not in found and not is_fold and any(place.folder.glob("checkpoint-*.ckpt")):
+                found.append(place)
         return found
 
     def caches(self) -> list[Path]:

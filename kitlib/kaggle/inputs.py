@@ -22,8 +22,8 @@ def runs(files: Files) -> Files:
 def sessions(files: Files) -> Files:
     """Folders with checkpoints, other than the folds of a run."""
     folders = dict.fromkeys(file.parent for file in files if re.fullmatch(r"checkpoint-\d+\.ckpt", file.name))
-    folds = {file.parent for file in files if file.name == "task.json" and file.parent.name.startswith("fold")}
-    return [folder for folder in folders if folder not in folds]
+    of_recipes = set(runs(files))
+    return [folder for folder in folders if folder.parent not in of_recipes]
 
 
 def caches(files: Files) -> Files:
