@@ -22,7 +22,7 @@ import hypothesis
 from clocks import Late
 from hosts import Simulated
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 from IPython.core.interactiveshell import InteractiveShell
 from runs import PLAIN_LOOP, results, write_digits
 from traitlets.config import Config
@@ -126,29 +126,29 @@ class Chain(RuleBasedStateMachine):
         self.notebook, self.latest, self.cap, self.steps = "a", None, GIB, {}
         self.both_stay_attached = False
 
-    @rule()
-    def move_the_data(self):
-        self.data = self.data.rename(self.data.with_name(f"{self.data.name}-moved"))
-        self.counts["moved data"] += 1
-
-    @rule(models=st.integers(23, 32))
-    def tighten_the_cap(self, models):
-        """Enough for the three runs' work, but not for their cache and all their checkpoints."""
-        self.cap = min(self.cap, models * MODEL_BYTES)
-        self.counts["tightened caps"] += 1
-
-    @rule(both=st.booleans())
-    def turn_to_the_other_notebook(self, both):
-        self.notebook, self.both_stay_attached = "b" if self.notebook == "a" else "a", both
-        self.counts["changes of notebook"] += 1
+    @initialize(runs=st.permutations(NAMES), count=st.integers(1, 3), spare=st.none() | st.integers(0, 6))
+    def begin(self, runs, count, spare):
+        """A tight cap is enough for the runs' work, but not for their cache and all their checkpoints."""
+        self.names = runs[:count]
+        if spare is not None:
+            self.cap = (6 * count + 6 + spare) * MODEL_BYTES
 
     @rule(
-        name=st.sampled_from(NAMES),
+        choice=st.integers(0, 5),
         steps=st.integers(1, 6),
         slip=st.sampled_from(["pauses", "has a failing cell", "starts late", "raises", "is killed"]),
         resuming=st.booleans(),
+        moved=st.booleans(),
+        notebook=st.sampled_from("ab"),
+        both=st.booleans(),
     )
-    def save_a_version(self, name, steps, slip, resuming):
+    def save_a_version(self, choice, steps, slip, resuming, moved, notebook, both):
+        """`both` notebooks' outputs are attached, or only the latest."""
+        name = self.names[choice % len(self.names)]
+        self.counts.update({"moved data": moved, "changes of notebook": notebook != self.notebook})
+        self.notebook, self.both_stay_attached = notebook, both
+        if moved:
+            self.data = self.data.rename(self.data.with_name(f"{self.data.name}-moved"))
         begun = any(fold.startswith(f"{name}/") for fold in self.steps)
         cells = [OWN_LOOP if name == "own" else RESUME if resuming and begun else STARTER]
         cells += ["print(run.oof.head().nonsense)"] * (slip == "has a failing cell")
@@ -234,7 +234,7 @@ if __name__ == "__main__":
         for seed in range(1000 * args.seed, 1000 * args.seed + 1000):
             if (left := args.chains - Chain.counts["chains"]) <= 0:
                 break
-            options = {"max_examples": max(left, 5), "stateful_step_count": 8, "deadline": None, "database": None}
+            options = {"max_examples": max(left, 5), "stateful_step_count": 5, "deadline": None, "database": None}
             quick = hypothesis.settings(
                 **options, phases=["generate"], suppress_health_check=list(hypothesis.HealthCheck)
             )

@@ -254,4 +254,4 @@ def test_one_process_out_of_memory_in_the_doctor_leaves_none_waiting(digits, tmp
 def test_chains_of_saved_versions_lose_nothing():
     output = subprocess.check_output([sys.executable, Path(__file__).with_name("chains.py"), "--chains=12"], text=True)
     counts = json.loads(output)
-    assert counts["chains"] >= 12 and len(counts) == 11 and all(counts.values())
+    assert counts["chains"] >= 12 and len(counts) == 10 and all(counts.values())
