@@ -1,6 +1,7 @@
 """`kit.Session`: the core, opened on this host, for a loop that kitlib does not own."""
 
 import contextlib
+import enum
 import uuid
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -19,10 +20,19 @@ from kitlib.session import devices, processes
 from kitlib.session.checkpoint import Checkpoints
 from kitlib.session.clock import Clock, Overdue, Paused
 from kitlib.session.core import OUTSIDE_THE_LOOP, Checkpoint, SessionCore, Urgency
+from kitlib.session.loops import Loops
 from kitlib.session.randomness import seed_at
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 open_clock: ContextVar[Clock | None] = ContextVar("open_clock", default=None)  # for kit.cached inside a `with` block
+
+
+class _Block(enum.Enum):
+    """Where the program is, relative to the `with` block."""
+
+    OUTSIDE = enum.auto()
+    INSIDE = enum.auto()
+    LEFT_EARLY = enum.auto()  # what is in memory may be ahead of the checkpoint
 
 
 class Session:
@@ -89,21 +99,29 @@ class Session:
         checkpoints = Checkpoints(self.folder.absolute())
         self._core = SessionCore(checkpoints, clock, devices.Device(), caller="session", written=self._saved, **options)
         self._expects_accelerator = device == "auto" and self._host.output is not None
-        self._loops = 0  # loops over epochs that were begun
-        self._in_loop = False
-        self._at_break: Checkpoint | None = None
+        self._loops = Loops(self._core)
+        self._block = _Block.OUTSIDE
         self._held = contextlib.ExitStack()
 
     def __enter__(self) -> "Session":
+        if self._block != _Block.OUTSIDE:
+            raise UserError("This kit.Session was used already.\nTo go on, make a new one: `with kit.Session(...)`.")
+        with contextlib.ExitStack() as held:  # an error here must not leave the folder locked for this kernel
+            self._begin(held)
+            self._held = held.pop_all()
+        self._block = _Block.INSIDE
+        return self
+
+    def _begin(self, held: contextlib.ExitStack) -> None:
         core, before = self._core, status.read(self._status)
         if ranks.is_first():
-            self._held.enter_context(locked(self.folder))
+            held.enter_context(locked(self.folder))
         if core.found:
             say(f"{status.going_on(str(self.folder), before | {'step': core.state.steps})}.")
         else:
             say(f"Starting a new run in {self.folder}: no earlier session of it was found.")
         if self._keeper:
-            self._held.enter_context(self._keeper.watching())
+            held.enter_context(self._keeper.watching())
             if core.found:
                 self._keeper.shield()
         core.clock.recall(before.get("durations", {}))
@@ -113,37 +131,39 @@ class Session:
         if torch.initial_seed() >= 2**32:  # nobody has seeded this process, so its first weights would be chance
             core.device.seed(seed_at(*core.state.seed))
 
-        self._held.callback(open_clock.reset, open_clock.set(core.clock))
-        self._held.enter_context(core.clock.listening())
-        self._held.enter_context(core.clock.alarm(self._may_interrupt))
-        self._closing = False
-        return self
+        held.callback(open_clock.reset, open_clock.set(core.clock))
+        held.enter_context(core.clock.listening())
+        held.enter_context(core.clock.alarm(self._cut_short))
+        held.callback(core.sources.close)
+        held.callback(core.seed, OUTSIDE_THE_LOOP)  # the next fold begins alike, however much of this one ran
+        held.callback(self._loops.forget)
 
-    def _may_interrupt(self) -> bool:
+    def _cut_short(self) -> None:
         """Among several processes, only where the next thing that they do together is to agree on a pause."""
-        return not (self._closing or self._core.saving) and (ranks.world() == 1 or self._core.after_batches)
+        if self._block == _Block.INSIDE and not self._core.saving and (ranks.world() == 1 or self._core.after_batches):
+            self._core.pause(Overdue("the session's time is up"))
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
-        self._closing = True
+        self._block = _Block.LEFT_EARLY  # unless it finishes below
         with self._held:
-            self._held.callback(self._core.sources.close)
+            if error is not None:
+                return self._end_early(error)
             try:
-                if error is None:
-                    self._end_loop()
-                    self._note(state="finished")
-                    return False
+                self._finish()
             except (Paused, Exception) as late:
                 if not self._end_early(late):
                     raise
-                return False
-            finally:
-                self._in_loop = False
-                self._core.seed(OUTSIDE_THE_LOOP)  # the next fold begins alike, however much of this one ran here
-            return self._end_early(error)
+            return False
+
+    def _finish(self) -> None:
+        self._loops.save_break()
+        self._note(state="finished")
+        self._block = _Block.OUTSIDE
 
     def _end_early(self, error: BaseException) -> bool:
         """Save what can be saved, and say how it stands. Returns whether the program goes on after the block."""
         core = self._core
+        core.raised = None  # its traceback would hold the loop's tensors
         core.clock.begin(None)
         if isinstance(error, Overdue):
             core.agree(Urgency.OVERDUE)
@@ -161,7 +181,7 @@ class Session:
         self.paused = True
         say(
             status.next_steps(str(self.folder), status.read(self._status), self._host)
-            or "Run the same code again to go on."
+            or "Run the same code again to go on. `hours` counts from the start of the process or the kernel."
         )
         return True
 
@@ -180,40 +200,16 @@ class Session:
         self._core.keep(objects)
 
     def epochs(self, count: int) -> Iterator[int]:
-        """The numbers of those of `count` epochs that are left, from 0. A `break` ends the training for good."""
-        core = self._core
-        self._end_loop()
-        self._loops += 1
-        stopped = core.state.broken_loops >= self._loops
-        if core.state.broken_loops == self._loops:
-            say(f"The run in {self.folder} was stopped early, after step {core.state.steps:,}, and trains no further.")
-        self._in_loop = True
-        try:
-            yield from core.epochs(checks.whole("count", count), lambda: stopped)
-        except GeneratorExit:
-            # A `break` or an error: only the block's end tells which, and by then the user may have changed things.
-            if self._in_loop:
-                with contextlib.suppress(Exception):
-                    self._at_break = self._snapshot_at_break()
-            raise
-        self._in_loop = False
-        core.agree(Urgency.GO_ON)
-        core.save()
-        core.seed(OUTSIDE_THE_LOOP)
+        """The numbers of those of `count` epochs that are left, from 0. A `break` ends this loop for good.
 
-    def _snapshot_at_break(self) -> Checkpoint:
-        if self._core.asked_for_batches:
-            self._core.end_epoch()
-        self._core.state.broken_loops = self._loops
-        return self._core.snapshot()
-
-    def _end_loop(self) -> None:
-        """If the last loop over epochs was left by `break`, save that."""
-        if self._in_loop:
-            self._in_loop = False
-            self._core.agree(Urgency.GO_ON)
-            self._core.write(self._at_break or self._snapshot_at_break())
-            self._core.fallback = self._at_break = None
+        A second loop counts on: after epochs(2), epochs(5) gives 2, 3 and 4.
+        """
+        if self._block != _Block.INSIDE:
+            raise UserError(
+                "epochs() was called outside the session's `with` block, where a pause would be an error.\n"
+                "Put the loop inside `with kit.Session(...) as session:`."
+            )
+        return self._loops.epochs(checks.whole("count", count))
 
     def batches(self, loader: Any, accumulate: int = 1) -> Iterator[Any]:
         """This epoch's remaining batches. Call it once an epoch; `accumulate` of them make one optimizer step.
@@ -232,6 +228,7 @@ class Session:
         """Backward from a batch's mean loss, with scaling, accumulation and clipping.
 
         After each update it clears the gradients and calls `step()` of each follower, such as a schedule or an EMA.
+        A further optimizer among them is scaled, clipped and cleared together with the first.
         """
         self._claim_device()
         self._core.step(loss, optimizer, followers)

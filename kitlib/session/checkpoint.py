@@ -44,13 +44,6 @@ def snapshot(value: Any, where: str = "state") -> Any:
     )
 
 
-def load_module(module: torch.nn.Module, state: dict[str, Any]) -> None:
-    """Some layers read their version from the notes that a state_dict carries beside its entries."""
-    noted = collections.OrderedDict(state)
-    vars(noted).update(getattr(module.state_dict(), "__dict__", {}))
-    module.load_state_dict(noted)
-
-
 def _flatten(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
     if isinstance(value, torch.Tensor):
         tensors[name := str(len(tensors))] = value

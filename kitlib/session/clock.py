@@ -109,12 +109,12 @@ class Clock:
             yield
 
     @contextlib.contextmanager
-    def alarm(self, may_interrupt: Callable[[], bool]) -> Iterator[None]:
-        """Raise `Overdue` in code that runs past the deadline, such as a validation that was never timed before."""
+    def alarm(self, overdue: Callable[[], None]) -> Iterator[None]:
+        """Call `overdue` amid code that runs past the deadline, such as a validation that was never timed before."""
 
         def ring(number: int, frame: object) -> None:
-            if self.now() >= self.alarm_at and may_interrupt():
-                raise Overdue("the session's time is up")
+            if self.now() >= self.alarm_at:
+                overdue()
 
         with _handling(signal.SIGALRM, ring) as handled, contextlib.ExitStack() as stack:
             if handled and self.left() > 0:  # with no time at all, the first piece of work is refused anyway

@@ -8,9 +8,10 @@ import contextlib
 import dataclasses
 import enum
 import itertools
+import math
 import weakref
-from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Generator, Iterator
+from typing import Any, NoReturn
 
 import torch
 
@@ -51,6 +52,8 @@ class LoopState:
     position: int | None = None  # this epoch's optimizer steps; None until its batches are asked for
     steps: int = 0  # of all epochs
     exhausted: bool = False  # this epoch's batches are all done
+    epoch_steps: int | None = None  # how many this epoch has, if its loader can tell
+    loop: int = 0  # which of the program's loops over epochs this is, from 1; 0 where a checkpoint does not say
     broken_loops: int = 0  # loops over epochs up to this one were left for good, the last by `break`
 
     @classmethod
@@ -86,11 +89,12 @@ class SessionCore:
         self.stepper = Stepper(device, clip, found.get("scaler", {}))
         self.sources = Sources(found.get("loader"), self._keep_time_while_replaying)
 
-        self.started = False  # the loop over epochs has begun
+        self.loops_begun = 0  # over epochs, in this session
         self.asked_for_batches = False  # in this epoch
-        self.saving = False
+        self.saving = False  # a file is being written, which the alarm must not interrupt
         self.fallback: Checkpoint | None = None  # a state to save if the user's code is cut short before the next one
-        self._unsaved = not self.found
+        self.raised: Paused | None = None  # remembered, because a bare `except` may swallow it
+        self._unsaved = not self.found  # whether the state may differ from the last checkpoint
         self._saved_at = clock.now()
         self._steps_here = 0  # in this session
         self._portion: Portion | None = None  # the batch that the user's loop holds
@@ -110,20 +114,17 @@ class SessionCore:
 
     def keep(self, objects: dict[str, Any]) -> None:
         objects = {name: item for name, item in objects.items() if item is not None}
+        replaced = {name for name, item in objects.items() if self.kept.objects.get(name, item) is not item}
         self.kept.add(objects)
-        if self.started:
-            self._restore(objects)
-        elif self.found:  # notes may be read before the loop. The rest waits: a new schedule changes its optimizer
-            notes = {name: item for name, item in objects.items() if not has_state(item)}
-            self.kept.restore(self.found, notes, self.device.where)
+        if not self.loops_begun:  # notes may be read before the loop. The rest waits: a schedule changes its optimizer
+            self._restore([name for name, item in objects.items() if not has_state(item)])
+        else:  # what is stored under a replaced name may be its predecessor's state
+            self._restore([name for name in objects if name not in replaced])
 
     def epochs(self, count: int, stop: Callable[[], bool] = lambda: False) -> Iterator[int]:
         if not self.kept.objects:
             raise UserError("Nothing would be saved.\nCall keep(model=..., optimizer=...) before the loop over epochs.")
-        if not self.started:
-            self.kept.note_trainable()
-        self.started = True
-        self._restore(self.kept.objects)
+        self._begin_loop(idle=self.state.epoch >= count)
         first = self.state.epoch
         while self.state.epoch < count and not stop():
             self._before("epoch start")
@@ -133,8 +134,22 @@ class SessionCore:
             self.seed(EPOCH_START)
             yield self.state.epoch
             self.end_epoch()
+        if self.state.loop == self.loops_begun and self.state.position is None:
+            self.found = None  # it is from this loop's end, and must not undo what the code after the loop does
+
+    def _begin_loop(self, idle: bool) -> None:
+        if not self.loops_begun:
+            self.kept.note_trainable()
+        self.loops_begun += 1
+        if idle and self.state.loop > self.loops_begun:  # a later stage was saved, with optimizers of its own
+            self._restore([name for name in self.kept.objects if not self.kept.drives_training(name)])
+            return
+        self._restore(self.kept.objects)
+        if self.state.loop or not idle:  # a checkpoint that names no loop may belong to any that follows
+            self.state.loop = self.loops_begun
 
     def end_epoch(self) -> None:
+        self.repeat_pause()
         self.leave_batches()
         if not self.asked_for_batches:
             self.fallback = None
@@ -153,11 +168,12 @@ class SessionCore:
             batches.close()
 
     def _batches(self, loader: Any, accumulate: int) -> Generator[Any, None, None]:
-        if self.asked_for_batches or not self.started:
+        if self.asked_for_batches or not self.loops_begun:
             raise UserError("batches() was called outside epochs(), or twice in one.\nCall it once in each epoch.")
         self.asked_for_batches = True
         self._finish_restoring()
         source, length = self.sources.open(loader), length_of(loader)
+        self._note_length(None if length is None else math.ceil(length / accumulate))
         self.state.position = self.state.position or 0
         stretch = Stretch(self.state.seed, self.state.epoch, self.state.position * accumulate, accumulate)
         if not self.state.exhausted:
@@ -171,6 +187,14 @@ class SessionCore:
         self._before("epoch end")
         self.seed(AFTER_BATCHES)
         self.fallback = self.snapshot()
+
+    def _note_length(self, steps: int | None) -> None:
+        if self.state.position and not self.state.exhausted and self.state.epoch_steps not in (None, steps):
+            warn(
+                f"This epoch had {self.state.epoch_steps} steps when it paused, and now it has {steps}. Some of its "
+                "rows are left out or seen twice.\nTo go on exactly, use the same data, batch size and accumulate."
+            )
+        self.state.epoch_steps = steps
 
     def _hand_out(self, portions: Iterator[Portion], stretch: Stretch, length: int | None) -> Iterator[Any]:
         between_steps = True
@@ -228,6 +252,7 @@ class SessionCore:
         return bool(self.kept.of_type(torch.nn.parallel.DistributedDataParallel))
 
     def _count_step(self) -> None:
+        self.stepper.clear_stray_gradients()
         if self.state.position is not None:
             self.state.position += 1
         self.state.steps += 1
@@ -263,20 +288,24 @@ class SessionCore:
     def seed(self, moment: int, epoch: int | None = None) -> None:
         self.device.seed(seed_at(*self.state.seed, self.state.epoch if epoch is None else epoch, moment, ranks.rank()))
 
-    def _restore(self, objects: dict[str, Any]) -> None:
+    def _restore(self, names: Collection[str]) -> None:
         if self.found:
-            self.kept.restore(self.found, objects, self.device.where)
-            self.kept.restore_trainable(self.found)
+            from kitlib.session.restoring import restore
+
+            restore(self.kept, names, self.found, self.device.where)
 
     def _finish_restoring(self) -> None:
         if self.state.position is not None:  # again, to undo what the top of the epoch has just repeated
             self._restore(self.kept.objects)
         if self.found and (odd := self.found["kept"].keys() ^ self.kept.objects.keys()):
             warn(f"{', '.join(sorted(odd))}: in the checkpoint or in keep(), but not in both, and so not restored.")
+        if not self.sources.used:
+            self.kept.warn_of_omissions(self._caller)
         self.found = None
 
     def _before(self, work: str, then: str | None = None) -> None:
         """Save if it is due. Pause unless there is time for `work` and `then`. All processes do the same."""
+        self.repeat_pause()
         reason = self.clock.objection(work, then)
         due = self.clock.now() - self._saved_at >= self._save_seconds
         urgency = self.agree(Urgency.PAUSE if reason else Urgency.SAVE if due else Urgency.GO_ON)
@@ -284,28 +313,38 @@ class SessionCore:
             return
         self.save()
         if urgency == Urgency.PAUSE:
-            raise processes.shared_pause(reason)
+            self.pause(processes.shared_pause(reason))
         self.clock.begin(work)
 
     def agree(self, urgency: Urgency) -> Urgency:
         shared = Urgency(processes.agree(urgency))
         if shared == Urgency.OVERDUE != urgency:
-            raise Paused("the session's time is up")
+            self.pause(Paused("the session's time is up"))
         return shared
 
+    def pause(self, pause: Paused) -> NoReturn:
+        self.raised = pause
+        raise pause
+
+    def repeat_pause(self) -> None:
+        """After a swallowed pause nothing more may be trained or saved: some of the work in between was skipped."""
+        if self.raised:
+            raise self.raised
+
     def _keep_time_while_replaying(self) -> None:
-        self.clock.require("replay")
+        if reason := self.clock.objection("replay"):
+            self.pause(Paused(reason))
 
     @property
     def after_batches(self) -> bool:
         """Whether the code between the batch loop and the epoch's end is running. `fallback` is the state before it."""
         return self.asked_for_batches and self.state.exhausted and self.fallback is not None
 
-    def save(self) -> None:
-        """Write the present state, unless the last checkpoint holds it."""
-        if self._unsaved:
+    def save(self, taken: Checkpoint | None = None) -> None:
+        """Write a snapshot that was `taken`, or else the present state, unless the last checkpoint holds it."""
+        if taken or self._unsaved:
             self.clock.begin("save")
-            self.write(self.snapshot())
+            self.write(taken or self.snapshot())
             self.clock.begin(None)
             self.fallback = None
             self._unsaved = self.asked_for_batches

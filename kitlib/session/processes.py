@@ -24,7 +24,7 @@ def join() -> None:
 
 
 @functools.cache
-def _decisions(everyone: Any) -> Any:
+def decision_group(everyone: Any) -> Any:
     """Decisions travel over gloo, so that they never wait for a GPU. The user may have begun with NCCL alone."""
     return dist.new_group(backend="gloo", timeout=PATIENCE) if dist.get_backend(everyone) == "nccl" else everyone
 
@@ -34,7 +34,7 @@ def gather(value: T) -> list[T]:
     if not dist.is_initialized():
         return [value]
     values: list[Any] = [None] * ranks.world()
-    dist.all_gather_object(values, value, _decisions(dist.group.WORLD))
+    dist.all_gather_object(values, value, decision_group(dist.group.WORLD))
     return values
 
 
@@ -43,7 +43,7 @@ def agree(urgency: int) -> int:
     if not dist.is_initialized():
         return urgency
     shared = torch.tensor([urgency], dtype=torch.int64)
-    dist.all_reduce(shared, dist.ReduceOp.MAX, _decisions(dist.group.WORLD))
+    dist.all_reduce(shared, dist.ReduceOp.MAX, decision_group(dist.group.WORLD))
     return int(shared)
 
 
@@ -72,20 +72,3 @@ def share(tensors: Iterable[torch.Tensor], group: Any) -> None:
         dense = tensor.detach().contiguous()
         dist.broadcast(dense, 0, group)
         tensor.detach().copy_(dense)
-
-
-def sum_gradients(parameters: list[torch.Tensor], group: Any) -> None:
-    """One all-reduce an optimizer step. With no wrapper round the model, a loop may freeze or skip layers at will."""
-    if ranks.world() == 1:
-        return
-    users = torch.tensor([int(parameter.grad is not None) for parameter in parameters])
-    dist.all_reduce(users, group=_decisions(dist.group.WORLD))
-    gradients = []
-    for parameter, count in zip(parameters, users.tolist(), strict=True):
-        if count:
-            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            gradients.append(parameter.grad)
-    flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
-    dist.all_reduce(flat, group=group)
-    for gradient, part in zip(gradients, flat.split([gradient.numel() for gradient in gradients]), strict=True):
-        gradient.copy_(part.view(gradient.shape))

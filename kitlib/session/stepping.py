@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from kitlib.base import ranks
 from kitlib.base.errors import UserError
-from kitlib.session import processes
 from kitlib.session.devices import Device
+from kitlib.session.kept import parameters_of
 
 
 class Stepper:
@@ -17,6 +18,7 @@ class Stepper:
         self.device, self.clip = device, clip
         self.scaler = device.scaler()
         self._scaler_state = scaler_state
+        self._updated: list[torch.optim.Optimizer] = []  # in this step
         if scaler_state:
             self.scaler.load_state_dict(scaler_state)
 
@@ -30,18 +32,32 @@ class Stepper:
         self.scaler.scale(loss * weight).backward()
 
     def update(self, optimizer: torch.optim.Optimizer, followers: Sequence[Any]) -> None:
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        processes.sum_gradients(parameters, self.device.group)
+        optimizers = [optimizer, *(item for item in followers if isinstance(item, torch.optim.Optimizer))]
+        parameters = [parameter for item in optimizers for parameter in parameters_of(item)]
+        if ranks.world() > 1:
+            from kitlib.session.gradients import sum_gradients
+
+            sum_gradients(parameters, self.device.group)
         if self.clip:
-            self.scaler.unscale_(optimizer)
+            for item in optimizers:
+                self.scaler.unscale_(item)
             torch.nn.utils.clip_grad_norm_(parameters, self.clip)
-        self.scaler.step(optimizer)
+        for item in optimizers:
+            self.scaler.step(item)
+            item.zero_grad()
         self.scaler.update()
-        optimizer.zero_grad()
+        self._updated += optimizers
         with warnings.catch_warnings():  # when the scaler skips the first update, the schedule still moves on
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
             for follower in followers:
-                follower.step()
+                if not isinstance(follower, torch.optim.Optimizer):
+                    follower.step()
+
+    def clear_stray_gradients(self) -> None:
+        """A later loss may reach what an earlier optimizer trains, as a generator's reaches the discriminator."""
+        for optimizer in self._updated[:-1]:
+            optimizer.zero_grad()
+        self._updated.clear()
 
 
 def require_plain_step(follower: Any, caller: str) -> None:

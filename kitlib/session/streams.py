@@ -35,7 +35,8 @@ class Replayed:
         if explain:
             say(
                 f"This {kind} cannot seek. After a pause, its epoch is read again up to that batch, without training. "
-                "That is exact only if it draws from no random generator but the global ones."
+                "That is exact only if it draws from no random generator but the global ones. If it wraps a "
+                "DataLoader, as tqdm or enumerate does, wrap session.batches(loader) instead."
             )
 
     def portions(self, stretch: Stretch) -> Generator[Portion, None, None]:

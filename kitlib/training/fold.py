@@ -156,7 +156,7 @@ class Fold:
     def _finish(self) -> None:
         """The last weights, and then a checkpoint that is marked as done."""
         session, record = self._session, self._record
-        if not session.started:
+        if not session.loops_begun:
             raise UserError("The recipe's fit returned without training.\nIt needs a loop over fold.epochs().")
         if session.asked_for_batches:  # the recipe broke out of the loop
             self._end_epoch()

@@ -23,7 +23,7 @@ from kitlib.models.normalise import Normalise
 from kitlib.models.weight_files import read_own_weights
 from kitlib.models.weights import named_for
 from kitlib.pictures.decode import decode
-from kitlib.session import checkpoint
+from kitlib.session import checkpoint, restoring
 from kitlib.session.checkpoint import Checkpoints, Damaged
 from kitlib.session.clock import Clock, Paused
 from kitlib.session.devices import Device
@@ -107,7 +107,7 @@ class _FoldModel:
         self.task.to(device.where)
         self.model, self.forward, self.device = recipe.build_model(config, self.task), recipe.forward, device
         try:
-            checkpoint.load_module(self.model, named_for(self.model, weights_of(run, fold, which)))
+            restoring.load_module(self.model, named_for(self.model, weights_of(run, fold, which)))
         except RuntimeError as error:
             raise UserError(
                 f"The weights of {run.folder / f'fold{fold}'} do not fit the recipe's build_model: {error}\n"
