@@ -88,6 +88,7 @@ class Session:
         self._host = hosting.current()
         clock = hosting.start_clock(self._host, checks.number("hours", hours, 1e-9), steps=steps)
         processes.join()
+        processes.gather(None)  # nobody reads a checkpoint while the first process still writes the last session's
         self._keeper = None
         if checks.choice("resume", resume, ("auto", "require", "never")) != "auto" or self._host.output:
             from kitlib.api.keeping import Keeper
