@@ -90,11 +90,11 @@ def _print_report(args: argparse.Namespace, make: Callable[[], dict[str, Any]]) 
 
 
 def _demo(args: argparse.Namespace) -> None:
-    from kitlib.readers.digits import write_sample
+    from kitlib.readers.digits import write_practice_data
 
     run = Path(args.out) / "run"
     say("The demo trains an EfficientNet from scratch on scikit-learn's digits, in two sessions.")
-    data = write_sample(Path(args.out) / "digits")
+    data = write_practice_data(Path(args.out) / "digits")
     write_whole(recipe := data / "recipe.py", DEMO_RECIPE)
     settings = ["--no-pretrained", "--size=32", "--folds=1", "--epochs=8", f"--recipe={recipe}"]
     for session in (["train", str(data), f"--out={run}", *settings, "--session-steps=100"], ["resume", str(run)]):

@@ -8,9 +8,13 @@ failed. Training runs in that process itself, since starting a child would take 
 
 import argparse
 import collections
+import contextlib
 import gc
+import importlib
+import io
 import json
 import os
+import pkgutil
 import shutil
 import sys
 import tempfile
@@ -24,9 +28,10 @@ from hosts import Simulated
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 from IPython.core.interactiveshell import InteractiveShell
-from runs import PLAIN_LOOP, results, write_digits
+from runs import PLAIN_LOOP, results, settings, write_digits
 from traitlets.config import Config
 
+import kitlib as kit
 from kitlib.api import hosting
 from kitlib.handover.account import GIB, size_of
 from kitlib.kaggle.host import OUTPUT_VARIABLE, ROOT_VARIABLE
@@ -203,19 +208,17 @@ class Chain(RuleBasedStateMachine):
 
 def prepare(folder):
     """The data, each run's uninterrupted result, and a process in which all that a version needs is loaded."""
-    import sklearn.metrics
-    import sklearn.model_selection  # noqa: F401
-    import torch._dynamo
-
-    import kitlib.api.keeping
-    import kitlib.api.own_loop
-    import kitlib.api.runs
-    import kitlib.training.trainer  # noqa: F401
-
     torch.set_num_threads(1)
     InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}, InteractiveShell={"xmode": "Minimal"}))
     write_digits(folder / "data", count=24)
     (folder / "recipe.py").write_text(RECIPE)
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.chdir(folder):
+        os.environ["SLIP"] = "none"
+        kit.train(settings(folder / "data", folder / "warm/run", RECIPE, workers=0))
+        InteractiveShell.instance().run_cell("1 / 0")
+    for module in pkgutil.walk_packages(kit.__path__, "kitlib."):
+        if module.name.startswith(("kitlib.api", "kitlib.handover", "kitlib.kaggle")):
+            importlib.import_module(module.name)
     gc.freeze()
     Chain.folder, Chain.expected = folder, {}
     for name in NAMES:

@@ -14,7 +14,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 from kitlib.base.errors import UserError
 from kitlib.pictures.decode import load
-from kitlib.readers.digits import write_sample
+from kitlib.readers.digits import write_practice_data
 from kitlib.readers.export import export
 from kitlib.readers.folds import assign_folds
 from kitlib.readers.inspection import describe, summarise
@@ -119,7 +119,7 @@ def test_export_of_other_tasks_keeps_labels_and_masks(shared, tmp_path):
 
 
 def test_the_sample_is_a_learnable_competition_with_the_same_bytes_each_time(tmp_path):
-    root = write_sample(tmp_path / "sample")
+    root = write_practice_data(tmp_path / "sample")
     data = read(root)
     test = read_test(data.test, data.schema, data.sample)
     assert (len(data), len(test), data.schema.classes, data.problems) == (1497, 300, list("0123456789"), [])
@@ -128,6 +128,6 @@ def test_the_sample_is_a_learnable_competition_with_the_same_bytes_each_time(tmp
     assert KNeighborsClassifier(1).fit(known, data.targets).score(asked, truth) > 0.97
 
     written, before = (root / "train.csv").stat().st_mtime_ns, data.source.fingerprint()
-    assert (write_sample(root) / "train.csv").stat().st_mtime_ns == written
+    assert (write_practice_data(root) / "train.csv").stat().st_mtime_ns == written
     shutil.rmtree(root)
-    assert read(write_sample(root)).source.fingerprint() == before
+    assert read(write_practice_data(root)).source.fingerprint() == before

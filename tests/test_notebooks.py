@@ -38,7 +38,7 @@ def build_model(config, task):
     return Gated(config, task)
 
 def preprocess(image):
-    assert "FAULT" not in os.environ, "an image was decoded again"
+    os.write(1, b"(decoded)")
     return image
 
 steps = []
@@ -191,12 +191,15 @@ def test_inference_turns_the_last_output_into_a_submission_for_a_larger_hidden_s
     assert submission["target"].nunique() == 48
 
 
-def test_a_second_experiment_starts_fresh_and_reuses_the_cache(kaggle, last, tmp_path, monkeypatch):
-    monkeypatch.setenv("FAULT", "must not decode")
+def test_a_second_experiment_starts_fresh_and_reuses_the_cache(kaggle, first, last, tmp_path):
     out = kaggle.branch(last, tmp_path)
     session = kaggle.session("gpu_starter", out=out, quick=True, name="second", lr=1e-4, session_steps=2)
     assert (status(session, "second")["step"], status(session, "second")["sessions"]) == (2, 1)
     assert "Starting the new run 'second'" in shown(session / "notebook.ipynb")
+    assert status(session)["state"] == "finished"  # the first experiment is carried forward
+    # A few are compared with the cache, and a few test images make the dry submission.
+    decoded = [shown(one / "notebook.ipynb").count("(decoded)") for one in (session, first)]
+    assert decoded[0] <= 8 + 8 < decoded[1] / 2
 
 
 def test_a_recipe_that_raises_is_killed_or_hangs_loses_only_its_last_step(

@@ -17,12 +17,12 @@ from kitlib.feed.dataset import Dataset
 from kitlib.handover import carrying, choosing
 from kitlib.handover.choosing import Standing
 from kitlib.readers import layout
-from kitlib.readers.digits import write_sample
+from kitlib.readers.digits import write_practice_data
 from kitlib.training.experiment import Experiment, read_data
 from kitlib.training.recipe import Recipe, chosen_text
 from kitlib.training.run import Run
 
-SAMPLE = "kitlib-sample"
+PRACTICE_DATA = "kitlib-sample"
 
 
 def open_experiment(config: Config, host: Host, anew: bool = False) -> Experiment:
@@ -56,7 +56,7 @@ def resolved(config: Config, host: Host, quiet: bool = False) -> Config:
         if not quiet:
             say("No data is set or attached, so this uses the built-in sample of digits: at 32 px, from scratch.")
         folder = host.scratch() if host.output else out.parent
-        config = changed(config, data=folder / SAMPLE, pretrained=False, size=32)
+        config = changed(config, data=folder / PRACTICE_DATA, pretrained=False, size=32)
     return located(config, host)
 
 
@@ -71,8 +71,8 @@ def located(config: Config, host: Host) -> Config:
     paths = {name: whole(value) for name in fields if isinstance(value := getattr(config, name), str)}
     paths |= {name: absolute(value) for name in ("out", "cache") if (value := getattr(config, name))}
     config = changed(config, **paths, external=[whole(path) for path in config.external or ()])
-    if config.data and Path(config.data).name == SAMPLE:  # in every session, because scratch space does not last
-        write_sample(Path(config.data))
+    if config.data and Path(config.data).name == PRACTICE_DATA:  # in every session, because scratch space does not last
+        write_practice_data(Path(config.data))
     by_name = config.weights and not Path(config.weights).exists()
     if by_name and (named := [run for run in _known_runs(host) if run.name == config.weights]):
         return changed(config, weights=absolute(choosing.furthest(named).folder))
@@ -85,7 +85,7 @@ def relocated(stored: Config, host: Host) -> Config:
     Its slug may have changed, or the run may come from another machine. Training compares the data itself.
     """
     old = Path(stored.data or "")
-    if not host.output or old.name == SAMPLE or host.locate(old).exists():
+    if not host.output or old.name == PRACTICE_DATA or host.locate(old).exists():
         return stored
     mount = host.data()
     if mount is None:
@@ -108,7 +108,7 @@ def _require_no_earlier_data(name: str, out: Path, host: Host) -> None:
     """A run that began on real data must not be compared with the built-in sample."""
     here = [choosing.of_run(out)] if (out / "settings.json").is_file() else []
     for run in here + carrying.attached_runs(host, name):
-        if run.name == name and run.trained and (data := Path(Run(run.folder).config.data or "")).name != SAMPLE:
+        if run.name == name and run.trained and (data := Path(Run(run.folder).config.data or "")).name != PRACTICE_DATA:
             raise _detached(name, data)
 
 

@@ -15,7 +15,7 @@ SIDE = 32
 TEST_EVERY = 6
 
 
-def write_sample(folder: str | Path) -> Path:
+def write_practice_data(folder: str | Path) -> Path:
     """Write the sample, unless it is there already. The id digit_0042 is image 42 of `load_digits`."""
     folder = Path(folder)
     last = folder / "sample_submission.csv"
