@@ -72,7 +72,7 @@ def members(archive: Path) -> list[PurePosixPath]:
 def _unpack(archive: Path, part: PurePosixPath, scratch: Path) -> Path:
     """Unpack one file or folder of an archive that `members` has accepted, once in a session, whole or not at all."""
     with zipfile.ZipFile(archive) as opened:
-        wanted = [info for info in opened.infolist() if PurePosixPath(info.filename).is_relative_to(part)]
+        wanted = _members_for(part, opened)
         key = hashlib.sha256(repr([(info.filename, info.CRC) for info in wanted]).encode()).hexdigest()[:12]
         folder = scratch / f"{archive.parent.name}-{key}"
         if folder.exists():
@@ -95,6 +95,13 @@ def _unpack(archive: Path, part: PurePosixPath, scratch: Path) -> Path:
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
     return folder / part
+
+
+def _members_for(part: PurePosixPath, opened: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
+    """A folder such as exp1/fold0 brings the files beside it, such as exp1/oof.csv, which are carried forward too."""
+    infos = {PurePosixPath(info.filename): info for info in opened.infolist() if not info.is_dir()}
+    beside = part.parent if len(part.parts) > 1 and part not in infos else None
+    return [info for name, info in infos.items() if name.is_relative_to(part) or name.parent == beside]
 
 
 def _damaged(archive: Path, cause: object) -> UserError:
