@@ -1,5 +1,6 @@
 """One picture a file, and the reading that all formats share. Inputs are often on a network, so reads overlap."""
 
+import errno
 import functools
 import os
 import re
@@ -30,6 +31,8 @@ REMEMBERED_BYTES = 16 << 20  # smaller files are quick to index again
 # A fingerprint reads everything up to these amounts. Beyond them it reads pieces of some of the files.
 WHOLE_FILES, WHOLE_BYTES = 4096, 128 << 20
 SAMPLED_FILES, SAMPLED_PIECES, PIECE_BYTES = 256, 512, 32 << 10
+# A dangling link, or no permission. Unlike a fault of the network, these are the same in every session.
+CANNOT_BE_OPENED = frozenset({errno.ENOENT, errno.EACCES})
 
 
 def is_junk(name: str) -> bool:
@@ -110,11 +113,31 @@ def spread(count: int, most: int) -> list[int]:
     return [step * (count - 1) // max(min(count, most) - 1, 1) for step in range(min(count, most))]
 
 
+def _or_zero(measure: Callable[..., int], *arguments: Any) -> int:
+    """A file that cannot be opened counts as empty. Whoever wants its picture reports it, or skips it."""
+    try:
+        return measure(*arguments)
+    except UserError as error:
+        if isinstance(error.__cause__, OSError) and error.__cause__.errno in CANNOT_BE_OPENED:
+            return 0
+        raise
+
+
+def _size(path: str) -> int:
+    return stat(path).st_size
+
+
+def _checksum(path: str, offset: int, length: int) -> int:
+    return zlib.crc32(read_at(path, offset, length))
+
+
 def fingerprint_files(paths: Sequence[str]) -> str:
     """Every file's name and size, and as much content as is cheap."""
     batch = min(256, len(paths) // READERS + 1)
     starts = range(0, len(paths), batch)
-    batches = overlapped(lambda i: [stat(path).st_size for path in paths[starts[i] : starts[i] + batch]], len(starts))
+    batches = overlapped(
+        lambda i: [_or_zero(_size, path) for path in paths[starts[i] : starts[i] + batch]], len(starts)
+    )
     sizes = [size for found in batches for size in found]
 
     if len(paths) <= WHOLE_FILES and sum(sizes) <= WHOLE_BYTES:
@@ -126,7 +149,7 @@ def fingerprint_files(paths: Sequence[str]) -> str:
             for index in chosen
             for piece in spread(-(-sizes[index] // PIECE_BYTES), SAMPLED_PIECES // len(chosen))
         ]
-    checksums = list(overlapped(lambda index: zlib.crc32(read_at(*pieces[index])), len(pieces)))
+    checksums = list(overlapped(lambda index: _or_zero(_checksum, *pieces[index]), len(pieces)))
     return digest("/".join(map(os.path.basename, paths)), np.array(sizes + checksums, np.int64))
 
 
