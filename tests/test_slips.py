@@ -8,11 +8,14 @@ import sys
 from pathlib import Path
 
 import clocks
+import pandas as pd
 import pytest
+import torch
 from runs import PLAIN_MODEL, plain, results, settings
 
 import kitlib as kit
-from kitlib.handover.account import GIB, size_of
+from kitlib.api import guard, hosting
+from kitlib.handover.account import GIB, Account, size_of
 from kitlib.training.launch import Hung
 from kitlib.training.recipe import default_text
 
@@ -103,6 +106,125 @@ def test_unfinished_runs_are_carried_first_and_what_does_not_fit_is_said(noteboo
     kit.train(notebook.config("new", output_gb=12 * MODEL_BYTES / GIB, session_steps=1))
     assert {path.parent.name for path in notebook.working.glob("*/settings.json")} == {"new", "paused"}
     assert "no room in the output for the run 'a finished one'" in capsys.readouterr().err
+
+
+def test_a_carried_run_that_will_be_pushed_out_is_warned_of_before_training(notebook, capsys):
+    small = {"recipe": WIDE_MODEL, "batch_size": 64, "session_steps": 1}
+    kit.train(notebook.config(**small, folds=1))
+    notebook.next_version()
+    kit.train(notebook.config("second", **small, folds=1, output_gb=12 * MODEL_BYTES / GIB))
+    assert "will probably not hold this run and all those that were carried" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_predictions_in_checkpoints_count_before_training(notebook):
+    table = pd.read_csv(notebook.data / "train.csv", dtype=str)[["id"]]
+    targets = pd.DataFrame(torch.rand(len(table), 2000).numpy()).add_prefix("y")
+    table.join(targets).to_csv(notebook.data / "train.csv", index=False)
+    (notebook.data / "sample_submission.csv").unlink()
+    tiny = "from torch import nn\ndef build_model(config, task):\n    return nn.Sequential("
+    tiny += "nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, task.outputs))"
+    config = notebook.config(recipe=tiny, task="regression", target=list(targets), output_gb=900_000 / GIB)
+    with pytest.raises(kit.UserError, match="need about"):  # the weights need 256 kB, and the predictions 670 kB
+        kit.train(config)
+    assert not list(notebook.working.rglob("checkpoint*"))
+
+
+@pytest.mark.slow
+def test_weights_may_name_a_carried_run_in_a_zipped_output_and_count_against_the_cap(notebook):
+    small = {"recipe": WIDE_MODEL, "batch_size": 64, "folds": 5, "epochs": 1}
+    kit.train(notebook.config(**small))
+    notebook.next_version(zipped=True)
+    with pytest.raises(kit.UserError, match="need about"):  # 5 to start from, 10 at the end and two checkpoints of 2
+        kit.train(notebook.config("second", **small, weights="first", output_gb=17 * MODEL_BYTES / GIB))
+    kit.train(notebook.config("second", **small, weights="first", session_steps=1))
+    notebook.next_version(zipped=True)
+    assert kit.resume().state == "finished" and kit.find_run("first").folder == notebook.working / "first"
+
+
+def test_a_submission_that_fits_only_once_is_where_kaggle_looks(notebook, peak):
+    for number in range(300):
+        shutil.copyfile(notebook.data / "test/042.png", notebook.data / f"test/{number:0200d}.png")
+    ids = sorted(path.stem for path in (notebook.data / "test").iterdir())
+    pd.DataFrame({"id": ids, "label": "zero"}).to_csv(notebook.data / "sample_submission.csv", index=False)
+    tiny = PLAIN_MODEL.replace("nn.Flatten(), nn.Linear(8 * 7 * 7", "nn.MaxPool2d(7), nn.Flatten(), nn.Linear(8")
+    with pytest.raises(kit.UserError, match="need about"):
+        kit.train(notebook.config(recipe=tiny, folds=1, output_gb=80_000 / GIB))
+    assert kit.train(notebook.config(recipe=tiny, folds=1, output_gb=130_000 / GIB)).state == "finished"
+    assert list(notebook.working.rglob("submission.csv")) == [notebook.working / "submission.csv"]
+    assert len(pd.read_csv("submission.csv")) == len(ids) and peak() <= 130_000
+
+
+def test_a_file_that_leaves_no_reserve_still_pushes_the_cache_out(notebook):
+    kit.train(notebook.config(session_steps=1))
+    cap = 10**7
+    (notebook.working / "mine.bin").write_bytes(bytes(cap - size_of(notebook.working) + 1000))
+    Account(hosting.current(), cap / GIB).settle()
+    assert size_of(notebook.working) <= cap
+
+
+def test_a_version_that_only_builds_the_cache_shields_its_later_cells(notebook, monkeypatch):
+    shields = []
+    monkeypatch.setattr(guard, "shield_later_cells", shields.append)  # test_slips_rehearsed.py has a real kernel
+    kit.train(notebook.config(epochs=0, storage="raw"))
+    assert shields
+
+
+def test_a_run_in_a_folder_of_runs_is_found_there_and_its_cache_is_not_doubled(notebook):
+    config = notebook.config(session_steps=4, storage="raw")
+    config.out = "runs/first"
+    kit.train(config)
+    notebook.next_version()
+    config.session_steps = None
+    kit.train(config)
+    assert kit.find_run().state == "finished" and len(list(notebook.working.rglob("images.bin"))) == 1
+
+
+def test_a_run_outside_the_output_is_warned_of(notebook, capsys):
+    config = notebook.config(session_steps=1)
+    config.out = notebook.root / "temp/first"
+    kit.train(config)
+    assert "is gone when this session ends" in capsys.readouterr().err
+
+
+def test_the_files_beside_a_loops_folds_are_carried_out_of_a_zip(notebook):
+    with kit.Session("own/fold0") as session:
+        session.keep(model=torch.nn.Linear(1, 1))
+        list(session.epochs(1))
+    Path("own/oof.csv").write_text("id")
+    notebook.next_version(zipped=True)
+    kit.train(notebook.config(session_steps=1))
+    assert Path("own/oof.csv").read_text() == "id" and list(Path("own/fold0").glob("checkpoint-*"))
+
+
+@pytest.mark.parametrize("name", ["first", "second"], ids=["goes on", "is carried"])
+def test_a_file_written_into_a_runs_folder_before_training_is_not_overwritten(name, notebook):
+    kit.train(notebook.config(session_steps=1))
+    Path("first/notes.txt").write_text("old")
+    notebook.next_version()
+    Path("first").mkdir()
+    Path("first/notes.txt").write_text("new")
+    kit.train(notebook.config(name, session_steps=1))
+    assert {path.read_text() for path in Path("first").glob("notes*")} == {"old", "new"}
+
+
+def test_two_training_cells_go_on_side_by_side(notebook, whole):
+    for steps in (4, None):
+        if steps is None:
+            notebook.next_version(zipped=True)
+        runs = [kit.train(notebook.config(name, session_steps=steps)) for name in ("first", "second")]
+    assert [results(run.folder) for run in runs] == [whole, whole]
+    assert not any(run.status["carried"] for run in runs)
+
+
+def test_files_that_cannot_be_opened_are_skipped_or_get_the_fallback(notebook, capsys):
+    for name in ("train/003.png", "test/045.png"):
+        (notebook.data / name).unlink()
+        (notebook.data / name).symlink_to("gone.png")
+    assert 'missing="skip"' in kit.train(notebook.config()).status["error"]
+    run = kit.train(notebook.config(missing="skip"))
+    assert (len(run.oof), len(pd.read_csv("submission.csv"))) == (41, 9)
+    assert "045.png cannot be read" in capsys.readouterr().err
 
 
 def test_a_version_that_starts_after_its_deadline_hands_on_the_cache_and_the_run(notebook, inject):

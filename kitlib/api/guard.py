@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import shutil
 import sys
 import traceback
 from pathlib import Path
@@ -18,7 +19,7 @@ from kitlib.base.report import say, shout, warn
 from kitlib.config import Config
 from kitlib.feed.caching.unreadable import Unreadable
 from kitlib.handover import carrying
-from kitlib.handover.account import Account
+from kitlib.handover.account import Account, size_of
 from kitlib.kaggle.cells import shield_later_cells
 from kitlib.session import devices, processes
 from kitlib.session.checkpoint import Checkpoints, Damaged, read_state
@@ -29,6 +30,7 @@ from kitlib.training.experiment import CACHES
 from kitlib.training.run import Run
 
 MORE_PATIENCE = 4  # after each hang, since the work may only have been slow
+SUBMISSION = "submission.csv"
 
 
 @hardware.flags_restored()
@@ -56,7 +58,7 @@ def run_session(config: Config, text: str | None, host: Host, source: Run | None
             if not worth_keeping:
                 raise
             shout(FAILED)
-        if host.shields_errors and (worth_keeping or _holds_work(run)):
+        if host.shields_errors and (worth_keeping or _holds_work(run) or _holds_a_cache(host)):
             shield_later_cells(account.settle)
         if host.output and ranks.is_first():
             _hand_on(run, account, clock)
@@ -74,6 +76,7 @@ def _begin(config: Config, text: str | None, account: Account, source: Run | Non
     if last["state"] == "finished" and not host.unattended:
         before[run.folder / status.OF_RUN] = (run.folder / status.OF_RUN).read_bytes()
     run.note(state="running", error=None, reason=None, sessions=last["sessions"] + 1)
+    carrying.warn_if_not_kept(run.folder, host)
     carrying.carry_others(account, run.folder, run.name)
     if config.epochs:
         warn_of_an_idle_accelerator(config, "trains", bool(host.output) or last.get("device", "cpu") != "cpu")
@@ -116,21 +119,36 @@ def _holds_work(run: Run) -> bool:
     return False
 
 
+def _holds_a_cache(host: Host) -> bool:
+    """A version with epochs=0, or one that paused before its first step, has spent its hours on that."""
+    return host.output is not None and size_of(*host.output.rglob("images.bin")) > 0
+
+
 def _hand_on(run: Run, account: Account, clock: Clock) -> None:
     """Leave in the output what Kaggle and the next session look for. This version will hide the one before."""
-    output, submission = Path(run.host.output or ""), run.folder / "submission.csv"
-    if run.state == "finished" and submission.is_file():
-        with account.checking_writes():
-            write_whole(output / submission.name, submission.read_bytes())
+    output = Path(run.host.output or "")
+    if run.state == "finished" and (run.folder / SUBMISSION).is_file():
+        _put_submission_on_top(run.folder / SUBMISSION, output / SUBMISSION, account)
     if run.host.scoring:
         return
     # A session that started late or failed early has not copied its own cache, and none copies those of other runs.
-    others = [status.read(path) for path in output.glob(f"*/{status.OF_RUN}")]
+    others = [status.read(path.with_name(status.OF_RUN)) for path in output.rglob("recipe_defaults.py")]
     wanted = [other for other in others if other["state"] != "finished"]
     names = {Path(found["cache"]).name for found in (run.status, *wanted) if isinstance(found.get("cache"), str)}
     if not run.status.get("cache"):  # it has yet to choose one, so any that is attached may serve
         names |= {path.parent.name for folder in run.host.caches() for path in folder.glob("*/cache.json")}
     carrying.carry_caches(account, names, output / CACHES, lambda: clock.now() < clock.kill_at)
+
+
+def _put_submission_on_top(own: Path, top: Path, account: Account) -> None:
+    """No other run is left out for the sake of a second copy."""
+    if own.resolve() == top.resolve():
+        return
+    if account.make_room(own.stat().st_size, drop_runs=False):
+        write_whole(top, own.read_bytes())
+    else:
+        shutil.move(own, top)
+        say(f"The output has no room for two copies of the submission, so it is moved to {top}.")
 
 
 def release_last_error() -> None:

@@ -181,10 +181,10 @@ def sample_beside(test: Path, training: Location | None) -> Path | None:
 
 
 def _known_runs(host: Host) -> list[Standing]:
-    here = [path.parent for path in sorted(_runs_folder(host).glob("*/recipe_defaults.py"))]
-    return [
-        choosing.of_run(folder) for folder in here if (folder / "settings.json").is_file()
-    ] + carrying.attached_runs(host)
+    pattern = "**/recipe_defaults.py" if host.output else "*/recipe_defaults.py"  # `out` may be runs/first there too
+    folders = [path.parent for path in sorted(_runs_folder(host).glob(pattern))]
+    here = [choosing.of_run(folder) for folder in folders if (folder / "settings.json").is_file()]
+    return here + carrying.attached_runs(host)
 
 
 def _runs_folder(host: Host) -> Path:

@@ -49,7 +49,8 @@ class Account:
 
     def settle(self) -> None:
         """After the user's code, which may have written anything."""
-        if not self.make_room(0) and self.host.output and size_of(self.host.output) > self.output_gb * GIB:
+        reserve = int(self.output_gb * GIB * RESERVE_SHARE) + RESERVE_BYTES if self.host.output else 0
+        if not (self.make_room(0) or self.make_room(-reserve)):  # at the least, get under the cap itself
             warn(f"The output is over {self.output_gb:g} GiB, and none of it will be kept.\n{self.largest()}")
 
     @contextlib.contextmanager

@@ -23,8 +23,7 @@ def bring_session(out: Path, account: Account, resume: str) -> None:
     """Make `out`, which the caller has locked, the furthest copy of a `kit.Session`'s folder. Carry the others too."""
     host = account.host
     place = PurePosixPath(out.resolve().relative_to(host.output.resolve())) if host.output and host.keeps(out) else None
-    if host.output and place is None:
-        warn(f"{out} is not in {host.output}, so it is gone when this session ends.\nChoose a folder in there.")
+    warn_if_not_kept(out, host)
     name = str(place or out)
     here = choosing.of_session(out, name)
     usable = here.trained and not (out / COPYING).exists()
@@ -34,12 +33,15 @@ def bring_session(out: Path, account: Account, resume: str) -> None:
         require_whole(out)
     elif best is not here:
         say(f"Copying the run from {best.folder}.")
-        if not usable and not (out / COPYING).exists():
-            _keep_both(best.folder, out)
         copy_run(best.folder, out, account, stale=("checkpoint-*.ckpt",))
     if best and best is not here and place:
         _copy_loose_files(best.folder, out, place, account)
     carry_others(account, out, name)
+
+
+def warn_if_not_kept(out: Path, host: Host) -> None:
+    if host.output and not host.keeps(out):
+        warn(f"{out} is not in {host.output}, so it is gone when this session ends.\nChoose a folder in there.")
 
 
 def carry_others(account: Account, own: Path, own_name: str) -> None:
@@ -67,8 +69,9 @@ def carry_others(account: Account, own: Path, own_name: str) -> None:
 
 def carry_caches(account: Account, names: Collection[str], into: Path, has_time: Callable[[], bool]) -> None:
     """Copy these attached caches, as far as room and time allow. A cache that is cut off is only a shorter one."""
+    present = {path.parent.name: path.parent for path in Path(account.host.output or into).rglob("images.bin")}
     for source in (folder / name for folder in account.host.caches() for name in names):
-        out = into / source.name
+        out = present.get(source.name, into / source.name)  # `out` and `cache` may have put it elsewhere
         more = size_of(source) - size_of(out)
         if not (source / "images.bin").is_file() or not 0 < more <= account.free():
             continue
@@ -96,7 +99,11 @@ def attached_runs(host: Host, wanted: str | None = None) -> list[Standing]:
 
 def copy_run(source: Path, out: Path, account: Account, stale: tuple[str, ...] = (), drop_runs: bool = True) -> None:
     """settings.json comes last, so a copy that was cut short is no run and is made again. `stale` files go first."""
-    names = _fitting(source, size_of(out), account, drop_runs) if account.host.keeps(out) else _files(source)
+    replaces = _holds_a_run(out) or (out / COPYING).exists()  # else all that `out` holds is the user's, and stays
+    replaced = size_of(out) if replaces else 0
+    names = _fitting(source, replaced, account, drop_runs) if account.host.keeps(out) else _files(source)
+    if not replaces:
+        _keep_both(source, out)
     write_whole(out / COPYING)
     with writing(out):
         remove(out, *stale)
@@ -155,7 +162,8 @@ def _attached(host: Host) -> dict[PurePosixPath, Standing]:
 
 def _holds_a_run(out: Path) -> bool:
     whole = not (out / COPYING).exists()
-    return whole and ((out / "settings.json").exists() or any(out.glob("checkpoint-*.ckpt")))
+    of_a_recipe = (out / "settings.json").exists() and (out / "recipe_defaults.py").exists()
+    return whole and (of_a_recipe or any(out.glob("checkpoint-*.ckpt")))
 
 
 def _would_mix(source: Path, out: Path, own: Path) -> bool:
@@ -179,7 +187,7 @@ def _keep_both(source: Path, out: Path) -> None:
     """What this session has written into the folder already, such as a new log, is not overwritten."""
     for name in _files(out):
         clashes = (source / name).is_file() and not filecmp.cmp(source / name, out / name, shallow=False)
-        if clashes and name.name != status.OF_SESSION:
+        if clashes and name.name != _status_name(source):
             aside = (out / name).rename(out / name.with_stem(f"{name.stem}.before-resuming"))
             warn(f"The attached run has a {name} too, which takes its place. This session's is now {aside}.")
 

@@ -41,7 +41,6 @@ def in_output(output: Path, own: Path | None, drop_runs: bool) -> list[Spare]:
     ]
     if drop_runs:
         statuses = {run: status.read(run / status.OF_RUN) for run in runs}
-        statuses |= {session: status.read(session / status.OF_SESSION) for session in sessions}
         # The folder of a `kit.Session` may be a fold that this notebook has yet to open, so it stays.
         for run in sorted(runs, key=lambda run: statuses[run]["state"] != "finished"):
             if statuses[run].get("carried"):

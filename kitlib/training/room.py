@@ -1,5 +1,6 @@
-"""How much of the output a run's weights and checkpoints take, and what that leaves for its cache."""
+"""How much of the output a run's weights, checkpoints and submission take, and what that leaves for its cache."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from kitlib.base.machine import amount, free_disk
 from kitlib.base.report import warn
 from kitlib.config import changed
 from kitlib.handover.account import GIB, Account, OutputFull, size_of
+from kitlib.session.checkpoint import Checkpoints
 from kitlib.training.experiment import CACHES, Experiment
 
 # As multiples of the model. A checkpoint holds the weights and the best weights, and as a rule Adam's two moments.
@@ -21,33 +23,67 @@ def measure_model(experiment: Experiment, pretrained: bool) -> int:
     return sum(tensor.nbytes for tensor in model.state_dict().values() if torch.is_tensor(tensor))
 
 
+def measure_records(experiment: Experiment, fold: int) -> int:
+    """What a validation keeps: each row's loss and record. With thousands of labels that outweighs a small model."""
+    task = experiment.task(fold)
+    one_row = torch.zeros(1, task.outputs)
+    width = task.outputs if task.name == "segmentation" else task.record(one_row, one_row).shape[1]
+    return len(experiment.rows(fold)[1]) * (1 + width) * one_row.element_size()
+
+
+def _counted_files(fold: Path) -> list[Path]:
+    """What a fold has already of all that it needs. An older checkpoint is spare, and starting weights come on top."""
+    newest = [path for _, path in Checkpoints(fold).numbered()[:1]]
+    return [*newest, fold / "best.safetensors", fold / "last.safetensors", fold / "result.ckpt"]
+
+
 class Room:
-    """For the folds that are `left` to train, of a model of `model_bytes`."""
+    """For the folds that are `left` to train, of a model of `model_bytes`. All sizes are in bytes."""
 
     def __init__(self, experiment: Experiment, account: Account, model_bytes: int, left: list[int]) -> None:
         self.experiment, self.account, self.model_bytes, self.left = experiment, account, model_bytes, left
-        self.checkpoint = USUAL_CHECKPOINT + bool(experiment.settings.ema)
-        run = experiment.run
-        self.stored = size_of(*(run.folder / f"fold{fold}" for fold in left)) if run else 0
+        given, run = experiment.settings, experiment.run
+        records = [measure_records(experiment, fold) for fold in left]
+        most_records = max(records, default=0)
+        self.finished_folds = FINISHED_FOLD * model_bytes * len(left) + sum(records)
+        self.smallest_checkpoint = SMALLEST_CHECKPOINT * model_bytes + most_records
+        # A pause keeps the records of the validation under way beside the best ones.
+        self.checkpoint = (USUAL_CHECKPOINT + bool(given.ema)) * model_bytes + 2 * most_records
+        sample = given.sample or experiment.data.sample
+        self.submission = size_of(Path(sample)) if sample else 0  # seldom smaller than its sample
+        self.stored = sum(size_of(*_counted_files(run.folder / f"fold{fold}")) for fold in left) if run else 0
 
     def needed(self, checkpoint: int) -> int:
-        """At the last save, when the old checkpoint and the new one stand side by side. All that is spare is gone."""
-        return self.model_bytes * (FINISHED_FOLD * len(self.left) + 2 * checkpoint) - self.stored if self.left else 0
+        """How much more the output holds at its fullest, when all that is spare is gone.
+
+        That is at the last save, with the old checkpoint beside the new one, or once the submission has their room.
+        """
+        if not self.left:
+            return 0
+        at_the_end = self.finished_folds + max(2 * checkpoint, self.submission) - self.stored
+        return max(at_the_end, checkpoint)  # folds that are given more epochs hold their most at the first save
 
     def fits(self) -> bool:
         return self.needed(self.checkpoint) <= self.account.most_free(drop_runs=True)
 
     def require(self) -> None:
         """Before training: refuse what cannot fit, and warn of what probably will not."""
-        if self.needed(self.checkpoint) <= self.account.free() or self.fits():
+        needed = self.needed(self.checkpoint)
+        if needed <= self.account.most_free(drop_runs=False):
             return
         most = self.account.most_free(drop_runs=True)
+        if needed <= most:
+            warn(
+                "The output will probably not hold this run and all those that were carried forward. When it is full, "
+                "those are left out, finished ones first.\nThe attached version still holds them: note its number."
+            )
+            return
         problem = (
-            f"The folds that are left need about {amount(self.needed(self.checkpoint))} for weights and checkpoints, "
+            f"The folds that are left need about {amount(needed)} for weights, checkpoints and the submission, "
             f"and the output's {self.account.output_gb:g} GiB have room for {amount(max(most, 0))}."
         )
         advice = "Train fewer folds in one run (`only_folds`, under another `name` for the rest), or a smaller model."
-        if self.needed(SMALLEST_CHECKPOINT) > most:
+        if self.needed(self.smallest_checkpoint) > most:
             raise OutputFull(f"{problem}\n{advice}")
         warn(f"{problem} When it is full, training stops and all that is saved is kept.\n{advice}")
 
@@ -56,7 +92,7 @@ class Room:
         experiment, host = self.experiment, self.account.host
         given, folder = experiment.settings, experiment.cache_folder.resolve()
         # Each fold keeps a checkpoint too, and during a save the one at work has three.
-        comfortable = self.model_bytes * ((FINISHED_FOLD + self.checkpoint) * len(self.left) + 2 * self.checkpoint + 1)
+        comfortable = self.finished_folds + (len(self.left) + 2) * self.checkpoint + self.model_bytes
         free = min(free_disk(folder), self.account.free()) if host.keeps(folder) else free_disk(folder)
         return {
             "memory": None if given.memory_gb is None else int(given.memory_gb * GIB),
