@@ -23,6 +23,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import hypothesis
+import torch
 from clocks import Late
 from hosts import Simulated
 from hypothesis import strategies as st

@@ -140,13 +140,16 @@ def test_a_cell_that_is_run_again_with_the_same_model_changes_nothing(tmp_path):
     assert run(freezing, tmp_path / "cut") == run(freezing, tmp_path / "whole")
 
 
-def test_a_session_serves_only_inside_its_block_and_not_again_after_a_pause(tmp_path):
-    session = kit.Session(tmp_path, session_steps=1)
-    with pytest.raises(kit.UserError, match="outside the session's `with` block"):
-        lower_rate(session, network())
-    with session:
-        lower_rate(session, network())
-    with pytest.raises(kit.UserError, match="make a new one"), session:
+def test_a_session_works_without_its_block_as_released_but_not_again_after_a_pause(tmp_path, capsys):
+    bare = kit.Session(tmp_path / "bare")
+    bare.keep(done=(done := []))
+    for epoch in bare.epochs(2):
+        done.append(epoch)
+    assert done == [0, 1] and "a pause ends the program" in capsys.readouterr().err
+    with kit.Session(tmp_path / "late", hours=1e-9) as session:
+        session.keep(done=[])
+        list(session.epochs(1))
+    with pytest.raises(kit.UserError, match="used already"), session:
         pass
 
 

@@ -105,13 +105,16 @@ class Session:
         self._held = contextlib.ExitStack()
 
     def __enter__(self) -> "Session":
-        if self._block != _Block.OUTSIDE:
-            raise UserError("This kit.Session was used already.\nTo go on, make a new one: `with kit.Session(...)`.")
+        self._require_unspent()
         with contextlib.ExitStack() as held:  # an error here must not leave the folder locked for this kernel
             self._begin(held)
             self._held = held.pop_all()
         self._block = _Block.INSIDE
         return self
+
+    def _require_unspent(self) -> None:
+        if self._block == _Block.LEFT_EARLY:
+            raise UserError("This kit.Session was used already.\nTo go on, make a new one: `with kit.Session(...)`.")
 
     def _begin(self, held: contextlib.ExitStack) -> None:
         core, before = self._core, status.read(self._status)
@@ -205,11 +208,9 @@ class Session:
 
         A second loop counts on: after epochs(2), epochs(5) gives 2, 3 and 4.
         """
-        if self._block != _Block.INSIDE:
-            raise UserError(
-                "epochs() was called outside the session's `with` block, where a pause would be an error.\n"
-                "Put the loop inside `with kit.Session(...) as session:`."
-            )
+        self._require_unspent()
+        if self._block == _Block.OUTSIDE:
+            warn("Outside `with kit.Session(...) as session:`, a pause ends the program like an error.")
         return self._loops.epochs(checks.whole("count", count))
 
     def batches(self, loader: Any, accumulate: int = 1) -> Iterator[Any]:
