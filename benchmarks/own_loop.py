@@ -1,5 +1,6 @@
 """What kit.Session costs a DataLoader of the user's, and what kit.cached gains for the user's Dataset."""
 
+import itertools
 import statistics
 import tempfile
 import time
@@ -14,8 +15,10 @@ import kitlib as kit
 from benchmarks.common import Row, quietly, retina, spread, times
 
 BATCH, SIZE = 32, 224
-EPOCH_BATCHES = 40  # long enough that starting the workers is a small part
+# A shared machine's speed drifts by more than the target within seconds, so a turn is many short epochs, alternating.
+EPOCH_BATCHES, EPOCHS_IN_A_TURN = 30, 8
 SEEK_TO = 30_000
+SEEDS = itertools.count()  # one seed would repeat one mix of cheap and dear transforms
 
 
 class Pictures(Dataset):
@@ -68,7 +71,7 @@ def seconds_of(batches):
 
 
 def seconds_in_session(loader):
-    with tempfile.TemporaryDirectory() as folder, kit.Session(folder) as session:
+    with tempfile.TemporaryDirectory() as folder, kit.Session(folder, seed=next(SEEDS)) as session:
         session.keep(notes={})
         seconds = [seconds_of(session.batches(loader)) for _ in session.epochs(1)]
     return seconds[0]
@@ -78,9 +81,11 @@ def overhead(images, workers, repeats) -> Row:
     loader = DataLoader(Pictures(images, EPOCH_BATCHES * BATCH), BATCH, shuffle=True, num_workers=workers)
     seconds_of(loader)  # warms up
     extra = []
-    for turn in range(repeats):
-        ways = (seconds_of, seconds_in_session)
-        seconds = {way: way(loader) for way in (ways if turn % 2 else reversed(ways))}
+    for _ in range(repeats):
+        seconds = dict.fromkeys((seconds_of, seconds_in_session), 0.0)
+        for epoch in range(EPOCHS_IN_A_TURN):
+            for way in list(seconds) if epoch % 2 else reversed(list(seconds)):
+                seconds[way] += way(loader)
         extra.append(100 * (seconds[seconds_in_session] / seconds[seconds_of] - 1))
     name = f"a DataLoader with {workers} workers under `session.batches`, against it alone"
     return name, f"{spread(extra, '+.1f')}%", "within 3%", statistics.median(extra) <= 3
