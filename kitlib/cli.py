@@ -19,7 +19,7 @@ from kitlib.base.files import write_whole
 from kitlib.base.report import say
 from kitlib.config import Config
 from kitlib.kaggle import bundle, rehearse, relay
-from kitlib.training.launch import Failed
+from kitlib.training.children.launch import Failed
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 READING = ("labels", "images", "id", "target", "task", "group", "external", "missing")

@@ -31,7 +31,8 @@ from runs import CASES, results, settings, write_digits
 
 import kitlib as kit
 from kitlib.session import checkpoint
-from kitlib.training import fold, prediction, trainer
+from kitlib.training import fold, trainer
+from kitlib.training.predicting import prediction
 
 PHASES = ["other", "cache", "training", "validation", "save", "fold end to record", "prediction"]
 # Slow enough that a kill can land between two images of the cache.

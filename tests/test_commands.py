@@ -10,7 +10,7 @@ from runs import flags, plain, settings
 
 import kitlib as kit
 from kitlib.cli import main
-from kitlib.training import launch
+from kitlib.training.children import launch
 
 
 @pytest.fixture(scope="module")

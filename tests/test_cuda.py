@@ -24,7 +24,7 @@ from kitlib.base.host import Host
 from kitlib.checkup import examination
 from kitlib.kaggle.host import ROOT_VARIABLE, Kaggle
 from kitlib.session.clock import Clock
-from kitlib.training import launch
+from kitlib.training.children import launch
 from kitlib.training.hardware import Flags, flags_restored
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]

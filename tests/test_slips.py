@@ -16,7 +16,7 @@ from runs import PLAIN_MODEL, plain, results, settings
 import kitlib as kit
 from kitlib.api import guard, hosting
 from kitlib.handover.account import GIB, Account, size_of
-from kitlib.training.launch import Hung
+from kitlib.training.children.launch import Hung
 from kitlib.training.recipe import default_text
 
 WIDE_MODEL = """

@@ -23,7 +23,8 @@ from kitlib.checkup.wording import describe
 from kitlib.config import Config, changed
 from kitlib.handover.carrying import attached_runs
 from kitlib.session.clock import Clock
-from kitlib.training import hardware, launch
+from kitlib.training import hardware
+from kitlib.training.children import launch
 from kitlib.training.continuing import open_run
 from kitlib.training.experiment import Experiment
 from kitlib.training.recipe import Recipe

@@ -24,7 +24,8 @@ from kitlib.kaggle.cells import shield_later_cells
 from kitlib.session import devices, processes
 from kitlib.session.checkpoint import Checkpoints, Damaged, read_state
 from kitlib.session.clock import Clock
-from kitlib.training import hardware, launch
+from kitlib.training import hardware
+from kitlib.training.children import launch
 from kitlib.training.continuing import open_run
 from kitlib.training.experiment import CACHES
 from kitlib.training.run import Run

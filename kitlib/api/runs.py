@@ -72,7 +72,9 @@ def predict(
     device: str = "auto",
 ) -> pd.DataFrame:
     """Average the folds of one run or several (on Kaggle by default all that are attached or made), and write `out`."""
-    from kitlib.training import prediction  # it imports timm, which a process that only supervises can do without
+    from kitlib.training.predicting import (
+        prediction,  # it imports timm, which a process that only supervises can do without
+    )
 
     if weights not in ("best", "last"):
         raise UserError(f'weights={weights!r} is not known.\nUse "best" or "last".')

@@ -22,10 +22,10 @@ from kitlib.session import processes
 from kitlib.session.checkpoint import snapshot
 from kitlib.session.core import OUTSIDE_THE_LOOP, Checkpoint, SessionCore
 from kitlib.tasks.contract import Task
+from kitlib.training.epochs.record import Best, FoldRecord, Validated
+from kitlib.training.epochs.tally import Tally, Watched
+from kitlib.training.epochs.validation import Validation, evaluating
 from kitlib.training.experiment import Experiment
-from kitlib.training.record import Best, FoldRecord, Validated
-from kitlib.training.tally import Tally, Watched
-from kitlib.training.validation import Validation, evaluating
 
 AFTER_VALIDATION = 2**31  # plus the step: a moment at which the generators are seeded
 

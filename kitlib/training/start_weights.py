@@ -14,7 +14,7 @@ from kitlib.models.weight_files import write_weights
 from kitlib.models.weights import read_weights
 from kitlib.session.checkpoint import snapshot
 from kitlib.training.experiment import Experiment
-from kitlib.training.prediction import weights_of
+from kitlib.training.predicting.prediction import weights_of
 from kitlib.training.run import Run
 
 

@@ -18,9 +18,10 @@ from kitlib.session.clock import Clock, Paused
 from kitlib.session.core import Checkpoint
 from kitlib.session.processes import on_first
 from kitlib.tasks.formulas import warn_of_formulas
-from kitlib.training import dry_run, hardware, prediction, skipping, start_weights
+from kitlib.training import hardware, skipping, start_weights
 from kitlib.training.experiment import Experiment
 from kitlib.training.fold import Fold
+from kitlib.training.predicting import dry_run, prediction
 from kitlib.training.results import Results
 from kitlib.training.room import Room, measure_model
 from kitlib.training.run import Run

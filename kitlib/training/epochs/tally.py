@@ -13,7 +13,7 @@ from kitlib.feed.loader import Loader
 from kitlib.session import processes
 from kitlib.session.batches import Portion, Stretch
 from kitlib.session.core import SessionCore
-from kitlib.training.record import FoldRecord, Sums, Validated
+from kitlib.training.epochs.record import FoldRecord, Sums, Validated
 
 READ_SECONDS = 5  # between reads from the device, each of which makes it wait
 

@@ -10,9 +10,9 @@ from kitlib.feed.dataset import Dataset
 from kitlib.pictures.disk import spread
 from kitlib.readers import testset
 from kitlib.tasks.submission import as_submitted, task_for
-from kitlib.training import fallback
 from kitlib.training.experiment import Experiment, averaging_groups
-from kitlib.training.prediction import require_views, with_ids
+from kitlib.training.predicting import fallback
+from kitlib.training.predicting.prediction import require_views, with_ids
 
 FEW = 8  # test images that are decoded
 MANY = 1000  # test images that are decoded once one of the few has failed

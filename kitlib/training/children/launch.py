@@ -27,7 +27,7 @@ from kitlib.base.progress import is_live
 from kitlib.base.report import warn
 from kitlib.feed.caching.unreadable import Unreadable
 from kitlib.session.clock import Clock
-from kitlib.training.heartbeat import MEETING_SECONDS, Heartbeat
+from kitlib.training.children.heartbeat import MEETING_SECONDS, Heartbeat
 
 # These keep their class on the way from a child; the first that fits counts.
 ERRORS = {"unreadable": Unreadable, "user": UserError}

@@ -32,7 +32,7 @@ from kitlib.tasks.formulas import warn_of_formulas
 from kitlib.tasks.kinds import make_task
 from kitlib.tasks.submission import task_for, write_submission
 from kitlib.training.experiment import averaging_groups
-from kitlib.training.fallback import Fallback, TestImages, require_few, warn_of_fallback
+from kitlib.training.predicting.fallback import Fallback, TestImages, require_few, warn_of_fallback
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 

@@ -1,0 +1,1 @@
+"""Training in child processes, and watching over them."""

@@ -1,0 +1,1 @@
+"""What a fold does and remembers in each epoch, beside training."""

@@ -1,0 +1,1 @@
+"""From a run's folds to a submission, and trying that out before training."""
