@@ -262,3 +262,10 @@ def test_a_released_cache_that_threads_spoiled_is_kept_with_a_warning_until_an_e
     for _ in range(2):  # carried over, then opened where it was carried to
         carried = Builder(data, 32, tmp_path / "next", preprocess=from_recipe(text), reuse=[tmp_path]).build()
     assert stored_bytes(carried.folder) == stored_bytes(folder)
+
+
+def test_another_kitlib_does_not_cost_the_cache_of_a_preprocess_that_calls_it(monkeypatch):
+    text = "from kitlib.base.errors import brief\ndef preprocess(image):\n    print(brief(image))\n    return image"
+    before = Recipe(text).preprocess.identity
+    monkeypatch.setattr("kitlib.base.errors.LONGEST_QUOTE", 7)
+    assert Recipe(text).preprocess.identity == before

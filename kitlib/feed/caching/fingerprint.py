@@ -24,6 +24,7 @@ import cv2
 import numpy as np
 import pandas as pd
 
+import kitlib
 from kitlib.feed.caching.named_files import NamedFiles
 
 Step = tuple[str, Any]  # (".", attribute) or ("[]", key)
@@ -31,7 +32,7 @@ Step = tuple[str, Any]  # (".", attribute) or ("[]", key)
 DEEPEST = 60  # objects within objects
 MISSING = object()
 WRITES = ("append", "extend", "add")  # a log that a function only adds to decides nothing
-LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen")
+LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), kitlib.__path__[0] + os.sep, "<frozen")
 HEAP_TYPE = 1 << 9  # the flag of a class that a `class` statement made
 
 _one_at_a_time = threading.RLock()
