@@ -283,7 +283,7 @@ def test_a_half_built_cache_needs_room_only_for_the_rest(data, tmp_path):
 
 
 @pytest.mark.parametrize("on_kaggle", [False, True])
-def test_a_run_counts_other_caches_as_taken_room_and_links_as_none(data, tmp_path, monkeypatch, on_kaggle):
+def test_a_run_counts_other_caches_as_taken_room_and_links_as_none(data, digits, tmp_path, monkeypatch, on_kaggle):
     working = tmp_path / "working"
     other = prepare(data, 48, working / "kitlib-cache").folder / "images.bin"
     (working / "linked").symlink_to(other)
@@ -291,9 +291,7 @@ def test_a_run_counts_other_caches_as_taken_room_and_links_as_none(data, tmp_pat
     monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(tmp_path))
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive" if on_kaggle else "")
     monkeypatch.setattr("kitlib.training.room.free_disk", lambda folder: 2_000_000)
-    job = Experiment(
-        kit.Config(data=tmp_path / "input", out=working / "run", output_gb=1e6 / GIB), Recipe(""), hosting.current()
-    )
+    job = Experiment(kit.Config(data=digits, out=working / "run", output_gb=1e6 / GIB), Recipe(""), hosting.current())
     room = Room(job, Account(job.host, job.settings.output_gb), 0, [0])
     expected = 1e6 - other.stat().st_size if on_kaggle else 2e6
     assert room.for_cache()["disk"] == pytest.approx(expected, abs=30_000)

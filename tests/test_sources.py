@@ -64,11 +64,13 @@ def test_subsets_and_joins_keep_pictures_and_names_together(photos):
     assert len({Subset(joined, np.array(rows)).fingerprint() for rows in ([0, 1], [1, 0], [0], [])}) == 4
 
 
-def test_a_missing_file_is_named(tmp_path):
+def test_a_missing_file_is_named_when_it_is_read_and_until_then_counts_as_empty(tmp_path):
     source = Files([tmp_path / "gone.jpg"])
-    for action in source.fingerprint, lambda: source.fetch(0):
-        with pytest.raises(UserError, match=r"gone\.jpg cannot be read"):
-            action()
+    with pytest.raises(UserError, match=r"gone\.jpg cannot be read"):
+        source.fetch(0)
+    missing = source.fingerprint()
+    (tmp_path / "gone.jpg").touch()
+    assert Files([tmp_path / "gone.jpg"]).fingerprint() == missing
 
 
 def test_a_fingerprint_follows_content_and_order_but_not_the_mount(photos, tmp_path):
