@@ -12,6 +12,7 @@ import contextlib
 import gc
 import importlib
 import io
+import itertools
 import json
 import os
 import pkgutil
@@ -58,7 +59,7 @@ def build_model(config, task):
 """
 STARTER = """
 config = kit.Config(name=name, recipe=recipe, size=32, cache_size=(64, 64), batch_size=4, epochs=2, folds=2, workers=0,
-                    pretrained=False, device="cpu", seed=len(name), **limits)
+                    pretrained=False, device="cpu", seed=len(name), storage=storage, **limits)
 run = kit.train(config)
 """
 RESUME = "run = kit.resume(name, **limits)"
@@ -119,6 +120,12 @@ def outcome(output, name):
     ]
 
 
+def began_on_jpeg(run):
+    """A new run with little room chooses a compressed cache and keeps to it. Those are other pixels to train on."""
+    pinned = run / "cache-used.json"
+    return pinned.exists() and json.loads(pinned.read_text())["storage"] == "jpeg"
+
+
 class Chain(RuleBasedStateMachine):
     folder: Path
     expected: dict
@@ -130,7 +137,7 @@ class Chain(RuleBasedStateMachine):
         (self.root / "input").mkdir()
         self.data = shutil.copytree(self.folder / "data", self.root / "input/data")
         self.notebook, self.latest, self.cap, self.steps = "a", None, GIB, {}
-        self.both_stay_attached = False
+        self.both_stay_attached, self.storage = False, "auto"
 
     @initialize(runs=st.permutations(NAMES), count=st.integers(1, 3), spare=st.none() | st.integers(0, 6))
     def begin(self, runs, count, spare):
@@ -174,7 +181,7 @@ class Chain(RuleBasedStateMachine):
             try:
                 sys.stdout = sys.stderr = open(self.root / "log", "w", buffering=1)  # noqa: SIM115
                 limits = {"session_steps": steps, "output_gb": self.cap / GIB, "save_minutes": 0 if steps else 99}
-                names = {"name": name, "limits": limits, "recipe": self.folder / "recipe.py"}
+                names = {"name": name, "limits": limits, "recipe": self.folder / "recipe.py", "storage": self.storage}
                 completed = run_cells(self.root, cells, slip, self.cap, **names)
             finally:
                 os._exit(not completed)
@@ -202,7 +209,8 @@ class Chain(RuleBasedStateMachine):
         for name in begun:
             self.finish(name)
         for name in begun:
-            assert outcome(self.root / self.latest, name) == self.expected[name], name
+            output = self.root / self.latest
+            assert outcome(output, name) == self.expected[name, began_on_jpeg(output / name)], name
         self.counts.update({"chains": bool(begun), "runs that ended with the right bytes": len(begun)})
         shutil.rmtree(self.root)
 
@@ -222,10 +230,11 @@ def prepare(folder):
             importlib.import_module(module.name)
     gc.freeze()
     Chain.folder, Chain.expected = folder, {}
-    for name in NAMES:
+    for name, storage in itertools.product(NAMES, ("raw", "jpeg")):
         chain = Chain()
+        chain.storage = storage
         chain.finish(name)
-        Chain.expected[name] = outcome(chain.root / chain.latest, name)
+        Chain.expected[name, storage == "jpeg"] = outcome(chain.root / chain.latest, name)
 
 
 if __name__ == "__main__":
