@@ -16,7 +16,7 @@ from benchmarks.common import Row, quietly, retina, spread, times
 
 BATCH, SIZE = 32, 224
 # A shared machine's speed drifts by more than the target within seconds, so a turn is many short epochs, alternating.
-EPOCH_BATCHES, EPOCHS_IN_A_TURN = 30, 8
+EPOCH_BATCHES, EPOCHS_IN_A_TURN = 10, 16
 SEEK_TO = 30_000
 SEEDS = itertools.count()  # one seed would repeat one mix of cheap and dear transforms
 
