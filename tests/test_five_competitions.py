@@ -79,7 +79,7 @@ def run_starter(tmp_path, monkeypatch):
         ("siim_isic", {}, auc, 0.8),
         ("siim_isic_external", {}, auc, 0.8),
         ("cdiscount", {"epochs": 3}, accuracy, 0.65),
-        ("cdiscount", {"epochs": 3, "output_gb": 0.001}, accuracy, 0.65),
+        ("cdiscount", {"epochs": 3, "output_gb": 0.55}, accuracy, 0.65),  # room for checkpoints, and no cache
         ("clouds", {"size": (64, 96), "batch_size": 8}, dice, 0.6),
         ("ranzcr", {}, auc, 0.85),
     ],
