@@ -32,7 +32,7 @@ ZIP_FILES = 500  # an output of more files is attached as one zip
 
 # Every Python process of a session starts with this. It shows mistakes; it does not contain hostile code.
 SITECUSTOMIZE = f"""\
-import errno, importlib.machinery, os, socket, sys
+import errno, importlib.machinery, multiprocessing, os, socket, sys
 root, offline = os.environ["{ROOT_VARIABLE}"], "HF_HUB_OFFLINE" in os.environ
 
 class NotInstalled:
@@ -50,6 +50,8 @@ def audit(event, args):
         if args[0] not in (None, "", "localhost", "127.0.0.1", "::1", socket.gethostname()):
             raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")
 
+# A DataLoader's workers hand over batches through a socket, whose path may have 107 bytes. TMPDIR here can be longer.
+multiprocessing.current_process()._config["tempdir"] = "/tmp"
 sys.meta_path.insert(0, NotInstalled)
 sys.addaudithook(audit)
 if "ipykernel_launcher" in sys.orig_argv:
