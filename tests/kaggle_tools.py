@@ -30,8 +30,13 @@ def outputs(path):
 
 def shown(path):
     """All the text that an executed notebook shows."""
-    parts = [o.get("text") or o.get("data", {}).get("text/plain") or o.get("evalue", "") for o in outputs(path)]
-    return "\n".join("".join(part) for part in parts)
+    return "".join(text_of(output) for output in outputs(path))
+
+
+def text_of(output):
+    if "text" in output:
+        return "".join(output["text"])  # a kernel may flush a stream in the middle of a line
+    return "".join(output.get("data", {}).get("text/plain") or output.get("evalue", "")) + "\n"
 
 
 def pictures(path):
