@@ -11,6 +11,8 @@ from kitlib.pictures.source import Masks, Source
 
 TASKS = ("binary", "multiclass", "multilabel", "regression", "segmentation")
 ANY, TRAIN_ONLY, VALIDATION = 0, 1, 2
+# The rules by which files become pixels and targets. A run keeps to those that it began under.
+FIRST_RULES, RULES = 1, 2
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Schema:
     classes: list[str] = field(default_factory=list)  # in output order; for regression, the target columns
     separator: str | None = None  # between several labels in one cell
     suffixed: bool = True  # whether ids end in the file's extension
+    rules: int = RULES
 
 
 @dataclass

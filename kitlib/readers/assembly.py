@@ -9,7 +9,7 @@ import pandas as pd
 from kitlib.base.errors import UserError, brief
 from kitlib.feed.dataset import ANY, TRAIN_ONLY, VALIDATION, Dataset, Schema
 from kitlib.pictures.source import Joined, Source
-from kitlib.readers import labels, masks
+from kitlib.readers import labels, masks, run_lengths
 from kitlib.readers.matching import stem
 from kitlib.readers.parts import CLASS, MASK, Given, Part, Reading, is_suffixed, with_folders
 from kitlib.readers.table import column, listed, natural, words
@@ -24,7 +24,7 @@ def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading) -> D
     for part, _ in found:
         part = part if part is main else _renamed(part, main, schema)
         if schema.task == "segmentation" and main.masks is None:
-            part, cells = _one_row_per_image(part, schema)
+            part, cells = run_lengths.one_row_per_image(part, schema)
             runs.append(cells)
         elif schema.task != "segmentation":
             if not part.classed or schema.task == "regression":  # a folder named "none" is a class
@@ -64,7 +64,7 @@ def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading) -> D
 
 def wants_mask_files(part: Part, given: Given) -> bool:
     """Beside a table, mask files are the target only if it holds no run lengths, and no other target is named."""
-    if any(labels.is_rle(part.table[name]) for name in part.table.columns):
+    if any(run_lengths.is_rle(part.table[name]) for name in part.table.columns):
         return False
     if given.task:
         return given.task == "segmentation"
@@ -74,7 +74,7 @@ def wants_mask_files(part: Part, given: Given) -> bool:
 
 
 def _schema(main: Part, given: Given, group: str | None, reading: Reading) -> Schema:
-    schema = Schema(given.task, main.id, suffixed=is_suffixed(main))
+    schema = Schema(given.task, main.id, suffixed=is_suffixed(main), rules=given.rules)
     if main.masks is not None:
         if given.task not in (None, "segmentation"):
             raise UserError(f"{main.where} has masks and no other labels.\nSet labels= to a table, or leave task out.")
@@ -89,7 +89,7 @@ def _schema(main: Part, given: Given, group: str | None, reading: Reading) -> Sc
         if given.task:
             raise UserError(f"{main.where} has no labels.\nSet labels= to a table or to a folder of masks.")
         reading.problems.append(f"{main.where} has no labels: no class folders, table or masks were found.")
-    elif given.task == "segmentation" or (not given.task and labels.is_rle(main.table[schema.targets[0]])):
+    elif given.task == "segmentation" or (not given.task and run_lengths.is_rle(main.table[schema.targets[0]])):
         schema.task = "segmentation"
     else:
         if main.classed and schema.targets == ["label"]:  # "pine apple" is one class, even beside "pine" and "apple"
@@ -125,22 +125,6 @@ def _renamed(part: Part, main: Part, schema: Schema) -> Part:
             f"Its columns are: {listed(part.table.columns)}. Add or rename the labels."
         )
     return dataclasses.replace(part, table=table, id=main.id)
-
-
-def _one_row_per_image(part: Part, schema: Schema) -> tuple[Part, pd.DataFrame]:
-    """Run lengths come in a column per class, or in a row per class or object. Gives a table of image x class."""
-    named = [name for name in part.table.columns if name == CLASS or {"class", "category"} & set(words(name))]
-    by = next((name for name in named if name not in schema.targets), None) if len(schema.targets) == 1 else None
-    gathered: dict[str, dict[int, list[str]]] = {}
-    for target in schema.targets:
-        classes = part.table[by] if by else [target] * len(part.table)
-        for picture, label, cell in zip(part.found, classes, part.table[target], strict=True):
-            if label or cell:
-                gathered.setdefault(label or target, {}).setdefault(picture, []).append(cell)
-    part = part.rows(~pd.Series(part.found).duplicated().to_numpy())
-    cells = {label: [labels.merge_runs(own.get(at, ())) for at in part.found] for label, own in gathered.items()}
-    part.table = part.table.drop(columns=[*schema.targets, *([by] if by else [])])
-    return part, pd.DataFrame(cells, dtype=object)
 
 
 def _merge_repeats(part: Part, schema: Schema, reading: Reading) -> Part:

@@ -10,11 +10,11 @@ from kitlib.base.errors import UserError, brief
 from kitlib.feed import label_sets
 from kitlib.feed.dataset import Schema
 from kitlib.feed.label_sets import LabelSets
+from kitlib.readers.run_lengths import is_rle
 from kitlib.readers.table import BLANKS, column, listed, natural, numbers, stray, words
 
 FEW = 20  # whole numbers within this span are classes
 _TRUTH = {"true": "1", "yes": "1", "y": "1", "false": "0", "no": "0", "n": "0"}
-_NO_MASK = BLANKS | {"-1"}
 
 
 def choose_targets(
@@ -42,28 +42,6 @@ def choose_targets(
         f"{where}: which column is to be predicted? The candidates are: {listed(free)}.\n"
         f'Name one, as in target="{brief(free[-1])}", or give a list of them.'
     )
-
-
-def is_rle(values: pd.Series) -> bool:
-    """Pairs of start and length. Lists of class numbers look alike, but stay small."""
-    cells = [cell for cell in values[values != ""].iloc[:200] if isinstance(cell, str) and cell.lower() not in _NO_MASK]
-    if not all(re.fullmatch(r"[\d\s]+", cell) for cell in cells):
-        return False
-    if {"rle", "encoded", "encodedpixels"} & set(words(str(values.name))):
-        return not cells or " " in "".join(cells)
-    runs = [cell.split() for cell in cells]
-    return (
-        bool(runs) and all(len(run) % 2 == 0 for run in runs) and any(len(run) > 20 or len(run[-2]) > 4 for run in runs)
-    )
-
-
-def merge_runs(cells: Sequence[str]) -> str:
-    """One mask from the rows of its objects."""
-    cells = [cell for cell in cells if cell.lower() not in _NO_MASK]
-    if len(cells) < 2:
-        return "".join(cells)
-    runs = [run for cell in cells for run in re.findall(r"\S+\s*\S*", cell)]
-    return " ".join(sorted(runs, key=lambda run: natural(run.split()[0])))
 
 
 def choose_task(table: pd.DataFrame, schema: Schema, where: str) -> None:

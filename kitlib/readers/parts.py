@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.feed.dataset import RULES
 from kitlib.readers import layout, tree
 from kitlib.readers.formats import arrays
 from kitlib.readers.matching import ABSENT, SEVERAL, Finder, Pictures, find_id, locate, pair_masks, stem
@@ -31,6 +32,7 @@ class Given:
     targets: tuple[str, ...]
     group: str | None
     task: str | None
+    rules: int = RULES
 
 
 @dataclass
@@ -44,6 +46,7 @@ class Reading:
     targets: Sequence[str] = ()
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    rules: int = RULES
 
 
 @dataclass

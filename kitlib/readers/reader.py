@@ -47,11 +47,16 @@ def read(
         group=_optional(checks.text, "group", group),
     )
     extras = _optional(compound.paths, "external", external) or ()
-    checks.choice("missing", missing, MISSING)
+    return read_given(path, given, labels, images, extras, checks.choice("missing", missing, MISSING))
 
+
+def read_given(
+    path: Location, given: Given, labels: Any, images: Location | None, extras: Sequence[Location], missing: str
+) -> Dataset:
+    """`read`, of arguments that are checked."""
     root, table, place = layout.start(path, "data")
     sample = layout.find_sample(root)
-    reading = Reading(root, id, missing, targets=given.targets)
+    reading = Reading(root, given.id, missing, targets=given.targets, rules=given.rules)
     if sample:
         reading.asked = list(read_table(sample, rows=1, notes=reading.notes).columns)
     homes = root, layout.resolve(path, "data")  # they differ where the data is wrapped in another folder
@@ -140,7 +145,7 @@ def _validation_part(main: Part, reading: Reading, given: Given) -> Part | None:
 
 def _external_part(path: Location, main: Part, reading: Reading, given: Given) -> Part:
     root, table, place = layout.start(path, "external")
-    own = Reading(root, None, reading.missing, [main.id], reading.targets)
+    own = Reading(root, None, reading.missing, [main.id], reading.targets, rules=reading.rules)
     part = _training_part(table, place, own, dataclasses.replace(given, id=None, group=None))
     reading.notes += own.notes
     reading.problems += [f"External data: {problem}" for problem in own.problems]

@@ -52,7 +52,7 @@ def read_test(path: Location, schema: Schema, sample: Location | None = None, li
     sample = layout.resolve(sample, "sample") if sample else None if named else layout.find_sample(root)
     if table is None and (place is None or layout.split_of(place.name)):
         table = next(iter(layout.find_tables(root, split)[0]), None)
-    reading = Reading(root, None, "refuse", [schema.id])
+    reading = Reading(root, None, "refuse", [schema.id], rules=schema.rules)
     rows = read_table(table, numbered=True, notes=reading.notes) if table else None
 
     part = parts.from_pixels(rows, table, reading) if rows is not None and table else None

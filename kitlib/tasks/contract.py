@@ -1,4 +1,4 @@
-"""What every task offers to a recipe and to the loop. `kinds.py` holds the five kinds."""
+"""What every task offers to a recipe and to the loop. `kinds.py` chooses among the built-in ones."""
 
 import math
 from abc import ABC, abstractmethod

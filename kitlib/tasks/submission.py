@@ -14,9 +14,11 @@ from kitlib.base.files import write_whole
 from kitlib.base.report import warn
 from kitlib.feed.dataset import Schema
 from kitlib.readers.table import listed, read_table
+from kitlib.tasks.classification import Binary, Classification, Multilabel
 from kitlib.tasks.contract import Task
-from kitlib.tasks.kinds import Binary, Classification, Multilabel, Regression, Segmentation
 from kitlib.tasks.metrics import ON_LABELS
+from kitlib.tasks.regression import Regression
+from kitlib.tasks.segmentation import Segmentation
 
 
 def task_for(task: Task, schema: Schema, ids: pd.Series, sample: Location | None) -> Task:

@@ -17,11 +17,12 @@ from kitlib.config import Config, changed
 from kitlib.feed import label_sets
 from kitlib.feed.caching.build import Builder, stored_size_for, stored_sizes
 from kitlib.feed.caching.cache import Cache
-from kitlib.feed.dataset import Dataset
+from kitlib.feed.dataset import RULES, Dataset
 from kitlib.feed.loader import Loader
 from kitlib.readers import inspection, reader
 from kitlib.readers.folds import assign_folds
 from kitlib.readers.meta import check_meta
+from kitlib.readers.parts import Given
 from kitlib.readers.table import column
 from kitlib.session.checkpoint import Checkpoints
 from kitlib.session.clock import Clock
@@ -43,7 +44,7 @@ class Experiment:
 
     @cached_property
     def data(self) -> Dataset:
-        return read_data(self.settings)
+        return read_data(self.settings, self.run.schema.rules if self.run and self.run.has("data") else RULES)
 
     @cached_property
     def config(self) -> Config:
@@ -179,10 +180,10 @@ class Experiment:
         return training, Loader(cache, rows=validation, pad=pads[1], **shared)
 
 
-def read_data(given: Config) -> Dataset:
-    options = {"task": given.task, "images": given.images, "external": given.external, "missing": given.missing}
+def read_data(given: Config, rules: int = RULES) -> Dataset:
     group = given.group or given.average_by  # rows that are scored as one must not be split between folds
-    data = reader.read(given.data or "", given.labels, given.id, given.target, group, **options)
+    columns = Given(given.id, tuple(given.target or ()), group, given.task, rules)
+    data = reader.read_given(given.data or "", columns, given.labels, given.images, given.external or (), given.missing)
     if data.schema.task is None:
         raise UserError(f"{given.data} has no labels.\nUse class folders, or name a table with `labels`.")
     if given.meta:

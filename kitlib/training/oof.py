@@ -16,6 +16,7 @@ from kitlib.handover.account import Account, OutputFull
 from kitlib.session.checkpoint import Damaged, read_state, write_state
 from kitlib.session.clock import Clock
 from kitlib.tasks import kinds
+from kitlib.tasks.classification import Classification
 from kitlib.tasks.contract import Task
 
 if TYPE_CHECKING:
@@ -124,7 +125,7 @@ def _restored(run: Run, stored: dict[str, Any], probabilities: bool) -> Part:
         schema, changed(run.config, task=schema.task), run.read(f"fold{fold}/task")["fitted"]
     )
     task.metric = stored["metric"]
-    if isinstance(task, kinds.Classification) and not probabilities:
+    if isinstance(task, Classification) and not probabilities:
         task.each_class = False
     records = read_state(run.folder / f"fold{fold}" / "result.ckpt")["best"]["records"]
     targets = LabelSets(**targets) if task.name == "multilabel" else targets

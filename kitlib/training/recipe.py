@@ -11,10 +11,12 @@ import types
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from kitlib.base.errors import UserError
 from kitlib.base.names import global_names
+
+T = TypeVar("T")
 
 _cell: str | None = None  # the last %%recipe cell that ran in this kernel
 
@@ -57,6 +59,16 @@ class Recipe:
         self.fit: Callable[..., Any] = self.names["fit"]
         self.metric: Callable[..., Any] | None = self.names.get("metric")
         self.preprocess = self._identified(self.names["preprocess"]) if self.names.get("preprocess") else None
+
+    def subclass_of(self, base: type[T]) -> type[T] | None:
+        """The recipe's own subclass, whatever its name. Of one that builds on another, the later."""
+        classes = {value for value in self.names.values() if isinstance(value, type) and issubclass(value, base)}
+        own = [kind for kind in classes if not kind.__module__.startswith("kitlib.")]
+        final = [kind for kind in own if not any(other is not kind and issubclass(other, kind) for other in own)]
+        if len(final) > 1:
+            names = " and ".join(sorted(kind.__name__ for kind in final))
+            raise UserError(f"The recipe has several subclasses of kit.{base.__name__}: {names}.\nKeep one.")
+        return final[0] if final else None
 
     def _identified(self, preprocess: Callable[..., Any]) -> Callable[..., Any]:
         """Known to the cache as it is now, before training can change a value that it reads."""

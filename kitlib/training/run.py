@@ -14,7 +14,7 @@ from kitlib.base.errors import UserError
 from kitlib.base.files import read_json, write_json, write_whole
 from kitlib.base.host import Host
 from kitlib.config import Config
-from kitlib.feed.dataset import Schema
+from kitlib.feed.dataset import FIRST_RULES, Schema
 from kitlib.session.checkpoint import read_state, write_state
 from kitlib.training import oof
 from kitlib.training.recipe import Recipe
@@ -80,7 +80,7 @@ class Run:
 
     @property
     def schema(self) -> Schema:
-        return Schema(**self.read("data")["schema"])
+        return Schema(**{"rules": FIRST_RULES, **self.read("data")["schema"]})
 
     @property
     def history(self) -> pd.DataFrame:

@@ -1,0 +1,151 @@
+"""Tasks whose answer is one class, or several labels."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kitlib.feed.label_sets import LabelSets
+from kitlib.tasks import many_labels, metrics
+from kitlib.tasks.contract import Sizes, Task
+from kitlib.tasks.metrics import Guess
+
+LIKELIEST = 5
+
+
+class Classification(Task):
+    """Tables hold `prediction`, the class by name, and a `prob_<class>` for each output."""
+
+    each_class = True  # otherwise only the highest probability, as `confidence`
+
+    def table(self, predictions: np.ndarray, mask_sizes: Sizes = None) -> pd.DataFrame:
+        if not self.each_class:
+            chosen = self._names(self.decide(predictions))
+            return pd.DataFrame({"prediction": chosen, "confidence": predictions.max(axis=1)})
+        table = pd.DataFrame(predictions, columns=[f"prob_{name}" for name in self.classes[-self.outputs :]])
+        table.insert(0, "prediction", self._names(self.decide(predictions)))
+        return table
+
+    def oof(self, records: np.ndarray, targets: np.ndarray) -> pd.DataFrame:
+        table = self.table(self._guess(records.astype(np.float64), None).values.reshape(records.shape))
+        table.insert(0, "target", self._names(targets))
+        return table
+
+    def _guess(self, records: np.ndarray, groups: np.ndarray | None) -> Guess:
+        odds = records if groups is None else metrics.pool_odds(records, groups)
+        values = metrics.sigmoid(odds)
+        return Guess(self.decide(values), values, odds)
+
+    def decide(self, probabilities: np.ndarray) -> np.ndarray:
+        return probabilities.argmax(axis=1)
+
+    def _names(self, labels: np.ndarray) -> Any:
+        return np.array(self.classes, dtype=object)[labels]
+
+
+class Multilabel(Classification):
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        targets = self.soft(targets)
+        smoothed = targets * (1 - self.smoothing) + self.smoothing / 2
+        losses = functional.binary_cross_entropy_with_logits(self._checked(outputs), smoothed, reduction="none")
+        if "weights" in self.constants:
+            negative, positive = self.constants["weights"]
+            losses = losses * (negative + (positive - negative) * targets)
+        return losses.mean(1)
+
+    def predictions(self, outputs: Tensor) -> Tensor:
+        return self._checked(outputs).sigmoid()
+
+    def decide(self, probabilities: np.ndarray) -> np.ndarray:
+        chosen = probabilities > 0.5
+        if self.fitted.get("never_empty"):
+            chosen[np.arange(len(chosen)), probabilities.argmax(axis=1)] = True
+        return chosen
+
+    def _names(self, labels: np.ndarray | LabelSets) -> Any:
+        names = np.array(self.classes, dtype=object)
+        rows = labels.lists() if isinstance(labels, LabelSets) else labels >= 0.5
+        return [(self.separator or "|").join(names[row]) for row in rows]
+
+
+class ManyLabels(Multilabel):
+    """A record is what `many_labels` keeps. Tables hold the labels that are predicted, with `confidence`."""
+
+    each_class = False
+
+    @property
+    def _keeper(self) -> many_labels.Keeper:
+        return many_labels.Keeper(self.outputs, self.fitted["most_labels"])
+
+    def record(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self._keeper.record(self._checked(outputs), self.soft(targets))
+
+    def score(self, records: np.ndarray, targets: Any, groups: np.ndarray | None = None) -> float:
+        if not len(records) or not np.isfinite(records).all():
+            return math.nan
+        return self._keeper.score(self.metric, records, targets, self.fitted["never_empty"])
+
+    def oof(self, records: np.ndarray, targets: np.ndarray) -> pd.DataFrame:
+        kept = self._keeper.parts(records)
+        chosen = self._names(self._keeper.decided(kept, self.fitted["never_empty"]))
+        confidence = metrics.sigmoid(kept.likeliest_odds[:, 0])
+        return pd.DataFrame({"target": self._names(targets), "prediction": chosen, "confidence": confidence})
+
+
+class Binary(Multilabel):
+    """One logit, for the second class."""
+
+    def _guess(self, records: np.ndarray, groups: np.ndarray | None) -> Guess:
+        return Guess(*(part.ravel() for part in super()._guess(records, groups)))
+
+    def decide(self, probabilities: np.ndarray) -> np.ndarray:
+        return (probabilities.ravel() > 0.5).astype(np.int64)
+
+    def _names(self, labels: Any) -> Any:
+        return Classification._names(self, labels)
+
+
+class Multiclass(Classification):
+    def soft(self, targets: Tensor) -> Tensor:
+        if targets.ndim == 1:
+            targets = targets[:, None] == torch.arange(self.outputs, device=targets.device)
+        return targets.float()
+
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        targets = self.soft(targets)
+        smoothed = targets * (1 - self.smoothing) + self.smoothing / self.outputs
+        losses = -(self._checked(outputs).log_softmax(1) * smoothed).sum(1)
+        return losses * (targets * self.constants["weights"]).sum(1) if "weights" in self.constants else losses
+
+    def predictions(self, outputs: Tensor) -> Tensor:
+        return self._checked(outputs).softmax(1)
+
+    def _guess(self, records: np.ndarray, groups: np.ndarray | None) -> Guess:
+        return super()._guess(metrics.odds_against_the_rest(records), groups)
+
+
+class ManyClasses(Multiclass):
+    """A record is the likeliest classes and then their probabilities. Tables hold the first, with `confidence`."""
+
+    each_class = False
+
+    def record(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        probabilities, classes = self.predictions(outputs).topk(LIKELIEST)
+        return torch.cat([classes.float(), probabilities], dim=1)
+
+    def oof(self, records: np.ndarray, targets: np.ndarray) -> pd.DataFrame:
+        chosen = self._names(records[:, 0].astype(np.int64))
+        return pd.DataFrame({"target": self._names(targets), "prediction": chosen, "confidence": records[:, LIKELIEST]})
+
+    def _guess(self, records: np.ndarray, groups: np.ndarray | None) -> Guess:
+        classes, values = records[:, :LIKELIEST].astype(np.int64), records[:, LIKELIEST:]
+        if groups is None:
+            return Guess(classes[:, 0], values, values)
+        from scipy.sparse import csr_array  # sums the entries that share a group and a class
+
+        sums = csr_array((values.ravel(), (groups.repeat(LIKELIEST), classes.ravel())))
+        return Guess(np.ravel(sums.argmax(axis=1)), values, values)

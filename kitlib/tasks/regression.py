@@ -1,0 +1,43 @@
+"""Tasks whose answer is one number, or several."""
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+
+from kitlib.tasks import metrics
+from kitlib.tasks.contract import Sizes, Task
+from kitlib.tasks.metrics import Guess
+
+
+class Regression(Task):
+    """The model learns standardised targets; everything that leaves the task is in the targets' own units."""
+
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        standardised = (self.soft(targets) - self.constants["mean"]) / self.constants["std"]
+        return (self._checked(outputs) - standardised).square().mean(1)
+
+    def predictions(self, outputs: Tensor) -> Tensor:
+        return self._checked(outputs) * self.constants["std"] + self.constants["mean"]
+
+    def record(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.predictions(outputs)
+
+    def decide(self, values: np.ndarray) -> np.ndarray:
+        """Whole numbers within the range of the training targets."""
+        return np.rint(values.clip(self.fitted["low"], self.fitted["high"])).astype(np.int64)
+
+    def table(self, predictions: np.ndarray, mask_sizes: Sizes = None) -> pd.DataFrame:
+        return self._columns("prediction", predictions)
+
+    def oof(self, records: np.ndarray, targets: np.ndarray) -> pd.DataFrame:
+        return self._columns("target", targets).join(self.table(records))
+
+    def _columns(self, word: str, values: np.ndarray) -> pd.DataFrame:
+        return pd.DataFrame(values, columns=[f"{word}_{name}" if self.outputs > 1 else word for name in self.classes])
+
+    def _pool_targets(self, targets: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        return metrics.pool_mean(targets, groups)
+
+    def _guess(self, records: np.ndarray, groups: np.ndarray | None) -> Guess:
+        values = records if groups is None else metrics.pool_mean(records, groups)
+        return Guess(self.decide(values), values, values)
