@@ -4,7 +4,8 @@ from test_tasks import task_for
 
 from kitlib import UserError
 from kitlib.feed.dataset import Schema
-from kitlib.tasks.submission import write_submission
+from kitlib.readers.sample import Sample
+from kitlib.tasks.submission import as_submitted, write_submission
 
 
 @pytest.fixture
@@ -17,7 +18,8 @@ def submit(tmp_path):
         if sample:
             (tmp_path / "sample.csv").write_text(sample.replace(";", "\n") + "\n")
         schema = Schema(task.name, "id", list(targets), task.classes, task.separator)
-        write_submission(tmp_path / "out.csv", task, schema, table, sample and tmp_path / "sample.csv")
+        form = Sample.read(sample and tmp_path / "sample.csv")
+        write_submission(tmp_path / "out.csv", as_submitted(task, schema, table, form))
         return ";".join((tmp_path / "out.csv").read_text().splitlines())
 
     return submit

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.base.files import write_whole
 from kitlib.base.report import warn
 from kitlib.feed.dataset import Schema
-from kitlib.readers.table import listed, read_table
+from kitlib.readers.sample import Sample
+from kitlib.readers.table import listed
 from kitlib.tasks.classification import Binary, Classification, Multilabel
 from kitlib.tasks.contract import Task
 from kitlib.tasks.metrics import ON_LABELS
@@ -21,11 +21,11 @@ from kitlib.tasks.regression import Regression
 from kitlib.tasks.segmentation import Segmentation
 
 
-def task_for(task: Task, schema: Schema, ids: pd.Series, sample: Location | None) -> Task:
+def task_for(task: Task, schema: Schema, ids: pd.Series, sample: Sample | None) -> Task:
     """A task of very many classes tabulates each one's probability only where the sample asks for that."""
     if not sample or not isinstance(task, Classification) or task.each_class:
         return task
-    form = read_table(Path(sample))
+    form = sample.cells
     key, columns = _key_and_columns(form, schema)
     if _class_columns(form[columns], task) or _class_rows(form, key, columns, pd.Index(ids), task)[1] is not None:
         task = copy.copy(task)
@@ -33,14 +33,14 @@ def task_for(task: Task, schema: Schema, ids: pd.Series, sample: Location | None
     return task
 
 
-def write_submission(path: Path, task: Task, schema: Schema, table: pd.DataFrame, sample: Location | None) -> None:
-    write_whole(path, as_submitted(task, schema, table, sample).to_csv(index=False, lineterminator="\n").encode())
+def write_submission(path: Path, submission: pd.DataFrame) -> None:
+    write_whole(path, submission.to_csv(index=False, lineterminator="\n").encode())
 
 
-def as_submitted(task: Task, schema: Schema, table: pd.DataFrame, sample: Location | None) -> pd.DataFrame:
+def as_submitted(task: Task, schema: Schema, table: pd.DataFrame, sample: Sample | None) -> pd.DataFrame:
     """`table` is the ids, spelled as in the sample, and then `Task.table`. Without a sample it is kept whole."""
     if sample:
-        return _fill(Path(sample), task, schema, table)
+        return _fill(sample.cells, sample.name, task, schema, table)
     if len(schema.targets) == 1 and schema.targets[0] not in table:
         return table.rename(columns={"prediction": schema.targets[0]})
     return table
@@ -51,9 +51,8 @@ def _key_and_columns(form: pd.DataFrame, schema: Schema) -> tuple[str, list[str]
     return key, [column for column in form if column != key]
 
 
-def _fill(sample: Path, task: Task, schema: Schema, table: pd.DataFrame) -> pd.DataFrame:
+def _fill(form: pd.DataFrame, sample: str, task: Task, schema: Schema, table: pd.DataFrame) -> pd.DataFrame:
     """A sample has a column for each class, a row for each image and class, or one cell for each image."""
-    form = read_table(sample)
     key, columns = _key_and_columns(form, schema)
     if not columns:
         raise UserError(
@@ -84,7 +83,7 @@ def _fill(sample: Path, task: Task, schema: Schema, table: pd.DataFrame) -> pd.D
     return pd.DataFrame({**form, **filled})
 
 
-def _rows(wanted: pd.Series, ids: pd.Index, sample: Path) -> np.ndarray:
+def _rows(wanted: pd.Series, ids: pd.Index, sample: str) -> np.ndarray:
     """Each sample row's prediction."""
     rows = ids.get_indexer(wanted)
     if len(lacking := np.flatnonzero(rows < 0)):
@@ -143,7 +142,7 @@ def _by_class(table: pd.DataFrame, cells: pd.DataFrame, task: Task) -> np.ndarra
     return values
 
 
-def _one_cell(table: pd.DataFrame, cells: pd.DataFrame, task: Task, sample: Path) -> Any:
+def _one_cell(table: pd.DataFrame, cells: pd.DataFrame, task: Task, sample: str) -> Any:
     """A classification's labels, or a binary one's probability."""
     labels, worded = table["prediction"], _has_words(cells)
     named = _has_words(pd.DataFrame(task.classes))

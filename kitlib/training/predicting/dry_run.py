@@ -9,6 +9,7 @@ from kitlib.base.threads import overlapped
 from kitlib.feed.dataset import Dataset
 from kitlib.pictures.disk import spread
 from kitlib.readers import testset
+from kitlib.readers.sample import Sample
 from kitlib.tasks.submission import as_submitted, task_for
 from kitlib.training.experiment import Experiment, averaging_groups
 from kitlib.training.predicting import fallback
@@ -31,7 +32,7 @@ def read_test(experiment: Experiment) -> tuple[Dataset | None, Location | None, 
     try:
         test = testset.read_test(path, data.schema, sample, given.images)
         _decode_some(experiment, test)
-        _submit_zeros(experiment, test, sample)
+        _submit_zeros(experiment, test, Sample.read(sample))
     except UserError as error:
         if given.test or given.sample or given.tta > 1 or experiment.host.scoring:
             raise
@@ -55,7 +56,7 @@ def _decode_some(experiment: Experiment, test: Dataset) -> None:
         )
 
 
-def _submit_zeros(experiment: Experiment, test: Dataset, sample: Location | None) -> None:
+def _submit_zeros(experiment: Experiment, test: Dataset, sample: Sample | None) -> None:
     given, schema = experiment.settings, experiment.data.schema
     task = task_for(experiment.task(experiment.chosen_folds[0]), schema, test.ids, sample)
     require_views(given.tta, given.size)

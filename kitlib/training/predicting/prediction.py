@@ -23,6 +23,7 @@ from kitlib.models.normalise import Normalise
 from kitlib.models.weight_files import read_own_weights
 from kitlib.models.weights import named_for
 from kitlib.pictures.decode import decode
+from kitlib.readers.sample import Sample
 from kitlib.session import checkpoint, restoring
 from kitlib.session.checkpoint import Checkpoints, Damaged
 from kitlib.session.clock import Clock, Paused
@@ -30,7 +31,7 @@ from kitlib.session.devices import Device
 from kitlib.tasks.contract import Task
 from kitlib.tasks.formulas import warn_of_formulas
 from kitlib.tasks.kinds import make_task
-from kitlib.tasks.submission import task_for, write_submission
+from kitlib.tasks.submission import as_submitted, task_for, write_submission
 from kitlib.training.experiment import averaging_groups
 from kitlib.training.predicting.fallback import Fallback, TestImages, require_few, warn_of_fallback
 from kitlib.training.recipe import Recipe
@@ -59,7 +60,8 @@ def submit(
     if clock:
         clock.require("first validation")
     models = [_RunModels(run, which, data, config, device) for run in runs]
-    task = task_for(models[0].folds[0].task, first.schema, data.ids, sample)
+    form = Sample.read(sample)
+    task = task_for(models[0].folds[0].task, first.schema, data.ids, form)
     results, partial = _Results(data, task, first, config), first.folder / "prediction.ckpt"
     if clock:
         with contextlib.suppress(Damaged):  # without a good file, prediction simply starts over
@@ -77,7 +79,8 @@ def submit(
             results.add(_predict(models, batches, data, device, failed), failed)
             progress.update(results.images)
 
-    write_submission(out, results.task, first.schema, with_ids(results.table(), data.ids, results.groups), sample)
+    table = with_ids(results.table(), data.ids, results.groups)
+    write_submission(out, as_submitted(task, first.schema, table, form))
     warn_of_fallback(results.fallback.failed, task.name)
     if not clock:  # a run has said it before training
         warn_of_formulas(first.schema, [data.ids], out.name)

@@ -1,0 +1,20 @@
+"""The sample submission as one value."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import pandas as pd
+
+from kitlib.base.checks import Location
+from kitlib.readers.table import read_table
+
+
+@dataclass(frozen=True)
+class Sample:
+    name: str  # for messages
+    cells: pd.DataFrame  # all text, as `read_table` gives them
+
+    @classmethod
+    def read(cls, path: Location | None) -> Self | None:
+        return cls(str(path), read_table(Path(path))) if path else None
