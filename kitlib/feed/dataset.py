@@ -10,6 +10,8 @@ from kitlib.feed.label_sets import LabelSets
 from kitlib.pictures.source import Masks, Source
 
 TASKS = ("binary", "multiclass", "multilabel", "regression", "segmentation")
+RLE_ORDERS = ("columns", "rows")
+MASK_CLASSES = ("each", "one")
 ANY, TRAIN_ONLY, VALIDATION = 0, 1, 2
 # The rules by which files become pixels and targets. A run keeps to those that it began under.
 FIRST_RULES, RULES = 1, 2
@@ -26,6 +28,12 @@ class Schema:
     separator: str | None = None  # between several labels in one cell
     suffixed: bool = True  # whether ids end in the file's extension
     rules: int = RULES
+    # Segmentation.
+    void: bool = False  # whether masks have a last plane, after those of the classes, for pixels that are not labelled
+    rle_order: str = "columns"  # one of RLE_ORDERS
+    rle_relative: bool = False  # whether each run's start counts from the end of the last
+    rle_empty: str = ""  # the cell of an empty mask
+    row_per_object: bool = False  # in the submission
 
 
 @dataclass

@@ -213,7 +213,7 @@ class Loader:
         images = self._empty(count, *self.size, 3)
         targets = self._take(data.targets, rows)
         if data.masks is not None:
-            targets = self._empty(count, len(data.schema.classes), *self.size)
+            targets = self._empty(count, len(data.schema.classes) + data.schema.void, *self.size)
         masks = targets.numpy() if targets is not None and data.masks is not None else [None] * count
         jobs = list(zip(rows.tolist(), draws, images.numpy(), masks, strict=True))
 

@@ -33,6 +33,8 @@ class Given:
     group: str | None
     task: str | None
     rules: int = RULES
+    rle_order: str | None = None
+    mask_classes: str | None = None
 
 
 @dataclass
@@ -47,6 +49,7 @@ class Reading:
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     rules: int = RULES
+    own_labels: bool = False  # whether the table is the user's, and so perhaps a choice of the data's rows
 
 
 @dataclass

@@ -12,7 +12,7 @@ import pandas as pd
 from kitlib.base import checks, compound
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
-from kitlib.feed.dataset import ANY, TASKS, TRAIN_ONLY, VALIDATION, Dataset
+from kitlib.feed.dataset import ANY, MASK_CLASSES, RLE_ORDERS, TASKS, TRAIN_ONLY, VALIDATION, Dataset
 from kitlib.feed.label_sets import LabelSets
 from kitlib.readers import assembly, layout, parts, tree
 from kitlib.readers.formats import arrays
@@ -37,6 +37,8 @@ def read(
     images: Location | None = None,
     external: Location | Sequence[Location] | None = None,
     missing: str = "error",
+    rle_order: str | None = None,
+    mask_classes: str | None = None,
 ) -> Dataset:
     """Read a folder, archive, table or record file. docs/data.md shows the layouts and what is worked out."""
     labels = _optional(compound.table, "labels", labels)
@@ -45,6 +47,8 @@ def read(
         targets=_optional(compound.columns, "target", target) or (),
         task=None if task is None else checks.choice("task", task, TASKS),
         group=_optional(checks.text, "group", group),
+        rle_order=None if rle_order is None else checks.choice("rle_order", rle_order, RLE_ORDERS),
+        mask_classes=None if mask_classes is None else checks.choice("mask_classes", mask_classes, MASK_CLASSES),
     )
     extras = _optional(compound.paths, "external", external) or ()
     return read_given(path, given, labels, images, extras, checks.choice("missing", missing, MISSING))
@@ -64,6 +68,7 @@ def read_given(
         place = layout.resolve(images, "images", *homes)
     if labels is not None:
         table = labels if isinstance(labels, pd.DataFrame) else layout.resolve(labels, "labels", *homes)
+        reading.own_labels = isinstance(table, pd.DataFrame) or table.parent not in homes
     main = _training_part(table, place, reading, given)
     found, place = [(main, ANY)], main.pictures.place
 
