@@ -22,6 +22,7 @@ class Source(ABC):
     """Reading and decoding are apart, so that many slow reads can overlap. Both are safe to call from threads."""
 
     seekable = True  # whether reading in a shuffled order is cheap
+    loads = False  # whether any of its pictures come from a function of the user's
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -29,6 +30,10 @@ class Source(ABC):
     @abstractmethod
     def fetch(self, index: int) -> bytes | np.ndarray:
         """The picture as it is stored, for `decode.decode`: encoded bytes, or an array of pixels."""
+
+    def load(self, index: int) -> np.ndarray | None:
+        """What the user's function gives for this picture. None for one that is fetched and decoded."""
+        return None
 
     @abstractmethod
     def name(self, index: int) -> str:
@@ -55,13 +60,16 @@ class Subset(Source):
 
     def __init__(self, source: Source, rows: np.ndarray) -> None:
         self.source, self.rows = source, np.asarray(rows, np.int64)
-        self.seekable, self._fingerprint = source.seekable, ""
+        self.seekable, self.loads, self._fingerprint = source.seekable, source.loads, ""
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def fetch(self, index: int) -> bytes | np.ndarray:
         return self.source.fetch(int(self.rows[index]))
+
+    def load(self, index: int) -> np.ndarray | None:
+        return self.source.load(int(self.rows[index]))
 
     def name(self, index: int) -> str:
         return self.source.name(int(self.rows[index]))
@@ -76,6 +84,7 @@ class Joined(Source):
 
     def __init__(self, sources: list[Source]) -> None:
         self.sources, self.seekable = sources, all(source.seekable for source in sources)
+        self.loads = any(source.loads for source in sources)
         self.starts = [0, *accumulate(len(source) for source in sources)]
 
     def __len__(self) -> int:
@@ -89,6 +98,10 @@ class Joined(Source):
     def fetch(self, index: int) -> bytes | np.ndarray:
         source, index = self._find(index)
         return source.fetch(index)
+
+    def load(self, index: int) -> np.ndarray | None:
+        source, index = self._find(index)
+        return source.load(index)
 
     def name(self, index: int) -> str:
         source, index = self._find(index)

@@ -24,7 +24,7 @@ AT_ONCE = 4  # channels that OpenCV can average together
 class Loaded(Source):
     """`load` reads and decodes in one, so it is called where pictures are decoded, and there is nothing to fetch."""
 
-    seekable = False
+    seekable, loads = False, True
 
     def __init__(self, items: list[Any], load: Callable[[Any], Any]) -> None:
         self.items, self.function = items, identify(load)

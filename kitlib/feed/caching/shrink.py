@@ -12,7 +12,7 @@ from kitlib.base.compound import Size
 from kitlib.base.errors import UserError
 from kitlib.feed.caching import released
 from kitlib.feed.caching.fingerprint import Identified, identify
-from kitlib.feed.caching.loaded import Loaded, shrink_values
+from kitlib.feed.caching.loaded import shrink_values
 from kitlib.feed.caching.unreadable import reading
 from kitlib.feed.dataset import Dataset
 from kitlib.pictures import decode
@@ -43,14 +43,13 @@ class Shrinker:
     @property
     def user_function(self) -> str | None:
         """What the user calls the function of theirs that the pixels go through, if there is one."""
-        if isinstance(self.data.source, Loaded):
+        if self.data.source.loads:
             return "load"
         return "preprocess" if self.preprocess else None
 
     def shrink(self, index: int, payload: bytes | np.ndarray) -> tuple[Example, tuple[int, int]]:
         """The example, and the height and width that its picture had."""
-        if isinstance(self.data.source, Loaded):
-            values = self.data.source.load(index)
+        if (values := self.data.source.load(index)) is not None:
             return Example(shrink_values(values, self.size), None), values.shape[:2]
         name, size = self.data.source.name(index), self.size
         if self.preprocess:  # it may crop, and what is left must still cover the stored size
