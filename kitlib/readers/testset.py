@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.checks import Location
-from kitlib.base.errors import UserError
+from kitlib.base.errors import UserError, brief
 from kitlib.feed.dataset import Dataset, Schema
 from kitlib.readers import layout, parts, tree
-from kitlib.readers.matching import Pictures, open_pictures, stem
+from kitlib.readers.matching import ABSENT, Finder, Pictures, open_pictures, stem
 from kitlib.readers.parts import Part, Reading
-from kitlib.readers.table import read_table
+from kitlib.readers.table import as_text, listed, read_table
 
 GLANCE = 1000  # entries of a folder; one with more holds pictures, not splits
 
@@ -41,10 +41,17 @@ def named_test(data: Location, schema: Schema) -> Path | None:
     return next((root / name for name in names if name in folders or not tree.is_picture(root, name)), None)
 
 
-def read_test(path: Location, schema: Schema, sample: Location | None = None, like: Location | None = None) -> Dataset:
+def read_test(
+    path: Location,
+    schema: Schema,
+    sample: Location | None = None,
+    like: Location | None = None,
+    rows: pd.DataFrame | None = None,
+) -> Dataset:
     """Read without labels. A sample submission decides which pictures count and how their ids are spelled.
 
     `path` is a folder, a file, a table, or a competition's root. `like` is where the training pictures were.
+    `rows` stands in for test.csv: one of its columns names the pictures, by their ids or their paths.
     """
     root, table, place = layout.start(path, "test")
     named = place or table
@@ -53,18 +60,22 @@ def read_test(path: Location, schema: Schema, sample: Location | None = None, li
     if table is None and (place is None or layout.split_of(place.name)):
         table = next(iter(layout.find_tables(root, split)[0]), None)
     reading = Reading(root, None, "refuse", [schema.id], rules=schema.rules)
-    rows = read_table(table, numbered=True, notes=reading.notes) if table else None
+    where = table.name if table and rows is None else "The test table"
+    if rows is not None:
+        rows = as_text(rows, where)
+    elif table:
+        rows = read_table(table, numbered=True, notes=reading.notes)
 
-    part = parts.from_pixels(rows, table, reading) if rows is not None and table else None
+    part = parts.from_pixels(rows, root / where, reading) if rows is not None else None
     if part is None:
         place = place or _place(root, split, like)
         # Training and test files often have the same names, so a test id must never find a training picture.
-        apart = place == root and split == "test" and (table or sample)
+        apart = place == root and split == "test" and (rows is not None or sample)
         pictures = open_pictures(
             layout.descend(place), split, (lambda name: _is_training(root / name, root)) if apart else None
         )
-        if rows is not None and table:
-            part = parts.join(rows, pictures, table.name, reading)
+        if rows is not None:
+            part = parts.join(rows, pictures, where, reading)
         else:
             part = parts.from_pictures(pictures, reading)
             if part.by_folder and not schema.suffixed and (stems := part.table["id"].map(stem)).is_unique:
@@ -101,10 +112,10 @@ def _is_training(place: Path, root: Path) -> bool:
 def _as_sampled(part: Part, wanted: pd.DataFrame, where: str, reading: Reading) -> Part:
     """The sample's pictures under the sample's ids, each with its other columns from `part`."""
     name, pictures = wanted.columns[0], part.pictures
-    if name != part.id and name in part.table.columns and wanted[name].isin(part.table[name]).all():
+    if other := _other_column(part, wanted[name], where):
         # The sample goes by another column of test.csv, such as the patient. Rows that share an id are averaged.
-        part = part.rows(part.table[name].isin(wanted[name]).to_numpy())
-        return dataclasses.replace(part, table=part.table.assign(**{part.id: part.table[name]}))
+        part = part.rows(part.table[other].isin(wanted[name]).to_numpy())
+        return dataclasses.replace(part, table=part.table.assign(**{part.id: part.table[other]}))
     if pictures.names is None:
         ids = part.table[part.id]
         if part.counted and len(wanted) == len(ids) and not ids.isin(wanted[name]).all():
@@ -117,3 +128,18 @@ def _as_sampled(part: Part, wanted: pd.DataFrame, where: str, reading: Reading) 
     rows = part.table.set_axis(part.found).reindex(sampled.found, fill_value="")
     rows[part.id] = sampled.table[name].to_numpy()
     return Part(where, rows, part.id, pictures, sampled.found)
+
+
+def _other_column(part: Part, ids: pd.Series, where: str) -> str | None:
+    """The column of the test table that holds the sample's ids, unless those are the pictures' own."""
+    holding = [name for name in part.table.columns if name != part.id and ids.isin(part.table[name]).all()]
+    if ids.name in holding:
+        return str(ids.name)
+    if not holding or part.counted or (Finder(part.table[part.id].tolist()).find(ids.tolist()) != ABSENT).all():
+        return None
+    if any(not part.table[name].equals(part.table[holding[0]]) for name in holding):
+        raise UserError(
+            f"{where}: its ids are in several columns of {part.where}: {listed(holding)}.\n"
+            f"Name the right one {brief(ids.name)!r}, as the sample does."
+        )
+    return holding[0]
