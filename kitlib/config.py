@@ -6,13 +6,14 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from kitlib import metric_names
 from kitlib.base import checks, compound
 from kitlib.base.checks import Location
 from kitlib.base.compound import Size
 from kitlib.base.errors import UserError
 
 TASKS = ("binary", "multiclass", "multilabel", "regression", "segmentation")
-METRICS = ("auc", "accuracy", "f1", "kappa", "log_loss", "rmse", "dice")
+METRICS = metric_names.spelled(metric_names.FAMILIES)
 
 
 def _setting(default: Any, kind: str | tuple[str, ...], text: str, *, free: bool = False, **bounds: float) -> Any:
@@ -65,7 +66,7 @@ class Config:
     folds: int = _setting(5, "int", "number of folds; 1 is a single split", free=True, low=1, high=100)
     only_folds: Sequence[int] | None = _setting(None, "ints", "train only these folds, counted from 0", free=True)
     fold_column: str | None = _setting(None, "text", "column that already holds each row's fold")
-    metric: str | None = _setting(None, METRICS, "the score; chosen for the task when left out")
+    metric: str | None = _setting(None, "metric", f"the score; chosen for the task when left out: {METRICS}")
     average_by: str | None = _setting(None, "text", "average predictions over rows that share this column")
     tta: int = _setting(1, "int", "flipped views averaged for each test image", free=True, low=1, high=8)
     mask_size: Size | None = _setting(None, "size", "size of submitted masks; the image's when left out", free=True)
@@ -135,4 +136,5 @@ _CHECKS: dict[str, Callable[..., Any]] = {
     "names": compound.columns,
     "ints": compound.wholes,
     "size": compound.size,
+    "metric": metric_names.known,
 }

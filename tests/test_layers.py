@@ -14,7 +14,7 @@ LAYERS = [
     "base",
     "session pictures",
     "handover feed",
-    "readers",
+    "readers metric_names",
     "config",
     "tasks",
     "models",

@@ -13,7 +13,6 @@ from torch.nn import functional
 from kitlib import Config, UserError
 from kitlib.feed.dataset import Dataset, Schema
 from kitlib.readers.formats import rle
-from kitlib.tasks import metrics
 from kitlib.tasks.kinds import fit_task, make_task
 
 
@@ -165,7 +164,6 @@ def test_named_metrics_equal_scikit_learns(rng):
     }
     given = {"multiclass": (logits, truth), "binary": (logits[:, :1], yes * 1), "multilabel": (logits, marks)}
     for kind, expected in cases.items():
-        assert set(expected) == set(metrics.ALLOWED[kind])
         outputs, targets = given[kind]
         for name, value in expected.items():
             task = task_for(kind, "ab" if kind == "binary" else "abcd", targets * 0, metric=name)

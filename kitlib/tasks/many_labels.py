@@ -4,7 +4,7 @@ A fold of 66,000 images by 10,000 logits is 2.6 GB, in memory and in every check
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,21 +14,25 @@ from torch.nn import functional
 from kitlib.config import Config
 from kitlib.feed.dataset import Dataset
 from kitlib.feed.label_sets import LabelSets
+from kitlib.metric_names import F_BETA, MAP, parse
+from kitlib.tasks import metrics
 
 LIKELIEST = 64  # labels that an image can be given, or as many as any image truly has
 SAMPLED = 128  # labels of each image that serve as negatives
 NO_NEGATIVE = 1e30  # in the sample, where the image has that label; a record must be finite
-METRICS = ("auc", "accuracy", "f1", "log_loss")
+METRICS = ("auc", "accuracy", F_BETA, "log_loss", "kl", MAP)
 NOTE = (
     f"With so many labels, validation keeps each image's {LIKELIEST} likeliest, its true ones and a sample of the "
-    f"others. auc is estimated from that sample, and accuracy and f1 give an image at most its {LIKELIEST} likeliest."
+    f"others. auc is estimated from that sample, and accuracy and F scores give an image "
+    f"at most its {LIKELIEST} likeliest."
 )
 
 
 def applies(data: Dataset, config: Config) -> bool:
     """Rows that are scored as one need all their probabilities, to average them."""
     averaged = config.average_by or not data.ids.is_unique
-    return isinstance(data.targets, LabelSets) and not averaged and (config.metric or "auc") in METRICS
+    metric = parse(config.metric or "auc")
+    return isinstance(data.targets, LabelSets) and not averaged and metric.family in METRICS and metric.k <= LIKELIEST
 
 
 class Kept(NamedTuple):
@@ -75,17 +79,18 @@ class Keeper:
         return LabelSets(starts, labels[labels < self.outputs].astype(np.int32), self.outputs)
 
     def score(self, metric: str, records: np.ndarray, truth: LabelSets, never_empty: bool) -> float:
-        kept = self.parts(records)
-        if metric == "log_loss":
+        kept, name = self.parts(records), parse(metric)
+        if metric in ("log_loss", "kl"):  # the same, as these labels are 0 or 1
             return float(kept.log_loss.mean(dtype=np.float64))
         if metric == "auc":
             return self._auc(kept)
-        said = self.decided(kept, never_empty)
-        right = np.isin(truth.rows() * self.outputs + truth.labels, said.rows() * self.outputs + said.labels)
-        hits, both = np.bincount(truth.labels[right], minlength=self.outputs), truth.counts() + said.counts()
-        if metric == "f1":
-            return float(np.mean(2 * hits / np.maximum(both, 1)))
-        return float(1 - (both - 2 * hits).sum() / (len(truth) * self.outputs))
+        if name.family == MAP:
+            hits = (kept.likeliest[:, : name.k, None] == kept.true[:, None, :]).any(axis=2)
+            return metrics.average_precision(hits, truth.sizes())
+        true, said = _sparse(truth), _sparse(self.decided(kept, never_empty))
+        if name.family == F_BETA:
+            return metrics.f_beta(name, true, said)
+        return float(1 - (true != said).nnz / (len(truth) * self.outputs))
 
     def _auc(self, kept: Kept) -> float:
         """Each label's positives, all of them, against its sampled negatives."""
@@ -100,3 +105,9 @@ class Keeper:
                     below = negatives.searchsorted(own, "left") + negatives.searchsorted(own, "right")  # ties halve
                     areas.append(below.mean() / 2 / len(negatives))
         return float(np.mean(areas)) if areas else math.nan
+
+
+def _sparse(sets: LabelSets) -> Any:
+    from scipy.sparse import csr_array
+
+    return csr_array((np.ones(len(sets.labels), np.int64), sets.labels, sets.starts), shape=sets.shape)

@@ -1,23 +1,17 @@
-"""Scores by name, each over a whole fold. scikit-learn computes them."""
+"""Scores by name, each over a whole fold. scikit-learn computes those that it has."""
 
 import math
 import warnings
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from kitlib.base.errors import UserError
+from kitlib.metric_names import F_BETA, LOWER_IS_BETTER, MAP, Name, choose, parse
 
-# The first of each task is its default.
-ALLOWED = {
-    "binary": ("auc", "accuracy", "f1", "kappa", "log_loss", "rmse"),
-    "multiclass": ("accuracy", "auc", "f1", "kappa", "log_loss"),
-    "multilabel": ("auc", "accuracy", "f1", "log_loss", "rmse"),
-    "regression": ("rmse", "kappa", "accuracy"),
-    "segmentation": ("dice",),
-}
-LOWER_IS_BETTER = ("log_loss", "rmse")
+__all__ = ["LOWER_IS_BETTER", "choose"]
 ON_LABELS = ("accuracy", "f1", "kappa")
+PARTIAL = 0.2  # pauc is the area above a true-positive rate of 80%, and at most this
 
 
 class Guess(NamedTuple):
@@ -27,45 +21,138 @@ class Guess(NamedTuple):
     values: np.ndarray  # probabilities, or a regression's values
     odds: np.ndarray  # log odds: they keep their order where probabilities have all become 1
 
-
-def choose(task: str, name: str | None) -> str:
-    if name is not None and name not in ALLOWED[task]:
-        raise UserError(
-            f"metric={name!r} cannot score a {task} task.\n"
-            f"Use one of: {', '.join(ALLOWED[task])}; or define metric(targets, predictions) in the recipe."
-        )
-    return name or ALLOWED[task][0]
+    def part(self, index: Any) -> "Guess":
+        return Guess(*(array[index] for array in self))
 
 
-def compute(name: str, truth: np.ndarray, guess: Guess) -> float:
-    """NaN where the metric is undefined, such as AUC on a fold with one class."""
-    from sklearn import metrics
+def compute(name: str, truth: np.ndarray, guess: Guess, exclusive: bool = False) -> float:
+    """NaN where the metric is undefined, such as AUC on a fold with one class. A NaN in `truth` is left out.
 
-    exclusive = truth.ndim < guess.values.ndim  # one class a row, out of several
-    if name == "auc":
-        positive = truth[:, None] == np.arange(guess.odds.shape[1]) if exclusive else truth >= 0.5
-        columns = zip(positive.reshape(len(truth), -1).T, guess.odds.reshape(len(truth), -1).T, strict=True)
-        areas = [metrics.roc_auc_score(column, odds) for column, odds in columns if column.any() and not column.all()]
-        return float(np.mean(areas)) if areas else math.nan
-    if name == "rmse":
-        return float(np.mean(metrics.root_mean_squared_error(truth, guess.values, multioutput="raw_values")))
-    if name == "log_loss":
-        if exclusive:
-            return float(metrics.log_loss(truth, guess.values, labels=np.arange(guess.values.shape[1])))
-        return float(np.mean(np.logaddexp(0, guess.odds) - truth * guess.odds))  # scikit-learn takes no soft labels
+    With `exclusive`, a row of `truth` holds the shares of classes that exclude each other.
+    """
+    metric, missing = parse(name), np.isnan(truth)
+    exclusive = exclusive or guess.labels.ndim < guess.values.ndim
+    if missing.any():
+        rows = ~missing.reshape(len(truth), -1).all(axis=1)
+        truth, guess, missing = truth[rows], guess.part(rows), missing[rows]
+    if not len(truth):
+        return math.nan
+    if exclusive or not missing.any():
+        return _complete(metric, np.nan_to_num(truth), guess, exclusive)
+    if metric.family == MAP or metric.average in ("micro", "samples"):  # a missing label is neither true nor said
+        guess = Guess(np.where(missing, 0, guess.labels), guess.values, np.where(missing, -np.inf, guess.odds))
+        return _complete(metric, np.nan_to_num(truth), guess, exclusive)
+    columns = [np.ix_(~missing[:, at], [at]) for at in np.flatnonzero(~missing.all(axis=0))]
+    return defined_mean([_complete(metric, truth[known], guess.part(known), exclusive) for known in columns])
 
-    truth, labels = np.rint(truth).astype(np.int64), guess.labels.astype(np.int64)
+
+def defined_mean(scores: list[float]) -> float:
+    scores = [score for score in scores if not math.isnan(score)]
+    return float(np.mean(scores)) if scores else math.nan
+
+
+def f_beta(metric: Name, truth: Any, labels: Any, average: str = "macro") -> float:
+    from sklearn.metrics import fbeta_score
+
+    return float(fbeta_score(truth, labels, beta=metric.beta, average=metric.average or average, zero_division=0))
+
+
+def ranked(scores: np.ndarray, count: int) -> np.ndarray:
+    """Each row's highest columns, the best first. Of equals, the earlier comes first, as with argmax."""
+    return np.argsort(-scores, axis=1, kind="stable")[:, :count]
+
+
+def average_precision(hits: np.ndarray, wanted: np.ndarray | int = 1) -> float:
+    """Kaggle's MAP@k. `hits` says which of a row's k ranked labels are right, and `wanted` how many it truly has."""
+    count = hits.shape[1]
+    precisions = hits * hits.cumsum(axis=1) / np.arange(1, count + 1)
+    return float(np.mean(precisions.sum(axis=1) / np.clip(wanted, 1, count)))
+
+
+def _complete(metric: Name, truth: np.ndarray, guess: Guess, exclusive: bool) -> float:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about folds with a single class, or with nearly as many classes as rows
-        if name == "accuracy":
-            return float(metrics.accuracy_score(truth.ravel(), labels.ravel()))
-        if name == "f1":
-            average = "macro" if exclusive or truth.size > len(truth) else "binary"
-            return float(metrics.f1_score(truth, labels, average=average, zero_division=0))
-        # Every grade in the range is listed, or a grade that is absent would bring its neighbours closer.
-        grades = np.arange(min(truth.min(), labels.min()), max(truth.max(), labels.max()) + 1)
-        pairs = zip(truth.reshape(len(truth), -1).T, labels.reshape(len(truth), -1).T, strict=True)
-        return float(np.mean([metrics.cohen_kappa_score(*pair, labels=grades, weights="quadratic") for pair in pairs]))
+        if metric.family in ("rmse", "mae", "r2"):
+            return _of_values(metric.family, truth, guess.values)
+        if metric.family in ("log_loss", "kl"):
+            return _of_likelihood(metric.family, truth, guess, exclusive)
+        if metric.family == "pf1":
+            return _column_mean(_probabilistic_f1, _shares(truth, guess, exclusive), guess.values)
+        if exclusive and truth.ndim > 1:  # the others want one true class
+            truth = truth.argmax(axis=1)
+        if metric.family in ("auc", "pauc", MAP):
+            return _of_order(metric, _shares(truth, guess, exclusive) >= 0.5, guess.odds)
+        return _of_labels(metric, np.rint(truth).astype(np.int64), guess.labels.astype(np.int64), exclusive)
+
+
+def _shares(truth: np.ndarray, guess: Guess, exclusive: bool) -> np.ndarray:
+    """The truth with a column for each class."""
+    return truth[:, None] == np.arange(guess.values.shape[1]) if exclusive and truth.ndim == 1 else truth
+
+
+def _column_mean(score: Callable[[np.ndarray, np.ndarray], float], truth: np.ndarray, said: np.ndarray) -> float:
+    return defined_mean(list(map(score, truth.reshape(len(truth), -1).T, said.reshape(len(truth), -1).T)))
+
+
+def _of_values(family: str, truth: np.ndarray, values: np.ndarray) -> float:
+    from sklearn import metrics
+
+    score = {"rmse": metrics.root_mean_squared_error, "mae": metrics.mean_absolute_error, "r2": metrics.r2_score}
+    return float(np.mean(score[family](truth, values, multioutput="raw_values")))
+
+
+def _of_likelihood(family: str, truth: np.ndarray, guess: Guess, exclusive: bool) -> float:
+    """KL is the log loss less the truth's own entropy. scikit-learn takes no soft labels."""
+    from scipy.special import entr
+    from sklearn.metrics import log_loss
+
+    if exclusive and truth.ndim == 1:
+        return float(log_loss(truth.astype(np.int64), guess.values, labels=np.arange(guess.values.shape[1])))
+    if exclusive:
+        loss, entropy = (truth * np.logaddexp(0, -guess.odds)).sum(axis=1), entr(truth).sum(axis=1)
+    else:
+        loss, entropy = np.logaddexp(0, guess.odds) - truth * guess.odds, entr(truth) + entr(1 - truth)
+    return float(np.mean(loss - entropy if family == "kl" else loss))
+
+
+def _probabilistic_f1(truth: np.ndarray, chances: np.ndarray) -> float:
+    return 2 * (truth * chances).sum() / (truth.sum() + chances.sum()) if truth.any() else math.nan
+
+
+def _of_order(metric: Name, positive: np.ndarray, odds: np.ndarray) -> float:
+    from sklearn.metrics import roc_auc_score
+
+    def area(column: np.ndarray, odds: np.ndarray) -> float:
+        if column.all() or not column.any():
+            return math.nan
+        if metric.family == "auc":
+            return roc_auc_score(column, odds)
+        # scikit-learn bounds the false-positive rate, so the classes change places. It maps chance to 0.5.
+        scaled, chance = roc_auc_score(~column, -odds, max_fpr=PARTIAL), PARTIAL**2 / 2
+        return chance + (2 * scaled - 1) * (PARTIAL - chance)
+
+    if metric.family == MAP:
+        return average_precision(np.take_along_axis(positive, ranked(odds, metric.k), axis=1), positive.sum(axis=1))
+    return _column_mean(area, positive, odds)
+
+
+def _of_labels(metric: Name, truth: np.ndarray, labels: np.ndarray, exclusive: bool) -> float:
+    from sklearn import metrics
+
+    if metric.family == "accuracy":
+        return float(metrics.accuracy_score(truth.ravel(), labels.ravel()))
+    if metric.family == F_BETA:
+        if truth.size > len(truth):
+            return f_beta(metric, truth, labels)
+        if truth.ndim > 1:  # one label of a multilabel task: only its yes counts
+            return f_beta(metric._replace(average="binary"), truth, labels)
+        if metric.average == "samples":  # the same, where each image has one class
+            return f_beta(metric._replace(average="micro"), truth, labels)
+        return f_beta(metric, truth, labels, "macro" if exclusive else "binary")
+    # Every grade in the range is listed, or a grade that is absent would bring its neighbours closer.
+    grades = np.arange(min(truth.min(), labels.min()), max(truth.max(), labels.max()) + 1)
+    pairs = zip(truth.reshape(len(truth), -1).T, labels.reshape(len(truth), -1).T, strict=True)
+    return float(np.mean([metrics.cohen_kappa_score(*pair, labels=grades, weights="quadratic") for pair in pairs]))
 
 
 def sigmoid(odds: np.ndarray) -> np.ndarray:
