@@ -11,8 +11,8 @@ from kitlib.base import checks, compound
 from kitlib.base.checks import Location
 from kitlib.base.compound import Size
 from kitlib.base.errors import UserError
+from kitlib.feed.kinds import TASKS
 
-TASKS = ("binary", "multiclass", "multilabel", "regression", "segmentation")
 METRICS = metric_names.spelled(metric_names.FAMILIES)
 
 

@@ -93,7 +93,7 @@ def balance(config: Config) -> None:
         label = f"images with such a mask, of {len(rows)} looked at"
     elif isinstance(data.targets, LabelSets):
         counts = data.targets.counts()
-    elif data.schema.task == "regression":
+    elif data.schema.kind.numbers:
         _, axes = plt.subplots(figsize=(8, 3), layout="constrained")
         axes.hist(data.targets, bins=MAX_BARS, label=classes)
         axes.set(xlabel="value to predict", ylabel=label)
@@ -165,9 +165,9 @@ def mistakes(run: Run, count: int = 2 * COLUMNS) -> None:
 def _verdict(entry: pd.Series, schema: Schema) -> str:
     """A row of oof.csv, without its id and fold, in words."""
     lines: dict[str, Any] = {"is": entry.filter(regex="^target"), "said": entry.filter(regex="^prediction")}
-    if schema.task == "segmentation":
+    if schema.kind.masks:
         lines = {name: [round(score, 2)] for name, score in entry.drop("loss").astype(float).nsmallest(3).items()}
-    elif schema.task == "multilabel":
+    elif schema.kind.labels:
         true, said = (set(str(cell.iloc[0]).split(schema.separator or "|")) - {""} for cell in lines.values())
         lines = {"missed": sorted(true - said), "added": sorted(said - true)}
     words = {key: [f"{v:.4g}" if isinstance(v, float) else str(v) for v in values] for key, values in lines.items()}
@@ -178,7 +178,7 @@ def _label(data: Dataset, row: int) -> str:
     if data.targets is None:
         return str(data.ids.iloc[row])
     target, classes = data.targets[row], data.schema.classes
-    if data.schema.task == "regression":
+    if data.schema.kind.numbers:
         return ", ".join(f"{value:.4g}" for value in target)
     return classes[target] if target.ndim == 0 else ", ".join(np.array(classes)[target >= 0.5]) or "no label"
 

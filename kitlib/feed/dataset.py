@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from kitlib.feed.kinds import Kind, kind_of
 from kitlib.feed.label_sets import LabelSets
 from kitlib.pictures.source import Masks, Source
 
-TASKS = ("binary", "multiclass", "multilabel", "regression", "segmentation")
 RLE_ORDERS = ("columns", "rows")
 MASK_CLASSES = ("each", "one")
 ANY, TRAIN_ONLY, VALIDATION = 0, 1, 2
@@ -34,6 +34,11 @@ class Schema:
     rle_relative: bool = False  # whether each run's start counts from the end of the last
     rle_empty: str = ""  # the cell of an empty mask
     row_per_object: bool = False  # in the submission
+    heads: list[list[str]] = field(default_factory=list)  # the classes of each target column, where each has its own
+
+    @property
+    def kind(self) -> Kind:
+        return kind_of(self.task)
 
 
 @dataclass

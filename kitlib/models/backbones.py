@@ -20,6 +20,7 @@ from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole
 from kitlib.base.host import Host
 from kitlib.config import Config
+from kitlib.feed.kinds import kind_of
 from kitlib.models.unet import UNet
 from kitlib.models.weights import Weights, body, classifier, read_weights, timm_parts
 
@@ -31,7 +32,7 @@ def backbone(config: Config, outputs: int, host: Host, meta: int, timm_arguments
     """The model that `config` names. With `meta` features it is called as model(images, meta)."""
     if _card(config.model).fixed_input_size:
         timm_arguments.setdefault("img_size", pair(config.size))
-    if config.task == "segmentation":
+    if kind_of(config.task).masks:
         if meta:
             raise UserError("The U-Net takes no metadata.\nLeave meta out, or build your own model in the recipe.")
         return UNet(_create(config, host, features_only=True, **timm_arguments), outputs)

@@ -23,11 +23,11 @@ def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading) -> D
     parts, runs = [], []
     for part, _ in found:
         part = part if part is main else _renamed(part, main, schema)
-        if schema.task == "segmentation" and main.masks is None:
+        if schema.kind.masks and main.masks is None:
             part, cells = run_lengths.one_row_per_image(part, schema)
             runs.append(cells)
-        elif schema.task != "segmentation":
-            if not part.classed or schema.task == "regression":  # a folder named "none" is a class
+        elif not schema.kind.masks:
+            if not part.classed or schema.kind.numbers:  # a folder named "none" is a class
                 blank = labels.unlabelled(part.table, schema)
                 part = part.without(blank, f"no value for {listed(schema.targets, 3)}", "Fill them in", reading)
             part = _merge_repeats(part, schema, reading)
@@ -95,7 +95,7 @@ def _schema(main: Part, given: Given, group: str | None, reading: Reading) -> Sc
         if main.classed and schema.targets == ["label"]:  # "pine apple" is one class, even beside "pine" and "apple"
             schema.task = given.task or "multiclass"
         labels.choose_task(main.table, schema, main.where)
-    if CLASS in main.table.columns and schema.task != "segmentation":
+    if CLASS in main.table.columns and not schema.kind.masks:
         raise UserError(
             f"{main.where}: the ids in {brief(main.id)} go on after the image's name.\nGive one row per image."
         )

@@ -30,7 +30,7 @@ def export(data: Dataset, size: Size, out: Location, format: str = "jpeg", worke
         raise UserError(f"format={format!r} is not known.\nUse one of: {', '.join(SUFFIXES)}.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} is not an empty folder.\nChoose a new one, so that nothing is overwritten or mixed in.")
-    classes, by_class = _file_names(data.schema.classes), data.schema.task in ("binary", "multiclass")
+    classes, by_class = _file_names(data.schema.classes), data.schema.kind.one_class
     folders = np.array(classes, object)[data.targets] if by_class else np.full(len(data), "images", object)
     if by_class and data.roles is not None and VALIDATION in data.roles:
         folders = np.where(data.roles == VALIDATION, "val/", "train/").astype(object) + folders

@@ -47,7 +47,7 @@ def _strata(data: Dataset, rows: np.ndarray, folds: int) -> np.ndarray:
     targets = targets[rows]
     if targets.ndim == 1:
         return targets
-    if data.schema.task == "regression":
+    if data.schema.kind.numbers:
         edges = np.sort(targets[:, 0])[:: max(folds, len(rows) // 20)]
         return np.searchsorted(np.unique(edges), targets[:, 0], side="right")
     present = targets > 0.5

@@ -76,7 +76,7 @@ def describe(summary: dict[str, Any]) -> str:
 def _class_counts(data: Dataset, rows: Any = slice(None)) -> dict[str, int | None]:
     """Images per class; None for mask files, which would all have to be decoded."""
     classes, targets = data.schema.classes, data.targets if data.targets is not None else data.present
-    if data.schema.task == "regression":
+    if data.schema.kind.numbers:
         return {}
     if targets is None:
         return dict.fromkeys(classes)
@@ -88,7 +88,7 @@ def _class_counts(data: Dataset, rows: Any = slice(None)) -> dict[str, int | Non
 
 
 def _ranges(data: Dataset) -> dict[str, list[float]]:
-    if data.schema.task != "regression" or data.targets is None:
+    if not data.schema.kind.numbers or data.targets is None:
         return {}
     return {
         name: [float(own.min()), float(own.max())]

@@ -12,7 +12,8 @@ import pandas as pd
 from kitlib.base import checks, compound
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
-from kitlib.feed.dataset import ANY, MASK_CLASSES, RLE_ORDERS, TASKS, TRAIN_ONLY, VALIDATION, Dataset
+from kitlib.feed.dataset import ANY, MASK_CLASSES, RLE_ORDERS, TRAIN_ONLY, VALIDATION, Dataset
+from kitlib.feed.kinds import TASKS
 from kitlib.feed.label_sets import LabelSets
 from kitlib.readers import assembly, layout, parts, tree
 from kitlib.readers.formats import arrays

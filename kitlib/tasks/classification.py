@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kitlib.feed.label_sets import LabelSets
+from kitlib.config import Config
+from kitlib.feed.dataset import Dataset
+from kitlib.feed.label_sets import LabelSets, take
 from kitlib.tasks import many_labels, metrics
 from kitlib.tasks.contract import Sizes, Task
 from kitlib.tasks.metrics import Guess
@@ -17,16 +19,41 @@ from kitlib.tasks.metrics import Guess
 LIKELIEST = 5
 
 
+def even_weights(counts: np.ndarray) -> np.ndarray:
+    """Weights under which each alternative gets the same share of the loss, and whose mean is 1."""
+    met = counts > 0
+    return np.where(met, counts.sum(axis=0) / np.maximum(met.sum(axis=0), 1) / np.maximum(counts, 1), 1)
+
+
 class Classification(Task):
     """Tables hold `prediction`, the class by name, and a `prob_<class>` for each output."""
 
     each_class = True  # otherwise only the highest probability, as `confidence`
+    balances = True
+
+    @classmethod
+    def fitted_to(cls, data: Dataset, rows: np.ndarray, config: Config) -> dict[str, Any]:
+        assert data.targets is not None
+        targets = take(data.targets, rows)
+        fitted = super().fitted_to(data, rows, config) | cls._learned(data, targets, config)
+        if config.balance == "weights":
+            fitted["weights"] = even_weights(cls._counts(targets, len(data.schema.classes))).tolist()
+        return fitted
+
+    @classmethod
+    def _learned(cls, data: Dataset, targets: Any, config: Config) -> dict[str, Any]:
+        return {}
+
+    @staticmethod
+    def _counts(targets: Any, classes: int) -> np.ndarray:
+        """The rows of each alternative, along the first axis."""
+        raise NotImplementedError
 
     def table(self, predictions: np.ndarray, mask_sizes: Sizes = None) -> pd.DataFrame:
         if not self.each_class:
             chosen = self._names(self.decide(predictions))
             return pd.DataFrame({"prediction": chosen, "confidence": predictions.max(axis=1)})
-        table = pd.DataFrame(predictions, columns=[f"prob_{name}" for name in self.classes[-self.outputs :]])
+        table = pd.DataFrame(predictions, columns=[f"prob_{name}" for name in self.classes[-self.width :]])
         table.insert(0, "prediction", self._names(self.decide(predictions)))
         return table
 
@@ -48,6 +75,25 @@ class Classification(Task):
 
 
 class Multilabel(Classification):
+    @classmethod
+    def _learned(cls, data: Dataset, targets: Any, config: Config) -> dict[str, Any]:
+        labelled = targets.sizes() if isinstance(targets, LabelSets) else (targets >= 0.5).any(axis=1)
+        learned: dict[str, Any] = {"never_empty": bool(labelled.all())}
+        if isinstance(data.targets, LabelSets) and many_labels.applies(data, config):
+            learned["most_labels"] = int(data.targets.sizes().max())
+        return learned
+
+    @staticmethod
+    def _counts(targets: Any, classes: int) -> np.ndarray:
+        if isinstance(targets, LabelSets):
+            positives = targets.counts().astype(np.float64)
+        else:
+            positives = targets.reshape(len(targets), -1).sum(axis=0, dtype=np.float64)
+        return np.stack([len(targets) - positives, positives])
+
+    def stored_targets(self, targets: Any) -> Any:
+        return LabelSets.of_table(targets) if isinstance(targets, np.ndarray) and targets.ndim == 2 else targets
+
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         targets = self.soft(targets)
         smoothed = targets * (1 - self.smoothing) + self.smoothing / 2
@@ -79,7 +125,7 @@ class ManyLabels(Multilabel):
 
     @property
     def _keeper(self) -> many_labels.Keeper:
-        return many_labels.Keeper(self.outputs, self.fitted["most_labels"])
+        return many_labels.Keeper(self.width, self.fitted["most_labels"])
 
     def record(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self._keeper.record(self._checked(outputs), self.soft(targets))
@@ -99,6 +145,14 @@ class ManyLabels(Multilabel):
 class Binary(Multilabel):
     """One logit, for the second class."""
 
+    @classmethod
+    def _learned(cls, data: Dataset, targets: Any, config: Config) -> dict[str, Any]:
+        return {}
+
+    @property
+    def width(self) -> int:
+        return 1
+
     def _guess(self, records: np.ndarray, groups: np.ndarray | None) -> Guess:
         return Guess(*(part.ravel() for part in super()._guess(records, groups)))
 
@@ -110,19 +164,26 @@ class Binary(Multilabel):
 
 
 class Multiclass(Classification):
+    @staticmethod
+    def _counts(targets: Any, classes: int) -> np.ndarray:
+        return np.bincount(targets, minlength=classes)
+
     def soft(self, targets: Tensor) -> Tensor:
         if targets.ndim == 1:
-            targets = targets[:, None] == torch.arange(self.outputs, device=targets.device)
+            targets = targets[:, None] == torch.arange(self.width, device=targets.device)
         return targets.float()
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         targets = self.soft(targets)
-        smoothed = targets * (1 - self.smoothing) + self.smoothing / self.outputs
+        smoothed = targets * (1 - self.smoothing) + self.smoothing / self.width
         losses = -(self._checked(outputs).log_softmax(1) * smoothed).sum(1)
         return losses * (targets * self.constants["weights"]).sum(1) if "weights" in self.constants else losses
 
     def predictions(self, outputs: Tensor) -> Tensor:
         return self._checked(outputs).softmax(1)
+
+    def outputs_for(self, predictions: Tensor) -> Tensor:
+        return predictions.clamp(min=1e-30).log()
 
     def _guess(self, records: np.ndarray, groups: np.ndarray | None) -> Guess:
         return super()._guess(metrics.odds_against_the_rest(records), groups)

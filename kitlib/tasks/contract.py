@@ -1,8 +1,8 @@
 """What every task offers to a recipe and to the loop. `kinds.py` chooses among the built-in ones."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -12,21 +12,22 @@ from torch import Tensor
 
 from kitlib.base.errors import UserError
 from kitlib.config import Config
-from kitlib.feed.dataset import Schema
+from kitlib.feed.dataset import Dataset, Schema
 from kitlib.feed.label_sets import LabelSets
-from kitlib.readers.meta import encode_meta, meta_width
+from kitlib.readers.meta import encode_meta, fit_meta, meta_width
 from kitlib.tasks import metrics
 
 Metric = Callable[[np.ndarray, np.ndarray], float]
 Sizes = Sequence[tuple[int, int]] | None
 
 
-class Task(ABC):
+class Task:
     """The loss, the score and the predictions. Work on tensors keeps static shapes and reads nothing back."""
+
+    balances = False  # whether there are classes for `balance` to even out
 
     def __init__(self, schema: Schema, config: Config, fitted: dict[str, Any], metric: Metric | None = None) -> None:
         self.name, self.classes, self.separator = str(schema.task), list(schema.classes), schema.separator
-        self.outputs = 1 if self.name == "binary" else len(self.classes)
         self.fitted, self.own_metric = fitted, metric
         self.smoothing, self.balance = config.label_smoothing, config.balance
         self.meta_features = meta_width(fitted["meta"]) if "meta" in fitted else 0
@@ -36,6 +37,29 @@ class Task(ABC):
             self.metric = getattr(metric, "__name__", "metric")
             self.higher_is_better = getattr(metric, "higher_is_better", True)
         self.constants = {key: torch.tensor(fitted[key]) for key in ("weights", "mean", "std") if key in fitted}
+
+    @classmethod
+    def fitted_to(cls, data: Dataset, rows: np.ndarray, config: Config) -> dict[str, Any]:
+        """What the task needs to know of the training `rows`, as JSON. Each kind adds its own."""
+        name = str(data.schema.task)
+        fitted: dict[str, Any] = {"metric": metrics.choose(name, config.metric)}
+        if config.balance != "none" and not cls.balances:
+            raise UserError(
+                f"balance={config.balance!r} needs a class for each image, and this is {name}.\nLeave it out."
+            )
+        if config.meta:
+            fitted["meta"] = fit_meta(data.table.iloc[rows], list(config.meta))
+        return fitted
+
+    @property
+    def width(self) -> int:
+        """The numbers in one image's prediction, or in one pixel's."""
+        return len(self.classes)
+
+    @cached_property
+    def outputs(self) -> int:
+        """How many outputs the model needs."""
+        return self.width
 
     def to(self, device: torch.device | str) -> Self:
         self.constants = {key: value.to(device) for key, value in self.constants.items()}
@@ -49,9 +73,12 @@ class Task(ABC):
         valid = valid.repeat(len(losses) // len(valid))
         return (losses * valid).sum() / valid.sum().clamp(min=1)
 
+    def validation_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.losses(outputs, targets)
+
     def soft(self, targets: Tensor) -> Tensor:
         """Targets as floats in the shape of the outputs, so that they can be blended."""
-        return targets.float().reshape(len(targets), self.outputs)
+        return targets.float().reshape(len(targets), self.width)
 
     def meta(self, table: pd.DataFrame) -> np.ndarray | None:
         return encode_meta(self.fitted["meta"], table) if "meta" in self.fitted else None
@@ -71,6 +98,18 @@ class Task(ABC):
     def record(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """What validation keeps of each image, for `score` and `oof`."""
         return self._checked(outputs)
+
+    def record_width(self) -> int:
+        one_row = torch.zeros(1, self.width)
+        return self.record(one_row, one_row).shape[1]
+
+    def stored_targets(self, targets: Any) -> Any:
+        """The truth for `oof`, in the smallest form that gives the same table."""
+        return targets
+
+    def blank(self) -> np.ndarray:
+        """A prediction of nothing, as a batch of one."""
+        return np.zeros((1, self.width), np.float32)
 
     def score(self, records: np.ndarray, targets: Any, groups: np.ndarray | None = None) -> float:
         """The metric of a whole fold. Rows of one group count once, with their predictions averaged."""
@@ -98,32 +137,42 @@ class Task(ABC):
 
     def _checked(self, outputs: Tensor) -> Tensor:
         """Outputs in fp32. A wrong shape is refused, because it would broadcast into a loss that means nothing."""
+        outputs = self._tensor(outputs)
+        return self._shaped(outputs[:, None] if outputs.ndim == 1 else outputs, 2, "image")
+
+    def _tensor(self, outputs: Any) -> Tensor:
         if not isinstance(outputs, Tensor):
             raise UserError(
-                f"The model's output is a {type(outputs).__name__}.\nLet the recipe's forward return the logits alone."
+                f"The model's output is a {type(outputs).__name__}.\nLet the recipe's forward return the logits alone, "
+                "or define both losses and predictions in a subclass of kit.Task (docs/tasks.md)."
             )
-        if outputs.ndim == 1:
-            outputs = outputs[:, None]
-        if outputs.shape[1] != self.outputs or outputs.ndim != (4 if self.name == "segmentation" else 2):
+        return outputs
+
+    def _shaped(self, outputs: Tensor, dimensions: int, unit: str) -> Tensor:
+        if outputs.ndim != dimensions or outputs.shape[1] != self.width:
             raise UserError(
                 f"The model's output has shape {tuple(outputs.shape)}, and this {self.name} task needs "
-                f"{self.outputs} for each {'pixel' if self.name == 'segmentation' else 'image'}.\n"
-                "Give the model's last layer task.outputs outputs."
+                f"{self.width} for each {unit}.\nGive the model's last layer task.outputs outputs, "
+                "or define both losses and predictions in a subclass of kit.Task (docs/tasks.md)."
             )
         return outputs.float()
 
-    @abstractmethod
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Each row's loss."""
+        raise NotImplementedError
 
-    @abstractmethod
     def predictions(self, outputs: Tensor) -> Tensor:
         """Probabilities or real values, which can be averaged over folds and views."""
+        raise NotImplementedError
 
-    @abstractmethod
+    def outputs_for(self, predictions: Tensor) -> Tensor:
+        """The inverse of `predictions`, by which the built-in metrics score those of a recipe's own task."""
+        return predictions.logit(1e-7)
+
     def table(self, predictions: np.ndarray, mask_sizes: Sizes = None) -> pd.DataFrame:
-        """Averaged predictions, a row each, as `write_submission` takes them."""
+        """Averaged predictions, a row each, as `as_submitted` takes them."""
+        raise NotImplementedError
 
-    @abstractmethod
     def oof(self, records: np.ndarray, targets: Any) -> pd.DataFrame:
         """The truth beside the predictions."""
+        raise NotImplementedError

@@ -1,9 +1,13 @@
 """Tasks whose answer is one number, or several."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from kitlib.config import Config
+from kitlib.feed.dataset import Dataset
 from kitlib.tasks import metrics
 from kitlib.tasks.contract import Sizes, Task
 from kitlib.tasks.metrics import Guess
@@ -12,12 +16,26 @@ from kitlib.tasks.metrics import Guess
 class Regression(Task):
     """The model learns standardised targets; everything that leaves the task is in the targets' own units."""
 
+    @classmethod
+    def fitted_to(cls, data: Dataset, rows: np.ndarray, config: Config) -> dict[str, Any]:
+        assert data.targets is not None
+        values = data.targets[rows].astype(np.float64)
+        return super().fitted_to(data, rows, config) | {
+            "mean": values.mean(0).tolist(),
+            "std": np.where(values.std(0) > 0, values.std(0), 1).tolist(),
+            "low": values.min(0).tolist(),
+            "high": values.max(0).tolist(),
+        }
+
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         standardised = (self.soft(targets) - self.constants["mean"]) / self.constants["std"]
         return (self._checked(outputs) - standardised).square().mean(1)
 
     def predictions(self, outputs: Tensor) -> Tensor:
         return self._checked(outputs) * self.constants["std"] + self.constants["mean"]
+
+    def outputs_for(self, predictions: Tensor) -> Tensor:
+        return (predictions - self.constants["mean"].to(predictions)) / self.constants["std"].to(predictions)
 
     def record(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self.predictions(outputs)
@@ -33,7 +51,7 @@ class Regression(Task):
         return self._columns("target", targets).join(self.table(records))
 
     def _columns(self, word: str, values: np.ndarray) -> pd.DataFrame:
-        return pd.DataFrame(values, columns=[f"{word}_{name}" if self.outputs > 1 else word for name in self.classes])
+        return pd.DataFrame(values, columns=[f"{word}_{name}" if self.width > 1 else word for name in self.classes])
 
     def _pool_targets(self, targets: np.ndarray, groups: np.ndarray) -> np.ndarray:
         return metrics.pool_mean(targets, groups)

@@ -43,6 +43,15 @@ class Segmentation(Task):
         scores = [float(self.own_metric(*pair)) for pair in zip(truth, guess, strict=True)]
         return torch.tensor(scores).reshape(len(targets), -1).to(outputs.device)
 
+    def record_width(self) -> int:
+        return self.width
+
+    def blank(self) -> np.ndarray:
+        return np.zeros((1, self.width, 1, 1), np.float32)
+
+    def _checked(self, outputs: Tensor) -> Tensor:
+        return self._shaped(self._tensor(outputs), 4, "pixel")
+
     def table(self, predictions: np.ndarray, mask_sizes: Sizes = None) -> pd.DataFrame:
         sizes = mask_sizes or [predictions.shape[2:]] * len(predictions)
         cells = [

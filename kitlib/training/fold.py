@@ -121,7 +121,7 @@ class Fold:
         assert batch.targets is not None
         with self.autocast():
             outputs = self._experiment.recipe.forward(model, batch)
-        losses = self._task.losses(outputs, batch.targets)
+        losses = self._task.validation_losses(outputs, batch.targets)
         return torch.cat([losses[:, None], self._task.record(outputs, batch.targets)], 1)
 
     def _keep_if_best(self, model: torch.nn.Module, loss: float, score: float, records: np.ndarray) -> None:

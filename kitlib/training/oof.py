@@ -112,9 +112,8 @@ def _store(run: Run, parts: list[Part]) -> None:
 
 
 def _stored(part: Part) -> dict[str, Any]:
-    targets = part.targets
-    if part.task.name == "multilabel":
-        targets = vars(targets if isinstance(targets, LabelSets) else LabelSets.of_table(targets))
+    targets = part.task.stored_targets(part.targets)
+    targets = vars(targets) if isinstance(targets, LabelSets) else targets
     task = {"kind": type(part.task).__name__, "metric": part.task.metric}  # a recipe's own metric decides both
     return {"fold": part.fold, "rows": part.rows, "ids": part.ids.tolist(), "targets": targets, **task}
 
@@ -128,7 +127,7 @@ def _restored(run: Run, stored: dict[str, Any], probabilities: bool) -> Part:
     if isinstance(task, Classification) and not probabilities:
         task.each_class = False
     records = read_state(run.folder / f"fold{fold}" / "result.ckpt")["best"]["records"]
-    targets = LabelSets(**targets) if task.name == "multilabel" else targets
+    targets = LabelSets(**targets) if isinstance(targets, dict) else targets
     return Part(fold, task, stored["rows"], np.array(stored["ids"], object), targets, records)
 
 

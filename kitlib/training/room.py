@@ -25,10 +25,7 @@ def measure_model(experiment: Experiment, pretrained: bool) -> int:
 
 def measure_records(experiment: Experiment, fold: int) -> int:
     """What a validation keeps: each row's loss and record. With thousands of labels that outweighs a small model."""
-    task = experiment.task(fold)
-    one_row = torch.zeros(1, task.outputs)
-    width = task.outputs if task.name == "segmentation" else task.record(one_row, one_row).shape[1]
-    return len(experiment.rows(fold)[1]) * (1 + width) * one_row.element_size()
+    return len(experiment.rows(fold)[1]) * (1 + experiment.task(fold).record_width()) * torch.float32.itemsize
 
 
 def _counted_files(fold: Path) -> list[Path]:

@@ -62,6 +62,5 @@ def _submit_zeros(experiment: Experiment, test: Dataset, sample: Sample | None) 
     require_views(given.tta, given.size)
     task.meta(test.table)
     averaging_groups(test, given.average_by)
-    zeros = np.zeros((1, task.outputs, 1, 1) if task.name == "segmentation" else (1, task.outputs), np.float32)
-    table = with_ids(task.table(zeros), test.ids, np.zeros(len(test), int))
+    table = with_ids(task.table(task.blank()), test.ids, np.zeros(len(test), int))
     as_submitted(task, schema, table, sample)  # refuses a sample with an id or a column that cannot be filled

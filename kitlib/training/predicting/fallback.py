@@ -38,9 +38,9 @@ def require_few(failed: dict[int, str], count: int) -> None:
         )
 
 
-def warn_of_fallback(failed: dict[int, str], task: str) -> None:
+def warn_of_fallback(failed: dict[int, str], masks: bool) -> None:
     if failed:
-        answer = "an empty mask" if task == "segmentation" else "the mean prediction of the other test images"
+        answer = "an empty mask" if masks else "the mean prediction of the other test images"
         warn(
             f"{len(failed):,} of the test images cannot be read. The fallback for an id with no readable image is "
             f"{answer}:\n{_causes(failed)}"
@@ -65,11 +65,9 @@ class Fallback:
             self.total = self.total + predictions.sum(axis=0, dtype=np.float64)
             self.count += len(predictions)
 
-    def prediction(self, outputs: int, masks: bool) -> np.ndarray:
-        """As a batch of one."""
-        if masks:
-            return np.zeros((1, outputs, 1, 1), np.float32)
-        return np.broadcast_to(self.total / max(self.count, 1), (1, outputs)).astype(np.float32)
+    def prediction(self, blank: np.ndarray) -> np.ndarray:
+        """As a batch of one. Masks are not learned from, and stay blank."""
+        return (self.total / self.count)[None].astype(np.float32) if self.count else blank
 
     def state_dict(self) -> dict[str, Any]:
         return dict(vars(self))

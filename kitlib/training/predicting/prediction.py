@@ -81,7 +81,7 @@ def submit(
 
     table = with_ids(results.table(), data.ids, results.groups)
     write_submission(out, as_submitted(task, first.schema, table, form))
-    warn_of_fallback(results.fallback.failed, task.name)
+    warn_of_fallback(results.fallback.failed, first.schema.kind.masks)
     if not clock:  # a run has said it before training
         warn_of_formulas(first.schema, [data.ids], out.name)
     say(f"Wrote {out}" + (f", in the form of {sample}." if sample else "."))
@@ -267,7 +267,7 @@ class _Results:
         return list(self._fallback_row())
 
     def _fallback_row(self) -> pd.DataFrame:
-        return self.task.table(self.fallback.prediction(self.task.outputs, self.task.name == "segmentation"))
+        return self.task.table(self.fallback.prediction(self.task.blank()))
 
 
 def require_views(views: int, size: Size) -> None:
