@@ -58,6 +58,7 @@ class Dataset:
     problems: list[str] = field(default_factory=list)
     test: Path | None = None  # test data found beside the training data
     sample: Path | None = None  # and a sample submission
+    questions: pd.DataFrame | None = None  # of a long test table: the image and the target for each id of the sample
     missing: str | None = None  # "error" or "skip", for pictures that cannot be read; None where there is no choice
 
     def __len__(self) -> int:

@@ -17,6 +17,7 @@ from kitlib.readers.formats import arrays, bson, tfrecord
 
 ABSENT, SEVERAL = -1, -2
 PROBE = 300  # rows tried in each column to find the ids
+MOST_UNDERSCORES = 8  # in the part of an id that follows the image's name
 
 
 @dataclass
@@ -109,6 +110,8 @@ def find_id(rows: pd.DataFrame, finder: Finder, preferred: Sequence[str], where:
     probe = rows.iloc[:: max(1, len(rows) // PROBE)]
     columns = [name for name in rows if not _is_measurement(probe[name], name in preferred)]
     found = {name: locate(probe[name], finder)[0] for name in columns}
+    if all((at == ABSENT).all() for at in found.values()):
+        found = {name: locate(probe[name], finder, anywhere=True)[0] for name in columns}
     scores = {name: len(set(at[at >= 0])) + int((at == SEVERAL).sum()) for name, at in found.items()}
     best = [name for name in scores if scores[name] == max(scores.values()) > 0]
     best = [name for name in best if name in preferred] or [name for name in best if name.lower() == "id"] or best
@@ -125,15 +128,35 @@ def _is_measurement(cells: pd.Series, expected: bool) -> bool:
     return cells.str.isdigit().all() and cells.nunique() * (20 if called else 2) <= len(cells)
 
 
-def locate(ids: pd.Series, finder: Finder) -> tuple[np.ndarray, pd.DataFrame | None]:
-    """Each id's picture and, if the ids join an image and a class, those two halves."""
+def locate(ids: pd.Series, finder: Finder, anywhere: bool = False) -> tuple[np.ndarray, pd.DataFrame | None]:
+    """Each id's picture and, if the ids join an image and a class, those two halves.
+
+    They part after an extension or at the last underscore, or with `anywhere` also as in Test_0_grapheme_root.
+    """
     found = finder.find(ids.tolist())
     if len(ids) and (found == ABSENT).all() and all("_" in name for name in ids):
         for pattern in (r"^(.*?\.[A-Za-z]{3,4})_(.+)$", r"^(.*)_(.+)$"):
             halves = ids.str.extract(pattern).fillna("").astype(object)
             if ((again := finder.find(halves[0].tolist())) != ABSENT).any():
-                return again, halves
+                return _cut_earlier(ids, finder, again, halves) if anywhere else (again, halves)
+        if anywhere and ((cut := _cut_earlier(ids, finder, found, halves))[0] != ABSENT).any():
+            return cut
     return found, None
+
+
+def _cut_earlier(
+    ids: pd.Series, finder: Finder, found: np.ndarray, halves: pd.DataFrame
+) -> tuple[np.ndarray, pd.DataFrame]:
+    """Ids that have no picture yet are cut after their longest start that names one."""
+    found, cells = found.copy(), halves.to_numpy(object, copy=True)
+    for count in range(1, MOST_UNDERSCORES + 1):
+        pending = np.flatnonzero(found == ABSENT)
+        starts = [name.rsplit("_", count)[0] for name in ids.iloc[pending]]
+        found[pending] = finder.find(starts)
+        for at, name, start in zip(pending, ids.iloc[pending], starts, strict=True):
+            if found[at] != ABSENT:
+                cells[at] = start, name[len(start) :].lstrip("_")
+    return found, pd.DataFrame(cells, halves.index, dtype=object)
 
 
 def pair_masks(images: Sequence[str], place: Path) -> tuple[Pictures, np.ndarray]:

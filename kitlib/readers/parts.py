@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
-from kitlib.feed.dataset import RULES
-from kitlib.readers import layout, tree
+from kitlib.feed.dataset import FIRST_RULES, RULES
+from kitlib.readers import layout, slips, tree
 from kitlib.readers.formats import arrays
 from kitlib.readers.matching import ABSENT, SEVERAL, Finder, Pictures, find_id, locate, pair_masks, stem
 from kitlib.readers.table import column, listed, natural, words
@@ -137,6 +137,8 @@ def with_folders(part: Part, name: str) -> Part:
 
 def by_position(table: pd.DataFrame, pictures: Pictures, where: str, reading: Reading) -> Part:
     """Row i is picture i. Without an id column the ids count from 1, as Kaggle's pixel tables do."""
+    if len(table) == len(pictures) + 1 and slips.ends_in_total(table):
+        table = _without_total(table, where, reading)
     if len(table) != len(pictures):
         raise UserError(
             f"{where} has {len(table):,} rows and {pictures.place} has {len(pictures):,} images, with no id to join by."
@@ -170,14 +172,17 @@ def join(table: pd.DataFrame, pictures: Pictures, where: str, reading: Reading) 
         owners, distinct = pd.factorize(pictures.features[key])
         names = [str(name) for name in distinct]
     finder, place = Finder(names), layout.short(pictures.place, reading.root)
-    others = table.drop(columns=list(reading.targets), errors="ignore")
+    total = slips.ends_in_total(table)
+    others = table.drop(columns=list(reading.targets), errors="ignore").iloc[: -1 if total else None]
     id = column(table, reading.id, where) if reading.id else find_id(others, finder, reading.asked[:1], where)
     if id is None:
         raise UserError(
             f"{where}: no column names the images in {place}, such as {brief(names[0])}.\n"
             f"Its columns are: {listed(table.columns)}. Set id= to the right one, or images= to the right folder."
         )
-    found, halves = locate(table[id], finder)
+    if total and locate(table[id].tail(1), finder)[0][0] == ABSENT:
+        table = _without_total(table, where, reading)
+    found, halves = locate(table[id], finder, anywhere=reading.rules != FIRST_RULES)
     if (header := finder.find([id])[0]) >= 0 and header not in found:
         raise UserError(
             f"{where} has no header: its first row names the image {brief(id)}.\nAdd a row of column names."
@@ -218,6 +223,16 @@ def with_masks(part: Part, place: Path, reading: Reading) -> Part:
 def is_suffixed(part: Part) -> bool:
     first = part.table[part.id].iloc[0]
     return stem(first) != first
+
+
+def _without_total(table: pd.DataFrame, where: str, reading: Reading) -> pd.DataFrame:
+    text = f"{where}: row {table.index[-1]} is a total, not an image ({listed(filter(None, table.iloc[-1]), 3)})."
+    if reading.missing != "skip":
+        raise UserError(
+            f"{text}\nDelete that row" + (', or set missing="skip".' if reading.missing == "error" else ".")
+        )
+    reading.problems.append(f"{text} It is left out.")
+    return table.iloc[:-1]
 
 
 def _named_id(table: pd.DataFrame, reading: Reading) -> str | None:

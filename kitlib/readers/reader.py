@@ -12,7 +12,7 @@ import pandas as pd
 from kitlib.base import checks, compound
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
-from kitlib.feed.dataset import ANY, MASK_CLASSES, RLE_ORDERS, TRAIN_ONLY, VALIDATION, Dataset
+from kitlib.feed.dataset import ANY, FIRST_RULES, MASK_CLASSES, RLE_ORDERS, TRAIN_ONLY, VALIDATION, Dataset
 from kitlib.feed.kinds import TASKS
 from kitlib.feed.label_sets import LabelSets
 from kitlib.readers import assembly, layout, parts, tree
@@ -214,7 +214,7 @@ def _only_table(tables: list[Any], reading: Reading) -> tuple[pd.DataFrame, str]
         return as_text(table, "The DataFrame"), "The DataFrame"
     if table.suffix.lower() == ".npy":
         return as_text(arrays.read_labels(table, set(reading.targets) <= {"label"}), table.name), table.name
-    return read_table(table, numbered=True, notes=reading.notes), table.name
+    return read_table(table, numbered=True, notes=reading.notes, strict=reading.rules != FIRST_RULES), table.name
 
 
 def _spans_folders(rows: pd.DataFrame, root: Path, place: Path) -> bool:

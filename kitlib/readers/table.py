@@ -18,7 +18,7 @@ import pandas as pd
 
 from kitlib.base.errors import UserError, brief
 from kitlib.pictures import limits
-from kitlib.readers import tree
+from kitlib.readers import slips, tree
 from kitlib.readers.formats import archive
 from kitlib.readers.text import table_text
 
@@ -28,20 +28,29 @@ BLANKS = frozenset({"", "na", "n/a", "nan", "null", "none", "-", "?", "#n/a", "#
 
 
 def read_table(
-    path: str | Path, *, rows: int | None = None, numbered: bool = False, notes: list[str] | None = None
+    path: str | Path,
+    *,
+    rows: int | None = None,
+    numbered: bool = False,
+    notes: list[str] | None = None,
+    strict: bool = True,
 ) -> pd.DataFrame:
     """Every cell is text and a blank is "". With `numbered` the index holds the row numbers of a spreadsheet.
 
-    An encoding other than UTF-8 is named in `notes`.
+    An encoding other than UTF-8 is named in `notes`. Only if `strict` is a stray quote refused.
     """
     text = _text(Path(path), [] if notes is None else notes)
     try:
-        separator, skipped, width = _shape(text)
+        separator, skipped, first = _shape(text)
+        if strict:
+            slips.refuse_stray_quotes(text, separator, len(first[0]), Path(path))
+        if long := [at for at, row in enumerate(first) if "".join(row[len(first[0]) :]).strip()]:
+            raise ValueError(f"row {skipped + long[0] + 1} has more cells than the header")
         cells = pd.read_csv(
             io.BytesIO(text.encode()),
             sep=separator,
             header=None,
-            names=range(width),
+            names=range(max(map(len, first))),
             skiprows=skipped,
             nrows=rows and rows + 1,
             dtype=object,
@@ -171,8 +180,8 @@ def _text(path: Path, notes: list[str]) -> str:
     return text
 
 
-def _shape(text: str) -> tuple[str, int, int]:
-    """The separator, the number of rows above the header, and the number of columns, from the first rows."""
+def _shape(text: str) -> tuple[str, int, list[list[str]]]:
+    """The separator, the number of rows above the header, and the first rows from the header on."""
     lines = [line.group() for line, _ in zip(re.finditer(r".*\n|.+", text), range(40), strict=False)]
     lines = [re.sub(r'[^,;\t|"\n]{999,}', "x", line) for line in lines]  # long masks would exceed csv's field limit
     parsed = {mark: list(csv.reader(lines, delimiter=mark, skipinitialspace=True)) for mark in "\t;,|"}
@@ -192,9 +201,7 @@ def _shape(text: str) -> tuple[str, int, int]:
         comment = row and row[0].startswith("#") and extent[at] < usual[0][0]
         title = extent[at] < 2 <= max(extent) or (extent[at] < usual[0][0] and 0 in filled[at + 1 : at + 4])
         if filled[at] and not comment and not title:
-            if long := [number for number in range(at, len(rows)) if extent[number] > len(row)]:
-                raise ValueError(f"row {long[0] + 1} has more cells than the header")
-            return separator, at, max(map(len, rows[at:]))
+            return separator, at, rows[at:]
     raise ValueError("it has no header")
 
 

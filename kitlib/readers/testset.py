@@ -9,7 +9,7 @@ import pandas as pd
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.feed.dataset import Dataset, Schema
-from kitlib.readers import layout, parts, tree
+from kitlib.readers import layout, long_tables, parts, tree
 from kitlib.readers.matching import ABSENT, Finder, Pictures, open_pictures, stem
 from kitlib.readers.parts import Part, Reading
 from kitlib.readers.table import as_text, listed, read_table
@@ -80,16 +80,20 @@ def read_test(
             part = parts.from_pictures(pictures, reading)
             if part.by_folder and not schema.suffixed and (stems := part.table["id"].map(stem)).is_unique:
                 part.table["id"] = stems
+    every_row, questions = part.table, None
     part = part.rows(~pd.Series(part.found).duplicated().to_numpy())
     if sample:
         reading.problems.clear()  # the sample decides what is left out
         form = read_table(sample, numbered=True, notes=reading.notes)
         key = next((name for name in form.columns if name.lower() == schema.id.lower()), form.columns[0])
-        part = _as_sampled(part, form[[key]], sample.name, reading)
+        if (questions := long_tables.questions(every_row, part.id, form[key], schema)) is None:
+            part = _as_sampled(part, form[[key]], sample.name, reading)
+        else:
+            part = part.rows(part.table[part.id].isin(questions["image"]).to_numpy())
     frame = part.table.drop(columns=[parts.CLASS, *({schema.id} - {part.id})], errors="ignore")
     frame = frame.rename(columns={part.id: schema.id}).reset_index(drop=True)
     problems = reading.notes + reading.problems  # a test set has no report of its own, only warnings
-    return Dataset(frame, part.pictures.take(part.found), schema, problems=problems, sample=sample)
+    return Dataset(frame, part.pictures.take(part.found), schema, problems=problems, sample=sample, questions=questions)
 
 
 def _place(root: Path, split: str, like: Location | None) -> Path:
