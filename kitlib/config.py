@@ -38,6 +38,8 @@ class Config:
     missing: str = _setting(
         "error", ("error", "skip"), "what to do with rows without a label or a readable image", free=True
     )
+    rle_order: str | None = _setting(None, ("columns", "rows"), "direction of run lengths; worked out when left out")
+    mask_classes: str | None = _setting(None, ("each", "one"), "in mask files, each value is a class, or all are one")
     test: Location | None = _setting(None, "path", "data to predict; found beside the data when left out", free=True)
     sample: Location | None = _setting(None, "path", "sample submission whose form to follow", free=True)
 

@@ -9,10 +9,10 @@ import pandas as pd
 from kitlib.base.errors import UserError, brief
 from kitlib.feed.dataset import ANY, TRAIN_ONLY, VALIDATION, Dataset, Schema
 from kitlib.pictures.source import Joined, Source
-from kitlib.readers import labels, masks, run_lengths
+from kitlib.readers import labels, layout, masks, run_lengths
 from kitlib.readers.matching import stem
 from kitlib.readers.parts import CLASS, MASK, Given, Part, Reading, is_suffixed, with_folders
-from kitlib.readers.table import column, listed, natural, words
+from kitlib.readers.table import column, listed, words
 
 
 def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading) -> Dataset:
@@ -24,7 +24,9 @@ def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading) -> D
     for part, _ in found:
         part = part if part is main else _renamed(part, main, schema)
         if schema.kind.masks and main.masks is None:
-            part, cells = run_lengths.one_row_per_image(part, schema)
+            if part is main:
+                part = run_lengths.with_unlisted(main, [other for other, _ in found[1:]], schema.targets, reading)
+            part, cells = run_lengths.one_row_per_image(part, schema.targets, schema.rules)
             runs.append(cells)
         elif not schema.kind.masks:
             if not part.classed or schema.kind.numbers:  # a folder named "none" is a class
@@ -40,16 +42,11 @@ def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading) -> D
     data = Dataset(table.reset_index(drop=True), source, schema, notes=reading.notes, problems=reading.problems)
     data.missing = reading.missing
     if runs:
-        cells = pd.concat(runs).fillna("")
-        if cells.empty:
-            raise UserError(f"{main.where}: every mask in {listed(schema.targets)} is empty.\nFill in the run lengths.")
-        schema.classes = sorted(cells.columns, key=natural)
-        data.masks = masks.RleMasks(cells[schema.classes].to_numpy().tolist(), data.ids.tolist())
-        data.present = (cells[schema.classes] != "").to_numpy()
+        masks.attach_runs(data, runs, run_lengths.files_beside(parts[0], reading), given)
     elif main.masks is not None:
         files = [part.masks.take(part.table[MASK].to_numpy()) for part in parts if part.masks is not None]
-        data.masks, schema.classes = masks.mask_files(_joined(files), reading.missing)
-        data.table = data.table.drop(columns=MASK)
+        data.table, data.sample = data.table.drop(columns=MASK), layout.find_sample(reading.root)
+        masks.attach(data, _joined(files), given, run_lengths.beside(main, reading))
     elif schema.task:
         data.targets = labels.encode(data.table, schema, main.where, data.problems)
         if not given.task and schema.task == "multiclass" and len(schema.classes) == 2:

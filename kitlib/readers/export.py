@@ -51,7 +51,10 @@ def export(data: Dataset, size: Size, out: Location, format: str = "jpeg", worke
             masks = data.masks.load(index, picture.original, (pixels.shape[0], pixels.shape[1]))
             for at, label in enumerate(classes):  # a folder for each class, because classes may overlap
                 folder = out / "masks" / (label if len(classes) > 1 else "")
-                save(masks[..., at : at + 1] * 255, folder / f"{names[index]}.png", "png")
+                plane = masks[..., at : at + 1]
+                # Where 255 says "not labelled", the class is 1.
+                plane = plane + masks[..., -1:] * 255 if data.schema.void else plane * 255
+                save(plane, folder / f"{names[index]}.png", "png")
 
     progress = Progress("Exporting", len(data))
     for done, _ in enumerate(overlapped(write, len(data), READERS if workers is None else max(workers, 1)), 1):

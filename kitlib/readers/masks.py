@@ -1,168 +1,134 @@
-"""Segmentation targets from RLE cells or from mask files. Masks are sampled, never blended, so classes stay exact."""
+"""Segmentation targets, from run lengths or from mask files, and the form in which they are submitted."""
 
-import io
 from collections.abc import Sequence
 
-import cv2
 import numpy as np
-from PIL import Image
+import pandas as pd
 
-from kitlib.base import machine, report
 from kitlib.base.errors import UserError, brief
-from kitlib.base.progress import Progress
-from kitlib.base.threads import overlapped
-from kitlib.feed.caching.unreadable import Unreadable, most_passed_over, reading, refusal
-from kitlib.pictures import dicom, jpeg, limits
-from kitlib.pictures.decode import decode, stored_values
-from kitlib.pictures.pixels import channels
+from kitlib.feed.dataset import FIRST_RULES, Dataset
 from kitlib.pictures.source import Masks, Source, digest
+from kitlib.readers import mask_meanings
 from kitlib.readers.formats import rle
+from kitlib.readers.mask_files import mask_files
+from kitlib.readers.mask_values import WHITE, sample, value_name
+from kitlib.readers.parts import Given
+from kitlib.readers.run_lengths import Runs
+from kitlib.readers.run_order import PHRASES, find_order
+from kitlib.readers.table import listed, natural
 
-COLOUR = 1 << 32  # added to a packed RGB value, so that it is never taken for a grey one
-WHITE = 255
-SOFT_SHADES = 32  # a mask with white and more shades than this has soft edges, not that many classes
-
-
-def _sample(mask: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """The value under each pixel's centre, which keeps the mask in line with its resized image."""
-    rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(mask.shape, size, strict=False))
-    return mask[rows[:, None], columns]
+FEWEST_MASKS = 4  # nothing is learned from fewer, so doubts about them are not worth a warning
 
 
 class RleMasks(Masks):
-    def __init__(self, cells: list[list[str]], names: Sequence[str]) -> None:
+    def __init__(self, cells: list[list[str]], names: Sequence[str], order: str = "columns") -> None:
         """`cells` has a row for each image and a column for each class. `names` has one entry for each image."""
-        self.cells, self.names = cells, names
+        self.cells, self.names, self.order = cells, names, order
         self._fingerprint = ""
 
     def load(self, index: int, original: tuple[int, int], size: tuple[int, int]) -> np.ndarray:
         name = brief(self.names[index])
-        return np.stack([_sample(rle.decode(cell, original, name), size) for cell in self.cells[index]], axis=-1)
+        return np.stack([sample(rle.decode(cell, original, name, self.order), size) for cell in self.cells[index]], -1)
 
     def fingerprint(self) -> str:
-        self._fingerprint = self._fingerprint or digest(*(digest(*row) for row in self.cells))
+        order = [] if self.order == "columns" else [self.order]
+        self._fingerprint = self._fingerprint or digest(*(digest(*row) for row in self.cells), *order)
         return self._fingerprint
 
 
-class FileMasks(Masks):
-    def __init__(self, source: Source, values: list[int], soft: bool) -> None:
-        self.source, self.values, self.soft = source, np.array(values), soft
-
-    def load(self, index: int, original: tuple[int, int], size: tuple[int, int]) -> np.ndarray:
-        mask = _read(self.source.fetch(index), self.source.name(index))[0]
-        (height, width), (image_height, image_width) = mask.shape[:2], original
-        # The same shape at another scale is fine, give or take a pixel of the coarser one.
-        if abs(height * image_width - width * image_height) > max(height, width, image_height, image_width):
-            raise UserError(
-                f"{self.source.name(index)} is {width} x {height}, but its image is {image_width} x {image_height} "
-                "when upright.\nGive each mask the shape of its image, after any EXIF rotation."
-            )
-        mask = _sample(mask, size)[..., None]
-        return (mask > WHITE // 2 if self.soft else mask == self.values).astype(np.uint8)
-
-    def fingerprint(self) -> str:
-        return digest(self.source.fingerprint(), self.values)
-
-
-def mask_files(source: Source, missing: str | None = None) -> tuple[Masks, list[str]]:
-    """Every value but 0 is a class. All masks are read, because a rare class may be in only one."""
-    values: set[int] = set()
-    softened, recoloured, shaded = [], [], 0
-    legend: dict[int, bytes] = {}
-    progress = Progress("Finding the classes in the masks", len(source))
-    threads = min(machine.cores(), 8)  # each holds a mask at full size
-    errors: list[Unreadable] = []
-    for index, survey in enumerate(overlapped(lambda i: _try_survey(source, i), len(source), threads)):
-        if isinstance(survey, Unreadable):  # if it is to be skipped, the cache does that
-            errors.append(survey)
-            if len(errors) > most_passed_over(len(source)):
-                raise refusal(errors, index + 1, len(source), missing)
-            continue
-        found, soft, colours = survey
-        values.update(found[found != 0][: limits.MAX_MASK_CLASSES + 1].tolist())
-        if len(values) > limits.MAX_MASK_CLASSES:
-            raise UserError(
-                f"{source.name(index)} brings the masks to more than {limits.MAX_MASK_CLASSES} different values.\n"
-                "Save the masks as PNG with one value a class, and resize them only by nearest neighbour."
-            )
-        softened += [index] * soft
-        shaded += not set(found.tolist()) <= {0, WHITE}
-        recoloured += [index] * any(legend.setdefault(value, colour) != colour for value, colour in colours.items())
-        progress.update(index)
-    progress.close()
-    if errors and missing != "skip":
-        raise refusal(errors, len(source), len(source), missing)
-    if not values:
-        raise UserError(f"All {len(source):,} masks are empty (first: {source.name(0)}).\nCheck that they are masks.")
-    if softened:
-        report.warn(
-            f"{len(softened):,} masks are JPEGs or have soft edges (first: {source.name(softened[0])}). "
-            "Their light half counts as the object."
+def attach(data: Dataset, source: Source, given: Given, beside: Runs | None = None) -> None:
+    """Give the data a mask file or array for each row. The same masks may lie `beside` them as run lengths."""
+    schema = data.schema
+    masks, schema.classes = mask_files(source, data.missing, given.mask_classes, schema.rules)
+    data.masks, schema.void = masks, masks.void is not None
+    if schema.rules == FIRST_RULES:
+        return
+    if masks.void is not None:
+        data.notes.append(
+            f"Pixels of the value {value_name(masks.void)} in the masks count as not labelled, and are left out of "
+            "the loss and the score. They are the last plane of batch.targets. "
+            'If they are a class, set mask_classes="each".'
         )
-    if recoloured:
-        report.warn(
-            f"{len(recoloured):,} masks have another palette than the others (first: {source.name(recoloured[0])}). "
-            "A class is a palette's index: if their colours are the classes, save the masks as RGB."
+    if given.mask_classes is None and not masks.planes:
+        offer = 'For one class, set mask_classes="one"; if they are classes, set mask_classes="each".'
+        if mask_meanings.number_objects(data, source, masks.surveys, masks.void):
+            data.problems.append(
+                "The masks seem to number the objects of each image 1, 2, 3, and those numbers are read as "
+                f"{len(schema.classes)} classes. {offer}"
+            )
+        elif schema.classes == ["1", str(WHITE)]:
+            data.problems.append(f"Some masks hold 1 and others {WHITE}, which are read as two classes. {offer}")
+    if beside:
+        _follow(data, beside, source, given)
+        return
+    schema.rle_order = given.rle_order or "columns"
+    if not given.rle_order:
+        (data.problems if data.sample else data.notes).append(
+            "Nothing in the data shows how run lengths are counted, so the submission counts down the columns. "
+            + _choice("the competition counts")
         )
-    # The soft edge of a small object has too few shades to be told from classes, so the other masks decide.
-    if all_soft := len(softened) > shaded > 0 and max(values) <= WHITE:
-        values = {WHITE}
-    classes = [f"#{value - COLOUR:06x}" if value >= COLOUR else str(value) for value in sorted(values)]
-    return FileMasks(source, sorted(values), all_soft), classes
 
 
-def _try_survey(source: Source, index: int) -> tuple[np.ndarray, bool, dict[int, bytes]] | Unreadable:
-    try:
-        with reading():
-            return _survey(source, index)
-    except Unreadable as error:
-        return error
+def attach_runs(data: Dataset, runs: Sequence[Runs], files: Source | None, given: Given) -> None:
+    """The first of `runs` is the training table, and `files` are its masks once more, if they come as files too."""
+    schema, cells = data.schema, pd.concat([part.cells for part in runs]).fillna("")
+    if cells.empty:
+        raise UserError(f"{runs[0].where}: every mask in {listed(schema.targets)} is empty.\nFill in the run lengths.")
+    if given.mask_classes == "one":
+        raise UserError(
+            f'mask_classes="one" is for mask files, and {runs[0].where} holds run lengths.\n'
+            "Leave it out, and for one class give a table without the column of classes."
+        )
+    schema.classes = sorted(cells.columns, key=natural)
+    if schema.rules != FIRST_RULES:
+        _follow(data, runs[0], files, given)
+        _require_one_order(data, runs, given)
+    data.masks = RleMasks(cells[schema.classes].to_numpy().tolist(), data.ids.tolist(), schema.rle_order)
+    data.present = (cells[schema.classes] != "").to_numpy()
 
 
-def _survey(source: Source, index: int) -> tuple[np.ndarray, bool, dict[int, bytes]]:
-    """A mask's values, whether it is soft, and the values' colours if it has a palette."""
-    payload = source.fetch(index)
-    _, values, soft = _read(payload, source.name(index))
-    if isinstance(payload, bytes) and payload.startswith((b"\x89PNG", b"GIF8")):
-        with Image.open(io.BytesIO(payload)) as image:
-            if image.mode == "P" and image.palette:
-                palette = bytes(image.palette.palette)
-                return values, soft, {value: palette[3 * value : 3 * value + 3] for value in values.tolist()}
-    return values, soft, {}
+def _follow(data: Dataset, runs: Runs, files: Source | None, given: Given) -> None:
+    """Read and write run lengths as the table does."""
+    schema, cells = data.schema, _whole_masks(runs)
+    verdict = None if given.rle_order else find_order(data, cells, files)
+    schema.rle_order = given.rle_order or (verdict.order if verdict else "columns")
+    schema.rle_relative, schema.rle_empty = runs.relative, runs.empty
+    doubts = data.problems if len(cells) >= FEWEST_MASKS else data.notes
+    if verdict:
+        data.notes.append(f"{runs.where}: the run lengths count {PHRASES[verdict.order]}: {verdict.reason}.")
+    elif not given.rle_order:
+        doubts.append(
+            f"{runs.where}: the data does not show which way the run lengths count, so training and the submission "
+            f"count down the columns. Look at kit.plots.samples(config). {_choice('they count')}"
+        )
+    if runs.relative:
+        data.notes.append(f"{runs.where}: each run starts from the end of the last, and so do the submission's.")
+    if runs.split:
+        # In relative runs, several rows are the opinions of several readers, and one mask is submitted.
+        schema.row_per_object = len(schema.targets) == 1 and not runs.relative
+        each = "each connected object" if schema.row_per_object else "each mask"
+        doubts.append(
+            f"{runs.where}: {runs.split:,} masks take several rows, which training joins. The submission gets a row "
+            f"for {each}. If the competition wants another form, write it in a kit.Competition's submission()."
+        )
 
 
-def _read(payload: bytes | np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray, bool]:
-    """A mask as HxW class values, those values, and whether it had to be made black and white."""
-    lossy = isinstance(payload, bytes) and payload.startswith(jpeg.START)
-    if isinstance(payload, np.ndarray):
-        pixels = channels(payload, name)
-    elif dicom.is_dicom(payload):
-        pixels = dicom.decode_dicom(payload, name, None, window=False).pixels
-    elif lossy:
-        pixels = decode(payload, name).pixels
-    else:
-        pixels = stored_values(payload, name, indices=True)
-
-    mask = pixels[..., 0]
-    if lossy:
-        mask = pixels.max(axis=2) if pixels.shape[2] == 3 else mask
-    elif pixels.shape[2] == 3 and ((mask != pixels[..., 1]).any() or (mask != pixels[..., 2]).any()):
-        packed = mask.astype(np.int64) << 16 | pixels[..., 1].astype(np.int64) << 8 | pixels[..., 2].astype(np.int64)
-        mask = np.where(packed % 0x010101 == 0, packed // 0x010101, packed + COLOUR)  # greys stay greys
-    flat = mask.ravel()
-    values = np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[0]))  # only where it changes: far fewer
-    if not lossy and not (values[-1] == WHITE and len(values) > SOFT_SHADES and _is_two_tone(mask)):
-        if values.dtype.kind == "f" and (values != np.rint(values)).any():
-            raise UserError(f"{name} holds fractions.\nSave the masks with one whole number a class.")
-        return mask, values.astype(np.int64), False
-    if not _is_two_tone(mask):
-        raise UserError(f"{name} is a JPEG, which has mixed up its class values.\nSave the masks as PNG.")
-    light = mask > WHITE // 2
-    return light * np.uint8(WHITE), np.array([WHITE * light.any()]), True
+def _require_one_order(data: Dataset, runs: Sequence[Runs], given: Given) -> None:
+    first = len(runs[0].cells)
+    for other in () if given.rle_order else runs[1:]:
+        verdict = find_order(data, {first + row: cell for row, cell in _whole_masks(other).items()}, None)
+        if verdict and verdict.order != data.schema.rle_order:
+            raise UserError(
+                f"{other.where} counts its run lengths {PHRASES[verdict.order]}, and {runs[0].where} is read "
+                f"{PHRASES[data.schema.rle_order]}.\nWrite both in one way, or set rle_order if they are."
+            )
+        first += len(other.cells)
 
 
-def _is_two_tone(mask: np.ndarray) -> bool:
-    """Black and white, with greys only along the edges."""
-    black, white = mask < 32, mask >= 224
-    grey = (~black & ~white).astype(np.uint8)
-    return bool(white.any() or not mask.any()) and not cv2.erode(grey, np.ones((15, 15), np.uint8)).any()
+def _whole_masks(runs: Runs) -> dict[int, str]:
+    """All classes together, for each row that has any."""
+    return {row: " ".join(cells) for row, cells in enumerate(runs.cells.to_numpy().tolist()) if any(cells)}
+
+
+def _choice(subject: str) -> str:
+    return f'If {subject} along the rows, set rle_order="rows"; if down the columns, rle_order="columns".'

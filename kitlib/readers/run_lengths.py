@@ -1,15 +1,35 @@
 """Masks that a table holds as run lengths."""
 
+import contextlib
+import dataclasses
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
-from kitlib.feed.dataset import Schema
-from kitlib.readers.parts import CLASS, Part
-from kitlib.readers.table import BLANKS, natural, words
+from kitlib.base.errors import UserError, brief
+from kitlib.feed.dataset import FIRST_RULES
+from kitlib.pictures.source import Source
+from kitlib.readers import layout, parts
+from kitlib.readers.formats import rle
+from kitlib.readers.matching import stem
+from kitlib.readers.parts import CLASS, MASK, Part, Reading
+from kitlib.readers.table import BLANKS, natural, read_table, words
 
 _NO_MASK = BLANKS | {"-1"}
+ROWS_BESIDE = 2000  # are read of a table that only shows how masks are written
+
+
+class Runs(NamedTuple):
+    """A table's masks, and how it writes them."""
+
+    where: str
+    cells: pd.DataFrame  # image x class, with starts that count from the image's first pixel
+    relative: bool
+    empty: str
+    split: int  # how many of the masks take several rows
 
 
 def is_rle(values: pd.Series) -> bool:
@@ -34,17 +54,85 @@ def merge_runs(cells: Sequence[str]) -> str:
     return " ".join(sorted(runs, key=lambda run: natural(run.split()[0])))
 
 
-def one_row_per_image(part: Part, schema: Schema) -> tuple[Part, pd.DataFrame]:
-    """Run lengths come in a column per class, or in a row per class or object. Gives a table of image x class."""
+def empty_mark(cells: pd.Series) -> str:
+    """What stands for an empty mask, if it is more than a blank."""
+    return next((mark for mark in ("-", "-1") if (cells == mark).any()), "")
+
+
+def one_row_per_image(part: Part, targets: list[str], rules: int) -> tuple[Part, Runs]:
+    """Run lengths come in a column per class, or in a row per class or object."""
     named = [name for name in part.table.columns if name == CLASS or {"class", "category"} & set(words(name))]
-    by = next((name for name in named if name not in schema.targets), None) if len(schema.targets) == 1 else None
+    by = next((name for name in named if name not in targets), None) if len(targets) == 1 else None
+    written = pd.concat([part.table[target] for target in targets])
+    relative = rules != FIRST_RULES and _are_relative(written)
     gathered: dict[str, dict[int, list[str]]] = {}
-    for target in schema.targets:
+    for target in targets:
         classes = part.table[by] if by else [target] * len(part.table)
         for picture, label, cell in zip(part.found, classes, part.table[target], strict=True):
-            if label or cell:
-                gathered.setdefault(label or target, {}).setdefault(picture, []).append(cell)
+            if label or (cell if rules == FIRST_RULES else cell.lower() not in _NO_MASK):
+                own = gathered.setdefault(label or target, {}).setdefault(picture, [])
+                own.append(rle.from_relative(cell) if relative else cell)
+    split = sum(len(set(rows) - _NO_MASK) > 1 for own in gathered.values() for rows in own.values())
     part = part.rows(~pd.Series(part.found).duplicated().to_numpy())
     cells = {label: [merge_runs(own.get(at, ())) for at in part.found] for label, own in gathered.items()}
-    part.table = part.table.drop(columns=[*schema.targets, *([by] if by else [])])
-    return part, pd.DataFrame(cells, dtype=object)
+    part.table = part.table.drop(columns=[*targets, *([by] if by else [])])
+    table = pd.DataFrame(cells, index=range(len(part.table)), dtype=object)
+    return part, Runs(part.where, table, relative, empty_mark(written), split)
+
+
+def with_unlisted(part: Part, others: Sequence[Part], targets: list[str], reading: Reading) -> Part:
+    """A table in which no mask is empty lists only what was found: the other training pictures have nothing in them."""
+    pictures, place = part.pictures, layout.short(part.pictures.place, reading.root)
+    if reading.rules == FIRST_RULES or reading.own_labels or pictures.names is None:
+        return part
+    for_training = any(layout.split_of(folder) == "train" for folder in place.split("/")[-2:])
+    shared = any(other.pictures.place == pictures.place for other in others)
+    unlisted = np.setdiff1d(np.arange(len(pictures)), part.found)
+    is_empty = part.table[targets].map(lambda cell: len(cell) < 10 and cell.lower() in _NO_MASK).all(axis=1)
+    if not for_training or shared or not len(unlisted) or is_empty.any():
+        return part
+    suffixed = parts.is_suffixed(part)
+    ids = [pictures.names[at] if suffixed else stem(pictures.names[at]) for at in unlisted]
+    added = pd.DataFrame({part.id: ids}, index=part.table.index.max() + 1 + np.arange(len(ids)), dtype=object)
+    reading.problems[:] = [
+        text for text in reading.problems if not (isinstance(text, parts.Unused) and text.startswith(f"{place}:"))
+    ]
+    reading.problems.append(
+        f"{place}: {len(ids):,} of {len(pictures):,} images have no row in {part.where} (first: {brief(ids[0])}). "
+        "No mask there is empty, so they count as images with empty masks. "
+        "If they are only not labelled, give the table as a DataFrame in labels=, and they are left out."
+    )
+    table = pd.concat([part.table, added.reindex(columns=part.table.columns, fill_value="")])
+    return dataclasses.replace(part, table=table, found=np.append(part.found, unlisted))
+
+
+def beside(part: Part, reading: Reading) -> Runs | None:
+    """The run lengths that a competition gives as well as mask files, in the order of the part's rows."""
+    for path in layout.find_tables(reading.root, "train")[0]:
+        with contextlib.suppress(UserError):  # a table of something else
+            rows = read_table(path, rows=ROWS_BESIDE, numbered=True)
+            if targets := [name for name in rows.columns if is_rle(rows[name])]:
+                listed = parts.join(rows, part.pictures, path.name, Reading(reading.root, missing="skip"))
+                listed, runs = one_row_per_image(listed, targets, reading.rules)
+                cells = runs.cells.set_axis(listed.found).reindex(part.found, fill_value="")
+                return runs._replace(cells=cells.reset_index(drop=True))
+    return None
+
+
+def files_beside(part: Part, reading: Reading) -> Source | None:
+    """The mask files that a competition gives as well as run lengths, if every row has one."""
+    with contextlib.suppress(UserError):
+        if place := layout.find_masks(reading.root, part.pictures.place):
+            paired = parts.with_masks(dataclasses.replace(part), place, Reading(reading.root))
+            return paired.masks.take(paired.table[MASK].to_numpy()) if paired.masks else None
+    return None
+
+
+def _are_relative(cells: pd.Series) -> bool:
+    """The gaps between an object's runs are all alike. Taken for starts, they put the runs on top of each other."""
+    overlaps = []
+    for cell in cells[cells.str.len() > 12].iloc[:200]:
+        if len(runs := rle.pairs(cell)) >= 4:
+            starts, lengths = runs[runs[:, 0].argsort()].T
+            overlaps.append(np.mean(starts[1:] < (starts + lengths)[:-1]) > 0.6)
+    return bool(overlaps and np.mean(overlaps) > 0.5)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import cv2
 import numpy as np
 import pandas as pd
 import torch
@@ -10,61 +9,99 @@ from torch import Tensor
 from torch.nn import functional
 
 from kitlib.base.errors import UserError
-from kitlib.readers.formats.rle import encode
-from kitlib.tasks import metrics
-from kitlib.tasks.contract import Sizes, Task
+from kitlib.config import Config
+from kitlib.feed.dataset import Schema
+from kitlib.tasks import mask_answers, metrics
+from kitlib.tasks.contract import Metric, Sizes, Task
+
+TINY = 1e-9  # added above and below, so that empty against empty is 1
 
 
 class Segmentation(Task):
-    """A mask for each class; they may overlap. A record is the image's score for each class."""
+    """A mask for each class; they may overlap. With `schema.void`, a last plane of the targets is "not labelled".
+
+    A record is the image's score for each class. For the global Dice, the pixels that weigh each score follow.
+    """
+
+    def __init__(self, schema: Schema, config: Config, fitted: dict[str, Any], metric: Metric | None = None) -> None:
+        super().__init__(schema, config, fitted, metric)
+        self._schema = schema
+        self._pooled = metric is None and self.metric == "global_dice"
 
     def soft(self, targets: Tensor) -> Tensor:
         return targets.float()
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        logits, targets = self._checked(outputs), self.soft(targets)
-        if logits.shape != targets.shape:
+        logits, (truth, labelled) = self._checked(outputs), self._split(targets)
+        if logits.shape != truth.shape:
             raise UserError(
-                f"The model's masks have the size {tuple(logits.shape[2:])}, and the images {tuple(targets.shape[2:])}."
+                f"The model's masks have the size {tuple(logits.shape[2:])}, and the images {tuple(truth.shape[2:])}."
                 "\nResize them in the recipe's forward, with torch.nn.functional.interpolate."
             )
-        dice = _dice(logits.sigmoid(), targets, smooth=1.0)  # keeps a small object from drowning in background
-        cross_entropy = functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
-        return cross_entropy.mean((1, 2, 3)) + 1 - dice.mean(1)
+        # Dice keeps a small object from drowning in background.
+        dice = _dice(_within(logits.sigmoid(), labelled), truth, smooth=1.0)
+        if labelled is None:
+            cross_entropy = functional.binary_cross_entropy_with_logits(logits, truth, reduction="none").mean((1, 2, 3))
+        else:  # linear in both planes, and so also right where mixup has blended them
+            total = (labelled * functional.softplus(logits) - truth * logits).sum((2, 3))
+            cross_entropy = (total / labelled.sum((2, 3)).clamp(min=1)).mean(1)
+        return cross_entropy + 1 - dice.mean(1)
 
     def predictions(self, outputs: Tensor) -> Tensor:
         return self._checked(outputs).sigmoid()
 
     def record(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        if self.own_metric is None:
-            return _dice((self._checked(outputs) > 0).float(), self.soft(targets), smooth=1e-9)
-        # A fold's masks do not fit in memory, so the recipe's metric sees one mask at a time.
-        truth, guess = (masks.detach().flatten(0, 1).cpu().numpy() for masks in (targets, self.predictions(outputs)))
-        scores = [float(self.own_metric(*pair)) for pair in zip(truth, guess, strict=True)]
-        return torch.tensor(scores).reshape(len(targets), -1).to(outputs.device)
+        if self.own_metric is not None:
+            return self._own_scores(self.own_metric, outputs, targets)
+        truth, labelled = self._split(targets)
+        masks = _within((self._checked(outputs) > 0).float(), labelled)
+        dice = _dice(masks, truth, smooth=TINY)
+        if self._pooled:
+            return torch.cat([dice, (masks + truth).sum((2, 3))], 1)
+        return dice / (2 - dice) if self.metric == "iou" else dice
 
     def record_width(self) -> int:
-        return self.width
+        return 2 * self.width if self._pooled else self.width
 
     def blank(self) -> np.ndarray:
         return np.zeros((1, self.width, 1, 1), np.float32)
 
+    def table(self, predictions: np.ndarray, mask_sizes: Sizes = None) -> pd.DataFrame:
+        return mask_answers.table(predictions, mask_sizes or [predictions.shape[2:]] * len(predictions), self._schema)
+
+    def oof(self, records: np.ndarray, targets: None = None) -> pd.DataFrame:
+        kinds = ["dice", "pixels"] if self._pooled else [self.metric]
+        return pd.DataFrame(records, columns=[f"{kind}_{name}" for kind in kinds for name in self.classes])
+
+    def _score(self, records: np.ndarray, targets: Any, groups: np.ndarray | None) -> float:
+        if self._pooled:
+            dice, pixels = np.hsplit(records, 2)
+            return float(((dice * pixels).sum() + TINY) / (pixels.sum() + TINY))
+        return float((records if groups is None else metrics.pool_mean(records, groups)).mean())
+
     def _checked(self, outputs: Tensor) -> Tensor:
         return self._shaped(self._tensor(outputs), 4, "pixel")
 
-    def table(self, predictions: np.ndarray, mask_sizes: Sizes = None) -> pd.DataFrame:
-        sizes = mask_sizes or [predictions.shape[2:]] * len(predictions)
-        cells = [
-            [encode((cv2.resize(mask, (width, height)) > 0.5).view(np.uint8)) for mask in masks]
-            for masks, (height, width) in zip(predictions, sizes, strict=True)
-        ]
-        return pd.DataFrame(cells, columns=[f"rle_{name}" for name in self.classes])
+    def _split(self, targets: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The classes' planes, and one that is 1 where they are known, unless they are known everywhere."""
+        targets = targets.float()
+        if self._schema.void and targets.shape[1] > self.width:
+            return targets[:, :-1], 1 - targets[:, -1:]
+        return targets, None
 
-    def oof(self, records: np.ndarray, targets: None = None) -> pd.DataFrame:
-        return pd.DataFrame(records, columns=[f"{self.metric}_{name}" for name in self.classes])
+    def _own_scores(self, metric: Metric, outputs: Tensor, targets: Tensor) -> Tensor:
+        """A fold's masks do not fit in memory, so the recipe's metric sees one mask at a time."""
+        scores = []
+        for planes, guesses in zip(
+            targets.cpu().numpy(), self.predictions(outputs).detach().cpu().numpy(), strict=True
+        ):
+            labelled = planes[-1] == 0 if self._schema.void else slice(None)
+            scores.append([float(metric(planes[at][labelled], guess[labelled])) for at, guess in enumerate(guesses)])
+        return torch.tensor(scores).to(outputs.device)
 
-    def _score(self, records: np.ndarray, targets: Any, groups: np.ndarray | None) -> float:
-        return float((records if groups is None else metrics.pool_mean(records, groups)).mean())
+
+def _within(masks: Tensor, labelled: Tensor | None) -> Tensor:
+    return masks if labelled is None else masks * labelled
 
 
 def _dice(masks: Tensor, targets: Tensor, smooth: float) -> Tensor:

@@ -14,6 +14,7 @@ from kitlib.base.report import warn
 from kitlib.feed.dataset import Schema
 from kitlib.readers.sample import Sample
 from kitlib.readers.table import listed
+from kitlib.tasks import mask_answers
 from kitlib.tasks.classification import Binary, Classification, Multilabel
 from kitlib.tasks.contract import Task
 from kitlib.tasks.metrics import ON_LABELS
@@ -39,6 +40,12 @@ def write_submission(path: Path, submission: pd.DataFrame) -> None:
 
 def as_submitted(task: Task, schema: Schema, table: pd.DataFrame, sample: Sample | None) -> pd.DataFrame:
     """`table` is the ids, spelled as in the sample, and then `Task.table`. Without a sample it is kept whole."""
+    if schema.kind.masks:
+        return mask_answers.submitted(lambda cells: _in_form(task, schema, cells, sample), table, schema, sample)
+    return _in_form(task, schema, table, sample)
+
+
+def _in_form(task: Task, schema: Schema, table: pd.DataFrame, sample: Sample | None) -> pd.DataFrame:
     if sample:
         return _fill(sample.cells, sample.name, task, schema, table)
     if len(schema.targets) == 1 and schema.targets[0] not in table:

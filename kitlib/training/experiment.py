@@ -44,7 +44,9 @@ class Experiment:
 
     @cached_property
     def data(self) -> Dataset:
-        return read_data(self.settings, self.run.schema.rules if self.run and self.run.has("data") else RULES)
+        if self.run and self.run.has("data"):
+            return read_data(changed(self.settings, rle_order=self.run.schema.rle_order), self.run.schema.rules)
+        return read_data(self.settings)
 
     @cached_property
     def config(self) -> Config:
@@ -182,7 +184,7 @@ class Experiment:
 
 def read_data(given: Config, rules: int = RULES) -> Dataset:
     group = given.group or given.average_by  # rows that are scored as one must not be split between folds
-    columns = Given(given.id, tuple(given.target or ()), group, given.task, rules)
+    columns = Given(given.id, tuple(given.target or ()), group, given.task, rules, given.rle_order, given.mask_classes)
     data = reader.read_given(given.data or "", columns, given.labels, given.images, given.external or (), given.missing)
     if data.schema.task is None:
         raise UserError(f"{given.data} has no labels.\nUse class folders, or name a table with `labels`.")

@@ -1,6 +1,7 @@
-"""Kaggle's run-length encoding: pairs of start and length. Pixels count from 1, down each column in turn."""
+"""Kaggle's run-length encoding: pairs of start and length. Pixels count from 1, by columns or by rows."""
 
 import re
+from typing import Literal
 
 import numpy as np
 
@@ -9,17 +10,39 @@ from kitlib.pictures import limits
 
 EMPTY = ("", "-1", "nan")
 DIGITS_AND_SPACES = re.compile(r"[0-9 \t\r\n]+")
-FIX = "Give pairs of start and length, counted from 1 down the columns of the full-size image."
+FIX = "Give pairs of start and length, counted from 1 over the full-size image."
+NUMPY_ORDER: dict[str, Literal["F", "C"]] = {"columns": "F", "rows": "C"}
 
 
-def encode(mask: np.ndarray) -> str:
-    flat = np.asarray(mask).ravel(order="F") != 0
-    edges = np.flatnonzero(np.diff(flat, prepend=False, append=False)) + 1
-    edges[1::2] -= edges[::2]
-    return " ".join(map(str, edges.tolist()))
+def encode(mask: np.ndarray, order: str = "columns", relative: bool = False) -> str:
+    """A `relative` run does not give its start, but the pixels that are skipped before it."""
+    flat = np.asarray(mask).ravel(NUMPY_ORDER[order]) != 0
+    edges = np.flatnonzero(np.diff(flat, prepend=False, append=False))
+    return _text(np.diff(edges, prepend=0)) if relative else _between(edges[::2], edges[1::2])
 
 
-def decode(text: str, shape: tuple[int, int], name: str = "") -> np.ndarray:
+def encode_objects(numbers: np.ndarray, order: str = "columns") -> list[str]:
+    """The run lengths of each object, in a mask that numbers them from 1."""
+    flat = numbers.ravel(NUMPY_ORDER[order])
+    edges = np.flatnonzero(np.diff(flat, prepend=0, append=0))
+    owners = flat[edges[:-1]]
+    by_owner = np.split(owners.argsort(kind="stable"), np.bincount(owners).cumsum())
+    return [_between(edges[runs], edges[runs + 1]) for runs in by_owner[1:-1]]
+
+
+def pairs(text: str) -> np.ndarray:
+    """A row for each run. Other text has none: it is for `decode` to say what is wrong with it."""
+    valid = len(text) <= limits.MAX_RLE_CHARACTERS and DIGITS_AND_SPACES.fullmatch(text := text.strip())
+    numbers = np.fromstring(text if valid else "", np.int64, sep=" ").clip(max=1 << 36)  # so that sums do not overflow
+    return numbers.reshape(-1, 2) if len(numbers) % 2 == 0 else np.empty((0, 2), np.int64)
+
+
+def from_relative(text: str) -> str:
+    edges = pairs(text).cumsum()
+    return _between(edges[::2], edges[1::2]) or text
+
+
+def decode(text: str, shape: tuple[int, int], name: str = "", order: str = "columns") -> np.ndarray:
     """A uint8 mask of 0 and 1. Runs may come in any order and may overlap."""
     name, (height, width) = name or "A mask", shape
     limits.check_pixels(name, height, width)
@@ -42,7 +65,16 @@ def decode(text: str, shape: tuple[int, int], name: str = "") -> np.ndarray:
         start, length = numbers.reshape(-1, 2)[outside.argmax()]
         raise UserError(f"{name}: the run '{start} {length}' lies outside its {width} x {height} image.\n{FIX}")
 
-    order = starts.argsort(kind="stable")
-    edges = np.stack([starts[order], (starts + lengths)[order]], axis=1).ravel()
+    edges = np.stack([starts, starts + lengths], axis=1)[starts.argsort(kind="stable")].ravel()
     stretches = np.diff(np.maximum.accumulate(edges), prepend=0, append=height * width)  # off, on, off, ...
-    return np.repeat((np.arange(len(stretches)) % 2).astype(np.uint8), stretches).reshape(width, height).T
+    flat = np.repeat((np.arange(len(stretches)) % 2).astype(np.uint8), stretches)
+    return flat.reshape(shape, order=NUMPY_ORDER[order])
+
+
+def _between(starts: np.ndarray, ends: np.ndarray) -> str:
+    """Of positions from 0, where each end is the first pixel after its run."""
+    return _text(np.column_stack([starts + 1, ends - starts]).ravel())
+
+
+def _text(numbers: np.ndarray) -> str:
+    return " ".join(map(str, numbers.tolist()))
