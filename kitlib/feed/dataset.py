@@ -28,6 +28,7 @@ class Schema:
     separator: str | None = None  # between several labels in one cell
     suffixed: bool = True  # whether ids end in the file's extension
     rules: int = RULES
+    array_files: bool = False  # whether a .npy file holds one picture, not a whole split
     # Segmentation.
     void: bool = False  # whether masks have a last plane, after those of the classes, for pixels that are not labelled
     rle_order: str = "columns"  # one of RLE_ORDERS

@@ -3,14 +3,18 @@
 import enum
 import glob
 import os
+from collections.abc import Iterator
 from pathlib import Path
+
+import pandas as pd
 
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.readers import table, tree
-from kitlib.readers.formats import tfrecord
+from kitlib.readers.formats import hdf5, tfrecord
 
 GLANCE = 200  # entries looked at to tell what a folder holds
+MANY = 10  # more files of a kind in one folder are a file for each row
 _SPLITS = {"train": {"train", "training"}, "val": {"val", "valid", "validation"}, "test": {"test", "testing"}}
 _IMAGES = {"images", "image", "img", "imgs", "jpeg", "jpg", "png", "pictures", "photos"}
 _LABELS = {"mask", "masks", "segmentations", "gt", "truth", "groundtruth", "groundtruths"}
@@ -25,9 +29,16 @@ class Kind(enum.Enum):
     TFRECORDS = "TFRecords"
     BSON = "BSON"
     ARRAYS = "NumPy arrays"
+    HDF5 = "HDF5"
 
 
-PACKED = (Kind.TFRECORDS, Kind.BSON, Kind.ARRAYS)  # many pictures in one file
+PACKED = (Kind.TFRECORDS, Kind.BSON, Kind.ARRAYS, Kind.HDF5)  # many pictures in one file
+
+
+class Several(UserError):
+    """The question which of these places holds the pictures."""
+
+    places: list[Path]
 
 
 def split_of(name: str) -> str | None:
@@ -72,7 +83,8 @@ def start(location: Location, setting: str) -> tuple[Path, Path | None, Path | N
     # train/ and jpeg/train/ belong to the folder that holds train.csv
     if (split := split_of(path.name)) and not (tree.is_folder(path) and _is_root(path)):
         for home in path.parents[:2]:
-            if any(split_of(found.name) == split for found in find_tables(home, split)[0]):
+            tables = [found for found in find_tables(home, split)[0] if is_table(found) or split == "test"]
+            if any(split_of(found.name) == split for found in tables):
                 return home, None, path
     return (unwrap(path), None, None) if tree.is_folder(path) else (path.parent, None, path)
 
@@ -92,27 +104,40 @@ def unwrap(root: Path) -> Path:
 def kind(place: Path) -> Kind | None:
     """What `place` holds, if it holds pictures."""
     if not tree.is_folder(place):
+        if place.suffix.lower() in hdf5.SUFFIXES:
+            return Kind.HDF5
         return _packed_kind(place.name) or (Kind.IMAGES if tree.is_picture(place.parent, place.name) else None)
-    pending = [place]
-    for folder in pending:
-        folders, files = tree.entries(folder, GLANCE)
+    for folder, files in glances(place):
         if first := next((name for name in files if tree.is_picture(folder, name)), None):
             return Kind.DICOM if first.lower().endswith((".dcm", ".dicom")) else Kind.IMAGES
         if folder == place and Kind.TFRECORDS in map(_packed_kind, files):
             return Kind.TFRECORDS
-        if len(pending) < 20:
-            pending += [folder / name for name in folders[:4]]
     return None
 
 
-def find_images(root: Path, split: str, notes: list[str]) -> Path | None:
-    """The best place for the pictures of a split: train/, train_images/, jpeg/train/, tfrecords/, train.bson."""
+def glances(place: Path) -> Iterator[tuple[Path, list[str]]]:
+    """A few of the folders at and under `place`, each with some of its files."""
+    pending = [place]
+    for folder in pending:
+        folders, files = tree.entries(folder, GLANCE)
+        yield folder, files
+        if len(pending) < 20:
+            pending += [folder / name for name in folders[:4]]
+
+
+def named_for(root: Path, split: str) -> list[Path]:
+    """The folders, archives and record files that are called as the pictures of a split are."""
     top = [path for path in children(root) if not holds_labels(path.name)]
     found = [path for path in top if split_of(path.name) == split]
     if len(top) <= 20:  # more than that are class folders
         for folder in (path for path in top if not split_of(path.name) and tree.is_folder(path)):
             found += [path for path in children(folder, GLANCE) if split_of(path.name) == split]
-    found = [path for path in found if not holds_labels(path.name)]
+    return [path for path in found if not holds_labels(path.name)]
+
+
+def find_images(root: Path, split: str, notes: list[str]) -> Path | None:
+    """The best place for the pictures of a split: train/, train_images/, jpeg/train/, tfrecords/, train.bson."""
+    found = named_for(root, split)
     shard_folders = [path.parent for path in found if _packed_kind(path.name) is Kind.TFRECORDS]
     return _best(root, [path for path in found if _packed_kind(path.name) is not Kind.TFRECORDS] + shard_folders, notes)
 
@@ -173,7 +198,12 @@ def find_tables(root: Path, split: str) -> tuple[list[Path], bool]:
         exact = [path for path in named or plain if set(table.words(path.name)) <= allowed]
         if exact and (named or any("labels" in table.words(path.name) for path in exact)):
             return exact, True
-    return named or plain, bool(named)
+    if named or plain:
+        return named or plain, bool(named)
+    # Parquet holds pixels and features as often as labels. Numbered files are shards of those, or one for each row.
+    files = [root / name for name in tree.entries(root)[1] if _is_parquet(name) and not _is_numbered(name)]
+    labels = [path for path in files if split == "train" and holds_labels(path.name) and not split_of(path.name)]
+    return [path for path in files if split_of(path.name) == split] + labels, False
 
 
 def find_label_arrays(place: Path) -> list[Path]:
@@ -183,7 +213,8 @@ def find_label_arrays(place: Path) -> list[Path]:
 
 
 def find_sample(root: Path) -> Path | None:
-    return next((root / name for name in tree.entries(root)[1] if is_table(Path(name)) and _is_sample(name)), None)
+    samples = [root / name for name in tree.entries(root)[1] if _is_sample(name)]
+    return next(filter(is_table, samples), None) or next((path for path in samples if _is_parquet(path.name)), None)
 
 
 def find_masks(root: Path, place: Path) -> Path | None:
@@ -207,9 +238,39 @@ def descend(place: Path) -> Path:
     return place
 
 
+def spans_folders(rows: pd.DataFrame, root: Path, place: Path) -> bool:
+    """Whether the ids are paths from the root, into other folders than `place` too."""
+    for name in rows.columns:
+        if len(rows) and "/" in rows[name].iloc[0].replace("\\", "/"):
+            tops = {cell.replace("\\", "/").removeprefix("./").partition("/")[0] for cell in rows[name]}
+            if tops <= set(tree.entries(root)[0]) and tops != {short(place, root).partition("/")[0]}:
+                return True
+    return False
+
+
 def short(path: Path, root: Path) -> str:
     """A path as messages show it."""
     return path.relative_to(root).as_posix() if path.is_relative_to(root) and path != root else str(path)
+
+
+def only(root: Path, places: list[Path]) -> Path | None:
+    """The one place, or else the question which it is to be."""
+    if len(places) > 1:
+        names = table.listed(short(place, root) for place in places)
+        is_test = split_of(places[0].name) == "test"
+        choice = f'test="{places[0]}"' if is_test else f'images="{short(places[0], root)}"'
+        question = Several(f"{root} has images in several places: {names}.\nChoose one: {choice}.")
+        question.places = places
+        raise question
+    return places[0] if places else None
+
+
+def _is_parquet(name: str) -> bool:
+    return name.lower().endswith(".parquet")
+
+
+def _is_numbered(name: str) -> bool:
+    return any(map(str.isdigit, name))
 
 
 def _is_root(folder: Path) -> bool:
@@ -229,17 +290,16 @@ def _packed_kind(name: str) -> Kind | None:
 
 def _best(root: Path, places: list[Path], notes: list[str]) -> Path | None:
     """Prefer what is quickest to read, then the plainest name: train.bson before train_example.bson."""
-    kinds = {place: found for place in places if (found := kind(place))}
+    numbered = {place for place in places if _packed_kind(place.name) is Kind.ARRAYS and _is_numbered(place.name)}
+    for_rows = numbered if len(numbered) > MANY else set()  # each is one picture, not a data set
+    kinds = {place: found for place in places if place not in for_rows and (found := kind(place))}
     usual = _IMAGES.union(*_SPLITS.values(), {"bson", "npy", "zip", "x"})
     rank = {
         place: (list(Kind).index(found), not set(table.words(place.name)) <= usual, place.suffix == ".zip")
         for place, found in kinds.items()
     }
-    best = [place for place in rank if rank[place] == min(rank.values())]
-    if len(best) > 1:
-        names = table.listed(short(place, root) for place in best)
-        raise UserError(f'{root} has images in several places: {names}.\nChoose one: images="{short(best[0], root)}".')
-    if len(kinds) > 1:
-        others = table.listed(f"{short(place, root)} ({kinds[place].value})" for place in kinds if place != best[0])
-        notes.append(f"Using {short(best[0], root)} ({kinds[best[0]].value}), not {others}. Set images= to choose.")
-    return best[0] if best else None
+    best = only(root, [place for place in rank if rank[place] == min(rank.values())])
+    if best and len(kinds) > 1:
+        others = table.listed(f"{short(place, root)} ({kinds[place].value})" for place in kinds if place != best)
+        notes.append(f"Using {short(best, root)} ({kinds[best].value}), not {others}. Set images= to choose.")
+    return best

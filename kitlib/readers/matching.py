@@ -2,7 +2,7 @@
 
 import posixpath
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,17 +12,21 @@ import pandas as pd
 from kitlib.base.errors import UserError, brief
 from kitlib.pictures.disk import IMAGE_SUFFIXES
 from kitlib.pictures.source import Source, Subset
-from kitlib.readers import layout, table, tree
-from kitlib.readers.formats import arrays, bson, tfrecord
+from kitlib.readers import layout, row_arrays, table, tree
+from kitlib.readers.formats import arrays, bson, hdf5, tfrecord
 
 ABSENT, SEVERAL = -1, -2
 PROBE = 300  # rows tried in each column to find the ids
 MOST_UNDERSCORES = 8  # in the part of an id that follows the image's name
 
 
+class GaveUp(UserError):
+    """The layout is none that the reader knows. `read_given` adds what the data holds, and code to start from."""
+
+
 @dataclass
 class Pictures:
-    """Files are known by name, records by an id among their features, and arrays by position alone."""
+    """Files and HDF5 datasets are known by name, records by an id among their features, and one array by position."""
 
     place: Path
     names: list[str] | None = None
@@ -45,6 +49,10 @@ def open_pictures(place: Path, split: str, skip: Callable[[str], bool] | None = 
         raise UserError(f"{place}: {kind.value} cannot be read inside an archive.\nUnpack it first.")
     if kind is layout.Kind.ARRAYS:
         return Pictures(place, packed=arrays.read_npy(place))
+    if kind is layout.Kind.HDF5:
+        if not len(datasets := hdf5.Datasets(place)):
+            raise GaveUp(f"{place} is empty.\nGive a file with a dataset for each image, named by its id.")
+        return Pictures(place, datasets.keys, packed=datasets)
     if kind is layout.Kind.BSON:
         return Pictures(place, None, *bson.read_bson(place))
     if kind is layout.Kind.TFRECORDS:
@@ -52,15 +60,16 @@ def open_pictures(place: Path, split: str, skip: Callable[[str], bool] | None = 
         return Pictures(place, None, features.astype(str).set_axis(features.index + 1), source)
     folder, files = (place, tree.walk(place, skip)) if tree.is_folder(place) else (place.parent, [place.name])
     names = [name for name in files if not name.endswith("/") and tree.is_picture(folder, name)]
+    names = names or row_arrays.for_rows(files)
     if not names:
-        raise UserError(f"{place} holds no images.\nGive the folder that does, or name it with images=.")
+        raise GaveUp(f"{place} holds no images.\nGive the folder that does, or name it with images=.")
     return Pictures(folder, names, ignored=sorted(name for name in set(files) - set(names) if "/" in name))
 
 
-def stem(name: str) -> str:
-    """Without an image extension. Other dots are part of the id."""
+def stem(name: str, suffixes: Collection[str] = IMAGE_SUFFIXES.union(tree.ARRAY_SUFFIXES)) -> str:
+    """Without the extension of an image or an array. Other dots are part of the id."""
     start, suffix = posixpath.splitext(name)
-    return start if suffix.lower() in IMAGE_SUFFIXES else name
+    return start if suffix.lower() in suffixes else name
 
 
 class Finder:
@@ -99,10 +108,16 @@ class Finder:
 
 
 def _loose(name: str) -> str:
-    return unicodedata.normalize("NFC", stem(name)).casefold()  # macOS stores accents apart from their letters
+    return unicodedata.normalize("NFC", name).casefold()  # macOS stores accents apart from their letters
 
 
-_SPELLINGS: tuple[Callable[[str], str], ...] = (str, stem, _loose)
+# Arrays come last, so that the id a.npy finds a.npy.png, and never a.png.
+_SPELLINGS: tuple[Callable[[str], str], ...] = (
+    str,
+    lambda name: stem(name, IMAGE_SUFFIXES),
+    lambda name: _loose(stem(name, IMAGE_SUFFIXES)),
+    lambda name: _loose(stem(name, tree.ARRAY_SUFFIXES)),
+)
 
 
 def find_id(rows: pd.DataFrame, finder: Finder, preferred: Sequence[str], where: str) -> str | None:

@@ -13,7 +13,7 @@ from kitlib.base.errors import UserError, brief
 from kitlib.feed.dataset import FIRST_RULES, RULES
 from kitlib.readers import layout, slips, tree
 from kitlib.readers.formats import arrays
-from kitlib.readers.matching import ABSENT, SEVERAL, Finder, Pictures, find_id, locate, pair_masks, stem
+from kitlib.readers.matching import ABSENT, SEVERAL, Finder, GaveUp, Pictures, find_id, locate, pair_masks, stem
 from kitlib.readers.table import column, listed, natural, words
 
 CLASS = "class in id"  # the column that takes the second half of ids such as 0011165.jpg_Fish
@@ -21,7 +21,14 @@ MASK = "mask"
 
 
 class Unused(str):
-    """The warning of images without a row. It is withdrawn if the validation table claims them."""
+    """The warning of images without a row. It is withdrawn if the table of another split claims them."""
+
+
+def unused(names: Sequence[str], named: np.ndarray, place: str, where: str) -> list[Unused]:
+    if named.all():
+        return []
+    text = f"{place}: {(~named).sum():,} of {len(names):,} images have no row in {where} and are left out"
+    return [Unused(f"{text} (first: {brief(names[int(named.argmin())])}).")]
 
 
 @dataclass(frozen=True)
@@ -176,7 +183,7 @@ def join(table: pd.DataFrame, pictures: Pictures, where: str, reading: Reading) 
     others = table.drop(columns=list(reading.targets), errors="ignore").iloc[: -1 if total else None]
     id = column(table, reading.id, where) if reading.id else find_id(others, finder, reading.asked[:1], where)
     if id is None:
-        raise UserError(
+        raise GaveUp(
             f"{where}: no column names the images in {place}, such as {brief(names[0])}.\n"
             f"Its columns are: {listed(table.columns)}. Set id= to the right one, or images= to the right folder."
         )
@@ -189,14 +196,20 @@ def join(table: pd.DataFrame, pictures: Pictures, where: str, reading: Reading) 
         )
     if halves is not None:
         table = table.assign(**{id: halves[0], CLASS: halves[1]})
+    if (found < 0).all() and reading.missing != "refuse":  # as when ids name folders, or a file in each of several
+        lack = "several images" if (found == SEVERAL).any() else "no image"
+        first = brief(table[id].iloc[int(found.argmin())] or "a blank id")
+        raise GaveUp(
+            f"{where}: the ids in {brief(id)} have {lack} in {place} (first: {first}), "
+            f"which holds files such as {brief(names[0])}.\n"
+            "Set id= to the right column, or images= to the right folder."
+        )
     part = Part(where, table, id, pictures, found)
     part = part.without(
         found == SEVERAL, f"several images in {place}", "Put the folder and extension in the id", reading
     )
     part = part.without(part.found == ABSENT, f"no image in {place}", "Attach the data that holds them", reading)
-    if len(unused := np.flatnonzero(np.bincount(part.found, minlength=len(names)) == 0)):
-        text = f"{place}: {len(unused):,} of {len(names):,} images have no row in {where} and are left out"
-        reading.problems.append(Unused(f"{text} (first: {brief(names[unused[0]])})."))
+    reading.problems += unused(names, np.bincount(part.found, minlength=len(names)) > 0, place, where)
     if owners is not None:
         rows = pd.DataFrame({"owner": part.found, "row": np.arange(len(part.found))})
         pairs = (

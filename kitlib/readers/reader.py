@@ -15,12 +15,13 @@ from kitlib.base.errors import UserError
 from kitlib.feed.dataset import ANY, FIRST_RULES, MASK_CLASSES, RLE_ORDERS, TRAIN_ONLY, VALIDATION, Dataset
 from kitlib.feed.kinds import TASKS
 from kitlib.feed.label_sets import LabelSets
-from kitlib.readers import assembly, layout, parts, tree
+from kitlib.readers import assembly, implied, layout, parts, row_arrays, sharing, tree
 from kitlib.readers.formats import arrays
-from kitlib.readers.matching import Pictures, open_pictures
+from kitlib.readers.matching import GaveUp, Pictures, open_pictures
 from kitlib.readers.parts import Given, Part, Reading
+from kitlib.readers.skeleton.advice import advice
 from kitlib.readers.table import as_text, column, listed, read_table
-from kitlib.readers.testset import find_test
+from kitlib.readers.testset import find_test, shares_folder
 
 T = TypeVar("T")
 
@@ -62,7 +63,7 @@ def read_given(
     root, table, place = layout.start(path, "data")
     sample = layout.find_sample(root)
     reading = Reading(root, given.id, missing, targets=given.targets, rules=given.rules)
-    if sample:
+    if sample and _is_read(sample, reading):
         reading.asked = list(read_table(sample, rows=1, notes=reading.notes).columns)
     homes = root, layout.resolve(path, "data")  # they differ where the data is wrapped in another folder
     if images is not None:
@@ -70,16 +71,28 @@ def read_given(
     if labels is not None:
         table = labels if isinstance(labels, pd.DataFrame) else layout.resolve(labels, "labels", *homes)
         reading.own_labels = isinstance(table, pd.DataFrame) or table.parent not in homes
-    main = _training_part(table, place, reading, given)
+    try:
+        main = _training_part(table, place, reading, given)
+    except GaveUp as error:
+        raise UserError(f"{error}\n{advice(root, table)}") from None
     found, place = [(main, ANY)], main.pictures.place
 
     # Among class folders, test/ would be a class. A lone record file has no splits beside it.
-    splits = not (place == root and main.by_folder) and (tree.is_folder(place) or layout.split_of(place.name))
+    splits = not (place == root and main.by_folder) and (
+        main.pictures.names or tree.is_folder(place) or layout.split_of(place.name)
+    )
     if splits and (validation := _validation_part(main, reading, given)):
         found.append((validation, VALIDATION))
+    test = find_test(root, place) if splits else None
+    shared = bool(splits) and shares_folder(root, place, test)
+    together = [part for part, _ in found if (part.pictures.place, part.pictures.names) == (place, main.pictures.names)]
+    sharing.settle(together, sharing.tables_of(root, "test") if shared else [], reading)
+    if shared and not test and sample and sharing.names_others(sample, main):
+        test = root
     found += [(_external_part(extra, main, reading, given), TRAIN_ONLY) for extra in extras]
     data = assembly.assemble(found, given, reading)
-    data.sample, data.test = sample, find_test(root, place) if splits else None
+    data.sample, data.test = sample, test
+    data.schema.array_files = bool(main.pictures.names and row_arrays.is_array(main.pictures.names[0]))
     return data
 
 
@@ -123,27 +136,27 @@ def _training_part(table: Any, place: Path | None, reading: Reading, given: Give
     """Choose the table and the pictures, as far as the user has not, and join them."""
     root = reading.root
     tables, certain = ([table], True) if table is not None else layout.find_tables(root, "train")
+    tables = tables if certain else [path for path in tables if _is_read(path, reading)]
     if place is None and not certain and layout.is_a_class(root, "train"):
         place = root
-    place = place or layout.find_images(root, "train", reading.notes) or layout.unsplit_images(root, reading.notes)
+    if place is None:
+        place = layout.find_images(root, "train", reading.notes) or layout.unsplit_images(root, reading.notes)
+        place = place if layout.kind(place) else row_arrays.find(root, "train") or place
     return _part(tables, certain, layout.descend(place), "train", reading, given)
 
 
 def _validation_part(main: Part, reading: Reading, given: Given) -> Part | None:
-    tables, _ = layout.find_tables(reading.root, "val")
+    tables = layout.find_tables(reading.root, "val")[0]
+    tables = [path for path in tables if layout.is_table(path) or main.where.endswith(path.suffix)]
     place = layout.counterpart(reading.root, main.pictures.place, "val", [])
     if not tables and (place is None or main.pictures.place == reading.root != place):
         return None
     part = _part(tables, True, layout.descend(place or main.pictures.place), "val", reading, given)
     if len(part.table.columns) == 1 < len(main.table.columns):
-        alone = parts.with_folders(part, "label") if main.by_folder else None  # perhaps a single class folder
-        if alone is None or not alone.table["label"].isin(main.table.get("label", ())).all():
+        if not (labelled := implied.like(main, part, reading)):
             reading.problems.append(f"{part.where} has no labels and is left out.")
             return None
-        part = alone
-    if part.pictures.place == main.pictures.place and len({*part.found, *main.found}) == len(main.pictures):
-        # Each table has its share of the folder.
-        reading.problems[:] = [problem for problem in reading.problems if not isinstance(problem, parts.Unused)]
+        part = labelled
     if part.by_folder:  # train/ and val/ often use the same names
         part.table = part.table.assign(id=part.where + "/" + part.table["id"])
     return part
@@ -166,11 +179,11 @@ def _part(tables: list[Any], certain: bool, place: Path, split: str, reading: Re
     if not tables and layout.kind(place) is layout.Kind.ARRAYS:
         tables, certain = layout.find_label_arrays(place), True
 
-    if tables and (certain or not layout.kind(place)):
+    if tables and (certain or not (layout.kind(place) or (place != root and row_arrays.holds_arrays(place)))):
         rows, where = _only_table(tables, reading)
         if pixels := parts.from_pixels(rows, root / where, reading):
             return pixels
-        place = root if _spans_folders(rows, root, place) else place
+        place = root if layout.spans_folders(rows, root, place) else place
         pictures = open_pictures(
             place, split, (lambda name: layout.split_of(name) == "test") if place == root else None
         )
@@ -187,7 +200,13 @@ def _part(tables: list[Any], certain: bool, place: Path, split: str, reading: Re
     reading.problems += trial.problems
     if tables:
         reading.notes.append(f"Not reading {listed(path.name for path in tables)}. Set labels= to use a table.")
-    return parts.with_masks(part, masks, reading) if masks else part
+    if masks:
+        return parts.with_masks(part, masks, reading)
+    if split == "train" and part.by_folder and not part.classed:
+        return implied.from_names(part, reading)
+    if split == "train" and part.classed and given.targets != ("label",):
+        implied.question_folders(part, tables, reading)
+    return part
 
 
 def _with_table(
@@ -217,11 +236,6 @@ def _only_table(tables: list[Any], reading: Reading) -> tuple[pd.DataFrame, str]
     return read_table(table, numbered=True, notes=reading.notes, strict=reading.rules != FIRST_RULES), table.name
 
 
-def _spans_folders(rows: pd.DataFrame, root: Path, place: Path) -> bool:
-    """Whether the ids are paths from the root, into other folders than `place` too."""
-    for name in rows.columns:
-        if len(rows) and "/" in rows[name].iloc[0].replace("\\", "/"):
-            tops = {cell.replace("\\", "/").removeprefix("./").partition("/")[0] for cell in rows[name]}
-            if tops <= set(tree.entries(root)[0]) and tops != {layout.short(place, root).partition("/")[0]}:
-                return True
-    return False
+def _is_read(table: Path, reading: Reading) -> bool:
+    """The first rules passed over tables in Parquet."""
+    return layout.is_table(table) or reading.rules != FIRST_RULES

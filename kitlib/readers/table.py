@@ -19,7 +19,7 @@ import pandas as pd
 from kitlib.base.errors import UserError, brief
 from kitlib.pictures import limits
 from kitlib.readers import slips, tree
-from kitlib.readers.formats import archive
+from kitlib.readers.formats import archive, parquet
 from kitlib.readers.text import table_text
 
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".csv.zip")
@@ -39,6 +39,10 @@ def read_table(
 
     An encoding other than UTF-8 is named in `notes`. Only if `strict` is a stray quote refused.
     """
+    if Path(path).suffix.lower() == ".parquet":
+        file = io.BytesIO(tree.read_bytes(Path(path))) if tree.in_zip(Path(path)) else Path(path)
+        table = as_text(parquet.read_cells(file, str(path)).iloc[:rows], str(path))
+        return table.set_axis(table.index + 1) if numbered else table.reset_index(drop=True)
     text = _text(Path(path), [] if notes is None else notes)
     try:
         separator, skipped, first = _shape(text)

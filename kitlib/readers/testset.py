@@ -9,7 +9,7 @@ import pandas as pd
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.feed.dataset import Dataset, Schema
-from kitlib.readers import layout, long_tables, parts, tree
+from kitlib.readers import additions, layout, long_tables, parts, row_arrays, sharing, tree
 from kitlib.readers.matching import ABSENT, Finder, Pictures, open_pictures, stem
 from kitlib.readers.parts import Part, Reading
 from kitlib.readers.table import as_text, listed, read_table
@@ -21,16 +21,23 @@ def find_test(root: Path, train: Path) -> Path | None:
     """The test data that goes with the training pictures at `train`, as a path for `read_test`."""
     try:
         place = None if layout.is_table(train) else layout.counterpart(root, train, "test", [])
+        if place is None and not layout.is_table(train) and _is_training(train, root):
+            place = row_arrays.find(root, "test", shared=False)
     except UserError:  # several places: only prediction has to choose
         return root
     if place is not None and layout.kind(place) is layout.Kind.TFRECORDS:
         shards = layout.shards(place, "test")
         place = shards[0] if len(shards) == 1 else root
     if place is not None and tree.is_folder(place) and place != root and not layout.kind(place):
-        return None
+        return place if row_arrays.holds_arrays(place) else None
     if place is None and (layout.is_table(train) or not _is_training(train, root)):
         place = next(iter(layout.find_tables(root, "test")[0]), None)
     return zipped[0] if place and (zipped := tree.in_zip(place)) else place
+
+
+def shares_folder(root: Path, train: Path, test: Path | None) -> bool:
+    """Whether the test pictures can only lie among the training pictures. `test` is what `find_test` gave."""
+    return not _is_training(train, root) and (test is None or not (tree.is_folder(test) or layout.kind(test)))
 
 
 def named_test(data: Location, schema: Schema) -> Path | None:
@@ -66,14 +73,13 @@ def read_test(
     elif table:
         rows = read_table(table, numbered=True, notes=reading.notes)
 
+    form = read_table(sample, numbered=True, notes=reading.notes) if sample else None
+    key = "" if form is None else next((name for name in form if name.lower() == schema.id.lower()), form.columns[0])
+
     part = parts.from_pixels(rows, root / where, reading) if rows is not None else None
     if part is None:
-        place = place or _place(root, split, like)
-        # Training and test files often have the same names, so a test id must never find a training picture.
-        apart = place == root and split == "test" and (rows is not None or sample)
-        pictures = open_pictures(
-            layout.descend(place), split, (lambda name: _is_training(root / name, root)) if apart else None
-        )
+        wanted = rows if rows is not None or form is None else form[[key]]
+        pictures = _pictures(place, split, like, schema, wanted, reading)
         if rows is not None:
             part = parts.join(rows, pictures, where, reading)
         else:
@@ -82,21 +88,44 @@ def read_test(
                 part.table["id"] = stems
     every_row, questions = part.table, None
     part = part.rows(~pd.Series(part.found).duplicated().to_numpy())
-    if sample:
+    if sample and form is not None:
         reading.problems.clear()  # the sample decides what is left out
-        form = read_table(sample, numbered=True, notes=reading.notes)
-        key = next((name for name in form.columns if name.lower() == schema.id.lower()), form.columns[0])
         if (questions := long_tables.questions(every_row, part.id, form[key], schema)) is None:
             part = _as_sampled(part, form[[key]], sample.name, reading)
         else:
             part = part.rows(part.table[part.id].isin(questions["image"]).to_numpy())
+    if not layout.split_of(part.pictures.place.name) or part.pictures.place == root:
+        sharing.settle([part], sharing.tables_of(root, "train", "val"), reading)
     frame = part.table.drop(columns=[parts.CLASS, *({schema.id} - {part.id})], errors="ignore")
     frame = frame.rename(columns={part.id: schema.id}).reset_index(drop=True)
     problems = reading.notes + reading.problems  # a test set has no report of its own, only warnings
     return Dataset(frame, part.pictures.take(part.found), schema, problems=problems, sample=sample, questions=questions)
 
 
-def _place(root: Path, split: str, like: Location | None) -> Path:
+def _pictures(
+    place: Path | None, split: str, like: Location | None, schema: Schema, wanted: pd.DataFrame | None, reading: Reading
+) -> Pictures:
+    """Those at `place` or at the root's place for the split, and any that the `wanted` rows name in folders beside."""
+    root, question = reading.root, None
+    if schema.array_files and place and row_arrays.is_array(place.name):
+        return Pictures(place.parent, [place.name])
+    try:
+        place = place or _place(root, split, like, schema.array_files)
+    except layout.Several as several:
+        place, question = several.places[0], several
+    if wanted is not None and layout.spans_folders(wanted, root, place):
+        place, question = root, None
+    # Training and test files often have the same names, so a test id must never find a training picture.
+    apart = place == root and split == "test" and wanted is not None
+    own = open_pictures(layout.descend(place), split, (lambda name: _is_training(root / name, root)) if apart else None)
+    folder = place if layout.split_of(place.name) else root
+    pictures = additions.completed(own, additions.other_folders(folder), wanted, reading)
+    if question and pictures is own:  # the folders are copies or rivals, not parts of one set
+        raise question
+    return pictures
+
+
+def _place(root: Path, split: str, like: Location | None, array_files: bool) -> Path:
     if layout.split_of(root.name) == split and layout.is_a_class(root, split):
         return root
     # `like` may be a full path under another mount point, so only its end counts.
@@ -106,7 +135,14 @@ def _place(root: Path, split: str, like: Location | None) -> Path:
             return twin
         if tree.exists(train) and (split == "train" or not _is_training(train, root)):
             return train
-    return layout.find_images(root, split, []) or layout.unsplit_images(root, [])
+    if array_files:
+        return row_arrays.find(root, split, shared=False) or root
+    if place := layout.find_images(root, split, []):
+        return place
+    place = layout.unsplit_images(root, [])
+    if layout.kind(place) and (place != root or not layout.named_for(root, "train")):
+        return place
+    return row_arrays.find(root, split) or place
 
 
 def _is_training(place: Path, root: Path) -> bool:

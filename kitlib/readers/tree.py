@@ -14,7 +14,8 @@ from kitlib.pictures.source import Source
 from kitlib.readers.formats import archive
 
 DEPTH = 4  # inputs are network-backed, so no search goes deeper than this
-_DOCUMENTS = (".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".py", ".ipynb", ".zip", ".npy", ".gz")
+_DOCUMENTS = (".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".py", ".ipynb", ".zip", ".gz")
+ARRAY_SUFFIXES = (".npy", ".npz", ".parquet")
 
 
 def in_zip(path: Path) -> tuple[Path, str] | None:
@@ -79,7 +80,7 @@ def read_bytes(path: Path, size: int = -1) -> bytes:
 def is_picture(folder: Path, name: str) -> bool:
     """By the extension where there is a known one, and otherwise by the first bytes."""
     suffix = name[name.rfind(".") :].lower()
-    if suffix in IMAGE_SUFFIXES or suffix in _DOCUMENTS:
+    if suffix in IMAGE_SUFFIXES or suffix in _DOCUMENTS or suffix in ARRAY_SUFFIXES:
         return suffix in IMAGE_SUFFIXES
     return looks_like_image(read_bytes(folder / name, 132))
 

@@ -19,10 +19,11 @@ from kitlib.feed.caching.build import Builder, stored_size_for, stored_sizes
 from kitlib.feed.caching.cache import Cache
 from kitlib.feed.dataset import RULES, Dataset
 from kitlib.feed.loader import Loader
-from kitlib.readers import inspection, reader
+from kitlib.readers import inspection, layout, reader
 from kitlib.readers.folds import assign_folds
 from kitlib.readers.meta import check_meta
 from kitlib.readers.parts import Given
+from kitlib.readers.skeleton.advice import advice
 from kitlib.readers.table import column
 from kitlib.session.checkpoint import Checkpoints
 from kitlib.session.clock import Clock
@@ -187,7 +188,8 @@ def read_data(given: Config, rules: int = RULES) -> Dataset:
     columns = Given(given.id, tuple(given.target or ()), group, given.task, rules, given.rle_order, given.mask_classes)
     data = reader.read_given(given.data or "", columns, given.labels, given.images, given.external or (), given.missing)
     if data.schema.task is None:
-        raise UserError(f"{given.data} has no labels.\nUse class folders, or name a table with `labels`.")
+        found = advice(layout.start(given.data or "", "data")[0])
+        raise UserError(f"{given.data} has no labels.\nUse class folders, or name a table with `labels`.\n{found}")
     if given.meta:
         check_meta(data, list(given.meta))
     return data
