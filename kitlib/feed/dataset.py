@@ -1,5 +1,6 @@
 """What was understood of the user's data: a table, and a way to get each row's picture."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -61,6 +62,9 @@ class Dataset:
     sample: Path | None = None  # and a sample submission
     questions: pd.DataFrame | None = None  # of a long test table: the image and the target for each id of the sample
     missing: str | None = None  # "error" or "skip", for pictures that cannot be read; None where there is no choice
+    # From a kit.Competition.
+    originals: str | None = None  # what a run compares, where the source's fingerprint also covers code that may change
+    submission: Callable[..., pd.DataFrame] | None = None  # of the predictions, the sample and the built-in filling
 
     def __len__(self) -> int:
         return len(self.table)

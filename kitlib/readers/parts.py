@@ -151,7 +151,7 @@ def by_position(table: pd.DataFrame, pictures: Pictures, where: str, reading: Re
             f"{where} has {len(table):,} rows and {pictures.place} has {len(pictures):,} images, with no id to join by."
             "\nGive one row for each image, in the same order."
         )
-    id = column(table, reading.id, where) if reading.id else _named_id(table, reading)
+    id = column(table, reading.id, where) if reading.id else named_id(table, reading)
     if id is None:
         id = reading.asked[0] if reading.asked else "id"
         table = table.assign(**{id: np.arange(1, len(table) + 1).astype(str).astype(object)})[[id, *table.columns]]
@@ -173,7 +173,7 @@ def join(table: pd.DataFrame, pictures: Pictures, where: str, reading: Reading) 
         raise UserError(f"{where} has a header and no rows.\nIt needs a row for each image.")
     names, owners = pictures.names, None
     if names is None:
-        key = _named_id(pictures.features, reading) if pictures.features is not None else None
+        key = named_id(pictures.features, reading) if pictures.features is not None else None
         if pictures.features is None or key is None:
             return by_position(table, pictures, where, reading)
         owners, distinct = pd.factorize(pictures.features[key])
@@ -248,7 +248,7 @@ def _without_total(table: pd.DataFrame, where: str, reading: Reading) -> pd.Data
     return table.iloc[:-1]
 
 
-def _named_id(table: pd.DataFrame, reading: Reading) -> str | None:
+def named_id(table: pd.DataFrame, reading: Reading) -> str | None:
     """Among records and arrays there is no file name to try, so the id goes by the column's name."""
     for name in (reading.id, *reading.asked[:1]):
         if name in table.columns:

@@ -60,19 +60,10 @@ def read_given(
     path: Location, given: Given, labels: Any, images: Location | None, extras: Sequence[Location], missing: str
 ) -> Dataset:
     """`read`, of arguments that are checked."""
-    root, table, place = layout.start(path, "data")
-    sample = layout.find_sample(root)
-    reading = Reading(root, given.id, missing, targets=given.targets, rules=given.rules)
-    if sample and _is_read(sample, reading):
-        reading.asked = list(read_table(sample, rows=1, notes=reading.notes).columns)
-    homes = root, layout.resolve(path, "data")  # they differ where the data is wrapped in another folder
-    if images is not None:
-        place = layout.resolve(images, "images", *homes)
-    if labels is not None:
-        table = labels if isinstance(labels, pd.DataFrame) else layout.resolve(labels, "labels", *homes)
-        reading.own_labels = isinstance(table, pd.DataFrame) or table.parent not in homes
+    reading, table, place = begin(path, given, labels, images, missing)
+    root, sample = reading.root, layout.find_sample(reading.root)
     try:
-        main = _training_part(table, place, reading, given)
+        main = training_part(table, place, reading, given)
     except GaveUp as error:
         raise UserError(f"{error}\n{advice(root, table)}") from None
     found, place = [(main, ANY)], main.pictures.place
@@ -89,11 +80,29 @@ def read_given(
     sharing.settle(together, sharing.tables_of(root, "test") if shared else [], reading)
     if shared and not test and sample and sharing.names_others(sample, main):
         test = root
-    found += [(_external_part(extra, main, reading, given), TRAIN_ONLY) for extra in extras]
+    found += [(external_part(extra, main, reading, given), TRAIN_ONLY) for extra in extras]
     data = assembly.assemble(found, given, reading)
     data.sample, data.test = sample, test
     data.schema.array_files = bool(main.pictures.names and row_arrays.is_array(main.pictures.names[0]))
     return data
+
+
+def begin(
+    path: Location, given: Given, labels: Any, images: Location | None, missing: str
+) -> tuple[Reading, Any, Path | None]:
+    """A new reading, with the table and the place of the pictures as far as the user has named them."""
+    root, table, place = layout.start(path, "data")
+    sample = layout.find_sample(root)
+    reading = Reading(root, given.id, missing, targets=given.targets, rules=given.rules)
+    if sample and _is_read(sample, reading):
+        reading.asked = list(read_table(sample, rows=1, notes=reading.notes).columns)
+    homes = root, layout.resolve(path, "data")  # they differ where the data is wrapped in another folder
+    if images is not None:
+        place = layout.resolve(images, "images", *homes)
+    if labels is not None:
+        table = labels if isinstance(labels, pd.DataFrame) else layout.resolve(labels, "labels", *homes)
+        reading.own_labels = isinstance(table, pd.DataFrame) or table.parent not in homes
+    return reading, table, place
 
 
 def fingerprint(data: Dataset, columns: Sequence[str] = ()) -> dict[str, str]:
@@ -119,7 +128,7 @@ def fingerprint(data: Dataset, columns: Sequence[str] = ()) -> dict[str, str]:
 
     contents: dict[str, bytes | Iterable[Any]] = {
         "ids": text(data.ids),
-        "images": data.source.fingerprint().encode(),
+        "images": (data.originals or data.source.fingerprint()).encode(),
         "labels": labels(),
         "classes": text(np.array([data.schema.task, *data.schema.classes], object)),
         "groups": array(data.groups) + b"\0" + array(data.roles),
@@ -132,7 +141,7 @@ def _optional(check: Callable[[str, Any], T | None], name: str, value: Any) -> T
     return None if value is None else check(name, value)
 
 
-def _training_part(table: Any, place: Path | None, reading: Reading, given: Given) -> Part:
+def training_part(table: Any, place: Path | None, reading: Reading, given: Given) -> Part:
     """Choose the table and the pictures, as far as the user has not, and join them."""
     root = reading.root
     tables, certain = ([table], True) if table is not None else layout.find_tables(root, "train")
@@ -162,10 +171,10 @@ def _validation_part(main: Part, reading: Reading, given: Given) -> Part | None:
     return part
 
 
-def _external_part(path: Location, main: Part, reading: Reading, given: Given) -> Part:
+def external_part(path: Location, main: Part, reading: Reading, given: Given) -> Part:
     root, table, place = layout.start(path, "external")
     own = Reading(root, None, reading.missing, [main.id], reading.targets, rules=reading.rules)
-    part = _training_part(table, place, own, dataclasses.replace(given, id=None, group=None))
+    part = training_part(table, place, own, dataclasses.replace(given, id=None, group=None))
     reading.notes += own.notes
     reading.problems += [f"External data: {problem}" for problem in own.problems]
     return dataclasses.replace(part, where=str(root / part.where))
@@ -180,7 +189,7 @@ def _part(tables: list[Any], certain: bool, place: Path, split: str, reading: Re
         tables, certain = layout.find_label_arrays(place), True
 
     if tables and (certain or not (layout.kind(place) or (place != root and row_arrays.holds_arrays(place)))):
-        rows, where = _only_table(tables, reading)
+        rows, where = only_table(tables, reading)
         if pixels := parts.from_pixels(rows, root / where, reading):
             return pixels
         place = root if layout.spans_folders(rows, root, place) else place
@@ -196,7 +205,7 @@ def _part(tables: list[Any], certain: bool, place: Path, split: str, reading: Re
         part = parts.label_by_folder(part, trial)
     wanted = {given.id, given.group, *given.targets} - {None, *part.table.columns}
     if tables and (wanted or not (masks or len(part.table.columns) > 1)):
-        return _with_table(*_only_table(tables, reading), pictures, masks, reading, given)
+        return _with_table(*only_table(tables, reading), pictures, masks, reading, given)
     reading.problems += trial.problems
     if tables:
         reading.notes.append(f"Not reading {listed(path.name for path in tables)}. Set labels= to use a table.")
@@ -223,7 +232,7 @@ def _with_table(
     return part
 
 
-def _only_table(tables: list[Any], reading: Reading) -> tuple[pd.DataFrame, str]:
+def only_table(tables: list[Any], reading: Reading) -> tuple[pd.DataFrame, str]:
     """The table as text, and its name for messages."""
     if len(tables) > 1:
         names = [path.name for path in tables]

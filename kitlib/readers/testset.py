@@ -54,16 +54,18 @@ def read_test(
     sample: Location | None = None,
     like: Location | None = None,
     rows: pd.DataFrame | None = None,
+    sampled: bool = True,
 ) -> Dataset:
     """Read without labels. A sample submission decides which pictures count and how their ids are spelled.
 
     `path` is a folder, a file, a table, or a competition's root. `like` is where the training pictures were.
     `rows` stands in for test.csv: one of its columns names the pictures, by their ids or their paths.
+    Unless `sampled`, no sample is looked for.
     """
     root, table, place = layout.start(path, "test")
     named = place or table
     split = (named and layout.split_of(named.name)) or "test"
-    sample = layout.resolve(sample, "sample") if sample else None if named else layout.find_sample(root)
+    sample = layout.resolve(sample, "sample") if sample else layout.find_sample(root) if sampled and not named else None
     if table is None and (place is None or layout.split_of(place.name)):
         table = next(iter(layout.find_tables(root, split)[0]), None)
     reading = Reading(root, None, "refuse", [schema.id], rules=schema.rules)
@@ -73,29 +75,45 @@ def read_test(
     elif table:
         rows = read_table(table, numbered=True, notes=reading.notes)
 
-    form = read_table(sample, numbered=True, notes=reading.notes) if sample else None
-    key = "" if form is None else next((name for name in form if name.lower() == schema.id.lower()), form.columns[0])
+    asked = asked_ids(sample, schema, reading)
 
     part = parts.from_pixels(rows, root / where, reading) if rows is not None else None
     if part is None:
-        wanted = rows if rows is not None or form is None else form[[key]]
-        pictures = _pictures(place, split, like, schema, wanted, reading)
+        pictures = _pictures(place, split, like, schema, asked if rows is None else rows, reading)
         if rows is not None:
             part = parts.join(rows, pictures, where, reading)
         else:
             part = parts.from_pictures(pictures, reading)
             if part.by_folder and not schema.suffixed and (stems := part.table["id"].map(stem)).is_unique:
                 part.table["id"] = stems
-    every_row, questions = part.table, None
-    part = part.rows(~pd.Series(part.found).duplicated().to_numpy())
-    if sample and form is not None:
-        reading.problems.clear()  # the sample decides what is left out
-        if (questions := long_tables.questions(every_row, part.id, form[key], schema)) is None:
-            part = _as_sampled(part, form[[key]], sample.name, reading)
-        else:
-            part = part.rows(part.table[part.id].isin(questions["image"]).to_numpy())
     if not layout.split_of(part.pictures.place.name) or part.pictures.place == root:
         sharing.settle([part], sharing.tables_of(root, "train", "val"), reading)
+    return as_test(part, schema, sample, asked, reading)
+
+
+def key_of(sample: pd.DataFrame, schema: Schema) -> str:
+    return next((name for name in sample if name.lower() == schema.id.lower()), sample.columns[0])
+
+
+def asked_ids(sample: Path | None, schema: Schema, reading: Reading) -> pd.DataFrame | None:
+    """The sample's column of ids."""
+    if sample is None:
+        return None
+    form = read_table(sample, numbered=True, notes=reading.notes)
+    return form[[key_of(form, schema)]]
+
+
+def as_test(part: Part, schema: Schema, sample: Path | None, asked: pd.DataFrame | None, reading: Reading) -> Dataset:
+    """Each picture once. With a sample, only those that it asks for, under its ids."""
+    every_row, questions = part.table, None
+    part = part.rows(~pd.Series(part.found).duplicated().to_numpy())
+    if sample and asked is not None:
+        reading.problems.clear()  # the sample decides what is left out
+        if (questions := long_tables.questions(every_row, part.id, asked.iloc[:, 0], schema)) is None:
+            part = _as_sampled(part, asked, sample.name, reading)
+        else:
+            ids = part.table[part.id]
+            part = part.rows((ids.isin(questions["image"]) & ~ids.duplicated()).to_numpy())
     frame = part.table.drop(columns=[parts.CLASS, *({schema.id} - {part.id})], errors="ignore")
     frame = frame.rename(columns={part.id: schema.id}).reset_index(drop=True)
     problems = reading.notes + reading.problems  # a test set has no report of its own, only warnings
