@@ -1,7 +1,5 @@
 """What the values in masks mean, and the scores of masks."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 import torch
@@ -76,7 +74,9 @@ def outputs_and_targets():
 def test_a_value_far_from_the_classes_is_not_labelled(masks, classes, void):
     names, planes = from_arrays(*(stripes(*values) for values in masks))
     assert names == classes.split() and planes[0].shape[2] == len(names) + void
-    assert all(np.array_equal(own.sum(axis=2), stripes(*values) != 0) for own, values in zip(planes, masks, strict=True))
+    assert all(
+        np.array_equal(own.sum(axis=2), stripes(*values) != 0) for own, values in zip(planes, masks, strict=True)
+    )
 
 
 def test_the_border_of_pascal_masks_is_not_labelled_in_colour_too():
@@ -100,7 +100,9 @@ def test_void_is_said_and_can_be_a_class_as_it_is_in_a_released_run(tmp_path):
 @pytest.mark.parametrize("library", ["kitlib", "albumentations"])
 def test_void_follows_the_image_through_the_cache_and_augmentation(tmp_path, library):
     (root := tmp_path / "data").mkdir()
-    data = kit.read(lay(root, [objects(1, 255, 255, 255), objects(255, 255, 255, 2)], lambda value: (value == 255) * 200))
+    data = kit.read(
+        lay(root, [objects(1, 255, 255, 255), objects(255, 255, 255, 2)], lambda value: (value == 255) * 200)
+    )
     augment = kit.Augment(rotate=20, hflip=0.5)
     if library == "albumentations":
         A = pytest.importorskip("albumentations")
@@ -125,7 +127,7 @@ def test_a_blend_learns_nothing_from_void_pixels(method):
     targets[:2, :2], targets[:2, 2] = 0, 1  # each labelled image is blended with one that is not
     np.random.seed(0)
     batch = Batch(targets[:, 2:].float(), targets, [], None, np.arange(4), torch.ones(4))
-    mixed = kit.mix(dataclasses.replace(batch), task := task_of(void=True), **{method: 1.0})
+    mixed = kit.mix(batch, task := task_of(void=True), **{method: 1.0})
     task.loss(outputs.requires_grad_(), mixed.targets).backward()
     assert torch.equal(outputs.grad == 0, (mixed.images == 1).expand_as(outputs))
 

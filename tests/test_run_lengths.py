@@ -168,6 +168,12 @@ def test_a_row_for_each_object_is_submitted_as_it_was_given(tmp_path):
     assert submitted(data.schema, guesses, id=["b", "a", "a"], rle="1 2") == [rows[2], *rows[:2]]
 
 
+def test_one_stray_row_is_not_the_form_of_the_table(tmp_path):
+    masks = blobs((16, 24), 60)
+    data = kit.read(lay(tmp_path, masks, cells=[*enumerate(map(written, masks)), (0, "1 2")]))
+    assert not data.schema.row_per_object and "gets a row for each mask" in data.problems[0]
+
+
 def test_objects_of_several_classes_get_rows_only_where_a_row_has_one_class(capsys):
     schema = Schema("segmentation", "id", ["rle"], ["x", "y"], row_per_object=True)
     guesses = [[[[1, 0, 1]], [[0, 0, 0]]]]

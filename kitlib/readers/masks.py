@@ -18,6 +18,7 @@ from kitlib.readers.run_order import PHRASES, find_order
 from kitlib.readers.table import listed, natural
 
 FEWEST_MASKS = 4  # nothing is learned from fewer, so doubts about them are not worth a warning
+STRAY = 0.02  # of the masks may take several rows without that being the table's form
 
 
 class RleMasks(Masks):
@@ -105,7 +106,7 @@ def _follow(data: Dataset, runs: Runs, files: Source | None, given: Given) -> No
         data.notes.append(f"{runs.where}: each run starts from the end of the last, and so do the submission's.")
     if runs.split:
         # In relative runs, several rows are the opinions of several readers, and one mask is submitted.
-        schema.row_per_object = len(schema.targets) == 1 and not runs.relative
+        schema.row_per_object = len(schema.targets) == 1 and not runs.relative and runs.split > STRAY * len(cells)
         each = "each connected object" if schema.row_per_object else "each mask"
         doubts.append(
             f"{runs.where}: {runs.split:,} masks take several rows, which training joins. The submission gets a row "
