@@ -422,8 +422,9 @@ def test_a_column_of_folds_is_no_target_unless_the_sample_asks_for_it(lay, label
 
 
 def test_a_blank_among_yes_and_no_is_a_missing_label(labelled):
+    np.testing.assert_equal(labelled("p,q", "yes,no", "NA,yes", target=["p", "q"]).targets, [[1, 0], [np.nan, 1]])
     with pytest.raises(UserError, match=r"no value for p, q \(first: i1"):
-        labelled("p,q", "yes,no", "NA,yes", "no,no", target=["p", "q"])
+        labelled("p,q", "yes,no", "NA,", "no,no", target=["p", "q"])
 
 
 def test_labels_that_are_all_empty_are_refused(labelled):

@@ -14,6 +14,7 @@ class Kind(NamedTuple):
 KINDS = {
     "binary": Kind(one_class=True),
     "multiclass": Kind(one_class=True),
+    "multihead": Kind(heads=True),
     "multilabel": Kind(labels=True),
     "regression": Kind(numbers=True),
     "segmentation": Kind(masks=True),

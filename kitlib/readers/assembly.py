@@ -7,30 +7,34 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
-from kitlib.feed.dataset import ANY, TRAIN_ONLY, VALIDATION, Dataset, Schema
+from kitlib.feed.dataset import ANY, FIRST_RULES, TRAIN_ONLY, VALIDATION, Dataset, Schema
+from kitlib.feed.targets import plain
 from kitlib.pictures.source import Joined, Source
-from kitlib.readers import labels, layout, masks, run_lengths
+from kitlib.readers import boxes, labels, layout, masks, own_targets, run_lengths, soft_labels, target_choice
 from kitlib.readers.matching import stem
+from kitlib.readers.own_targets import OwnTargets
 from kitlib.readers.parts import CLASS, MASK, Given, Part, Reading, is_suffixed, with_folders
 from kitlib.readers.table import column, listed, words
 
 
-def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading) -> Dataset:
+def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading, own: OwnTargets | None = None) -> Dataset:
     """The first part is the training data, and decides the schema."""
     main = found[0][0]
     group = column(main.table, given.group, main.where) if given.group else None
-    schema = _schema(main, given, group, reading)
+    sample = target_choice.sample_head(reading.root)
+    schema = _schema(main, given, group, sample, reading, bool(own))
     parts, runs = [], []
     for part, _ in found:
-        part = part if part is main else _renamed(part, main, schema)
+        if part is not main:
+            part = _renamed(part if own else soft_labels.with_shares(part, main, schema), main, schema)
         if schema.kind.masks and main.masks is None:
             if part is main:
                 part = run_lengths.with_unlisted(main, [other for other, _ in found[1:]], schema.targets, reading)
             part, cells = run_lengths.one_row_per_image(part, schema.targets, schema.rules)
             runs.append(cells)
         elif not schema.kind.masks:
-            if not part.classed or schema.kind.numbers:  # a folder named "none" is a class
-                blank = labels.unlabelled(part.table, schema)
+            if not own and (not part.classed or schema.kind.numbers):  # a folder named "none" is a class
+                blank = labels.unlabelled(part.table, schema, skip=reading.missing == "skip")
                 part = part.without(blank, f"no value for {listed(schema.targets, 3)}", "Fill them in", reading)
             part = _merge_repeats(part, schema, reading)
         parts.append(part)
@@ -47,10 +51,11 @@ def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading) -> D
         files = [part.masks.take(part.table[MASK].to_numpy()) for part in parts if part.masks is not None]
         data.table, data.sample = data.table.drop(columns=MASK), layout.find_sample(reading.root)
         masks.attach(data, _joined(files), given, run_lengths.beside(main, reading))
+    elif own:
+        own_targets.attach(data, own, lambda data: _attach_built_in(data, main, given, sample, reading))
     elif schema.task:
-        data.targets = labels.encode(data.table, schema, main.where, data.problems)
-        if not given.task and schema.task == "multiclass" and len(schema.classes) == 2:
-            schema.task = "binary"
+        labels.attach(data, sample, main.where, named_task=bool(given.task))
+        soft_labels.soften(data, parts)
     roles = np.repeat([role for _, role in found], [len(part.table) for part in parts]).astype(np.int8)
     data.roles = roles if (roles != ANY).any() else None
     data.groups = _groups(parts, data, group)
@@ -70,14 +75,27 @@ def wants_mask_files(part: Part, given: Given) -> bool:
     return all(stem(cell) != cell for cell in others.values()) and set(given.targets) <= set(others)
 
 
-def _schema(main: Part, given: Given, group: str | None, reading: Reading) -> Schema:
+def _schema(
+    main: Part, given: Given, group: str | None, sample: pd.DataFrame, reading: Reading, own: bool = False
+) -> Schema:
+    """With a recipe's `own` targets, the task is told later, from those."""
     schema = Schema(given.task, main.id, suffixed=is_suffixed(main), rules=given.rules)
+    if own and (main.masks is not None or schema.kind.masks):
+        raise UserError(
+            f"{main.where} has masks, and the recipe's task defines targets.\n"
+            "Make masks in the mask method of a kit.Competition, or set task= to what those targets are."
+        )
     if main.masks is not None:
         if given.task not in (None, "segmentation"):
             raise UserError(f"{main.where} has masks and no other labels.\nSet labels= to a table, or leave task out.")
         return dataclasses.replace(schema, task="segmentation", targets=[MASK])
-    taken = [main.id, group, CLASS]
-    schema.targets = labels.choose_targets(main.table, given.targets, taken, reading.asked, main.where)
+    free = target_choice.candidates(main.table, [main.id, group, CLASS], sample)
+    schema.targets = target_choice.stated(main.table, given.targets, free, sample, main.where)
+    if own:
+        return schema
+    if given.rules != FIRST_RULES:
+        boxes.refuse_detection(main, schema.targets, sample)
+    schema.targets = schema.targets or target_choice.inferred(main.table, free, sample, reading.root, main.where)
     if main.id in schema.targets:
         raise UserError(
             f"{main.where}: {brief(main.id)} is both the id and a target.\nSet id= or target= to another column."
@@ -91,12 +109,23 @@ def _schema(main: Part, given: Given, group: str | None, reading: Reading) -> Sc
     else:
         if main.classed and schema.targets == ["label"]:  # "pine apple" is one class, even beside "pine" and "apple"
             schema.task = given.task or "multiclass"
-        labels.choose_task(main.table, schema, main.where)
+        labels.choose_task(main.table, schema, sample, main.where)
     if CLASS in main.table.columns and not schema.kind.masks:
         raise UserError(
             f"{main.where}: the ids in {brief(main.id)} go on after the image's name.\nGive one row per image."
         )
     return schema
+
+
+def _attach_built_in(data: Dataset, main: Part, given: Given, sample: pd.DataFrame, reading: Reading) -> None:
+    """For a recipe's task that builds on the usual targets."""
+    data.schema = _schema(main, given, given.group, sample, reading)
+    if data.schema.kind.masks or not data.schema.targets or labels.unlabelled(data.table, data.schema, False).any():
+        raise UserError(
+            f"{main.where} lacks a label in some rows, so super().targets cannot read it.\n"
+            "Fill them in, or make the targets from the table alone."
+        )
+    labels.attach(data, sample, main.where, named_task=bool(given.task))
 
 
 def _renamed(part: Part, main: Part, schema: Schema) -> Part:
@@ -187,10 +216,10 @@ def _check_external(data: Dataset, group: str | None) -> None:
 
 
 def _check_new_classes(data: Dataset) -> None:
-    if data.roles is None or data.targets is None or data.targets.ndim > 1:
+    if data.roles is None or not data.schema.kind.one_class:
         return
     for role, name in (TRAIN_ONLY, "external"), (VALIDATION, "validation"):
-        new = np.setdiff1d(data.targets[data.roles == role], data.targets[data.roles == ANY])
+        new = np.setdiff1d(plain(data, data.roles == role), plain(data, data.roles == ANY))
         if len(new):
             classes = listed(data.schema.classes[at] for at in new)
             data.problems.append(f"Only the {name} data has these classes: {classes}.")

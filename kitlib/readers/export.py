@@ -16,6 +16,7 @@ from kitlib.base.files import write_whole, writing
 from kitlib.base.progress import Progress
 from kitlib.base.threads import READERS, overlapped
 from kitlib.feed.dataset import VALIDATION, Dataset
+from kitlib.feed.targets import is_soft
 from kitlib.pictures import decode
 from kitlib.pictures.resize import shrink
 from kitlib.readers.matching import stem
@@ -30,7 +31,7 @@ def export(data: Dataset, size: Size, out: Location, format: str = "jpeg", worke
         raise UserError(f"format={format!r} is not known.\nUse one of: {', '.join(SUFFIXES)}.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} is not an empty folder.\nChoose a new one, so that nothing is overwritten or mixed in.")
-    classes, by_class = _file_names(data.schema.classes), data.schema.kind.one_class
+    classes, by_class = _file_names(data.schema.classes), data.schema.kind.one_class and not is_soft(data)
     folders = np.array(classes, object)[data.targets] if by_class else np.full(len(data), "images", object)
     if by_class and data.roles is not None and VALIDATION in data.roles:
         folders = np.where(data.roles == VALIDATION, "val/", "train/").astype(object) + folders
@@ -62,8 +63,18 @@ def export(data: Dataset, size: Size, out: Location, format: str = "jpeg", worke
     progress.close()
     if data.targets is not None and not by_class:
         files = pd.Series([name + SUFFIXES[format] for name in names])
-        write_whole(out / "labels.csv", data.table.assign(**{data.schema.id: files}).to_csv(index=False).encode())
+        write_whole(out / "labels.csv", _labels(data).assign(**{data.schema.id: files}).to_csv(index=False).encode())
     return len(data)
+
+
+def _labels(data: Dataset) -> pd.DataFrame:
+    """The table. Where soft labels stood beside a column of classes, all are now shares."""
+    schema = data.schema
+    if not is_soft(data) or len(schema.targets) > 1:
+        return data.table
+    targets = np.asarray(data.targets)
+    shares = pd.DataFrame(targets, columns=schema.classes if targets.ndim > 1 else schema.targets)
+    return data.table.drop(columns=[*schema.targets, *shares.columns], errors="ignore").join(shares)
 
 
 def _file_names(texts: Iterable[str]) -> list[str]:

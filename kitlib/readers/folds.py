@@ -8,6 +8,7 @@ import pandas as pd
 from kitlib.base.errors import UserError, brief
 from kitlib.feed.dataset import TRAIN_ONLY, VALIDATION, Dataset
 from kitlib.feed.label_sets import LabelSets
+from kitlib.feed.targets import plain
 from kitlib.readers import table
 
 NEVER = -1
@@ -38,13 +39,11 @@ def assign_folds(data: Dataset, folds: int, seed: int, column: str | None = None
 
 def _strata(data: Dataset, rows: np.ndarray, folds: int) -> np.ndarray:
     """One label per row to spread evenly: its class, its band of values, or the rarest of its labels."""
-    targets = data.targets if data.targets is not None else data.present
+    targets = plain(data, rows)
     if targets is None:
         return np.zeros(len(rows), np.int64)
     if isinstance(targets, LabelSets):
-        sets = targets.take(rows)
-        return sets.least(np.argsort(np.argsort(sets.counts(), kind="stable")), sets.width)
-    targets = targets[rows]
+        return targets.least(np.argsort(np.argsort(targets.counts(), kind="stable")), targets.width)
     if targets.ndim == 1:
         return targets
     if data.schema.kind.numbers:

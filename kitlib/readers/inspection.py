@@ -11,6 +11,7 @@ from kitlib.base.progress import Progress
 from kitlib.base.threads import overlapped
 from kitlib.feed.dataset import TRAIN_ONLY, VALIDATION, Dataset
 from kitlib.feed.label_sets import LabelSets
+from kitlib.feed.targets import class_counts
 from kitlib.readers.meta import gives_away
 from kitlib.readers.table import listed, words
 
@@ -75,23 +76,17 @@ def describe(summary: dict[str, Any]) -> str:
 
 def _class_counts(data: Dataset, rows: Any = slice(None)) -> dict[str, int | None]:
     """Images per class; None for mask files, which would all have to be decoded."""
-    classes, targets = data.schema.classes, data.targets if data.targets is not None else data.present
     if data.schema.kind.numbers:
         return {}
-    if targets is None:
-        return dict.fromkeys(classes)
-    if isinstance(targets, LabelSets):
-        return dict(zip(classes, targets.take(rows).counts().tolist(), strict=True))
-    targets = targets[rows]
-    counts = np.bincount(targets, minlength=len(classes)) if targets.ndim == 1 else (targets > 0.5).sum(axis=0)
-    return dict(zip(classes, counts.tolist(), strict=True))
+    classes, counts = data.schema.classes, class_counts(data, rows)
+    return dict.fromkeys(classes) if counts is None else dict(zip(classes, counts.tolist(), strict=True))
 
 
 def _ranges(data: Dataset) -> dict[str, list[float]]:
     if not data.schema.kind.numbers or data.targets is None:
         return {}
     return {
-        name: [float(own.min()), float(own.max())]
+        name: [float(np.nanmin(own)), float(np.nanmax(own))]
         for name, own in zip(data.schema.classes, data.targets[:].T, strict=True)
     }
 
@@ -172,7 +167,7 @@ def _numbered(targets: np.ndarray | LabelSets, count: int) -> np.ndarray:
     """For each of the first rows, a number that rows with the same target share."""
     if isinstance(targets, LabelSets):
         return pd.factorize(np.array([row.tobytes() for row in targets.take(slice(count)).lists()], object))[0]
-    return np.unique(targets[:count], axis=0, return_inverse=True)[1].ravel()
+    return np.unique(np.nan_to_num(targets[:count], nan=np.inf), axis=0, return_inverse=True)[1].ravel()
 
 
 def _straddling(keys: np.ndarray, sides: np.ndarray) -> int:

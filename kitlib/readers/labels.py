@@ -1,6 +1,5 @@
-"""Which columns are predicted, what kind of task they make, and their cells as numbers."""
+"""What kind of task the target columns make, and their cells as targets. Several columns are `label_columns`."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,52 +7,47 @@ import pandas as pd
 
 from kitlib.base.errors import UserError, brief
 from kitlib.feed import label_sets
-from kitlib.feed.dataset import Schema
+from kitlib.feed.dataset import FIRST_RULES, Dataset, Schema
 from kitlib.feed.label_sets import LabelSets
-from kitlib.readers.run_lengths import is_rle
-from kitlib.readers.table import BLANKS, column, listed, natural, numbers, stray, words
+from kitlib.readers import label_cells, label_columns
+from kitlib.readers.label_cells import CLASS_WORDS, FEW, composed, spelling, unclear
+from kitlib.readers.table import listed, natural, numbers, stray, words
 
-FEW = 20  # whole numbers within this span are classes
-_TRUTH = {"true": "1", "yes": "1", "y": "1", "false": "0", "no": "0", "n": "0"}
-
-
-def choose_targets(
-    table: pd.DataFrame, given: Sequence[str], taken: Sequence[str | None], asked: Sequence[str], where: str
-) -> list[str]:
-    """`taken` are the id and group columns, and `asked` the columns of the sample submission."""
-    if given:
-        return list(dict.fromkeys(column(table, name, where) for name in given))
-    free = [name for name in table.columns if name not in taken and (table[name] != "").any()]
-    free = [name for name in free if name in asked or not any(word.endswith(("fold", "folds")) for word in words(name))]
-    by_name = {name.casefold(): name for name in free}
-    sampled = [by_name[name.casefold()] for name in asked if name.casefold() in by_name]
-    if masks := [name for name in sampled or free if is_rle(table[name])]:
-        return masks
-    if sampled and len(sampled) >= len(asked) - 1:
-        return sampled
-    classes = [name for name in free if len(asked) > 2 and set(asked[1:]) <= set(table[name])]
-    usual = [name for name in free if name.lower() in ("target", "label", "labels", "class")]
-    for candidates in (free, classes, usual):
-        if len(candidates) == 1:
-            return candidates
-    if not free:
-        return []
-    raise UserError(
-        f"{where}: which column is to be predicted? The candidates are: {listed(free)}.\n"
-        f'Name one, as in target="{brief(free[-1])}", or give a list of them.'
-    )
+_SOFT_WORDS = frozenset({"prob", "proba", "probability", "pseudo", "soft"})
 
 
-def choose_task(table: pd.DataFrame, schema: Schema, where: str) -> None:
+def choose_task(table: pd.DataFrame, schema: Schema, sample: pd.DataFrame, where: str) -> None:
     """Fill in the task, unless the user gave it, and the separator. Binary is told apart once the classes are known."""
     if len(schema.targets) > 1:
-        schema.task = schema.task or _task_of_columns(table[schema.targets], where)
+        schema.task = schema.task or label_columns.task_of(table[schema.targets], sample, schema.rules, where)
         return
     name = schema.targets[0]
     cells = [cell for cell in map(str, pd.unique(table[name])) if cell]
+    if not schema.task and schema.rules != FIRST_RULES and _plainly_soft(table[name]):
+        schema.task = "binary"
     schema.task = schema.task or _task_of_cells(name, cells, where)
-    if schema.task == "multilabel" and not set(map(_spelling, cells)) <= {"0", "1"}:
-        schema.separator = _separator(cells)
+    if schema.kind.labels and not set(map(spelling, cells)) <= {"0", "1"}:
+        soft = schema.rules != FIRST_RULES and are_probabilities(table[name])
+        schema.separator = None if soft else _separator(cells)
+
+
+def in_columns(schema: Schema) -> bool:
+    """Whether each target column is read by itself, rather than one column as the names of classes."""
+    return len(schema.targets) > 1 or not (schema.kind.one_class or schema.separator)
+
+
+def are_probabilities(cells: pd.Series, least: int = 3) -> bool:
+    """Whether it holds at least so many different numbers from 0 to 1, and not only those two."""
+    values = numbers(cells.drop_duplicates())
+    if values is None:
+        return False
+    values = np.unique(values[np.isfinite(values)])
+    return bool(len(values) >= least and values[0] >= 0 and values[-1] <= 1 and (values % 1).any())
+
+
+def classes_of(cells: pd.Series, separator: str | None) -> list[str]:
+    labels = {composed(label): label for cell in pd.unique(cells) if cell for label in _split(str(cell), separator)}
+    return [labels[key] for key in sorted(labels, key=natural)]
 
 
 def shows_lists(cells: Sequence[str]) -> bool:
@@ -62,96 +56,72 @@ def shows_lists(cells: Sequence[str]) -> bool:
     return any(known) or (combined and len({len(cell.split()) for cell in cells}) > 2)
 
 
-def unlabelled(table: pd.DataFrame, schema: Schema) -> np.ndarray:
-    """The rows that lack a label. In a list of labels, a blank is an answer."""
-    blank = np.zeros(len(table), bool)
-    for name in [] if schema.separator else schema.targets:
+def unlabelled(table: pd.DataFrame, schema: Schema, skip: bool) -> np.ndarray:
+    """The rows that lack a label. In a list of labels, a blank is an answer.
+
+    Where some rows lack only a part of their labels, blanks are usual, and a row of them counts only to `skip` it.
+    """
+    blank = np.zeros((len(table), len(schema.targets)), bool)
+    for at, name in enumerate([] if schema.separator else schema.targets):
         codes, cells = pd.factorize(table[name], use_na_sentinel=False)
         spelled = pd.Series([str(cell) for cell in cells], dtype=object)
-        values = numbers(spelled.map(_digit) if len(schema.targets) > 1 else spelled)
-        blank |= (spelled == "").to_numpy()[codes] if values is None else ~np.isfinite(values)[codes]
-    return blank
+        values = numbers(label_cells.digits(spelled) if len(schema.targets) > 1 else spelled)
+        blank[:, at] = (spelled == "").to_numpy()[codes] if values is None else ~np.isfinite(values)[codes]
+    partly, wholly = np.any(blank, axis=1), np.all(blank, axis=1)
+    if schema.rules == FIRST_RULES or schema.kind.one_class:
+        return np.asarray(partly)
+    return np.asarray(wholly & (skip or np.array_equal(partly, wholly)))
 
 
-def encode(table: pd.DataFrame, schema: Schema, where: str, problems: list[str]) -> np.ndarray | LabelSets:
-    """The targets of a Dataset. Fills in the classes."""
-    if schema.task == "regression" or len(schema.targets) > 1 or (schema.task == "multilabel" and not schema.separator):
-        schema.classes = list(schema.targets)
-        values = np.stack([_values(table[name], schema.task, where) for name in schema.targets], axis=1)
-        if schema.task in ("regression", "multilabel"):
-            return values.astype(np.float32)
-        if not ((values.sum(axis=1) == 1) & (values.max(axis=1) == 1)).all():
-            raise UserError(f'{where}: not every row has a 1 in just one target column.\nSet task="multilabel".')
-        return values.argmax(axis=1).astype(np.int64)
+def attach(data: Dataset, sample: pd.DataFrame, where: str, named_task: bool) -> None:
+    """Fill in the targets and the classes. Two classes make a binary task, unless the user has named the task."""
+    schema, cells = data.schema, data.table[data.schema.targets[0]]
+    if in_columns(schema):
+        data.targets = label_columns.encode(data, sample, where)
+        if not named_task and schema.kind.numbers and len(schema.targets) == 1 and are_probabilities(cells):
+            data.notes.append(f'If {brief(cells.name)} holds the probabilities of a class, set task="binary".')
+    elif schema.task == "binary" and are_probabilities(cells):
+        schema.classes = ["0", "1"]
+        data.targets = label_cells.values(cells, schema.task, where).astype(np.float32)
+        other = "" if named_task else ' If they are amounts, set task="regression".'
+        data.notes.append(f"{where}: the values of {brief(cells.name)} are soft labels, the probabilities of 1.{other}")
+    else:
+        data.targets = _encode_names(cells, schema, sample, where, data.problems)
+    if not named_task and schema.task == "multiclass" and len(schema.classes) == 2 and data.targets.ndim == 1:
+        schema.task = "binary"
 
-    codes, cells = pd.factorize(table[schema.targets[0]])
+
+def _encode_names(
+    column: pd.Series, schema: Schema, sample: pd.DataFrame, where: str, problems: list[str]
+) -> np.ndarray | LabelSets:
+    name, (codes, cells) = schema.targets[0], pd.factorize(column)
     labels = [_split(str(cell), schema.separator) for cell in cells]
-    schema.classes = sorted({label for cell in labels for label in cell}, key=natural)
+    if schema.rules != FIRST_RULES:
+        forms = label_cells.one_form([label for cell in labels for label in cell], sample)
+        labels = [[forms[label] for label in cell] for cell in labels]
+    order = natural if schema.rules == FIRST_RULES else lambda label: natural(composed(label))
+    schema.classes = sorted({label for cell in labels for label in cell}, key=order)
     position = {label: at for at, label in enumerate(schema.classes)}
-    _check_classes(schema, where, problems)
-    if schema.task != "multilabel":
+    if schema.task == "binary" and len(position) != 2:
+        raise UserError(
+            f'{where}: task="binary" needs two classes, and {brief(name)} has: {listed(position)}.\nLeave task out.'
+        )
+    label_cells.check_classes(name, schema.classes, where, problems, least=1 if schema.separator else 2)
+    if schema.kind.one_class:
         return np.array([position[cell[0]] for cell in labels], np.int64)[codes]
     sets = LabelSets.of_lists([[position[label] for label in cell] for cell in labels], len(position)).take(codes)
     if empty := int((sets.sizes() == 0).sum()):
-        problems.append(
-            f"{where}: {empty:,} rows have a blank {brief(schema.targets[0])}. They count as having no label."
-        )
+        problems.append(f"{where}: {empty:,} rows have a blank {brief(name)}. They count as having no label.")
     return sets if len(sets) * sets.width > label_sets.MOST_DENSE else sets[:]
 
 
-def _check_classes(schema: Schema, where: str, problems: list[str]) -> None:
-    name, classes = schema.targets[0], schema.classes
-    if schema.task == "binary" and len(classes) != 2:
-        raise UserError(
-            f'{where}: task="binary" needs two classes, and {brief(name)} has: {listed(classes)}.\nLeave task out.'
-        )
-    if not classes:
-        raise UserError(
-            f"{where}: no row has a label in {brief(name)}.\nFill them in, or set target= to another column."
-        )
-    if len(classes) < 2 and not schema.separator:
-        raise UserError(
-            f"{where}: every row has the same {brief(name)}, {listed(classes)}.\nTraining needs two classes."
-        )
-    folded = pd.Series([" ".join(label.casefold().split()) for label in classes])
-    if alike := [label for label, twin in zip(classes, folded.duplicated(keep=False), strict=True) if twin]:
-        problems.append(f"{where}: these classes differ only in case or spacing, and are kept apart: {listed(alike)}.")
-    if vague := [label for label in classes if label.lower() in BLANKS - {"none"}]:
-        problems.append(
-            f"{where}: {listed(vague)} in {brief(name)} counts as a class. Clear the cells if it means no label."
-        )
-
-
-def _values(cells: pd.Series, task: str | None, where: str) -> np.ndarray:
-    cells = cells.map({cell: _digit(str(cell)) for cell in pd.unique(cells)})
-    values = numbers(cells)
+def _plainly_soft(cells: pd.Series) -> bool:
+    """Probabilities by their name, or because most rows have a hard 0 or 1, and both occur."""
+    values = numbers(cells) if are_probabilities(cells) else None
     if values is None:
-        odd = stray(cells) or next((cell for cell in cells if numbers(pd.Series([cell])) is None), cells.iloc[0])
-        raise UserError(
-            f"{where}: {brief(cells.name)} holds {brief(odd)!r}, which is not a plain number.\n"
-            f"For {task}, write numbers as in 1234.5, or choose another task."
-        )
-    if (np.abs(values[np.isfinite(values)]) > np.finfo(np.float32).max).any():
-        largest = cells.iloc[int(np.nanargmax(np.abs(values)))]
-        raise UserError(
-            f"{where}: {brief(cells.name)} holds {brief(largest)!r}, which is too large to train on.\n"
-            "Mend it, or scale the column down."
-        )
-    if task != "regression" and not ((values >= 0) & (values <= 1)).all():
-        raise UserError(
-            f'{where}: {brief(cells.name)} has values outside 0 to 1.\nMend them, or set task="regression".'
-        )
-    return values
-
-
-def _task_of_columns(table: pd.DataFrame, where: str) -> str:
-    values = np.concatenate([_values(table[name].drop_duplicates(), "regression", where) for name in table.columns])
-    values = values[np.isfinite(values)]
-    if np.isin(values, (0, 1)).all():
-        return "multilabel"
-    if (values % 1 != 0).any() or values.max() > 1:
-        return "regression"
-    raise _unclear(where, listed(table.columns), "holds -1 beside 0 or 1", "multilabel", "regression")
+        return False
+    mostly_hard = np.isin(values, (0, 1)).mean() >= 0.5 and np.isin((0, 1), values).all()
+    return bool(mostly_hard or _SOFT_WORDS & set(words(str(cells.name))))
 
 
 def _task_of_cells(name: str, cells: list[str], where: str) -> str:
@@ -162,24 +132,22 @@ def _task_of_cells(name: str, cells: list[str], where: str) -> str:
     known, combined = _evidence(lists)
     if values is not None:
         if several and all(known):
-            raise _unclear(
-                where, brief(name), "may hold decimal commas or lists of classes", "regression", "multilabel"
-            )
+            raise unclear(where, brief(name), "may hold decimal commas or lists of classes", "regression", "multilabel")
         values = np.unique(values[np.isfinite(values)])
         if len(values) <= 2:
             return "multiclass"
         if (values % 1 != 0).any():
             return "regression"
-        if np.ptp(values) <= FEW or {"id", "class", "category", "label", "labels"} & set(words(name)):
+        if np.ptp(values) <= FEW or CLASS_WORDS & set(words(name)):
             return "multiclass"
         if values[0] < 0:
             return "regression"
-        raise _unclear(where, brief(name), f"holds {len(values):,} different whole numbers", "regression", "multiclass")
+        raise unclear(where, brief(name), f"holds {len(values):,} different whole numbers", "regression", "multiclass")
     if several:
         if separator in "|;" or cells[0].startswith("[") or all(known) or (combined and len({*map(len, lists)}) > 2):
             return "multilabel"
         if combined or any(known):
-            raise _unclear(
+            raise unclear(
                 where,
                 brief(name),
                 f"has cells such as {brief(separator.join(several[0]))!r}",
@@ -201,25 +169,12 @@ def _evidence(lists: list[list[str]]) -> tuple[list[bool], bool]:
     return known, len(lists) > len({label for cell in lists for label in cell})
 
 
-def _unclear(where: str, name: str, cause: str, one: str, other: str) -> UserError:
-    return UserError(f'{where}: the task is unclear, because {name} {cause}.\nSet task="{one}" or task="{other}".')
-
-
 def _separator(cells: list[str]) -> str:
     return next((mark for mark in "|;," if any(mark in cell for cell in cells)), " ")
 
 
 def _split(cell: str, separator: str | None) -> list[str]:
     if separator is None:
-        return [_spelling(cell)]
+        return [spelling(cell)]
     labels = [label.strip(" '\"") for label in cell.removeprefix("[").removesuffix("]").split(separator)]
-    return [_spelling(label) for label in labels if label]
-
-
-def _digit(cell: str) -> str:
-    return _TRUTH.get(cell.lower(), cell)
-
-
-def _spelling(label: str) -> str:
-    """3.0 is the class 3: a column with a blank in it is often saved that way."""
-    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", label)
+    return [spelling(label) for label in labels if label]

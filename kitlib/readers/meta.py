@@ -10,10 +10,12 @@ from kitlib.base import report
 from kitlib.base.errors import UserError, brief
 from kitlib.feed.dataset import TRAIN_ONLY, Dataset
 from kitlib.feed.label_sets import LabelSets, take
+from kitlib.feed.targets import plain
 from kitlib.readers.table import BLANKS, column, natural, numbers, stray
 
 MOST_CATEGORIES = 64
 MOST_LABELS = 50  # the commonest, of very many, that a column is compared with
+NOT_KNOWN = -1e30
 LOOK = 50_000  # rows that are enough to see a leak
 
 
@@ -81,10 +83,11 @@ def gives_away(data: Dataset, name: str) -> bool:
     rows = np.arange(0, len(data), max(1, len(data) // LOOK))
     if data.roles is not None:  # external data may lack the column
         rows = rows[data.roles[rows] != TRAIN_ONLY]
-    cells, targets = data.table[name].iloc[rows], take(data.targets, rows)
+    cells = data.table[name].iloc[rows]
     values, codes = numbers(cells), pd.factorize(cells, use_na_sentinel=False)[0]
     known = np.zeros(len(rows), bool) if values is None else np.isfinite(values)
-    for target in _columns(targets):
+    for target in _columns(take(data.targets, rows) if data.schema.kind.heads else plain(data, rows)):
+        target = np.nan_to_num(target, nan=NOT_KNOWN)  # not known is a value like any other
         if _determines(codes, pd.factorize(target)[0]):
             return True
         if values is not None and known.sum() >= max(20, len(rows) / 2) and _orders(values[known], target[known]):

@@ -12,6 +12,7 @@ from torch.nn import functional
 from kitlib.config import Config
 from kitlib.feed.dataset import Dataset
 from kitlib.feed.label_sets import LabelSets, take
+from kitlib.feed.targets import likeliest
 from kitlib.tasks import many_labels, metrics
 from kitlib.tasks.contract import Sizes, Task
 from kitlib.tasks.metrics import Guess
@@ -59,8 +60,18 @@ class Classification(Task):
 
     def oof(self, records: np.ndarray, targets: np.ndarray) -> pd.DataFrame:
         table = self.table(self._guess(records.astype(np.float64), None).values.reshape(records.shape))
-        table.insert(0, "target", self._names(targets))
-        return table
+        return self.truth(targets).join(table)
+
+    def truth(self, targets: Any) -> pd.DataFrame:
+        """Where names do not tell it all, each class's own figure follows, as `true_<class>`."""
+        table = pd.DataFrame({"target": self._names(self._hard(targets))})
+        if not self.each_class or not self.fitted.keys() & {"soft", "gaps"}:
+            return table
+        names = [f"true_{name}" for name in self.classes[-self.width :]]
+        return table.join(pd.DataFrame(targets.reshape(len(targets), -1), columns=names))
+
+    def _hard(self, targets: Any) -> Any:
+        return likeliest(targets)
 
     def _guess(self, records: np.ndarray, groups: np.ndarray | None) -> Guess:
         odds = records if groups is None else metrics.pool_odds(records, groups)
@@ -86,22 +97,30 @@ class Multilabel(Classification):
     @staticmethod
     def _counts(targets: Any, classes: int) -> np.ndarray:
         if isinstance(targets, LabelSets):
-            positives = targets.counts().astype(np.float64)
+            positives, known = targets.counts().astype(np.float64), len(targets)
         else:
-            positives = targets.reshape(len(targets), -1).sum(axis=0, dtype=np.float64)
-        return np.stack([len(targets) - positives, positives])
+            targets = targets.reshape(len(targets), -1)
+            positives, known = np.nansum(targets, axis=0, dtype=np.float64), (~np.isnan(targets)).sum(axis=0)
+        return np.stack([known - positives, positives])
 
     def stored_targets(self, targets: Any) -> Any:
-        return LabelSets.of_table(targets) if isinstance(targets, np.ndarray) and targets.ndim == 2 else targets
+        hard = isinstance(targets, np.ndarray) and targets.ndim == 2 and not self.fitted.keys() & {"soft", "gaps"}
+        return LabelSets.of_table(targets) if hard else targets
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        targets = self.soft(targets)
+        logits = self._checked(outputs)
+        return self._mean_loss(lambda known: self._label_losses(logits, known), self.soft(targets))
+
+    def _label_losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         smoothed = targets * (1 - self.smoothing) + self.smoothing / 2
-        losses = functional.binary_cross_entropy_with_logits(self._checked(outputs), smoothed, reduction="none")
+        losses = functional.binary_cross_entropy_with_logits(logits, smoothed, reduction="none")
         if "weights" in self.constants:
             negative, positive = self.constants["weights"]
             losses = losses * (negative + (positive - negative) * targets)
-        return losses.mean(1)
+        return losses
+
+    def _hard(self, targets: Any) -> Any:
+        return targets
 
     def predictions(self, outputs: Tensor) -> Tensor:
         return self._checked(outputs).sigmoid()
@@ -162,11 +181,20 @@ class Binary(Multilabel):
     def _names(self, labels: Any) -> Any:
         return Classification._names(self, labels)
 
+    def _hard(self, targets: Any) -> Any:
+        return likeliest(targets)
+
 
 class Multiclass(Classification):
     @staticmethod
     def _counts(targets: Any, classes: int) -> np.ndarray:
-        return np.bincount(targets, minlength=classes)
+        return np.bincount(targets, minlength=classes) if targets.ndim == 1 else targets.sum(axis=0, dtype=np.float64)
+
+    def sampling_weights(self, targets: Any) -> np.ndarray | None:
+        return super().sampling_weights(likeliest(targets))
+
+    def _pool_targets(self, targets: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        return super()._pool_targets(targets, groups) if targets.ndim == 1 else metrics.pool_mean(targets, groups)
 
     def soft(self, targets: Tensor) -> Tensor:
         if targets.ndim == 1:
@@ -200,7 +228,11 @@ class ManyClasses(Multiclass):
 
     def oof(self, records: np.ndarray, targets: np.ndarray) -> pd.DataFrame:
         chosen = self._names(records[:, 0].astype(np.int64))
-        return pd.DataFrame({"target": self._names(targets), "prediction": chosen, "confidence": records[:, LIKELIEST]})
+        table = pd.DataFrame({"prediction": chosen, "confidence": records[:, LIKELIEST]})
+        return self.truth(targets).join(table)
+
+    def _named_score(self, targets: np.ndarray, guess: Guess) -> float:
+        return super()._named_score(likeliest(targets), guess)
 
     def _guess(self, records: np.ndarray, groups: np.ndarray | None) -> Guess:
         classes, values = records[:, :LIKELIEST].astype(np.int64), records[:, LIKELIEST:]

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from kitlib.base.errors import UserError
 from kitlib.config import Config
-from kitlib.feed.dataset import Dataset, Schema
+from kitlib.feed.dataset import FIRST_RULES, Dataset, Schema
 from kitlib.feed.label_sets import LabelSets
+from kitlib.feed.targets import likeliest
 from kitlib.readers.meta import encode_meta, fit_meta, meta_width
 from kitlib.tasks import metrics
 
@@ -49,6 +50,9 @@ class Task:
             )
         if config.meta:
             fitted["meta"] = fit_meta(data.table.iloc[rows], list(config.meta))
+        if isinstance(data.targets, np.ndarray) and data.schema.rules != FIRST_RULES:
+            soft = not data.schema.kind.numbers and (data.targets % 1 > 0).any()
+            fitted |= {key: True for key, holds in (("soft", soft), ("gaps", np.isnan(data.targets).any())) if holds}
         return fitted
 
     @property
@@ -90,6 +94,7 @@ class Task:
         if isinstance(targets, LabelSets):
             return 1 / targets.least(targets.counts(), int((targets.sizes() == 0).sum()))
         if targets.ndim == 1:
+            targets = likeliest(targets)
             return 1 / np.bincount(targets)[targets]
         present = targets >= 0.5
         present = np.column_stack([present, ~present.any(axis=1)])  # having no label is a class too
@@ -124,13 +129,23 @@ class Task:
         return self._score(records.astype(np.float64), targets, groups)
 
     def _pool_targets(self, targets: np.ndarray, groups: np.ndarray) -> np.ndarray:
-        return metrics.pool(targets, groups, np.maximum)  # a patient with one positive image is positive
+        return metrics.pool(targets, groups, np.fmax)  # a patient with one positive image is positive
 
     def _score(self, records: np.ndarray, targets: Any, groups: np.ndarray | None) -> float:
         guess = self._guess(records, groups)
         if self.own_metric is not None:
             return float(self.own_metric(targets, guess.values))
-        return metrics.compute(self.metric, targets, guess)
+        return self._named_score(targets, guess)
+
+    def _named_score(self, targets: np.ndarray, guess: metrics.Guess) -> float:
+        return metrics.compute(self.fitted["metric"], targets, guess)
+
+    def _mean_loss(self, loss: Callable[[Tensor], Tensor], targets: Tensor) -> Tensor:
+        """For each row, the mean of `loss(targets)` over the columns whose target is known."""
+        if "gaps" not in self.fitted:
+            return loss(targets).mean(1)
+        known = ~targets.isnan()
+        return torch.where(known, loss(torch.where(known, targets, 0.0)), 0.0).sum(1) / known.sum(1).clamp(min=1)
 
     def _guess(self, records: np.ndarray, groups: np.ndarray | None) -> metrics.Guess:
         raise NotImplementedError
@@ -171,6 +186,10 @@ class Task:
 
     def table(self, predictions: np.ndarray, mask_sizes: Sizes = None) -> pd.DataFrame:
         """Averaged predictions, a row each, as `as_submitted` takes them."""
+        raise NotImplementedError
+
+    def truth(self, targets: Any) -> pd.DataFrame:
+        """The targets by name, as `oof` begins."""
         raise NotImplementedError
 
     def oof(self, records: np.ndarray, targets: Any) -> pd.DataFrame:

@@ -9,6 +9,7 @@ from kitlib.feed.dataset import Dataset, Schema
 from kitlib.tasks import metrics
 from kitlib.tasks.classification import Binary, ManyClasses, ManyLabels, Multiclass, Multilabel
 from kitlib.tasks.contract import Metric, Task
+from kitlib.tasks.heads import Heads
 from kitlib.tasks.regression import Regression
 from kitlib.tasks.segmentation import Segmentation
 
@@ -18,6 +19,7 @@ MANY_CLASSES = 300  # above this, an image's record holds only its likeliest cla
 BUILT_IN: dict[str | None, type[Task]] = {
     "binary": Binary,
     "multiclass": Multiclass,
+    "multihead": Heads,
     "multilabel": Multilabel,
     "regression": Regression,
     "segmentation": Segmentation,

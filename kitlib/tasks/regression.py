@@ -20,16 +20,19 @@ class Regression(Task):
     def fitted_to(cls, data: Dataset, rows: np.ndarray, config: Config) -> dict[str, Any]:
         assert data.targets is not None
         values = data.targets[rows].astype(np.float64)
+        values[:, np.isnan(values).all(axis=0)] = 0  # a column that only validation rows have
+        deviation = np.nanstd(values, axis=0)
         return super().fitted_to(data, rows, config) | {
-            "mean": values.mean(0).tolist(),
-            "std": np.where(values.std(0) > 0, values.std(0), 1).tolist(),
-            "low": values.min(0).tolist(),
-            "high": values.max(0).tolist(),
+            "mean": np.nanmean(values, axis=0).tolist(),
+            "std": np.where(deviation > 0, deviation, 1).tolist(),
+            "low": np.nanmin(values, axis=0).tolist(),
+            "high": np.nanmax(values, axis=0).tolist(),
         }
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        outputs = self._checked(outputs)
         standardised = (self.soft(targets) - self.constants["mean"]) / self.constants["std"]
-        return (self._checked(outputs) - standardised).square().mean(1)
+        return self._mean_loss(lambda known: (outputs - known).square(), standardised)
 
     def predictions(self, outputs: Tensor) -> Tensor:
         return self._checked(outputs) * self.constants["std"] + self.constants["mean"]
@@ -47,14 +50,18 @@ class Regression(Task):
     def table(self, predictions: np.ndarray, mask_sizes: Sizes = None) -> pd.DataFrame:
         return self._columns("prediction", predictions)
 
+    def truth(self, targets: np.ndarray) -> pd.DataFrame:
+        return self._columns("target", targets)
+
     def oof(self, records: np.ndarray, targets: np.ndarray) -> pd.DataFrame:
-        return self._columns("target", targets).join(self.table(records))
+        return self.truth(targets).join(self.table(records))
 
     def _columns(self, word: str, values: np.ndarray) -> pd.DataFrame:
         return pd.DataFrame(values, columns=[f"{word}_{name}" if self.width > 1 else word for name in self.classes])
 
     def _pool_targets(self, targets: np.ndarray, groups: np.ndarray) -> np.ndarray:
-        return metrics.pool_mean(targets, groups)
+        known = metrics.pool((~np.isnan(targets)).astype(np.float64), groups)
+        return metrics.pool(np.nan_to_num(targets), groups) / np.where(known > 0, known, np.nan)
 
     def _guess(self, records: np.ndarray, groups: np.ndarray | None) -> Guess:
         values = records if groups is None else metrics.pool_mean(records, groups)

@@ -133,10 +133,16 @@ def _restored(run: Run, stored: dict[str, Any], probabilities: bool) -> Part:
 
 def _as_if_read(table: pd.DataFrame) -> pd.DataFrame:
     """With the types that reading oof.csv gives. Only the few columns of text and the loss go through text for it."""
-    first_number = [dtype.kind for dtype in table.dtypes].index("f")
-    few = _read_csv(io.StringIO(table.iloc[:, [*range(first_number), -1]].to_csv(index=False)))
-    return pd.concat([few.iloc[:, :-1], table.iloc[:, first_number:-1].astype(np.float64), few.iloc[:, -1]], axis=1)
+    numbers = np.array([dtype.kind == "f" for dtype in table.dtypes[:-1]] + [False])
+    few = _read_csv(io.StringIO(table.loc[:, ~numbers].to_csv(index=False)))
+    both = pd.concat([few, table.loc[:, numbers].astype(np.float64)], axis=1)
+    return both.iloc[:, np.argsort(np.argsort(numbers, kind="stable"))]
 
 
 def _read_csv(file: Any) -> pd.DataFrame:
-    return pd.read_csv(file, converters={0: str}, keep_default_na=False)
+    """A blank is text, such as no label, except where it stands for a target that is not known."""
+    names = pd.read_csv(file, nrows=0).columns[1:]
+    if isinstance(file, io.StringIO):
+        file.seek(0)
+    unknown = {name: [""] for name in names if name.startswith(("target_", "true_"))}
+    return pd.read_csv(file, converters={0: str}, keep_default_na=False, na_values=unknown)
