@@ -50,6 +50,7 @@ def resume(run: Run | Location | None = None, out: Location | None = None, **set
     host = hosting.current()
     source = chosen_run(run, host)
     old = source.config if settings.get("data") else relocated(source.config, host)
+    old = changed(old, lr=source.given_lr)  # a run that has not trained yet chooses anew
     if out is None:
         out = host.output / source.name if host.output and not host.keeps(source.folder) else source.folder
     this_session = {"out": out, "resume": "require", "session_steps": None, "accept_edits": False, "recipe": None}

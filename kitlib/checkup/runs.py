@@ -20,7 +20,7 @@ from kitlib.session.devices import Device
 from kitlib.training import hardware
 from kitlib.training.experiment import Experiment
 from kitlib.training.recipe import Recipe
-from kitlib.training.room import Room, measure_model
+from kitlib.training.room import Room, first_model, measure_model
 from kitlib.training.run import Run
 
 SMALL_MODEL = "mobilenetv3_small_100.lamb_in1k"
@@ -45,7 +45,8 @@ class RunPatient:
         self.experiment, self.config, self.device, self.clock = experiment, experiment.config, device, clock
         self.unit = unit(self.config)
         account = Account(experiment.host, self.config.output_gb)
-        room = Room(experiment, account, measure_model(experiment, pretrained=False), experiment.chosen_folds)
+        model_bytes = measure_model(first_model(experiment, pretrained=False))
+        room = Room(experiment, account, model_bytes, experiment.chosen_folds)
         builder = experiment.builder(**room.for_cache())
         plan = builder.plan()
         self.held = Held(experiment, plan.storage, 2 * self.unit)

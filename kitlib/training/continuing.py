@@ -12,7 +12,8 @@ from kitlib.base.errors import UserError
 from kitlib.base.files import write_json, write_whole
 from kitlib.base.host import Host
 from kitlib.base.report import say, warn
-from kitlib.config import Config
+from kitlib.config import USUAL_LR, Config, as_given, changed
+from kitlib.feed.dataset import FIRST_RULES
 from kitlib.handover import carrying, choosing
 from kitlib.handover.account import Account
 from kitlib.handover.choosing import RENAME
@@ -25,6 +26,7 @@ DERIVED = (
     "data.json",
     "folds.ckpt",
     "cache-used.json",
+    "rate.json",
     "start.safetensors",
     "fold*/task.json",
     "fold*/start.safetensors",
@@ -46,6 +48,7 @@ def open_run(config: Config, text: str | None, host: Host, source: Run | None = 
     defaults, before = default_text(), {}
     if run is not None and run.has_trained():
         _check_settings(run, config)
+        config = changed(config, lr=run.given_lr)
         stored = run.text("recipe_defaults.py")
         # On Kaggle this run may be a stranger's output, whose code only `resume` may run, after showing it.
         if source is None and host.output:
@@ -71,7 +74,7 @@ def open_run(config: Config, text: str | None, host: Host, source: Run | None = 
 
 
 def _storable(config: Config, out: Path) -> dict[str, Any]:
-    stored = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+    stored = as_given(config)
     if hasattr(config.labels, "to_csv"):
         labels = as_text(pd.DataFrame(config.labels), "The DataFrame")
         write_whole(out / "labels.csv", labels.to_csv(index=False).encode())
@@ -123,6 +126,9 @@ def _check_settings(run: Run, new: Config) -> None:
     if (old.folds, new.folds) != (1, 5):  # a single split is the first of five
         names.add("folds")
     differences = {name: (getattr(old, name), getattr(new, name)) for name in sorted(names)}
+    if new.lr is USUAL_LR:  # the first release stored that number for a rate that was left out
+        released = old.lr == USUAL_LR and run.schema.rules == FIRST_RULES
+        differences["lr"] = (None if released else run.given_lr, None)
     pinned = run.read("cache-used") if run.has("cache-used") else {}
     if pinned and new.storage != "auto":
         differences["storage"] = (pinned["storage"], new.storage)

@@ -17,9 +17,12 @@ SMALLEST_CHECKPOINT, USUAL_CHECKPOINT = 2, 4
 FINISHED_FOLD = 2  # its best and its last weights
 
 
-def measure_model(experiment: Experiment, pretrained: bool) -> int:
+def first_model(experiment: Experiment, pretrained: bool) -> torch.nn.Module:
     config, fold = changed(experiment.config, pretrained=pretrained), experiment.chosen_folds[0]
-    model = experiment.recipe.build_model(config, experiment.task(fold))
+    return experiment.recipe.build_model(config, experiment.task(fold))
+
+
+def measure_model(model: torch.nn.Module) -> int:
     return sum(tensor.nbytes for tensor in model.state_dict().values() if torch.is_tensor(tensor))
 
 

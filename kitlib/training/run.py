@@ -47,7 +47,14 @@ class Run:
             raise UserError(f"{self.folder} has unknown settings: {', '.join(sorted(unknown))}.\nUse a newer kitlib.")
         if stored["labels"] == "":  # they were a DataFrame
             stored["labels"] = self.folder / "labels.csv"
+        if stored["lr"] is None and (self.has("rate") or self.has_trained()):
+            stored["lr"] = self.read("rate")["lr"]
         return Config(**{**stored, "out": self.folder})
+
+    @property
+    def given_lr(self) -> float | None:
+        """None if the rate was left to kitlib. `config.lr` is the one that the run trains at."""
+        return self.read("settings")["config"]["lr"]
 
     @property
     def name(self) -> str:

@@ -4,15 +4,19 @@ import gc
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from kitlib.base import ranks
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.base.host import Host
 from kitlib.base.report import duration, say, warn
+from kitlib.config import USUAL_LR, changed
 from kitlib.feed.caching.build import stored_sizes
 from kitlib.feed.caching.cache import Cache
 from kitlib.feed.dataset import Dataset
 from kitlib.handover.account import Account
+from kitlib.models import rates
 from kitlib.session import processes
 from kitlib.session.clock import Clock, Paused
 from kitlib.session.core import Checkpoint
@@ -23,7 +27,7 @@ from kitlib.training.experiment import Experiment
 from kitlib.training.fold import Fold
 from kitlib.training.predicting import dry_run, prediction
 from kitlib.training.results import Results
-from kitlib.training.room import Room, measure_model
+from kitlib.training.room import Room, first_model, measure_model
 from kitlib.training.run import Run
 
 SMALL_MODEL_BYTES = 10**7
@@ -139,6 +143,7 @@ class Trainer:
     def cache(self, left: list[int]) -> Cache:
         experiment = self.experiment
         budgets = on_first(lambda: self.share_out_room(left))
+        experiment.config = changed(experiment.config, lr=self.run.config.lr)  # it may have been chosen just now
         began: list[tuple[float, int]] = []
 
         def tick(done: int, total: int, kept: bool) -> None:
@@ -175,12 +180,21 @@ class Trainer:
         experiment, config = self.experiment, self.experiment.config
         model_bytes = self.run.status.get("model_bytes")
         if not (model_bytes and self.run.has_trained()):
-            starts_elsewhere = self.run.start_weights(experiment.chosen_folds[0])
-            model_bytes = measure_model(experiment, config.pretrained and config.epochs > 0 and not starts_elsewhere)
+            first = experiment.chosen_folds[0]
+            pretrained = config.pretrained and config.epochs > 0 and not self.run.start_weights(first)
+            model = first_model(experiment, pretrained)
+            model_bytes = measure_model(model)
             self.note(model_bytes=model_bytes)
+            if config.lr is USUAL_LR and config.epochs:
+                self.pin_rate(model, experiment.steps(first))
         room = Room(experiment, self.account, model_bytes, left)
         room.require()
         return room.for_cache()
+
+    def pin_rate(self, model: torch.nn.Module, steps: int) -> None:
+        lr, why = rates.choose(model, self.experiment.config, steps)
+        self.run.write("rate", {"lr": lr})
+        say(f"Chose the learning rate lr={lr:g}, because {why}. Set `lr` to use another.")
 
     def train(self, index: int, cache: Cache) -> None:
         if processes.agree(bool(reason := self.clock.objection("fold start"))):

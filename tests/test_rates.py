@@ -1,0 +1,131 @@
+"""The learning rate that a run chooses and keeps."""
+
+import copy
+import dataclasses
+import json
+import pickle
+
+import pytest
+import timm
+import torch
+from runs import PLAIN_LOOP, PLAIN_MODEL, settings
+
+import kitlib as kit
+from kitlib.config import as_given
+from kitlib.models import rates
+
+# Whatever `model` says, this builds a small network with a LayerNorm that has learned something.
+OWN_TRANSFORMER = """
+import torch
+from torch import nn
+
+def build_model(config, task):
+    norm = nn.LayerNorm(48)
+    norm.weight.data = torch.linspace(0.5, 1.5, 48)
+    return nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten(), norm, nn.Linear(48, task.outputs))
+"""
+
+
+def learned(name):
+    model = timm.create_model(name)
+    for parameter in model.parameters():
+        parameter.data += torch.rand_like(parameter)
+    return model
+
+
+def start(digits, out, **changes):
+    return kit.train(settings(digits, out, OWN_TRANSFORMER, **{"only_folds": [0], **changes}))
+
+
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [
+        ("resnet18", rates.RESNETS),
+        ("seresnext26d_32x4d", rates.RESNETS),
+        ("tf_efficientnet_b0", rates.MOBILE),
+        ("mobilenetv3_small_050", rates.MOBILE),
+        ("test_convnext", rates.CONVNEXTS),
+        ("test_vit", rates.TRANSFORMERS),
+        ("swin_tiny_patch4_window7_224", rates.TRANSFORMERS),
+        ("test_nfnet", None),
+    ],
+)
+def test_the_family_is_told_from_the_layers(name, family):
+    with torch.device("meta"):
+        assert rates.family_of(timm.create_model(name)) == family
+
+
+def test_a_new_decoder_does_not_change_the_family():
+    config = kit.Config(model="test_convnext", task="segmentation", pretrained=False)
+    assert rates.family_of(kit.backbone(config, 1)) == rates.CONVNEXTS
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_convnext", "test_vit"])
+def test_only_layers_that_have_learned_get_a_lower_rate(name):
+    new, old = timm.create_model(name), learned(name)
+    assert rates.choose(new, kit.Config(), 5000) == (2e-3, "the model starts from scratch")
+    assert rates.choose(old, kit.Config(freeze=1), 5000)[0] == 2e-3
+    assert rates.choose(new, kit.Config(weights="start.pth"), 5000) == rates.choose(old, kit.Config(), 5000)
+    assert rates.choose(old, kit.Config(), 5000)[0] < 2e-3
+
+
+def test_the_rate_falls_with_the_length_and_rises_with_the_batch_within_bounds():
+    model = learned("test_efficientnet")
+
+    def rate(steps, **changes):
+        return rates.choose(model, kit.Config(**changes), steps)[0]
+
+    assert 2e-3 == rate(1) > rate(500) > rate(10**4) == rate(10**7) > 1e-4
+    assert rate(2000, batch_size=8) < rate(2000) == rate(2000, batch_size=8, accumulate=4)
+    assert rate(2000) < rate(2000, batch_size=256) == rate(2000, batch_size=4096)
+
+
+def test_a_rate_that_is_left_out_is_still_a_number_and_stays_left_out():
+    for config in (kit.Config(), kit.Config(lr=None)):
+        copies = (copy.copy(config), copy.deepcopy(config), pickle.loads(pickle.dumps(config)))
+        for same in (config, dataclasses.replace(config, epochs=3), *copies):
+            assert type(same.lr) is float and same.lr == 2e-3 and as_given(same)["lr"] is None
+    config.lr = 2e-3
+    assert as_given(pickle.loads(pickle.dumps(config)))["lr"] == 2e-3
+
+
+def test_the_rate_is_chosen_for_the_recipes_model_printed_and_kept(digits, tmp_path, capsys):
+    run = start(digits, tmp_path / "run", session_steps=2)
+    lr, said = run.config.lr, capsys.readouterr().out
+    assert lr < 1e-4 and f"lr={lr:g}" in said and "transformer" in said and "6 steps of 8 images" in said
+    start(digits, tmp_path / "run", lr=lr, session_steps=1)
+    with pytest.raises(kit.UserError, match=f"lr: {lr} then, 0.002 now"):
+        start(digits, tmp_path / "run", lr=2e-3)
+    kit.resume(run, session_steps=1)
+    start(digits, tmp_path / "run", epochs=100, session_steps=3)
+    assert run.config.lr == lr and "Chose" not in capsys.readouterr().out
+    assert lr / 100 < run.history.lr.max() <= lr
+    (run.folder / "rate.json").unlink()
+    with pytest.raises(kit.UserError, match=r"rate\.json"):
+        kit.resume(run)
+
+
+def test_a_given_rate_is_kept_even_if_it_is_the_usual_one(digits, tmp_path, capsys):
+    run = start(digits, tmp_path / "run", lr=2e-3, session_steps=4)
+    assert run.config.lr == 2e-3 and run.history.lr[0] > 5e-4 and "Chose" not in capsys.readouterr().out
+    with pytest.raises(kit.UserError, match=r"lr: 0\.002 then, None now"):
+        start(digits, tmp_path / "run")
+
+
+def test_a_run_that_has_not_trained_chooses_anew(digits, tmp_path):
+    broken = settings(digits, tmp_path / "run", OWN_TRANSFORMER + "\ndef fit(fold):\n    1 / 0\n")
+    with pytest.raises(ZeroDivisionError):
+        kit.train(broken)
+    (tmp_path / "mended.py").write_text(PLAIN_MODEL + PLAIN_LOOP)
+    assert kit.resume(broken.out, recipe=tmp_path / "mended.py", session_steps=1).config.lr == 2e-3
+
+
+@pytest.mark.parametrize("given", [{}, {"lr": 2e-3}])
+def test_a_released_run_goes_on_at_its_rate(given, digits, tmp_path, capsys):
+    run = start(digits, tmp_path / "run", lr=2e-3, session_steps=1)
+    data = json.loads((run.folder / "data.json").read_text())
+    del data["schema"]["rules"]  # the release stored none, and 2e-3 for a rate that was left out
+    (run.folder / "data.json").write_text(json.dumps(data))
+    for _ in range(2):
+        assert start(digits, tmp_path / "run", session_steps=2, **given).config.lr == 2e-3
+    assert run.history.lr[0] > 5e-4 and "Chose" not in capsys.readouterr().out
