@@ -1,6 +1,5 @@
 """The learning rate of a run that was given none. docs/accuracy.md has the measurements behind these numbers."""
 
-import re
 from typing import NamedTuple
 
 from torch import nn
@@ -14,24 +13,26 @@ class Family(NamedTuple):
     rate: float  # for STEPS steps of BATCH images
 
 
-RESNETS = Family("a ResNet or its like", 1.7e-3)
+RESNETS = Family("a ResNet or its like", 1.6e-3)
 MOBILE = Family("an EfficientNet, a MobileNet or their like", 1.1e-3)
-CONVNEXTS = Family("a ConvNeXt or its like", 1e-4)
-TRANSFORMERS = Family("a transformer", 1.5e-5)
+TRANSFORMERS = Family("a transformer, a ConvNeXt or their like", 6e-5)
+DINO = Family("a DINO", 1.2e-5)  # it loses what it knows at rates that other transformers are given
 STEPS, BATCH = 100, 16
 # Beyond these the rate stays as it is, so that it never lies far from one that was measured.
-FEWEST_STEPS, MOST_STEPS, LARGEST_BATCH = 10, 10_000, 256
+FEWEST_STEPS, MOST_STEPS, LARGEST_BATCH = 10, 3000, 256
 
 
 def family_of(model: nn.Module) -> Family | None:
-    """Told from the layers, not from a name, since a recipe may build any model."""
-    layers = [layer for part in timm_parts(model) or [model] for layer in part.modules()]
+    """Told from the model itself, not from the `model` setting, since a recipe may build any."""
+    parts = timm_parts(model)
+    layers = [layer for part in parts or [model] for layer in part.modules()]
+    kinds = [type(layer).__name__.lower() for layer in layers]
     batch_norms = sum(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in layers)
-    layer_norms = sum(bool(re.search("LayerNorm|RMSNorm", type(layer).__name__, re.IGNORECASE)) for layer in layers)
-    depthwise = any(isinstance(layer, nn.Conv2d) and 1 < layer.groups == layer.in_channels for layer in layers)
-    if layer_norms > batch_norms:
-        return CONVNEXTS if depthwise else TRANSFORMERS
+    if sum("layernorm" in kind or "rmsnorm" in kind for kind in kinds) > batch_norms:
+        architectures = [part.pretrained_cfg.get("architecture", "") for part in parts]
+        return DINO if any("dinov" in name for name in kinds + architectures) else TRANSFORMERS
     if batch_norms:
+        depthwise = any(isinstance(layer, nn.Conv2d) and 1 < layer.groups == layer.in_channels for layer in layers)
         return MOBILE if depthwise else RESNETS
     return None
 
@@ -51,9 +52,8 @@ def choose(model: nn.Module, config: Config, steps: int) -> tuple[float, str]:
         return USUAL_LR, "the model is of no family that kitlib knows"
     if not (config.weights or has_learned(model)):
         return USUAL_LR, "the model starts from scratch"
-    # A longer run has time for smaller moves, and a larger batch has a steadier gradient. Over the same epochs the two
-    # roots make Adam's usual rule, by which the rate grows with the square root of the batch.
+    # A longer run has time for smaller moves, and a larger batch has a steadier gradient.
     length = min(max(steps, FEWEST_STEPS), MOST_STEPS) / STEPS
-    rate = family.rate * (min(batch, LARGEST_BATCH) / BATCH / length) ** 0.25
+    rate = family.rate * (min(batch, LARGEST_BATCH) / BATCH / length) ** (1 / 3)
     why = f"the model is {family.name}, pretrained, and takes {steps:,} steps of {batch} images"
     return float(f"{min(rate, USUAL_LR):.1e}"), why
