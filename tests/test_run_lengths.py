@@ -197,6 +197,14 @@ def test_pictures_without_a_row_are_empty_where_the_table_has_no_empty_mask(tmp_
     assert len(kit.read(tmp_path)) == 32
 
 
+def test_validation_pictures_in_the_same_folder_are_no_empty_training_masks(tmp_path):
+    table = pd.read_csv(lay(tmp_path, blobs((32, 48))) / "train.csv")
+    table[:6].to_csv(tmp_path / "train.csv", index=False)
+    table[6:].to_csv(tmp_path / "val.csv", index=False)
+    data = kit.read(tmp_path)
+    assert len(data) == 12 and data.present.all() and not data.problems
+
+
 def test_a_released_run_keeps_its_reading(tmp_path):
     masks = blobs((32, 48))
     cells = [(number // 2, written(mask, "rows")) for number, mask in enumerate(masks)]

@@ -80,23 +80,22 @@ def one_row_per_image(part: Part, targets: list[str], rules: int) -> tuple[Part,
     return part, Runs(part.where, table, relative, empty_mark(written), split)
 
 
-def with_unlisted(part: Part, others: Sequence[Part], targets: list[str], reading: Reading) -> Part:
+def with_unlisted(part: Part, targets: list[str], reading: Reading) -> Part:
     """A table in which no mask is empty lists only what was found: the other training pictures have nothing in them."""
     pictures, place = part.pictures, layout.short(part.pictures.place, reading.root)
     if reading.rules == FIRST_RULES or reading.own_labels or pictures.names is None:
         return part
+    has_row = np.bincount(part.found, minlength=len(pictures)) > 0
+    # The warning reads otherwise if another split shares the folder.
+    left_out = [text for text in parts.unused(pictures.names, has_row, place, part.where) if text in reading.problems]
     for_training = any(layout.split_of(folder) == "train" for folder in place.split("/")[-2:])
-    shared = any(other.pictures.place == pictures.place for other in others)
-    unlisted = np.setdiff1d(np.arange(len(pictures)), part.found)
     is_empty = part.table[targets].map(lambda cell: len(cell) < 10 and cell.lower() in _NO_MASK).all(axis=1)
-    if not for_training or shared or not len(unlisted) or is_empty.any():
+    if not left_out or not for_training or is_empty.any():
         return part
-    suffixed = parts.is_suffixed(part)
+    unlisted, suffixed = np.flatnonzero(~has_row), parts.is_suffixed(part)
     ids = [pictures.names[at] if suffixed else stem(pictures.names[at]) for at in unlisted]
     added = pd.DataFrame({part.id: ids}, index=part.table.index.max() + 1 + np.arange(len(ids)), dtype=object)
-    reading.problems[:] = [
-        text for text in reading.problems if not (isinstance(text, parts.Unused) and text.startswith(f"{place}:"))
-    ]
+    reading.problems.remove(left_out[0])
     reading.problems.append(
         f"{place}: {len(ids):,} of {len(pictures):,} images have no row in {part.where} (first: {brief(ids[0])}). "
         "No mask there is empty, so they count as images with empty masks. "
