@@ -1,0 +1,50 @@
+"""Tiny data sets, written from the names of their files."""
+
+import io
+import zlib
+
+import numpy as np
+import pandas as pd
+from writers import encoded
+
+from kitlib.feed.dataset import FIRST_RULES
+from kitlib.readers.parts import Given
+from kitlib.readers.reader import read_given
+
+
+def pixels(name):
+    """A picture of its own for each name."""
+    return np.random.default_rng(zlib.crc32(name.encode())).integers(0, 256, (5, 6), np.uint8)
+
+
+def content(name):
+    buffer = io.BytesIO()
+    if name.endswith(".npy"):
+        np.save(buffer, pixels(name))
+    elif name.endswith(".npz"):
+        np.savez(buffer, pixels(name))
+    elif name.endswith(".parquet"):
+        pd.DataFrame(pixels(name)).add_prefix("c").to_parquet(buffer)
+    return buffer.getvalue() or encoded(pixels(name))
+
+
+def lay(root, *names, **tables):
+    """A picture at each name, and a CSV file for each keyword."""
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content(name))
+    for name, text in tables.items():
+        (root / f"{name}.csv").write_text(text)
+    return root
+
+
+def files(data, root):
+    return [data.source.name(at).removeprefix(f"{root}/") for at in range(len(data))]
+
+
+def names(data):
+    return [data.schema.classes[at] for at in data.targets]
+
+
+def under_first_rules(root):
+    return read_given(root, Given(None, (), None, None, FIRST_RULES), None, None, (), "error")
