@@ -11,7 +11,6 @@ import pandas as pd
 
 from kitlib.pictures.disk import IMAGE_SUFFIXES, spread
 from kitlib.readers import tree
-from kitlib.readers.run_lengths import is_rle
 from kitlib.readers.skeleton.code import Field, Method, literal, template
 from kitlib.readers.skeleton.survey import suffix
 
@@ -58,11 +57,12 @@ def matches(rows: pd.DataFrame, files: Sequence[str]) -> list[Match]:
     """For some of the files, their row. Ids repeat less than labels do, and take up more of a path than numbers."""
     tried = [files[at] for at in spread(len(files), TRIED_FILES)]
     best: list[Match] = []
-    best_rank = (False, 0)
+    best_rank = (False, False, 0)
     for column in _columns(rows):
         positions = {cell: at for at, cell in enumerate(rows[column])}
         found = [match for file in tried if (match := _match(file, rows, column, positions))]
-        rank = (2 * len(positions) > len(rows), sum(match.end - match.start for match in found))
+        names_files = all(match.end - match.start > 2 and "/" not in match.file[match.end :] for match in found)
+        rank = (2 * len(positions) > len(rows), names_files, sum(match.end - match.start for match in found))
         if 2 * len(found) > len(tried) and rank > best_rank:
             best, best_rank = found, rank
     return best
@@ -73,7 +73,7 @@ def from_cell(rows: pd.DataFrame) -> Method | None:
     for column in _columns(rows) if len(rows) else ():
         numbers = rows[column].iloc[0].split()
         side = math.isqrt(len(numbers))
-        if side >= 8 and side * side == len(numbers) and all(map(str.isdigit, numbers)) and not is_rle(rows[column]):
+        if side >= 8 and side * side == len(numbers) and set(numbers) <= set(map(str, range(256))):
             method = Method(imports={_NUMPY})
             method.lines.append(f"return np.array({method.cell(column)}.split(), np.uint8).reshape({side}, {side})")
             return method
