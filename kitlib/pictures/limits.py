@@ -1,8 +1,12 @@
 """What kitlib refuses to unpack. Each limit is checked from a header, before the memory is taken."""
 
+import math
+
 from kitlib.base.errors import UserError
 
 MAX_PIXELS = 300_000_000  # the largest cameras give 200 million
+MAX_CHANNELS = 16
+MAX_ARRAY_BYTES = 1 << 31  # all the bands or slices of one picture, unpacked
 MAX_RECORD_BYTES = 1 << 30  # one image file, zip member, gzipped table, TFRecord record or BSON document
 MAX_METADATA_BYTES = 64 << 20  # a PNG's colour profile, and all its text, when unpacked
 MAX_RLE_CHARACTERS = 50_000_000
@@ -19,6 +23,15 @@ def check_pixels(name: str, height: int, width: int) -> None:
         raise UserError(
             f"{name} claims {width:,} x {height:,} pixels, and the limit is {MAX_PIXELS:,}.\n"
             "If the size is real, cut the image into tiles first; otherwise the file is damaged."
+        )
+
+
+def check_array(name: str, shape: tuple[int, ...], itemsize: int) -> None:
+    if (length := math.prod(shape) * itemsize) > MAX_ARRAY_BYTES:
+        raise UserError(
+            f"{name} claims values of shape {shape}, which take {length:,} bytes, "
+            f"and the limit is {MAX_ARRAY_BYTES:,}.\n"
+            "If the size is real, cut it into tiles first; otherwise the file is damaged."
         )
 
 

@@ -21,7 +21,7 @@ warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.TiffImageP
 
 
 class Picture(NamedTuple):
-    pixels: np.ndarray  # uint8, HxWx3 RGB or HxWx1 grey, upright and contiguous
+    pixels: np.ndarray  # upright and contiguous: HxWxC, in RGB order if it has colours, or a stack NxHxWxC
     original: tuple[int, int]  # upright height and width at full size
 
 

@@ -24,6 +24,9 @@ STORED = Filtering(math.inf, 1)  # done once for each picture, so speed matters 
 WHOLE = Filtering(1.25, 2.25)  # what validation sees: a stricter limit, then a blur as far as three taps cover
 CROP = Filtering(math.inf, 2)
 
+RESIZED_AS = {"int8": "int16", "uint32": "float64", "int32": "float64", "float16": "float32"}  # which OpenCV lacks
+AT_ONCE = 4  # channels that OpenCV can average together
+
 
 def shrink(pixels: np.ndarray, size: Size) -> np.ndarray:
     """A number is the shorter side, keeps the aspect and never enlarges; (height, width) is exact."""
@@ -36,6 +39,22 @@ def shrink(pixels: np.ndarray, size: Size) -> np.ndarray:
     out = np.empty((*size, *pixels.shape[2:]), pixels.dtype)
     _resample(pixels, out, STORED)
     return out
+
+
+def shrink_values(values: np.ndarray, size: Size) -> np.ndarray:
+    """`shrink` for HxW, HxWxC or a stack NxHxWxC, whatever the channels and the type. Both are kept."""
+    if values.ndim == 4:
+        return np.stack([shrink_values(picture, size) for picture in values])
+    planes = np.atleast_3d(values).astype(RESIZED_AS.get(values.dtype.name, values.dtype), copy=False)
+    groups = [
+        shrink(np.ascontiguousarray(planes[..., first : first + AT_ONCE]), size)
+        for first in range(0, planes.shape[2], AT_ONCE)
+    ]
+    small = groups[0] if len(groups) == 1 else np.concatenate(groups, axis=2)
+    if small.dtype.kind == "f" and values.dtype.kind != "f":
+        limits = np.iinfo(values.dtype)
+        small = np.rint(small).clip(limits.min, limits.max)
+    return small.astype(values.dtype, copy=False).reshape(small.shape[:2] + values.shape[2:])
 
 
 def resize(pixels: np.ndarray, out: np.ndarray, whole: bool = True) -> None:
