@@ -10,8 +10,8 @@ import numpy as np
 from kitlib.base.errors import UserError
 from kitlib.feed import order
 from kitlib.feed.caching.shrink import Example
-from kitlib.feed.warp import resize_masks, warp
-from kitlib.pictures.resize import resize
+from kitlib.feed.warp import resize_image, resize_masks, warp
+from kitlib.feed.levels import Levels, rescaled
 
 LUMA = np.array([0.299, 0.587, 0.114])
 _RANGES = {"scale": 1, "ratio": 100}
@@ -20,7 +20,11 @@ _LIMITS = {"rotate": 180}
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Augment:
-    """Random changes to each image. What is not named is off. Masks follow the geometry and keep their values."""
+    """Random changes to each image. What is not named is off. Masks follow the geometry and keep their values.
+
+    All channels and slices get the same changes. Where values are not 8-bit photographs, a channel's black is 0, or
+    its nearest value to 0, and brightness scales the distance from that. Saturation needs three channels.
+    """
 
     scale: tuple[float, float] = (1.0, 1.0)  # share of the image's area in the crop
     ratio: tuple[float, float] = (1.0, 1.0)  # the crop's width to height, relative to the image's
@@ -96,6 +100,24 @@ class Augment:
         if canvas is not image:
             cv2.cvtColor(canvas, cv2.COLOR_GRAY2RGB, image)
 
+    def apply_to_values(
+        self, example: Example, draw: Any, image: np.ndarray, masks: np.ndarray | None, levels: Levels
+    ) -> None:
+        """The same for float32 values in any number of channels."""
+        geometry, colour, (top, left, bottom, right) = draw
+        if self.rotate or self.shift:
+            if levels.black.any():  # OpenCV fills what lies outside with 0
+                warp(example._replace(pixels=rescaled(example.pixels, 1, -levels.black)), geometry, image, masks)
+                rescaled(image, 1, levels.black, image)
+            else:
+                warp(example, geometry, image, masks)
+        else:
+            _crop(example, geometry, image, masks)
+        if self.brightness or self.contrast or self.saturation:
+            _relevel(image, levels, *colour)
+        if bottom:
+            image[top:bottom, left:right] = levels.black
+
 
 def _crop(example: Example, geometry: list[float], image: np.ndarray, masks: np.ndarray | None) -> None:
     """Without rotation the warp is a resize, which OpenCV 4 does in under half the time."""
@@ -104,7 +126,9 @@ def _crop(example: Example, geometry: list[float], image: np.ndarray, masks: np.
     x, y = int(left * width), int(top * height)
     rows, columns = slice(y, y + max(1, round(down * height))), slice(x, x + max(1, round(across * width)))
     pixels = example.pixels[rows, columns]
-    resize(cv2.transpose(pixels) if swap else pixels, image, whole=across == down == 1)
+    if swap:  # OpenCV is faster, but knows only some numbers of channels
+        pixels = cv2.transpose(pixels) if pixels.dtype == np.uint8 else np.ascontiguousarray(pixels.swapaxes(0, 1))
+    resize_image(pixels, image, whole=across == down == 1)
     planes = [image]
     if example.masks is not None and masks is not None:
         part = example.masks[:, rows, columns]
@@ -129,3 +153,16 @@ def _recolour(image: np.ndarray, brightness: float, contrast: float, saturation:
         cv2.addWeighted(image, gain, image, 0, offset, image)
     else:  # the quickest of the three, but it would mirror negative values
         cv2.convertScaleAbs(image, image, gain, offset)
+
+
+def _relevel(image: np.ndarray, levels: Levels, brightness: float, contrast: float, saturation: float) -> None:
+    """Contrast turns about each channel's own mean, since channels need share no unit."""
+    gain = brightness * contrast
+    offset = (1 - brightness) * levels.black
+    if contrast != 1:
+        means = image[::8, ::8].clip(*levels.limits).mean(axis=(0, 1))
+        offset = offset + (brightness - gain) * means
+    rescaled(image, gain, offset, image)
+    if saturation != 1 and image.shape[2] == 3:
+        matrix = (1 - saturation) * LUMA + saturation * np.eye(3)
+        cv2.transform(image, np.column_stack([matrix, levels.black - matrix @ levels.black]), image)

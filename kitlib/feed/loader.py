@@ -19,8 +19,11 @@ from kitlib.base.compound import Size, pair
 from kitlib.base.errors import UserError
 from kitlib.feed import order
 from kitlib.feed.caching.cache import Cache
+from kitlib.feed.form import Form
+from kitlib.feed.filling import Filler
 from kitlib.feed.label_sets import LabelSets
-from kitlib.feed.pipeline import for_loader, normalisation
+from kitlib.feed.levels import Levels
+from kitlib.feed.pipeline import for_loader, normalisation, normalize_step
 from kitlib.session.batches import Portion, Stretch
 
 VERSION = 1
@@ -30,7 +33,7 @@ SMALLEST_SHARE = 8  # images that are worth waking a thread for
 
 @dataclass
 class Batch:
-    images: torch.Tensor  # uint8 NCHW, laid out channels-last
+    images: torch.Tensor  # NCHW, or N x slices x CHW, laid out channels-last: uint8 RGB, or the values as float32
     targets: torch.Tensor | None  # as Dataset.targets, or uint8 NCHW masks
     ids: list[str]
     meta: torch.Tensor | None
@@ -40,6 +43,9 @@ class Batch:
 
 class Loader:
     """Iterate over it for one epoch. Without `set_epoch`, each full pass is the next epoch.
+
+    A batch's images are uint8, N x 3 x H x W, for grey or colour at any depth. Other channels come with their own
+    values as float32, N x C x H x W. Stacks have an axis more, after the first, and are uint8 only if their files are.
 
     augment: an `Augment` or an albumentations `Compose`; without one, the whole image is resized.
     workers: threads; 0 works in the calling thread. The batches do not depend on it.
@@ -84,9 +90,10 @@ class Loader:
         self.cache, self.batch_size, self.size = cache, batch_size, pair(size)
         self.shuffle, self.seed = shuffle, seed
         self.fold, self.block = 0, cache.block  # a run sets its own
+        self.levels: Levels | None = None  # and these, for data that is not photographs
         self.rank, self.world, self.pad = rank, world, math.lcm(pad, world)
         self.augment = for_loader(augment)
-        _warn_of_normalize(augment)
+        _warn_of_normalize(augment, cache.form)
         per_core = 2 if cache.storage == "source" else 1  # there, threads also wait for reads
         self.workers = min(per_core * machine.cores(), MOST_WORKERS) if workers is None else workers
         self.pin = torch.cuda.is_available() if pin is None else pin
@@ -176,7 +183,7 @@ class Loader:
             elif self.shuffle or self.weights is not None:
                 rows = order.shuffled(rows, seed)
             device = torch.cuda.current_device() if self.pin else None
-            begin = functools.partial(self._begin, rows, order.key(seed, "draws"), device)
+            begin = functools.partial(self._begin, Filler(self.cache, self.augment, self.levels), rows, order.key(seed, "draws"), device)
             if self.workers:
                 # One thread hands out the work in order. The workers share each batch, so that the first comes soon
                 # and many cores need no more memory than a few batches.
@@ -196,7 +203,7 @@ class Loader:
         return min(part, max(SMALLEST_SHARE, math.ceil(part / max(1, self.workers))))
 
     def _begin(
-        self, epoch: np.ndarray, seed: np.uint64, device: int | None, spread: Callable, position: int
+        self, filler: Filler, epoch: np.ndarray, seed: np.uint64, device: int | None, spread: Callable, position: int
     ) -> tuple[Batch, Iterator[None]]:
         """A batch, and an iterator that ends once its pixels are there."""
         if device is not None:
@@ -210,7 +217,7 @@ class Loader:
         draws = self.augment.draw(order.bits(seed, places), self.size)
 
         # Every batch has memory of its own: the user, or a copy to the device, may still hold the last one.
-        images = self._empty(count, *self.size, 3)
+        images = self._empty(count, *filler.stack, *self.size, filler.channels, dtype=filler.dtype)
         targets = self._take(data.targets, rows)
         if data.masks is not None:
             targets = self._empty(count, len(data.schema.classes) + data.schema.void, *self.size)
@@ -218,17 +225,17 @@ class Loader:
         jobs = list(zip(rows.tolist(), draws, images.numpy(), masks, strict=True))
 
         def fill(start: int) -> None:
-            for row, draw, image, mask in jobs[start : start + share]:
-                self.augment.apply(self.cache.example(row), draw, image, mask)
+            for job in jobs[start : start + share]:
+                filler(*job)
 
         filling = spread(fill, range(0, count, share))
         ids, valid = self._ids.take(rows).tolist(), torch.from_numpy(slots < real)
-        return Batch(images.permute(0, 3, 1, 2), targets, ids, self._take(self.meta, rows), rows, valid), filling
+        return Batch(images.movedim(-1, -3), targets, ids, self._take(self.meta, rows), rows, valid), filling
 
-    def _empty(self, *shape: int) -> torch.Tensor:
+    def _empty(self, *shape: int, dtype: str = "uint8") -> torch.Tensor:
         if self.pin:
-            return torch.empty(shape, dtype=torch.uint8, pin_memory=True)
-        return torch.from_numpy(np.empty(shape, np.uint8))  # NumPy asks for huge pages, which fault far less often
+            return torch.empty(shape, dtype=getattr(torch, dtype), pin_memory=True)
+        return torch.from_numpy(np.empty(shape, dtype))  # NumPy asks for huge pages, which fault far less often
 
     def _take(self, values: np.ndarray | LabelSets | None, rows: np.ndarray) -> torch.Tensor | None:
         if values is None:
@@ -262,9 +269,14 @@ class Loader:
                 reader.join()
 
 
-def _warn_of_normalize(augment: Any) -> None:
+def _warn_of_normalize(augment: Any, form: Form) -> None:
     """A run normalises on the device, and passes a ready `Pipeline`, which shows no `Normalize`."""
-    if found := normalisation(augment):
+    if normalize_step(augment) and not (form.plain or form.photographic):
+        report.warn(
+            "The loader leaves out the pipeline's Normalize: its images hold the files' own values.\n"
+            "Normalise them on the device, and remove Normalize from the pipeline."
+        )
+    elif found := normalisation(augment):
         mean, std = (", ".join(f"{value:.6g}" for value in values) for values in found)
         report.warn(
             "The loader leaves out the pipeline's Normalize: its images are uint8, from 0 to 255.\n"

@@ -3,15 +3,18 @@
 import copy
 import random
 import threading
+from collections.abc import Callable
 from typing import Any
 
+import cv2
 import numpy as np
 
 from kitlib.base import report
 from kitlib.base.errors import UserError
 from kitlib.feed.augment import Augment
 from kitlib.feed.caching.shrink import Example, rgb
-from kitlib.feed.warp import resize_masks
+from kitlib.feed.warp import resize_image, resize_masks
+from kitlib.feed.levels import Levels, rescaled
 from kitlib.pictures.resize import resize
 
 Channels = tuple[float, ...]
@@ -33,33 +36,61 @@ class Pipeline:
         return seeds.tolist()
 
     def apply(self, example: Example, draw: Any, image: np.ndarray, masks: np.ndarray | None) -> None:
-        if not hasattr(self.copies, "compose"):
-            self.copies.compose = copy.deepcopy(self.compose)
-        self.copies.compose.set_random_state(np.random.default_rng(draw), random.Random(draw))
-        extra = {} if example.masks is None else {"mask": example.masks.transpose(1, 2, 0).copy()}
-        try:
-            result = self.copies.compose(image=rgb(example.pixels), **extra)
-        except Exception as error:
-            error.add_note(f"augment raised this on an image that the cache holds at {example.pixels.shape[:2]} pixels")
-            raise
-        pixels = result["image"]
-        if not isinstance(pixels, np.ndarray) or pixels.dtype != np.uint8:
-            raise UserError(
-                f"The albumentations pipeline returns {pixels.dtype}, and the loader passes on uint8.\n"
-                "Remove ToFloat and any normalisation per image: images are normalised on the device."
-            )
+        pixels = self._changed(rgb(example.pixels), example.masks, draw, image.shape[:2], masks)
         if pixels.shape[2:] not in ((), (1,), (3,)):
             raise UserError(
                 f"The albumentations pipeline returns an image of shape {pixels.shape}.\n"
                 "Return HxWx3 or HxW. The loader puts the channels first itself."
             )
-        if pixels.shape[:2] not in (image.shape[:2], example.pixels.shape[:2]) and not self.warned:
-            self.warned = True
-            report.warn(f"The pipeline gives {pixels.shape[:2]} pixels; they are resized to size={image.shape[:2]}.")
         resize(pixels if pixels.shape[2:] == (3,) else rgb(pixels), image)
+
+    def apply_to_values(
+        self, example: Example, draw: Any, image: np.ndarray, masks: np.ndarray | None, levels: Levels
+    ) -> None:
+        """albumentations takes floats from 0 to 1, so the values go there and back. Grey goes as RGB, as in 8 bits."""
+        if _first_step(self.compose, _is_normalize):
+            raise UserError(
+                "The pipeline normalises each image by itself, and validation and test images would not be.\n"
+                "Remove that Normalize. For the same effect on all images, do it in `preprocess` or `load`."
+            )
+        grey, unit = image.shape[2] == 1, levels.to_unit(example.pixels)
+        given = rgb(unit) if grey else unit
+        unit = np.atleast_3d(self._changed(given, example.masks, draw, image.shape[:2], masks))
+        if unit.shape[2] != given.shape[2]:
+            raise UserError(
+                f"The albumentations pipeline turns {given.shape[2]} channels into an image of shape {unit.shape}.\n"
+                "Keep the channels, and leave them last. Choose among them in `preprocess` or `load`."
+            )
+        resize_image(cv2.cvtColor(unit, cv2.COLOR_RGB2GRAY) if grey else unit, image)
+        start, width = levels.window
+        rescaled(image, width, start, image)
+
+    def _changed(
+        self, pixels: np.ndarray, planes: np.ndarray | None, draw: Any, size: tuple[int, ...], masks: np.ndarray | None
+    ) -> np.ndarray:
+        """What the pipeline makes of the pixels. What it makes of the mask's `planes` is written into `masks`."""
+        if not hasattr(self.copies, "compose"):
+            self.copies.compose = copy.deepcopy(self.compose)
+        self.copies.compose.set_random_state(np.random.default_rng(draw), random.Random(draw))
+        extra = {} if planes is None else {"mask": planes.transpose(1, 2, 0).copy()}
+        try:
+            result = self.copies.compose(image=pixels, **extra)
+        except Exception as error:
+            error.add_note(f"augment raised this on an image that the cache holds at {pixels.shape[:2]} pixels")
+            raise
+        changed = result["image"]
+        if not isinstance(changed, np.ndarray) or changed.dtype != pixels.dtype:
+            raise UserError(
+                f"The albumentations pipeline returns {changed.dtype}, and the loader passes on {pixels.dtype}.\n"
+                "Remove ToFloat, FromFloat and any normalisation per image: images are normalised on the device."
+            )
+        if changed.shape[:2] not in (size, pixels.shape[:2]) and not self.warned:
+            self.warned = True
+            report.warn(f"The pipeline gives {changed.shape[:2]} pixels; they are resized to size={size}.")
         if masks is not None:
             # With another type, OpenCV would return a new array and leave the batch unwritten.
             resize_masks(np.atleast_3d(result["mask"]).astype(np.uint8, copy=False).transpose(2, 0, 1), masks)
+        return changed
 
 
 def for_loader(augment: Any) -> Augment | Pipeline:
@@ -71,17 +102,39 @@ def for_loader(augment: Any) -> Augment | Pipeline:
 
 def normalisation(augment: Any) -> tuple[Channels, Channels] | None:
     """Mean and deviation, for values from 0 to 1, of a pipeline's `Normalize`. The loader leaves that step out."""
-    for step in getattr(augment, "transforms", ()):
-        if _normalises(step):
-            mean, std = (np.broadcast_to(part, 3) * (step.max_pixel_value / 255) for part in (step.mean, step.std))
-            return tuple(mean.tolist()), tuple(std.tolist())
-        if found := normalisation(step):
+    if (step := normalize_step(augment)) is None:
+        return None
+    mean, std = (part * (step.max_pixel_value / 255) for part in mean_and_std(step, 3))
+    return tuple(mean.tolist()), tuple(std.tolist())
+
+
+def normalize_step(augment: Any) -> Any:
+    """The pipeline's `Normalize` with a fixed mean and deviation, if it has one."""
+    return _first_step(augment, _normalises)
+
+
+def mean_and_std(step: Any, channels: int) -> tuple[np.ndarray, np.ndarray]:
+    if not {np.size(step.mean), np.size(step.std)} <= {1, channels}:
+        raise UserError(
+            f"The pipeline's Normalize has mean={step.mean} and std={step.std}, for images of {channels} channels.\n"
+            "Remove it, and a run fits those on its training images. Or give a number for each channel."
+        )
+    return np.broadcast_to(step.mean, channels), np.broadcast_to(step.std, channels)
+
+
+def _first_step(compose: Any, wanted: Callable[[Any], bool]) -> Any:
+    for step in getattr(compose, "transforms", ()):
+        if (found := step if wanted(step) else _first_step(step, wanted)) is not None:
             return found
     return None
 
 
+def _is_normalize(step: Any) -> bool:
+    return type(step).__name__ == "Normalize"
+
+
 def _normalises(step: Any) -> bool:
-    return type(step).__name__ == "Normalize" and getattr(step, "normalization", None) == "standard"
+    return _is_normalize(step) and getattr(step, "normalization", None) == "standard"
 
 
 def _strip(compose: Any) -> None:

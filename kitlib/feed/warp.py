@@ -6,7 +6,16 @@ import cv2
 import numpy as np
 
 from kitlib.feed.caching.shrink import Example
-from kitlib.pictures.resize import CROP, shrink
+from kitlib.pictures.resize import AT_ONCE, CROP, resize, shrink_values
+
+
+def resize_image(pixels: np.ndarray, out: np.ndarray, whole: bool = True) -> None:
+    """`resize`, also for more channels than OpenCV can average together."""
+    if pixels.ndim == 3 and pixels.shape[2] > AT_ONCE:
+        factor = max(pixels.shape[0] / out.shape[0], pixels.shape[1] / out.shape[1])
+        if factor > CROP.average_above:
+            pixels = shrink_values(pixels, (out.shape[0], out.shape[1]))
+    resize(pixels, out, whole)
 
 
 def resize_masks(masks: np.ndarray, out: np.ndarray) -> None:
@@ -21,11 +30,13 @@ def warp(example: Example, matrix: list[float], image: np.ndarray, masks: np.nda
     if max(down, across) > CROP.average_above:
         height = max(1, round(pixels.shape[0] / max(down, 1)))
         width = max(1, round(pixels.shape[1] / max(across, 1)))
-        pixels = shrink(pixels, (height, width))
+        pixels = shrink_values(pixels, (height, width))
     # The warp's slanted reads would each wait for memory, so a quick copy first brings the picture into the
     # processor's cache. Colour gains a fourth channel on the way, which OpenCV warps faster than three.
     fitted, linear = _in_pixels(matrix, pixels), cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    if pixels.ndim == 2:
+    if pixels.dtype != np.uint8:
+        cv2.warpAffine(pixels, fitted, size, image, linear)
+    elif pixels.ndim == 2:
         cv2.warpAffine(pixels.copy(), fitted, size, image, linear)
     else:
         wide = cv2.warpAffine(cv2.cvtColor(pixels, cv2.COLOR_RGB2RGBA), fitted, size, flags=linear)

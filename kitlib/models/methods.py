@@ -98,7 +98,7 @@ def mix(batch: "Batch", task: "Task", mixup: float = 0.0, cutmix: float = 0.0) -
     if not mixup and not cutmix:
         return batch
     assert batch.targets is not None
-    height, width = batch.images.shape[2:]
+    height, width = batch.images.shape[-2:]
     # The partner's share of a pixel is rows x columns. They travel as data: a box as a slice would recompile XLA.
     rows, columns = np.zeros(height, np.float32), np.zeros(width, np.float32)
     if cutmix and (not mixup or np.random.rand() < 0.5):
@@ -114,7 +114,7 @@ def mix(batch: "Batch", task: "Task", mixup: float = 0.0, cutmix: float = 0.0) -
 
     def blend(values: torch.Tensor) -> torch.Tensor:
         values = values if values.is_floating_point() else values.float()
-        return torch.lerp(values, values.flip(0), (pixels if values.ndim == 4 else pixels.mean()).to(values.dtype))
+        return torch.lerp(values, values.flip(0), (pixels if values.ndim >= 4 else pixels.mean()).to(values.dtype))
 
     meta = None if batch.meta is None else blend(batch.meta)
     return dataclasses.replace(batch, images=blend(batch.images), targets=blend(task.soft(batch.targets)), meta=meta)

@@ -12,13 +12,13 @@ WIDTHS = (16, 32, 64, 128)  # of the decoder's stages, from the finest
 class UNet(nn.Module):
     """`encoder` is a timm model made with features_only. The logits have the input's height and width."""
 
-    def __init__(self, encoder: Any, outputs: int) -> None:
+    def __init__(self, encoder: Any, outputs: int, inputs: int = 3) -> None:
         super().__init__()
         self.encoder = encoder
         channels = list(encoder.feature_info.channels())
         self.channels_last = getattr(encoder, "output_fmt", None) == "NHWC"
         # A plain ViT sees nothing finer than its patches, so the outline comes from the image itself.
-        self.detail = _block(3, WIDTHS[0], stride=2) if encoder.feature_info.reduction()[0] > 4 else None
+        self.detail = _block(inputs, WIDTHS[0], stride=2) if encoder.feature_info.reduction()[0] > 4 else None
         if self.detail is not None:
             channels.insert(0, WIDTHS[0])
         self.stages = nn.ModuleList()

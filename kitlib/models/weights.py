@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 import torch
+from timm.models import adapt_input_conv
 from torch import Tensor, nn
 
 from kitlib.base import report
@@ -93,7 +94,7 @@ def load_start(model: nn.Module, path: Location) -> None:
         for name, value in _resized(part, _match(part, weights)).items():
             if name in tensors and (id(tensors[name]) not in found or found[id(tensors[name])].shape != value.shape):
                 found[id(tensors[name])] = value
-    fitting = {name: found[id(old)] for name, old in own.items() if id(old) in found}
+    fitting = {name: _with_channels(found[id(old)], old) for name, old in own.items() if id(old) in found}
     fitting = {name: value for name, value in fitting.items() if value.shape == own[name].shape}
     left = [name for name in own if name not in fitting and not name.endswith("num_batches_tracked")]
     needed = {id(parameter) for layer in body(model) for parameter in layer.parameters(recurse=False)}
@@ -135,6 +136,13 @@ def _match(model: nn.Module, weights: Weights) -> Weights:
             if name := names.get(".".join(words[cut:]).replace("_", ".")):
                 by_prefix[".".join(words[:cut])][name] = value
     return max(by_prefix.values(), key=len, default={})
+
+
+def _with_channels(kernel: Tensor, like: Tensor) -> Tensor:
+    """A stem for RGB, adapted to the model's channels as timm adapts its own pretrained weights."""
+    if kernel.ndim == like.ndim == 4 and kernel.shape == (len(like), 3, *like.shape[2:]):
+        return adapt_input_conv(like.shape[1], kernel)
+    return kernel
 
 
 def _resized(part: Any, weights: Weights) -> Weights:

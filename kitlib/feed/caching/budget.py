@@ -12,6 +12,7 @@ from kitlib.base.machine import amount
 from kitlib.feed import order
 from kitlib.feed.caching.records import ENTRY, pack
 from kitlib.feed.caching.shrink import Example
+from kitlib.feed.form import PHOTOGRAPHS, Form
 
 HEADROOM = 1.1  # sizes are estimates
 SMALL_PIXELS = 256 * 256  # a source picture up to this decodes as fast as a cached JPEG
@@ -22,6 +23,10 @@ class Probe(NamedTuple):
     example: Example
     original: tuple[int, int]
     source_bytes: int
+
+    @classmethod
+    def of(cls, example: Example, original: tuple[int, int], payload: bytes | np.ndarray) -> "Probe":
+        return cls(example, original, getattr(payload, "nbytes", len(payload)))
 
 
 class Plan(NamedTuple):
@@ -55,10 +60,15 @@ def estimate(probes: Sequence[Probe], count: int, storage: str) -> int:
     return int(count * (np.mean([len(pack(probe.example, storage).payload) for probe in probes]) + ENTRY.itemsize))
 
 
-def choose(probes: Sequence[Probe], count: int, storage: str, budget: Budget, seekable: bool) -> Plan:
+def choose(probes: Sequence[Probe], count: int, storage: str, budget: Budget, seekable: bool, form: Form) -> Plan:
     if storage != "auto":
         return Plan(storage, 0 if storage == "source" else estimate(probes, count, storage), "as asked")
-    raw, jpeg = estimate(probes, count, "raw"), estimate(probes, count, "jpeg")
+    raw = estimate(probes, count, "raw")
+    if form != PHOTOGRAPHS:
+        if seekable and not budget.place(raw):
+            return Plan("source", 0, f"their values would take {amount(raw)}, too much for {amount(budget.disk)} of disk")
+        return Plan("raw", raw, f"each is {form}")
+    jpeg = estimate(probes, count, "jpeg")
     in_memory = raw * HEADROOM <= budget.memory
     if in_memory and raw * HEADROOM <= budget.disk:
         return Plan("raw", raw, "it fits in memory and on disk")
@@ -77,8 +87,9 @@ class NoRoom(UserError):
     """The cache fits nowhere."""
 
 
-def no_room(needed: float, folder: Path, limit: int) -> NoRoom:
+def no_room(needed: float, folder: Path, limit: int, form: Form) -> NoRoom:
+    jpeg = 'storage="jpeg", or ' if form == PHOTOGRAPHS else ""
     return NoRoom(
         f"The cache needs about {amount(needed)}, and {folder} has room for {amount(limit)}.\n"
-        'Free some space, choose a smaller size, or set storage="jpeg", or storage="source" to store nothing.'
+        f'Free some space, choose a smaller size, or set {jpeg}storage="source" to store nothing.'
     )

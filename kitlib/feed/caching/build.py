@@ -1,6 +1,7 @@
 """Find a cache, finish it, carry it over or build it."""
 
 import contextlib
+import dataclasses
 import hashlib
 import itertools
 import math
@@ -23,14 +24,16 @@ from kitlib.feed.caching.budget import HEADROOM, Budget, Plan, Probe, amount, ch
 from kitlib.feed.caching.cache import Cache
 from kitlib.feed.caching.checked import Checked
 from kitlib.feed.caching.comparing import Stale, Verdict, compare
-from kitlib.feed.caching.records import ENTRY, GAP, VERSION, VERSION_WITH_GAPS, Record, Store, is_intact, pack
+from kitlib.feed.caching.records import ENTRY, GAP, VERSION, Record, Store, is_intact, pack
+from kitlib.feed.caching import description
+from kitlib.feed.caching.survey import PROBES, Survey, survey
+from kitlib.feed.form import PHOTOGRAPHS
 from kitlib.feed.caching.shrink import Preprocess, Shrinker, size_name
 from kitlib.feed.caching.unreadable import Unreadable, cause, most_passed_over, refusal
 from kitlib.feed.dataset import Dataset
 from kitlib.pictures.disk import spread
 
 STORAGES = ("auto", "raw", "jpeg", "source")
-PROBES = 32  # images that sizes are estimated from
 RECHECKED = 8  # images on which `preprocess` or `load` is run again, to compare with a cache
 LISTING_SECONDS = 30  # how long to look for more unreadable images after the first
 NAMED = 10  # skipped images that a warning names
@@ -49,16 +52,19 @@ def prepare(
 ) -> Cache:
     """Decode and shrink every image once, into a subfolder of `folder`. Calling it again finds or finishes that work.
 
-    size: the shorter side, or (height, width). storage: "raw", "jpeg", or "source" to read in place.
-    preprocess: a function of an HxWx3 RGB image, run once before the final shrink.
+    size: the shorter side, or (height, width). storage: "raw", "jpeg" (for 8-bit photographs), or "source" to read
+        in place.
+    preprocess: a function of an HxWx3 RGB image (or of HxWxC, for other bands), run once before the final shrink.
     workers: decoding threads. memory: bytes that the cache may keep in memory.
     """
     return Builder(data, size, folder, storage, preprocess, workers, memory).build()
 
 
-def stream(data: Dataset, size: Size, preprocess: Preprocess | None = None) -> Cache:
+def stream(data: Dataset, size: Size, preprocess: Preprocess | None = None, slices: int | None = None) -> Cache:
     """The pixels of a raw cache, decoded on demand. For data that is seen once."""
-    return Cache(Shrinker(data, compound.size("size", size), preprocess))
+    shrinker = Shrinker(data, compound.size("size", size), preprocess)
+    shrinker.form = survey(shrinker, (), machine.cores(), slices).form
+    return Cache(shrinker)
 
 
 def stored_size_for(size: Size) -> Size:
@@ -69,14 +75,8 @@ def stored_size_for(size: Size) -> Size:
 
 def stored_sizes(data: Dataset, folders: Sequence[Path], preprocess: Preprocess | None = None) -> list[Size]:
     """The sizes at which these folders hold this data."""
-    shrinker, sizes = Shrinker(data, 0, preprocess), []
-    fingerprints = shrinker.fingerprint, shrinker.released_fingerprint
-    for path in (path for folder in folders for path in sorted(Path(folder).glob("*/cache.json"))):
-        with contextlib.suppress(UserError, KeyError):  # another kitlib's, or damaged
-            found = files.read_json(path, VERSION_WITH_GAPS)
-            if found["fingerprint"] in fingerprints and found["storage"] != "source":
-                sizes.append(compound.size("size", found["size"]))
-    return list(dict.fromkeys(sizes))
+    found = description.matching(Shrinker(data, 0, preprocess), folders)
+    return list(dict.fromkeys(cache.size for cache in found if cache.storage != "source"))
 
 
 class Builder:
@@ -85,6 +85,7 @@ class Builder:
     disk: bytes that may still be written to `folder`. scratch: a folder and its budget, for a cache that exceeds that.
     reuse: read-only folders whose matching cache is copied instead of decoding again.
     tick(done, total, kept): called often; it may raise to stop the build. `kept` is false in scratch space.
+    surveyed: the form of the rows, if that is settled already.
     verify: false in a process that only opens what another one has just built or compared with `preprocess`.
     """
 
@@ -103,6 +104,7 @@ class Builder:
         reuse: Sequence[Path] = (),
         tick: Callable[[int, int, bool], None] = lambda done, total, kept: None,
         verify: bool = True,
+        surveyed: Survey | None = None,
     ) -> None:
         if not isinstance(data, Dataset):
             raise UserError(f"A cache is made from a data set, not a {type(data).__name__}.\nCall kit.read(...) first.")
@@ -125,6 +127,13 @@ class Builder:
         self.budget = Budget(home, memory, int(machine.free_disk(home) * 0.9) if disk is None else disk, scratch)
         self.own = [home, *([scratch[0]] if scratch else [])]
         self.reuse, self.verify = [Path(parent) for parent in reuse], verify
+        self.surveyed = surveyed or survey(self.shrinker, [*self.own, *self.reuse], self.workers)
+        self.shrinker.form, self.form = self.surveyed.form, self.surveyed.form or PHOTOGRAPHS
+        if self.storage == "jpeg" and self.form != PHOTOGRAPHS:
+            raise UserError(
+                f'storage="jpeg" holds only 8-bit photographs, and {self.form.like} is {self.form}.\n'
+                'Leave `storage` out, or set it to "raw" or "source". A smaller size makes the cache smaller.'
+            )
         self.found = self._furthest()
         if self.found is not None:  # what is in place already needs no more room
             self.budget.disk += Store(self._folder(home, self.found.storage), self.found.storage).bytes
@@ -141,7 +150,7 @@ class Builder:
             needed = int((found.bytes / len(found) + ENTRY.itemsize) * self.count)
             return Plan(found.storage, needed, f"{len(found):,} are taken from {found.folder}")
         storage = self.storage if found is None else found.storage
-        return choose(self._probe(), self.count, storage, self.budget, self.shrinker.data.source.seekable)
+        return choose(self._probe(), self.count, storage, self.budget, self.shrinker.data.source.seekable, self.form)
 
     def build(self) -> Cache:
         budget, found = self.budget, self.found
@@ -162,7 +171,7 @@ class Builder:
         if place is None:
             if whole:
                 return self._open(whole)
-            raise no_room(needed, budget.folder, budget.disk)
+            raise no_room(needed, budget.folder, budget.disk, self.form)
         parent, limit = place
         self.kept = parent == budget.folder
         report.say(
@@ -211,11 +220,11 @@ class Builder:
 
     def _stores(self, parents: Sequence[Path]) -> Iterator[Store]:
         kinds = [kind for kind in ("raw", "jpeg") if self.storage in ("auto", kind)]
-        fingerprints = dict.fromkeys([self.shrinker.fingerprint, self.shrinker.released_fingerprint])
+        fingerprints = dict.fromkeys(self.shrinker.fingerprints(self.form))
         for fingerprint, parent, kind in itertools.product(fingerprints, parents, kinds):
             store = Store(parent / self._name(kind, fingerprint), kind)
             # Once opened, a cache with a released name records today's fingerprint, which sees every later edit.
-            edited = self._has_released_name(store) and _recorded(store) not in (None, *fingerprints)
+            edited = self._has_released_name(store) and description.read(store.folder).get("fingerprint") not in (None, *fingerprints)
             if len(store) and not edited:
                 yield store
 
@@ -247,14 +256,7 @@ class Builder:
             )
 
     def _describe(self, folder: Path, storage: str, gaps: bool = False) -> None:
-        size = self.shrinker.size if isinstance(self.shrinker.size, int) else list(self.shrinker.size)
-        content = {"fingerprint": self.shrinker.fingerprint, "images": self.count, "size": size, "storage": storage}
-        content |= {"gaps": True} if gaps else {}
-        with contextlib.suppress(UserError):
-            if files.read_json(folder / "cache.json", VERSION_WITH_GAPS) == content:
-                return
-        with files.locked(folder, self.tick):
-            files.write_json(folder / "cache.json", content, VERSION_WITH_GAPS if gaps else VERSION)
+        description.write(folder, self.shrinker, storage, gaps, self.tick)
 
     def _open(self, store: Store) -> Cache:
         with contextlib.suppress(UserError):  # only for finding it; a read-only cache works without
@@ -319,11 +321,13 @@ class Builder:
         return list(self.probes.values())
 
     def _decode(self, index: int) -> Probe:
+        if probe := self.surveyed.probes.get(index):
+            return probe._replace(example=self.shrinker.conformed(index, probe.example))
         payload = self.shrinker.fetch(index)
         with self.decoding:
             if self.stop.is_set():  # a pause must not wait for every image that was read ahead
                 raise CancelledError
-            return Probe(*self.shrinker.shrink(index, payload), getattr(payload, "nbytes", len(payload)))
+            return Probe.of(*self.shrinker.shrink(index, payload), payload)
 
     def _fill(self, folder: Path, storage: str, limit: int) -> None:
         donor = self.found
@@ -349,7 +353,7 @@ class Builder:
                 held = append([GAP if isinstance(result, UserError) else result for result in part])
                 self.done += len(part)
                 if held > limit:
-                    raise no_room(held * self.count / self.done, folder.parent, limit)
+                    raise no_room(held * self.count / self.done, folder.parent, limit, self.form)
                 progress.update(self.done)
             self.tick()
 
@@ -387,10 +391,3 @@ class Builder:
                     yield future.result()
             finally:
                 stop.set()
-
-
-def _recorded(store: Store) -> str | None:
-    """The fingerprint in a cache's description, if that can be read."""
-    with contextlib.suppress(UserError):
-        return files.read_json(store.folder / "cache.json", VERSION_WITH_GAPS).get("fingerprint")
-    return None

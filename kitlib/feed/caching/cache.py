@@ -1,15 +1,21 @@
 """Small pictures by position."""
 
 import contextlib
+import functools
 from pathlib import Path
 
 import numpy as np
 
-from kitlib.base import report
+from kitlib.base import machine, report, threads
+from kitlib.feed import order
+from kitlib.feed.form import PHOTOGRAPHS
+from kitlib.feed.levels import Levels
 from kitlib.base.errors import UserError
 from kitlib.feed.caching.records import GAP, Record, Store, is_intact, pack, unpack
 from kitlib.feed.caching.shrink import Example, Shrinker, rgb, size_name
 from kitlib.feed.caching.unreadable import Unreadable, refusal
+
+LEVEL_ROWS = 256  # that the levels are fitted on, at most
 
 
 class Cache:
@@ -17,6 +23,7 @@ class Cache:
 
     def __init__(self, shrinker: Shrinker, store: Store | None = None, folder: Path | None = None, block: int = 0):
         self.data, self.size, self.folder = shrinker.data, shrinker.size, folder
+        self.form = shrinker.form or PHOTOGRAPHS
         self.storage = "source" if store is None else store.storage
         self.block = block  # images per shuffled block; 0 when everything fits in memory
         self.unreadable: dict[int, str] = {}  # the rows that missing="skip" leaves out, and why
@@ -37,8 +44,23 @@ class Cache:
         return f"<Cache of {len(self):,} images at {size_name(self.size)} px, {self.storage}, in {self.folder}>"
 
     def image(self, index: int) -> np.ndarray:
-        """uint8, height x width x 3, RGB."""
-        return rgb(self.example(range(len(self))[index]).pixels)
+        """uint8, height x width x 3, RGB. Of other data, the first three channels of the middle slice, in 8 bits."""
+        pixels = self.example(range(len(self))[index]).pixels
+        pixels = pixels[len(pixels) // 2] if self.form.slices else pixels
+        if self.form.photographic:
+            return rgb(pixels)
+        return self.levels.to_bytes(pixels).take(np.arange(3), axis=2, mode="clip")
+
+    @functools.cached_property
+    def levels(self) -> Levels:
+        """Of all the rows, for use outside a run."""
+        return self.levels_of(np.arange(len(self)))
+
+    def levels_of(self, rows: np.ndarray) -> Levels:
+        """Fitted on a sample of these rows, which is the same on any machine."""
+        rows = order.shuffled(np.setdiff1d(rows, list(self.unreadable)), order.key("levels"))[:LEVEL_ROWS]
+        images = threads.overlapped(lambda at: self.example(int(rows[at])).pixels, len(rows), machine.cores())
+        return Levels.fit(images, self.form.channels)
 
     def mask(self, index: int) -> np.ndarray | None:
         """uint8 of 0 and 1, height x width x classes."""

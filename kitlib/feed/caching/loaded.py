@@ -1,4 +1,4 @@
-"""Arrays from the user's `load`. Their channels, type and values are kept: they are only resized."""
+"""Arrays from the user's `load`. Their channels and values are kept."""
 
 import os
 import reprlib
@@ -8,17 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from kitlib.base.compound import Size
 from kitlib.base.errors import UserError
 from kitlib.feed.caching.fingerprint import fingerprint_items, identify
-from kitlib.pictures import decode
+from kitlib.pictures import arrays
+from kitlib.pictures.limits import MAX_CHANNELS
 from kitlib.pictures.source import Source, digest
 
 # A cache stores a type as its place in this list, so add only at the end.
 DTYPES = [np.dtype(name) for name in ("u1", "i1", "<u2", "<i2", "<u4", "<i4", "<f2", "<f4", "<f8")]
-RESIZED_AS = {"int8": "int16", "uint32": "float64", "int32": "float64", "float16": "float32"}  # which OpenCV lacks
-MOST_CHANNELS = 16
-AT_ONCE = 4  # channels that OpenCV can average together
+MOST_SLICES = 4096
 
 
 class Loaded(Source):
@@ -57,27 +55,33 @@ class Loaded(Source):
             ) from error
         if result is None:
             raise UserError(f"load returned None for {self.name(index)}.\nReturn an array. Can that item be read?")
-        return self._checked(values, index)
-
-    def _checked(self, values: np.ndarray, index: int) -> np.ndarray:
-        problem = f"load returned {values.dtype} of shape {values.shape} for {self.name(index)}."
-        dtype = values.dtype.newbyteorder("<")
-        if dtype not in DTYPES:
-            raise UserError(f"{problem}\nConvert it with astype: to integers of 8, 16 or 32 bits, or to floats.")
-        if values.ndim not in (2, 3) or not values.size or np.atleast_3d(values).shape[2] > MOST_CHANNELS:
-            raise UserError(f"{problem}\nReturn HxW or HxWxC, with 1 to {MOST_CHANNELS} channels last.")
-        return np.array(values, dtype, order="C")  # a copy: `load` may fill the same buffer again
+        return values
 
 
-def shrink_values(values: np.ndarray, size: Size) -> np.ndarray:
-    """Resize as a picture is resized, whatever the channels and the type."""
-    planes = np.atleast_3d(values).astype(RESIZED_AS.get(values.dtype.name, values.dtype), copy=False)
-    groups = (planes[..., first : first + AT_ONCE] for first in range(0, planes.shape[2], AT_ONCE))
-    small = np.concatenate([decode.shrink(np.ascontiguousarray(group), size) for group in groups], axis=2)
-    if small.dtype.kind == "f" and values.dtype.kind != "f":
-        limits = np.iinfo(values.dtype)
-        small = np.rint(small).clip(limits.min, limits.max)
-    return small.astype(values.dtype, copy=False).reshape(small.shape[:2] + values.shape[2:])
+def as_picture(values: np.ndarray, name: str, function: str) -> np.ndarray:
+    """A copy as HxWxC or NxHxWxC, of what the user's `function` returned. That may fill the same buffer again."""
+    problem = f"{function} returned {values.dtype} of shape {values.shape} for {name}."
+    if values.dtype.kind not in "buif":
+        raise UserError(f"{problem}\nReturn an array of integers or floats. The slices of a stack need one size.")
+    if values.ndim not in (2, 3, 4) or not values.size or np.atleast_3d(values).shape[-1] > MAX_CHANNELS:
+        raise UserError(
+            f"{problem}\nReturn HxW, HxWxC or a stack NxHxWxC, with 1 to {MAX_CHANNELS} channels last. From planes "
+            "that come first, np.moveaxis(planes, 0, -1) makes channels, and planes[..., None] makes a stack."
+        )
+    if values.ndim == 4 and len(values) > MOST_SLICES:
+        raise UserError(f"{problem}\nReturn a stack of at most {MOST_SLICES:,} slices.")
+    return arrays.storable(np.atleast_3d(values).copy())
+
+
+def as_it_is(values: np.ndarray, name: str) -> np.ndarray:
+    """A copy with the same type and axes, for `kit.cached`."""
+    problem = f"load returned {values.dtype} of shape {values.shape} for {name}."
+    dtype = values.dtype.newbyteorder("<")
+    if dtype not in DTYPES:
+        raise UserError(f"{problem}\nConvert it with astype: to integers of 8, 16 or 32 bits, or to floats.")
+    if values.ndim not in (2, 3) or not values.size or np.atleast_3d(values).shape[2] > MAX_CHANNELS:
+        raise UserError(f"{problem}\nReturn HxW or HxWxC, with 1 to {MAX_CHANNELS} channels last.")
+    return np.array(values, dtype, order="C")
 
 
 def _place(error: Exception) -> str:

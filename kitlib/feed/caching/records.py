@@ -21,9 +21,11 @@ from kitlib.feed.caching.shrink import Example
 
 VERSION = 1
 VERSION_WITH_GAPS = 2  # only of a cache that has any, so that all others stay as they were
+VERSION_WITH_VALUES = 3  # only of a run's or `prepare`'s cache that holds no photographs
 JPEG_QUALITY = 90
 PICTURES = (1, 3)  # the `channels` of 8-bit grey and RGB; see `_layout` for the others
 LONE_AXIS = 1 << 16
+SLICES_SHIFT = 17
 ENTRY = np.dtype(
     [("offset", "<u8")]
     + [(name, "<u4") for name in ("length", "image_length", "height", "width", "channels", "crc")]
@@ -45,7 +47,7 @@ GAP = Record(b"", 0, 0, 0, 0, 0)  # holds the place of an image that could not b
 
 def pack(example: Example, storage: str) -> Record:
     image = example.pixels
-    height, width = image.shape[:2]
+    height, width = np.atleast_3d(image).shape[-3:-1]
     channels = _layout(image)
     if storage == "jpeg" and channels in PICTURES and max(height, width) <= 65_000:
         ordered = cv2.cvtColor(image, cv2.COLOR_RGB2BGR) if channels == 3 else image
@@ -59,8 +61,9 @@ def unpack(record: Record) -> Example:
     payload, length, height, width, channels, _ = record
     pixels = np.frombuffer(payload, np.uint8, length)
     if channels not in PICTURES:
-        pixels = pixels.view(DTYPES[channels >> 8 & 0xFF]).reshape(height, width, channels & 0xFF)
-        if pixels.shape[2] == 1 and not channels & LONE_AXIS:
+        stack = (channels >> SLICES_SHIFT,) if channels >> SLICES_SHIFT else ()
+        pixels = pixels.view(DTYPES[channels >> 8 & 0xFF]).reshape(*stack, height, width, channels & 0xFF)
+        if pixels.shape[2:] == (1,) and not channels & LONE_AXIS:
             pixels = pixels[..., 0]
     elif length == height * width * channels:
         pixels = pixels.reshape((height, width, 3) if channels == 3 else (height, width))
@@ -74,9 +77,10 @@ def unpack(record: Record) -> Example:
 
 
 def _layout(pixels: np.ndarray) -> int:
-    """An entry's `channels`: their number in the first byte, the type in the second, and whether it is HxWx1."""
-    count = pixels.shape[2] if pixels.ndim == 3 else 1
-    return count | DTYPES.index(pixels.dtype) << 8 | (LONE_AXIS if pixels.shape[2:] == (1,) else 0)
+    """An entry's `channels`: their number in the first byte, the type in the second, then HxWx1 and the slices."""
+    count, slices = pixels.shape[-1] if pixels.ndim > 2 else 1, len(pixels) if pixels.ndim == 4 else 0
+    lone = LONE_AXIS if pixels.shape[2:] == (1,) else 0
+    return count | DTYPES.index(pixels.dtype) << 8 | lone | slices << SLICES_SHIFT
 
 
 class Store:

@@ -21,7 +21,7 @@ from kitlib.feed.caching.comparing import Stale
 from kitlib.feed.caching.loaded import Loaded
 from kitlib.feed.caching.records import Store
 from kitlib.feed.caching.shrink import Shrinker, rgb, size_name
-from kitlib.feed.dataset import Dataset, Schema
+from kitlib.feed.dataset import FIRST_RULES, Dataset, Schema
 from kitlib.pictures.disk import Files
 from kitlib.pictures.source import Source
 
@@ -143,7 +143,8 @@ def _to_carry(builder: Builder) -> int:
 
 
 def _dataset(source: Source) -> Dataset:
-    return Dataset(pd.DataFrame(index=range(len(source))), source, Schema(None, "id"))
+    """The user's Dataset is promised RGB pictures, or just what `load` gave: that is what the first rules do."""
+    return Dataset(pd.DataFrame(index=range(len(source))), source, Schema(None, "id", rules=FIRST_RULES))
 
 
 def _reopen(folder: Path, storage: str, size: Size, count: int, pictures: bool, pickled: bytes | None) -> CachedImages:

@@ -8,31 +8,39 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kitlib.base import report
 from kitlib.base.compound import Size
 from kitlib.base.errors import UserError
-from kitlib.feed.caching import released
+from kitlib.feed.caching import loaded, released
 from kitlib.feed.caching.fingerprint import Identified, identify
-from kitlib.feed.caching.loaded import shrink_values
-from kitlib.feed.caching.unreadable import reading
+from kitlib.feed.caching.unreadable import Unreadable, reading
+from kitlib.feed.caching.values import compact, with_depth
 from kitlib.feed.dataset import Dataset
+from kitlib.feed.form import PHOTOGRAPHS, Form
 from kitlib.pictures import decode
-from kitlib.pictures.resize import shrink
+from kitlib.pictures.pixels import Picture
+from kitlib.pictures.resize import shrink_values
 
 Preprocess = Callable[[np.ndarray], np.ndarray]
 
 
 class Example(NamedTuple):
-    pixels: np.ndarray  # uint8, HxWx3 RGB or HxW grey; from a `load`, any channels and depth
+    pixels: np.ndarray  # a photograph is uint8, HxWx3 RGB or HxW grey; all else is HxWxC or a stack NxHxWxC
     masks: np.ndarray | None  # uint8, classes x H x W
 
 
 @dataclass
 class Shrinker:
-    """Training and prediction both get their pixels here, so they cannot differ."""
+    """Training and prediction both get their pixels here, so they cannot differ.
+
+    Without a `form` the first rules hold: every file becomes a photograph, and what `load` gives is only resized.
+    """
 
     data: Dataset
     size: Size
     preprocess: Preprocess | None = None
+    form: Form | None = None
+    warned: bool = False
 
     def __post_init__(self) -> None:
         if self.preprocess and not isinstance(self.preprocess, Identified):
@@ -49,25 +57,62 @@ class Shrinker:
 
     def shrink(self, index: int, payload: bytes | np.ndarray) -> tuple[Example, tuple[int, int]]:
         """The example, and the height and width that its picture had."""
-        if (values := self.data.source.load(index)) is not None:
-            return Example(shrink_values(values, self.size), None), values.shape[:2]
-        name, size = self.data.source.name(index), self.size
-        if self.preprocess:  # it may crop, and what is left must still cover the stored size
-            size = 2 * size if isinstance(size, int) else (2 * size[0], 2 * size[1])
-        with reading():
-            pixels, original = decode.decode(payload, name, size)
+        example, original = self.as_found(index, payload)
+        return self.conformed(index, example), original
+
+    def as_found(self, index: int, payload: bytes | np.ndarray) -> tuple[Example, tuple[int, int]]:
+        """The same, whether or not it has the form of the others."""
+        name = self.data.source.name(index)
+        if (values := self.data.source.load(index)) is None:
+            pixels, original = self._decoded(payload, name)
+        elif self.form is None:
+            return Example(shrink_values(loaded.as_it_is(values, name), self.size), None), values.shape[:2]
+        else:
+            pixels = loaded.as_picture(values, name, "load")
+            original = pixels.shape[-3], pixels.shape[-2]
         if self.preprocess:
             pixels = self._preprocessed(self.preprocess, pixels, name)
-        pixels = shrink(pixels, self.size)
-        # Radiographs often come as three equal channels. The strided look settles colour pictures at once.
-        if all((part == part[..., :1]).all() for part in (pixels[::16, ::16], pixels)):
-            pixels = pixels[..., 0]
+        pixels = _grey_if_colourless(shrink_values(compact(pixels, name), self.size))
         masks = None
         if self.data.masks is not None:
             with reading():
-                masks = self.data.masks.load(index, original, pixels.shape[:2])
+                masks = self.data.masks.load(index, original, np.atleast_3d(pixels).shape[-3:-1])
             masks = np.ascontiguousarray(masks.transpose(2, 0, 1))
         return Example(np.ascontiguousarray(pixels), masks), original
+
+    def conformed(self, index: int, example: Example) -> Example:
+        form, found = self.form, Form.of(example.pixels)
+        if form is not None and not form.admits(found):
+            raise Unreadable(
+                f"{self.data.source.name(index)} is {found}, but {form.like} is {form}.\n"
+                "Give all rows the same channels and type of values, in their files or in a kit.Competition's `load`."
+            )
+        return example._replace(pixels=with_depth(example.pixels, form.slices)) if form and form.slices else example
+
+    def _decoded(self, payload: bytes | np.ndarray, name: str) -> Picture:
+        size = self.size
+        if self.preprocess:  # it may crop, and what is left must still cover the stored size
+            size = 2 * size if isinstance(size, int) else (2 * size[0], 2 * size[1])
+        with reading():
+            if self.form is None:
+                return decode.decode(payload, name, size)
+            picture = decode.values(payload, name, size)
+            found = Form.of(picture.pixels)
+            if found == PHOTOGRAPHS or not (reason := self._why_a_photograph(found)):
+                return picture
+            if not self.warned:
+                self.warned = True
+                report.warn(
+                    f"{name} is {found}. It and any like it are read as 8-bit grey or colour, because {reason}.\n"
+                    "To keep their values, read all the files in the `load` of a kit.Competition."
+                )
+            return Picture(decode.decode(picture.pixels, name).pixels, picture.original)
+
+    def _why_a_photograph(self, found: Form) -> str | None:
+        if self.preprocess:
+            return "that is what preprocess takes" if found.plain else None
+        stray = self.form == PHOTOGRAPHS and found.channels <= 4 and not found.slices
+        return "other images are" if stray else None
 
     def fetch(self, index: int) -> bytes | np.ndarray:
         with reading():
@@ -77,12 +122,18 @@ class Shrinker:
         return self.shrink(index, self.fetch(index))[0]
 
     def _preprocessed(self, preprocess: Preprocess, pixels: np.ndarray, name: str) -> np.ndarray:
+        if pixels.ndim == 4:
+            slices = [self._preprocessed(preprocess, picture, name) for picture in pixels]
+            if len({picture.shape for picture in slices}) > 1:
+                raise UserError(f"{name}: preprocess gave its slices different shapes.\nCrop a stack whole, in `load`.")
+            return np.stack(slices)
+        photograph = Form.of(pixels) == PHOTOGRAPHS
         try:
-            result = np.atleast_3d(preprocess(rgb(pixels)))
+            result = np.atleast_3d(preprocess(rgb(pixels) if photograph else pixels))
         except Exception as error:
             error.add_note(f"preprocess raised this on {name}")
             raise
-        if result.dtype != np.uint8 or result.shape[2:] not in ((1,), (3,)) or not result.size:
+        if photograph and (result.dtype != np.uint8 or result.shape[2:] not in ((1,), (3,)) or not result.size):
             raise UserError(
                 f"{name}: preprocess returned {result.dtype} of shape {result.shape}.\n"
                 "Return a uint8 array, HxWx3 or HxW, that is not empty."
@@ -92,22 +143,38 @@ class Shrinker:
                 f"{name}: preprocess changed the image's shape, so its mask would no longer fit.\n"
                 "In segmentation, change only the colours."
             )
-        return np.ascontiguousarray(result)
+        return np.ascontiguousarray(result) if photograph else loaded.as_picture(result, name, "preprocess")
 
-    @functools.cached_property
+    @property
     def fingerprint(self) -> str:
         """Of everything that decides the pixels, apart from the size."""
-        return self._fingerprint_with(getattr(self.preprocess, "identity", None))
+        return self.fingerprints(self.form)[0]
+
+    def fingerprints(self, form: Form | None) -> list[str]:
+        """Today's, and then what kitlib 0.1.0 had in its place if that differs. Its caches hold only photographs."""
+        if form is None or form == PHOTOGRAPHS:
+            return self._of_photographs
+        return [_hashed(self._of_photographs[0], form.stored())]
 
     @functools.cached_property
-    def released_fingerprint(self) -> str:
-        """What kitlib 0.1.0 had in its place. Without a `preprocess` it is the same."""
-        earlier = getattr(self.preprocess, "released", None)
-        return self.fingerprint if earlier is None else self._fingerprint_with(earlier)
-
-    def _fingerprint_with(self, code: Any) -> str:
+    def _of_photographs(self) -> list[str]:
         masks = self.data.masks.fingerprint() if self.data.masks is not None else None
-        return hashlib.sha256(repr((len(self.data), self.data.source.fingerprint(), masks, code)).encode()).hexdigest()
+        data = len(self.data), self.data.source.fingerprint(), masks
+        today, earlier = (getattr(self.preprocess, name, None) for name in ("identity", "released"))
+        return [_hashed(*data, code) for code in [today, *([] if earlier is None else [earlier])]]
+
+
+def _hashed(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _grey_if_colourless(pixels: np.ndarray) -> np.ndarray:
+    """Radiographs often come as three equal channels. The strided look settles colour pictures at once."""
+    if Form.of(pixels).photographic and all(
+        (part == part[..., :1]).all() for part in (pixels[..., ::16, ::16, :], pixels)
+    ):
+        return pixels[..., 0] if pixels.ndim == 3 else pixels[..., :1]
+    return pixels
 
 
 def rgb(pixels: np.ndarray) -> np.ndarray:
