@@ -1,6 +1,7 @@
 """The notebooks' pictures: what the model is given, and what it learned."""
 
 import contextlib
+import math
 import textwrap
 from collections.abc import Iterator
 from typing import Any
@@ -17,12 +18,13 @@ from kitlib.base.errors import UserError
 from kitlib.config import Config, changed
 from kitlib.feed.caching.build import stream
 from kitlib.feed.caching.cache import Cache
+from kitlib.feed.caching.values import with_depth
 from kitlib.feed.caching.unreadable import Unreadable, cause
 from kitlib.feed.dataset import Dataset, Schema
 from kitlib.feed.label_sets import LabelSets
 from kitlib.feed.loader import Loader
-from kitlib.pictures import decode
-from kitlib.pictures.resize import shrink
+from kitlib.feed.levels import Levels
+from kitlib.feed.form import Form
 from kitlib.training.oof import read as read_oof
 from kitlib.training.run import Run
 
@@ -30,6 +32,7 @@ __all__ = ["balance", "curves", "mistakes", "samples"]
 
 COLUMNS = 6
 MAX_BARS = 30
+MAX_SLICES = 9
 MASKS_COUNTED = 32  # counting masks means decoding them
 MAX_REREAD = 200_000  # indexing larger data again could outlast the session's margin
 
@@ -60,20 +63,21 @@ def samples(config: Config, count: int = COLUMNS) -> None:
     """Some training images, each as it is and as three epochs would augment it. Builds no cache."""
     experiment = open_experiment(config, hosting.current())
     data, rows = experiment.data, _spread(len(experiment.data), _counted(count))
-    images = stream(data, experiment.cache_size, experiment.recipe.preprocess)
+    images = stream(data, experiment.cache_size, experiment.recipe.preprocess, config.slices)
     if not len(rows := _readable(images, rows)):
         return
-    grid = _grid(4, len(rows), height=1.8)
+    grid, levels = _grid(4, len(rows), height=1.8), _levels(images, rows)
     for epoch, line in enumerate(grid):
         augment = experiment.recipe.loader_augment if epoch else None
         loader = Loader(
             images, len(rows), experiment.config.size, augment, seed=experiment.config.seed, rows=rows, pin=False
         )
+        loader.levels = levels
         loader.set_epoch(max(epoch - 1, 0))
         (batch,) = loader
         line[0].set_ylabel(f"epoch {epoch}" if epoch else "as it is")
         for column, axes in enumerate(line):
-            axes.imshow(batch.images[column].permute(1, 2, 0).numpy())
+            _show(axes, batch.images[column].movedim(-3, -1).numpy(), levels)
             if data.masks is not None and batch.targets is not None:
                 _outline(axes, batch.targets[column].numpy())
     for row, axes in zip(rows, grid[0], strict=True):
@@ -148,14 +152,15 @@ def mistakes(run: Run, count: int = 2 * COLUMNS) -> None:
     ids, all_ids = oof.iloc[:, 0], data.ids.reset_index(drop=True).drop(run.read("cache-used").get("skipped", []))
     rows = all_ids[all_ids.isin(worst.iloc[:, 0])]
     cells = _grid(-(-len(worst) // COLUMNS), COLUMNS, height=2.6).ravel()
+    images = stream(data, 256, slices=run.config.slices)
+    levels = _levels(images, rows.index.to_numpy())
     for axes, (position, entry) in zip(cells, worst.iterrows(), strict=False):
         name = ids[position]
         row = int(rows.index[rows == name][(ids.loc[:position] == name).sum() - 1])  # a product has several pictures
-        picture = decode.decode(data.source.fetch(row), data.source.name(row), 256)
-        pixels = shrink(picture.pixels, 256)
-        axes.imshow(pixels, cmap="gray", vmin=0, vmax=255)
-        if data.masks is not None:
-            _outline(axes, data.masks.load(row, picture.original, pixels.shape[:2]).transpose(2, 0, 1))
+        pixels, masks = images.example(row)
+        _show(axes, pixels, levels)
+        if masks is not None:
+            _outline(axes, masks)
         axes.set_title(_verdict(entry.iloc[2:], data.schema), fontsize=9)
         axes.set_xlabel(name if len(name) <= 26 else f"...{name[-23:]}", fontsize=7)
     for axes in cells[len(worst) :]:
@@ -213,6 +218,24 @@ def _readable(images: Cache, rows: np.ndarray) -> np.ndarray:
 def _grid(rows: int, columns: int, height: float) -> np.ndarray:
     size, bare = (1.8 * columns, height * rows), {"xticks": (), "yticks": ()}
     return plt.subplots(rows, columns, figsize=size, squeeze=False, layout="constrained", subplot_kw=bare)[1]
+
+
+def _levels(images: Cache, rows: np.ndarray) -> Levels | None:
+    return None if images.form.photographic else images.levels_of(rows)
+
+
+def _show(axes: Any, pixels: np.ndarray, levels: Levels | None) -> None:
+    """Grey or colour as it is, other channels side by side, and of a stack some slices side by side."""
+    pixels = np.atleast_3d(pixels) if levels is None else levels.to_bytes(pixels)
+    if pixels.ndim == 4:
+        tiles = with_depth(pixels, min(len(pixels), MAX_SLICES))
+        tiles = tiles if tiles.shape[3] == 3 else tiles.mean(axis=3, keepdims=True)
+    else:
+        tiles = pixels[None] if pixels.shape[2] == 3 else np.moveaxis(pixels, 2, 0)[..., None]
+    across = math.ceil(math.sqrt(len(tiles)))
+    tiles = np.concatenate([tiles, np.full_like(tiles, 255)[: -len(tiles) % across]])
+    sheet = np.vstack([np.hstack(line) for line in tiles.reshape(-1, across, *tiles.shape[1:])])
+    axes.imshow(sheet, cmap="gray", vmin=0, vmax=255)
 
 
 def _outline(axes: Any, masks: np.ndarray) -> None:

@@ -22,6 +22,7 @@ from kitlib.feed.caching.cache import Cache
 from kitlib.feed.caching.records import pack, unpack
 from kitlib.feed.caching.shrink import Example, Shrinker
 from kitlib.feed.caching.unreadable import Unreadable, refusal
+from kitlib.feed.levels import Levels
 from kitlib.feed.loader import Batch, Loader
 from kitlib.models.normalise import Normalise
 from kitlib.session import processes
@@ -38,7 +39,7 @@ class Held(Cache):
     """A few of the images in memory, stored as the real cache will store them."""
 
     def __init__(self, experiment: Experiment, storage: str, seconds: float) -> None:
-        super().__init__(Shrinker(experiment.data, experiment.cache_size, experiment.recipe.preprocess))
+        super().__init__(Shrinker(experiment.data, experiment.cache_size, experiment.recipe.preprocess, experiment.surveyed.form))
         self.storage, data = storage, experiment.data
         rows = np.random.default_rng(0).permutation(len(data))[:IMAGES].tolist()
         fetched, self.read_seconds = _timed(self._shrinker.fetch, rows, READERS, seconds)
@@ -77,7 +78,7 @@ class Trial(Experiment):
         quick = {"pretrained": False, "weights": None, "accumulate": 1, "save_minutes": math.inf}
         settings = changed(real.config, epochs=max(real.config.epochs, 1), **quick, **changes)
         super().__init__(settings, real.recipe, real.host)
-        self.data, self.pinned = real.data, real.pinned
+        self.data, self.pinned, self.surveyed = real.data, real.pinned, real.surveyed
         self.real, self.held, self.device, self.fold = real, held, device, real.chosen_folds[0]
 
     def rows(self, fold: int) -> tuple[np.ndarray, np.ndarray]:
@@ -108,12 +109,12 @@ class Trial(Experiment):
         return {
             "step": watch.step,
             "start": max(watch.marks[0] - began - watch.warm * watch.step, 0),
-            "validation_step": self._forward(session.placed[0], watch.batch, seconds / 4),
+            "validation_step": self._forward(session.placed[0], watch.batch, train.levels, seconds / 4),
         }
 
     @torch.no_grad()
-    def _forward(self, model: torch.nn.Module, batch: Batch, seconds: float) -> float:
-        device, normalise = self.device, Normalise(model.eval(), self.recipe.augment, self.device)
+    def _forward(self, model: torch.nn.Module, batch: Batch, levels: Levels | None, seconds: float) -> float:
+        device, normalise = self.device, Normalise(model.eval(), self.recipe.augment, self.device, levels)
         took: list[float] = []
         while len(took) < 2 or (sum(took) < seconds and len(took) < 10 and ranks.world() == 1):
             began = time.perf_counter()

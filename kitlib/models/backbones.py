@@ -32,12 +32,22 @@ def backbone(config: Config, outputs: int, host: Host, meta: int, timm_arguments
     """The model that `config` names. With `meta` features it is called as model(images, meta)."""
     if _card(config.model).fixed_input_size:
         timm_arguments.setdefault("img_size", pair(config.size))
+    if config.channels not in (None, 3):
+        timm_arguments.setdefault("in_chans", config.channels)  # timm adapts a pretrained stem to them
     if kind_of(config.task).masks:
+        if config.slices:
+            raise UserError(
+                f"The U-Net takes one picture, and each row here is a stack of {config.slices} slices.\n"
+                "Let `load` return the slices as channels, HxWxC, or build your own model in the recipe."
+            )
         if meta:
             raise UserError("The U-Net takes no metadata.\nLeave meta out, or build your own model in the recipe.")
-        return UNet(_create(config, host, features_only=True, **timm_arguments), outputs)
-    if meta:
-        return WithMeta(_create(config, host, num_classes=0, **timm_arguments), meta, outputs)
+        encoder = _create(config, host, features_only=True, **timm_arguments)
+        return UNet(encoder, outputs, timm_arguments.get("in_chans", 3))
+    if meta or config.slices:
+        encoder = _create(config, host, num_classes=0, **timm_arguments)
+        encoder = OverSlices(encoder) if config.slices else encoder
+        return WithMeta(encoder, meta, outputs) if meta else nn.Sequential(encoder, nn.Linear(_width(encoder), outputs))
     model = _create(config, host, num_classes=outputs, **timm_arguments)
     for layer in classifier(model):
         if isinstance(layer, nn.Linear | nn.Conv2d):
@@ -59,12 +69,28 @@ class WithMeta(nn.Module):
         super().__init__()
         self.encoder = encoder
         self.meta = nn.Sequential(nn.Linear(meta, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU())
-        self.head = nn.Linear(getattr(encoder, "head_hidden_size", encoder.num_features) + width, outputs)
+        self.head = nn.Linear(_width(encoder) + width, outputs)
 
     def forward(self, images: Tensor, meta: Tensor | None = None) -> Tensor:
         if meta is None:
             raise UserError("This model takes metadata.\nIn the recipe, call model(batch.images, batch.meta).")
         return self.head(torch.cat([self.encoder(images), self.meta(meta)], dim=1))
+
+
+class OverSlices(nn.Module):
+    """The features of a stack: their mean over its slices, and their maximum, for what shows in only a few."""
+
+    def __init__(self, encoder: Any) -> None:
+        super().__init__()
+        self.encoder, self.num_features = encoder, 2 * _width(encoder)
+
+    def forward(self, stacks: Tensor) -> Tensor:
+        features = self.encoder(stacks.flatten(0, 1)).unflatten(0, stacks.shape[:2])
+        return torch.cat([features.mean(1), features.amax(1)], dim=1)
+
+
+def _width(encoder: Any) -> int:
+    return getattr(encoder, "head_hidden_size", encoder.num_features)
 
 
 def _card(name: str) -> Any:

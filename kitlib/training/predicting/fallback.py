@@ -10,6 +10,7 @@ from kitlib.feed.caching.cache import Cache
 from kitlib.feed.caching.shrink import Example, Preprocess, Shrinker
 from kitlib.feed.caching.unreadable import LIMIT, Unreadable, cause, most_passed_over
 from kitlib.feed.dataset import Dataset
+from kitlib.feed.form import Form
 
 NAMED = 10  # images that a message names
 
@@ -17,16 +18,25 @@ NAMED = 10  # images that a message names
 class TestImages(Cache):
     """Decoded on demand. An unreadable one is noted, and a blank picture holds its place in the batch."""
 
-    def __init__(self, data: Dataset, size: Size, preprocess: Preprocess | None) -> None:
-        super().__init__(Shrinker(data, size if isinstance(size, int) else pair(size), preprocess))
+    def __init__(self, data: Dataset, size: Size, preprocess: Preprocess | None, form: Form | None) -> None:
+        super().__init__(Shrinker(data, size if isinstance(size, int) else pair(size), preprocess, form))
         self.failed: dict[int, str] = {}
+        self.originals: dict[int, tuple[int, int]] = {}
 
     def example(self, index: int) -> Example:
         try:
-            return super().example(index)
+            example, self.originals[index] = self._shrinker.shrink(index, self._shrinker.fetch(index))
+            return example
         except Unreadable as error:
             self.failed[index] = cause(error)
-            return Example(np.zeros((*pair(self.size), 3), np.uint8), None)
+            stack = (self.form.slices,) if self.form.slices else ()
+            return Example(np.zeros((*stack, *pair(self.size), self.form.channels), np.uint8), None)
+
+    def original(self, index: int) -> tuple[int, int]:
+        """Its height and width at full size. It is decoded again only if an earlier session predicted it."""
+        if index not in self.originals:
+            self.example(index)
+        return self.originals[index]
 
 
 def require_few(failed: dict[int, str], count: int) -> None:
