@@ -12,6 +12,7 @@ from kitlib.base import machine
 
 PARTS = {
     "loaders": "loaders.rows",
+    "bands": "bands.rows",
     "profile": "cache.profile",
     "building": "cache.building",
     "accelerator": "cache.accelerator",

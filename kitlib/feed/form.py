@@ -53,3 +53,4 @@ class Form:
 
 
 PHOTOGRAPHS = Form()
+UNSETTLED = Form(channels=0)  # for looking at rows as they are found

@@ -14,12 +14,11 @@ from kitlib.feed.caching.budget import Probe
 from kitlib.feed.caching import description
 from kitlib.feed.caching.shrink import Shrinker
 from kitlib.feed.dataset import FIRST_RULES
-from kitlib.feed.form import PHOTOGRAPHS, Form
+from kitlib.feed.form import PHOTOGRAPHS, UNSETTLED, Form
 from kitlib.pictures.disk import spread
 
 PROBES = 32
 MOST_CHOSEN_SLICES = 32  # where depths differ. A model's memory grows with the slices, so more must be asked for
-UNSETTLED = Form(channels=0)
 
 
 class Survey(NamedTuple):
