@@ -91,7 +91,7 @@ def test_values_that_float32_cannot_hold_are_refused(tmp_path):
         kit.prepare(loaded([np.full((8, 8), 1e-60)]), 8, tmp_path)
 
 
-@pytest.mark.parametrize(("dtype", "size"), [("u1", 1), ("i1", 1), (">u2", 2), ("i8", 2), ("f2", 2), ("f8", 4)])
+@pytest.mark.parametrize(("dtype", "size"), [("u1", 1), ("i1", 1), (">u2", 2), ("i4", 2), ("i8", 4), ("f2", 2), ("f8", 4)])
 def test_the_cache_is_exact_and_as_small_as_planned(dtype, size, tmp_path):
     arrays = [(20 * np.abs(noise(3, 8, 8, 5, seed=row))).astype(dtype) for row in range(4)]
     builder = Builder(loaded(arrays), 8, tmp_path, memory=0)
@@ -129,8 +129,8 @@ def test_a_few_deep_files_among_photographs_are_read_as_before(tmp_path, capsys)
 
 
 def test_stacks_of_differing_depth_are_spread_evenly(tmp_path, capsys):
-    stacks = [np.arange(depth, dtype=np.float32).reshape(-1, 1, 1, 1) * np.ones((4, 4, 1)) for depth in (2, 4, 64)]
-    (batch,) = kit.Loader(kit.prepare(loaded(stacks), 4, tmp_path), 3, 4)
+    stacks = [np.arange(depth, dtype=np.float32).reshape(-1, 1, 1, 1) * np.ones((8, 8, 1)) for depth in (2, 4, 64)]
+    (batch,) = kit.Loader(kit.prepare(loaded(stacks), 8, tmp_path), 3, 8)
     assert batch.images[:, :, 0, 0, 0].tolist() == [[0] * 16 + [1] * 16, sorted([0, 1, 2, 3] * 8), [*range(1, 64, 2)]]
     assert "2 to 64 slices" in capsys.readouterr().out
 
@@ -322,7 +322,7 @@ def test_a_run_of_the_first_rules_keeps_its_pixels(tmp_path, monkeypatch):
     recipe = "def forward(model, batch):\n    assert batch.images[:, 0].min() > 2  # nearly white\n    return model(batch.images)"
     config = settings(tmp_path / "data", tmp_path / "run", recipe + "\naugment = None", folds=1, session_steps=1, epochs=1)
     with monkeypatch.context() as released:
-        released.setattr(experiment, "RULES", FIRST_RULES)
+        released.setattr(experiment.read_data, "__defaults__", (FIRST_RULES,))
         assert kit.train(config).state == "paused"
     shutil.rmtree(tmp_path / "kitlib-cache")
     run = kit.resume(config.out, session_steps=9)
