@@ -8,6 +8,7 @@ from kitlib.base import checks
 from kitlib.base.errors import UserError, brief
 
 MAP, F_BETA = "map@5", "f1"  # each stands for its family
+MOST_RANKS = 999
 _OF_CHANCES = (F_BETA, "log_loss", "kl", "pauc", "pf1")
 _OF_CLASSES = ("accuracy", "auc", *_OF_CHANCES, "kappa", MAP)
 # The first of each task is its default.
@@ -33,7 +34,8 @@ class Name(NamedTuple):
 
 
 def parse(name: str) -> Name:
-    if ranked := re.fullmatch(r"map@([1-9][0-9]{0,2})", name):
+    ranked = re.fullmatch(r"map@([1-9][0-9]{0,8})", name)
+    if ranked and int(ranked[1]) <= MOST_RANKS:
         return Name(MAP, k=int(ranked[1]))
     score = re.fullmatch(r"f((?:0|[1-9][0-9]?)(?:\.[0-9]+)?)(?:_(macro|micro|samples))?", name)
     if score and float(score[1]) > 0:
@@ -43,7 +45,7 @@ def parse(name: str) -> Name:
 
 def on_labels(name: str) -> bool:
     """Whether it scores decisions, rather than probabilities or values."""
-    return parse(name).family in ("accuracy", "kappa", F_BETA, MAP)
+    return parse(name).family in ("accuracy", "kappa", F_BETA)
 
 
 def known(setting: str, value: Any) -> str:

@@ -10,7 +10,17 @@ from kitlib.base.errors import UserError, brief
 from kitlib.feed.dataset import ANY, FIRST_RULES, TRAIN_ONLY, VALIDATION, Dataset, Schema
 from kitlib.feed.targets import plain
 from kitlib.pictures.source import Joined, Source
-from kitlib.readers import boxes, labels, layout, masks, own_targets, run_lengths, soft_labels, target_choice
+from kitlib.readers import (
+    boxes,
+    labels,
+    layout,
+    long_tables,
+    masks,
+    own_targets,
+    run_lengths,
+    soft_labels,
+    target_choice,
+)
 from kitlib.readers.matching import stem
 from kitlib.readers.own_targets import OwnTargets
 from kitlib.readers.parts import CLASS, MASK, Given, Part, Reading, is_suffixed, with_folders
@@ -19,7 +29,9 @@ from kitlib.readers.table import column, listed, words
 
 def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading, own: OwnTargets | None = None) -> Dataset:
     """The first part is the training data, and decides the schema."""
-    main = found[0][0]
+    wide = [long_tables.widened(part, given, reading) for part, _ in found]
+    found = [(part, role) for (part, _), (_, role) in zip(wide, found, strict=True)]
+    main, given = wide[0]
     group = column(main.table, given.group, main.where) if given.group else None
     sample = target_choice.sample_head(reading.root)
     schema = _schema(main, given, group, sample, reading, bool(own))

@@ -71,12 +71,10 @@ def _names_targets(table: pd.DataFrame, name: str, images: int, given: Given, re
     if any(_is_key(table, other, name) for other in table):
         return True
     with contextlib.suppress(UserError):  # what is wrong with these files is said when they are needed
-        if sample := layout.find_sample(reading.root):
-            ids, endings = read_table(sample, rows=PROBE).iloc[:, 0], tuple(f"_{target}" for target in targets)
-            if len(ids) and ids.str.endswith(endings).all():
+        for path in filter(None, [layout.find_sample(reading.root), *layout.find_tables(reading.root, "test")[0]]):
+            test, endings = read_table(path), tuple(f"_{target}" for target in targets)
+            if set(test.get(name, ())) == targets or (len(test) and test.iloc[:, 0].str.endswith(endings).all()):
                 return True
-        tests = [read_table(path, rows=PROBE) for path in layout.find_tables(reading.root, "test")[0]]
-        return any(name in test and set(test[name]) == targets for test in tests)
     return False
 
 

@@ -14,7 +14,8 @@ from kitlib.readers.table import read_table
 class Sample:
     name: str  # for messages
     cells: pd.DataFrame  # all text, as `read_table` gives them
+    questions: pd.DataFrame | None = None  # as a test Dataset has them
 
     @classmethod
-    def read(cls, path: Location | None) -> Self | None:
-        return cls(str(path), read_table(Path(path))) if path else None
+    def read(cls, path: Location | None, questions: pd.DataFrame | None = None) -> Self | None:
+        return cls(str(path), read_table(Path(path)), questions) if path else None

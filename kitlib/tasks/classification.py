@@ -13,7 +13,8 @@ from kitlib.config import Config
 from kitlib.feed.dataset import Dataset
 from kitlib.feed.label_sets import LabelSets, take
 from kitlib.feed.targets import likeliest
-from kitlib.tasks import many_labels, metrics
+from kitlib.tasks import label_answers, many_labels, metrics
+from kitlib.tasks.cells import Cells, Ranking
 from kitlib.tasks.contract import Sizes, Task
 from kitlib.tasks.metrics import Guess
 
@@ -29,7 +30,6 @@ def even_weights(counts: np.ndarray) -> np.ndarray:
 class Classification(Task):
     """Tables hold `prediction`, the class by name, and a `prob_<class>` for each output."""
 
-    each_class = True  # otherwise only the highest probability, as `confidence`
     balances = True
 
     @classmethod
@@ -53,10 +53,22 @@ class Classification(Task):
     def table(self, predictions: np.ndarray, mask_sizes: Sizes = None) -> pd.DataFrame:
         if not self.each_class:
             chosen = self._names(self.decide(predictions))
-            return pd.DataFrame({"prediction": chosen, "confidence": predictions.max(axis=1)})
+            ranked = {self.ranking.name: self.ranking.cells(predictions, self.classes)} if self.ranking else {}
+            return pd.DataFrame({"prediction": chosen, **ranked, "confidence": predictions.max(axis=1)})
         table = pd.DataFrame(predictions, columns=[f"prob_{name}" for name in self.classes[-self.width :]])
         table.insert(0, "prediction", self._names(self.decide(predictions)))
         return table
+
+    def ranking_for(self, cells: Cells) -> Ranking | None:
+        return cells.ranking(self.classes, self.ranks)
+
+    def one_cell(self, table: pd.DataFrame, cells: Cells) -> Any:
+        if ranking := self.ranking_for(cells):
+            return label_answers.ranked(self, table, cells, ranking)
+        return self._labels_cell(table, cells)
+
+    def _labels_cell(self, table: pd.DataFrame, cells: Cells) -> Any:
+        return label_answers.one_class(self, table, cells)
 
     def oof(self, records: np.ndarray, targets: np.ndarray) -> pd.DataFrame:
         table = self.table(self._guess(records.astype(np.float64), None).values.reshape(records.shape))
@@ -131,6 +143,19 @@ class Multilabel(Classification):
             chosen[np.arange(len(chosen)), probabilities.argmax(axis=1)] = True
         return chosen
 
+    def by_class(self, table: pd.DataFrame, cells: Cells) -> np.ndarray:
+        chances = super().by_class(table, cells)
+        return self.decide(chances).astype(np.int64) if self._wants_labels(cells) else chances
+
+    def ranking_for(self, cells: Cells) -> Ranking | None:
+        """Without a metric of ranks, several labels in a cell are just those that apply."""
+        return super().ranking_for(cells) if self.ranks else None
+
+    def _labels_cell(self, table: pd.DataFrame, cells: Cells) -> Any:
+        if len(self.classes) == 1 and not self.separator:
+            return self.by_class(table, cells)[:, 0]
+        return label_answers.several(self, table, cells)
+
     def _names(self, labels: np.ndarray | LabelSets) -> Any:
         names = np.array(self.classes, dtype=object)
         rows = labels.lists() if isinstance(labels, LabelSets) else labels >= 0.5
@@ -178,6 +203,16 @@ class Binary(Multilabel):
     def decide(self, probabilities: np.ndarray) -> np.ndarray:
         return (probabilities.ravel() > 0.5).astype(np.int64)
 
+    def by_class(self, table: pd.DataFrame, cells: Cells) -> np.ndarray:
+        second = Classification.by_class(self, table, cells)
+        return np.hstack([1 - second, second])
+
+    def ranking_for(self, cells: Cells) -> Ranking | None:
+        return Classification.ranking_for(self, cells)
+
+    def _labels_cell(self, table: pd.DataFrame, cells: Cells) -> Any:
+        return label_answers.yes_or_no(self, table, cells, self._wants_labels(cells))
+
     def _names(self, labels: Any) -> Any:
         return Classification._names(self, labels)
 
@@ -186,6 +221,11 @@ class Binary(Multilabel):
 
 
 class Multiclass(Classification):
+    @classmethod
+    def _learned(cls, data: Dataset, targets: Any, config: Config) -> dict[str, Any]:
+        count = 0 if config.metric else label_answers.ranks_in_sample(config.sample or data.sample, data.schema)
+        return {"metric": f"map@{count}"} if count else {}
+
     @staticmethod
     def _counts(targets: Any, classes: int) -> np.ndarray:
         return np.bincount(targets, minlength=classes) if targets.ndim == 1 else targets.sum(axis=0, dtype=np.float64)
@@ -222,23 +262,35 @@ class ManyClasses(Multiclass):
 
     each_class = False
 
+    @property
+    def _kept(self) -> int:
+        return min(max(LIKELIEST, self.ranks), self.width)
+
     def record(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        probabilities, classes = self.predictions(outputs).topk(LIKELIEST)
+        probabilities, classes = self.predictions(outputs).topk(self._kept)
         return torch.cat([classes.float(), probabilities], dim=1)
 
     def oof(self, records: np.ndarray, targets: np.ndarray) -> pd.DataFrame:
         chosen = self._names(records[:, 0].astype(np.int64))
-        table = pd.DataFrame({"prediction": chosen, "confidence": records[:, LIKELIEST]})
+        table = pd.DataFrame({"prediction": chosen, "confidence": records[:, self._kept]})
         return self.truth(targets).join(table)
 
-    def _named_score(self, targets: np.ndarray, guess: Guess) -> float:
-        return super()._named_score(likeliest(targets), guess)
+    def _score(self, records: np.ndarray, targets: Any, groups: np.ndarray | None) -> float:
+        if not self.ranks:
+            return super()._score(records, likeliest(targets), groups)
+        hits = self._ranked(records, groups)[:, : self.ranks] == likeliest(targets)[:, None]
+        return metrics.average_precision(hits)
 
     def _guess(self, records: np.ndarray, groups: np.ndarray | None) -> Guess:
-        classes, values = records[:, :LIKELIEST].astype(np.int64), records[:, LIKELIEST:]
+        values = records[:, self._kept :]
+        return Guess(self._ranked(records, groups)[:, 0], values, values)
+
+    def _ranked(self, records: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+        classes, values = records[:, : self._kept].astype(np.int64), records[:, self._kept :]
         if groups is None:
-            return Guess(classes[:, 0], values, values)
+            return classes
         from scipy.sparse import csr_array  # sums the entries that share a group and a class
 
-        sums = csr_array((values.ravel(), (groups.repeat(LIKELIEST), classes.ravel())))
-        return Guess(np.ravel(sums.argmax(axis=1)), values, values)
+        sums = csr_array((values.ravel(), (groups.repeat(self._kept), classes.ravel())))
+        by_chance = sums.indices[np.lexsort((-sums.data, sums.tocoo().row))]
+        return by_chance[sums.indptr[:-1, None] + np.arange(self._kept)]

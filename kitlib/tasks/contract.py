@@ -1,7 +1,9 @@
 """What every task offers to a recipe and to the loop. `kinds.py` chooses among the built-in ones."""
 
+import copy
+import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -10,6 +12,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from kitlib import metric_names
 from kitlib.base.errors import UserError
 from kitlib.config import Config
 from kitlib.feed.dataset import FIRST_RULES, Dataset, Schema
@@ -17,8 +20,9 @@ from kitlib.feed.label_sets import LabelSets
 from kitlib.feed.targets import likeliest
 from kitlib.readers.meta import encode_meta, fit_meta, meta_width
 from kitlib.tasks import metrics
+from kitlib.tasks.cells import Cells, Ranking
 
-Metric = Callable[[np.ndarray, np.ndarray], float]
+Metric = Callable[..., float]  # of the targets, the predictions and perhaps the table's rows
 Sizes = Sequence[tuple[int, int]] | None
 
 
@@ -26,6 +30,10 @@ class Task:
     """The loss, the score and the predictions. Work on tensors keeps static shapes and reads nothing back."""
 
     balances = False  # whether there are classes for `balance` to even out
+    each_class = True  # whether `table` has a column for each class
+    ranking: Ranking | None = None  # one that `table` holds in their place
+    heads: Mapping[str, "Task"] = {}
+    rows: pd.DataFrame | None = None  # those that are being scored, for a recipe's metric that asks for them
 
     def __init__(self, schema: Schema, config: Config, fitted: dict[str, Any], metric: Metric | None = None) -> None:
         self.name, self.classes, self.separator = str(schema.task), list(schema.classes), schema.separator
@@ -33,7 +41,8 @@ class Task:
         self.smoothing, self.balance = config.label_smoothing, config.balance
         self.meta_features = meta_width(fitted["meta"]) if "meta" in fitted else 0
         self.metric: str = fitted["metric"]
-        self.higher_is_better = self.metric not in metrics.LOWER_IS_BETTER
+        self.ranks = metric_names.parse(self.metric).k  # how many ranked labels the metric scores
+        self.higher_is_better = self.metric not in metric_names.LOWER_IS_BETTER
         if metric is not None:
             self.metric = getattr(metric, "__name__", "metric")
             self.higher_is_better = getattr(metric, "higher_is_better", True)
@@ -43,7 +52,7 @@ class Task:
     def fitted_to(cls, data: Dataset, rows: np.ndarray, config: Config) -> dict[str, Any]:
         """What the task needs to know of the training `rows`, as JSON. Each kind adds its own."""
         name = str(data.schema.task)
-        fitted: dict[str, Any] = {"metric": metrics.choose(name, config.metric)}
+        fitted: dict[str, Any] = {"metric": metric_names.choose(name, config.metric)}
         if config.balance != "none" and not cls.balances:
             raise UserError(
                 f"balance={config.balance!r} needs a class for each image, and this is {name}.\nLeave it out."
@@ -116,6 +125,14 @@ class Task:
         """A prediction of nothing, as a batch of one."""
         return np.zeros((1, self.width), np.float32)
 
+    def scoring(self, rows: Callable[[], pd.DataFrame]) -> Self:
+        """The task that scores these rows of the table. A recipe's metric gets them if it needs a third argument."""
+        if self.own_metric is None or not _needs_rows(self.own_metric):
+            return self
+        task = copy.copy(self)
+        task.rows = rows()
+        return task
+
     def score(self, records: np.ndarray, targets: Any, groups: np.ndarray | None = None) -> float:
         """The metric of a whole fold. Rows of one group count once, with their predictions averaged."""
         if not len(records) or not np.isfinite(records).all():
@@ -134,7 +151,8 @@ class Task:
     def _score(self, records: np.ndarray, targets: Any, groups: np.ndarray | None) -> float:
         guess = self._guess(records, groups)
         if self.own_metric is not None:
-            return float(self.own_metric(targets, guess.values))
+            firsts = slice(None) if groups is None else np.unique(groups, return_index=True)[1]
+            return self._own_score(targets, guess.values, firsts)
         return self._named_score(targets, guess)
 
     def _named_score(self, targets: np.ndarray, guess: metrics.Guess) -> float:
@@ -146,6 +164,11 @@ class Task:
             return loss(targets).mean(1)
         known = ~targets.isnan()
         return torch.where(known, loss(torch.where(known, targets, 0.0)), 0.0).sum(1) / known.sum(1).clamp(min=1)
+
+    def _own_score(self, targets: Any, predictions: np.ndarray, rows: Any) -> float:
+        assert self.own_metric is not None
+        more = [] if self.rows is None else [self.rows.iloc[rows].reset_index(drop=True)]
+        return float(self.own_metric(targets, predictions, *more))
 
     def _guess(self, records: np.ndarray, groups: np.ndarray | None) -> metrics.Guess:
         raise NotImplementedError
@@ -192,6 +215,33 @@ class Task:
         """The targets by name, as `oof` begins."""
         raise NotImplementedError
 
+    def head_table(self, table: pd.DataFrame, head: str) -> pd.DataFrame:
+        raise NotImplementedError
+
+    def by_class(self, table: pd.DataFrame, cells: Cells) -> np.ndarray:
+        """From `table`, a column for each class. `cells` are what the sample holds where they go."""
+        for cell in cells.compounds():
+            if any(map(str.isdigit, cell)):
+                raise cells.refusal(cell, "one number in a cell")
+        return table.iloc[:, -self.width :].to_numpy()
+
+    def one_cell(self, table: pd.DataFrame, cells: Cells) -> Any:
+        """Each image's whole answer, or None if one cell cannot hold it."""
+        return self.by_class(table, cells)[:, 0] if len(self.classes) == 1 else None
+
+    def ranking_for(self, cells: Cells) -> Ranking | None:
+        return None
+
+    def _wants_labels(self, cells: Cells) -> bool:
+        """A sample full of zeros could mean either, and then the metric decides. One with 0.5 in it wants numbers."""
+        return metric_names.on_labels(self.fitted["metric"]) and not cells.has_fractions
+
     def oof(self, records: np.ndarray, targets: Any) -> pd.DataFrame:
         """The truth beside the predictions."""
         raise NotImplementedError
+
+
+def _needs_rows(metric: Metric) -> bool:
+    """An optional third parameter is the metric's own affair."""
+    parameters = inspect.signature(metric).parameters.values()
+    return sum(one.default is one.empty and one.kind <= one.POSITIONAL_OR_KEYWORD for one in parameters) > 2

@@ -82,9 +82,9 @@ class Heads(Task):
         }
         return pd.DataFrame(chosen).join(pd.DataFrame(predictions, columns=[f"prob_{name}" for name in self.classes]))
 
-    def head_table(self, table: pd.DataFrame, column: str) -> pd.DataFrame:
+    def head_table(self, table: pd.DataFrame, head: str) -> pd.DataFrame:
         """One head's part of `table`, as that head alone would give it."""
-        return self.heads[column].table(table.iloc[:, -self.width :].to_numpy()[:, self._spans[column]])
+        return self.heads[head].table(table.iloc[:, -self.width :].to_numpy()[:, self._spans[head]])
 
     def truth(self, targets: np.ndarray) -> pd.DataFrame:
         names = {column: np.array([*head.classes, None], object) for column, head in self.heads.items()}

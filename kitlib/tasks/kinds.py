@@ -6,7 +6,7 @@ import numpy as np
 
 from kitlib.config import Config
 from kitlib.feed.dataset import Dataset, Schema
-from kitlib.tasks import metrics
+from kitlib.metric_names import on_labels, parse
 from kitlib.tasks.classification import Binary, ManyClasses, ManyLabels, Multiclass, Multilabel
 from kitlib.tasks.contract import Metric, Task
 from kitlib.tasks.heads import Heads
@@ -40,6 +40,7 @@ def make_task(schema: Schema, config: Config, fitted: dict[str, Any], metric: Me
 def _sparing(schema: Schema, fitted: dict[str, Any]) -> type[Task]:
     """With very many classes, the kind that keeps no more of a validation than the named metric needs."""
     kind = BUILT_IN[schema.task]
-    if kind is Multiclass and len(schema.classes) > MANY_CLASSES and fitted["metric"] in metrics.ON_LABELS:
+    likeliest_suffice = on_labels(fitted["metric"]) or parse(fitted["metric"]).k
+    if kind is Multiclass and len(schema.classes) > MANY_CLASSES and likeliest_suffice:
         return ManyClasses
     return ManyLabels if "most_labels" in fitted else kind

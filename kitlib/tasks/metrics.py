@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kitlib.metric_names import F_BETA, LOWER_IS_BETTER, MAP, Name, choose, parse
+from kitlib.metric_names import F_BETA, MAP, Name, parse
 
-__all__ = ["LOWER_IS_BETTER", "choose"]
-ON_LABELS = ("accuracy", "f1", "kappa")
 PARTIAL = 0.2  # pauc is the area above a true-positive rate of 80%, and at most this
 
 
@@ -25,13 +23,10 @@ class Guess(NamedTuple):
         return Guess(*(array[index] for array in self))
 
 
-def compute(name: str, truth: np.ndarray, guess: Guess, exclusive: bool = False) -> float:
-    """NaN where the metric is undefined, such as AUC on a fold with one class. A NaN in `truth` is left out.
-
-    With `exclusive`, a row of `truth` holds the shares of classes that exclude each other.
-    """
+def compute(name: str, truth: np.ndarray, guess: Guess) -> float:
+    """NaN where the metric is undefined, such as AUC on a fold with one class. A NaN in `truth` is left out."""
     metric, missing = parse(name), np.isnan(truth)
-    exclusive = exclusive or guess.labels.ndim < guess.values.ndim
+    exclusive = guess.labels.ndim < guess.values.ndim  # one class out of several, or the shares of each
     if missing.any():
         rows = ~missing.reshape(len(truth), -1).all(axis=1)
         truth, guess, missing = truth[rows], guess.part(rows), missing[rows]
@@ -58,8 +53,11 @@ def f_beta(metric: Name, truth: Any, labels: Any, average: str = "macro") -> flo
 
 
 def ranked(scores: np.ndarray, count: int) -> np.ndarray:
-    """Each row's highest columns, the best first. Of equals, the earlier comes first, as with argmax."""
-    return np.argsort(-scores, axis=1, kind="stable")[:, :count]
+    """Each row's highest columns, the best first."""
+    count = min(count, scores.shape[1])
+    best = np.sort(np.argpartition(-scores, count - 1, axis=1)[:, :count], axis=1)  # quicker than sorting them all
+    order = np.argsort(-np.take_along_axis(scores, best, axis=1), axis=1, kind="stable")
+    return np.take_along_axis(best, order, axis=1)
 
 
 def average_precision(hits: np.ndarray, wanted: np.ndarray | int = 1) -> float:

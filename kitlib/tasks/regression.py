@@ -9,6 +9,7 @@ from torch import Tensor
 from kitlib.config import Config
 from kitlib.feed.dataset import Dataset
 from kitlib.tasks import metrics
+from kitlib.tasks.cells import Cells
 from kitlib.tasks.contract import Sizes, Task
 from kitlib.tasks.metrics import Guess
 
@@ -52,6 +53,10 @@ class Regression(Task):
 
     def truth(self, targets: np.ndarray) -> pd.DataFrame:
         return self._columns("target", targets)
+
+    def by_class(self, table: pd.DataFrame, cells: Cells) -> np.ndarray:
+        values = super().by_class(table, cells)
+        return self.decide(values) if self._wants_labels(cells) else values
 
     def oof(self, records: np.ndarray, targets: np.ndarray) -> pd.DataFrame:
         return self.truth(targets).join(self.table(records))

@@ -1,5 +1,6 @@
 """Tasks whose answer is a mask for each class."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from kitlib.base.errors import UserError
 from kitlib.config import Config
 from kitlib.feed.dataset import Schema
 from kitlib.tasks import mask_answers, metrics
+from kitlib.tasks.cells import Cells
 from kitlib.tasks.contract import Metric, Sizes, Task
 
 TINY = 1e-9  # added above and below, so that empty against empty is 1
@@ -52,7 +54,7 @@ class Segmentation(Task):
 
     def record(self, outputs: Tensor, targets: Tensor) -> Tensor:
         if self.own_metric is not None:
-            return self._own_scores(self.own_metric, outputs, targets)
+            return self._own_scores(outputs, targets)
         truth, labelled = self._split(targets)
         masks = _within((self._checked(outputs) > 0).float(), labelled)
         dice = _dice(masks, truth, smooth=TINY)
@@ -68,6 +70,12 @@ class Segmentation(Task):
 
     def table(self, predictions: np.ndarray, mask_sizes: Sizes = None) -> pd.DataFrame:
         return mask_answers.table(predictions, mask_sizes or [predictions.shape[2:]] * len(predictions), self._schema)
+
+    def by_class(self, table: pd.DataFrame, cells: Cells) -> np.ndarray:
+        for cell in cells.compounds():
+            if re.search(r"\d", cell) and not re.fullmatch(r"[\d -]+", cell):
+                raise cells.refusal(cell, "run lengths such as '1 3 10 5'")
+        return table.iloc[:, -self.width :].to_numpy()
 
     def oof(self, records: np.ndarray, targets: None = None) -> pd.DataFrame:
         kinds = ["dice", "pixels"] if self._pooled else [self.metric]
@@ -89,14 +97,14 @@ class Segmentation(Task):
             return targets[:, :-1], 1 - targets[:, -1:]
         return targets, None
 
-    def _own_scores(self, metric: Metric, outputs: Tensor, targets: Tensor) -> Tensor:
+    def _own_scores(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """A fold's masks do not fit in memory, so the recipe's metric sees one mask at a time."""
         scores = []
-        for planes, guesses in zip(
-            targets.cpu().numpy(), self.predictions(outputs).detach().cpu().numpy(), strict=True
-        ):
+        chances = self.predictions(outputs).detach().cpu().numpy()
+        for row, planes in enumerate(targets.cpu().numpy()):
             labelled = planes[-1] == 0 if self._schema.void else slice(None)
-            scores.append([float(metric(planes[at][labelled], guess[labelled])) for at, guess in enumerate(guesses)])
+            pairs = zip(planes, chances[row], strict=False)
+            scores.append([self._own_score(truth[labelled], guess[labelled], [row]) for truth, guess in pairs])
         return torch.tensor(scores).to(outputs.device)
 
 

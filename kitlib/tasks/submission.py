@@ -1,9 +1,7 @@
-"""Predictions in a sample submission's form: its columns, its rows and their order."""
+"""Predictions in a sample submission's form. `places.py` says where each goes, and the task what is written there."""
 
 import copy
-import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,22 +13,26 @@ from kitlib.feed.dataset import Schema
 from kitlib.readers.sample import Sample
 from kitlib.readers.table import listed
 from kitlib.tasks import mask_answers
-from kitlib.tasks.classification import Binary, Classification, Multilabel
+from kitlib.tasks.cells import Cells, Ranking
 from kitlib.tasks.contract import Task
-from kitlib.tasks.metrics import ON_LABELS
-from kitlib.tasks.regression import Regression
-from kitlib.tasks.segmentation import Segmentation
+from kitlib.tasks.places import Places, Rows, named_columns
+
+Filled = dict[str, np.ndarray]  # by the sample's column
 
 
 def task_for(task: Task, schema: Schema, ids: pd.Series, sample: Sample | None) -> Task:
-    """A task of very many classes tabulates each one's probability only where the sample asks for that."""
-    if not sample or not isinstance(task, Classification) or task.each_class:
+    """A task of very many classes tabulates each one's probability, or a ranking, only where that is asked for."""
+    if task.each_class:
         return task
-    form = sample.cells
-    key, columns = _key_and_columns(form, schema)
-    if _class_columns(form[columns], task) or _class_rows(form, key, columns, pd.Index(ids), task)[1] is not None:
-        task = copy.copy(task)
+    task = copy.copy(task)
+    if not sample:
+        task.ranking = Ranking(task.ranks) if task.ranks else None
+        return task
+    places = Places(sample, schema, ids)
+    if _class_columns(places, task) or places.rows(task.classes).targets is not None:
         task.each_class = True
+    elif column := places.answer_column(places.columns):
+        task.ranking = task.ranking_for(_cells(sample, [column]))
     return task
 
 
@@ -46,139 +48,91 @@ def as_submitted(task: Task, schema: Schema, table: pd.DataFrame, sample: Sample
 
 
 def _in_form(task: Task, schema: Schema, table: pd.DataFrame, sample: Sample | None) -> pd.DataFrame:
-    if sample:
-        return _fill(sample.cells, sample.name, task, schema, table)
-    if len(schema.targets) == 1 and schema.targets[0] not in table:
-        return table.rename(columns={"prediction": schema.targets[0]})
-    return table
-
-
-def _key_and_columns(form: pd.DataFrame, schema: Schema) -> tuple[str, list[str]]:
-    key = _find(schema.id, list(form)) or form.columns[0]
-    return key, [column for column in form if column != key]
-
-
-def _fill(form: pd.DataFrame, sample: str, task: Task, schema: Schema, table: pd.DataFrame) -> pd.DataFrame:
-    """A sample has a column for each class, a row for each image and class, or one cell for each image."""
-    key, columns = _key_and_columns(form, schema)
-    if not columns:
+    if not sample:
+        renamed = len(schema.targets) == 1 and schema.targets[0] not in table
+        return table.rename(columns={"prediction": schema.targets[0]}) if renamed else table
+    places, table = Places(sample, schema, table.iloc[:, 0]), table.iloc[:, 1:]
+    if not places.columns:
         raise UserError(
-            f"{sample} has only the column {brief(key)!r}.\nGive a sample with a column for the predictions."
+            f"{sample.name} has only the column {brief(places.key)!r}.\nGive one with a column for the predictions."
         )
-    ids, table = pd.Index(table.iloc[:, 0]), table.iloc[:, 1:]
-
-    if named := _class_columns(form[columns], task):
-        values = _by_class(table, form[list(named)], task)[_rows(form[key], ids, sample)]
-        position = {name: at for at, name in enumerate(task.classes)}
-        filled = {column: values[:, position[name]] for column, name in named.items()}
-    else:
-        images, classes, columns = _class_rows(form, key, columns, ids, task)
-        column = _prediction_column(columns, schema)
-        if column is None or (classes is None and isinstance(task, Regression | Segmentation)):
-            raise UserError(
-                f"{sample} has the columns {listed(columns, 4)}, and the run predicts {listed(task.classes, 4)}.\n"
-                "Give a sample that says which class each cell is for: by the column's name, by ids that end in "
-                f"_{brief(task.classes[0])} and so on, or for masks by a class column."
-            )
-        rows = _rows(images, ids, sample)
-        if classes is None:
-            filled = {column: np.asarray(_one_cell(table, form[[column]], task, sample))[rows]}
-        else:
-            filled = {column: _by_class(table, form[[column]], task)[rows, classes]}
-    if others := [column for column in columns if column not in filled]:
-        warn(f"{sample}: the run does not predict {listed(others, 4)}; the sample's values stay there.")
-    return pd.DataFrame({**form, **filled})
+    for fill in _columns_of_classes, _columns_of_heads, _rows_of_heads, _one_column:
+        if filled := fill(places, task, table):
+            return pd.DataFrame({**sample.cells, **filled})
+    names = list(task.heads) or task.classes
+    raise UserError(
+        f"{sample.name} has the columns {listed(places.columns, 4)}, and the run predicts {listed(names, 4)}.\n"
+        "Give a sample that says which class each cell is for: by the column's name, by ids that end in "
+        f"_{brief(names[0])} and so on, or by a class column. Or define submission in a kit.Competition."
+    )
 
 
-def _rows(wanted: pd.Series, ids: pd.Index, sample: str) -> np.ndarray:
-    """Each sample row's prediction."""
-    rows = ids.get_indexer(wanted)
-    if len(lacking := np.flatnonzero(rows < 0)):
-        raise UserError(
-            f"{sample}: {len(lacking):,} of {len(rows):,} ids have no prediction "
-            f"(first: {brief(wanted.iloc[lacking[0]])}, row {lacking[0] + 2}). "
-            f"The test data's ids are {listed(ids, 4)}.\n"
-            "Predict the data that this sample belongs to, or give that data's own sample."
-        )
-    return rows
-
-
-def _class_columns(cells: pd.DataFrame, task: Task) -> dict[str, str]:
-    """The class of each column named `cat`, or `class_cat` and the like. Empty if the sample is not of that kind."""
-    columns, classes = list(cells), task.classes
-    if not isinstance(task, Segmentation) and len(columns) == 1 and _has_words(cells):  # a class may be called "label"
+def _columns_of_classes(places: Places, task: Task, table: pd.DataFrame) -> Filled:
+    if not (named := _class_columns(places, task)):
         return {}
-    spelled, lower = set(columns), {column.lower(): column for column in reversed(columns)}
-    named = {column: name for name in classes if (column := name if name in spelled else lower.get(name.lower()))}
-    if len(named) in (len(classes), len(columns)):  # a run may learn more targets than the sample asks for
-        return named
-    for prefix in sorted(column.removesuffix(classes[0]) for column in columns if column.endswith(classes[0])):
-        if len(classes) > 1 and {prefix + name for name in classes} <= set(columns):
-            return {prefix + name: name for name in classes}
-    return {}
+    rows, position = places.rows(), {name: at for at, name in enumerate(task.classes)}
+    values = task.by_class(table, _cells(places.sample, list(named)))[places.predictions_of(rows.images)]
+    return _all_of(rows, {column: values[:, position[name]] for column, name in named.items()}, places)
 
 
-def _class_rows(
-    form: pd.DataFrame, key: str, columns: list[str], ids: pd.Index, task: Task
-) -> tuple[pd.Series, np.ndarray | None, list[str]]:
-    """Each row's image; its class, if a row stands for one; and the columns that are left to fill."""
-    known = pd.Index(task.classes)
-    for column in columns if isinstance(task, Segmentation) and len(columns) > 1 else ():
-        if form[column].isin(known).all():
-            return form[key], known.get_indexer(form[column]), [other for other in columns if other != column]
-    if not form[key].isin(ids).all():  # as in 0011165.jpg_Fish
-        parts = form[key].str.extract("^(.+?)_(" + "|".join(map(re.escape, task.classes)) + ")$")
-        if parts[0].notna().all():
-            return parts[0], known.get_indexer(parts[1]), columns
-    return form[key], np.zeros(len(form), np.int64) if len(known) == 1 and not task.separator else None, columns
+def _columns_of_heads(places: Places, task: Task, table: pd.DataFrame) -> Filled:
+    if not task.heads or not (named := named_columns(places.columns, list(task.heads))):
+        return {}
+    rows, filled = places.rows(), {}
+    for column, head in named.items():
+        answers = task.heads[head].one_cell(task.head_table(table, head), _cells(places.sample, [column]))
+        filled[column] = np.asarray(answers)[places.predictions_of(rows.images)]
+    return _all_of(rows, filled, places)
 
 
-def _prediction_column(columns: list[str], schema: Schema) -> str | None:
-    if len(columns) == 1:
-        return columns[0]
-    return _find(schema.targets[0], columns) if len(schema.targets) == 1 else None
+def _rows_of_heads(places: Places, task: Task, table: pd.DataFrame) -> Filled:
+    """With a column for each class, or one for the answer. A head that never saw a class gives it no chance."""
+    if not task.heads or (rows := places.rows(list(task.heads))).targets is None:
+        return {}
+    classes = list(dict.fromkeys(name for head in task.heads.values() for name in head.classes))
+    named = named_columns(rows.columns, classes) if len(rows.columns) > 1 else {}
+    filled = {column: np.zeros(len(rows.images), np.float32) for column in named}
+    if not named and len(rows.columns) == 1:
+        filled = {rows.columns[0]: np.empty(len(rows.images), object)}
+    predictions = places.predictions_of(rows.images)
+    for at, (name, head) in enumerate(task.heads.items()):
+        own, own_table = rows.targets == at, task.head_table(table, name)
+        cells = Cells(places.sample.cells.loc[own, list(filled)], places.sample.name)
+        for column, values in filled.items() if own.any() else ():
+            if not named:
+                values[own] = np.asarray(head.one_cell(own_table, cells))[predictions[own]]
+            elif named[column] in head.classes:
+                values[own] = head.by_class(own_table, cells)[predictions[own], head.classes.index(named[column])]
+    return filled and _all_of(rows, filled, places)
 
 
-def _by_class(table: pd.DataFrame, cells: pd.DataFrame, task: Task) -> np.ndarray:
-    """A column for each class, in the run's order. `cells` are what the sample holds where they go."""
-    values = table.iloc[:, -task.outputs :].to_numpy()
-    if isinstance(task, Binary):
-        return np.hstack([1 - values, values])
-    if isinstance(task, Multilabel | Regression) and _wants_labels(cells, task):
-        return task.decide(values).astype(np.int64)
-    return values
+def _one_column(places: Places, task: Task, table: pd.DataFrame) -> Filled:
+    """With a row for each image, or for each image and class."""
+    rows = places.rows(task.classes)
+    if not (column := places.answer_column(rows.columns)):
+        return {}
+    cells = _cells(places.sample, [column])
+    if rows.targets is not None:
+        values = task.by_class(table, cells)[places.predictions_of(rows.images), rows.targets]
+    elif (answers := task.one_cell(table, cells)) is not None:
+        values = np.asarray(answers)[places.predictions_of(rows.images)]
+    else:
+        return {}
+    return _all_of(rows, {column: values}, places)
 
 
-def _one_cell(table: pd.DataFrame, cells: pd.DataFrame, task: Task, sample: str) -> Any:
-    """A classification's labels, or a binary one's probability."""
-    labels, worded = table["prediction"], _has_words(cells)
-    named = _has_words(pd.DataFrame(task.classes))
-    where = f"{sample} holds numbers in {brief(cells.columns[0])!r}, and the classes are {listed(task.classes, 4)}"
-    if isinstance(task, Binary):
-        if named and not worded:
-            warn(f"{where}. In the submission, 1 stands for {brief(task.classes[1])!r}.")
-        if not worded and not _wants_labels(cells, task):
-            return table.iloc[:, -1]
-        return (labels == task.classes[1]).astype(int) if named and _numbers(cells).notna().all() else labels
-    if named and _numbers(cells).notna().all():
-        warn(f"{where}. Check it.")
-    return labels.str.replace("|", " ") if isinstance(task, Multilabel) and not task.separator else labels
+def _class_columns(places: Places, task: Task) -> dict[str, str]:
+    columns = places.columns
+    if len(columns) == 1 and not places.schema.kind.masks and _cells(places.sample, columns).has_words:
+        return {}  # a class may be called "label"
+    return named_columns(columns, task.classes)
 
 
-def _wants_labels(cells: pd.DataFrame, task: Task) -> bool:
-    """A sample full of zeros could mean either, and then the metric decides. One with 0.5 in it wants numbers."""
-    return task.fitted["metric"] in ON_LABELS and not (_numbers(cells) % 1 > 0).any()
+def _all_of(rows: Rows, filled: Filled, places: Places) -> Filled:
+    if others := [column for column in rows.columns if column not in filled]:
+        warn(f"{places.sample.name}: the run does not predict {listed(others, 4)}; the sample's values stay there.")
+    return filled
 
 
-def _numbers(cells: pd.DataFrame) -> pd.Series:
-    """Each different cell as a number, or NaN, under its text."""
-    distinct = pd.unique(cells.to_numpy().ravel())
-    return pd.to_numeric(pd.Series(distinct, distinct), errors="coerce")
-
-
-def _has_words(cells: pd.DataFrame) -> bool:
-    return bool(_numbers(cells).drop("", errors="ignore").isna().any())
-
-
-def _find(name: str, columns: list[str]) -> str | None:
-    return name if name in columns else next((column for column in columns if column.lower() == name.lower()), None)
+def _cells(sample: Sample, columns: list[str]) -> Cells:
+    return Cells(sample.cells[columns], sample.name)
