@@ -22,7 +22,7 @@ from kitlib.tasks.contract import Task
 if TYPE_CHECKING:
     from kitlib.training.run import Run
 
-VERSION = 1
+VERSION, WITH_TABLES = 1, 2  # the second only where a recipe's task makes the table
 TABLE, STORE = "oof.csv", "oof.ckpt"
 NARROW = 100  # columns
 MOST_CELLS = 10_000_000  # of a wide oof.csv, which are about 200 MB
@@ -38,14 +38,15 @@ class Part(NamedTuple):
     task: Task
     rows: np.ndarray
     ids: np.ndarray
-    targets: Any
+    targets: Any  # or the finished table, once a recipe's task has made it
     records: np.ndarray
 
 
 def table(parts: list[Part], id_column: str) -> pd.DataFrame:
     tables = []
     for fold, task, rows, ids, targets, records in parts:
-        own = task.oof(records[:, 1:], targets).set_axis(rows).assign(loss=records[:, 0])
+        own = targets if isinstance(targets, pd.DataFrame) else task.oof(records[:, 1:], targets)
+        own = own.set_axis(rows).assign(loss=records[:, 0])
         own.insert(0, "fold", fold, allow_duplicates=True)
         own.insert(0, id_column, ids, allow_duplicates=True)
         tables.append(own)
@@ -58,7 +59,7 @@ def read(run: Run, probabilities: bool = True) -> pd.DataFrame | None:
         return _read_csv(run.folder / TABLE) if (run.folder / TABLE).is_file() else None
     try:
         state = read_state(run.folder / STORE)
-        require_version(run.folder / STORE, state["version"], VERSION)
+        require_version(run.folder / STORE, state["version"], WITH_TABLES)
         parts = [_restored(run, fold, probabilities) for fold in state["folds"]]
     except Damaged as error:
         raise Damaged(f"{error}\nResume the run, and that file is made again.") from error
@@ -66,9 +67,8 @@ def read(run: Run, probabilities: bool = True) -> pd.DataFrame | None:
 
 
 def write(run: Run, parts: list[Part], clock: Clock) -> None:
-    first = parts[0]
-    one_row = None if first.targets is None else take(first.targets, [0])
-    columns = first.task.oof(first.records[:1, 1:], one_row).shape[1]
+    parts = [_without_recipe(part) for part in parts]
+    columns = _columns(parts[0])
     cells = columns * sum(len(part.rows) for part in parts)
     if columns <= NARROW:
         try:
@@ -95,6 +95,18 @@ def write(run: Run, parts: list[Part], clock: Clock) -> None:
             _left_out(NO_ROOM)
 
 
+def _without_recipe(part: Part) -> Part:
+    if task := part.task.without_recipe():
+        return part._replace(task=task)
+    return part._replace(targets=part.task.oof(part.records[:, 1:], part.targets))
+
+
+def _columns(part: Part) -> int:
+    if isinstance(part.targets, pd.DataFrame):
+        return part.targets.shape[1]
+    return part.task.oof(part.records[:1, 1:], None if part.targets is None else take(part.targets, [0])).shape[1]
+
+
 def _left_out(reason: str) -> None:
     say(f"{TABLE} is left out, because {reason}. run.oof gives the same table, from {STORE}.")
 
@@ -102,33 +114,44 @@ def _left_out(reason: str) -> None:
 def _store(run: Run, parts: list[Part]) -> None:
     """An oof.csv of other predictions is removed first, so that the two never disagree."""
     losses = {part.fold: float(part.records[:, 0].sum(dtype=np.float64)) for part in parts}
+    made = isinstance(parts[0].targets, pd.DataFrame)  # by a recipe, which may have been edited since
     try:
-        if read_state(run.folder / STORE)["losses"] == losses:
+        if not made and read_state(run.folder / STORE)["losses"] == losses:
             return
     except Damaged:  # or absent
         pass
     (run.folder / TABLE).unlink(missing_ok=True)
-    write_state(run.folder / STORE, {"version": VERSION, "losses": losses, "folds": [_stored(part) for part in parts]})
+    state = {"version": WITH_TABLES if made else VERSION, "losses": losses, "folds": [_stored(part) for part in parts]}
+    write_state(run.folder / STORE, state)
 
 
 def _stored(part: Part) -> dict[str, Any]:
+    stored = {"fold": part.fold, "rows": part.rows, "ids": part.ids.tolist()}
+    if isinstance(part.targets, pd.DataFrame):
+        return stored | {"table": [[name, _storable(cells)] for name, cells in part.targets.items()]}
     targets = part.task.stored_targets(part.targets)
     targets = vars(targets) if isinstance(targets, LabelSets) else targets
     task = {"kind": type(part.task).__name__, "metric": part.task.metric}  # a recipe's own metric decides both
-    return {"fold": part.fold, "rows": part.rows, "ids": part.ids.tolist(), "targets": targets, **task}
+    return stored | {"targets": targets, **task}
+
+
+def _storable(cells: pd.Series) -> Any:
+    return cells.to_numpy(copy=True) if cells.dtype.kind in "iuf" else cells.fillna("").map(str).tolist()
 
 
 def _restored(run: Run, stored: dict[str, Any], probabilities: bool) -> Part:
-    fold, schema, targets = stored["fold"], run.schema, stored["targets"]
-    task = kinds.BY_NAME[stored["kind"]](
-        schema, changed(run.config, task=schema.task), run.read(f"fold{fold}/task")["fitted"]
-    )
+    fold, schema, ids = stored["fold"], run.schema, np.array(stored["ids"], object)
+    config, fitted = changed(run.config, task=schema.task), run.read(f"fold{fold}/task")["fitted"]
+    records = read_state(run.folder / f"fold{fold}" / "result.ckpt")["best"]["records"]
+    if "table" in stored:
+        made = pd.concat([pd.Series(cells, name=name) for name, cells in stored["table"]], axis=1)
+        return Part(fold, Task(schema, config, fitted), stored["rows"], ids, made, records)
+    task, targets = kinds.BY_NAME[stored["kind"]](schema, config, fitted), stored["targets"]
     task.metric = stored["metric"]
     if isinstance(task, Classification) and not probabilities:
         task.each_class = False
-    records = read_state(run.folder / f"fold{fold}" / "result.ckpt")["best"]["records"]
     targets = LabelSets(**targets) if isinstance(targets, dict) else targets
-    return Part(fold, task, stored["rows"], np.array(stored["ids"], object), targets, records)
+    return Part(fold, task, stored["rows"], ids, targets, records)
 
 
 def _as_if_read(table: pd.DataFrame) -> pd.DataFrame:

@@ -1,0 +1,204 @@
+"""A recipe's subclass of kit.Task."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from runs import PLAIN_MODEL, results, settings
+from test_label_kinds import ROWS, SHADES, lay
+from torch.nn import functional
+
+import kitlib as kit
+from kitlib import UserError
+from kitlib.base.host import Host
+from kitlib.readers.sample import Sample
+from kitlib.tasks.submission import as_submitted
+from kitlib.training.experiment import Experiment
+from kitlib.training.recipe import Recipe
+from kitlib.training.run import Run
+
+PAGE = (Path(__file__).parent.parent / "docs" / "tasks.md").read_text()
+EXAMPLES = dict(re.findall(r"^### (.*?)\n.*?^```python\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL))
+LOGITS, TARGETS = torch.tensor([[2.0, 0, 1], [0, 3, 0], [1, 1, 0], [0, 0, 0]]), torch.tensor([0, 1, 2, 0])
+ENTROPY = functional.cross_entropy(LOGITS, TARGETS, reduction="none")
+
+
+@pytest.fixture(scope="module")
+def shades(tmp_path_factory):
+    points = [f"{at % 3 * 2};{at % 3 / 2}" for at in ROWS]
+    return lay(tmp_path_factory.mktemp("shades"), None, label=np.array(SHADES)[ROWS % 3], grade=ROWS % 3, point=points)
+
+
+def recipe(body):
+    return "import kitlib as kit, numpy as np, torch\nclass Mine(kit.Task):\n    " + body.replace("\n", "\n    ")
+
+
+@pytest.fixture
+def experiment(shades):
+    return lambda body, **given: Experiment(kit.Config(data=shades, folds=2, **given), Recipe(recipe(body)), Host())
+
+
+@pytest.fixture
+def task(experiment):
+    return lambda body, **given: experiment(body, **given).task(0)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "def losses(self, outputs, targets): return 2 * super().losses(outputs, targets)",
+        "def loss(self, outputs, targets): return 2 * super().loss(outputs, targets)",
+        "def loss(self, outputs, targets): return 2 * self.losses(outputs, targets)",
+        "def losses(self, o, t): return -6 * o.log_softmax(1) * self.soft(t)",
+    ],
+)
+def test_either_loss_counts_in_training_and_in_validation_and_leaves_out_padding(task, body):
+    own = task(body)
+    assert own.loss(LOGITS, TARGETS, torch.tensor([1.0, 1, 1, 0])) == pytest.approx(2 * ENTROPY[:3].mean().item())
+    losses = own.validation_losses(LOGITS, TARGETS)
+    assert losses.shape == (4,) and losses.mean() == pytest.approx(2 * ENTROPY.mean().item())
+    assert (own.name, own.classes, own.outputs, own.metric) == ("multiclass", SHADES, 3, "accuracy")
+
+
+def test_a_loss_knows_whether_it_trains(task):
+    own = task("def losses(self, outputs, targets): return super().losses(outputs, targets) * self.training")
+    assert own.validation_losses(LOGITS, TARGETS).sum() == 0 < own.loss(LOGITS, TARGETS)
+
+
+@pytest.mark.parametrize("body", ["outputs = 6", "def outputs(self): return 6", "@property\ndef outputs(self): return 6"])
+def test_the_number_of_outputs_however_it_is_written(task, body):
+    assert task(body).outputs == 6
+
+
+def test_own_predictions_are_what_is_scored_and_tabulated(task):
+    turned = "def predictions(self, outputs): return super().predictions(outputs['logits']).roll(1, 1)"
+    error = "\nhigher_is_better = False\ndef metric(self, t, p): return 1 - super().metric(t, p)"
+    answer = "\ndef answers(self, p): return super().answers(p)['prediction'].str.upper()"
+    for body, score, said in (turned, 0, "grey"), (turned + error, 1, "grey"), (turned + answer, 0, "GREY"):
+        own = task(body)
+        records = own.record({"logits": LOGITS[:2]}, TARGETS[:2]).numpy()
+        assert (own.score(records, TARGETS[:2].numpy()), own.higher_is_better) == (score, not score)
+        assert own.oof(records, TARGETS[:2].numpy()).loc[0, ["target", "prediction"]].tolist() == ["dark", said]
+
+
+def test_an_own_loss_of_a_regression_is_in_the_targets_units(task):
+    own = task("def losses(self, outputs, targets): return (outputs - targets).abs()", target="grade", task="regression")
+    assert own.predictions(torch.tensor([[7.0]])).tolist() == [[7]]
+
+
+def test_own_answers_fill_the_sample_by_name(experiment):
+    def submitted(answers, **sample):
+        own = experiment(f"def answers(self, p): return {answers}")
+        task, table = own.task(0), own.task(0).table(np.eye(3, dtype=np.float32)[1:])
+        table = task.answered(pd.concat([pd.Series(["a", "b"], name="id"), table], axis=1))
+        cells = pd.DataFrame({"id": ["b", "a"], **sample})
+        return as_submitted(task, own.data.schema, table, Sample("sample.csv", cells)).to_numpy().tolist()
+
+    assert submitted("p.argmax(1)", label="dark") == [["b", 2], ["a", 1]]
+    assert submitted("{'x': p[:, 1], 'y': ['u', 'v']}", y="", x="0") == [["b", "v", 0], ["a", "u", 1]]
+    with pytest.raises(UserError, match=r"(?s)sample.csv.*z.*x, y"):
+        submitted("{'x': p[:, 1], 'y': p[:, 2]}", x="0", z="0")
+
+
+@pytest.mark.parametrize(
+    ("returned", "given", "kind", "classes"),
+    [
+        ("table.grade > 0", {}, "binary", ["0", "1"]),
+        ("table.grade * 2", {}, "multiclass", list("01234")),
+        ("table.grade", {"task": "regression"}, "regression", ["0"]),
+        ("table.grade / 2", {"task": "binary"}, "binary", ["0", "1"]),
+        ("table.grade.to_numpy()[:, None] > [0, 1]", {}, "multilabel", ["0", "1"]),
+        ("np.full((len(table), 2, 2), 0.5)", {}, "regression", list("0123")),
+        ("table[['grade']].assign(b=table.grade // 2)", {"task": "multihead"}, "multihead", None),
+        ("2 - super().targets(table)", {}, "multiclass", SHADES),
+    ],
+)
+def test_own_targets_tell_the_task(experiment, returned, given, kind, classes):
+    own = experiment(f"def targets(self, table): return {returned}", **given)
+    schema = own.data.schema
+    assert (schema.task, schema.classes) == (kind, classes or ["grade_0", "grade_1", "grade_2", "b_0", "b_1"])
+    targets = torch.tensor(own.data.targets)
+    assert own.task(0).loss(torch.zeros(len(targets), own.task(0).outputs), targets).isfinite()
+    assert kind in own.describe() and json.dumps(own.identity())
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("def prediction(self, outputs): pass", "Name it 'predictions'"),
+        ("def compute_loss(self, outputs, targets): pass", "Name it 'losses'"),
+        ("def predict(self, outputs): pass", "Name it 'predictions'"),
+        ("num_outputs = 3", "Name it 'outputs'"),
+        ("def table(self, split): pass", "kitlib uses itself"),
+        ("smoothing = 0.1", "kitlib uses itself"),
+        ("metric = 'auc'", "not a method"),
+        ("higher_is_better = False", "without a metric"),
+        ("outputs = 2.5", "outputs is 2.5"),
+        ("def losses(self, outputs): pass", r"def losses\(self, outputs, targets\)"),
+        ("def __init__(self): pass", "pass its arguments on"),
+        ("head = torch.nn.Linear(2, 2)", "neither trains nor saves"),
+        ("def losses(self, outputs, targets): return outputs.mean()", "loss for each image"),
+        ("def predictions(self, outputs): return outputs", "outside 0 to 1"),
+        ("def predictions(self, outputs): return outputs[:, :2]", "metric and answers too"),
+        ("def answers(self, predictions): return ['dark']", "row for each image"),
+        ("def targets(self, table): return table.point", "not numbers"),
+        ("def targets(self, table): return table.grade[1:]", "has 36 rows"),
+        ("def targets(self, table): return table.grade.sort_values()", "another order"),
+        ("def targets(self, table): return table.grade - 1", "from 0"),
+        ("def targets(self, table): return table.grade.where(table.grade > 0)", "NaN in 12 rows"),
+    ],
+)
+def test_what_would_pass_unnoticed_is_refused(task, body, message):
+    with pytest.raises(UserError, match=message):
+        own = task(body)
+        own.loss(LOGITS, TARGETS)
+        own.score(own.record(LOGITS, TARGETS).numpy(), TARGETS.numpy())
+
+
+def test_a_helper_may_have_a_name_like_a_method_and_a_tuple_needs_a_task(task):
+    own = task("def my_loss(self, o): return o[:, 0]\ndef losses(self, o, t): return self.my_loss(o[0])")
+    assert own.loss((LOGITS, None), TARGETS) == 0.75
+    with pytest.raises(UserError, match=r"(?s)tuple.*predictions"):
+        own.record((LOGITS, None), TARGETS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("title", "given", "least"),
+    [
+        ("Focal loss", {"mixup": 0.2}, 0.9),
+        ("Ordinal regression", {"target": "grade", "task": "regression", "metric": "kappa", "mixup": 0.2}, 0.9),
+        ("An auxiliary output", {}, 0.9),
+        ("Your own targets", {"metric": "r2"}, 0.8),
+    ],
+)
+def test_the_manuals_examples_learn(shades, tmp_path, title, given, least):
+    text = "augment = None\n" + PLAIN_MODEL + EXAMPLES[title]
+    run = kit.train(settings(shades, tmp_path / "run", text, epochs=12, folds=1, **given))
+    assert run.status["score"] > least
+    assert len(kit.predict(run, shades / "train", tmp_path / "out.csv")) == len(ROWS)
+    kit.plots.mistakes(run)
+
+
+@pytest.mark.slow
+def test_embeddings_go_through_the_doctor_a_pause_and_prediction(digits, tmp_path, monkeypatch):
+    monkeypatch.setattr("kitlib.checkup.examination.UNIT", 0.05)
+    text = EXAMPLES["ArcFace embeddings"]
+    whole = settings(digits, tmp_path / "whole", text, folds=1)
+    kit.doctor(whole)
+    kit.train(whole)
+    assert kit.train(settings(digits, tmp_path / "cut", text, folds=1, session_steps=7)).state == "paused"
+    run = kit.resume(tmp_path / "cut")
+    assert results(tmp_path / "cut") == results(tmp_path / "whole")
+    assert len(pd.read_csv(run.folder / "submission.csv").label[0].split()) == 128
+
+    raw = text.partition("    def answers")[0]
+    wide = kit.train(settings(digits / "train.csv", tmp_path / "wide", raw, folds=1))
+    written = pd.read_csv(wide.folder / "oof.csv", dtype={"id": str})
+    monkeypatch.setattr(Run, "load_recipe", None)
+    assert (wide.folder / "oof.ckpt").exists() and written.shape[1] == 128 + 4
+    pd.testing.assert_frame_equal(wide.oof, written, rtol=1e-4)
