@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 _PUBLIC = {
     "Config": "config",
     "UserError": "base.errors",
+    "Competition": "competition.contract",
     "read": "readers.reader",
     "prepare": "feed.caching.build",
     "Loader": "feed.loader",

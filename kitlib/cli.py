@@ -22,7 +22,7 @@ from kitlib.kaggle import bundle, rehearse, relay
 from kitlib.training.children.launch import Failed
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
-READING = ("labels", "images", "id", "target", "task", "group", "external", "missing")
+READING = ("labels", "images", "id", "target", "task", "group", "external", "missing", "recipe")
 FOLDING = ("folds", "fold_column", "seed")
 DEMO_RECIPE = b"""import kitlib as kit
 
@@ -78,7 +78,9 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _read(config: Config) -> Any:
-    return kit.read(config.data, **{name: getattr(config, name) for name in READING})
+    from kitlib.training.recipe import Recipe, chosen_text
+
+    return Recipe(chosen_text(config.recipe)).reader(config).training()
 
 
 def _print_report(args: argparse.Namespace, make: Callable[[], dict[str, Any]]) -> None:
@@ -175,7 +177,7 @@ def parser() -> argparse.ArgumentParser:
     demo = command("demo", _demo, "the whole job on a built-in sample, over two sessions")
     demo.add_argument("--out", default="runs/demo", help="where to work (default: runs/demo)")
     inspect = command("inspect", _inspect, "say what was understood of the data", (*READING, *FOLDING))
-    prepare = command("prepare", _prepare, "build the cache", (*READING, "storage", "memory_gb", "workers", "recipe"))
+    prepare = command("prepare", _prepare, "build the cache", (*READING, "storage", "memory_gb", "workers"))
     train = command("train", _train, "start the run, or go on with the one in --out", every)
     resume = command("resume", _resume, "go on with a run's own settings and recipe", FIELDS)
     resume.add_argument("run", help="its folder")

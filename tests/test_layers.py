@@ -17,7 +17,7 @@ LAYERS = [
     "readers metric_names",
     "config",
     "tasks",
-    "models",
+    "models competition",
     "training",
     "checkup kaggle",
     "api",

@@ -32,14 +32,14 @@ def open_experiment(config: Config, host: Host, anew: bool = False) -> Experimen
     if anew:
         _data_of.cache_clear()
     if not hasattr(config.labels, "to_csv"):  # a DataFrame may have been changed in place
-        experiment.data = _data_of(dataclasses.astuple(config))
+        experiment.data = _data_of(dataclasses.astuple(config), experiment.recipe.text)
     return experiment
 
 
 @functools.lru_cache(maxsize=1)
-def _data_of(settings: tuple[Any, ...]) -> Dataset:
+def _data_of(settings: tuple[Any, ...], recipe: str) -> Dataset:
     names = [field.name for field in dataclasses.fields(Config)]
-    return read_data(Config(**dict(zip(names, settings, strict=True))))
+    return read_data(Config(**dict(zip(names, settings, strict=True))), recipe=Recipe(recipe))
 
 
 def resolved(config: Config, host: Host, quiet: bool = False) -> Config:

@@ -24,7 +24,6 @@ from kitlib.base.host import Host
 from kitlib.base.report import say, warn
 from kitlib.config import Config, changed
 from kitlib.feed.dataset import Dataset
-from kitlib.readers import testset
 from kitlib.session import devices
 from kitlib.training import hardware
 from kitlib.training.recipe import chosen_text, default_text, difference
@@ -94,12 +93,25 @@ def predict(
         sample = sample_beside(path, None)
     else:  # the one that training followed
         sample = config.sample or sample_beside(path, config.data)
-    test = testset.read_test(path, chosen[0].schema, sample, config.images)
-    for problem in test.problems:
+    tests = [_test_data(run, config, path, sample) for run in chosen]
+    for run, test in zip(chosen, tests, strict=True):
+        if not test.ids.equals(tests[0].ids):
+            raise UserError(
+                f"{run.name!r} and {chosen[0].name!r} read other test rows from {path}.\n"
+                "Average only runs whose recipes list the same rows."
+            )
+    for problem in tests[0].problems:
         warn(f"Test data: {problem}")
     with hardware.flags_restored():
-        prediction.submit(chosen, test, out, test.sample, config, hardware.device_for(config, chosen), which=weights)
+        prediction.submit(chosen, tests, out, config, hardware.device_for(config, chosen), which=weights)
     return pd.read_csv(out, converters={0: str}, keep_default_na=False)
+
+
+def _test_data(run: Run, config: Config, path: Path, sample: Location | None) -> Dataset:
+    test = run.load_recipe().reader(config).test(path, run.schema, sample)
+    if test is None:
+        raise UserError(f"The recipe of {run.name!r} finds no test data in {path}.\nLet its table list the test rows.")
+    return test
 
 
 def _machine(old: Config, host: Host) -> dict[str, Any]:

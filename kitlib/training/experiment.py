@@ -13,6 +13,7 @@ from kitlib.base import ranks
 from kitlib.base.compound import Size
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
+from kitlib.competition.reading import Reader
 from kitlib.config import Config, changed
 from kitlib.feed import label_sets
 from kitlib.feed.caching.build import Builder, stored_size_for, stored_sizes
@@ -22,7 +23,6 @@ from kitlib.feed.loader import Loader
 from kitlib.readers import inspection, layout, reader
 from kitlib.readers.folds import assign_folds
 from kitlib.readers.meta import check_meta
-from kitlib.readers.parts import Given
 from kitlib.readers.skeleton.advice import advice
 from kitlib.readers.table import column
 from kitlib.session.checkpoint import Checkpoints
@@ -46,8 +46,10 @@ class Experiment:
     @cached_property
     def data(self) -> Dataset:
         if self.run and self.run.has("data"):
-            return read_data(changed(self.settings, rle_order=self.run.schema.rle_order), self.run.schema.rules)
-        return read_data(self.settings)
+            return read_data(
+                changed(self.settings, rle_order=self.run.schema.rle_order), self.run.schema.rules, self.recipe
+            )
+        return read_data(self.settings, RULES, self.recipe)
 
     @cached_property
     def config(self) -> Config:
@@ -183,10 +185,11 @@ class Experiment:
         return training, Loader(cache, rows=validation, pad=pads[1], **shared)
 
 
-def read_data(given: Config, rules: int = RULES) -> Dataset:
-    group = given.group or given.average_by  # rows that are scored as one must not be split between folds
-    columns = Given(given.id, tuple(given.target or ()), group, given.task, rules, given.rle_order, given.mask_classes)
-    data = reader.read_given(given.data or "", columns, given.labels, given.images, given.external or (), given.missing)
+def read_data(given: Config, rules: int = RULES, recipe: Recipe | None = None) -> Dataset:
+    reading = recipe.reader(given) if recipe else Reader(given)
+    data = reading.training(rules)
+    if data.schema.task is None and reading.defines("table"):
+        raise UserError("The recipe's table has no labels.\nGive it a column for them, or the class a `mask` method.")
     if data.schema.task is None:
         found = advice(layout.start(given.data or "", "data")[0])
         raise UserError(f"{given.data} has no labels.\nUse class folders, or name a table with `labels`.\n{found}")

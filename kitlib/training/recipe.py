@@ -11,10 +11,14 @@ import types
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from kitlib.base.errors import UserError
 from kitlib.base.names import global_names
+
+if TYPE_CHECKING:
+    from kitlib.competition.reading import Reader
+    from kitlib.config import Config
 
 T = TypeVar("T")
 
@@ -43,7 +47,8 @@ class Recipe:
         self.text = text or self.defaults
         module = sys.modules["kitlib_recipe"] = types.ModuleType("kitlib_recipe")
         self.names = vars(module)
-        for source, label in ((self.defaults, "<default recipe>"), (self.text, "<recipe>")):
+        self.texts = {"<default recipe>": self.defaults, "<recipe>": self.text}
+        for label, source in self.texts.items():
             tree = _parse(source)
             linecache.cache[label] = (len(source), None, source.splitlines(True), label)  # for tracebacks
             try:
@@ -70,11 +75,18 @@ class Recipe:
             raise UserError(f"The recipe has several subclasses of kit.{base.__name__}: {names}.\nKeep one.")
         return final[0] if final else None
 
+    def reader(self, config: "Config") -> "Reader":
+        """For the data that these settings name, through the recipe's Competition if it has one."""
+        from kitlib.competition.contract import Competition
+        from kitlib.competition.reading import Reader
+
+        return Reader(config, self.subclass_of(Competition), self.texts)
+
     def _identified(self, preprocess: Callable[..., Any]) -> Callable[..., Any]:
         """Known to the cache as it is now, before training can change a value that it reads."""
         from kitlib.feed.caching import fingerprint, released  # late, so that `import kitlib` in a notebook stays quick
 
-        identified = fingerprint.identify(preprocess, {"<default recipe>": self.defaults, "<recipe>": self.text})
+        identified = fingerprint.identify(preprocess, self.texts)
         identified.released = released.recipe_identity(self.text)
         return identified
 

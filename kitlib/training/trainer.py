@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from kitlib.base import ranks
-from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.base.host import Host
 from kitlib.base.report import duration, say, warn
@@ -75,7 +74,7 @@ class Trainer:
         )
         experiment.data  # noqa: B018  (every process reads it, side by side)
         on_first(self.check_data)
-        test, sample = self.read_test() if ranks.is_first() else (None, None)  # now, not after hours of training
+        test = self.read_test() if ranks.is_first() else None  # now, not after hours of training
         left = on_first(self.results.take_stock)
         self.note_finished_folds()
         if left or self.hands_on_cache():
@@ -90,7 +89,7 @@ class Trainer:
             self.results.write_oof(self.clock)
             if test is not None:
                 out = self.run.folder / "submission.csv"
-                prediction.submit([self.run], test, out, sample, experiment.settings, self.device, self.clock)
+                prediction.submit([self.run], [test], out, experiment.settings, self.device, self.clock)
 
     def hands_on_cache(self) -> bool:
         """A finished run, too, copies its cache into the output, for the next experiment."""
@@ -123,8 +122,8 @@ class Trainer:
             if not run.has(f"fold{index}/task"):
                 run.write(f"fold{index}/task", {"fitted": experiment.fit_task(index)})
 
-    def read_test(self) -> tuple[Dataset | None, Location | None]:
-        test, sample, problem = dry_run.read_test(self.experiment)
+    def read_test(self) -> Dataset | None:
+        test, problem = dry_run.read_test(self.experiment)
         self.run.note(no_submission=problem)
         if problem:
             warn(f"There will be no submission, because {problem}")
@@ -132,7 +131,7 @@ class Trainer:
             warn(f"Test data: {problem}")
         data = self.experiment.data
         warn_of_formulas(data.schema, [data.ids, *([test.ids] if test else [])], "oof.csv and the submission")
-        return test, sample
+        return test
 
     def set_aside_submission(self) -> None:
         """Without test data, the one from before this training would pass for its result."""

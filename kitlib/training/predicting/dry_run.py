@@ -3,24 +3,23 @@
 import numpy as np
 
 from kitlib.base import machine
-from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.base.threads import overlapped
 from kitlib.feed.dataset import Dataset
 from kitlib.pictures.disk import spread
 from kitlib.readers import testset
-from kitlib.readers.sample import Sample
-from kitlib.tasks.submission import as_submitted, task_for
+from kitlib.readers.table import listed
 from kitlib.training.experiment import Experiment, averaging_groups
 from kitlib.training.predicting import fallback
 from kitlib.training.predicting.prediction import require_views, with_ids
+from kitlib.training.predicting.submitting import Submitting
 
 FEW = 8  # test images that are decoded
 MANY = 1000  # test images that are decoded once one of the few has failed
 
 
-def read_test(experiment: Experiment) -> tuple[Dataset | None, Location | None, str | None]:
-    """The test data and its sample, or else why there will be no submission, if the user may expect one."""
+def read_test(experiment: Experiment) -> tuple[Dataset | None, str | None]:
+    """The test data, or else why there will be no submission, if the user may expect one."""
     given, data = experiment.settings, experiment.data
     path, sample = given.test or data.test, given.sample or data.sample
     if not path:
@@ -28,16 +27,18 @@ def read_test(experiment: Experiment) -> tuple[Dataset | None, Location | None, 
             raise UserError(f"sample={given.sample!r} is set, but no test data was found.\nSet `test` as well.")
         hint = data.sample or testset.named_test(given.data or "", data.schema)
         problem = f"no test images were found, although there is {hint}.\nSet `test` to the folder that holds them."
-        return None, None, problem if hint else None
+        return None, problem if hint else None
     try:
-        test = testset.read_test(path, data.schema, sample, given.images)
+        test = experiment.recipe.reader(given).test(path, data.schema, sample)
+        if test is None:
+            return None, f"the recipe's table has no test data, although there is {sample}." if sample else None
         _decode_some(experiment, test)
-        _submit_zeros(experiment, test, Sample.read(sample))
+        _submit_blanks(experiment, test)
     except UserError as error:
         if given.test or given.sample or given.tta > 1 or experiment.host.scoring:
             raise
-        return None, None, f"the test data beside the training data cannot be used:\n{error}"
-    return test, sample, None
+        return None, f"the test data beside the training data cannot be used:\n{error}"
+    return test, None
 
 
 def _decode_some(experiment: Experiment, test: Dataset) -> None:
@@ -56,11 +57,17 @@ def _decode_some(experiment: Experiment, test: Dataset) -> None:
         )
 
 
-def _submit_zeros(experiment: Experiment, test: Dataset, sample: Sample | None) -> None:
-    given, schema = experiment.settings, experiment.data.schema
-    task = task_for(experiment.task(experiment.chosen_folds[0]), schema, test.ids, sample)
+def _submit_blanks(experiment: Experiment, test: Dataset) -> None:
+    given = experiment.settings
+    submitting = Submitting(experiment.task(experiment.chosen_folds[0]), test)
+    task, sample = submitting.task, submitting.sample
     require_views(given.tta, given.size)
     task.meta(test.table)
     averaging_groups(test, given.average_by)
     table = with_ids(task.table(task.blank()), test.ids, np.zeros(len(test), int))
-    as_submitted(task, schema, table, sample)  # refuses a sample with an id or a column that cannot be filled
+    submission = submitting(table)  # refuses a sample with an id or a column that cannot be filled
+    if sample and list(map(str, submission)) != list(sample.cells):
+        test.problems.append(
+            f"the recipe's submission has the columns {listed(submission, 4)}, "
+            f"and {sample.name} has {listed(sample.cells, 4)}."
+        )

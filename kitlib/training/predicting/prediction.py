@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 import torch
 
-from kitlib.base.checks import Location
 from kitlib.base.compound import Size, pair
 from kitlib.base.errors import UserError, brief
 from kitlib.base.progress import Progress
@@ -23,7 +22,6 @@ from kitlib.models.normalise import Normalise
 from kitlib.models.weight_files import read_own_weights
 from kitlib.models.weights import named_for
 from kitlib.pictures.decode import decode
-from kitlib.readers.sample import Sample
 from kitlib.session import checkpoint, restoring
 from kitlib.session.checkpoint import Checkpoints, Damaged
 from kitlib.session.clock import Clock, Paused
@@ -31,9 +29,10 @@ from kitlib.session.devices import Device
 from kitlib.tasks.contract import Task
 from kitlib.tasks.formulas import warn_of_formulas
 from kitlib.tasks.kinds import make_task
-from kitlib.tasks.submission import as_submitted, task_for, write_submission
+from kitlib.tasks.submission import write_submission
 from kitlib.training.experiment import averaging_groups
 from kitlib.training.predicting.fallback import Fallback, TestImages, require_few, warn_of_fallback
+from kitlib.training.predicting.submitting import Submitting
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 
@@ -43,26 +42,24 @@ FLIPS = ((), (3,), (2,), (2, 3))  # views 4 to 7 are these, transposed
 @torch.no_grad()
 def submit(
     runs: list[Run],
-    data: Dataset,
+    tests: list[Dataset],
     out: Path,
-    sample: Location | None,
     config: Config,
     device: Device,
     clock: Clock | None = None,
     which: str = "best",
 ) -> None:
-    """With a clock, a pause keeps what is predicted so far in the run's folder."""
-    first = runs[0]
+    """Each run has its own reading of the same test rows. With a clock, a pause keeps what is predicted so far."""
+    first, data = runs[0], tests[0]
     for run in runs:
         if (run.schema.task, run.schema.classes) != (first.schema.task, first.schema.classes):
             raise UserError(f"{run.folder} and {first.folder} predict different things.\nChoose runs of one task.")
         require_views(config.tta, run.config.size)
     if clock:
         clock.require("first validation")
-    models = [_RunModels(run, which, data, config, device) for run in runs]
-    form = Sample.read(sample)
-    task = task_for(models[0].folds[0].task, first.schema, data.ids, form)
-    results, partial = _Results(data, task, first, config), first.folder / "prediction.ckpt"
+    models = [_RunModels(run, which, test, config, device) for run, test in zip(runs, tests, strict=True)]
+    submitting = Submitting(models[0].folds[0].task, data)
+    results, partial = _Results(data, submitting.task, first, config), first.folder / "prediction.ckpt"
     if clock:
         with contextlib.suppress(Damaged):  # without a good file, prediction simply starts over
             results.load_state_dict(checkpoint.read_state(partial))
@@ -80,11 +77,11 @@ def submit(
             progress.update(results.images)
 
     table = with_ids(results.table(), data.ids, results.groups)
-    write_submission(out, as_submitted(task, first.schema, table, form))
+    write_submission(out, submitting(table))
     warn_of_fallback(results.fallback.failed, first.schema.kind.masks)
     if not clock:  # a run has said it before training
         warn_of_formulas(first.schema, [data.ids], out.name)
-    say(f"Wrote {out}" + (f", in the form of {sample}." if sample else "."))
+    say(f"Wrote {out}" + (f", in the form of {data.sample}." if data.sample and not data.submission else "."))
     if clock:
         partial.unlink(missing_ok=True)
 

@@ -1,0 +1,1 @@
+"""kit.Competition: what the reader cannot work out, said in the recipe."""

@@ -1,0 +1,31 @@
+"""From a table of predictions to the submission: in the sample's form, or as the recipe's Competition has it."""
+
+import copy
+
+import pandas as pd
+
+from kitlib.feed.dataset import Dataset
+from kitlib.readers.sample import Sample
+from kitlib.tasks.contract import Task
+from kitlib.tasks.submission import as_submitted, task_for
+
+MOST_CLASSES = 10_000  # whose probabilities a Competition's `submission` is given; more do not fit in memory
+
+
+class Submitting:
+    """`task` tabulates the predictions as the submission needs them."""
+
+    def __init__(self, task: Task, test: Dataset) -> None:
+        self.test, self.sample = test, Sample.read(test.sample)
+        if test.submission and task.width <= MOST_CLASSES:
+            self.task = copy.copy(task)
+            self.task.each_class = True  # type: ignore[attr-defined]
+        else:
+            self.task = task_for(task, test.schema, test.ids, self.sample)
+
+    def __call__(self, table: pd.DataFrame) -> pd.DataFrame:
+        own = self.test.submission
+        return own(table, self.sample, self._filled) if own else self._filled(table, self.sample)
+
+    def _filled(self, table: pd.DataFrame, sample: Sample | None) -> pd.DataFrame:
+        return as_submitted(self.task, self.test.schema, table, sample)
