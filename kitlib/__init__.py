@@ -12,6 +12,7 @@ _PUBLIC = {
     "Config": "config",
     "UserError": "base.errors",
     "Competition": "competition.contract",
+    "Task": "tasks.contract",
     "read": "readers.reader",
     "prepare": "feed.caching.build",
     "Loader": "feed.loader",

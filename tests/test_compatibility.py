@@ -33,7 +33,7 @@ def signature(name, item):
 def public_names():
     for name in kit.__all__:
         yield f"kit.{name}"
-        if name not in ("plots", "UserError"):
+        if name not in ("plots", "UserError", "Task"):
             yield from signature(f"kit.{name}", getattr(kit, name))
     methods = {
         kit.plots: "samples balance curves mistakes",

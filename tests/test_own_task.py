@@ -69,7 +69,9 @@ def test_a_loss_knows_whether_it_trains(task):
     assert own.validation_losses(LOGITS, TARGETS).sum() == 0 < own.loss(LOGITS, TARGETS)
 
 
-@pytest.mark.parametrize("body", ["outputs = 6", "def outputs(self): return 6", "@property\ndef outputs(self): return 6"])
+@pytest.mark.parametrize(
+    "body", ["outputs = 6", "def outputs(self): return 6", "@property\ndef outputs(self): return 6"]
+)
 def test_the_number_of_outputs_however_it_is_written(task, body):
     assert task(body).outputs == 6
 
@@ -86,7 +88,9 @@ def test_own_predictions_are_what_is_scored_and_tabulated(task):
 
 
 def test_an_own_loss_of_a_regression_is_in_the_targets_units(task):
-    own = task("def losses(self, outputs, targets): return (outputs - targets).abs()", target="grade", task="regression")
+    own = task(
+        "def losses(self, outputs, targets): return (outputs - targets).abs()", target="grade", task="regression"
+    )
     assert own.predictions(torch.tensor([[7.0]])).tolist() == [[7]]
 
 

@@ -39,7 +39,9 @@ class Held(Cache):
     """A few of the images in memory, stored as the real cache will store them."""
 
     def __init__(self, experiment: Experiment, storage: str, seconds: float) -> None:
-        super().__init__(Shrinker(experiment.data, experiment.cache_size, experiment.recipe.preprocess, experiment.surveyed.form))
+        super().__init__(
+            Shrinker(experiment.data, experiment.cache_size, experiment.recipe.preprocess, experiment.surveyed.form)
+        )
         self.storage, data = storage, experiment.data
         rows = np.random.default_rng(0).permutation(len(data))[:IMAGES].tolist()
         fetched, self.read_seconds = _timed(self._shrinker.fetch, rows, READERS, seconds)
@@ -115,12 +117,13 @@ class Trial(Experiment):
     @torch.no_grad()
     def _forward(self, model: torch.nn.Module, batch: Batch, levels: Levels | None, seconds: float) -> float:
         device, normalise = self.device, Normalise(model.eval(), self.recipe.augment, self.device, levels)
+        task = self.task(self.fold).to(device.where)
         took: list[float] = []
         while len(took) < 2 or (sum(took) < seconds and len(took) < 10 and ranks.world() == 1):
             began = time.perf_counter()
             with device.autocast():
                 outputs = self.recipe.forward(model, normalise(device.send(batch)))
-            outputs = device.whole(outputs.float().mean(0))
+            outputs = device.whole(task.predictions(outputs).mean(0))
             device.flush()
             outputs.cpu()
             took.append(time.perf_counter() - began)

@@ -21,7 +21,7 @@ from kitlib.feed.dataset import ANY, RULES, TRAIN_ONLY, Dataset, Schema
 from kitlib.pictures.source import digest
 from kitlib.readers import assembly, layout, reader, run_lengths, testset, tree
 from kitlib.readers.matching import Pictures
-from kitlib.readers.parts import MASK, Part, Reading
+from kitlib.readers.parts import MASK, OwnTargets, Part, Reading
 from kitlib.readers.sample import Sample
 
 
@@ -30,6 +30,7 @@ class Reader:
     config: Config
     kind: type[Competition] | None = None
     texts: Mapping[str, str] = field(default_factory=dict)  # the recipe's source, by file name
+    own_targets: OwnTargets | None = None  # of the recipe's task
 
     def __post_init__(self) -> None:
         if self.kind:
@@ -39,7 +40,10 @@ class Reader:
         return any(calling.defines(self.kind, hook) for hook in hooks)
 
     def training(self, rules: int = RULES) -> Dataset:
-        config, given = self.config, dataclasses.replace(given_in(self.config), rules=rules)
+        config, given = (
+            self.config,
+            dataclasses.replace(given_in(self.config), rules=rules, own_targets=self.own_targets),
+        )
         path, extras = config.data or "", config.external or ()
         if not self.defines("table", "load", "mask"):
             return reader.read_given(path, given, config.labels, config.images, extras, config.missing)

@@ -22,16 +22,16 @@ from kitlib.readers import (
     target_choice,
 )
 from kitlib.readers.matching import stem
-from kitlib.readers.own_targets import OwnTargets
 from kitlib.readers.parts import CLASS, MASK, Given, Part, Reading, is_suffixed, with_folders
 from kitlib.readers.table import column, listed, words
 
 
-def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading, own: OwnTargets | None = None) -> Dataset:
+def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading) -> Dataset:
     """The first part is the training data, and decides the schema."""
     wide = [long_tables.widened(part, given, reading) for part, _ in found]
     found = [(part, role) for (part, _), (_, role) in zip(wide, found, strict=True)]
     main, given = wide[0]
+    own = given.own_targets
     group = column(main.table, given.group, main.where) if given.group else None
     sample = target_choice.sample_head(reading.root)
     schema = _schema(main, given, group, sample, reading, bool(own))

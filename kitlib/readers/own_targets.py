@@ -11,10 +11,9 @@ from kitlib.base.errors import UserError, brief
 from kitlib.feed.dataset import Dataset
 from kitlib.feed.targets import NO_CLASS
 from kitlib.readers.label_columns import ROUNDING
+from kitlib.readers.parts import OwnTargets
 from kitlib.readers.table import as_text, numbers
 
-# A recipe's own way to its targets. It gets the table, and the built-in way.
-OwnTargets = Callable[[pd.DataFrame, Callable[[pd.DataFrame], np.ndarray]], Any]
 MOST_CLASSES = 2**20
 WHO = "The targets of the recipe's task"
 

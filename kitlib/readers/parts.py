@@ -2,9 +2,10 @@
 
 import dataclasses
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,8 @@ from kitlib.readers.table import column, listed, natural, words
 
 CLASS = "class in id"  # the column that takes the second half of ids such as 0011165.jpg_Fish
 MASK = "mask"
+# A recipe's own way to its targets. It gets the table, and the built-in way.
+OwnTargets = Callable[[pd.DataFrame, Callable[[pd.DataFrame], np.ndarray]], Any]
 
 
 class Unused(str):
@@ -42,6 +45,7 @@ class Given:
     rules: int = RULES
     rle_order: str | None = None
     mask_classes: str | None = None
+    own_targets: OwnTargets | None = None  # of the recipe's task
 
 
 @dataclass

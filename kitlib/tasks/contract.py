@@ -29,6 +29,7 @@ Sizes = Sequence[tuple[int, int]] | None
 class Task:
     """The loss, the score and the predictions. Work on tensors keeps static shapes and reads nothing back."""
 
+    training = True  # in a loss, whether it is taken for a step or for validation
     balances = False  # whether there are classes for `balance` to even out
     each_class = True  # whether `table` has a column for each class
     ranking: Ranking | None = None  # one that `table` holds in their place
@@ -80,7 +81,10 @@ class Task:
 
     def loss(self, outputs: Tensor, targets: Tensor, valid: Tensor | None = None) -> Tensor:
         """The mean over the rows. `valid` is 0 on those that only fill a batch, which may be given in several views."""
-        losses = self.losses(outputs, targets)
+        return self.mean_of_real(self.losses(outputs, targets), valid)
+
+    @staticmethod
+    def mean_of_real(losses: Tensor, valid: Tensor | None) -> Tensor:
         if valid is None or len(losses) % len(valid):  # other rows than the batch's; padding only repeats real ones
             return losses.mean()
         valid = valid.repeat(len(losses) // len(valid))
@@ -124,6 +128,22 @@ class Task:
     def blank(self) -> np.ndarray:
         """A prediction of nothing, as a batch of one."""
         return np.zeros((1, self.width), np.float32)
+
+    def knows_blank(self) -> bool:
+        """Whether the shape of a prediction is known without a model."""
+        return True
+
+    def answered(self, table: pd.DataFrame) -> pd.DataFrame:
+        """From the ids and `table` of all test images to the ids and their answers."""
+        return table
+
+    def fills_by_name(self, table: pd.DataFrame) -> bool:
+        """Whether what `answered` gave goes into the sample's columns as it is."""
+        return False
+
+    def without_recipe(self) -> "Task | None":
+        """A built-in task that makes the same `oof`, if there is one."""
+        return self
 
     def scoring(self, rows: Callable[[], pd.DataFrame]) -> Self:
         """The task that scores these rows of the table. A recipe's metric gets them if it needs a third argument."""

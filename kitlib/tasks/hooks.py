@@ -67,7 +67,9 @@ def check_made(own: type[Task], task: Task, built_in: Task) -> None:
 
 def _meant(name: str) -> str | None:
     hooks = [*METHODS, *VALUES]
-    within = [hook for hook in hooks if hook.removesuffix("s") in name and hook != "loss"] or ["losses"] * ("loss" in name)
+    if "loss" in name:
+        return "losses"
+    within = [hook for hook in hooks if hook.removesuffix("s") in name and hook != "loss"]
     return _OTHER_WORDS.get(name) or next(iter(within or difflib.get_close_matches(name, hooks, 1, 0.7)), None)
 
 

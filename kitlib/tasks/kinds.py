@@ -10,6 +10,7 @@ from kitlib.metric_names import on_labels, parse
 from kitlib.tasks.classification import Binary, ManyClasses, ManyLabels, Multiclass, Multilabel
 from kitlib.tasks.contract import Metric, Task
 from kitlib.tasks.heads import Heads
+from kitlib.tasks.own import combined, defines
 from kitlib.tasks.regression import Regression
 from kitlib.tasks.segmentation import Segmentation
 
@@ -27,14 +28,22 @@ BUILT_IN: dict[str | None, type[Task]] = {
 BY_NAME = {kind.__name__: kind for kind in (*BUILT_IN.values(), ManyClasses, ManyLabels)}  # as oof.ckpt names them
 
 
-def fit_task(data: Dataset, train_rows: np.ndarray, config: Config) -> dict[str, Any]:
+def fit_task(data: Dataset, train_rows: np.ndarray, config: Config, own: type[Task] | None = None) -> dict[str, Any]:
     """What a task needs to know of the training rows, as JSON. Validation rows never enter it."""
-    return BUILT_IN[data.schema.task].fitted_to(data, train_rows, config)
+    return combined(own, BUILT_IN[data.schema.task]).fitted_to(data, train_rows, config)
 
 
-def make_task(schema: Schema, config: Config, fitted: dict[str, Any], metric: Metric | None = None) -> Task:
-    kind = BUILT_IN[schema.task] if metric else _sparing(schema, fitted)
-    return kind(schema, config, fitted, metric)
+def make_task(
+    schema: Schema, config: Config, fitted: dict[str, Any], metric: Metric | None = None, own: type[Task] | None = None
+) -> Task:
+    """`metric` and `own` are the recipe's function and its subclass of kit.Task."""
+    kind = BUILT_IN[schema.task] if keeps_all(metric, own) else _sparing(schema, fitted)
+    return combined(own, kind)(schema, config, fitted, metric)
+
+
+def keeps_all(metric: Metric | None, own: type[Task] | None) -> bool:
+    """Whether the recipe is handed a validation's predictions, so that none can be spared."""
+    return metric is not None or defines(own, "metric", "answers")
 
 
 def _sparing(schema: Schema, fitted: dict[str, Any]) -> type[Task]:

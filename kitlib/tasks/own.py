@@ -1,4 +1,4 @@
-"""A recipe's subclass of `kit.Task`, set between two layers: `Around` calls it, and its `super()` is the built-in task."""
+"""A recipe's subclass of `kit.Task`, between two layers: `Around` calls it, and its `super()` is `Beneath`."""
 
 import contextlib
 import copy
@@ -16,13 +16,15 @@ from kitlib.base.errors import UserError, brief
 from kitlib.config import Config
 from kitlib.feed.dataset import Dataset, Schema
 from kitlib.feed.kinds import Kind
-from kitlib.readers.own_targets import OwnTargets
+from kitlib.readers.parts import OwnTargets
 from kitlib.tasks import hooks, metrics
 from kitlib.tasks.contract import Metric, Sizes, Task
 from kitlib.tasks.metrics import Guess
 
 
-def combined(own: type[Task], built_in: type[Task]) -> type[Task]:
+def combined(own: type[Task] | None, built_in: type[Task]) -> type[Task]:
+    if own is None:
+        return built_in
     return type(own.__name__, (Around, own, Beneath, built_in), {"_own": own, "_kind": built_in})
 
 

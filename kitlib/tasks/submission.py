@@ -51,11 +51,14 @@ def _in_form(task: Task, schema: Schema, table: pd.DataFrame, sample: Sample | N
     if not sample:
         renamed = len(schema.targets) == 1 and schema.targets[0] not in table
         return table.rename(columns={"prediction": schema.targets[0]}) if renamed else table
+    by_name = task.fills_by_name(table)
     places, table = Places(sample, schema, table.iloc[:, 0]), table.iloc[:, 1:]
     if not places.columns:
         raise UserError(
             f"{sample.name} has only the column {brief(places.key)!r}.\nGive one with a column for the predictions."
         )
+    if by_name:
+        return pd.DataFrame({**sample.cells, **_own_columns(places, table)})
     for fill in _columns_of_classes, _columns_of_heads, _rows_of_heads, _one_column:
         if filled := fill(places, task, table):
             return pd.DataFrame({**sample.cells, **filled})
@@ -65,6 +68,20 @@ def _in_form(task: Task, schema: Schema, table: pd.DataFrame, sample: Sample | N
         "Give a sample that says which class each cell is for: by the column's name, by ids that end in "
         f"_{brief(names[0])} and so on, or by a class column. Or define submission in a kit.Competition."
     )
+
+
+def _own_columns(places: Places, answers: pd.DataFrame) -> Filled:
+    """The answers of a recipe's task."""
+    columns, names = places.columns, list(answers)
+    named = {columns[0]: names[0]} if len(columns) == len(names) == 1 else named_columns(columns, names)
+    if not named:
+        raise UserError(
+            f"{places.sample.name} has the columns {listed(columns, 4)}, and the task answers {listed(names, 4)}.\n"
+            "Let the task's answers(self, predictions) return the sample's columns, under their names."
+        )
+    rows = places.rows()
+    answers = answers.iloc[places.predictions_of(rows.images)]
+    return _all_of(rows, {column: answers[name].to_numpy() for column, name in named.items()}, places)
 
 
 def _columns_of_classes(places: Places, task: Task, table: pd.DataFrame) -> Filled:

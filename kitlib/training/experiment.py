@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from kitlib.base import ranks
 from kitlib.base.compound import Size
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
 from kitlib.competition.reading import Reader
+from kitlib.competition.rows import typed
 from kitlib.config import Config, changed
 from kitlib.feed import label_sets
 from kitlib.feed.caching.build import Builder, stored_size_for, stored_sizes
@@ -30,7 +32,7 @@ from kitlib.session.clock import Clock
 from kitlib.session.core import Checkpoint, SessionCore
 from kitlib.session.devices import Device
 from kitlib.tasks import many_labels
-from kitlib.tasks.kinds import Task, fit_task, make_task
+from kitlib.tasks.kinds import Task, fit_task, keeps_all, make_task
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 
@@ -75,7 +77,7 @@ class Experiment:
             np.where(np.isin(self.folds, self.chosen_folds), self.folds, -1) if self.settings.folds == 1 else self.folds
         )
         summary = inspection.summarise(self.data, validated)
-        if many_labels.applies(self.data, self.settings) and self.recipe.metric is None:
+        if many_labels.applies(self.data, self.settings) and not keeps_all(self.recipe.metric, self.recipe.task):
             summary["notes"].append(many_labels.NOTE)
         return inspection.describe(summary)
 
@@ -98,15 +100,27 @@ class Experiment:
     def score_groups(self, rows: np.ndarray) -> np.ndarray | None:
         return None if self._averaged is None else self._averaged[rows]
 
+    def score(self, task: Task, records: np.ndarray, rows: np.ndarray) -> float:
+        """The metric of what `task.record` kept of these rows of the table."""
+        return float(self.scoring(task, rows).score(records, self.targets(rows), self.score_groups(rows)))
+
+    def scoring(self, task: Task, rows: np.ndarray) -> Task:
+        """`task`, with these rows of the table at hand for a recipe's metric."""
+        return task.scoring(lambda: self._typed_table.iloc[rows])
+
+    @cached_property
+    def _typed_table(self) -> pd.DataFrame:
+        return typed(self.data.table, self.data.schema.id)
+
     def task(self, fold: int) -> Task:
         name = f"fold{fold}/task"
         stored = self.run is not None and self.run.has(name)
         fitted = self.run.read(name)["fitted"] if self.run and stored else self.fit_task(fold)
-        return make_task(self.data.schema, self.config, fitted, self.recipe.metric)
+        return make_task(self.data.schema, self.config, fitted, self.recipe.metric, self.recipe.task)
 
     def fit_task(self, fold: int) -> dict[str, Any]:
         """From the table alone, so it is the same before and after any unreadable images are known."""
-        fitted = fit_task(self.data, np.flatnonzero(self.folds != fold), self.config)
+        fitted = fit_task(self.data, np.flatnonzero(self.folds != fold), self.config, self.recipe.task)
         for other in self.run.folds_with("task.json")[:1] if self.run else ():
             if self.run and "most_labels" not in self.run.read(f"fold{other}/task")["fitted"]:
                 fitted.pop("most_labels", None)  # a run that began with whole records keeps to them

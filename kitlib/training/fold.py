@@ -109,7 +109,7 @@ class Fold:
         with evaluating(model):
             records = self._validation.records(lambda batch: self._measure(model, batch))
         session.seed(AFTER_VALIDATION + session.state.steps)  # the same draws follow, however much of it ran here
-        score = float(self._task.score(records[:, 1:], experiment.targets(rows), experiment.score_groups(rows)))
+        score = experiment.score(self._task, records[:, 1:], rows)
         loss = float(records[:, 0].mean(dtype=np.float64))
         self._record.validated = Validated(loss, score)
         self._keep_if_best(model, loss, score, records)
@@ -122,7 +122,8 @@ class Fold:
         with self.autocast():
             outputs = self._experiment.recipe.forward(model, batch)
         losses = self._task.validation_losses(outputs, batch.targets)
-        return torch.cat([losses[:, None], self._task.record(outputs, batch.targets)], 1)
+        record = self._experiment.scoring(self._task, batch.rows).record(outputs, batch.targets)
+        return torch.cat([losses[:, None], record], 1)
 
     def _keep_if_best(self, model: torch.nn.Module, loss: float, score: float, records: np.ndarray) -> None:
         # Where the score is undefined, as for a fold without a rare class, the loss decides.

@@ -10,6 +10,7 @@ import sys
 import types
 import warnings
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,6 +20,7 @@ from kitlib.base.names import global_names
 if TYPE_CHECKING:
     from kitlib.competition.reading import Reader
     from kitlib.config import Config
+    from kitlib.tasks.contract import Task
 
 T = TypeVar("T")
 
@@ -75,12 +77,23 @@ class Recipe:
             raise UserError(f"The recipe has several subclasses of kit.{base.__name__}: {names}.\nKeep one.")
         return final[0] if final else None
 
+    @cached_property
+    def task(self) -> "type[Task] | None":
+        """The recipe's subclass of kit.Task, if it has one."""
+        from kitlib.tasks import hooks
+        from kitlib.tasks.contract import Task
+
+        if own := self.subclass_of(Task):
+            hooks.check(own, self.text)
+        return own
+
     def reader(self, config: "Config") -> "Reader":
         """For the data that these settings name, through the recipe's Competition if it has one."""
         from kitlib.competition.contract import Competition
         from kitlib.competition.reading import Reader
+        from kitlib.tasks.own import own_targets
 
-        return Reader(config, self.subclass_of(Competition), self.texts)
+        return Reader(config, self.subclass_of(Competition), self.texts, own_targets(self.task))
 
     def _identified(self, preprocess: Callable[..., Any]) -> Callable[..., Any]:
         """Known to the cache as it is now, before training can change a value that it reads."""

@@ -78,7 +78,6 @@ class Results:
                 parts.append(oof.Part(index, task, rows, ids[rows], experiment.targets(rows), fold.record.best.records))
         task, rows = parts[0].task, np.concatenate([part.rows for part in parts])
         records = np.concatenate([part.records[:, 1:] for part in parts])
-        score = task.score(records, experiment.targets(rows), experiment.score_groups(rows))
-        self.run.note(metric=task.metric, score=float(score))
+        self.run.note(metric=task.metric, score=experiment.score(task, records, rows))
         del records  # the table needs the memory
         oof.write(self.run, parts, clock)

@@ -64,6 +64,8 @@ def _submit_blanks(experiment: Experiment, test: Dataset) -> None:
     require_views(given.tta, given.size)
     task.meta(test.table)
     averaging_groups(test, given.average_by)
+    if not task.knows_blank():
+        return
     table = with_ids(task.table(task.blank()), test.ids, np.zeros(len(test), int))
     submission = submitting(table)  # refuses a sample with an id or a column that cannot be filled
     if sample and list(map(str, submission)) != list(sample.cells):

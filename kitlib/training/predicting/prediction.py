@@ -103,7 +103,7 @@ class _FoldModel:
 
     def __init__(self, run: Run, recipe: Recipe, fold: int, which: str, data: Dataset, device: Device) -> None:
         config = changed(run.config, task=run.schema.task, pretrained=False, weights=None)
-        self.task = make_task(run.schema, config, run.read(f"fold{fold}/task")["fitted"], recipe.metric)
+        self.task = make_task(run.schema, config, run.read(f"fold{fold}/task")["fitted"], recipe.metric, recipe.task)
         self.task.to(device.where)
         self.model, self.forward, self.device = recipe.build_model(config, self.task), recipe.forward, device
         try:

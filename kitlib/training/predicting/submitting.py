@@ -19,12 +19,12 @@ class Submitting:
         self.test, self.sample = test, Sample.read(test.sample)
         if test.submission and task.width <= MOST_CLASSES:
             self.task = copy.copy(task)
-            self.task.each_class = True  # type: ignore[attr-defined]
+            self.task.each_class = True
         else:
             self.task = task_for(task, test.schema, test.ids, self.sample)
 
     def __call__(self, table: pd.DataFrame) -> pd.DataFrame:
-        own = self.test.submission
+        own, table = self.test.submission, self.task.answered(table)
         return own(table, self.sample, self._filled) if own else self._filled(table, self.sample)
 
     def _filled(self, table: pd.DataFrame, sample: Sample | None) -> pd.DataFrame:
