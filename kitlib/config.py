@@ -50,6 +50,8 @@ class Config:
     pretrained: bool = _setting(True, "flag", "start from the model's pretrained weights")
     weights: Location | None = _setting(None, "path", "start from this weights file, or this run's folds", free=True)
     size: Size = _setting(224, "size", "the model's input: a number, or height and width")
+    channels: int | None = _setting(None, "int", "of the model's input; worked out from the data", free=True, low=1)
+    slices: int | None = _setting(None, "int", "taken from each stack; worked out when left out", low=1, high=4096)
     batch_size: int = _setting(32, "int", "images in a batch, over all devices together", low=1)
     accumulate: int = _setting(1, "int", "batches in one optimizer step", low=1)
     epochs: int = _setting(10, "int", "passes over the data; 0 only builds the cache", free=True, low=0)

@@ -29,6 +29,7 @@ DERIVED = (
     "rate.json",
     "start.safetensors",
     "fold*/task.json",
+    "fold*/levels.json",
     "fold*/start.safetensors",
 )
 

@@ -15,6 +15,8 @@ from kitlib.base.files import read_json, write_json, write_whole
 from kitlib.base.host import Host
 from kitlib.config import Config
 from kitlib.feed.dataset import FIRST_RULES, Schema
+from kitlib.feed.form import Form
+from kitlib.feed.levels import Levels
 from kitlib.session.checkpoint import read_state, write_state
 from kitlib.training import oof
 from kitlib.training.recipe import Recipe
@@ -88,6 +90,18 @@ class Run:
     @property
     def schema(self) -> Schema:
         return Schema(**{"rules": FIRST_RULES, **self.read("data")["schema"]})
+
+    @property
+    def form(self) -> Form | None:
+        """Of its images. None under the first rules, which read anything as a photograph."""
+        stored = self.read("data").get("form")
+        return stored and Form(**stored)
+
+    def levels(self, fold: int) -> Levels | None:
+        """What that fold fitted on its training rows. None for photographs."""
+        if self.form is None or self.form.photographic:
+            return None
+        return Levels.from_stored(self.read(f"fold{fold}/levels"))
 
     @property
     def history(self) -> pd.DataFrame:
