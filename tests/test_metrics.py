@@ -160,3 +160,21 @@ def test_names_are_checked_in_config_and_on_the_command_line():
         Config(metric="logloss")
     with pytest.raises(UserError, match=r"'map@5' cannot score a regression task.\nUse one of: rmse, mae, r2"):
         task_for("regression", "y", [[1]], metric="map@5")
+
+
+@pytest.mark.parametrize(
+    ("kind", "classes", "truth", "metric"),
+    [
+        ("multiclass", CLASSES, ONE, "log_loss"),
+        ("multilabel", CLASSES, SEVERAL, "kl"),
+        ("binary", "ab", ONE % 2, "pf1"),
+        ("regression", CLASSES, SHARES, "mae"),
+    ],
+)
+def test_records_give_back_their_predictions_and_those_the_same_score(kind, classes, truth, metric):
+    task = task_for(kind, classes, truth, metric=metric)
+    outputs = torch.tensor(LOGITS[:, : task.outputs])
+    records = task.record(outputs, torch.tensor(truth)).numpy()
+    predictions = task.predictions_of(records)
+    np.testing.assert_allclose(predictions, task.predictions(outputs), rtol=1e-5)
+    assert task.score(task.records_of(predictions), truth) == pytest.approx(task.score(records, truth))

@@ -71,8 +71,7 @@ class Classification(Task):
         return label_answers.one_class(self, table, cells)
 
     def oof(self, records: np.ndarray, targets: np.ndarray) -> pd.DataFrame:
-        table = self.table(self._guess(records.astype(np.float64), None).values.reshape(records.shape))
-        return self.truth(targets).join(table)
+        return self.truth(targets).join(self.table(self._predicted(records)))
 
     def truth(self, targets: Any) -> pd.DataFrame:
         """Where names do not tell it all, each class's own figure follows, as `true_<class>`."""
@@ -174,6 +173,9 @@ class ManyLabels(Multilabel):
     def record(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self._keeper.record(self._checked(outputs), self.soft(targets))
 
+    def predictions_of(self, records: np.ndarray) -> None:
+        return None
+
     def score(self, records: np.ndarray, targets: Any, groups: np.ndarray | None = None) -> float:
         if not len(records) or not np.isfinite(records).all():
             return math.nan
@@ -269,6 +271,9 @@ class ManyClasses(Multiclass):
     def record(self, outputs: Tensor, targets: Tensor) -> Tensor:
         probabilities, classes = self.predictions(outputs).topk(self._kept)
         return torch.cat([classes.float(), probabilities], dim=1)
+
+    def predictions_of(self, records: np.ndarray) -> None:
+        return None
 
     def oof(self, records: np.ndarray, targets: np.ndarray) -> pd.DataFrame:
         chosen = self._names(records[:, 0].astype(np.int64))

@@ -117,6 +117,17 @@ class Task:
         """What validation keeps of each image, for `score` and `oof`."""
         return self._checked(outputs)
 
+    def predictions_of(self, records: np.ndarray) -> np.ndarray | None:
+        """The predictions that these records were made of, or None where a record keeps less, as of a mask."""
+        return self._predicted(records)
+
+    def _predicted(self, records: np.ndarray) -> np.ndarray:
+        return self._guess(records.astype(np.float64), None).values.reshape(records.shape)
+
+    def records_of(self, predictions: np.ndarray) -> np.ndarray:
+        """The inverse of `predictions_of`, so that `score` and `oof` take averaged predictions too."""
+        return self.outputs_for(torch.tensor(predictions)).numpy()
+
     def record_width(self) -> int:
         one_row = torch.zeros(1, self.width)
         return self.record(one_row, one_row).shape[1]
@@ -225,7 +236,7 @@ class Task:
 
     def outputs_for(self, predictions: Tensor) -> Tensor:
         """The inverse of `predictions`, by which the built-in metrics score those of a recipe's own task."""
-        return predictions.logit(1e-7)
+        return predictions.double().logit(1e-15)
 
     def table(self, predictions: np.ndarray, mask_sizes: Sizes = None) -> pd.DataFrame:
         """Averaged predictions, a row each, as `as_submitted` takes them."""

@@ -91,7 +91,7 @@ class Heads(Task):
         return pd.DataFrame({f"target_{column}": names[column][targets[:, at]] for at, column in enumerate(names)})
 
     def oof(self, records: np.ndarray, targets: np.ndarray) -> pd.DataFrame:
-        return self.truth(targets).join(self.table(self._guess(records.astype(np.float64), None).values))
+        return self.truth(targets).join(self.table(self._predicted(records)))
 
     def _guess(self, records: np.ndarray, groups: np.ndarray | None) -> Guess:
         guesses = [self.heads[column]._guess(records[:, span], groups) for column, span in self._spans.items()]

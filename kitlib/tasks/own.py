@@ -51,8 +51,7 @@ class _Layer(Task):
 
     def _guess_from(self, predictions: np.ndarray, groups: np.ndarray | None) -> Guess:
         self._require_usual(torch.from_numpy(predictions))
-        records = self._plain.record(self._plain.outputs_for(torch.from_numpy(predictions)), torch.zeros(0))
-        return self._plain._guess(records.double().numpy(), groups)
+        return self._plain._guess(self._plain.records_of(predictions.astype(np.float64)), groups)
 
     def _require_usual(self, predictions: Tensor) -> None:
         name, fix = f"{type(self).__name__}.predictions", "or define metric and answers too."
@@ -205,9 +204,10 @@ class Around(_Layer):
         return Guess(values, values, values)
 
     def _predicted(self, records: np.ndarray) -> np.ndarray:
-        if self._raw:
-            return records
-        return self._plain._guess(records.astype(np.float64), None).values.reshape(records.shape)
+        return records if self._raw else self._plain._predicted(records)
+
+    def records_of(self, predictions: np.ndarray) -> np.ndarray:
+        return predictions if self._raw else self._plain.records_of(predictions)
 
     def table(self, predictions: np.ndarray, mask_sizes: Sizes = None) -> pd.DataFrame:
         """The recipe's answers wait for `answered`, which has all the rows."""

@@ -44,6 +44,9 @@ class Regression(Task):
     def record(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self.predictions(outputs)
 
+    def records_of(self, predictions: np.ndarray) -> np.ndarray:
+        return predictions
+
     def decide(self, values: np.ndarray) -> np.ndarray:
         """Whole numbers within the range of the training targets."""
         return np.rint(values.clip(self.fitted["low"], self.fitted["high"])).astype(np.int64)

@@ -62,6 +62,9 @@ class Segmentation(Task):
             return torch.cat([dice, (masks + truth).sum((2, 3))], 1)
         return dice / (2 - dice) if self.metric == "iou" else dice
 
+    def predictions_of(self, records: np.ndarray) -> None:
+        return None
+
     def record_width(self) -> int:
         return 2 * self.width if self._pooled else self.width
 
