@@ -49,6 +49,15 @@ def _numbers(text: str) -> list[int]:
     return [int(part) for part in text.replace("x", ",").split(",")]
 
 
+def _named_value(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    with contextlib.suppress(ValueError):  # else it is text
+        return name, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    return name, value
+
+
 _numbers.__name__ = "list of numbers"  # argparse names the type in its message
 ARGUMENTS: dict[str, dict[str, Any]] = {
     "int": {"type": int, "metavar": "N"},
@@ -58,6 +67,7 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "ints": {"type": _numbers, "nargs": "+", "metavar": "N"},
     "names": {"nargs": "+", "action": "extend", "metavar": "COLUMN"},
     "paths": {"nargs": "+", "action": "extend", "metavar": "PATH"},
+    "values": {"type": _named_value, "nargs": "+", "action": "extend", "metavar": "NAME=VALUE"},
     "path": {"metavar": "PATH"},
 }
 
@@ -74,6 +84,8 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
     given = {name: value for name, value in vars(args).items() if name in FIELDS}
     if "only_folds" in given:
         given["only_folds"] = [fold for folds in given["only_folds"] for fold in folds]
+    if "extra" in given:
+        given["extra"] = dict(given["extra"])
     return given
 
 

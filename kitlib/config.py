@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import json
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -67,6 +68,7 @@ class Config:
     patience: int = _setting(0, "int", "end a fold after this many epochs without a better score; 0 is off", low=0)
     seed: int = _setting(0, "int", "seed of the folds, the order and every random draw", low=0, high=2**32 - 1)
     recipe: Location | None = _setting(None, "path", "Python file with your own model, augmentation or loop", free=True)
+    extra: dict[str, Any] = _setting(None, "values", "settings of your own, by name, for the recipe to read")
 
     # Validation and prediction.
     folds: int = _setting(5, "int", "number of folds; 1 is a single split", free=True, low=1, high=100)
@@ -106,7 +108,7 @@ class Config:
             value = getattr(self, field.name)
             if value is not None or field.default is not None:
                 setattr(self, field.name, _checked(field, value))
-        self.lr = self.lr or USUAL_LR
+        self.lr, self.extra = self.lr or USUAL_LR, self.extra or {}
         if self.name is not None and not re.fullmatch(r"\w[\w .+-]*", self.name):
             raise UserError(f"name={self.name!r} cannot name a folder.\nUse letters, digits, spaces and . _ + -")
         if self.only_folds and not self.fold_column and max(self.only_folds) >= self.folds:
@@ -146,6 +148,20 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
     return _CHECKS[kind](field.name, value, **field.metadata["bounds"])
 
 
+def _named_values(name: str, value: Any) -> dict[str, Any]:
+    """As they come back from JSON, so that the first session sees what later ones do."""
+    with checks.wanting(name, value, 'a dict of numbers, text, flags and lists of those, as in {"margin": 0.3}'):
+        return json.loads(json.dumps(_plain(checks.only(dict, value)), allow_nan=False))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):  # JSON would turn other keys into text
+        return {checks.only(str, key): _plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 _CHECKS: dict[str, Callable[..., Any]] = {
     "text": checks.text,
     "flag": checks.flag,
@@ -156,6 +172,7 @@ _CHECKS: dict[str, Callable[..., Any]] = {
     "paths": compound.paths,
     "names": compound.columns,
     "ints": compound.wholes,
+    "values": _named_values,
     "size": compound.size,
     "metric": metric_names.known,
 }

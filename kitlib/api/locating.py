@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import os
 import re
 from pathlib import Path
@@ -12,7 +13,7 @@ from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
 from kitlib.base.report import say
-from kitlib.config import Config, changed
+from kitlib.config import Config, as_given, changed
 from kitlib.feed.dataset import Dataset
 from kitlib.handover import carrying, choosing
 from kitlib.handover.choosing import Standing
@@ -32,14 +33,13 @@ def open_experiment(config: Config, host: Host, anew: bool = False) -> Experimen
     if anew:
         _data_of.cache_clear()
     if not hasattr(config.labels, "to_csv"):  # a DataFrame may have been changed in place
-        experiment.data = _data_of(dataclasses.astuple(config), experiment.recipe.text)
+        experiment.data = _data_of(json.dumps(as_given(config)), experiment.recipe.text)
     return experiment
 
 
 @functools.lru_cache(maxsize=1)
-def _data_of(settings: tuple[Any, ...], recipe: str) -> Dataset:
-    names = [field.name for field in dataclasses.fields(Config)]
-    return read_data(Config(**dict(zip(names, settings, strict=True))), recipe=Recipe(recipe))
+def _data_of(settings: str, recipe: str) -> Dataset:
+    return read_data(Config(**json.loads(settings)), recipe=Recipe(recipe))
 
 
 def resolved(config: Config, host: Host, quiet: bool = False) -> Config:
