@@ -18,13 +18,12 @@ from kitlib.base.errors import UserError
 from kitlib.config import Config, changed
 from kitlib.feed.caching.build import stream
 from kitlib.feed.caching.cache import Cache
-from kitlib.feed.caching.values import with_depth
 from kitlib.feed.caching.unreadable import Unreadable, cause
+from kitlib.feed.caching.values import with_depth
 from kitlib.feed.dataset import Dataset, Schema
 from kitlib.feed.label_sets import LabelSets
-from kitlib.feed.loader import Loader
 from kitlib.feed.levels import Levels
-from kitlib.feed.form import Form
+from kitlib.feed.loader import Loader
 from kitlib.training.oof import read as read_oof
 from kitlib.training.run import Run
 

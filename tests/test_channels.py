@@ -87,11 +87,13 @@ def test_one_wild_or_empty_row_moves_nothing(tmp_path):
 
 
 def test_values_that_float32_cannot_hold_are_refused(tmp_path):
-    with pytest.raises(kit.UserError, match="item 0.*1e-60"):
+    with pytest.raises(kit.UserError, match=r"item 0.*1e-60"):
         kit.prepare(loaded([np.full((8, 8), 1e-60)]), 8, tmp_path)
 
 
-@pytest.mark.parametrize(("dtype", "size"), [("u1", 1), ("i1", 1), (">u2", 2), ("i4", 2), ("i8", 4), ("f2", 2), ("f8", 4)])
+@pytest.mark.parametrize(
+    ("dtype", "size"), [("u1", 1), ("i1", 1), (">u2", 2), ("i4", 2), ("i8", 4), ("f2", 2), ("f8", 4)]
+)
 def test_the_cache_is_exact_and_as_small_as_planned(dtype, size, tmp_path):
     arrays = [(20 * np.abs(noise(3, 8, 8, 5, seed=row))).astype(dtype) for row in range(4)]
     builder = Builder(loaded(arrays), 8, tmp_path, memory=0)
@@ -235,7 +237,10 @@ def test_a_stem_from_a_file_is_adapted_to_the_channels(more, tmp_path, inject):
 
 
 def test_a_stack_takes_metadata_and_no_unet():
-    assert kit.backbone(model_config(slices=3), 4, meta=2)(torch.zeros(2, 3, 6, 32, 32), torch.zeros(2, 2)).shape == (2, 4)
+    assert kit.backbone(model_config(slices=3), 4, meta=2)(torch.zeros(2, 3, 6, 32, 32), torch.zeros(2, 2)).shape == (
+        2,
+        4,
+    )
     with pytest.raises(kit.UserError, match="slices as channels"):
         kit.backbone(model_config(slices=3, task="segmentation"), 1)
 
@@ -277,7 +282,7 @@ def test_a_run_fits_on_training_rows_alone_and_pins_that(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("setting", [{"channels": 3}, {"slices": 4}], ids=str)
 def test_a_setting_that_contradicts_the_data_is_refused(setting, tmp_path):
-    with pytest.raises(kit.UserError, match="does not fit the data: .*6 channels"):
+    with pytest.raises(kit.UserError, match=r"does not fit the data: .*6 channels"):
         kit.train(settings(write_arrays(tmp_path / "data", six_channels, 10, 2), tmp_path / "run", **setting))
 
 
@@ -293,7 +298,10 @@ def test_it_is_learned_with_augmentation_and_predicted(make, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("make", [six_channels, stack])
 def test_it_resumes_bit_for_bit_and_predicts_from_the_run_alone(make, tmp_path):
-    data, methods = write_arrays(tmp_path / "data", make), {"mixup": 0.4, "cutmix": 1.0, "slices": 3 if make is stack else None}
+    data, methods = (
+        write_arrays(tmp_path / "data", make),
+        {"mixup": 0.4, "cutmix": 1.0, "slices": 3 if make is stack else None},
+    )
     (data / "test/25.npy").write_bytes(b"")
     whole = kit.train(settings(data, tmp_path / "whole", **methods))
     assert kit.doctor(settings(data, tmp_path / "cut", hours=0.005, **methods))["cache"]["storage"] == "raw"
@@ -312,17 +320,22 @@ def test_an_infrared_band_is_learned(tmp_path):
         bands = np.random.default_rng(number).integers(0, 200, (32, 32, 4), np.uint8)
         bands[..., 3] = 40 + 180 * (number % 2)
         Image.frombytes("RGBX", (32, 32), bands.tobytes()).save(folder / f"{number}.tif")
-    assert kit.train(settings(tmp_path / "data", tmp_path / "run", epochs=6, folds=1)).history["val_loss"].iloc[-1] < 0.4
+    assert (
+        kit.train(settings(tmp_path / "data", tmp_path / "run", epochs=6, folds=1)).history["val_loss"].iloc[-1] < 0.4
+    )
 
 
 def test_a_run_of_the_first_rules_keeps_its_pixels(tmp_path, monkeypatch):
     for number in range(12):
         (folder := tmp_path / "data" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(np.full((8, 8), LEVELS[number % 4], np.uint16)).save(folder / f"{number}.png")
-    recipe = "def forward(model, batch):\n    assert batch.images[:, 0].min() > 2  # nearly white\n    return model(batch.images)"
-    config = settings(tmp_path / "data", tmp_path / "run", recipe + "\naugment = None", folds=1, session_steps=1, epochs=1)
+    nearly_white = "assert batch.images[:, 0].min() > 2"
+    recipe = f"def forward(model, batch):\n    {nearly_white}\n    return model(batch.images)"
+    config = settings(
+        tmp_path / "data", tmp_path / "run", recipe + "\naugment = None", folds=1, session_steps=1, epochs=1
+    )
     with monkeypatch.context() as released:
-        released.setattr(experiment.read_data, "__defaults__", (FIRST_RULES,))
+        released.setattr(experiment, "RULES", FIRST_RULES)
         assert kit.train(config).state == "paused"
     shutil.rmtree(tmp_path / "kitlib-cache")
     run = kit.resume(config.out, session_steps=9)

@@ -121,7 +121,9 @@ def test_bigtiff_is_read(bands, byteorder):
 def test_a_fourth_band_that_is_not_declared_alpha_is_data(compression):
     for level in 0, 40, 255:
         pixels = np.dstack([numbers((20, 24, 3), "u1"), np.full((20, 24), level, np.uint8)])
-        assert_read_as(encoded(Image.frombytes("RGBX", (24, 20), pixels.tobytes()), "TIFF", compression=compression), pixels)
+        assert_read_as(
+            encoded(Image.frombytes("RGBX", (24, 20), pixels.tobytes()), "TIFF", compression=compression), pixels
+        )
 
 
 @pytest.mark.parametrize("bands", [2, 4])

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +40,9 @@ class Held(Cache):
     """A few of the images in memory, stored as the real cache will store them."""
 
     def __init__(self, experiment: Experiment, storage: str, seconds: float) -> None:
-        super().__init__(
-            Shrinker(experiment.data, experiment.cache_size, experiment.recipe.preprocess, experiment.surveyed.form)
-        )
-        self.storage, data = storage, experiment.data
+        data, form = experiment.data, experiment.surveyed.form
+        super().__init__(Shrinker(data, experiment.cache_size, experiment.recipe.preprocess, form))
+        self.storage = storage
         rows = np.random.default_rng(0).permutation(len(data))[:IMAGES].tolist()
         fetched, self.read_seconds = _timed(self._shrinker.fetch, rows, READERS, seconds)
         tried, self.decode_seconds = _timed(self._shrinker.load, rows[: len(fetched)], machine.cores(), seconds)
@@ -53,6 +53,10 @@ class Held(Cache):
         self.rows = np.array(list(samples))
         kind = "raw" if storage == "source" else storage
         self._records = {row: pack(sample, kind) for row, sample in samples.items()}
+
+    @cached_property
+    def levels(self) -> Levels:
+        return self.levels_of(self.rows)
 
     def example(self, index: int) -> Example:
         return super().example(index) if self.storage == "source" else unpack(self._records[index])
@@ -89,6 +93,9 @@ class Trial(Experiment):
 
     def fit_task(self, fold: int) -> dict[str, Any]:
         return self.real.fit_task(fold)
+
+    def levels(self, fold: int) -> Levels | None:
+        return None if self.held.form.photographic else self.held.levels
 
     def loader_paces(self, seconds: float) -> dict[str, Pace]:
         """As fields of `Paces`."""

@@ -10,8 +10,8 @@ import numpy as np
 from kitlib.base.errors import UserError
 from kitlib.feed import order
 from kitlib.feed.caching.shrink import Example
-from kitlib.feed.warp import resize_image, resize_masks, warp
 from kitlib.feed.levels import Levels, rescaled
+from kitlib.feed.warp import resize_image, resize_masks, warp
 
 LUMA = np.array([0.299, 0.587, 0.114])
 _RANGES = {"scale": 1, "ratio": 100}

@@ -19,8 +19,8 @@ from kitlib.base.compound import Size, pair
 from kitlib.base.errors import UserError
 from kitlib.feed import order
 from kitlib.feed.caching.cache import Cache
-from kitlib.feed.form import Form
 from kitlib.feed.filling import Filler
+from kitlib.feed.form import Form
 from kitlib.feed.label_sets import LabelSets
 from kitlib.feed.levels import Levels
 from kitlib.feed.pipeline import for_loader, normalisation, normalize_step
@@ -183,7 +183,9 @@ class Loader:
             elif self.shuffle or self.weights is not None:
                 rows = order.shuffled(rows, seed)
             device = torch.cuda.current_device() if self.pin else None
-            begin = functools.partial(self._begin, Filler(self.cache, self.augment, self.levels), rows, order.key(seed, "draws"), device)
+            begin = functools.partial(
+                self._begin, Filler(self.cache, self.augment, self.levels), rows, order.key(seed, "draws"), device
+            )
             if self.workers:
                 # One thread hands out the work in order. The workers share each batch, so that the first comes soon
                 # and many cores need no more memory than a few batches.

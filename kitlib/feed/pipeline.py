@@ -13,8 +13,8 @@ from kitlib.base import report
 from kitlib.base.errors import UserError
 from kitlib.feed.augment import Augment
 from kitlib.feed.caching.shrink import Example, rgb
-from kitlib.feed.warp import resize_image, resize_masks
 from kitlib.feed.levels import Levels, rescaled
+from kitlib.feed.warp import resize_image, resize_masks
 from kitlib.pictures.resize import resize
 
 Channels = tuple[float, ...]

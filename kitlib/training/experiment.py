@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kitlib.base import ranks
+from kitlib.base import machine, ranks
 from kitlib.base.compound import Size
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
@@ -20,7 +20,11 @@ from kitlib.config import Config, changed
 from kitlib.feed import label_sets
 from kitlib.feed.caching.build import Builder, stored_size_for, stored_sizes
 from kitlib.feed.caching.cache import Cache
+from kitlib.feed.caching.shrink import Shrinker
+from kitlib.feed.caching.survey import Survey, survey
 from kitlib.feed.dataset import RULES, Dataset
+from kitlib.feed.form import PHOTOGRAPHS, Form
+from kitlib.feed.levels import Levels
 from kitlib.feed.loader import Loader
 from kitlib.readers import inspection, layout, reader
 from kitlib.readers.folds import assign_folds
@@ -55,7 +59,16 @@ class Experiment:
 
     @cached_property
     def config(self) -> Config:
-        return changed(self.settings, task=self.data.schema.task)
+        return for_images(changed(self.settings, task=self.data.schema.task), self.surveyed.form)
+
+    @cached_property
+    def surveyed(self) -> Survey:
+        """The form of the images. A run keeps its own."""
+        if self.run and self.run.has("data"):
+            return Survey(self.run.form, {})
+        given, shrinker = self.settings, Shrinker(self.data, self.cache_size, self.recipe.preprocess)
+        workers = machine.cores() if given.workers is None else max(given.workers, 1)
+        return survey(shrinker, [self.cache_folder, *self.other_caches], workers, given.slices)
 
     @cached_property
     def folds(self) -> np.ndarray:
@@ -163,7 +176,7 @@ class Experiment:
 
     def builder(self, **options: Any) -> Builder:
         options |= {"preprocess": self.recipe.preprocess, "workers": self.settings.workers, "reuse": self.other_caches}
-        return Builder(self.data, self.cache_size, self.cache_folder, **options)
+        return Builder(self.data, self.cache_size, self.cache_folder, surveyed=self.surveyed, **options)
 
     def session(
         self, fold: int, folder: Path, clock: Clock, device: Device, written: Callable[[Checkpoint], None]
@@ -196,7 +209,24 @@ class Experiment:
         weights, augment = task.sampling_weights(self.targets(train)), self.recipe.loader_augment
         training = Loader(cache, rows=train, pad=pads[0], weights=weights, augment=augment, shuffle=True, **shared)
         training.fold, training.block = fold, self.pinned.get("block", cache.block)
-        return training, Loader(cache, rows=validation, pad=pads[1], **shared)
+        validating = Loader(cache, rows=validation, pad=pads[1], **shared)
+        training.levels = validating.levels = self.levels(fold)
+        return training, validating
+
+    def levels(self, fold: int) -> Levels | None:
+        return self.run.levels(fold) if self.run else None
+
+
+def for_images(config: Config, form: Form | None) -> Config:
+    """With the channels and slices that a model must take."""
+    form = form or PHOTOGRAPHS
+    for name, found in ("channels", form.model_channels), ("slices", form.slices):
+        if getattr(config, name) not in (None, found):
+            raise UserError(
+                f"{name}={getattr(config, name)} does not fit the data: {form.like} is {form}.\n"
+                f"Leave `{name}` out. What a row holds is decided by its file, or by the `load` of a kit.Competition."
+            )
+    return changed(config, channels=form.model_channels, slices=form.slices)
 
 
 def read_data(given: Config, rules: int = RULES, recipe: Recipe | None = None) -> Dataset:

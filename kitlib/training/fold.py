@@ -60,7 +60,8 @@ class Fold:
         if not self._session.placed:
             if self._start and not self._session.found:
                 load_start(model, self._start)
-            self._normalise = Normalise(model, self._experiment.recipe.augment, self._session.device)
+            augment, levels = self._experiment.recipe.augment, self._validation.loader.levels
+            self._normalise = Normalise(model, augment, self._session.device, levels)
         return self._session.place(model)
 
     def keep(self, **objects: Any) -> None:

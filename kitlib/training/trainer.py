@@ -105,8 +105,12 @@ class Trainer:
         now = experiment.identity()
         if not run.has("data"):
             say(experiment.describe())
+            form = experiment.surveyed.form
             run.store_folds(experiment.folds)
-            run.write("data", {**now, "start": start_weights.identity(experiment.settings.weights)})
+            run.write(
+                "data",
+                {**now, "form": form and form.stored(), "start": start_weights.identity(experiment.settings.weights)},
+            )
         then = run.read("data")
         differs = [part for part, value in then["fingerprint"].items() if now["fingerprint"].get(part) != value]
         for part in ("task", "targets"):
@@ -171,6 +175,7 @@ class Trainer:
             self.note(progress="all images cached")
         if skipped := on_first(lambda: skipping.settle(experiment, self.run, cache)):
             experiment.pinned |= {"skipped": skipped}
+        experiment.surveyed.probes.clear()
         self.note(cached=True, cache=cache.folder and str(cache.folder.resolve()))
         return cache
 
@@ -195,6 +200,10 @@ class Trainer:
         self.run.write("rate", {"lr": lr})
         say(f"Chose the learning rate lr={lr:g}, because {why}. Set `lr` to use another.")
 
+    def pin_levels(self, index: int, cache: Cache) -> None:
+        if not self.run.has(name := f"fold{index}/levels"):
+            self.run.write(name, cache.levels_of(self.experiment.rows(index)[0]).stored())
+
     def train(self, index: int, cache: Cache) -> None:
         if processes.agree(bool(reason := self.clock.objection("fold start"))):
             raise processes.shared_pause(reason)
@@ -204,6 +213,8 @@ class Trainer:
             self.results.publish(index, checkpoint)
             self.note_finished_folds()
 
+        if not cache.form.photographic:
+            on_first(lambda: self.pin_levels(index, cache))
         session = experiment.session(index, self.run.folder / f"fold{index}", self.clock, self.device, written)
         try:
             Fold(experiment, index, session, experiment.loaders(index, cache, self.device)).run_recipe()

@@ -66,7 +66,9 @@ def choose(probes: Sequence[Probe], count: int, storage: str, budget: Budget, se
     raw = estimate(probes, count, "raw")
     if form != PHOTOGRAPHS:
         if seekable and not budget.place(raw):
-            return Plan("source", 0, f"their values would take {amount(raw)}, too much for {amount(budget.disk)} of disk")
+            return Plan(
+                "source", 0, f"their values would take {amount(raw)}, too much for {amount(budget.disk)} of disk"
+            )
         return Plan("raw", raw, f"each is {form}")
     jpeg = estimate(probes, count, "jpeg")
     in_memory = raw * HEADROOM <= budget.memory

@@ -1,7 +1,6 @@
 """Find a cache, finish it, carry it over or build it."""
 
 import contextlib
-import dataclasses
 import hashlib
 import itertools
 import math
@@ -20,17 +19,17 @@ from kitlib.base.checks import Location
 from kitlib.base.compound import Size, pair
 from kitlib.base.errors import UserError
 from kitlib.base.progress import Progress
+from kitlib.feed.caching import description
 from kitlib.feed.caching.budget import HEADROOM, Budget, Plan, Probe, amount, choose, estimate, no_room
 from kitlib.feed.caching.cache import Cache
 from kitlib.feed.caching.checked import Checked
 from kitlib.feed.caching.comparing import Stale, Verdict, compare
 from kitlib.feed.caching.records import ENTRY, GAP, VERSION, Record, Store, is_intact, pack
-from kitlib.feed.caching import description
-from kitlib.feed.caching.survey import PROBES, Survey, survey
-from kitlib.feed.form import PHOTOGRAPHS
 from kitlib.feed.caching.shrink import Preprocess, Shrinker, size_name
+from kitlib.feed.caching.survey import PROBES, Survey, survey
 from kitlib.feed.caching.unreadable import Unreadable, cause, most_passed_over, refusal
 from kitlib.feed.dataset import Dataset
+from kitlib.feed.form import PHOTOGRAPHS
 from kitlib.pictures.disk import spread
 
 STORAGES = ("auto", "raw", "jpeg", "source")
@@ -224,7 +223,10 @@ class Builder:
         for fingerprint, parent, kind in itertools.product(fingerprints, parents, kinds):
             store = Store(parent / self._name(kind, fingerprint), kind)
             # Once opened, a cache with a released name records today's fingerprint, which sees every later edit.
-            edited = self._has_released_name(store) and description.read(store.folder).get("fingerprint") not in (None, *fingerprints)
+            edited = self._has_released_name(store) and description.read(store.folder).get("fingerprint") not in (
+                None,
+                *fingerprints,
+            )
             if len(store) and not edited:
                 yield store
 

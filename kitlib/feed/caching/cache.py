@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from kitlib.base import machine, report, threads
-from kitlib.feed import order
-from kitlib.feed.form import PHOTOGRAPHS
-from kitlib.feed.levels import Levels
 from kitlib.base.errors import UserError
+from kitlib.feed import order
 from kitlib.feed.caching.records import GAP, Record, Store, is_intact, pack, unpack
 from kitlib.feed.caching.shrink import Example, Shrinker, rgb, size_name
 from kitlib.feed.caching.unreadable import Unreadable, refusal
+from kitlib.feed.form import PHOTOGRAPHS
+from kitlib.feed.levels import Levels
 
 LEVEL_ROWS = 256  # that the levels are fitted on, at most
 

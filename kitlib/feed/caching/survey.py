@@ -4,14 +4,14 @@ import contextlib
 import dataclasses
 import statistics
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from kitlib.base import files, report, threads
+from kitlib.base import report, threads
 from kitlib.base.errors import UserError
-from kitlib.feed.caching.budget import Probe
 from kitlib.feed.caching import description
+from kitlib.feed.caching.budget import Probe
 from kitlib.feed.caching.shrink import Shrinker
 from kitlib.feed.dataset import FIRST_RULES
 from kitlib.feed.form import PHOTOGRAPHS, UNSETTLED, Form

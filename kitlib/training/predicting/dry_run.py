@@ -42,7 +42,7 @@ def read_test(experiment: Experiment) -> tuple[Dataset | None, str | None]:
 
 
 def _decode_some(experiment: Experiment, test: Dataset) -> None:
-    images = fallback.TestImages(test, experiment.cache_size, experiment.recipe.preprocess)
+    images = fallback.TestImages(test, experiment.cache_size, experiment.recipe.preprocess, experiment.surveyed.form)
 
     def decode(rows: list[int]) -> None:
         for _ in overlapped(lambda at: images.example(rows[at]), len(rows), machine.cores()):

@@ -21,7 +21,6 @@ from kitlib.feed.loader import Batch, Loader
 from kitlib.models.normalise import Normalise
 from kitlib.models.weight_files import read_own_weights
 from kitlib.models.weights import named_for
-from kitlib.pictures.decode import decode
 from kitlib.session import checkpoint, restoring
 from kitlib.session.checkpoint import Checkpoints, Damaged
 from kitlib.session.clock import Clock, Paused
@@ -30,13 +29,13 @@ from kitlib.tasks.contract import Task
 from kitlib.tasks.formulas import warn_of_formulas
 from kitlib.tasks.kinds import make_task
 from kitlib.tasks.submission import write_submission
-from kitlib.training.experiment import averaging_groups
+from kitlib.training.experiment import averaging_groups, for_images
 from kitlib.training.predicting.fallback import Fallback, TestImages, require_few, warn_of_fallback
 from kitlib.training.predicting.submitting import Submitting
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 
-FLIPS = ((), (3,), (2,), (2, 3))  # views 4 to 7 are these, transposed
+FLIPS = ((), (-1,), (-2,), (-2, -1))  # views 4 to 7 are these, transposed
 
 
 @torch.no_grad()
@@ -59,7 +58,7 @@ def submit(
         clock.require("first validation")
     models = [_RunModels(run, which, test, config, device) for run, test in zip(runs, tests, strict=True)]
     submitting = Submitting(models[0].folds[0].task, data)
-    results, partial = _Results(data, submitting.task, first, config), first.folder / "prediction.ckpt"
+    results, partial = _Results(models[0].images, submitting.task, first, config), first.folder / "prediction.ckpt"
     if clock:
         with contextlib.suppress(Damaged):  # without a good file, prediction simply starts over
             results.load_state_dict(checkpoint.read_state(partial))
@@ -102,7 +101,7 @@ class _FoldModel:
     """One fold's model, with all that it needs to see the test images as it saw the training images."""
 
     def __init__(self, run: Run, recipe: Recipe, fold: int, which: str, data: Dataset, device: Device) -> None:
-        config = changed(run.config, task=run.schema.task, pretrained=False, weights=None)
+        config = for_images(changed(run.config, task=run.schema.task, pretrained=False, weights=None), run.form)
         self.task = make_task(run.schema, config, run.read(f"fold{fold}/task")["fitted"], recipe.metric, recipe.task)
         self.task.to(device.where)
         self.model, self.forward, self.device = recipe.build_model(config, self.task), recipe.forward, device
@@ -113,7 +112,7 @@ class _FoldModel:
                 f"The weights of {run.folder / f'fold{fold}'} do not fit the recipe's build_model: {error}\n"
                 "Let build_model return the very model that fit validates."
             ) from error
-        self.normalise = Normalise(self.model, recipe.augment, device)
+        self.normalise = Normalise(self.model, recipe.augment, device, run.levels(fold))
         self.meta = self.task.meta(data.table)
         device.place(self.model).eval()
 
@@ -122,7 +121,7 @@ class _FoldModel:
         meta = None if self.meta is None else self.device.put_rows(torch.from_numpy(self.meta[batch.rows]))
         batch, results = self.normalise(dataclasses.replace(batch, meta=meta)), []
         for view in range(views):
-            images = batch.images.mT.contiguous(memory_format=self.normalise.layout) if view >= 4 else batch.images
+            images = self.normalise.laid_out(batch.images.mT) if view >= 4 else batch.images
             images = images.flip(FLIPS[view % 4]) if view % 4 else images
             result = self.task.predictions(self.forward(self.model, dataclasses.replace(batch, images=images)))
             if result.dim() == 4:  # a mask turns back
@@ -144,7 +143,8 @@ class _RunModels:
         recipe = run.load_recipe()
         say(f"Predicting {len(data):,} images with the {which} weights of {run.name!r}, folds {folds}.")
         self.folds = [_FoldModel(run, recipe, fold, which, data, device) for fold in folds]
-        self.images = TestImages(data, run.read("cache-used")["size"], recipe.preprocess)
+        self.images = TestImages(data, run.read("cache-used")["size"], recipe.preprocess, run.form)
+        self.levels = run.levels(folds[0])  # any will do: they only make the loader keep the values
         self.size, self.config, self.device = run.config.size, config, device
 
     def batches(self, rows: np.ndarray, start: int) -> Generator[tuple[Batch, int], None, None]:
@@ -152,6 +152,7 @@ class _RunModels:
         device, count = self.device, self.config.batch_size
         pad, pin = count if device.static else 1, device.kind == "cuda"
         loader = Loader(self.images, count, self.size, workers=self.config.workers, rows=rows, pad=pad, pin=pin)
+        loader.levels = self.levels
         with contextlib.closing(loader.batches_from(0, start)) as batches:
             for batch in batches:
                 yield device.send(batch), int(batch.valid.sum())
@@ -197,8 +198,9 @@ def _predict(
 class _Results:
     """The predictions so far. A group's pictures follow each other, so only its mean is kept, as a row of a table."""
 
-    def __init__(self, data: Dataset, task: Task, run: Run, config: Config) -> None:
-        self.data, self.task, self.config = data, task, config
+    def __init__(self, images: TestImages, task: Task, run: Run, config: Config) -> None:
+        data = images.data
+        self.data, self.original, self.task, self.config = data, images.original, task, config
         groups = averaging_groups(data, config.average_by)
         self.groups = np.arange(len(data)) if groups is None else groups
         self.order = np.argsort(self.groups, kind="stable")
@@ -239,8 +241,7 @@ class _Results:
         self.tables.append(self.task.table(means, sizes).to_dict("list"))
 
     def _mask_size(self, row: int) -> tuple[int, int]:
-        source, given = self.data.source, self.config.mask_size
-        return pair(given) if given else decode(source.fetch(row), source.name(row), 32).original
+        return pair(self.config.mask_size) if self.config.mask_size else self.original(row)
 
     def table(self) -> pd.DataFrame:
         columns = {name: [cell for part in self.tables for cell in part[name]] for name in self.tables[0]}
