@@ -50,4 +50,4 @@ def __dir__() -> list[str]:
 
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # importing albumentations would otherwise call the network
 if "IPython" in sys.modules:
-    importlib.import_module("kitlib.training.recipe").register_magic()
+    importlib.import_module("kitlib.api.kernel").install()

@@ -42,6 +42,7 @@ def run_starter(tmp_path, monkeypatch):
     from IPython.core.interactiveshell import InteractiveShell
 
     import kitlib as kit
+    from kitlib.api import kernel
     from kitlib.training import recipe
 
     root = tmp_path / "kaggle"
@@ -59,7 +60,7 @@ def run_starter(tmp_path, monkeypatch):
         (root / "working").mkdir()
         shell = InteractiveShell.instance()
         shell.reset()
-        recipe.register_magic()
+        kernel.install()
         for source in (cell.source for cell in cells if cell.cell_type == "code"):
             if "kit.Config(" in source:
                 shell.user_ns["config"] = kit.Config(**settings)

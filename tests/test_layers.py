@@ -12,7 +12,7 @@ PACKAGE = Path(__file__).parent.parent / "kitlib"
 # From the bottom, as in docs/architecture.md. Those on one line do not import each other.
 LAYERS = [
     "base",
-    "session pictures",
+    "session pictures spelling",
     "handover feed",
     "readers metric_names",
     "config",

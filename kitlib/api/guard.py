@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from kitlib.api import hosting
+from kitlib.api import hosting, kernel
 from kitlib.api.keeping import FAILED, INTERACTIVE
 from kitlib.base import ranks, status
 from kitlib.base.errors import UserError
@@ -28,6 +28,7 @@ from kitlib.training import hardware
 from kitlib.training.children import launch
 from kitlib.training.continuing import open_run
 from kitlib.training.experiment import CACHES
+from kitlib.training.explaining import describe
 from kitlib.training.run import Run
 
 MORE_PATIENCE = 4  # after each hang, since the work may only have been slow
@@ -77,6 +78,8 @@ def _begin(config: Config, text: str | None, account: Account, source: Run | Non
     if last["state"] == "finished" and not host.unattended:
         before[run.folder / status.OF_RUN] = (run.folder / status.OF_RUN).read_bytes()
     run.note(state="running", error=None, reason=None, sessions=last["sessions"] + 1)
+    if source is None:  # `resume` has shown the run's own
+        say(kernel.which_recipe(config.recipe))
     carrying.warn_if_not_kept(run.folder, host)
     carrying.carry_others(account, run.folder, run.name)
     if config.epochs:
@@ -104,9 +107,8 @@ def _record_failure(run: Run, error: BaseException, before: dict[Path, bytes]) -
     if isinstance(error, KeyboardInterrupt):
         run.note(state="paused", reason="it was interrupted twice")
     else:
-        worded = isinstance(error, (UserError, launch.Failed))
         hangs = run.status.get("hangs", 0) + isinstance(error, launch.Hung)
-        run.note(state="failed", error=str(error) if worded else traceback.format_exc(), hangs=hangs)
+        run.note(state="failed", error=str(error) if isinstance(error, launch.Failed) else describe(error), hangs=hangs)
     for path, content in before.items():
         write_whole(path, content)
 

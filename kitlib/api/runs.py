@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from kitlib.api import hosting
+from kitlib.api import hosting, kernel
 from kitlib.api.guard import run_session, warn_of_an_idle_accelerator
 from kitlib.api.locating import (
     absolute,
@@ -41,6 +41,8 @@ def train(config: Config) -> Run:
     """Start the run, or go on with it, until it is finished or this session's time is nearly up."""
     host = hosting.current()
     config = resolved(config, host)
+    if not config.recipe:
+        kernel.warn_of_an_unseen_recipe()
     return run_session(config, chosen_text(config.recipe), host)
 
 

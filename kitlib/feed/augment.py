@@ -12,12 +12,14 @@ from kitlib.feed import order
 from kitlib.feed.caching.shrink import Example
 from kitlib.feed.levels import Levels, rescaled
 from kitlib.feed.warp import resize_image, resize_masks, warp
+from kitlib.spelling import suggesting
 
 LUMA = np.array([0.299, 0.587, 0.114])
 _RANGES = {"scale": 1, "ratio": 100}
 _LIMITS = {"rotate": 180}
 
 
+@suggesting
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Augment:
     """Random changes to each image. What is not named is off. Masks follow the geometry and keep their values.

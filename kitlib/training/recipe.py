@@ -8,7 +8,6 @@ import os
 import symtable
 import sys
 import types
-import warnings
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from kitlib.base.errors import UserError
 from kitlib.base.names import global_names
+from kitlib.training.explaining import DEFAULT_RECIPE, RECIPE, in_the_recipe
 
 if TYPE_CHECKING:
     from kitlib.competition.reading import Reader
@@ -29,6 +29,11 @@ _cell: str | None = None  # the last %%recipe cell that ran in this kernel
 
 def default_text() -> str:
     return Path(__file__).with_name("default_recipe.py").read_text(encoding="utf-8")
+
+
+def set_cell(text: str) -> None:
+    global _cell
+    _cell = text
 
 
 def chosen_text(path: str | os.PathLike[str] | None) -> str | None:
@@ -49,17 +54,22 @@ class Recipe:
         self.text = text or self.defaults
         module = sys.modules["kitlib_recipe"] = types.ModuleType("kitlib_recipe")
         self.names = vars(module)
-        self.texts = {"<default recipe>": self.defaults, "<recipe>": self.text}
+        self.texts = {DEFAULT_RECIPE: self.defaults, RECIPE: self.text}
         for label, source in self.texts.items():
-            tree = _parse(source)
             linecache.cache[label] = (len(source), None, source.splitlines(True), label)  # for tracebacks
             try:
-                exec(compile(tree, label, "exec"), self.names)
+                exec(compile(_parse(source), label, "exec"), self.names)
+            except SyntaxError as error:  # such as a `return` outside a function, which parses
+                raise _not_python(error, source) if error.filename == label else error from None
             except NameError as error:
-                raise _undefined({error.name or str(error)}) from error
-        used, assigned = global_names(symtable.symtable(self.text, "<recipe>", "exec"))
+                raise _undefined({error.name or str(error)}, source) from error
+            except UserError as error:
+                if place := in_the_recipe(error):
+                    error.add_note(place)
+                raise
+        used, assigned = global_names(symtable.symtable(self.text, RECIPE, "exec"))
         if unknown := used - assigned - self.names.keys() - vars(builtins).keys() - {"__annotations__"}:
-            raise _undefined(unknown)
+            raise _undefined(unknown, self.text)
         self.augment: Any = self.names["augment"]
         self.build_model: Callable[..., Any] = self.names["build_model"]
         self.forward: Callable[..., Any] = self.names["forward"]
@@ -145,29 +155,23 @@ def _bare(text: str) -> list[str]:
 
 def _parse(text: str) -> ast.Module:
     try:
-        return ast.parse(text, "<recipe>")
+        return ast.parse(text, RECIPE)
     except SyntaxError as error:
-        line = (error.text or "").strip()
-        raise UserError(f"The recipe's line {error.lineno} is not plain Python ({error.msg}):\n    {line}") from None
+        raise _not_python(error, text) from None
 
 
-def _undefined(names: set[str]) -> UserError:
+def _not_python(error: SyntaxError, text: str) -> UserError:
+    return UserError(f"The recipe's line {error.lineno} is not plain Python ({error.msg}):{_line(text, error.lineno)}")
+
+
+def _line(text: str, number: int | None) -> str:
+    return "".join(f"\n    {line.strip()}" for at, line in enumerate(text.split("\n"), 1) if at == number)
+
+
+def _undefined(names: set[str], text: str) -> UserError:
+    uses = [node.lineno for node in ast.walk(_parse(text)) if isinstance(node, ast.Name) and node.id in names]
+    place = f", in line {min(uses)}:{_line(text, min(uses))}" if uses else "."
     return UserError(
-        f"The recipe uses {', '.join(sorted(names))}, which it does not define.\n"
+        f"The recipe uses {', '.join(sorted(names))}, which it does not define{place}\n"
         "A recipe runs alone in later sessions: define or import that inside the recipe."
     )
-
-
-def register_magic() -> None:
-    shell = sys.modules["IPython"].get_ipython()
-
-    def recipe(line: str, cell: str) -> None:
-        """Check this cell and make it the recipe of the next kit.train."""
-        global _cell
-        _cell = cell  # first, so that a cell that fails is not quietly replaced by an older one
-        names = Recipe(cell).names
-        shell.user_ns.update({name: value for name, value in names.items() if not name.startswith("_")})
-
-    if shell is not None:
-        warnings.filterwarnings("ignore", "IProgress not found")  # timm's imports want a widget that nothing here uses
-        shell.register_magic_function(recipe, "cell")

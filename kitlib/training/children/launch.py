@@ -14,7 +14,6 @@ import sys
 import tempfile
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -28,6 +27,7 @@ from kitlib.base.report import warn
 from kitlib.feed.caching.unreadable import Unreadable
 from kitlib.session.clock import Clock
 from kitlib.training.children.heartbeat import MEETING_SECONDS, Heartbeat
+from kitlib.training.explaining import describe
 
 # These keep their class on the way from a child; the first that fits counts.
 ERRORS = {"unreadable": Unreadable, "user": UserError}
@@ -35,6 +35,10 @@ ERRORS = {"unreadable": Unreadable, "user": UserError}
 
 class Failed(RuntimeError):
     """A child process raised, was killed or hung."""
+
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows. The traceback that matters is the child's, and the text holds it."""
+        return str(self).splitlines()
 
 
 class Hung(Failed):
@@ -199,7 +203,7 @@ def _child(notes: Path) -> None:
             importlib.import_module(order.module).work(order.folder, order.clock, order.host)
     except BaseException as error:
         kind = next((name for name, known in ERRORS.items() if isinstance(error, known)), None)
-        note = {"rank": rank, "at": time.time(), "kind": kind, "text": str(error) if kind else traceback.format_exc()}
+        note = {"rank": rank, "at": time.time(), "kind": kind, "text": describe(error)}
         Path(notes, f"error-{rank}.tmp").write_text(json.dumps(note))
         Path(notes, f"error-{rank}.tmp").rename(Path(notes, f"error-{rank}.json"))
         code = 1

@@ -1,0 +1,118 @@
+"""What importing kitlib adds to a notebook's kernel: the %%recipe cell, and short forms of a user's errors."""
+
+import ast
+import inspect
+import re
+import sys
+import warnings
+from typing import Any
+
+import kitlib
+from kitlib.base.checks import Location
+from kitlib.base.report import say, warn
+from kitlib.training import explaining, recipe
+
+MAGIC = re.compile(r"\s*%%recipe\b(?!\?)")
+HOOKS = ("build_model", "forward", "fit", "preprocess", "metric")
+
+_exported: dict[str, Any] = {}  # what %%recipe cells have put among the notebook's names
+
+
+def current() -> Any:
+    """The IPython shell that this runs in, or None."""
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
+def install() -> None:
+    if (shell := current()) is None or _magic_first in shell.input_transformers_cleanup:
+        return
+    warnings.filterwarnings("ignore", "IProgress not found")  # timm's imports want a widget that nothing here uses
+    shell.input_transformers_cleanup.insert(0, _magic_first)
+    shell.register_magic_function(_run_recipe_cell, "cell", "recipe")
+    _shorten_errors(shell)
+    _take_up_an_earlier_cell(shell)
+
+
+def _run_recipe_cell(line: str, cell: str) -> None:
+    """Check this cell, and make it the recipe of the next kit.train."""
+    recipe.set_cell(cell)  # first, so that a cell that fails is not quietly replaced by an older one
+    names = recipe.Recipe(cell).names
+    _exported.update(public := {name: value for name, value in names.items() if not name.startswith("_")})
+    current().user_ns.update(public)
+
+
+def _magic_first(lines: list[str]) -> list[str]:
+    """IPython sees %%recipe only in a cell's first line. A comment stays in its place, so no line's number changes."""
+    at = next((at for at, line in enumerate(lines) if MAGIC.match(line)), None)
+    if at is None:
+        return lines
+    try:
+        ast.parse("".join(lines[:at]))
+    except SyntaxError:  # the word stands inside a string, or in another magic's cell
+        return lines
+    return ["%%recipe\n", *lines[:at], "# %%recipe\n", *lines[at + 1 :]]
+
+
+def _take_up_an_earlier_cell(shell: Any) -> None:
+    """Before kitlib was imported, IPython could only refuse a %%recipe cell."""
+    for source in reversed(shell.history_manager.input_hist_raw):
+        lines = source.splitlines(keepends=True)
+        if (moved := _magic_first(lines)) is not lines:
+            recipe.set_cell("".join(moved[1:]))
+            say("The %%recipe cell was run before kitlib was imported. It is the recipe now.")
+            return
+
+
+def _shorten_errors(shell: Any) -> None:
+    """Every way of showing an error leads through `showtraceback`, also that of %%time."""
+    usual = shell.showtraceback
+
+    def show(*arguments: Any, **options: Any) -> None:
+        error: Any = sys.exception()  # there is none under %tb, which so shows the whole traceback
+        if not (text := error and explaining.short_form(error)):
+            return usual(*arguments, **options)
+        error._render_traceback_ = text.splitlines
+        try:
+            return usual(*arguments, **options)
+        finally:
+            del error._render_traceback_
+
+    shell.showtraceback = show
+
+
+def which_recipe(path: Location | None) -> str:
+    """`path` is the setting `recipe`."""
+    cell = recipe.chosen_text(None)
+    if path:
+        return f"The recipe is {path}" + (", and not the %%recipe cell." if cell else ".")
+    if cell is None:
+        return "The recipe is the default one."
+    edited = recipe.difference(recipe.default_text(), cell)
+    return f"The recipe is the %%recipe cell as it last ran, {'with your edits' if edited else 'without edits'}."
+
+
+def warn_of_an_unseen_recipe() -> None:
+    """A kernel knows only the cells that have run, so it cannot tell whether the notebook has a recipe."""
+    if (shell := current()) is None:
+        return
+    if strays := _defined_outside(shell.user_ns):
+        warn(
+            f"Training does not use the {', '.join(strays)} that you defined outside the recipe.\n"
+            "Put that into the one cell whose first line is %%recipe, and run the cell."
+        )
+    if recipe.chosen_text(None) is None:
+        warn(
+            "No %%recipe cell has run in this kernel, so this takes the default recipe.\n"
+            "If the notebook has such a cell, stop this one, run that, and then run this again."
+        )
+
+
+def _defined_outside(names: dict[str, Any]) -> list[str]:
+    """Parts of a recipe in ordinary cells, as when a cell has lost its line %%recipe."""
+    own = {name: value for name, value in names.items() if getattr(value, "__module__", None) == "__main__"}
+    strays = [name for name in HOOKS if inspect.isfunction(own.get(name))]
+    bases = (kitlib.Competition, kitlib.Task)
+    strays += [name for name, value in own.items() if inspect.isclass(value) and issubclass(value, bases)]
+    if "augment" in names and names["augment"] is not _exported.get("augment"):
+        strays.append("augment")
+    return strays
