@@ -12,7 +12,7 @@ _PUBLIC = {
     "Config": "config",
     "UserError": "base.errors",
     "Competition": "competition.contract",
-    "Task": "tasks.contract",
+    "Task": "tasks.own.public",
     "read": "readers.reader",
     "prepare": "feed.caching.build",
     "Loader": "feed.loader",

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from runs import PLAIN_MODEL, results, settings
+from runs import PLAIN_MODEL, command, flags, results, settings
 from test_label_kinds import ROWS, SHADES, lay
 from torch.nn import functional
 
@@ -206,3 +206,16 @@ def test_embeddings_go_through_the_doctor_a_pause_and_prediction(digits, tmp_pat
     monkeypatch.setattr(Run, "load_recipe", None)
     assert (wide.folder / "oof.ckpt").exists() and written.shape[1] == 128 + 4
     pd.testing.assert_frame_equal(wide.oof, written, rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_two_processes_train_a_tuple_and_score_it_with_the_tables_rows(shades, tmp_path):
+    metric = "\ndef metric(targets, predictions, rows):\n    return (predictions.argmax(1) == rows.grade).mean()\n"
+    text = "augment = None\n" + EXAMPLES["An auxiliary output"] + metric
+    given = {"target": "label", "test": shades / "train", "epochs": 12, "processes": 2}
+    done = command("train", *flags(settings(shades, tmp_path / "run", text, **given)))
+    assert done.returncode == 0, done.stderr
+    run = Run(tmp_path / "run")
+    assert run.status["score"] == (run.oof.target == run.oof.prediction).mean() > 0.6
+    assert len(pd.read_csv(run.folder / "submission.csv")) == len(ROWS)

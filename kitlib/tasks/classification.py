@@ -13,8 +13,9 @@ from kitlib.config import Config
 from kitlib.feed.dataset import Dataset
 from kitlib.feed.label_sets import LabelSets, take
 from kitlib.feed.targets import likeliest
-from kitlib.tasks import label_answers, many_labels, metrics
-from kitlib.tasks.cells import Cells, Ranking
+from kitlib.tasks import many_labels, metrics
+from kitlib.tasks.answers import labels as label_answers
+from kitlib.tasks.answers.cells import Cells, Ranking
 from kitlib.tasks.contract import Sizes, Task
 from kitlib.tasks.metrics import Guess
 

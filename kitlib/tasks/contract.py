@@ -20,7 +20,7 @@ from kitlib.feed.label_sets import LabelSets
 from kitlib.feed.targets import likeliest
 from kitlib.readers.meta import encode_meta, fit_meta, meta_width
 from kitlib.tasks import metrics
-from kitlib.tasks.cells import Cells, Ranking
+from kitlib.tasks.answers.cells import Cells, Ranking
 
 Metric = Callable[..., float]  # of the targets, the predictions and perhaps the table's rows
 Sizes = Sequence[tuple[int, int]] | None
@@ -38,7 +38,7 @@ class Task:
 
     def __init__(self, schema: Schema, config: Config, fitted: dict[str, Any], metric: Metric | None = None) -> None:
         self.name, self.classes, self.separator = str(schema.task), list(schema.classes), schema.separator
-        self.fitted, self.own_metric = fitted, metric
+        self.config, self.fitted, self.own_metric = config, fitted, metric
         self.smoothing, self.balance = config.label_smoothing, config.balance
         self.meta_features = meta_width(fitted["meta"]) if "meta" in fitted else 0
         self.metric: str = fitted["metric"]
@@ -273,6 +273,10 @@ class Task:
 
 
 def _needs_rows(metric: Metric) -> bool:
-    """An optional third parameter is the metric's own affair."""
-    parameters = inspect.signature(metric).parameters.values()
-    return sum(one.default is one.empty and one.kind <= one.POSITIONAL_OR_KEYWORD for one in parameters) > 2
+    """An optional third parameter is the metric's own affair, unless it is `rows=None`."""
+    try:
+        parameters = inspect.signature(metric).parameters.values()
+    except ValueError:  # a function written in C
+        return False
+    third = [one for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD][2:3]
+    return any(one.default is one.empty or (one.name == "rows" and one.default is None) for one in third)

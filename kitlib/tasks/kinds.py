@@ -10,7 +10,7 @@ from kitlib.metric_names import on_labels, parse
 from kitlib.tasks.classification import Binary, ManyClasses, ManyLabels, Multiclass, Multilabel
 from kitlib.tasks.contract import Metric, Task
 from kitlib.tasks.heads import Heads
-from kitlib.tasks.own import combined, defines
+from kitlib.tasks.own.around import combined, defines
 from kitlib.tasks.regression import Regression
 from kitlib.tasks.segmentation import Segmentation
 

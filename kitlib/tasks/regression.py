@@ -9,7 +9,7 @@ from torch import Tensor
 from kitlib.config import Config
 from kitlib.feed.dataset import Dataset
 from kitlib.tasks import metrics
-from kitlib.tasks.cells import Cells
+from kitlib.tasks.answers.cells import Cells
 from kitlib.tasks.contract import Sizes, Task
 from kitlib.tasks.metrics import Guess
 

@@ -12,8 +12,9 @@ from torch.nn import functional
 from kitlib.base.errors import UserError
 from kitlib.config import Config
 from kitlib.feed.dataset import Schema
-from kitlib.tasks import mask_answers, metrics
-from kitlib.tasks.cells import Cells
+from kitlib.tasks import metrics
+from kitlib.tasks.answers import masks as mask_answers
+from kitlib.tasks.answers.cells import Cells
 from kitlib.tasks.contract import Metric, Sizes, Task
 
 TINY = 1e-9  # added above and below, so that empty against empty is 1

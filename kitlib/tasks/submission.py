@@ -1,4 +1,4 @@
-"""Predictions in a sample submission's form. `places.py` says where each goes, and the task what is written there."""
+"""Predictions in a sample submission's form. `answers/` says where each goes, and the task what is written there."""
 
 import copy
 from pathlib import Path
@@ -12,10 +12,10 @@ from kitlib.base.report import warn
 from kitlib.feed.dataset import Schema
 from kitlib.readers.sample import Sample
 from kitlib.readers.table import listed
-from kitlib.tasks import mask_answers
-from kitlib.tasks.cells import Cells, Ranking
+from kitlib.tasks.answers import masks as mask_answers
+from kitlib.tasks.answers.cells import Cells, Ranking
+from kitlib.tasks.answers.places import Places, Rows, named_columns
 from kitlib.tasks.contract import Task
-from kitlib.tasks.places import Places, Rows, named_columns
 
 Filled = dict[str, np.ndarray]  # by the sample's column
 

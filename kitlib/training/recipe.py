@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _cell: str | None = None  # the last %%recipe cell that ran in this kernel
+_run_here: set[str] = set()  # the texts that this process has run
 
 
 def default_text() -> str:
@@ -34,6 +35,11 @@ def default_text() -> str:
 def set_cell(text: str) -> None:
     global _cell
     _cell = text
+
+
+def has_run(text: str) -> bool:
+    """Whether running it again asks for no new trust, as a saved recipe may be a stranger's."""
+    return text in _run_here
 
 
 def chosen_text(path: str | os.PathLike[str] | None) -> str | None:
@@ -70,6 +76,7 @@ class Recipe:
         used, assigned = global_names(symtable.symtable(self.text, RECIPE, "exec"))
         if unknown := used - assigned - self.names.keys() - vars(builtins).keys() - {"__annotations__"}:
             raise _undefined(unknown, self.text)
+        _run_here.add(self.text)
         self.augment: Any = self.names["augment"]
         self.build_model: Callable[..., Any] = self.names["build_model"]
         self.forward: Callable[..., Any] = self.names["forward"]
@@ -90,10 +97,9 @@ class Recipe:
     @cached_property
     def task(self) -> "type[Task] | None":
         """The recipe's subclass of kit.Task, if it has one."""
-        from kitlib.tasks import hooks
-        from kitlib.tasks.contract import Task
+        from kitlib.tasks.own import hooks, public
 
-        if own := self.subclass_of(Task):
+        if own := self.subclass_of(public.Task):
             hooks.check(own, self.text)
         return own
 
@@ -101,7 +107,7 @@ class Recipe:
         """For the data that these settings name, through the recipe's Competition if it has one."""
         from kitlib.competition.contract import Competition
         from kitlib.competition.reading import Reader
-        from kitlib.tasks.own import own_targets
+        from kitlib.tasks.own.around import own_targets
 
         return Reader(config, self.subclass_of(Competition), self.texts, own_targets(self.task))
 

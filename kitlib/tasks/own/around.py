@@ -1,4 +1,4 @@
-"""A recipe's subclass of `kit.Task`, between two layers: `Around` calls it, and its `super()` is `Beneath`."""
+"""The class above a recipe's task: it calls what the recipe defines, and checks what comes back."""
 
 import contextlib
 import copy
@@ -15,17 +15,18 @@ from torch import Tensor
 from kitlib.base.errors import UserError, brief
 from kitlib.config import Config
 from kitlib.feed.dataset import Dataset, Schema
-from kitlib.feed.kinds import Kind
 from kitlib.readers.parts import OwnTargets
-from kitlib.tasks import hooks, metrics
+from kitlib.tasks import metrics
 from kitlib.tasks.contract import Metric, Sizes, Task
 from kitlib.tasks.metrics import Guess
+from kitlib.tasks.own import hooks
+from kitlib.tasks.own.public import Layer
 
 
 def combined(own: type[Task] | None, built_in: type[Task]) -> type[Task]:
     if own is None:
         return built_in
-    return type(own.__name__, (Around, own, Beneath, built_in), {"_own": own, "_kind": built_in})
+    return type(own.__name__, (Around, own, built_in), {"_own": own, "_kind": built_in})
 
 
 def defines(own: type[Task] | None, *names: str) -> bool:
@@ -37,52 +38,14 @@ def own_targets(own: type[Task] | None) -> OwnTargets | None:
 
     def targets(table: pd.DataFrame, built_in: Callable[[pd.DataFrame], np.ndarray]) -> Any:
         assert own is not None
-        task: Any = object.__new__(type(own.__name__, (own, Beneath), {}))
+        task: Any = object.__new__(own)
         task._read_targets = built_in
         return task.targets(table)
 
     return targets if defines(own, "targets") else None
 
 
-class _Layer(Task):
-    _plain: Task  # the built-in task alone, whose methods never come back to the recipe's
-    _holds: Kind
-    _valid: Tensor | None = None  # of the batch whose loss is being taken
-
-    def _guess_from(self, predictions: np.ndarray, groups: np.ndarray | None) -> Guess:
-        self._require_usual(torch.from_numpy(predictions))
-        return self._plain._guess(self._plain.records_of(predictions.astype(np.float64)), groups)
-
-    def _require_usual(self, predictions: Tensor) -> None:
-        name, fix = f"{type(self).__name__}.predictions", "or define metric and answers too."
-        if predictions.shape[1] != self.width:
-            raise UserError(
-                f"{name} has {predictions.shape[1]} for each image, and the built-in metric needs {self.width}.\n"
-                f"Return as many as this {self.name} task has, {fix}"
-            )
-        if not self._holds.numbers and ((predictions < -1e-3) | (predictions > 1 + 1e-3)).any():
-            raise UserError(f"{name} has numbers outside 0 to 1.\nReturn probabilities, {fix}")
-
-
-class Beneath(_Layer):
-    """The built-in side of those methods that only a recipe's task has."""
-
-    _read_targets: Callable[[pd.DataFrame], np.ndarray]
-
-    def targets(self, table: pd.DataFrame) -> Any:
-        return self._read_targets(table)
-
-    def loss(self, outputs: Any, targets: Tensor, valid: Tensor | None = None) -> Tensor:
-        return super().loss(outputs, targets, self._valid if valid is None else valid)
-
-    def metric(self, targets: np.ndarray, predictions: np.ndarray) -> float:  # type: ignore[override]
-        return self._plain._named_score(targets, self._guess_from(predictions.reshape(len(predictions), -1), None))
-
-    def answers(self, predictions: np.ndarray) -> Any:
-        return self._plain.table(predictions)
-
-
-class Around(_Layer):
+class Around(Layer):
     """Where the recipe's metric or answers take its own predictions, validation keeps those as they are: raw."""
 
     _own: type[Task]

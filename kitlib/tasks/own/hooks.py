@@ -9,6 +9,7 @@ from torch import nn
 
 from kitlib.base.errors import UserError
 from kitlib.tasks.contract import Task
+from kitlib.tasks.own import public
 
 METHODS = {
     "targets": ("table",),
@@ -24,7 +25,7 @@ _OTHER_WORDS = {"criterion": "losses", "score": "metric", "evaluate": "metric", 
 
 def members(own: type[Task]) -> dict[str, Any]:
     """What the recipe's classes define."""
-    classes = [kind for kind in reversed(own.__mro__) if kind not in Task.__mro__]
+    classes = [kind for kind in reversed(own.__mro__) if kind not in public.Task.__mro__]
     return {name: value for kind in classes for name, value in vars(kind).items() if not name.startswith("__")}
 
 

@@ -1,0 +1,1 @@
+"""How predictions are spelled in a sample submission's rows and cells."""
