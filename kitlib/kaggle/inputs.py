@@ -35,9 +35,14 @@ def weights(model: str, slug: str, files: Files) -> Files:
     from timm.models import get_pretrained_cfg
 
     names = {_plain(model)}
-    with contextlib.suppress(RuntimeError):  # a tag that timm does not know is reported when the model is built
-        if known := get_pretrained_cfg(model):
-            names |= {_plain(f"{model.split('.')[0]}.{known.tag}"), _plain(Path(str(known.url)).stem)}
+    if "/" in model:  # a repository of the hub, whose config.json says what the model is
+        repository, described = model.partition("@")[0], {file.parent for file in files if file.name == "config.json"}
+        names = {_plain(name) for name in (repository, repository.split("/")[1], f"models/{repository}")}
+        files = [file for file in files if file.parent in described]
+    else:
+        with contextlib.suppress(RuntimeError):  # a tag that timm does not know is reported when the model is built
+            if known := get_pretrained_cfg(model):
+                names |= {_plain(f"{model.split('.')[0]}.{known.tag}"), _plain(Path(str(known.url)).stem)}
     return [file for file in files if file.suffix in WEIGHTS and names & _weights_names(slug / file)][:1]
 
 
@@ -45,6 +50,8 @@ def weights_clicks(model: str) -> str:
     if model in HOSTED:
         _, family, _, variation, _ = HOSTED[model].split("/")
         attach = f'search for "timm/{family}", press +, choose PyTorch and the variation {variation}'
+    elif "/" in model:
+        attach = f"add a dataset with the files of {model} in a folder named {model.partition('@')[0].split('/')[1]}"
     else:
         attach = f"add a model or dataset that holds {model}.safetensors, or set weights= to a file that you attached"
     return (

@@ -1,36 +1,32 @@
 """Any timm model, alone or with a metadata head or a U-Net decoder, and where its pretrained weights come from."""
 
-import contextlib
-import difflib
 import functools
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub as hub
 import safetensors.torch
 import timm
 import torch
-from huggingface_hub.errors import EntryNotFoundError
 from torch import Tensor, nn
 
-from kitlib.base import ranks
 from kitlib.base.compound import pair
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole
 from kitlib.base.host import Host
 from kitlib.config import Config
 from kitlib.feed.kinds import kind_of
+from kitlib.models import hub
+from kitlib.models.hub import Named
 from kitlib.models.unet import UNet
 from kitlib.models.weights import Weights, body, classifier, read_weights, timm_parts
-
-HUB_FILE = "model.safetensors"
-HUB_SECONDS = 10  # without an answer by then, the internet is taken to be off
 
 
 def backbone(config: Config, outputs: int, host: Host, meta: int, timm_arguments: dict[str, Any]) -> nn.Module:
     """The model that `config` names. With `meta` features it is called as model(images, meta)."""
-    if _card(config.model).fixed_input_size:
+    named = hub.named(config, host)
+    if named.card.fixed_input_size:
         timm_arguments.setdefault("img_size", pair(config.size))
     if config.channels not in (None, 3):
         timm_arguments.setdefault("in_chans", config.channels)  # timm adapts a pretrained stem to them
@@ -42,13 +38,13 @@ def backbone(config: Config, outputs: int, host: Host, meta: int, timm_arguments
             )
         if meta:
             raise UserError("The U-Net takes no metadata.\nLeave meta out, or build your own model in the recipe.")
-        encoder = _create(config, host, features_only=True, **timm_arguments)
+        encoder = _create(config, named, host, features_only=True, **timm_arguments)
         return UNet(encoder, outputs, timm_arguments.get("in_chans", 3))
     if meta or config.slices:
-        encoder = _create(config, host, num_classes=0, **timm_arguments)
+        encoder = _create(config, named, host, num_classes=0, **timm_arguments)
         encoder = OverSlices(encoder) if config.slices else encoder
         return WithMeta(encoder, meta, outputs) if meta else nn.Sequential(encoder, nn.Linear(_width(encoder), outputs))
-    model = _create(config, host, num_classes=outputs, **timm_arguments)
+    model = _create(config, named, host, num_classes=outputs, **timm_arguments)
     for layer in classifier(model):
         if isinstance(layer, nn.Linear | nn.Conv2d):
             # timm scales EfficientNet's head by the number of classes, so a few classes start with huge logits.
@@ -93,36 +89,24 @@ def _width(encoder: Any) -> int:
     return getattr(encoder, "head_hidden_size", encoder.num_features)
 
 
-def _card(name: str) -> Any:
-    architecture = name.split(".")[0]
-    try:
-        if timm.is_model(architecture):
-            return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
-    except RuntimeError:  # the architecture is known, and the tag after the dot is not
-        pass
-    close = timm.list_pretrained(f"{architecture}.*")[:5] or difflib.get_close_matches(name, timm.list_models())
-    hint = f"Did you mean {', '.join(close)}?" if close else "timm.list_models() lists them."
-    raise UserError(f"model={name!r} is not a model of timm {timm.__version__}.\n{hint}")
-
-
-def _create(config: Config, host: Host, **arguments: Any) -> Any:
-    create = functools.partial(timm.create_model, config.model, **arguments)
+def _create(config: Config, named: Named, host: Host, **arguments: Any) -> Any:
+    create = functools.partial(timm.create_model, named.architecture, **named.arguments | arguments)
     # The user's own weights replace the whole body.
-    model: Any = (
-        _pretrained(config, host, create) if config.pretrained and not config.weights else create(pretrained=False)
-    )
+    pretrained = config.pretrained and not config.weights
+    model: Any = _pretrained(config, named, host, create) if pretrained else create(pretrained=False)
     for layer in model.modules():
         if getattr(layer, "dynamic_img_size", False):  # such a ViT refuses sizes that its patches do not divide
             layer.patch_embed.dynamic_img_pad = True
     return model
 
 
-def _pretrained(config: Config, host: Host, create: Callable[..., Any]) -> Any:
-    kept = Path(config.out or "", "pretrained", f"{config.model}.safetensors")
-    path = kept if config.out and kept.is_file() else host.weights(config.model) or _downloaded(config.model)
-    weights = read_weights(path) if path else _download(config.model, host)
+def _pretrained(config: Config, named: Named, host: Host, create: Callable[..., Any]) -> Any:
+    kept = Path(config.out or "", "pretrained", re.sub("[/@]", "--", named.name) + ".safetensors")
+    path = kept if config.out and kept.is_file() else host.weights(named.name)
+    path = path or hub.downloaded(named.card.hf_hub_id, hub.WEIGHTS)
+    weights = read_weights(path) if path else _download(named, host)
     model = _create_from(create, weights, f"{path or 'The download'} does not hold the weights of {config.model}")
-    if path != kept and config.out and Path(config.out, "settings.json").exists() and ranks.is_first():
+    if path != kept and hub.is_run(config):
         write_whole(kept, safetensors.torch.save({key: value.contiguous().clone() for key, value in weights.items()}))
     return model
 
@@ -146,22 +130,15 @@ def _create_from(create: Callable[..., Any], weights: Weights, complaint: str) -
     return model
 
 
-def _downloaded(name: str) -> Path | None:
-    repository = _card(name).hf_hub_id
-    path = repository and hub.try_to_load_from_cache(repository, HUB_FILE)
-    return Path(path) if isinstance(path, str) else None
-
-
-def _download(name: str, host: Host) -> Weights:
-    card = _card(name)
+def _download(named: Named, host: Host) -> Weights:
+    name, card = named.name, named.card
     if not card.has_weights:
         raise UserError(f"timm has no pretrained weights for {name}.\nChoose another model, or set pretrained=False.")
     try:
-        if card.hf_hub_id:  # one short question first: the download itself tries again and again
-            with contextlib.suppress(EntryNotFoundError):
-                hub.get_hf_file_metadata(hub.hf_hub_url(card.hf_hub_id, HUB_FILE), timeout=HUB_SECONDS)
+        if card.hf_hub_id:
+            hub.require_answer(card.hf_hub_id, hub.WEIGHTS)
         with torch.random.fork_rng(devices=[]):  # a new head is the same wherever the weights came from
-            return timm.create_model(name, pretrained=True).state_dict()
+            return timm.create_model(named.for_download, pretrained=True).state_dict()
     except Exception as error:
         raise UserError(
             f"The pretrained weights of {name} are not attached and could not be downloaded "
