@@ -164,3 +164,25 @@ def test_xla_compiles_nothing_new_from_step_to_step_and_nothing_falls_back():
         assert seen["fallbacks"] == [], kind
         assert len(set(seen["compilations"][1:])) == 1, kind  # the first step also makes the optimizer's state
         assert seen["xla"] == pytest.approx(seen["cpu"], rel=0.01), kind
+
+
+def rates_by_name(model, **options):
+    groups = kit.adamw(model, 1.0, **options).param_groups
+    rates = {id(parameter): group["lr"] for group in groups for parameter in group["params"]}
+    return {name: rates[id(parameter)] for name, parameter in model.named_parameters()}
+
+
+def test_layer_decay_follows_a_transformers_blocks():
+    model = kit.backbone(kit.Config(model="test_vit", task="multiclass", pretrained=False, size=32), 3, meta=2)
+    rates, top = rates_by_name(model, boost=3, layer_decay=0.5), len(model.encoder.blocks)
+    assert [rates[f"encoder.blocks.{top - depth}.attn.qkv.weight"] for depth in (1, 2, 3)] == [1, 0.5, 0.25]
+    assert (rates["encoder.pos_embed"], rates["head.weight"]) == (0.5**top, 3)
+
+
+@pytest.mark.parametrize("task", ["multiclass", "segmentation", None])
+def test_layer_decay_slows_the_lower_layers_of_any_model(task):
+    model = small(task) if task else torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(4)))
+    rates = list(rates_by_name(model, boost=1, layer_decay=0.5).values())
+    assert rates == sorted(rates) and rates[0] <= 0.125 and rates[-1] == 1
+    with pytest.raises(kit.UserError, match="layer_decay=75"):
+        kit.adamw(model, 1.0, layer_decay=75)

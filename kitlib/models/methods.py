@@ -7,31 +7,64 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from timm.optim import param_groups_layer_decay
 from torch import nn
 
+from kitlib.base import checks
 from kitlib.models.weights import body, timm_parts, unwrap
 
 if TYPE_CHECKING:
     from kitlib.feed.loader import Batch
     from kitlib.tasks.contract import Task
 
+BLOCKS = 12  # of a body whose own are not known: as many as a usual transformer has
 
-def adamw(model: nn.Module, lr: float, weight_decay: float = 0.01, boost: float = 10.0) -> torch.optim.AdamW:
-    """AdamW with `boost` times the rate on layers that timm did not pretrain, and no decay on norms and biases."""
+
+def adamw(
+    model: nn.Module, lr: float, weight_decay: float = 0.01, boost: float = 10.0, layer_decay: float = 1.0
+) -> torch.optim.AdamW:
+    """AdamW with a rate for each part of the model, and no decay on norms and biases.
+
+    model: the module to train; frozen parameters are left out.
+    lr: the learning rate of the pretrained layers.
+    weight_decay: AdamW's decay, per unit of the rate.
+    boost: the factor on the rate of layers that timm did not pretrain, such as a new head.
+    layer_decay: the factor, above 0 and up to 1, by which each block of the body learns slower than the one above it.
+
+    Example: kit.adamw(model, lr=config.lr, layer_decay=0.75)
+    """
     old = {id(p) for layer in body(model) for p in layer.parameters(recurse=False)} if timm_parts(model) else None
-    groups: dict[tuple[bool, bool], list[nn.Parameter]] = {}
+    scales = _layer_scales(model, layer_decay) if checks.number("layer_decay", layer_decay, 1e-9, 1) < 1 else {}
+    groups: dict[tuple[bool, float, bool], list[nn.Parameter]] = {}
     for parameter in model.parameters():
         if parameter.requires_grad:
-            groups.setdefault((old is not None and id(parameter) not in old, parameter.ndim > 1), []).append(parameter)
+            new = old is not None and id(parameter) not in old
+            factor = boost if new else scales.get(id(parameter), 1)
+            groups.setdefault((new, factor, parameter.ndim > 1), []).append(parameter)
+    # The history shows the first group's rate, which is that of the body's top.
+    ordered = sorted(groups.items(), key=lambda group: (group[0][0], -group[0][1], group[0][2]))
     fused = next(model.parameters()).device.type in ("cpu", "cuda")
     return torch.optim.AdamW(
         [
-            {"params": parameters, "lr": lr * boost if new else lr, "weight_decay": weight_decay if decays else 0.0}
-            for (new, decays), parameters in sorted(groups.items())
+            {"params": parameters, "lr": lr * factor, "weight_decay": weight_decay if decays else 0.0}
+            for (_, factor, decays), parameters in ordered
         ],
         lr=lr,
         fused=fused,
     )
+
+
+def _layer_scales(model: nn.Module, decay: float) -> dict[int, float]:
+    """By each parameter's id. timm knows the blocks of its whole models. Any other body is cut into equal parts."""
+    if (parts := timm_parts(model)) and all(hasattr(part, "group_matcher") for part in parts):
+        groups = [group for part in parts for group in param_groups_layer_decay(part, layer_decay=decay)]
+        return {id(parameter): group["lr_scale"] for group in groups for parameter in group["params"]}
+    layers = body(model)[::-1]
+    return {
+        id(parameter): decay ** (1 + depth * min(BLOCKS, len(layers)) // len(layers))
+        for depth, layer in enumerate(layers)
+        for parameter in layer.parameters(recurse=False)
+    }
 
 
 def cosine(optimizer: torch.optim.Optimizer, total_steps: int, warmup: float = 0.1) -> "Cosine":
