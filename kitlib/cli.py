@@ -16,13 +16,14 @@ from typing import Any, NoReturn
 import kitlib as kit
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole
-from kitlib.base.report import say
+from kitlib.base.report import say, warn
 from kitlib.config import Config
 from kitlib.kaggle import bundle, rehearse, relay
 from kitlib.training.children.launch import Failed
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 READING = ("labels", "images", "id", "target", "task", "group", "external", "missing", "recipe")
+EXPORTING = (*READING, "test", "sample", "workers")
 FOLDING = ("folds", "fold_column", "seed")
 DEMO_RECIPE = b"""import kitlib as kit
 
@@ -89,10 +90,10 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
     return given
 
 
-def _read(config: Config) -> Any:
+def _reader(config: Config) -> Any:
     from kitlib.training.recipe import Recipe, chosen_text
 
-    return Recipe(chosen_text(config.recipe)).reader(config).training()
+    return Recipe(chosen_text(config.recipe)).reader(config)
 
 
 def _print_report(args: argparse.Namespace, make: Callable[[], dict[str, Any]]) -> None:
@@ -124,7 +125,7 @@ def _inspect(args: argparse.Namespace) -> None:
     def make() -> dict[str, Any]:
         config = Config(**_settings(args))
         # Rows that training would refuse are what this command is there to list.
-        data, folds = _read(dataclasses.replace(config, missing="skip")), None
+        data, folds = _reader(dataclasses.replace(config, missing="skip")).training(), None
         if data.schema.task:
             try:
                 folds = assign_folds(data, config.folds, config.seed, config.fold_column)
@@ -144,16 +145,25 @@ def _prepare(args: argparse.Namespace) -> None:
     preprocess = Recipe(chosen_text(config.recipe)).preprocess if config.recipe else None
     options = {"storage": config.storage, "workers": config.workers, "preprocess": preprocess}
     memory = None if config.memory_gb is None else int(config.memory_gb * 2**30)
-    cache = kit.prepare(_read(config), config.size, config.out, memory=memory, **options)
+    cache = kit.prepare(_reader(config).training(), config.size, config.out, memory=memory, **options)
     say(f"{len(cache):,} images are ready. To train on them, add: --cache {config.out}")
 
 
 def _export(args: argparse.Namespace) -> None:
-    from kitlib.readers.export import export
+    from kitlib.readers.export import export, export_test
 
     config = Config(**_settings(args))
-    count = export(_read(config), config.size, Path(args.out), args.format, config.workers)
-    say(f"Wrote {count:,} images to {args.out}.")
+    reader, options = _reader(config), (config.size, Path(args.out), args.format, config.workers)
+    data = reader.training()
+    say(f"Wrote {export(data, *options):,} images to {args.out}.")
+    try:
+        place = config.test or data.test
+        if place and (test := reader.test(place, data.schema, config.sample or data.sample)):
+            say(f"Wrote {len(test):,} test images to {export_test(data, test, *options)}.")
+    except UserError as error:
+        if config.test or config.sample:
+            raise
+        warn(f"The test images are not all exported, because {error}")
 
 
 def _train(args: argparse.Namespace) -> None:
@@ -198,7 +208,7 @@ def parser() -> argparse.ArgumentParser:
     predict.add_argument("--out", default="submission.csv", help="the file to write (default: submission.csv)")
     predict.add_argument("--weights", choices=("best", "last"), default="best", help="of each fold (default: best)")
     doctor = command("doctor", _doctor, "say where the time goes, and forecast the run", every)
-    export = command("export", _export, "write shrunk ordinary files in class folders", (*READING, "workers"))
+    export = command("export", _export, "write shrunk ordinary files in class folders", EXPORTING)
     export.add_argument("--format", choices=("jpeg", "png"), default="jpeg", help="(default: jpeg)")
     for sub in (inspect, prepare, train, predict, doctor, export):
         sub.add_argument("data", help="folder or file with the data")

@@ -116,6 +116,23 @@ def test_train_uses_the_cache_that_prepare_built(digits, tmp_path, capsys):
 def test_export_writes_class_folders(digits, tmp_path):
     assert main(["export", str(digits), "--size=16", f"--out={tmp_path / 'small'}"]) == 0
     assert kit.read(tmp_path / "small").schema.classes == ["one", "two", "zero"]
+    assert sorted(path.name for path in (tmp_path / "small").iterdir()) == ["one", "two", "zero"]
+    files = pd.read_csv(tmp_path / "small_test" / "files.csv", dtype=str)
+    assert list(files["id"]) == list(pd.read_csv(digits / "sample_submission.csv", dtype=str)["id"])
+    assert sorted(files["file"]) == sorted(path.name for path in (tmp_path / "small_test").glob("*.jpg"))
+
+
+def test_export_puts_test_images_inside_where_they_cannot_pass_for_a_class(digits, tmp_path, capsys):
+    data = shutil.copytree(digits, tmp_path / "data")
+    pd.read_csv(data / "train.csv", dtype=str).assign(label=np.linspace(0, 9, 42)).to_csv(
+        data / "train.csv", index=False
+    )
+    assert main(["export", str(data), "--size=16", f"--out={tmp_path / 'small'}"]) == 0
+    exported = kit.read(tmp_path / "small")
+    assert (len(exported), len(list(exported.test.glob("*.jpg")))) == (42, 9)
+    (data / "test" / "045.png").write_bytes(b"broken")
+    assert main(["export", str(data), "--size=16", f"--out={tmp_path / 'again'}"]) == 0
+    assert "045.png" in capsys.readouterr().err
 
 
 def test_predict_follows_the_sample_and_is_right(trained, digits, tmp_path):

@@ -26,15 +26,38 @@ SUFFIXES = {"jpeg": ".jpg", "png": ".png"}
 
 def export(data: Dataset, size: Size, out: Location, format: str = "jpeg", workers: int | None = None) -> int:
     """Write class folders, or for other tasks images/ with labels.csv or masks/. Returns the number of images."""
-    out = Path(out)
+    out, by_class = Path(out), data.schema.kind.one_class and not is_soft(data)
+    classes = np.array(_file_names(data.schema.classes), object)
+    folders = classes[data.targets] if by_class else np.full(len(data), "images", object)
+    if by_class and data.roles is not None and VALIDATION in data.roles:
+        folders = np.where(data.roles == VALIDATION, "val/", "train/").astype(object) + folders
+    files = _write_images(data, size, out, folders, format, workers)
+    if data.targets is not None and not by_class:
+        write_whole(out / "labels.csv", _labels(data).assign(**{data.schema.id: files}).to_csv(index=False).encode())
+    return len(data)
+
+
+def export_test(data: Dataset, test: Dataset, size: Size, out: Location, format: str, workers: int | None) -> Path:
+    """After `export` of the training `data`. Returns the folder, where files.csv tells the id of each file."""
+    out = Path(out).resolve()
+    split = data.roles is not None and VALIDATION in data.roles
+    among_classes = data.schema.kind.one_class and not is_soft(data) and not split  # a tool would take it for one more
+    folder = out.with_name(f"{out.name}_test") if among_classes else out / "test"
+    files = _write_images(test, size, folder, np.full(len(test), "", object), format, workers)
+    table = pd.concat([files.rename("file"), test.table], axis=1)
+    write_whole(folder / "files.csv", table.to_csv(index=False).encode())
+    return folder
+
+
+def _write_images(
+    data: Dataset, size: Size, out: Path, folders: np.ndarray, format: str, workers: int | None
+) -> pd.Series:
+    """Each into its folder within `out`, with any masks. Returns the files' names."""
     if format not in SUFFIXES:
         raise UserError(f"format={format!r} is not known.\nUse one of: {', '.join(SUFFIXES)}.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} is not an empty folder.\nChoose a new one, so that nothing is overwritten or mixed in.")
-    classes, by_class = _file_names(data.schema.classes), data.schema.kind.one_class and not is_soft(data)
-    folders = np.array(classes, object)[data.targets] if by_class else np.full(len(data), "images", object)
-    if by_class and data.roles is not None and VALIDATION in data.roles:
-        folders = np.where(data.roles == VALIDATION, "val/", "train/").astype(object) + folders
+    classes = _file_names(data.schema.classes)
     names = _file_names(stem(id).replace("\\", "/").rpartition("/")[2] for id in data.ids)
 
     def save(pixels: np.ndarray, path: Path, format: str) -> None:
@@ -61,10 +84,7 @@ def export(data: Dataset, size: Size, out: Location, format: str = "jpeg", worke
     for done, _ in enumerate(overlapped(write, len(data), READERS if workers is None else max(workers, 1)), 1):
         progress.update(done)
     progress.close()
-    if data.targets is not None and not by_class:
-        files = pd.Series([name + SUFFIXES[format] for name in names])
-        write_whole(out / "labels.csv", _labels(data).assign(**{data.schema.id: files}).to_csv(index=False).encode())
-    return len(data)
+    return pd.Series([name + SUFFIXES[format] for name in names])
 
 
 def _labels(data: Dataset) -> pd.DataFrame:
