@@ -20,6 +20,7 @@ from kitlib.config import Config, changed
 from kitlib.feed.dataset import ANY, RULES, TRAIN_ONLY, Dataset, Schema
 from kitlib.pictures.source import digest
 from kitlib.readers import assembly, layout, reader, run_lengths, testset, tree
+from kitlib.readers.external_rows import ReadTest
 from kitlib.readers.matching import Pictures
 from kitlib.readers.parts import MASK, OwnTargets, Part, Reading
 from kitlib.readers.sample import Sample
@@ -45,13 +46,14 @@ class Reader:
             dataclasses.replace(given_in(self.config), rules=rules, own_targets=self.own_targets),
         )
         path, extras = config.data or "", config.external or ()
+        tested = self._test_at(config.test or (path if self.defines("table", "load") else None))
         if not self.defines("table", "load", "mask"):
-            return reader.read_given(path, given, config.labels, config.images, extras, config.missing)
+            return reader.read_given(path, given, config.labels, config.images, extras, config.missing, tested)
         competition = self._open(BuiltIn(config))
         own = self._own_table(competition, "train")
         labels = config.labels if own is None else for_reader(own, self._name('table("train")'))
         if not self.defines("load", "mask"):
-            data = reader.read_given(path, given, labels, config.images, extras, config.missing)
+            data = reader.read_given(path, given, labels, config.images, extras, config.missing, tested)
         else:
             reading, table, place = reader.begin(path, given, labels, config.images, config.missing)
             if self.defines("load"):
@@ -62,13 +64,15 @@ class Reader:
             if self.defines("mask"):
                 main = self._masked(competition, own, main)
             _warn_of_validation_data(reading)
-            others = [reader.external_part(extra, main, reading, given) for extra in extras]
+            beside = None if self.defines("load") else testset.find_test(reading.root, main.pictures.place)
+            tested = tested or self._test_at(beside) or (lambda schema: None)
+            others = [reader.external_part(extra, main, reading, given, tested) for extra in extras]
             data = assembly.assemble([(main, ANY), *((part, TRAIN_ONLY) for part in others)], given, reading)
             data.sample = layout.find_sample(reading.root)
             if self.defines("load"):  # an edit to it changes the pixels, as one to `preprocess` does, but not the data
                 data.originals = digest("load", *(part.pictures.take(part.found).fingerprint() for part in others))
             else:
-                data.test = testset.find_test(reading.root, main.pictures.place)
+                data.test = beside
         if self.defines("table", "load"):
             data.test = competition.folder
         return data
@@ -103,6 +107,9 @@ class Reader:
             data = read(None)
         data.sample, data.submission = built_in.sample, functools.partial(self._submission, competition)
         return data
+
+    def _test_at(self, path: Location | None) -> ReadTest | None:
+        return functools.partial(self.test, path, sample=self.config.sample) if path else None
 
     def _name(self, method: str) -> str:
         return f"{self.kind and self.kind.__name__}.{method}"

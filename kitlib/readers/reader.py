@@ -15,13 +15,14 @@ from kitlib.base.errors import UserError
 from kitlib.feed.dataset import ANY, FIRST_RULES, MASK_CLASSES, RLE_ORDERS, TRAIN_ONLY, VALIDATION, Dataset
 from kitlib.feed.kinds import TASKS
 from kitlib.feed.label_sets import LabelSets
-from kitlib.readers import assembly, implied, layout, parts, row_arrays, sharing, tree
+from kitlib.readers import assembly, external_rows, implied, layout, parts, row_arrays, sharing, tree
+from kitlib.readers.external_rows import ReadTest
 from kitlib.readers.formats import arrays
 from kitlib.readers.matching import GaveUp, Pictures, open_pictures
 from kitlib.readers.parts import Given, Part, Reading
 from kitlib.readers.skeleton.advice import advice
 from kitlib.readers.table import as_text, column, listed, read_table
-from kitlib.readers.testset import find_test, shares_folder
+from kitlib.readers.testset import find_test, read_test, shares_folder
 
 T = TypeVar("T")
 
@@ -37,7 +38,7 @@ def read(
     *,
     task: str | None = None,
     images: Location | None = None,
-    external: Location | Sequence[Location] | None = None,
+    external: Any = None,
     missing: str = "error",
     rle_order: str | None = None,
     mask_classes: str | None = None,
@@ -57,9 +58,15 @@ def read(
 
 
 def read_given(
-    path: Location, given: Given, labels: Any, images: Location | None, extras: Sequence[Location], missing: str
+    path: Location,
+    given: Given,
+    labels: Any,
+    images: Location | None,
+    extras: Sequence[Any],
+    missing: str,
+    named_test: ReadTest | None = None,
 ) -> Dataset:
-    """`read`, of arguments that are checked."""
+    """`read`, of arguments that are checked. `named_test` stands in for the test data that is found."""
     reading, table, place = begin(path, given, labels, images, missing)
     root, sample = reading.root, layout.find_sample(reading.root)
     try:
@@ -80,7 +87,8 @@ def read_given(
     sharing.settle(together, sharing.tables_of(root, "test") if shared else [], reading)
     if shared and not test and sample and sharing.names_others(sample, main):
         test = root
-    found += [(external_part(extra, main, reading, given), TRAIN_ONLY) for extra in extras]
+    tested = named_test or (lambda schema: read_test(test, schema, sample, images) if test else None)
+    found += [(external_part(extra, main, reading, given, tested), TRAIN_ONLY) for extra in extras]
     data = assembly.assemble(found, given, reading)
     data.sample, data.test = sample, test
     data.schema.array_files = bool(main.pictures.names and row_arrays.is_array(main.pictures.names[0]))
@@ -171,8 +179,10 @@ def _validation_part(main: Part, reading: Reading, given: Given) -> Part | None:
     return part
 
 
-def external_part(path: Location, main: Part, reading: Reading, given: Given) -> Part:
-    root, table, place = layout.start(path, "external")
+def external_part(extra: Any, main: Part, reading: Reading, given: Given, tested: ReadTest) -> Part:
+    if isinstance(extra, pd.DataFrame):
+        return external_rows.part_of(extra, main, reading, tested)
+    root, table, place = layout.start(extra, "external")
     own = Reading(root, None, reading.missing, [main.id], reading.targets, rules=reading.rules)
     part = training_part(table, place, own, dataclasses.replace(given, id=None, group=None))
     reading.notes += own.notes
