@@ -34,7 +34,7 @@ import kitlib as kit
 # ## Settings
 #
 # This is the only cell that you need to edit. For a better score, raise `size`, `epochs` and `folds`.
-# `help(kit.Config)` names the other settings.
+# Shift+Tab in its brackets, or `help(kit.Config)`, explains these settings and the others.
 
 # %%
 config = kit.Config(
@@ -42,6 +42,8 @@ config = kit.Config(
     data=None,  # None takes the attached data; or a path such as "/kaggle/input/my-data"
     target=None,  # the column to predict; None works it out
     group=None,  # a column such as "patient_id", whose rows must not be split between training and validation
+    meta=None,  # columns such as ["age", "sex"] that the model sees beside the image; the test table needs them too
+    metric=None,  # the competition's score, such as "auc", "f1", "kappa" or "rmse"; None chooses one for the task
     model="tf_efficientnet_b0.aa_in1k",  # any timm model
     pretrained=True,  # start from what the model has learned on other pictures
     size=224,  # the model sees squares of this many pixels; larger is slower and often better
@@ -74,7 +76,9 @@ kit.plots.balance(config)
 #
 # The augmentation, the model and the training loop, in plain PyTorch. It works as it stands, and any of it can be
 # changed. The cell is saved with the run, so that later sessions use the same code. It must therefore import or define
-# all that it uses, and its first line must stay.
+# all that it uses, and its line `%%recipe` must stay. An edit counts once you have run the cell again.
+#
+# If it says ``Cell magic `%%recipe` not found``, run the cells above first.
 
 # %%
 # %%recipe

@@ -30,11 +30,9 @@ def signature(name, item):
         )
 
 
-def public_names():
+def public_items():
     for name in kit.__all__:
-        yield f"kit.{name}"
-        if name not in ("plots", "UserError", "Task"):
-            yield from signature(f"kit.{name}", getattr(kit, name))
+        yield f"kit.{name}", getattr(kit, name)
     methods = {
         kit.plots: "samples balance curves mistakes",
         kit.Competition: "table load mask submission",
@@ -46,9 +44,14 @@ def public_names():
     }
     for owner, names in methods.items():
         for name in names.split():
-            yield (full := f"{owner.__name__.removeprefix('kitlib.')}.{name}")
-            if callable(item := getattr(owner, name)):
-                yield from signature(full, item)
+            yield f"{owner.__name__.removeprefix('kitlib.')}.{name}", getattr(owner, name)
+
+
+def public_names():
+    for name, item in public_items():
+        yield name
+        if callable(item) and name not in ("kit.UserError", "kit.Task"):
+            yield from signature(name, item)
     for command, sub in parser()._subparsers._group_actions[0].choices.items():
         yield f"kitlib {command}"
         if command not in ("resume", "doctor"):  # they take train's flags

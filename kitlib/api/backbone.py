@@ -10,10 +10,13 @@ from kitlib.models import backbones
 
 
 def backbone(config: Config, outputs: int, *, meta: int = 0, **timm_arguments: Any) -> nn.Module:
-    """The timm model that `config` names, with `outputs` outputs. Further arguments go to timm.create_model.
+    """The timm model that `config` names, with its pretrained weights and a new last layer.
 
-    It takes `config.channels` channels. With `config.slices` it encodes each slice of a stack and pools them.
-    With `meta` features it is called as model(images, meta).
-    Example: kit.backbone(config, task.outputs, drop_rate=0.2).
+    config: the settings. It takes `config.channels` channels, and pools the slices of a stack if `config.slices` is set.
+    outputs: how many numbers the model gives for each image; usually `task.outputs`.
+    meta: how many features come beside each image; usually `task.meta_features`. With any, call model(images, meta).
+    timm_arguments: go to timm.create_model.
+
+    Example: model = kit.backbone(config, task.outputs, drop_rate=0.2)
     """
     return backbones.backbone(config, outputs, hosting.current(), meta, timm_arguments)

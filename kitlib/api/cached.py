@@ -37,7 +37,7 @@ def cached(
     hours: this session's time limit; inside a `kit.Session`, that one's. At the limit the work so far is kept, and
         the other images are decoded when they are asked for.
 
-        images = kit.cached(table["path"], size=256, folder="cache")
+    Example: images = kit.cached(table["path"], size=256, folder="cache")
     """
     host, folder = hosting.current(), Path(checks.path("folder", folder)).expanduser()
     clock = open_clock.get() or hosting.start_clock(host, min(checks.number("hours", hours, 1e-9), host.hours))

@@ -50,6 +50,7 @@ class Session:
 
     After the block, `paused` tells whether work is left. Inside it, `folder` is the place for files of your own.
 
+    Example:
         with kit.Session("exp1", hours=9) as session:
             model = session.place(MyModel())
             optimizer = torch.optim.AdamW(model.parameters())
@@ -182,15 +183,18 @@ class Session:
             self._note(state="failed" if isinstance(error, Exception) else "paused", error=repr(error))
             if not (self._keeper and self._keeper.swallows(error)):
                 return False
-        self.paused = True
-        say(
-            status.next_steps(str(self.folder), status.read(self._status), self._host)
-            or "Run the same code again to go on. `hours` counts from the start of the process or the kernel."
-        )
+        self.paused, local = True, "Run the same code again to go on."
+        if not (core.clock.interrupted or core.clock.steps_left == 0):
+            local = "To go on, start the program again or restart the kernel: `hours` counts from its start."
+        say(status.next_steps(str(self.folder), status.read(self._status), self._host) or local)
         return True
 
     def place(self, model: Model) -> Model:
-        """Put a model on the device, and return it. From now on `batches` puts each batch there too."""
+        """Put a model on the device, and return it. From now on `batches` puts each batch there too.
+
+        model: any torch module. Make its optimizer afterwards.
+        Example: model = session.place(MyModel())
+        """
         self._claim_device()
         self._core.place(model)
         return model
@@ -198,15 +202,16 @@ class Session:
     def keep(self, **objects: Any) -> None:
         """Save these with every checkpoint, and restore them in place when the loop over epochs begins.
 
-        Each has state_dict and load_state_dict, or is a dict or a list of numbers, text, arrays and tensors. None is
-        skipped. Example: session.keep(model=model, optimizer=optimizer, notes={"best": 0.0}).
+        objects: each has state_dict and load_state_dict, or is None, or a dict or list of numbers, text and arrays.
+        Example: session.keep(model=model, optimizer=optimizer, notes={"best": 0.0})
         """
         self._core.keep(objects)
 
     def epochs(self, count: int) -> Iterator[int]:
-        """The numbers of those of `count` epochs that are left, from 0. A `break` ends this loop for good.
+        """The numbers of the epochs that are left, from 0. A `break` ends this loop for good.
 
-        A second loop counts on: after epochs(2), epochs(5) gives 2, 3 and 4.
+        count: the epochs of all sessions together. A second loop counts on: after epochs(2), epochs(5) gives 2, 3, 4.
+        Example: for epoch in session.epochs(10): ...
         """
         self._require_unspent()
         if self._block == _Block.OUTSIDE:
@@ -214,23 +219,27 @@ class Session:
         return self._loops.epochs(checks.whole("count", count))
 
     def batches(self, loader: Any, accumulate: int = 1) -> Iterator[Any]:
-        """This epoch's remaining batches. Call it once an epoch; `accumulate` of them make one optimizer step.
+        """This epoch's remaining batches. Call it once an epoch.
 
-        A DataLoader over a map-style Dataset, or a kit.Loader, goes on at the next batch with the same random draws.
-        A loader with its own state_dict is asked for it. Any other iterable is read again up to the place.
+        loader: a DataLoader over a map-style Dataset, or a kit.Loader, goes on at the next batch with the same random
+            draws. One with its own state_dict is asked for it. Any other iterable is read again up to the place.
+        accumulate: batches in one optimizer step.
+        Example: for x, y in session.batches(loader): ...
         """
         return self._core.batches(loader, accumulate)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        """Mixed precision for the block inside, as the device does it best."""
+        """Mixed precision, as the device does it best. Example: with session.autocast(): outputs = model(x)"""
         self._claim_device()
         return self._core.device.autocast()
 
     def step(self, loss: torch.Tensor, optimizer: torch.optim.Optimizer, *followers: Any) -> None:
-        """Backward from a batch's mean loss, with scaling, accumulation and clipping.
+        """Backward, with scaling, accumulation and clipping. Each update clears the gradients.
 
-        After each update it clears the gradients and calls `step()` of each follower, such as a schedule or an EMA.
-        A further optimizer among them is scaled, clipped and cleared together with the first.
+        loss: the batch's mean loss.
+        optimizer: makes the update.
+        followers: stepped after each update: a schedule, an EMA. A further optimizer is treated as the first is.
+        Example: session.step(loss, optimizer, schedule)
         """
         self._claim_device()
         self._core.step(loss, optimizer, followers)

@@ -112,14 +112,26 @@ class Loader:
         return math.ceil(len(self.rows) / self.batch_size)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. A position loaded for that same epoch is kept."""
+        """Choose the epoch of the next pass, and so its order and its augmentation.
+
+        epoch: counted from 0. A position that was loaded for this same epoch is kept.
+
+        Example: loader.set_epoch(3)
+        """
         self._start = self._position = self._start if epoch == self.epoch else 0
         self.epoch = int(epoch)
 
     def state_dict(self) -> dict[str, int]:
+        """The epoch and the number of its batches that were taken. Example: state = loader.state_dict()"""
         return {"version": VERSION, "epoch": self.epoch, "position": self._position}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
+        """Let the next pass go on at the batch after the last that was taken.
+
+        state: what `state_dict` returned, with the same data and batch size.
+
+        Example: loader.load_state_dict(state)
+        """
         if (
             self.state_dict().keys() - state.keys()
             or state["version"] > VERSION

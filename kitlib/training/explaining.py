@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 import os
 import re
 import sys
@@ -33,9 +34,9 @@ def short_form(error: BaseException) -> str | None:
     involved = [frame for frame in frames if _in_recipe(frame) or _in_kitlib(frame)]
     if not involved:
         return _wrong_name(error)
-    if _in_kitlib(involved[-1]) and involved[-1].name != "__getattr__":  # which only passes a name on
-        return None
-    if not any(map(_in_recipe, frames)):
+    blamed = [frame for frame in involved if frame.name != "__getattr__"][-1:]  # that one only passes a name on
+    # Where kitlib calls the user's `augment` or `preprocess`, which may be a library's, it adds a note that says so.
+    if not any(map(_in_recipe, blamed)) and (_in_kitlib(frames[-1]) or not hasattr(error, "__notes__")):
         return None
     message = _wrong_name(error) or "".join(traceback.format_exception_only(error)).rstrip()
     return "\n".join([*_places(frames), message])
@@ -56,10 +57,10 @@ def _in_kitlib(frame: traceback.FrameSummary) -> bool:
 
 
 def _places(frames: list[traceback.FrameSummary]) -> list[str]:
-    """The recipe's lines, those of the user's other files that it called, and the library's line that raised."""
-    frames = frames[next(at for at, frame in enumerate(frames) if _in_recipe(frame)) :]
-    shown = [frame for frame in frames if frame is frames[-1] or not _in_library(frame)]
-    return list(dict.fromkeys(_place(frame) for frame in shown if not _in_kitlib(frame)))  # once, in a recursion
+    """The recipe's lines, and those of the user's other files that it called."""
+    below = itertools.dropwhile(lambda frame: not _in_recipe(frame), frames)
+    own = [frame for frame in below if not (_in_library(frame) or _in_kitlib(frame))]
+    return list(dict.fromkeys(map(_place, own)))  # each once, in a recursion
 
 
 def _in_library(frame: traceback.FrameSummary) -> bool:
@@ -68,9 +69,8 @@ def _in_library(frame: traceback.FrameSummary) -> bool:
 
 def _place(frame: traceback.FrameSummary) -> str:
     names = {RECIPE: "The recipe", DEFAULT_RECIPE: "The default recipe"}
-    source = names.get(frame.filename) or frame.filename.rpartition(f"-packages{os.sep}")[2]
     within = "" if frame.name == "<module>" else f", in {frame.name}"
-    return f"{source}, line {frame.lineno}{within}:\n    {frame.line}"
+    return f"{names.get(frame.filename, frame.filename)}, line {frame.lineno}{within}:\n    {frame.line}"
 
 
 def _wrong_name(error: Exception) -> str | None:
