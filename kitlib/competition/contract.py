@@ -40,6 +40,10 @@ class Competition:
         """A row for each example: its id, its labels in training, and whatever else `load` needs.
 
         split: "train" or "test". Return None if there is no test data.
+
+        Example:
+            def table(self, split):
+                return pd.read_csv(self.folder / f"{split}.csv")
         """
         return self._built_in.table(split)
 
@@ -50,6 +54,10 @@ class Competition:
 
         row: a row of `table(split)`, read as `row.image_id` or `row["Image name"]`.
         split: "train" or "test".
+
+        Example:
+            def load(self, row, split):
+                return np.load(self.folder / split / f"{row.image_id}.npy")
         """
         return self._built_in.load(row, split)
 
@@ -57,6 +65,10 @@ class Competition:
         """For segmentation: HxW class numbers with 0 for the background, or HxWxK with a plane of 0 and 1 a class.
 
         row: a row of `table("train")`.
+
+        Example:
+            def mask(self, row):
+                return np.load(self.folder / "masks" / f"{row.image_id}.npy")
         """
         return self._built_in.mask(row)
 
@@ -66,5 +78,9 @@ class Competition:
         predictions: a row for each test id. After the id come `prediction` and a `prob_<class>` for each class, or
             `prediction_<target>` for each of several targets, or the run lengths `rle_<class>` of each mask.
         sample: the sample submission, if there is one.
+
+        Example:
+            def submission(self, predictions, sample):
+                return super().submission(predictions, sample).round(3)
         """
         return self._built_in.submission(predictions, sample)

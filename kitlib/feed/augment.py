@@ -24,22 +24,33 @@ _LIMITS = {"rotate": 180}
 class Augment:
     """Random changes to each image. What is not named is off. Masks follow the geometry and keep their values.
 
+    scale: the lowest and highest share of the image's area in the random crop.
+    ratio: the lowest and highest width to height of that crop, relative to the image's.
+    hflip, vflip, transpose: the probability of mirroring left to right, top to bottom, and along the diagonal.
+    rotate: the largest angle in degrees, either way. What lies outside the image is black.
+    shift: the largest shift, as a share of each side.
+    brightness, contrast, saturation: from 0 to 1; each is multiplied by a factor from 1 - this to 1 + this.
+    cutout: the probability of one black box.
+    cutout_size: that box's share of each side.
+
+    Example: augment = kit.Augment(scale=(0.6, 1.0), hflip=0.5, rotate=15, brightness=0.2)
+
     All channels and slices get the same changes. Where values are not 8-bit photographs, a channel's black is 0, or
     its nearest value to 0, and brightness scales the distance from that. Saturation needs three channels.
     """
 
-    scale: tuple[float, float] = (1.0, 1.0)  # share of the image's area in the crop
-    ratio: tuple[float, float] = (1.0, 1.0)  # the crop's width to height, relative to the image's
-    hflip: float = 0.0  # chance
-    vflip: float = 0.0  # chance
-    transpose: float = 0.0  # chance
-    rotate: float = 0.0  # largest angle in degrees, either way; what lies outside the image is black
-    shift: float = 0.0  # largest shift as a share of each side
-    brightness: float = 0.0  # factors are drawn from 1 - this to 1 + this
+    scale: tuple[float, float] = (1.0, 1.0)
+    ratio: tuple[float, float] = (1.0, 1.0)
+    hflip: float = 0.0
+    vflip: float = 0.0
+    transpose: float = 0.0
+    rotate: float = 0.0
+    shift: float = 0.0
+    brightness: float = 0.0
     contrast: float = 0.0
     saturation: float = 0.0
-    cutout: float = 0.0  # chance of one black box
-    cutout_size: float = 0.3  # its share of each side
+    cutout: float = 0.0
+    cutout_size: float = 0.3
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

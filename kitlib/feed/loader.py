@@ -47,13 +47,21 @@ class Loader:
     A batch's images are uint8, N x 3 x H x W, for grey or colour at any depth. Other channels come with their own
     values as float32, N x C x H x W. Stacks have an axis more, after the first, and are uint8 only if their files are.
 
+    cache: what `kit.prepare` returned.
+    batch_size: images in a batch, over all processes together.
+    size: the side of the batch's images in pixels, or (height, width).
     augment: an `Augment` or an albumentations `Compose`; without one, the whole image is resized.
+    shuffle: whether each epoch has another order.
+    seed: decides that order and the augmentation.
     workers: threads; 0 works in the calling thread. The batches do not depend on it.
     rows: the rows of the data to use, less those that the cache has skipped.
-    weights: how often to draw each of them, relatively. meta: one row per image.
+    weights: how often to draw each of them, relatively.
+    meta: features beside the images, one row for each.
     rank, world: this process gets part `rank` of `world` equal parts of each batch.
     pad: a short batch is filled with repeats up to a multiple of this.
     pin: page-lock the batches; by default where there is a GPU.
+
+    Example: loader = kit.Loader(cache, batch_size=32, size=224, augment=kit.Augment(hflip=0.5), shuffle=True)
     """
 
     def __init__(

@@ -68,7 +68,14 @@ def _layer_scales(model: nn.Module, decay: float) -> dict[int, float]:
 
 
 def cosine(optimizer: torch.optim.Optimizer, total_steps: int, warmup: float = 0.1) -> "Cosine":
-    """A linear rise over the `warmup` share of the steps, then half a cosine. Step it after each optimizer step."""
+    """A schedule for the learning rate: a linear rise, then half a cosine down to 1%. Step it after each update.
+
+    optimizer: its rates are the peak.
+    total_steps: optimizer steps in the whole run; usually `fold.total_steps`.
+    warmup: the share of those steps that the rise takes, from 0 to 1.
+
+    Example: schedule = kit.cosine(optimizer, fold.total_steps, warmup=0.05)
+    """
     return Cosine(optimizer, total_steps, warmup)
 
 
@@ -98,7 +105,13 @@ class Cosine(torch.optim.lr_scheduler.LRScheduler):
 
 
 class EMA:
-    """A moving average of a model's weights, in `module`. Step it after each optimizer step."""
+    """A moving average of a model's weights, in `module`. Step it after each optimizer step, and validate `module`.
+
+    model: the model that is trained.
+    decay: the share of the average that each step keeps, below 1. At 0.999 it spans about 1,000 steps.
+
+    Example: ema = kit.EMA(model, decay=0.99)
+    """
 
     def __init__(self, model: nn.Module, decay: float = 0.999) -> None:
         self.model, self.decay, self.steps = unwrap(model), decay, 0
@@ -106,6 +119,7 @@ class EMA:
 
     @torch.no_grad()
     def step(self) -> None:
+        """Move the average towards the model. `fold.step` calls it for its followers. Example: ema.step()"""
         self.steps += 1
         share = 1 - min(self.decay, self.steps / (self.steps + 9))  # the untrained start fades, also in a short run
         averages, latest = [], []
@@ -119,15 +133,30 @@ class EMA:
             torch._foreach_lerp_(averages, latest, share)
 
     def state_dict(self) -> dict[str, Any]:
+        """The averaged weights and the count of steps. Example: state = ema.state_dict()"""
         return {"steps": self.steps, "module": self.module.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the average. `fold.keep` does it for you.
+
+        state: what `state_dict` returned.
+
+        Example: ema.load_state_dict(state)
+        """
         self.steps = state["steps"]
         self.module.load_state_dict(state["module"])
 
 
 def mix(batch: "Batch", task: "Task", mixup: float = 0.0, cutmix: float = 0.0) -> "Batch":
-    """Blend each image with another of its batch, and the targets alike. Given both alphas, a batch gets either."""
+    """Blend each image with another of its batch, and the targets alike. Given both alphas, a batch gets either.
+
+    batch: one of `fold.batches()`.
+    task: `fold.task`, which knows how to blend the targets.
+    mixup: alpha for blending whole images. 0 is off, 0.2 is mild, and at 1 every share is equally likely.
+    cutmix: alpha for pasting in a box of the other image. 0 is off, and 1 is usual.
+
+    Example: batch = kit.mix(batch, fold.task, mixup=0.2)
+    """
     if not mixup and not cutmix:
         return batch
     assert batch.targets is not None
@@ -154,14 +183,26 @@ def mix(batch: "Batch", task: "Task", mixup: float = 0.0, cutmix: float = 0.0) -
 
 
 def adapt_batchnorm(model: nn.Module, total_steps: int) -> None:
-    """Let BatchNorm's statistics span at most a fifth of the run. Else a short one validates with stale ones."""
+    """Let BatchNorm's statistics span at most a fifth of the run. Else a short one validates with stale ones.
+
+    model: is changed in place.
+    total_steps: optimizer steps in the whole run; usually `fold.total_steps`.
+
+    Example: kit.adapt_batchnorm(model, fold.total_steps)
+    """
     for layer in model.modules():
         if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.momentum:
             layer.momentum = max(layer.momentum, 5 / max(total_steps, 10))
 
 
 def freeze(model: nn.Module, share: float) -> nn.Module:
-    """Stop training the lowest `share` of the body's layers; 1 leaves only the head. Call it before fold.place."""
+    """Stop training the model's lowest layers, and return it. Call it before `fold.place`.
+
+    model: is changed in place.
+    share: of the body's layers, from 0 to 1. At 1 only the head is trained.
+
+    Example: model = kit.freeze(model, 0.5)
+    """
     layers = body(model)
     for layer in layers[: round(share * len(layers))]:
         for parameter in layer.parameters(recurse=False):

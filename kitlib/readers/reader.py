@@ -43,7 +43,22 @@ def read(
     rle_order: str | None = None,
     mask_classes: str | None = None,
 ) -> Dataset:
-    """Read a folder, archive, table or record file. docs/data.md shows the layouts and what is worked out."""
+    """Read a folder, archive, table or record file. What is left out is worked out; docs/data.md shows how.
+
+    path: the folder or file with the data.
+    labels: the table of labels: a CSV file or a DataFrame.
+    id: the column that names each image.
+    target: the column or columns to predict.
+    group: a column whose rows stay in one fold, such as the patient.
+    task: the kind of problem, such as "binary", "multiclass", "multilabel", "regression" or "segmentation".
+    images: where the images are, if there are several places.
+    external: more data, used in the training folds only.
+    missing: "error" refuses rows without a label or a readable image, and "skip" leaves them out.
+    rle_order: the direction of run lengths, "columns" or "rows".
+    mask_classes: "each" value in the mask files is a class, or all are "one".
+
+    Example: data = kit.read("images")
+    """
     labels = _optional(compound.table, "labels", labels)
     given = Given(
         id=_optional(checks.text, "id", id),
