@@ -68,7 +68,7 @@ def test_a_bundled_notebook_is_valid_small_private_and_offline(bundled, name):
 
 def test_the_library_cell_unpacks_every_module_outside_the_output(bundled, tmp_path):
     (tmp_path / "working").mkdir()
-    code = Notebook(bundled / "resume").code()[0]["source"] + "\nimport kitlib; print(kitlib.__path__[0])"
+    code = Notebook(bundled / "resume").code()[0]["source"] + "\nprint(kitlib.__path__[0])"
     options = {"cwd": tmp_path / "working", "env": {"TMPDIR": str(tmp_path)}, "text": True}
     unpacked = tmp_path / subprocess.check_output([sys.executable, "-S", "-"], input=code, **options).strip()
     assert unpacked.is_relative_to(tmp_path)

@@ -29,14 +29,15 @@ LIBRARY = """\
 # kitlib {version} (MIT licence), packed so that nothing needs installing. There is nothing to edit here.
 # The letters below are a zip of kitlib's {count} Python files, in base64. This cell only unpacks them into a temporary
 # folder, so that `import kitlib` works with the internet off. To read the source, run this cell, and then in a new one:
-#     import kitlib; print(kitlib.__path__[0])    shows the folder with all the files
-#     kitlib.Session??                            shows the source of one part
+#     print(kitlib.__path__[0])    shows the folder with all the files
+#     kitlib.Session??             shows the source of one part
 import base64, io, sys, tempfile, zipfile
 _packed = '''
 {packed}'''
 sys.path.insert(0, tempfile.mkdtemp(prefix="kitlib-"))
 zipfile.ZipFile(io.BytesIO(base64.b64decode(_packed))).extractall(sys.path[0])
-del _packed"""
+del _packed
+import kitlib  # from here on, a recipe cell is understood"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
