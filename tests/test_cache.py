@@ -350,12 +350,11 @@ def test_damage_is_not_carried_over(data, tmp_path):
 def test_a_cache_of_format_1_is_read_without_its_source(tmp_path, storage):
     ramp = np.arange(16 * 24, dtype=np.uint16).reshape(16, 24) * 2 // 3
     pictures = [np.dstack([ramp, 255 - ramp, ramp // 2]).astype(np.uint8), np.dstack([ramp] * 3).astype(np.uint8)]
-    data = dataset(Pictures(pictures), masks=BrightMasks(pictures))
+    data = dataset(Pictures([b""] * 2), masks=BrightMasks(pictures))
     cache = build(data, 16, tmp_path, storage=storage, reuse=[Path(__file__).parent / "fixtures" / "cache-1"])
     for row, picture in enumerate(pictures):
         assert psnr(cache.image(row), picture) > 33
         assert np.array_equal(cache.mask(row), picture > 127)
-    assert not data.source.fetched
 
 
 def test_stored_sizes_lists_only_caches_of_this_data(data, tmp_path):

@@ -250,7 +250,7 @@ def test_once_opened_a_released_cache_is_left_after_an_edit_that_its_pixels_do_n
 def test_a_released_cache_that_threads_spoiled_is_kept_with_a_warning_until_an_edit(data, tmp_path, capsys):
     text = "import cv2\nclahe = cv2.createCLAHE(2, (2, 2))\ndef preprocess(image): return clahe.apply(image[..., 0])"
     builder = Builder(data, 32, tmp_path, "raw", from_recipe(text))
-    folder = tmp_path / builder._name("raw", builder.shrinker.released_fingerprint)
+    folder = tmp_path / builder.finder.name("raw", builder.shrinker.fingerprints(None)[-1])
     folder.mkdir()
     examples = [builder.shrinker.load(row if row % 2 else 0) for row in range(len(data))]
     with Store(folder, "raw").appending() as append:

@@ -143,6 +143,7 @@ def test_resuming_goes_on_at_the_next_batch(cache, position, options):
 def test_resuming_reads_nothing_before_its_position():
     source = Pictures([np.zeros((8, 8), np.uint8)] * 100)
     resumed = Loader(stream(dataset(source), 8), 10, 8)
+    source.fetched.clear()  # those that settled the form
     resumed.load_state_dict({"version": 1, "epoch": 0, "position": 8})
     assert len(list(resumed)) == 2
     assert sorted(source.fetched) == list(range(80, 100))
@@ -192,7 +193,15 @@ def test_the_default_number_of_workers_is_the_containers(cache, monkeypatch):
 def test_making_a_batch_gives_torchs_own_threads_no_work(cache):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         list(loader(cache, workers=0, pin=False))
-    views = {"aten::lift_fresh", "aten::permute", "aten::as_strided", "aten::detach", "detach", "aten::to"}
+    views = {
+        "aten::lift_fresh",
+        "aten::permute",
+        "aten::movedim",
+        "aten::as_strided",
+        "aten::detach",
+        "detach",
+        "aten::to",
+    }
     assert {event.name for event in profile.events()} - views <= {"aten::resolve_conj", "aten::resolve_neg"}
 
 

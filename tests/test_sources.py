@@ -244,7 +244,8 @@ def digits():
 )
 def test_an_array_gives_the_same_pictures_in_any_layout_and_type(digits, tmp_path, stored):
     np.save(tmp_path / "a.npy", stored(digits))
-    pictures = [decode(payload, "x").pixels for payload in fetched(arrays.read_npy(tmp_path / "a.npy"))]
+    source = arrays.read_npy(tmp_path / "a.npy")
+    pictures = [decode(source.fetch(row), "x", span=source.span(row)).pixels for row in range(len(source))]
     assert np.array_equal(pictures, digits[..., None])
 
 
@@ -254,9 +255,8 @@ def test_an_array_gives_the_same_pictures_in_any_layout_and_type(digits, tmp_pat
         (np.array([{}, {}]), "not an array of numbers"),
         (np.zeros(5), "has shape"),
         (np.zeros((2, 10)), "no square"),
-        (np.zeros((2, 8, 8, 8)), "not a picture"),
+        (np.zeros((2, 2, 2, 8, 8, 3)), "not a picture"),
         (np.full((2, 4, 4), "a"), "not a picture"),
-        (np.array([np.zeros((4, 4)), np.full((4, 4), np.nan)]), "picture 2 has pixels that are blank, NaN"),
     ],
 )
 def test_an_array_that_holds_no_pictures_is_named(tmp_path, array, cause):

@@ -4,7 +4,6 @@ import io
 import struct
 import subprocess
 import sys
-import threading
 import zlib
 
 import cv2
@@ -16,7 +15,6 @@ from PIL import Image
 from writers import encoded
 
 from kitlib.base.errors import UserError
-from kitlib.pictures import alpha
 from kitlib.pictures.decode import decode, values
 from kitlib.pictures.resize import shrink, shrink_values
 
@@ -48,11 +46,6 @@ def assert_read_as(data, expected, size=None, original=None):
     assert picture.pixels.flags.c_contiguous and picture.pixels.flags.writeable
 
 
-@pytest.fixture
-def unwarned(monkeypatch):
-    monkeypatch.setattr(alpha, "_warned", threading.Lock())
-
-
 def test_real_photographs_and_dicom_give_the_pixels_of_decode(shared):
     compared = 0
     for path in sorted((shared / "formats").glob("*/*")):
@@ -64,6 +57,9 @@ def test_real_photographs_and_dicom_give_the_pixels_of_decode(shared):
         found = values(data, "x", 16)
         if "16" in path.stem or path.name == "i_trns.png":
             assert found.original == expected.original
+            continue
+        if found.pixels.shape[2] in (2, 4):  # translucent all over
+            assert np.array_equal(found.pixels[..., :-1], expected.pixels)
             continue
         assert_read_as(data, expected.pixels, 16, expected.original)
         compared += 1
@@ -127,23 +123,20 @@ def test_a_fourth_band_that_is_not_declared_alpha_is_data(compression):
 
 
 @pytest.mark.parametrize("bands", [2, 4])
-def test_an_alpha_that_holds_data_is_kept_in_a_tiff_and_warned_of_once_in_a_png(bands, unwarned, capsys):
+@pytest.mark.parametrize("format", ["PNG", "TIFF"])
+def test_an_alpha_that_holds_data_is_kept(bands, format):
     pixels = numbers((20, 24, bands), "u1")
-    assert_read_as(encoded(pixels, "TIFF"), pixels)
-    assert not capsys.readouterr().err
-    for name in "first.png", "second.png":
-        assert np.array_equal(values(encoded(pixels, "PNG"), name).pixels, pixels[..., :-1])
-    warning = capsys.readouterr().err
-    assert "first.png has an alpha channel" in warning and "kit.Competition" in warning and "second" not in warning
+    assert_read_as(encoded(pixels, format), pixels)
 
 
 @pytest.mark.parametrize("format", ["PNG", "TIFF"])
-def test_true_transparency_is_dropped_quietly(format, unwarned, capsys):
+def test_true_transparency_is_dropped(format):
     colour, outline = numbers((20, 24, 3), "u1"), np.zeros((20, 24, 1), np.uint8)
     outline[4:16, 4:16], outline[5:15, 5:15] = 128, 255
     assert_read_as(encoded(np.dstack([colour, outline]), format), colour)
     assert_read_as(encoded(np.dstack([0 * colour, outline // 2]), format), outline // 2)
-    assert not capsys.readouterr().err
+    for unused in 0, 254:
+        assert_read_as(encoded(np.dstack([colour, 0 * outline + unused]), format), colour)
 
 
 def test_16_bit_grey_with_a_second_band_has_two_channels():
@@ -300,7 +293,7 @@ def test_a_file_that_was_cut_is_named():
                 pixels = values(data[:end], "cut").pixels
             except UserError as error:
                 assert str(error).startswith("cut ")
-            else:  # only tags that repeat the first page's were lost
+            else:  # only what describes the pixels again was lost
                 assert np.array_equal(pixels, array.transpose(1, 2, 0)), (files.index(data), end)
 
 

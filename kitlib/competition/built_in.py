@@ -87,14 +87,14 @@ class BuiltIn:
 
     def load(self, row: pd.Series, split: str) -> np.ndarray:
         data, position = self._find(row, split, labelled=False)
-        pixels = decode.decode(data.source.fetch(position), data.source.name(position)).pixels
+        pixels = decode.values(data.source.fetch(position), data.source.name(position)).pixels
         return pixels.repeat(3, axis=2) if pixels.dtype == np.uint8 and pixels.shape[2:] == (1,) else pixels
 
     def mask(self, row: pd.Series) -> np.ndarray:
         data, position = self._find(row, "train", labelled=True)
         if data.masks is None:
             raise UserError(f"{self.root} has no masks that kitlib finds.\nRead them in `mask` yourself.")
-        size = decode.decode(data.source.fetch(position), data.source.name(position), 32).original
+        size = decode.values(data.source.fetch(position), data.source.name(position), 32).original
         return data.masks.load(position, size, size)[..., : len(data.schema.classes)]
 
     def submission(self, predictions: pd.DataFrame, sample: pd.DataFrame | None) -> pd.DataFrame:

@@ -13,6 +13,7 @@ class Form:
     channels: int = 3  # with 3, a grey image counts as three equal channels
     slices: int | None = None  # of a stack
     deep: bool = False  # whether the values are of any other type than uint8
+    white: int | None = None  # of 16-bit picture files: where 255 lies, for an 8-bit file among them
     like: str = field(default="each training image", compare=False)  # a row that has this form, for messages
 
     @classmethod
@@ -41,7 +42,7 @@ class Form:
         return same_channels and row.deep == self.deep and bool(row.slices) == bool(self.slices)
 
     def stored(self) -> dict[str, Any]:
-        return {"channels": self.channels, "slices": self.slices, "deep": self.deep}
+        return {"channels": self.channels, "slices": self.slices, "deep": self.deep, "white": self.white}
 
     def __str__(self) -> str:
         if self.photographic:

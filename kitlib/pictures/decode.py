@@ -17,10 +17,11 @@ from kitlib.pictures.resize import shrink
 from kitlib.pictures.source import Source
 
 
-def values(payload: bytes | np.ndarray, name: str, size: Size | None = None) -> Picture:
+def values(payload: bytes | np.ndarray, name: str, size: Size | None = None, keep_alpha: bool = False) -> Picture:
     """HxWxC or a stack NxHxWxC, with the file's own bands and depth. For a photograph it is what `decode` gives.
 
     With `size`, the pixels may come at a reduced scale that still covers it.
+    keep_alpha: also where it looks like transparency, because in the other files it is a band.
     """
     if isinstance(payload, np.ndarray):
         pixels = arrays.arranged(payload, name)
@@ -29,26 +30,29 @@ def values(payload: bytes | np.ndarray, name: str, size: Size | None = None) -> 
     else:
         with _explained(payload, name):
             if payload.startswith(tiff.STARTS):
-                pixels, original = tiff.read(payload, name, size)
+                pixels, original = tiff.read(payload, name, size, keep_alpha)
                 return Picture(arrays.storable(pixels), original)
-            pixels = _stored(payload, name)
+            pixels = _stored(payload, name, keep_alpha)
     return Picture(arrays.storable(pixels), (pixels.shape[-3], pixels.shape[-2]))
 
 
-def _stored(data: bytes, name: str) -> np.ndarray:
+def _stored(data: bytes, name: str, keep_alpha: bool) -> np.ndarray:
     if data.startswith(arrays.NPY):
         return arrays.read_npy(io.BytesIO(data), len(data), name)
     if data.startswith(arrays.NPZ):
         return arrays.read_npz(data, name)
     if data.startswith(arrays.PARQUET):
         return arrays.read_parquet(data, name)
-    return without_transparency(common.bands(data, name), name, tiff=False)
+    pixels = common.bands(data, name)
+    return pixels if keep_alpha else without_transparency(pixels, name)
 
 
-def decode(payload: bytes | np.ndarray, name: str, size: Size | None = None) -> Picture:
+def decode(
+    payload: bytes | np.ndarray, name: str, size: Size | None = None, span: tuple[float, float] | None = None
+) -> Picture:
     """8-bit grey or RGB, whatever the file holds. Runs under the first rules depend on these exact pixels."""
     if isinstance(payload, np.ndarray):
-        pixels = channels(payload, name)
+        pixels = channels(payload if span is None else to_uint8(payload, name, span), name)
     elif picture := _dicom_or_jpeg(payload, name, size):
         return picture
     else:
@@ -107,7 +111,7 @@ def _explained(data: bytes, name: str) -> Iterator[None]:
 
 def load(source: Source, index: int, size: Size | None = None) -> np.ndarray:
     """One picture as HxWx3 RGB, shrunk to `size`."""
-    pixels = decode(source.fetch(index), source.name(index), size).pixels
+    pixels = decode(source.fetch(index), source.name(index), size, source.span(index)).pixels
     if size is not None:
         pixels = shrink(pixels, size)
     return pixels if pixels.shape[2] == 3 else cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)

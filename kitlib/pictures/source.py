@@ -29,10 +29,14 @@ class Source(ABC):
 
     @abstractmethod
     def fetch(self, index: int) -> bytes | np.ndarray:
-        """The picture as it is stored, for `decode.decode`: encoded bytes, or an array of pixels."""
+        """The picture as it is stored, for `decode.values`: encoded bytes, or an array of pixels."""
 
     def load(self, index: int) -> np.ndarray | None:
         """What the user's function gives for this picture. None for one that is fetched and decoded."""
+        return None
+
+    def span(self, index: int) -> tuple[float, float] | None:
+        """The least and greatest value of the array that holds this picture, so that all come to 8 bits alike."""
         return None
 
     @abstractmethod
@@ -71,6 +75,9 @@ class Subset(Source):
     def load(self, index: int) -> np.ndarray | None:
         return self.source.load(int(self.rows[index]))
 
+    def span(self, index: int) -> tuple[float, float] | None:
+        return self.source.span(int(self.rows[index]))
+
     def name(self, index: int) -> str:
         return self.source.name(int(self.rows[index]))
 
@@ -102,6 +109,10 @@ class Joined(Source):
     def load(self, index: int) -> np.ndarray | None:
         source, index = self._find(index)
         return source.load(index)
+
+    def span(self, index: int) -> tuple[float, float] | None:
+        source, index = self._find(index)
+        return source.span(index)
 
     def name(self, index: int) -> str:
         source, index = self._find(index)

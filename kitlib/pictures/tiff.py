@@ -40,9 +40,11 @@ class Page(NamedTuple):
     following: int  # the next page's offset, or 0
 
 
-def read(data: bytes, name: str, size: Size | None) -> Picture:
+def read(data: bytes, name: str, size: Size | None, keep_alpha: bool) -> Picture:
     """Of a slide's levels, the smallest that covers `size` is read."""
     first = _page(data)
+    if first.following >= len(data) and first.number[1] > 8:  # after a photograph, it would be a thumbnail
+        raise OSError("it ends before its second page")
     decoder = _decoder(data, first)
     if decoder and _stands_alone(data, first):
         limits.check_pixels(name, *first.shape[:2])
@@ -50,8 +52,8 @@ def read(data: bytes, name: str, size: Size | None) -> Picture:
         pixels = np.atleast_3d(decoder(data))
     else:
         pixels = _with_tifffile(data, name, size, first)
-    if first.alpha and pixels.ndim == 3 and pixels.shape[2] == first.shape[2]:
-        pixels = without_transparency(pixels, name, tiff=True)
+    if first.alpha and not keep_alpha and pixels.ndim == 3 and pixels.shape[2] == first.shape[2]:
+        pixels = without_transparency(pixels, name)
     height, width = first.shape[1::-1] if first.turn >= 5 else first.shape[:2]
     return Picture(pixels, (height, width) if first.tiled or first.has_levels else pixels.shape[-3:-1])
 
@@ -113,6 +115,8 @@ def _with_tifffile(data: bytes, name: str, size: Size | None, first: Page) -> np
             "Run `pip install tifffile`."
         ) from None
     with tifffile.TiffFile(io.BytesIO(data)) as file:
+        if _page(data, file.pages[-1].offset).following:  # tifffile would give the pages that are left
+            raise OSError("it ends before its last page")
         parts = _level(file, size, first)
         limits.check_pixels(name, *_sides(parts[0]))
         limits.check_array(name, (len(parts), *parts[0].shape), parts[0].dtype.itemsize)

@@ -9,6 +9,7 @@ import numpy as np
 from kitlib.feed import order
 from kitlib.feed.caching.shrink import Shrinker
 from kitlib.feed.dataset import Dataset
+from kitlib.feed.form import UNSETTLED
 
 SIDE = 128
 
@@ -25,8 +26,9 @@ def some(rows: Sequence[int], count: int) -> list[int]:
 
 def glance(data: Dataset, row: int) -> Glance:
     """Raises `Unreadable`, which is for the cache to report."""
-    shrinker = Shrinker(dataclasses.replace(data, masks=None), SIDE)
+    shrinker = Shrinker(dataclasses.replace(data, masks=None), SIDE, form=UNSETTLED)
     example, original = shrinker.shrink(row, shrinker.fetch(row))
     pixels = np.atleast_3d(np.nan_to_num(example.pixels).astype(np.float64))
+    pixels = pixels.mean(axis=0) if pixels.ndim == 4 else pixels
     pixels = pixels[..., np.linspace(0, pixels.shape[2] - 1, 3).round().astype(int)]
     return Glance(((pixels - pixels.mean()) / (pixels.std() or 1)).astype(np.float32), original)

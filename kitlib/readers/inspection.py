@@ -127,7 +127,8 @@ def _fold_problems(data: Dataset, folds: np.ndarray) -> list[str]:
 def _identical_images(data: Dataset, folds: np.ndarray | None) -> list[str]:
     def digest(index: int) -> bytes:
         try:
-            stored = data.source.fetch(index)
+            loaded = data.source.load(index)
+            stored = data.source.fetch(index) if loaded is None else loaded.ravel()
         except UserError:
             stored = b""
         if not len(stored):

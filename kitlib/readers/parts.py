@@ -167,7 +167,7 @@ def from_pixels(table: pd.DataFrame, path: Path, reading: Reading) -> Part | Non
     """The part that a pixel table makes by itself; None for any other table."""
     if not (pixels := arrays.pixel_columns(table.columns)):
         return None
-    pictures = Pictures(path, packed=arrays.from_pixels(table, pixels, path.name))
+    pictures = Pictures(path, packed=arrays.from_pixels(table, pixels, path.name, reading.rules == FIRST_RULES))
     return by_position(table.drop(columns=pixels), pictures, path.name, reading)
 
 

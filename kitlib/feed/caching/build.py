@@ -1,20 +1,15 @@
 """Find a cache, finish it, carry it over or build it."""
 
 import contextlib
-import hashlib
-import itertools
 import math
 import numbers
-import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import CancelledError, wait
+from collections.abc import Callable, Generator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from kitlib.base import checks, compound, files, machine, report, threads
+from kitlib.base import checks, compound, files, machine, report
 from kitlib.base.checks import Location
 from kitlib.base.compound import Size, pair
 from kitlib.base.errors import UserError
@@ -23,20 +18,19 @@ from kitlib.feed.caching import description
 from kitlib.feed.caching.budget import HEADROOM, Budget, Plan, Probe, amount, choose, estimate, no_room
 from kitlib.feed.caching.cache import Cache
 from kitlib.feed.caching.checked import Checked
-from kitlib.feed.caching.comparing import Stale, Verdict, compare
-from kitlib.feed.caching.records import ENTRY, GAP, VERSION, Record, Store, is_intact, pack
+from kitlib.feed.caching.comparing import RECHECKED, Verdict, compare
+from kitlib.feed.caching.decoding import PROBES, Decoder
+from kitlib.feed.caching.finding import Finder
+from kitlib.feed.caching.records import ENTRY, GAP, Record, Store, is_intact, pack
 from kitlib.feed.caching.shrink import Preprocess, Shrinker, size_name
-from kitlib.feed.caching.survey import PROBES, Survey, survey
+from kitlib.feed.caching.survey import Survey, survey
 from kitlib.feed.caching.unreadable import Unreadable, cause, most_passed_over, refusal
 from kitlib.feed.dataset import Dataset
 from kitlib.feed.form import PHOTOGRAPHS
-from kitlib.pictures.disk import spread
 
 STORAGES = ("auto", "raw", "jpeg", "source")
-RECHECKED = 8  # images on which `preprocess` or `load` is run again, to compare with a cache
 LISTING_SECONDS = 30  # how long to look for more unreadable images after the first
 NAMED = 10  # skipped images that a warning names
-PATIENCE = 0.1  # seconds between ticks while waiting
 
 
 def prepare(
@@ -121,26 +115,33 @@ class Builder:
         self.shrinker, self.count = Shrinker(data, compound.size("size", size), preprocess), len(data)
         self.missing = data.missing
         self.storage = checks.choice("storage", storage, STORAGES)
-        self.workers = machine.cores() if workers is None else max(1, checks.whole("workers", workers))
+        workers = machine.cores() if workers is None else max(1, checks.whole("workers", workers))
         home = Path(checks.path("folder", folder or "runs/cache"))
         self.budget = Budget(home, memory, int(machine.free_disk(home) * 0.9) if disk is None else disk, scratch)
         self.own = [home, *([scratch[0]] if scratch else [])]
         self.reuse, self.verify = [Path(parent) for parent in reuse], verify
-        self.surveyed = surveyed or survey(self.shrinker, [*self.own, *self.reuse], self.workers)
-        self.shrinker.form, self.form = self.surveyed.form, self.surveyed.form or PHOTOGRAPHS
+        surveyed = surveyed or survey(self.shrinker, [*self.own, *self.reuse], workers)
+        self.shrinker.form, self.form = surveyed.form, surveyed.form or PHOTOGRAPHS
         if self.storage == "jpeg" and self.form != PHOTOGRAPHS:
             raise UserError(
                 f'storage="jpeg" holds only 8-bit photographs, and {self.form.like} is {self.form}.\n'
                 'Leave `storage` out, or set it to "raw" or "source". A smaller size makes the cache smaller.'
             )
-        self.found = self._furthest()
+        self.finder = Finder(self.shrinker, self.storage, self.own, self.reuse, verify)
+        self.found = self.finder.found
         if self.found is not None:  # what is in place already needs no more room
-            self.budget.disk += Store(self._folder(home, self.found.storage), self.found.storage).bytes
-        self.decoding, self.stop = threading.Semaphore(self.workers), threading.Event()
-        self.probes: dict[int, Probe] = {}
+            self.budget.disk += Store(self.finder.folder(home, self.found.storage), self.found.storage).bytes
         self.done, self.kept = 0, True
         self.target: tuple[Path, str] | None = None  # the folder and storage that are being filled
         self.tick = lambda: tick(self.done, self.count, self.kept)
+        self.decoder = Decoder(self.shrinker, workers, self.tick, surveyed.probes)
+
+    @cached_property
+    def _probes(self) -> list[Probe]:
+        probes, errors = self.decoder.probe()
+        if not probes:
+            raise refusal(errors, len(errors), self.count, self.missing)
+        return list(probes.values())
 
     def plan(self) -> Plan:
         """What `build` will end with. Writes nothing."""
@@ -149,7 +150,7 @@ class Builder:
             needed = int((found.bytes / len(found) + ENTRY.itemsize) * self.count)
             return Plan(found.storage, needed, f"{len(found):,} are taken from {found.folder}")
         storage = self.storage if found is None else found.storage
-        return choose(self._probe(), self.count, storage, self.budget, self.shrinker.data.source.seekable, self.form)
+        return choose(self._probes, self.count, storage, self.budget, self.shrinker.data.source.seekable, self.form)
 
     def build(self) -> Cache:
         budget, found = self.budget, self.found
@@ -159,8 +160,8 @@ class Builder:
         storage, needed, reason = self.plan()
         if storage == "source":
             report.say(f"Reading {self.count:,} images in place: {reason}.")
-            self._describe(folder := budget.folder / self._name(storage), storage)
-            block = budget.block(estimate(self._probe(), self.count, storage), self.count)
+            self._describe(folder := budget.folder / self.finder.name(storage), storage)
+            block = budget.block(estimate(self._probes, self.count, storage), self.count)
             cache = Cache(self.shrinker, None, folder, block)
             if self.missing == "skip":
                 cache.unreadable = self._still_unreadable(self._check_in_place(folder))
@@ -177,7 +178,7 @@ class Builder:
             f"Caching {self.count:,} images at {size_name(self.shrinker.size)} px as {storage} "
             f"(about {amount(needed)}{'' if self.kept else ', in scratch space'}): {reason}."
         )
-        self.target = self._folder(parent, storage), storage
+        self.target = self.finder.folder(parent, storage), storage
         self._fill(*self.target, limit)
         store = Store(*self.target)
         if self.verify and self.shrinker.preprocess and found is None:
@@ -188,66 +189,6 @@ class Builder:
         """After `tick` has stopped the build: the cache as far as it got, which decodes the rest on demand."""
         assert self.target is not None, "stopped before the storage was chosen"
         return Cache(self.shrinker, Store(*self.target), self.target[0])
-
-    def begun_storage(self) -> str | None:
-        """The storage that an earlier build chose, also if it has stored nothing."""
-        places = ((parent, kind) for parent in (*self.own, *self.reuse) for kind in STORAGES[1:])
-        return next((kind for parent, kind in places if (parent / self._name(kind) / "cache.json").exists()), None)
-
-    def _name(self, storage: str, fingerprint: str | None = None) -> str:
-        digest = hashlib.sha256(f"{VERSION} {fingerprint or self.shrinker.fingerprint}".encode()).hexdigest()
-        return f"{size_name(self.shrinker.size)}-{storage}-{digest[:16]}"
-
-    def _folder(self, parent: Path, storage: str) -> Path:
-        """A cache goes on under the name that it has, unless other pixels stand there."""
-        if self.found is not None and self._has_released_name(self.found):
-            there = Store(parent / self.found.folder.name, storage)
-            if np.array_equal(there.entries, self.found.entries[: len(there)]):
-                return there.folder
-        return parent / self._name(storage)
-
-    def _furthest(self) -> Store | None:
-        """The matching cache that has got furthest. Among equals, one that need not be copied."""
-        own = list(self._stores(self.own))
-        # Each of these may be added to, so a stale one is refused even where another cache has got further.
-        current = [store for store in own if not self._has_released_name(store) and self._is_current(store)]
-        stores = sorted([*own, *self._stores(self.reuse)], key=len, reverse=True)
-        return next((store for store in stores if store in current or self._is_current(store)), None)
-
-    def _has_released_name(self, store: Store) -> bool:
-        return store.folder.name != self._name(store.storage)
-
-    def _stores(self, parents: Sequence[Path]) -> Iterator[Store]:
-        kinds = [kind for kind in ("raw", "jpeg") if self.storage in ("auto", kind)]
-        fingerprints = dict.fromkeys(self.shrinker.fingerprints(self.form))
-        for fingerprint, parent, kind in itertools.product(fingerprints, parents, kinds):
-            store = Store(parent / self._name(kind, fingerprint), kind)
-            # Once opened, a cache with a released name records today's fingerprint, which sees every later edit.
-            edited = self._has_released_name(store) and description.read(store.folder).get("fingerprint") not in (
-                None,
-                *fingerprints,
-            )
-            if len(store) and not edited:
-                yield store
-
-    def _is_current(self, store: Store) -> bool:
-        """No fingerprint sees all that the user's function depends on. The pixels show the rest."""
-        function = self.shrinker.user_function
-        if function is None or not self.verify:
-            return True
-        released = self._has_released_name(store)
-        # kitlib 0.1.0 let threads share an OpenCV object, which spoiled some images. Its paused runs must go on.
-        raced = released and getattr(self.shrinker.preprocess, "exclusive", False)
-        if compare(self.shrinker, store, PROBES if released else RECHECKED, raced) is not Verdict.STALE:
-            return True
-        problem = f"{function} no longer gives the pixels that {store.folder} holds"
-        if store.folder.parent in self.own and not released:  # a new cache would need this very folder
-            raise Stale(
-                f"{problem}: something that it uses has changed.\n"
-                "Undo that change, or delete that folder and the cache is built again."
-            )
-        report.say(f"{problem}, so that cache is not used.")
-        return False
 
     def _check_new(self, store: Store) -> None:
         if compare(self.shrinker, store, RECHECKED) is Verdict.STALE:
@@ -269,7 +210,7 @@ class Builder:
 
     def _still_unreadable(self, rows: list[int]) -> dict[int, str]:
         """They are tried again, because a read from a network may fail just once."""
-        errors = self._errors(rows)
+        errors = self.decoder.errors(rows)
         if not errors:
             return {}
         if not self._may_skip(list(errors.values())):
@@ -278,10 +219,6 @@ class Builder:
         shown = [*causes.values()][:NAMED] + [f"... and {len(causes) - NAMED:,} more."] * (len(causes) > NAMED)
         report.warn("\n".join([f"Skipping {len(causes):,} of {self.count:,} images, which cannot be read:", *shown]))
         return causes
-
-    def _errors(self, rows: Sequence[int]) -> dict[int, UserError]:
-        results = (result for part in self._results(self._try, rows) for result in part) if rows else ()
-        return {row: result for row, result in zip(rows, results, strict=True) if result is not None}
 
     def _may_skip(self, errors: Sequence[UserError], earlier: int = 0) -> bool:
         few = earlier + len(errors) <= most_passed_over(self.count)
@@ -295,41 +232,21 @@ class Builder:
             if self.verify:
                 stack.callback(checked.write, folder)  # also at a pause
             progress = stack.enter_context(contextlib.closing(Progress("Checking images", self.count, self.done)))
-            for part in stack.enter_context(contextlib.closing(self._results(self._try, range(self.done, self.count)))):
+            for part in stack.enter_context(
+                contextlib.closing(self.decoder.results(self.decoder.attempt, range(self.done, self.count)))
+            ):
                 checked.unreadable += [row for row, error in enumerate(part, self.done) if error is not None]
                 self.done = checked.done = self.done + len(part)
                 progress.update(self.done)
                 if len(checked.unreadable) > most_passed_over(self.count):
                     break
         if self.done < self.count:
-            errors = self._errors(checked.unreadable)
+            errors = self.decoder.errors(checked.unreadable)
             if len(errors) > most_passed_over(self.count):
                 raise refusal(list(errors.values()), self.done, self.count, self.missing)
             Checked(self.done, list(errors)).write(folder)  # some reads had failed only once
             return self._check_in_place(folder)
         return checked.unreadable
-
-    def _try(self, index: int) -> None:
-        self._decode(index)
-
-    def _probe(self) -> list[Probe]:
-        """A few images from all over the data. They are kept, so that none is decoded twice."""
-        if not self.probes:
-            rows = spread(self.count, PROBES)
-            results = [result for part in self._results(self._decode, rows) for result in part]
-            self.probes = {row: probe for row, probe in zip(rows, results, strict=True) if isinstance(probe, Probe)}
-            if not self.probes:
-                raise refusal(results, len(rows), self.count, self.missing)
-        return list(self.probes.values())
-
-    def _decode(self, index: int) -> Probe:
-        if probe := self.surveyed.probes.get(index):
-            return probe._replace(example=self.shrinker.conformed(index, probe.example))
-        payload = self.shrinker.fetch(index)
-        with self.decoding:
-            if self.stop.is_set():  # a pause must not wait for every image that was read ahead
-                raise CancelledError
-            return Probe.of(*self.shrinker.shrink(index, payload), payload)
 
     def _fill(self, folder: Path, storage: str, limit: int) -> None:
         donor = self.found
@@ -337,7 +254,7 @@ class Builder:
         def record(index: int) -> Record:
             if donor is not None and index < len(donor) and is_intact(copy := donor.read(index, mapped=False)):
                 return copy  # a gap too: it is tried again when the cache is opened
-            return pack((self.probes.get(index) or self._decode(index)).example, storage)
+            return pack(self.decoder.decode(index).example, storage)
 
         self._describe(folder, storage, donor is not None and bool(donor.gaps()))
         with files.locked(folder, self.tick), files.writing(folder), contextlib.ExitStack() as stack:
@@ -346,7 +263,7 @@ class Builder:
             skipped: list[UserError] = []
             append = stack.enter_context(store.appending())
             progress = stack.enter_context(contextlib.closing(Progress("Caching", self.count, self.done)))
-            parts = stack.enter_context(contextlib.closing(self._results(record, range(self.done, self.count))))
+            parts = stack.enter_context(contextlib.closing(self.decoder.results(record, range(self.done, self.count))))
             for part in parts:
                 if errors := [result for result in part if isinstance(result, UserError)]:
                     skipped += errors
@@ -367,29 +284,4 @@ class Builder:
             errors += [result for result in part if isinstance(result, UserError)]
             seen += len(part)
         rest.close()
-        return refusal([*self._errors(gaps).values(), *errors], seen, self.count, self.missing)
-
-    def _results(self, work: Callable[[int], Any], rows: Sequence[int]) -> Generator[list[Any], None, None]:
-        """Lists of what `work` returns, or the UserError it raises, in the order of `rows`."""
-        step, stop = int(np.clip(len(rows) // 256, 1, 32)), self.stop
-        stop.clear()
-
-        def attempt(index: int) -> Any:
-            try:
-                return work(index)
-            except UserError as error:
-                return error.with_traceback(None)
-
-        def several(first: int) -> list[Any]:
-            return [attempt(index) for index in rows[first : first + step] if not stop.is_set()]
-
-        with threads.pool(self.workers + threads.READERS) as pool:
-            try:
-                depth = 2 * self.workers + threads.READERS
-                for future in threads.ahead(pool, several, range(0, len(rows), step), depth):
-                    self.tick()
-                    while wait([future], PATIENCE).not_done:
-                        self.tick()
-                    yield future.result()
-            finally:
-                stop.set()
+        return refusal([*self.decoder.errors(gaps).values(), *errors], seen, self.count, self.missing)

@@ -11,6 +11,7 @@ from kitlib.feed.caching.records import Store, is_intact, pack, unpack
 from kitlib.feed.caching.shrink import Shrinker
 from kitlib.pictures.disk import spread
 
+RECHECKED = 8  # images on which `preprocess` or `load` is run again, to compare with a cache
 REPEATS = 48  # further calls in which chance may show itself, before a cache is called stale
 # The mean and the largest difference in grey levels that another OpenCV's rounding explains. JPEG magnifies it.
 ROUNDING = {"raw": (0.5, 16), "jpeg": (1.0, 40)}

@@ -127,7 +127,7 @@ def _builder(source: Source, size: Size, folder: Path, **options: Any) -> Builde
     if not isinstance(source, Loaded):
         builder = Builder(_dataset(source), size, folder, **options)
         if builder.found is None:  # other budgets must not change the pixels between sessions
-            builder.storage = builder.begun_storage() or builder.storage
+            builder.storage = builder.finder.begun_storage() or builder.storage
         return builder
     while True:
         try:

@@ -16,7 +16,7 @@ from kitlib.feed.caching.fingerprint import Identified, identify
 from kitlib.feed.caching.unreadable import Unreadable, reading
 from kitlib.feed.caching.values import compact, with_depth
 from kitlib.feed.dataset import Dataset
-from kitlib.feed.form import PHOTOGRAPHS, Form
+from kitlib.feed.form import PHOTOGRAPHS, UNSETTLED, Form
 from kitlib.pictures import decode
 from kitlib.pictures.pixels import Picture
 from kitlib.pictures.resize import shrink_values
@@ -57,14 +57,9 @@ class Shrinker:
 
     def shrink(self, index: int, payload: bytes | np.ndarray) -> tuple[Example, tuple[int, int]]:
         """The example, and the height and width that its picture had."""
-        example, original = self.as_found(index, payload)
-        return self.conformed(index, example), original
-
-    def as_found(self, index: int, payload: bytes | np.ndarray) -> tuple[Example, tuple[int, int]]:
-        """The same, whether or not it has the form of the others."""
         name = self.data.source.name(index)
         if (values := self.data.source.load(index)) is None:
-            pixels, original = self._decoded(payload, name)
+            pixels, original = self._decoded(index, payload)
         elif self.form is None:
             return Example(shrink_values(loaded.as_it_is(values, name), self.size), None), values.shape[:2]
         else:
@@ -78,41 +73,52 @@ class Shrinker:
             with reading():
                 masks = self.data.masks.load(index, original, np.atleast_3d(pixels).shape[-3:-1])
             masks = np.ascontiguousarray(masks.transpose(2, 0, 1))
-        return Example(np.ascontiguousarray(pixels), masks), original
+        return self.conformed(index, Example(np.ascontiguousarray(pixels), masks)), original
 
     def conformed(self, index: int, example: Example) -> Example:
-        form, found = self.form, Form.of(example.pixels)
-        if form is not None and not form.admits(found):
+        if (form := self.form) is None or form is UNSETTLED:
+            return example
+        if not form.admits(found := Form.of(example.pixels)):
             raise Unreadable(
                 f"{self.data.source.name(index)} is {found}, but {form.like} is {form}.\n"
                 "Give all rows the same channels and type of values, in their files or in a kit.Competition's `load`."
             )
-        return example._replace(pixels=with_depth(example.pixels, form.slices)) if form and form.slices else example
+        return example._replace(pixels=with_depth(example.pixels, form.slices)) if form.slices else example
 
-    def _decoded(self, payload: bytes | np.ndarray, name: str) -> Picture:
-        size = self.size
+    def _decoded(self, index: int, payload: bytes | np.ndarray) -> Picture:
+        size, form, source = self.size, self.form, self.data.source
         if self.preprocess:  # it may crop, and what is left must still cover the stored size
             size = 2 * size if isinstance(size, int) else (2 * size[0], 2 * size[1])
         with reading():
-            if self.form is None:
-                return decode.decode(payload, name, size)
-            picture = decode.values(payload, name, size)
-            found = Form.of(picture.pixels)
-            if found == PHOTOGRAPHS or not (reason := self._why_a_photograph(found)):
-                return picture
-            if not self.warned:
-                self.warned = True
-                report.warn(
-                    f"{name} is {found}. It and any like it are read as 8-bit grey or colour, because {reason}.\n"
-                    "To keep their values, read all the files in the `load` of a kit.Competition."
-                )
-            return Picture(decode.decode(picture.pixels, name).pixels, picture.original)
+            if form is None:
+                return decode.decode(payload, source.name(index), size, source.span(index))
+            picture = decode.values(payload, source.name(index), size, keep_alpha=form.channels in (2, 4))
+            return picture._replace(pixels=self._at_the_needed_depth(index, picture.pixels, form))
 
-    def _why_a_photograph(self, found: Form) -> str | None:
-        if self.preprocess:
-            return "that is what preprocess takes" if found.plain else None
-        stray = self.form == PHOTOGRAPHS and found.channels <= 4 and not found.slices
-        return "other images are" if stray else None
+    def _at_the_needed_depth(self, index: int, pixels: np.ndarray, form: Form) -> np.ndarray:
+        """`preprocess` takes grey and colour in 8 bits, and a stray picture file is brought to the others' depth."""
+        found = Form.of(pixels)
+        if found == PHOTOGRAPHS:
+            if form.white is None:
+                return pixels
+            self._warn_once(index, found, f"scaled to the 0 to {form.white} of the other images")
+            pixels = pixels.mean(axis=2, keepdims=True) if form.channels == 1 else pixels
+            return np.rint(pixels * (form.white / 255)).astype(np.uint16)
+        if self.preprocess and found.plain:
+            self._warn_once(index, found, "read as 8-bit grey or colour, because that is what preprocess takes")
+        elif form == PHOTOGRAPHS and found.channels <= 4 and not found.slices:
+            self._warn_once(index, found, "read as 8-bit grey or colour, because other images are")
+        else:
+            return pixels
+        return decode.decode(pixels, self.data.source.name(index), span=self.data.source.span(index)).pixels
+
+    def _warn_once(self, index: int, found: Form, fate: str) -> None:
+        if not self.warned:
+            self.warned = True
+            report.warn(
+                f"{self.data.source.name(index)} is {found}. It and any like it are {fate}.\n"
+                "To keep their values, read all the files in the `load` of a kit.Competition."
+            )
 
     def fetch(self, index: int) -> bytes | np.ndarray:
         with reading():

@@ -1,23 +1,22 @@
 """A look at a few rows from all over the data, which settles the form of them all."""
 
-import contextlib
 import dataclasses
 import statistics
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kitlib.base import report, threads
-from kitlib.base.errors import UserError
+import numpy as np
+
+from kitlib.base import report
 from kitlib.feed.caching import description
 from kitlib.feed.caching.budget import Probe
+from kitlib.feed.caching.decoding import Decoder
 from kitlib.feed.caching.shrink import Shrinker
 from kitlib.feed.dataset import FIRST_RULES
 from kitlib.feed.form import PHOTOGRAPHS, UNSETTLED, Form
-from kitlib.pictures.disk import spread
+from kitlib.feed.levels import WHITES
 
-PROBES = 32
 MOST_CHOSEN_SLICES = 32  # where depths differ. A model's memory grows with the slices, so more must be asked for
 
 
@@ -33,27 +32,23 @@ def survey(shrinker: Shrinker, folders: Sequence[Path], workers: int, slices: in
     for cache in description.matching(shrinker, folders):
         if cache.form and not cache.form.slices:  # a depth may have been asked for, and so says nothing of the data
             return Survey(cache.form, {})
-    probes = _probes(dataclasses.replace(shrinker, form=UNSETTLED), workers)
+    # Whoever needs a row that fails here will report it.
+    probes, _ = Decoder(dataclasses.replace(shrinker, form=UNSETTLED), workers).probe()
     forms = {row: Form.of(probe.example.pixels) for row, probe in probes.items()}
     form = _agreed(list(forms.values()), slices, shrinker.data.source.loads)
     fitting = {row: probe for row, probe in probes.items() if form.admits(forms[row])}
     if fitting:
         form = dataclasses.replace(form, like=shrinker.data.source.name(min(fitting)))
+    if form.plain and form.deep and not shrinker.data.source.loads:
+        form = dataclasses.replace(form, white=_white([probe.example.pixels for probe in fitting.values()]))
     return Survey(form, fitting)
 
 
-def _probes(shrinker: Shrinker, workers: int) -> dict[int, Probe]:
-    rows, decoding = spread(len(shrinker.data), PROBES), threading.Semaphore(workers)
-
-    def probe(at: int) -> Probe | None:
-        with contextlib.suppress(UserError):  # whoever needs that row will report it
-            payload = shrinker.fetch(rows[at])
-            with decoding:
-                return Probe.of(*shrinker.as_found(rows[at], payload), payload)
+def _white(pictures: list[np.ndarray]) -> int | None:
+    if any(pixels.dtype != np.uint16 for pixels in pictures):
         return None
-
-    results = threads.overlapped(probe, len(rows), workers + threads.READERS)
-    return {row: result for row, result in zip(rows, results, strict=True) if result is not None}
+    brightest = max(pixels.max() for pixels in pictures)
+    return next(white for white in WHITES[1:] if brightest <= white)
 
 
 def _agreed(forms: list[Form], slices: int | None, loaded: bool) -> Form:

@@ -5,14 +5,16 @@ import os
 import re
 import tokenize
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.pictures.arrays import arranged
 from kitlib.pictures.disk import fingerprint_files, spread, unreadable
-from kitlib.pictures.pixels import channels, to_uint8
+from kitlib.pictures.pixels import to_uint8
 from kitlib.pictures.source import Source, digest
 
 PIXEL_NAME = re.compile(r"(?:pixel|pix|px)[ _.]?(\d{1,9})|(\d{1,4})x(\d{1,4})", re.IGNORECASE)  # pixel7, or 1x8
@@ -23,18 +25,22 @@ SPAN_BYTES = 128 << 20  # how much of an array is read to find the range of its 
 class Arrays(Source):
     def __init__(self, pictures: np.ndarray, name: str, fingerprint: str) -> None:
         self.pictures, self.where, self._fingerprint = pictures, name, fingerprint
-        channels(pictures[0], self.name(0))
-        self.span = (0.0, 0.0)
-        if pictures.dtype != np.uint8:
-            sample = pictures[spread(len(pictures), SPAN_BYTES // pictures[0].nbytes + 1)]
-            finite = np.isfinite(sample)  # `fetch` names the picture that is not
-            self.span = float(sample.min(initial=0, where=finite)), float(sample.max(initial=0, where=finite))
+        arranged(pictures[0], self.name(0))
 
     def __len__(self) -> int:
         return len(self.pictures)
 
     def fetch(self, index: int) -> np.ndarray:
-        return to_uint8(np.array(self.pictures[index]), self.name(index), self.span)
+        return np.array(self.pictures[index])
+
+    def span(self, index: int) -> tuple[float, float] | None:
+        return None if self.pictures.dtype == np.uint8 else self._span
+
+    @cached_property
+    def _span(self) -> tuple[float, float]:
+        sample = self.pictures[spread(len(self), SPAN_BYTES // self.pictures[0].nbytes + 1)]
+        finite = np.isfinite(sample)  # `to_uint8` names the picture that is not
+        return float(sample.min(initial=0, where=finite)), float(sample.max(initial=0, where=finite))
 
     def name(self, index: int) -> str:
         return f"{self.where}, picture {index + 1}"
@@ -88,7 +94,8 @@ def pixel_columns(columns: Iterable[str]) -> list[str]:
     return sorted(found, key=found.__getitem__) if len(found) >= FEWEST_PIXELS else []
 
 
-def from_pixels(table: pd.DataFrame, columns: Sequence[str], name: str) -> Source:
+def from_pixels(table: pd.DataFrame, columns: Sequence[str], name: str, eight_bits: bool = False) -> Source:
+    """Whole numbers from 0 to 255 are photographs. Others keep their values, unless they must have `eight_bits`."""
     if table.empty:
         raise UserError(f"{name} has no rows.\nGive a table with one picture in each row.")
     values = np.empty((len(columns), len(table)), np.float32)
@@ -102,7 +109,9 @@ def from_pixels(table: pd.DataFrame, columns: Sequence[str], name: str) -> Sourc
                 f"{name}: {column} of picture {row + 1} is {brief(table[column].iloc[row])!r}, not a number.\n"
                 "Fill it in, or remove the row."
             )
-    pictures = _unflatten(np.ascontiguousarray(to_uint8(values, name).T), name)
+    scaled = to_uint8(values, name)
+    kept = scaled if eight_bits or np.array_equal(scaled, values) else values
+    pictures = _unflatten(np.ascontiguousarray(kept.T), name)
     return Arrays(pictures, name, digest(str(pictures.shape), pictures))
 
 
