@@ -205,6 +205,13 @@ def test_blanks_and_minus_ones_are_left_out(new):
         kit.read(new(p=[1, NAN], q=[NAN, 1]), target=["p", "q"])
 
 
+def test_sampling_never_draws_a_row_of_which_nothing_is_known(new):
+    labels, heads = {"p": [1, 1, 0, NAN], "q": [NAN, 0, 0, NAN]}, {"p": [*"xxy", ""], "q": ["", *"uv", ""]}
+    for columns, expected in (labels, [0.5, 0.5, 1, 0]), (heads, [0.5, 1, 1, 0]):
+        data = kit.read(new(**columns), target=["p", "q"])
+        assert task_of(data, balance="sampling").sampling_weights(data.targets).tolist() == expected
+
+
 def test_a_regression_leaves_out_blanks_and_a_minus_one_that_is_no_value(new):
     data = kit.read(new(p=[1.5, -1, 3.5, 2.5], q=[NAN, 10, 30, 20]), target=["p", "q"])
     task, targets = task_of(data), torch.tensor(data.targets)

@@ -1,5 +1,7 @@
 """Each kind of label through folds, mixup, balance and flipped views, to a submission that is right."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,7 +15,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 SHADE = ROWS % 3
 LIT = np.where(ROWS % 4, SHADE // 2, -1)
-# The training columns, the sample's row, settings, and the answers for a dark, a grey and a light image.
+# The training columns, the sample's row, settings, and the answers for an image of each kind.
 CASES = {
     "soft binary": (
         {"pseudo": np.array([0.1, 0.3, 0.9])[SHADE]},
@@ -43,9 +45,10 @@ CASES = {
 
 
 def with_test(root, sample_row):
+    """In colours, since mixup would make a grey image of a dark and a light one."""
     (root / "test").mkdir()
-    for at in range(3):
-        Image.new("L", (8, 8), at * 100 + 3).save(root / "test" / f"t{at}.png")
+    for file in [*root.glob("train/*"), *(root / "test" / f"t{at}.png" for at in range(3))]:
+        Image.new("RGB", (8, 8), ("red", "green", "blue")[int(file.stem[1:]) % 3]).save(file)
     pd.DataFrame({"id": ["t0", "t1", "t2"], **sample_row}).to_csv(root / "sample_submission.csv", index=False)
     return root
 
@@ -58,10 +61,10 @@ def answers(run):
 @pytest.mark.parametrize(("columns", "sample_row", "given", "expected"), CASES.values(), ids=CASES)
 def test_the_submission_is_right_also_after_a_pause(tmp_path, columns, sample_row, given, expected, balance):
     data, text = with_test(lay(tmp_path / "data", None, **columns), sample_row), PLAIN_MODEL + "augment = None"
-    given = given | {"mixup": 0.2, "cutmix": 1.0, "balance": balance, "tta": 4, "epochs": 16}
+    given = given | {"mixup": 0.2, "cutmix": 1.0, "balance": balance, "tta": 4, "epochs": 8}
     run = kit.train(settings(data, tmp_path / "whole", text, **given))
     assert answers(run) == expected and len(run.oof) == len(ROWS)
-    assert kit.train(settings(data, tmp_path / "cut", text, session_steps=55, **given)).state == "paused"
+    assert kit.train(settings(data, tmp_path / "cut", text, session_steps=31, **given)).state == "paused"
     kit.resume(tmp_path / "cut")
     assert results(tmp_path / "cut") == results(tmp_path / "whole")
 
@@ -70,7 +73,8 @@ def test_a_runs_predictions_serve_as_pseudo_labels_beside_hard_ones(tmp_path):
     data = with_test(lay(tmp_path / "data", None, y=np.array(["no", "no", "yes"])[SHADE]), {"y": 0.5})
     text = PLAIN_MODEL + "augment = None"
     first = kit.train(settings(data, tmp_path / "first", text, epochs=8))
-    extra = lay(tmp_path / "extra", None, y=pd.read_csv(first.folder / "submission.csv").y)
+    extra = shutil.copytree(data / "test", tmp_path / "extra" / "train").parent
+    shutil.copy(first.folder / "submission.csv", extra / "train.csv")
     second = kit.train(settings(data, tmp_path / "second", text, epochs=8, external=extra, mixup=0.2))
     assert second.schema.classes == ["no", "yes"] and len(second.oof) == len(ROWS)
     assert answers(second) == [[0], [0], [1]]

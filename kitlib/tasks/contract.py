@@ -110,7 +110,8 @@ class Task:
             targets = likeliest(targets)
             return 1 / np.bincount(targets)[targets]
         present = targets >= 0.5
-        present = np.column_stack([present, ~present.any(axis=1)])  # having no label is a class too
+        # Having no label is a class too. A row of which nothing is known teaches nothing, and is never drawn.
+        present = np.column_stack([present, ~present.any(axis=1) & ~np.isnan(targets).all(axis=1)])
         return (present / np.maximum(present.sum(axis=0), 1)).max(axis=1)
 
     def record(self, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -73,7 +73,8 @@ class Heads(Task):
         return predictions.clamp(min=1e-30).log()
 
     def sampling_weights(self, targets: Any) -> np.ndarray | None:
-        return super().sampling_weights(of_heads(targets, [head.classes for head in self.heads.values()]))
+        present = of_heads(targets, [head.classes for head in self.heads.values()])
+        return super().sampling_weights(np.where(present.any(axis=1, keepdims=True), present, np.nan))
 
     def table(self, predictions: np.ndarray, mask_sizes: Sizes = None) -> pd.DataFrame:
         chosen = {

@@ -50,6 +50,7 @@ class Around(Layer):
 
     _own: type[Task]
     _kind: type[Task]
+    answers: Callable[[np.ndarray], Any]
 
     def __init__(self, schema: Schema, config: Config, fitted: dict[str, Any], metric: Metric | None = None) -> None:
         own, self._holds = self._own, schema.kind
