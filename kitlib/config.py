@@ -1,13 +1,13 @@
 """The settings of a run. Every field is also a command-line flag."""
 
 import dataclasses
-import difflib
+import inspect
 import json
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kitlib import metric_names
+from kitlib import metric_names, spelling
 from kitlib.base import checks, compound
 from kitlib.base.checks import Location
 from kitlib.base.compound import Size
@@ -17,6 +17,20 @@ from kitlib.feed.kinds import TASKS
 METRICS = metric_names.spelled(metric_names.FAMILIES)
 # An `lr` that was left out holds this very object: programs can compute with it, and `is` tells it from a given 2e-3.
 USUAL_LR = 2e-3
+FOREMOST = (
+    "data",
+    "target",
+    "group",
+    "meta",
+    "metric",
+    "model",
+    "size",
+    "batch_size",
+    "epochs",
+    "lr",
+    "folds",
+    "hours",
+)
 
 
 def _setting(default: Any, kind: str | tuple[str, ...], text: str, *, free: bool = False, **bounds: float) -> Any:
@@ -24,6 +38,7 @@ def _setting(default: Any, kind: str | tuple[str, ...], text: str, *, free: bool
     return dataclasses.field(default=default, metadata={"kind": kind, "help": text, "free": free, "bounds": bounds})
 
 
+@spelling.suggesting
 @dataclasses.dataclass(kw_only=True, slots=True)
 class Config:
     """What to train on, how, and for how long in this session."""
@@ -50,8 +65,10 @@ class Config:
     model: str = _setting("tf_efficientnet_b0.aa_in1k", "text", "any timm model")
     pretrained: bool = _setting(True, "flag", "start from the model's pretrained weights")
     weights: Location | None = _setting(None, "path", "start from this weights file, or this run's folds", free=True)
-    size: Size = _setting(224, "size", "the model's input: a number, or height and width")
-    channels: int | None = _setting(None, "int", "of the model's input; worked out from the data", free=True, low=1)
+    size: Size = _setting(224, "size", "the model's input in pixels: a side, or height and width")
+    channels: int | None = _setting(
+        None, "int", "bands in the model's input; worked out from the data", free=True, low=1
+    )
     slices: int | None = _setting(None, "int", "taken from each stack; worked out when left out", low=1, high=4096)
     batch_size: int = _setting(32, "int", "images in a batch, over all devices together", low=1)
     accumulate: int = _setting(1, "int", "batches in one optimizer step", low=1)
@@ -77,16 +94,16 @@ class Config:
     metric: str | None = _setting(None, "metric", f"the score; chosen for the task when left out: {METRICS}")
     average_by: str | None = _setting(None, "text", "average predictions over rows that share this column")
     tta: int = _setting(1, "int", "flipped views averaged for each test image", free=True, low=1, high=8)
-    mask_size: Size | None = _setting(None, "size", "size of submitted masks; the image's when left out", free=True)
+    mask_size: Size | None = _setting(None, "size", "submitted masks in pixels; as the image when left out", free=True)
 
     # The run and this session.
     name: str | None = _setting(None, "text", "tells this experiment from others", free=True)
     out: Location | None = _setting(None, "path", "the run's folder", free=True)
     resume: str = _setting("auto", ("auto", "require", "never"), "whether to go on with an earlier run", free=True)
     accept_edits: bool = _setting(False, "flag", "go on although the recipe was edited", free=True)
-    hours: float = _setting(9.0, "float", "this session's time limit", free=True, low=1e-9)
-    margin_minutes: float = _setting(10.0, "float", "stop this early, at most a tenth of the limit", free=True, low=0)
-    save_minutes: float = _setting(5.0, "float", "time between checkpoints", free=True, low=0)
+    hours: float = _setting(9.0, "float", "this session's time limit, from the kernel's start", free=True, low=1e-9)
+    margin_minutes: float = _setting(10.0, "float", "minutes to stop early; at most a tenth of hours", free=True, low=0)
+    save_minutes: float = _setting(5.0, "float", "minutes between checkpoints", free=True, low=0)
     session_steps: int | None = _setting(None, "int", "pause after this many optimizer steps", free=True, low=1)
 
     # The machine.
@@ -97,7 +114,7 @@ class Config:
     deterministic: bool = _setting(False, "flag", "on CUDA, give up some speed to repeat bit for bit", free=True)
     workers: int | None = _setting(None, "int", "loader threads; one per core when left out", free=True, low=0)
     cache: Location | None = _setting(None, "path", "folder for caches; beside the run when left out", free=True)
-    cache_size: Size | None = _setting(None, "size", "stored size of the images; follows size when left out", free=True)
+    cache_size: Size | None = _setting(None, "size", "stored images in pixels; follows size when left out", free=True)
     storage: str = _setting("auto", ("auto", "raw", "jpeg", "source"), "how the cache holds its images", free=True)
     memory_gb: float | None = _setting(None, "float", "memory for the cache; measured when left out", free=True, low=0)
     output_gb: float = _setting(20.0, "float", "what Kaggle keeps of a session's output", free=True, low=0)
@@ -114,6 +131,11 @@ class Config:
         if self.only_folds and not self.fold_column and max(self.only_folds) >= self.folds:
             raise UserError(f"only_folds={self.only_folds} with folds={self.folds}.\nUse 0 to {self.folds - 1}.")
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not (hasattr(self, "__dict__") or hasattr(Config, name)):  # a user's subclass may hold more
+            raise spelling.unknown("kit.Config", name, self.__dataclass_fields__)
+        object.__setattr__(self, name, value)
+
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
         return None, as_given(self)
 
@@ -123,7 +145,23 @@ class Config:
             setattr(self, name, USUAL_LR if name == "lr" and value is None else value)
 
 
-Config.__doc__ += "\n" + "".join(f"\n{field.name}: {field.metadata['help']}" for field in dataclasses.fields(Config))  # type: ignore[operator]
+def _document() -> None:
+    """Shift+Tab shows the signature first, so there too the foremost settings lead, each with its meaning."""
+    fields, texts = Config.__dataclass_fields__, {}
+    for name in dict.fromkeys([*FOREMOST, *fields]):
+        kind, text = fields[name].metadata["kind"], fields[name].metadata["help"]
+        texts[name] = f"{text} ({', '.join(kind)})" if isinstance(kind, tuple) else text
+    lines = [f"{name}: {text}" for name, text in texts.items()]
+    example = 'Example: config = kit.Config(data="images", model="resnet18", size=224, epochs=10, folds=1)'
+    lines.insert(len(FOREMOST), f"\n{example}\n\nThe other settings:\n")
+    Config.__doc__ = "\n".join([f"{Config.__doc__}\n", *lines])
+    signature = inspect.signature(Config.__init__)
+    itself = signature.parameters["self"]
+    explained = [signature.parameters[name].replace(annotation=text) for name, text in texts.items()]
+    Config.__init__.__signature__ = signature.replace(parameters=[itself, *explained])  # type: ignore[attr-defined]
+
+
+_document()
 
 
 def as_given(config: Config) -> dict[str, Any]:
@@ -136,8 +174,7 @@ def changed(config: Config, **changes: Any) -> Config:
     """A validated copy with other values."""
     names = [field.name for field in dataclasses.fields(Config)]
     for name in changes.keys() - names:
-        close = difflib.get_close_matches(name, names, 1)
-        raise UserError(f"There is no setting {name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
+        raise spelling.unknown("kit.Config", name, names)
     return dataclasses.replace(config, **changes)
 
 

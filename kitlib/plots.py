@@ -59,7 +59,13 @@ def _picture(after_training: bool = False) -> Iterator[None]:
 
 @_picture()
 def samples(config: Config, count: int = COLUMNS) -> None:
-    """Some training images, each as it is and as three epochs would augment it. Builds no cache."""
+    """Some training images, each as it is and as three epochs would augment it. Builds no cache.
+
+    config: the settings. The augmentation is the recipe's.
+    count: how many images.
+
+    Example: kit.plots.samples(config, count=4)
+    """
     experiment = open_experiment(config, hosting.current())
     data, rows = experiment.data, _spread(len(experiment.data), _counted(count))
     images = stream(data, experiment.cache_size, experiment.recipe.preprocess, config.slices)
@@ -85,7 +91,12 @@ def samples(config: Config, count: int = COLUMNS) -> None:
 
 @_picture()
 def balance(config: Config) -> None:
-    """How many images each class has, or how the values to predict are spread."""
+    """How many images each class has, or how the values to predict are spread.
+
+    config: the settings that name the data.
+
+    Example: kit.plots.balance(config)
+    """
     data = open_experiment(config, hosting.current()).data
     classes, label = data.schema.classes, "images"
     if data.targets is None:
@@ -117,17 +128,23 @@ def balance(config: Config) -> None:
 
 @_picture(after_training=True)
 def curves(run: Run) -> None:
-    """The losses and the score after each epoch, a colour for each fold."""
+    """The losses and the score after each epoch, a colour for each fold.
+
+    run: what `kit.train` returned, or a run's name or folder.
+
+    Example: kit.plots.curves(run)
+    """
     run = chosen_run(run, hosting.current())
     history = run.history
     if history.empty:
         return report.say("The curves begin when the first epoch is complete.")
+    several = run.config.folds > 1
     _, (losses, scores) = plt.subplots(1, 2, figsize=(11, 3.5), layout="constrained")
     for number, (fold, rows) in enumerate(history.groupby("fold")):
         epochs, colour = np.arange(len(rows)) + 1, f"C{number}"
         losses.plot(epochs, rows["train_loss"], ".--", color=colour, label="" if number else "training")
         losses.plot(epochs, rows["val_loss"], "o-", color=colour, label="" if number else "validation")
-        scores.plot(epochs, rows["score"], "o-", color=colour, label=f"fold {fold}")
+        scores.plot(epochs, rows["score"], "o-", color=colour, label=f"fold {fold}" if several else "validation")
     for axes, title in ((losses, "loss"), (scores, f"validation {run.status.get('metric') or 'score'}")):
         axes.set(title=title, xlabel="epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -137,8 +154,15 @@ def curves(run: Run) -> None:
 
 @_picture(after_training=True)
 def mistakes(run: Run, count: int = 2 * COLUMNS) -> None:
-    """The validation images with the highest loss. A paused session has no time left to read them."""
+    """The validation images with the highest loss, once the run is finished.
+
+    run: what `kit.train` returned, or a run's name or folder.
+    count: how many images.
+
+    Example: kit.plots.mistakes(run, count=18)
+    """
     run = chosen_run(run, hosting.current())
+    # A paused session has no time left to read the images.
     oof = read_oof(run, probabilities=False) if run.state == "finished" else None
     if oof is None:
         return report.say("The worst mistakes are shown when the run is finished.")

@@ -246,7 +246,7 @@ def test_two_processes_from_a_notebook_run_its_recipe_and_resume_bit_for_bit(kag
     two = {"processes": 2, "device": "cpu", "folds": 1}
     paused = kaggle.session("gpu_starter", out=tmp_path / "two", weights=True, quick=True, session_steps=7, **two)
     assert "Training on the CPU in 2 processes" in shown(paused / "notebook.ipynb")
-    assert "Fold 0, epoch 1 of 3" in shown(paused / "notebook.ipynb")
+    assert "Epoch 1 of 3" in shown(paused / "notebook.ipynb")
     kitlib("resume", paused / "output/first", out=tmp_path / "cut", data=kaggle.competition.root)
     shutil.copytree(paused / "output/first/pretrained", tmp_path / "whole/pretrained")
     kitlib("train", kaggle.competition.root, *kaggle.recipe, out=tmp_path / "whole", **kaggle.settings, **two)

@@ -34,7 +34,14 @@ MOST_HOURS = 0.5
 
 
 def doctor(config: Config | None = None, *, loader: Any = None, model: torch.nn.Module | None = None) -> dict[str, Any]:
-    """Time the run that `config` describes, or a loader and a model of your own. It changes neither."""
+    """Time a few steps, and say how long the run will take and what would make it faster. Returns the figures.
+
+    config: the settings of the run to time. Nothing of the run is changed.
+    loader: a DataLoader of your own, to time together with `model` instead.
+    model: a torch module of your own. Its weights stay as they are.
+
+    Example: checkup = kit.doctor(config)
+    """
     config = config or Config()
     if (loader is None) != (model is None):
         raise UserError("The doctor compares a loader with a model.\nPass both, or only the settings.")

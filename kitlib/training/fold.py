@@ -49,14 +49,19 @@ class Fold:
         self._record = FoldRecord.of(session.found["loop"]) if session.found else FoldRecord()
         self._record.finished_at, self._record.stopped_early = None, False
         self._train = Watched(loaders[0], self._record)
-        self._tally = Tally(session, self._record, index, self.config.epochs, self._task.metric)
-        self._validation = Validation(session, loaders[1], f"Fold {index}, validation")
+        self._tally = Tally(session, self._record, index, self.config, self._task.metric)
+        self._validation = Validation(session, loaders[1], self._tally.titled("validation"))
         self._validated_last: torch.nn.Module | None = None
         session.extend = self._extend
         session.seed(OUTSIDE_THE_LOOP, epoch=0)  # code before the loop draws the same in every session
 
     def place(self, model: torch.nn.Module) -> torch.nn.Module:
-        """Put a model on the device. The first one placed gets the starting weights, and decides the normalisation."""
+        """Put a model on the device, and return it.
+
+        model: any torch module. The first one placed gets the starting weights, and decides the normalisation.
+
+        Example: model = fold.place(build_model(fold.config, fold.task))
+        """
         if not self._session.placed:
             if self._start and not self._session.found:
                 load_start(model, self._start)
@@ -65,15 +70,20 @@ class Fold:
         return self._session.place(model)
 
     def keep(self, **objects: Any) -> None:
-        """Save these with every checkpoint, and restore them on resume. None is skipped."""
+        """Save these with every checkpoint, and restore them in place on resume.
+
+        objects: each has state_dict and load_state_dict, or is None, or a dict or list of numbers, text and arrays.
+
+        Example: fold.keep(model=model, optimizer=optimizer, schedule=schedule)
+        """
         self._session.keep(objects)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        """Mixed precision, as the device does it best."""
+        """Mixed precision, as the device does it best. Example: with fold.autocast(): outputs = model(batch.images)"""
         return self._session.device.autocast()
 
     def epochs(self) -> Iterator[int]:
-        """The numbers of the epochs that are left."""
+        """The numbers of the epochs that are left, from 0. Example: for epoch in fold.epochs(): ..."""
         if not (self._session.placed and self._session.kept.of_type(torch.nn.Module)):
             raise UserError("The model is not ready.\nCall fold.place(model) and fold.keep(model=...) before the loop.")
         self._tally.lap = time.monotonic()
@@ -82,7 +92,10 @@ class Fold:
             self._end_epoch()
 
     def batches(self) -> Iterator[Batch]:
-        """This epoch's remaining batches, on the device and normalised."""
+        """This epoch's remaining batches, on the device and normalised, each with `images`, `targets` and `meta`.
+
+        Example: for batch in fold.batches(): ...
+        """
         first = (self._session.state.position or 0) * self.config.accumulate
         progress = Progress(self._tally.label, len(self._train), first)
         batches = self._session.batches(self._train, self.config.accumulate)
@@ -98,12 +111,24 @@ class Fold:
             progress.close()
 
     def step(self, loss: torch.Tensor, optimizer: torch.optim.Optimizer, *followers: Any) -> None:
-        """Backward. After each group of batches: one update, then `step()` of each follower (a schedule, an EMA)."""
+        """Backward, and after every `config.accumulate` batches one update, clipped to `config.clip`.
+
+        loss: the batch's mean loss.
+        optimizer: makes the update.
+        followers: stepped after each update: a schedule, an EMA. None is skipped.
+
+        Example: fold.step(loss, optimizer, schedule)
+        """
         self._session.step(loss, optimizer, followers)
         self._tally.add(loss, self._train.real_rows)
 
     def validate(self, model: torch.nn.Module) -> float:
-        """Score the model on this fold's validation rows, and keep its weights if they are the best so far."""
+        """The score on this fold's validation rows. The weights are kept if they are the best so far.
+
+        model: the one that is trained, or its moving average.
+
+        Example: score = fold.validate(model)
+        """
         session, experiment, rows = self._session, self._experiment, self._validation.loader.rows
         self._validated_last = model
         processes.share(model.buffers(), session.device.group)

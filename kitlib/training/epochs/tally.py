@@ -9,6 +9,7 @@ import torch
 
 from kitlib.base.errors import UserError
 from kitlib.base.report import duration, say, warn
+from kitlib.config import Config
 from kitlib.feed.loader import Loader
 from kitlib.session import processes
 from kitlib.session.batches import Portion, Stretch
@@ -19,8 +20,9 @@ READ_SECONDS = 5  # between reads from the device, each of which makes it wait
 
 
 class Tally:
-    def __init__(self, session: SessionCore, record: FoldRecord, fold: int, epochs: int, metric: str) -> None:
-        self.session, self.record, self.fold, self.epochs, self.metric = session, record, fold, epochs, metric
+    def __init__(self, session: SessionCore, record: FoldRecord, fold: int, config: Config, metric: str) -> None:
+        self.session, self.record, self.fold, self.epochs, self.metric = session, record, fold, config.epochs, metric
+        self.one_of_several = config.folds > 1
         self.lap = time.monotonic()  # when the seconds were last counted
         self._losses = session.device.put(torch.zeros(2))  # their sum over real rows, and the rows that overflowed
         self._note, self._read_at = "", 0.0
@@ -28,7 +30,11 @@ class Tally:
 
     @property
     def label(self) -> str:
-        return f"Fold {self.fold}, epoch {self.session.state.epoch + 1} of {self.epochs}"
+        return self.titled(f"epoch {self.session.state.epoch + 1} of {self.epochs}")
+
+    def titled(self, work: str) -> str:
+        """A single split is not called a fold."""
+        return f"Fold {self.fold}, {work}" if self.one_of_several else work.capitalize()
 
     def add(self, loss: torch.Tensor, rows: int) -> None:
         # As data rather than as a constant, the count leaves a compiled graph the same.
@@ -96,7 +102,7 @@ class Tally:
         scores = f", val loss {row['val_loss']:.4f}, {self.metric} {row['score']:.4f}" if self.record.validated else ""
         pace = f"{duration(row['seconds'])}, {row['data_wait']:.0%} waiting for data"
         if epochs_left := self.epochs - self.session.state.epoch - 1:
-            pace += f", {duration(row['seconds'] * epochs_left)} left in this fold"
+            pace += f", {duration(row['seconds'] * epochs_left)} left" + " in this fold" * self.one_of_several
         say(f"{self.label}: loss {row['train_loss']:.4f}{scores} ({pace})")
 
     def _watch_compilations(self) -> None:
