@@ -188,7 +188,7 @@ def test_the_plots_the_doctor_and_the_commands_use_it(data, monkeypatch, capsys)
         data, method, "def table(self, split):\n    return super().table(split) if split == 'train' else None\n"
     )
     monkeypatch.setattr("kitlib.checkup.examination.UNIT", 0.02)
-    assert kit.doctor(given)["images_per_second"]
+    assert kit.doctor(given)["sessions"] == 1
     assert any(axes.images for axes in kit.plots.samples(given).axes)
     assert any(axes.images for axes in kit.plots.mistakes(kit.train(given)).axes)
     for name, more in ("inspect", []), ("export", [f"--out={data.parent / 'exported'}", "--size=16"]):

@@ -40,9 +40,10 @@ def listing(errors: Sequence[UserError], seen: int, count: int) -> str:
         return str(errors[0])
     causes, _, fixes = zip(*(str(error).partition("\n") for error in errors), strict=True)
     among = f"{count:,} images" if seen == count else f"the {seen:,} images tried so far"
-    more = [f"... and {len(causes) - MOST_LISTED:,} more."] if len(causes) > MOST_LISTED else []
+    listed = 3 if len(errors) == seen else MOST_LISTED  # where all fail, the fault is not in single files
+    more = [f"... and {len(causes) - listed:,} more."] if len(causes) > listed else []
     head = f"{len(errors):,} of {among} cannot be used:"
-    return "\n".join([head, *causes[:MOST_LISTED], *more, *list(dict.fromkeys(fixes))[:3]])
+    return "\n".join([head, *causes[:listed], *more, *list(dict.fromkeys(fixes))[:3]])
 
 
 def refusal(errors: Sequence[UserError], seen: int, count: int, missing: str | None) -> UserError:

@@ -16,7 +16,7 @@ class Submitting:
     """`task` tabulates the predictions as the submission needs them."""
 
     def __init__(self, task: Task, test: Dataset) -> None:
-        self.test, self.sample = test, Sample.read(test.sample)
+        self.test, self.sample = test, Sample.read(test.sample, test.questions)
         if test.submission and task.width <= MOST_CLASSES:
             self.task = copy.copy(task)
             self.task.each_class = True
