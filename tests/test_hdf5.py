@@ -26,7 +26,9 @@ def store(path, **datasets):
 
 
 @pytest.mark.parametrize("group", ["", "images/"])
-@pytest.mark.parametrize("value", [np.void(FILE), np.bytes_(FILE), np.frombuffer(FILE, np.uint8)], ids=str.split("void text numbers"))
+@pytest.mark.parametrize(
+    "value", [np.void(FILE), np.bytes_(FILE), np.frombuffer(FILE, np.uint8)], ids=str.split("void text numbers")
+)
 def test_the_bytes_of_a_file_come_back_whole(tmp_path, value, group):
     source = Datasets(store(tmp_path / "a.h5", **{f"{group}007": value}))
     assert (source.keys, source.fetch(0)) == (["007"], FILE)

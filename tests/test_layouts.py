@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import numpy as np
 import pandas as pd
 import pytest
 from laying import files, lay, names, under_first_rules
@@ -60,7 +59,13 @@ TABLES = {"train": "id,y\nb1,1\na1,0\n", "sample_submission": "id,y\nc1,0\n"}
 @pytest.mark.parametrize("suffix", [".npy", ".npz", ".parquet"])
 @pytest.mark.parametrize(
     ("train", "test"),
-    [("train/", "test/"), ("train/0/1/", "test/2/0/"), ("data/train_specs/", "data/test_specs/"), ("signals/",) * 2, ("", "")],
+    [
+        ("train/", "test/"),
+        ("train/0/1/", "test/2/0/"),
+        ("data/train_specs/", "data/test_specs/"),
+        ("signals/",) * 2,
+        ("", ""),
+    ],
 )
 def test_an_array_file_for_each_row(root, train, test, suffix):
     more = [f"{train}x{number}{suffix}" for number in range(10)]
@@ -102,7 +107,9 @@ def test_two_folders_of_arrays_are_a_question(root):
     assert (test.ids.tolist(), files(test, root)) == (["9"], ["test_specs/c.npy"])
 
 
-@pytest.mark.parametrize("stray", ["train_embeddings/a1.npy", "val_features/a1.npy", "test_preds/c1.npy", "train.h5", "test.h5"])
+@pytest.mark.parametrize(
+    "stray", ["train_embeddings/a1.npy", "val_features/a1.npy", "test_preds/c1.npy", "train.h5", "test.h5"]
+)
 def test_arrays_never_displace_images(root, stray):
     lay(root, "images/a1.png", "images/b1.png", "images/c1.png", stray, **TABLES)
     data = kit.read(root)
@@ -232,7 +239,9 @@ def test_rival_test_folders_are_a_question_and_unused_ones_are_named(root):
 # One folder for all splits
 
 
-@pytest.mark.parametrize("tables", [{"test": "id\nc1\n"}, {"sample_submission": "id,y\nc1,0\n"}, {"test": "id\nc1\n", "val": "id,y\nv,1\n"}])
+@pytest.mark.parametrize(
+    "tables", [{"test": "id\nc1\n"}, {"sample_submission": "id,y\nc1,0\n"}, {"test": "id\nc1\n", "val": "id,y\nv,1\n"}]
+)
 def test_a_shared_folder_warns_only_of_images_that_no_table_names(root, tables):
     lay(root, *(f"images/{name}.png" for name in ["a1", "b1", "c1", *["v"] * ("val" in tables)]))
     data = kit.read(lay(root, train=TABLES["train"], **tables))

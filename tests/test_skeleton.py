@@ -74,7 +74,10 @@ def test_what_was_found_is_listed(tmp_path, name, said):
 def test_a_file_for_each_channel(tmp_path, skeleton, pattern, parts):
     rows = {"train": [("k1x", "north"), ("k2y", "south")], "test": [("m3z", "east")]}
     for split, cells in rows.items():
-        lay(tmp_path, *(pattern.format(split=split, id=id, site=site, part=part) for id, site in cells for part in parts))
+        lay(
+            tmp_path,
+            *(pattern.format(split=split, id=id, site=site, part=part) for id, site in cells for part in parts),
+        )
     lay(tmp_path, train="Some id,site,y\nk1x,north,0\nk2y,south,1\n", test="Some id,site\nm3z,east\n")
     data = skeleton(tmp_path)
     for split, ((id, site), *_) in rows.items():

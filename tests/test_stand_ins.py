@@ -58,7 +58,9 @@ def test_what_the_files_state_needs_no_code(name, tmp_path):
 def test_a_recipe_serves_a_later_session_and_a_hidden_test_set(name, tmp_path):
     data, public = laid_out(name, tmp_path)
     recipe = shutil.copy(RECIPES[name], tmp_path)
-    assert kit.train(kit.Config(data=data, out=tmp_path / "run", recipe=recipe, session_steps=5, **TINY)).state == "paused"
+    assert (
+        kit.train(kit.Config(data=data, out=tmp_path / "run", recipe=recipe, session_steps=5, **TINY)).state == "paused"
+    )
     Path(recipe).unlink()
     run = kit.resume(tmp_path / "run")
     assert_right(public, run.folder / "submission.csv")

@@ -41,7 +41,7 @@ def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading) -> D
             part = _renamed(part if own else soft_labels.with_shares(part, main, schema), main, schema)
         if schema.kind.masks and main.masks is None:
             if part is main:
-                part = run_lengths.with_unlisted(main, [other for other, _ in found[1:]], schema.targets, reading)
+                part = run_lengths.with_unlisted(main, schema.targets, reading)
             part, cells = run_lengths.one_row_per_image(part, schema.targets, schema.rules)
             runs.append(cells)
         elif not schema.kind.masks:

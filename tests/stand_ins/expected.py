@@ -80,6 +80,11 @@ NUMBER = Form(
     lambda row: bool(np.isfinite(floats(row)).all()),
     lambda row, answer: float(np.allclose(floats(row), floats(answer), atol=15)),
 )
+WITH_CONFIDENCE = Form(
+    "a label and its confidence",
+    lambda row: len(row[0].split()) == 2 and 0 < float(row[0].split()[1]) <= 1,
+    lambda row, answer: float(row[0].split()[0] == answer[0].split()[0]),  # the metric only ranks by the confidence
+)
 
 
 def one_of(classes: Sequence) -> Form:

@@ -7,7 +7,7 @@ import tarfile
 import pandas as pd
 
 from stand_ins.drawing import TEST, TRAIN, colour, grey, hexed, jpg, tagged, tags
-from stand_ins.expected import NUMBER, Expected, groups_of, one_of, some_of, top_five
+from stand_ins.expected import NUMBER, WITH_CONFIDENCE, Expected, one_of, some_of, top_five
 from stand_ins.files import pictures, sample, save, seven_zip, table
 
 
@@ -99,5 +99,4 @@ def landmark_recognition_2021(root):
     pictures(root / "train", root / "test", lambda n: "/".join([*hexed(n, 3), jpg(n)]), lambda n: colour(n, 4))
     table(root / "train.csv", TRAIN, id=hexed, landmark_id=lambda n: places[n % 4])
     answers = sample(root, "137790 0.1", id=hexed, landmarks=lambda n: f"{places[n % 4]} 1.0")
-    form = groups_of(2, "a label and its confidence")
-    return Expected(answers, form)
+    return Expected(answers, WITH_CONFIDENCE)
