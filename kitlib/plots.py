@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import textwrap
 from collections.abc import Iterator
 from typing import Any
@@ -21,10 +22,11 @@ from kitlib.feed.caching.cache import Cache
 from kitlib.feed.caching.unreadable import Unreadable, cause
 from kitlib.feed.caching.values import with_depth
 from kitlib.feed.dataset import Dataset, Schema
-from kitlib.feed.label_sets import LabelSets
 from kitlib.feed.levels import Levels
 from kitlib.feed.loader import Loader
+from kitlib.feed.targets import class_counts, plain
 from kitlib.training.oof import read as read_oof
+from kitlib.training.recipe import has_run
 from kitlib.training.run import Run
 
 __all__ = ["balance", "curves", "mistakes", "samples"]
@@ -34,6 +36,7 @@ MAX_BARS = 30
 MAX_SLICES = 9
 MASKS_COUNTED = 32  # counting masks means decoding them
 MAX_REREAD = 200_000  # indexing larger data again could outlast the session's margin
+READS_THE_DATA = re.compile(r"def (table|load|mask|targets)\(\s*self")  # in a Competition or a Task
 
 
 @contextlib.contextmanager
@@ -105,8 +108,6 @@ def balance(config: Config) -> None:
             return
         counts = np.sum([np.any(images.mask(row), axis=(0, 1)) for row in rows], axis=0)
         label = f"images with such a mask, of {len(rows)} looked at"
-    elif isinstance(data.targets, LabelSets):
-        counts = data.targets.counts()
     elif data.schema.kind.numbers:
         _, axes = plt.subplots(figsize=(8, 3), layout="constrained")
         axes.hist(data.targets, bins=MAX_BARS, label=classes)
@@ -114,7 +115,7 @@ def balance(config: Config) -> None:
         axes.legend()
         return
     else:
-        counts = np.bincount(data.targets, minlength=len(classes)) if data.targets.ndim == 1 else data.targets.sum(0)
+        counts = class_counts(data)
     shown = np.arange(len(classes))
     if len(classes) > MAX_BARS:
         shown = np.argsort(-counts, kind="stable")[np.r_[: MAX_BARS // 2, -MAX_BARS // 2 : 0]]
@@ -168,9 +169,13 @@ def mistakes(run: Run, count: int = 2 * COLUMNS) -> None:
         return report.say("The worst mistakes are shown when the run is finished.")
     if hosting.current().unattended and len(oof) > MAX_REREAD:
         return report.say("The worst mistakes are the rows of run.oof with the highest loss.")
-    data = open_experiment(
-        changed(run.config, recipe=None), run.host
-    ).data  # without the saved recipe, which may be a stranger's code
+    needed = READS_THE_DATA.search(run.recipe)
+    if needed and not has_run(run.recipe):  # it may be a stranger's code
+        return report.say(
+            "This run's images are read by its recipe, and a picture never runs a saved one. Run that recipe's cell "
+            "first, or look at the rows of run.oof with the highest loss."
+        )
+    data = open_experiment(changed(run.config, recipe=run.folder / "recipe.py" if needed else None), run.host).data
     worst = oof.nlargest(_counted(count), "loss")
     ids, all_ids = oof.iloc[:, 0], data.ids.reset_index(drop=True).drop(run.read("cache-used").get("skipped", []))
     rows = all_ids[all_ids.isin(worst.iloc[:, 0])]
@@ -197,7 +202,8 @@ def _verdict(entry: pd.Series, schema: Schema) -> str:
         lines = {name: [round(score, 2)] for name, score in entry.drop("loss").astype(float).nsmallest(3).items()}
     elif schema.kind.labels:
         true, said = (set(str(cell.iloc[0]).split(schema.separator or "|")) - {""} for cell in lines.values())
-        lines = {"missed": sorted(true - said), "added": sorted(said - true)}
+        unknown = {name.removeprefix("true_") for name in entry.index[entry.isna()]}
+        lines = {"missed": sorted(true - said), "added": sorted(said - true - unknown)}
     words = {key: [f"{v:.4g}" if isinstance(v, float) else str(v) for v in values] for key, values in lines.items()}
     return "\n".join(_short(f"{key} {', '.join(values) or 'nothing'}") for key, values in words.items())
 
@@ -205,7 +211,7 @@ def _verdict(entry: pd.Series, schema: Schema) -> str:
 def _label(data: Dataset, row: int) -> str:
     if data.targets is None:
         return str(data.ids.iloc[row])
-    target, classes = data.targets[row], data.schema.classes
+    target, classes = plain(data, np.array([row]))[:][0], data.schema.classes
     if data.schema.kind.numbers:
         return ", ".join(f"{value:.4g}" for value in target)
     return classes[target] if target.ndim == 0 else ", ".join(np.array(classes)[target >= 0.5]) or "no label"

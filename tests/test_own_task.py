@@ -219,3 +219,14 @@ def test_two_processes_train_a_tuple_and_score_it_with_the_tables_rows(shades, t
     run = Run(tmp_path / "run")
     assert run.status["score"] == (run.oof.target == run.oof.prediction).mean() > 0.6
     assert len(pd.read_csv(run.folder / "submission.csv")) == len(ROWS)
+
+
+@pytest.mark.slow
+def test_a_picture_uses_a_recipe_that_reads_the_data_only_once_it_has_been_run(shades, tmp_path, monkeypatch, capsys):
+    shown = []
+    monkeypatch.setattr("matplotlib.pyplot.show", lambda: shown.append(1))
+    run = kit.train(settings(shades, tmp_path / "run", PLAIN_MODEL + EXAMPLES["Your own targets"], epochs=1, folds=1))
+    kit.plots.mistakes(run, 1)
+    (run.folder / "recipe.py").write_text(run.recipe + "raise SystemExit")
+    kit.plots.mistakes(run, 1)
+    assert shown == [1] and "never runs a saved one" in capsys.readouterr().out

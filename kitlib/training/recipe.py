@@ -39,7 +39,7 @@ def set_cell(text: str) -> None:
 
 def has_run(text: str) -> bool:
     """Whether running it again asks for no new trust, as a saved recipe may be a stranger's."""
-    return text in _run_here
+    return text in _run_here or any(not difference(text, other) for other in _run_here)
 
 
 def chosen_text(path: str | os.PathLike[str] | None) -> str | None:
