@@ -32,7 +32,7 @@ def completed(pictures: Pictures, others: list[Path], wanted: pd.DataFrame | Non
     if wanted is None:
         reading.notes.append(
             f"Only {pictures.place.name} is predicted, not {listed(path.name for path in others)}. "
-            "Set `sample` to a table that names all the images, or `test` to another folder."
+            "Set `sample` to a table that names all the images, or `test` (for predict, `data`) to another folder."
         )
         return pictures
     for other in others:

@@ -59,6 +59,7 @@ def describe(summary: dict[str, Any]) -> str:
     ):
         counts += [text.format(summary[key])] if summary[key] else []
     classes = [name if count is None else f"{brief(name)} ({count:,})" for name, count in summary["classes"].items()]
+    sizes = [f"{size:,}" for size in summary["folds"] or ()]
     lines = {
         "Images": f"{', '.join(counts)} (first: {brief(summary['first'])})",
         "Task": summary["task"] or "none, because there are no labels",
@@ -66,7 +67,7 @@ def describe(summary: dict[str, Any]) -> str:
         "Target": listed(summary["targets"], 12),
         "Classes": classes and f"{len(classes):,}: {listed(classes, 12)}",
         "Range": listed(f"{brief(name)} from {low:g} to {high:g}" for name, (low, high) in summary["ranges"].items()),
-        "Folds": summary["folds"] and listed(f"{size:,}" for size in summary["folds"]) + " images to validate",
+        "Folds" if len(sizes) > 1 else "Split": sizes and f"{listed(sizes)} images for validation",
         "Test": summary["test"],
         "Sample": summary["sample"],
     }
@@ -118,9 +119,8 @@ def _fold_problems(data: Dataset, folds: np.ndarray) -> list[str]:
         )
     counts = [_class_counts(data, folds == fold) for fold in range(folds.max() + 1)]
     if absent := [name for name in counts[0] if any(count[name] == 0 for count in counts)]:
-        problems.append(
-            f"Some folds validate on no image of these classes: {listed(absent, 8)}. Their scores vary more."
-        )
+        who = "Some folds validate on" if len(counts) > 1 else "Validation has"
+        problems.append(f"{who} no image of these classes: {listed(absent, 8)}. The score then varies more.")
     return problems
 
 

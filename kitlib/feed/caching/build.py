@@ -43,12 +43,17 @@ def prepare(
     workers: int | None = None,
     memory: int | None = None,
 ) -> Cache:
-    """Decode and shrink every image once, into a subfolder of `folder`. Calling it again finds or finishes that work.
+    """Decode and shrink every image once, for a `kit.Loader`. Calling it again finds or finishes that work.
 
-    size: the shorter side, or (height, width). storage: "raw", "jpeg" (for 8-bit photographs), or "source" to read
-        in place.
+    data: what `kit.read` returned.
+    size: the shorter side in pixels, or (height, width).
+    folder: gets the cache as a subfolder. Without one, nothing is written.
+    storage: "auto", "raw", "jpeg" (for 8-bit photographs), or "source" to read in place.
     preprocess: a function of an HxWx3 RGB image (or of HxWxC, for other bands), run once before the final shrink.
-    workers: decoding threads. memory: bytes that the cache may keep in memory.
+    workers: decoding threads; by default one for each core.
+    memory: bytes that the cache may keep in memory.
+
+    Example: cache = kit.prepare(kit.read("images"), size=256, folder="cache")
     """
     return Builder(data, size, folder, storage, preprocess, workers, memory).build()
 

@@ -44,7 +44,8 @@ def require_few(failed: dict[int, str], count: int) -> None:
     if len(failed) > most_passed_over(count):
         raise Unreadable(
             f"At least {len(failed):,} of {count:,} test images cannot be read:\n{_causes(failed)}\n"
-            f"Download the test data again, or set `test` to a sound copy. A fallback covers up to {LIMIT}."
+            "Download the test data again, or set `test` (for predict, `data`) to a sound copy. "
+            f"A fallback covers up to {LIMIT}."
         )
 
 
