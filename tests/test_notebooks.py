@@ -156,7 +156,7 @@ def test_the_gpu_starter_runs_as_it_stands_with_nothing_attached(tmp_path):
     assert command(rehearse, tmp_path / "gpu_starter", "--out", tmp_path, "--set=epochs=1") == 0
     executed = tmp_path / "session-1/notebook.ipynb"
     assert "built-in sample" in shown(executed)
-    assert "is finished, with out-of-fold accuracy" in shown(executed)
+    assert "is finished, with validation accuracy" in shown(executed)
     assert status(executed.parent)["device"] == "cuda" or "The accelerator is off" in shown(executed)
     assert "could not be drawn" not in shown(executed)
     assert pictures(executed) == 4

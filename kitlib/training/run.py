@@ -44,6 +44,7 @@ class Run:
 
     @property
     def config(self) -> Config:
+        """The settings of its last session, with the learning rate that it trains at."""
         stored = self.read("settings")["config"]
         if unknown := stored.keys() - {field.name for field in dataclasses.fields(Config)}:
             raise UserError(f"{self.folder} has unknown settings: {', '.join(sorted(unknown))}.\nUse a newer kitlib.")
@@ -60,10 +61,12 @@ class Run:
 
     @property
     def name(self) -> str:
+        """The name that tells this experiment from others."""
         return self.read("settings")["config"]["name"]
 
     @property
     def status(self) -> dict[str, Any]:
+        """How the run stands: `state`, `step`, `total_steps`, `sessions`, `metric`, `score`, `error` and more."""
         return status.read(self.folder / status.OF_RUN)
 
     def note(self, **changes: Any) -> None:
@@ -71,10 +74,12 @@ class Run:
 
     @property
     def state(self) -> str:
+        """One of "running", "paused", "failed" and "finished"."""
         return self.status["state"]
 
     @property
     def recipe(self) -> str:
+        """The text of its recipe."""
         return self.text("recipe.py")
 
     def load_recipe(self) -> Recipe:
@@ -105,11 +110,13 @@ class Run:
 
     @property
     def history(self) -> pd.DataFrame:
+        """A row for each epoch of each fold, with the losses, the score, the learning rate and the seconds."""
         path = self.folder / "history.csv"
         return pd.read_csv(path) if path.is_file() else pd.DataFrame(columns=HISTORY)
 
     @property
     def oof(self) -> pd.DataFrame | None:
+        """A row for each validated image: its id, fold, truth, prediction and loss. None until a fold has finished."""
         return oof.read(self)
 
     def write_table(self, name: str, table: pd.DataFrame) -> None:
@@ -134,11 +141,13 @@ class Run:
         return next((path for path in found if path.is_file()), None)
 
     def summary(self) -> str:
+        """How the run stands and what to do next, in words. Example: print(run.summary())"""
         now = self.status
         score = f"{now['metric']} {now['score']:.4f}" if now.get("score") is not None else ""
         if now["state"] == "finished":
             submission = self.folder / "submission.csv"
-            lines = [f"The run {self.name!r} is finished{score and ', with out-of-fold ' + score}."]
+            rows = "out-of-fold" if self.read("settings")["config"]["folds"] > 1 else "validation"
+            lines = [f"The run {self.name!r} is finished{score and f', with {rows} {score}'}."]
             lines.append(f"Its files are in {self.folder}.")
             if now.get("no_submission") and not submission.is_file():
                 lines.append(f"There is no submission, because {now['no_submission']}")
@@ -152,12 +161,21 @@ class Run:
             if not self.has_trained():
                 return "\n".join(lines)
             lines.append(
-                "The last checkpoint is intact. If you fix the recipe, set accept_edits=True to go on from it."
+                "The last checkpoint is intact. To go on from it with a mended recipe, edit that where the run began "
+                "(the starter's cell, or the file), and set accept_edits=True there."
             )
         elif now["state"] == "paused" and now.get("reason"):
             lines.append(f"It stopped because {now['reason']}.")
-        local = f"To go on, run the same cell or command again, or: python -m kitlib resume {self.folder}"
-        return "\n".join([*lines, status.next_steps(self.name, now, self.host) or local])
+        return "\n".join([*lines, self._how_to_go_on(now)])
+
+    def _how_to_go_on(self, now: dict[str, Any]) -> str:
+        out_of_time = now["state"] == "paused" and "session's time" in (now.get("reason") or "")
+        if clicks := status.next_steps(self.name, now, self.host):
+            return (
+                "To go on here, run the training cell again.\n" * (self.host.interactive and not out_of_time) + clicks
+            )
+        again = "raise `hours`, or restart the kernel and run all cells" if out_of_time else "run the same cell again"
+        return f"To go on, {again}. From a terminal: python -m kitlib resume {self.folder}"
 
     def __repr__(self) -> str:
         return self.summary()
