@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -13,8 +13,9 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
 from kitlib.api import hosting
-from kitlib.api.locating import chosen_run, open_experiment
+from kitlib.api.locating import chosen_run, open_experiment, runs_at
 from kitlib.base import report
+from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.config import Config, changed
 from kitlib.feed.caching.build import stream
@@ -33,6 +34,7 @@ __all__ = ["balance", "curves", "mistakes", "samples"]
 
 COLUMNS = 6
 MAX_BARS = 30
+MAX_NAMED = 10  # runs with a colour of their own
 MAX_SLICES = 9
 MASKS_COUNTED = 32  # counting masks means decoding them
 MAX_REREAD = 200_000  # indexing larger data again could outlast the session's margin
@@ -128,17 +130,22 @@ def balance(config: Config) -> None:
 
 
 @_picture(after_training=True)
-def curves(run: Run) -> None:
-    """The losses and the score after each epoch, a colour for each fold.
+def curves(run: Run | Location | Iterable[Run | Location] | pd.DataFrame) -> None:
+    """The losses and the score after each epoch: a colour for each fold, or with several runs for each run.
 
-    run: what `kit.train` returned, or a run's name or folder.
+    run: a run, its name or its folder; or several, as a list or as the table that `kit.compare` gives.
 
-    Example: kit.plots.curves(run)
+    Example: kit.plots.curves(kit.compare())
     """
-    run = chosen_run(run, hosting.current())
-    history = run.history
-    if history.empty:
+    runs = runs_at(run["folder"] if isinstance(run, pd.DataFrame) else run, hosting.current())
+    begun = [one for one in runs if not one.history.empty]
+    if not begun:
         return report.say("The curves begin when the first epoch is complete.")
+    return _curves_of_runs(begun) if len(runs) > 1 else _curves_of_folds(begun[0])
+
+
+def _curves_of_folds(run: Run) -> None:
+    history = run.history
     several = run.config.folds > 1
     _, (losses, scores) = plt.subplots(1, 2, figsize=(11, 3.5), layout="constrained")
     for number, (fold, rows) in enumerate(history.groupby("fold")):
@@ -147,10 +154,33 @@ def curves(run: Run) -> None:
         losses.plot(epochs, rows["val_loss"], "o-", color=colour, label="" if number else "validation")
         scores.plot(epochs, rows["score"], "o-", color=colour, label=f"fold {fold}" if several else "validation")
     for axes, title in ((losses, "loss"), (scores, f"validation {run.status.get('metric') or 'score'}")):
-        axes.set(title=title, xlabel="epoch")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        axes.grid(alpha=0.3)
+        _by_epoch(axes, title)
         axes.legend()
+
+
+def _curves_of_runs(runs: list[Run]) -> None:
+    """Each run's mean over its folds. Each metric has its own axes."""
+    metrics = [f"validation {run.status.get('metric') or 'score'}" for run in runs]
+    titles = ["training loss", "validation loss", *dict.fromkeys(metrics)]
+    figure, row = plt.subplots(1, len(titles), figsize=(1.5 + 3.3 * len(titles), 3.5), layout="constrained")
+    panels, named = dict(zip(titles, row, strict=True)), []
+    for number, (run, metric) in enumerate(zip(runs, metrics, strict=True)):
+        history = run.history
+        means = history.groupby(history.groupby("fold").cumcount() + 1)[["train_loss", "val_loss", "score"]].mean()
+        style: dict[str, Any] = {"color": f"C{number}"} if number < MAX_NAMED else {"color": "0.8", "zorder": 1}
+        for title, column in zip((*titles[:2], metric), means, strict=True):
+            (line,) = panels[title].plot(means.index, means[column], ".-", **style)
+        if number <= MAX_NAMED:  # matplotlib hides a label that begins with an underscore
+            named.append((line, f" {_short(run.name)}" if number < MAX_NAMED else f" {len(runs) - MAX_NAMED} more"))
+    for title, axes in panels.items():
+        _by_epoch(axes, title)
+    figure.legend(*zip(*named, strict=True), loc="outside right upper")
+
+
+def _by_epoch(axes: Any, title: str) -> None:
+    axes.set(title=title, xlabel="epoch")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.grid(alpha=0.3)
 
 
 @_picture(after_training=True)

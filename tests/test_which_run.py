@@ -185,6 +185,8 @@ def test_the_furthest_attached_session_goes_on(digits, kaggle, capsys):
 
     other = kit.train(on_kaggle(digits, name="second", session_steps=1))
     assert (other.status["sessions"], other.status["step"]) == (1, 1)
+    assert kit.find_run().name == "second"  # the only one that is paused
+    kit.train(on_kaggle(digits, name="third", session_steps=1))
     with pytest.raises(kit.UserError, match=r"several runs(.|\n)*'second': paused"):
         kit.find_run()
 

@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from kitlib.api import hosting
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
-from kitlib.base.report import say
+from kitlib.base.report import say, warn
 from kitlib.config import Config, as_given, changed
 from kitlib.feed.dataset import Dataset
 from kitlib.handover import carrying, choosing
@@ -126,11 +127,14 @@ def absolute(path: Location) -> Path:
 def find_run(name: str | None = None) -> Run:
     """The run of this `name` in the output folder or among the inputs, as of its furthest session.
 
-    Without a name, the only run, or the only one that the last session worked on. Example: kit.find_run("first").
+    Without a name, the only run, or the only one that the last session worked on, or of several the only one that is
+    unfinished. Example: kit.find_run("first").
     """
     host = hosting.current()
     runs = _known_runs(host)
     fitting = [run for run in runs if run.name == name] if name else _worked_on(runs)
+    if not name and len(unfinished := _unfinished(fitting)) == 1:
+        fitting = [run for run in fitting if run.name in unfinished]
     if len({run.name for run in fitting}) == 1:
         return Run(choosing.furthest(fitting).folder, host)
     listing = "".join(f"\n    {run.name!r}: {run.state}, step {run.step:,}, in {run.folder}" for run in runs)
@@ -155,15 +159,35 @@ def chosen_run(run: Run | Location | None, host: Host) -> Run:
 
 
 def every_run(host: Host) -> list[Run]:
-    """On Kaggle, the furthest session of each run that has trained. Elsewhere, the only run."""
-    trained = [run for run in _known_runs(host) if run.trained] if host.output else []
+    """The furthest session of each run that has trained, here or attached."""
+    trained = [run for run in _known_runs(host) if run.trained]
     chosen = _worked_on(trained)
     if passed_over := sorted({run.name for run in trained} - {run.name for run in chosen}):
         say(f"Not used, as they were only carried forward: {', '.join(passed_over)}. Name them in `runs` to use them.")
+    return _each_once(chosen, host) or [find_run()]
+
+
+def runs_at(given: Any, host: Host) -> list[Run]:
+    """From a run, its name or folder, a folder of runs, or a list of those. None is all that are here or attached."""
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        return list({run.folder.resolve(): run for part in given for run in runs_at(part, host)}.values())
+    folder = absolute(host.locate(Path(given))) if isinstance(given, (str, os.PathLike)) else None
+    if given is None or folder == absolute(_runs_folder(host)):
+        return _each_once(_known_runs(host), host) or [find_run()]
+    return (folder and _each_once(runs_in(folder), host)) or [chosen_run(given, host)]
+
+
+def _each_once(runs: list[Standing], host: Host) -> list[Run]:
     copies: dict[str | None, list[Standing]] = {}
-    for run in chosen:
+    for run in runs:
         copies.setdefault(run.run_id, []).append(run)
-    return [Run(choosing.furthest(same).folder, host) for same in copies.values()] or [find_run()]
+    return [Run(choosing.furthest(same).folder, host) for same in copies.values()]
+
+
+def _unfinished(runs: list[Standing]) -> set[str]:
+    """The names of those that could go on. One that failed before it trained was a mistake in the settings."""
+    latest = {run.name: run for run in sorted(runs, key=lambda run: run.reach)}
+    return {name for name, run in latest.items() if run.state == "paused" or (run.trained and run.state != "finished")}
 
 
 def _worked_on(runs: list[Standing]) -> list[Standing]:
@@ -181,10 +205,18 @@ def sample_beside(test: Path, training: Location | None) -> Path | None:
 
 
 def _known_runs(host: Host) -> list[Standing]:
-    pattern = "**/recipe_defaults.py" if host.output else "*/recipe_defaults.py"  # `out` may be runs/first there too
-    folders = [path.parent for path in sorted(_runs_folder(host).glob(pattern))]
-    here = [choosing.of_run(folder) for folder in folders if (folder / "settings.json").is_file()]
-    return here + carrying.attached_runs(host)
+    return runs_in(_runs_folder(host), "**/" if host.output else "*/") + carrying.attached_runs(host)
+
+
+def runs_in(folder: Path, pattern: str = "*/") -> list[Standing]:
+    """One that is damaged does not hide the others."""
+    found = []
+    for place in sorted(filter(choosing.is_run, folder.glob(pattern))):
+        try:
+            found.append(choosing.of_run(place))
+        except UserError as error:
+            warn(f"A run is passed over: {error}")
+    return found
 
 
 def _runs_folder(host: Host) -> Path:

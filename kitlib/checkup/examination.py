@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from kitlib.base import ranks
+from kitlib.base.progress import Progress
+from kitlib.base.report import say
 from kitlib.checkup.paces import Forecast, Paces, Workload
 from kitlib.config import Config
 from kitlib.session import devices, processes
@@ -47,6 +49,7 @@ def unit(config: Config) -> float:
 def examine(patient: Patient, config: Config, so_far: Callable[[Report], None] = lambda report: None) -> Report:
     """`so_far` is given the report as it stands before each remedy, since trying one may end the process."""
     began = time.perf_counter()
+    say("The doctor times the loader and some steps of the model, and then tries a few changes.")
     paces = patient.measure()
     took = time.perf_counter() - began
     remedies = list(patient.remedies(paces))
@@ -56,8 +59,10 @@ def examine(patient: Patient, config: Config, so_far: Callable[[Report], None] =
         left_out = [remedy.name for remedy in remedies if remedy not in tried]
         return _report(patient.workload, config, paces, tried) | patient.details | {"not_measured": left_out}
 
-    for remedy in remedies:
+    progress = Progress("The doctor tries changes", len(remedies))
+    for number, remedy in enumerate(remedies):
         so_far(report())
+        progress.update(number, remedy.name)
         if remedy.cost and processes.agree(time.perf_counter() + remedy.cost * took > began + budget(config)):
             continue
         try:
@@ -66,6 +71,7 @@ def examine(patient: Patient, config: Config, so_far: Callable[[Report], None] =
             if ranks.world() > 1:  # the others are waiting for this one's gradients, and only its end frees them
                 raise
         gc.collect()
+    progress.close()
     return report()
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kitlib.base import status
+from kitlib.handover.choosing import is_run
 from kitlib.session.checkpoint import Checkpoints, Damaged, read_state
 
 ELSEWHERE = "It is still in the output of the version that was attached: attach that version to use it."
@@ -28,7 +29,7 @@ def in_output(output: Path, own: Path | None, drop_runs: bool) -> list[Spare]:
     folders = [(Path(parent), set(names)) for parent, _, names in os.walk(output)]
     in_use = Path(status.read(own / status.OF_RUN).get("cache") or "").name if own else None
     caches = [folder for folder, names in folders if {"cache.json", "images.bin", "index.bin"} <= names]
-    runs = [folder for folder, names in folders if {"recipe_defaults.py", status.OF_RUN} <= names]
+    runs = [folder for folder, _ in folders if is_run(folder)]
     sessions = [folder for folder, names in folders if status.OF_SESSION in names]
 
     found = [

@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from kitlib.base.errors import UserError
 from kitlib.base.files import read_json, write_json
 from kitlib.base.host import Attached, Host
+from kitlib.handover.choosing import is_run
 from kitlib.kaggle import inputs, mounts
 
 # rehearse sets these: /kaggle is then a temporary folder of this name, and the limits may be lower.
@@ -60,7 +61,7 @@ class Kaggle(Host):
         if wanted is None:
             return found
         for place in (Attached(wanted, mount / wanted) for mount in self._mounts()):  # a listing may not go so deep
-            is_fold = (place.folder.parent / "recipe_defaults.py").exists()
+            is_fold = is_run(place.folder.parent)
             if place not in found and not is_fold and any(place.folder.glob("checkpoint-*.ckpt")):
                 found.append(place)
         return found

@@ -1,25 +1,23 @@
 """Which run goes on: finding it, carrying it into this session's output, and refusing what would change its result."""
 
-import dataclasses
 import uuid
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from kitlib.base import compound, status
+from kitlib.base import status
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_json, write_whole
 from kitlib.base.host import Host
 from kitlib.base.report import say, warn
-from kitlib.config import USUAL_LR, Config, as_given, changed
-from kitlib.feed.dataset import FIRST_RULES
+from kitlib.config import Config, as_given, changed
 from kitlib.handover import carrying, choosing
 from kitlib.handover.account import Account
-from kitlib.handover.choosing import RENAME
 from kitlib.readers.table import as_text
-from kitlib.training.recipe import Recipe, default_text, difference, without_replaced
-from kitlib.training.run import VERSION, Run
+from kitlib.training import changes
+from kitlib.training.recipe import Recipe, default_text, difference
+from kitlib.training.run import FOR_PREDICTION, VERSION, Run
 
 # What follows from the data and the settings, and is pinned only once the run has trained on it.
 DERIVED = (
@@ -41,37 +39,61 @@ def open_run(config: Config, text: str | None, host: Host, source: Run | None = 
     """
     out = Path(config.out or "")
     run = _carry_forward(config, host, source)
+    # On Kaggle this run may be a stranger's output, whose code only `resume` may run, after showing it.
+    trusted = source is not None or not host.output
+    trained = run if run and run.has_trained() else None
+    if trained and (objection := changes.objection(trained, config, text, trusted)):
+        raise UserError(objection)
     if run is None:
         say(f"Starting the new run {config.name!r} in {out}: no earlier session of it was found.")
         write_json(out / status.OF_RUN, status.NEW, status.VERSION)
     else:
         say(f"{status.going_on(run.name, run.status)}, in {out}.")
-    defaults, before = default_text(), {}
-    if run is not None and run.has_trained():
-        _check_settings(run, config)
-        config = changed(config, lr=run.given_lr)
-        stored = run.text("recipe_defaults.py")
-        # On Kaggle this run may be a stranger's output, whose code only `resume` may run, after showing it.
-        if source is None and host.output:
-            _check_defaults(run, stored, text, config.accept_edits)
-            text = text or defaults
-        else:
-            defaults = stored
-        text = _check_recipe(run, text, config.accept_edits)
-        if config.epochs > run.config.epochs:
-            say(f"Extending the run from {run.config.epochs} to {config.epochs} epochs.")
-            run.note(finished_folds=[])
+    defaults = changes.defaults_for(trained, trusted) if trained else default_text()
+    text, before = text or defaults, {}
+    Recipe(text, defaults)  # a recipe that cannot even load does not replace the stored one
+    if trained:
         files = (out / name for name in ("settings.json", "labels.csv", "recipe.py", "recipe_defaults.py"))
         before = {path: path.read_bytes() for path in files if path.exists()}
+        text = _take_edits(trained, config, text, before)
+        _take_settings(trained, config)
+        config = changed(config, lr=trained.given_lr)
     elif run is not None:
         carrying.remove(out, *DERIVED)
-    Recipe(text, defaults)  # a recipe that cannot even load does not replace the stored one
     write_whole(out / "recipe_defaults.py", defaults.encode())
-    write_whole(out / "recipe.py", (text or defaults).encode())
+    write_whole(out / "recipe.py", text.encode())
     run_id = run.read("settings")["run_id"] if run else uuid.uuid4().hex
     write_json(out / "settings.json", {"run_id": run_id, "config": _storable(config, out)}, VERSION)
     Run(out).note(name=config.name, run_id=run_id, carried=False)
     return before
+
+
+def _take_settings(run: Run, config: Config) -> None:
+    if changes.regroups_batches(run.config, config):
+        warn(
+            "batch_size and accumulate have changed. Each step sees the same images, but BatchNorm sees other batches."
+        )
+    if config.epochs > run.config.epochs:
+        say(f"Extending the run from {run.config.epochs} to {config.epochs} epochs.")
+        run.note(finished_folds=[])
+
+
+def _take_edits(run: Run, config: Config, text: str, before: dict[Path, bytes]) -> str:
+    """Returns the text for recipe.py, which only a recipe that trains may replace."""
+    aside, edits = run.folder / FOR_PREDICTION, difference(run.recipe, text)
+    if text != run.predicting_recipe:
+        carrying.remove(run.folder, "prediction.ckpt")  # a paused prediction starts over
+    if edits or aside.exists():
+        before[aside] = aside.read_bytes() if aside.exists() else b""
+    if edits and not changes.trains_further(run, config):
+        say(f"Nothing is left to train, so the edited recipe only predicts:\n{edits}")
+        write_whole(aside, text.encode())
+        return run.recipe
+    if edits:
+        say(f"Going on with an edited recipe:\n{edits}")
+        write_whole(run.folder / f"recipe_until_session{run.status['sessions']}.py", run.recipe.encode())
+    aside.unlink(missing_ok=True)
+    return text
 
 
 def _storable(config: Config, out: Path) -> dict[str, Any]:
@@ -112,55 +134,3 @@ def _require_unused(out: Path) -> None:
     taken = [name for name in ("recipe.py", "labels.csv", "history.csv", "submission.csv") if (out / name).exists()]
     if taken and not (out / status.OF_RUN).exists():
         raise UserError(f"{out} holds a {taken[0]} that the run would overwrite.\nChoose an empty folder as `out`.")
-
-
-def _check_settings(run: Run, new: Config) -> None:
-    old = run.config
-    names = {field.name for field in dataclasses.fields(Config) if not field.metadata["free"]}
-    if old.batch_size != new.batch_size and old.batch_size * old.accumulate == new.batch_size * new.accumulate:
-        warn(
-            "batch_size and accumulate have changed. Each step sees the same images, but BatchNorm sees other batches."
-        )
-        names -= {"batch_size", "accumulate"}
-    if new.epochs < old.epochs:
-        names.add("epochs")
-    if (old.folds, new.folds) != (1, 5):  # a single split is the first of five
-        names.add("folds")
-    differences = {name: (getattr(old, name), getattr(new, name)) for name in sorted(names)}
-    if new.lr is USUAL_LR:  # the first release stored that number for a rate that was left out
-        released = old.lr == USUAL_LR and run.schema.rules == FIRST_RULES
-        differences["lr"] = (None if released else run.given_lr, None)
-    pinned = run.read("cache-used") if run.has("cache-used") else {}
-    if pinned and new.storage != "auto":
-        differences["storage"] = (pinned["storage"], new.storage)
-    if pinned and new.cache_size:
-        differences["cache_size"] = (compound.size("cache_size", pinned["size"]), new.cache_size)
-    if lines := [f"    {name}: {was!r} then, {now!r} now" for name, (was, now) in differences.items() if was != now]:
-        raise UserError(
-            f"The run {run.name!r} in {run.folder} began with other settings:\n" + "\n".join(lines) + "\n"
-            f"To go on with it, set them back or use `resume`. {RENAME}"
-        )
-
-
-def _check_defaults(run: Run, stored: str, text: str | None, accepted: bool) -> None:
-    """This kitlib's default recipe takes the place of the run's. That is an edit only where the user's leans on it."""
-    edits = difference(without_replaced(stored, text or ""), without_replaced(default_text(), text or ""))
-    if edits and not accepted:
-        raise UserError(
-            f"The run {run.name!r} holds another default recipe:\n{edits}\nTo go on with that code, use the resume "
-            f"notebook. To go on with this kitlib's, set accept_edits=True. {RENAME}"
-        )
-
-
-def _check_recipe(run: Run, text: str | None, accepted: bool) -> str:
-    text = text or run.text("recipe_defaults.py")
-    edits = difference(run.recipe, text)
-    if edits and not accepted:
-        raise UserError(
-            f"The recipe is not the one that the run {run.name!r} began with:\n{edits}\n"
-            f"To go on from the checkpoint with the edited recipe, set accept_edits=True. {RENAME}"
-        )
-    if edits:
-        say(f"Going on with an edited recipe:\n{edits}")
-        write_whole(run.folder / f"recipe_until_session{run.status['sessions']}.py", run.recipe.encode())
-    return text

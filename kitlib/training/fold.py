@@ -101,7 +101,7 @@ class Fold:
         batches = self._session.batches(self._train, self.config.accumulate)
         try:
             for number, batch in enumerate(batches, first):
-                if progress.due():
+                if progress.due() and self._experiment.run:  # the doctor's trial is no run, and has no epochs
                     progress.update(number, self._tally.note())
                 self._valid = batch.valid.float()
                 yield self._normalise(batch)

@@ -65,7 +65,12 @@ class Results:
         self.run.write_table("history.csv", pd.DataFrame(rows, columns=HISTORY))
         scores = [fold.record.best.score for fold in folds.values() if fold.record.best]
         if scores:  # until write_oof has the score of all rows together
-            changes |= {"metric": experiment.task(min(folds)).metric, "score": float(np.mean(scores))}
+            task = experiment.task(min(folds))
+            changes |= {
+                "metric": task.metric,
+                "higher_is_better": task.higher_is_better,
+                "score": float(np.mean(scores)),
+            }
         step = sum(fold.state.steps for fold in folds.values())
         self.run.note(step=step, total_steps=sum(map(experiment.steps, {*experiment.chosen_folds, *folds})), **changes)
 

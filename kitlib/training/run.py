@@ -22,6 +22,7 @@ from kitlib.training import oof
 from kitlib.training.recipe import Recipe
 
 VERSION = 1
+FOR_PREDICTION = "recipe_for_prediction.py"  # an edit that was accepted when nothing was left to train
 HISTORY = ["fold", "epoch", "step", "train_loss", "val_loss", "score", "lr", "seconds", "data_wait"]
 
 
@@ -82,9 +83,19 @@ class Run:
         """The text of its recipe."""
         return self.text("recipe.py")
 
+    @property
+    def predicting_recipe(self) -> str:
+        """The text that runs now. `recipe` is the one that trained."""
+        return ((self.folder / FOR_PREDICTION).is_file() and self.text(FOR_PREDICTION)) or self.recipe
+
+    def earlier_recipes(self) -> list[str]:
+        """The files of other recipes that trained a part of the run."""
+        names = sorted(path.name for path in self.folder.glob("recipe_until_session*.py"))
+        return [name for name in names if self.text(name) != self.recipe]
+
     def load_recipe(self) -> Recipe:
         """Runs the stored code, on the default recipe that the run began with."""
-        return Recipe(self.recipe, self.text("recipe_defaults.py"))
+        return Recipe(self.predicting_recipe, self.text("recipe_defaults.py"))
 
     def text(self, name: str) -> str:
         try:
@@ -148,6 +159,10 @@ class Run:
             submission = self.folder / "submission.csv"
             rows = "out-of-fold" if self.read("settings")["config"]["folds"] > 1 else "validation"
             lines = [f"The run {self.name!r} is finished{score and f', with {rows} {score}'}."]
+            if earlier := self.earlier_recipes():
+                lines.append(f"Its recipe was edited midway, so the best epoch may be one of {' or '.join(earlier)}.")
+            if self.predicting_recipe != self.recipe:
+                lines.append(f"recipe.py trained it. The edits in {FOR_PREDICTION} trained nothing, and only predict.")
             lines.append(f"Its files are in {self.folder}.")
             if now.get("no_submission") and not submission.is_file():
                 lines.append(f"There is no submission, because {now['no_submission']}")

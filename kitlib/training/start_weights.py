@@ -14,7 +14,6 @@ from kitlib.models.weight_files import write_weights
 from kitlib.models.weights import read_weights
 from kitlib.session.checkpoint import snapshot
 from kitlib.training.experiment import Experiment
-from kitlib.training.predicting.prediction import weights_of
 from kitlib.training.run import Run
 
 
@@ -29,14 +28,22 @@ def identity(weights: Location | None) -> str | None:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def store(experiment: Experiment, run: Run, began_with: str | None) -> None:
-    """`began_with` is the identity of the first session's weights."""
-    given = experiment.settings.weights
+def objection(given: Location | None, run: Run) -> str | None:
+    """Weights that are no longer attached pass, since the run has its copy."""
+    began_with = run.read("data")["start"]
     if given and (Path(given).exists() or not began_with) and identity(given) != began_with:
-        raise UserError(
+        return (
             f"weights={given!r} are not what the run {run.name!r} began with.\n"
             f"To go on with it, set that back. {RENAME}"
         )
+    return None
+
+
+def store(experiment: Experiment, run: Run, began_with: str | None) -> None:
+    """`began_with` is the identity of the first session's weights."""
+    given = experiment.settings.weights
+    if refusal := objection(given, run):
+        raise UserError(refusal)
     lacking = [index for index in experiment.chosen_folds if began_with and not run.start_weights(index)]
     if not lacking:
         return
@@ -47,6 +54,8 @@ def store(experiment: Experiment, run: Run, began_with: str | None) -> None:
         if fold and (path.parent.parent / "folds.ckpt").is_file():
             _warn_of_leaks(experiment, Run(path.parent.parent), {int(fold[1])})
         return write_weights(run.folder / "start.safetensors", snapshot(read_weights(path)))
+    from kitlib.training.predicting.prediction import weights_of  # it imports timm, which `objection` can do without
+
     other = Run(given)
     trained = other.folds_with("best.safetensors")
     if absent := set(lacking) - set(trained):
