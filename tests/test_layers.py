@@ -4,6 +4,7 @@ import ast
 import json
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -62,6 +63,12 @@ def test_imports_lead_only_downwards():
                 (str(path), part) for part in imported_parts(file) if part != own and HEIGHT[part] >= HEIGHT[own]
             ]
     assert not upwards
+
+
+def test_the_wheel_lists_every_package():
+    listed = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = {".".join(file.parent.relative_to(PACKAGE.parent).parts) for file in PACKAGE.rglob("*.py")}
+    assert found == set(listed) - {"kitlib.notebooks"}
 
 
 @pytest.mark.slow
