@@ -3,6 +3,7 @@
 import ast
 import builtins
 import difflib
+import inspect
 import linecache
 import os
 import symtable
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from kitlib.tasks.contract import Task
 
 T = TypeVar("T")
+
+CALLED_WITH = {"build_model": ("config", "task"), "forward": ("model", "batch"), "fit": ("fold",)}
 
 _cell: str | None = None  # the last %%recipe cell that ran in this kernel
 _run_here: set[str] = set()  # the texts that this process has run
@@ -76,6 +79,7 @@ class Recipe:
         used, assigned = global_names(symtable.symtable(self.text, RECIPE, "exec"))
         if unknown := used - assigned - self.names.keys() - vars(builtins).keys() - {"__annotations__"}:
             raise _undefined(unknown, self.text)
+        _require_arguments(self.names)
         _run_here.add(self.text)
         self.augment: Any = self.names["augment"]
         self.build_model: Callable[..., Any] = self.names["build_model"]
@@ -164,6 +168,16 @@ def _parse(text: str) -> ast.Module:
         return ast.parse(text, RECIPE)
     except SyntaxError as error:
         raise _not_python(error, text) from None
+
+
+def _require_arguments(names: dict[str, Any]) -> None:
+    for hook, given in CALLED_WITH.items():
+        try:
+            inspect.signature(names[hook]).bind(*given)
+        except TypeError:
+            raise UserError(
+                f"The recipe's {hook} does not take what kitlib gives it.\nWrite: def {hook}({', '.join(given)}):"
+            ) from None
 
 
 def _not_python(error: SyntaxError, text: str) -> UserError:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from kitlib.base.errors import UserError
 from kitlib.base.machine import amount, free_disk
 from kitlib.base.report import warn
 from kitlib.config import changed
@@ -19,7 +20,10 @@ FINISHED_FOLD = 2  # its best and its last weights
 
 def first_model(experiment: Experiment, pretrained: bool) -> torch.nn.Module:
     config, fold = changed(experiment.config, pretrained=pretrained), experiment.chosen_folds[0]
-    return experiment.recipe.build_model(config, experiment.task(fold))
+    model = experiment.recipe.build_model(config, experiment.task(fold))
+    if model is None:
+        raise UserError("The recipe's build_model returned nothing.\nEnd it with: return model")
+    return model
 
 
 def measure_model(model: torch.nn.Module) -> int:
