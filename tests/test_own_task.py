@@ -87,6 +87,13 @@ def test_own_predictions_are_what_is_scored_and_tabulated(task):
         assert own.oof(records, TARGETS[:2].numpy()).loc[0, ["target", "prediction"]].tolist() == ["dark", said]
 
 
+def test_averaging_the_embeddings_of_several_folds_draws_a_warning(task, capsys):
+    body = "def predictions(self, outputs): return outputs\ndef metric(self, targets, predictions): return 1"
+    for records, given, warned in (-1, {}, True), (1, {}, False), (-1, {"only_folds": [0]}, False):
+        assert task(body, **given).score(np.full((4, 32), records), TARGETS.numpy()) == 1
+        assert ("look like embeddings" in capsys.readouterr().err) == warned
+
+
 def test_an_own_loss_of_a_regression_is_in_the_targets_units(task):
     own = task(
         "def losses(self, outputs, targets): return (outputs - targets).abs()", target="grade", task="regression"
@@ -189,6 +196,7 @@ def test_the_manuals_examples_learn(shades, tmp_path, title, given, least):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error::pandas.errors.PerformanceWarning")
 def test_embeddings_go_through_the_doctor_a_pause_and_prediction(digits, tmp_path, monkeypatch):
     monkeypatch.setattr("kitlib.checkup.examination.UNIT", 0.05)
     text = EXAMPLES["ArcFace embeddings"]
@@ -201,7 +209,11 @@ def test_embeddings_go_through_the_doctor_a_pause_and_prediction(digits, tmp_pat
     assert len(pd.read_csv(run.folder / "submission.csv").label[0].split()) == 128
 
     raw = text.partition("    def answers")[0]
-    wide = kit.train(settings(digits / "train.csv", tmp_path / "wide", raw, folds=1))
+    with pytest.raises(UserError, match=r"has the columns label, and the task answers prediction_0.* 124 more"):
+        kit.train(settings(digits, tmp_path / "early", raw, folds=1, test=digits / "test"))
+    assert Run(tmp_path / "early").status["step"] == 0
+    wide = kit.train(settings(digits, tmp_path / "wide", raw, folds=1))
+    assert "the task answers" in wide.status["no_submission"]
     written = pd.read_csv(wide.folder / "oof.csv", dtype={"id": str})
     monkeypatch.setattr(Run, "load_recipe", None)
     assert (wide.folder / "oof.ckpt").exists() and written.shape[1] == 128 + 4

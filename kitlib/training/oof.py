@@ -144,7 +144,7 @@ def _restored(run: Run, stored: dict[str, Any], probabilities: bool) -> Part:
     config, fitted = changed(run.config, task=schema.task), run.read(f"fold{fold}/task")["fitted"]
     records = read_state(run.folder / f"fold{fold}" / "result.ckpt")["best"]["records"]
     if "table" in stored:
-        made = pd.concat([pd.Series(cells, name=name) for name, cells in stored["table"]], axis=1)
+        made = pd.concat([pd.Series(cells, name=name) for name, cells in stored["table"]], axis=1).copy()  # one block
         return Part(fold, Task(schema, config, fitted), stored["rows"], ids, made, records)
     task, targets = kinds.BY_NAME[stored["kind"]](schema, config, fitted), stored["targets"]
     task.metric = stored["metric"]

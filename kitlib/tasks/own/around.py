@@ -1,10 +1,8 @@
 """The class above a recipe's task: it calls what the recipe defines, and checks what comes back."""
 
-import contextlib
 import copy
 import operator
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kitlib.base.errors import UserError, brief
+from kitlib.base.report import warn
 from kitlib.config import Config
 from kitlib.feed.dataset import Dataset, Schema
 from kitlib.readers.parts import OwnTargets
@@ -21,6 +20,8 @@ from kitlib.tasks.contract import Metric, Sizes, Task
 from kitlib.tasks.metrics import Guess
 from kitlib.tasks.own import hooks
 from kitlib.tasks.own.public import Layer
+
+EMBEDDING = 16  # the fewest numbers that are taken for one
 
 
 def combined(own: type[Task] | None, built_in: type[Task]) -> type[Task]:
@@ -139,25 +140,15 @@ class Around(Layer):
         self._plain.rows = self.rows
         return self._plain.record(self._plain.outputs_for(predictions), targets)
 
-    @cached_property
-    def _raw_width(self) -> int | None:
-        """Without a model it is known only where `predictions` takes one plain tensor."""
-        with contextlib.suppress(Exception):
-            return self.predictions(torch.zeros(2, self.outputs)).shape[1]
-        return None
-
     def record_width(self) -> int:
-        return (self._raw and self._raw_width) or self._plain.record_width()
-
-    def blank(self) -> np.ndarray:
-        return np.zeros((1, self._raw_width), np.float32) if self._raw and self._raw_width else super().blank()
+        return self._plain.record_width()  # of raw predictions, only an estimate
 
     def knows_blank(self) -> bool:
-        return not self._raw or self._raw_width is not None
+        return not self._raw
 
     def _guess(self, records: np.ndarray, groups: np.ndarray | None) -> Guess:
-        if self._answering and not self._tried:  # so that a slip shows after one epoch, not after the last
-            self._answers(self._predicted(records))
+        if (self._raw or self._answering) and not self._tried:
+            self._try_out(self._predicted(records))
             self._tried = True
         if not self._raw:
             return super()._guess(records, groups)
@@ -166,6 +157,17 @@ class Around(Layer):
         values = records if groups is None else metrics.pool_mean(records, groups)
         values = values.ravel() if values.shape[1] == self.width < len(self.classes) else values  # as a binary task's
         return Guess(values, values, values)
+
+    def _try_out(self, predictions: np.ndarray) -> None:
+        """So that a slip shows after one epoch, not after the last."""
+        if self._answering:
+            self._answers(predictions)
+        width, folds = predictions.shape[1], len(self.config.only_folds or range(self.config.folds))
+        if folds > 1 and width >= EMBEDDING and width != self.width and (predictions < 0).any():
+            warn(
+                f"{type(self).__name__}.predictions look like embeddings, and a submission averages those of {folds} "
+                "folds.\nEach fold learns a space of its own, so use folds=1, or return probabilities."
+            )
 
     def _predicted(self, records: np.ndarray) -> np.ndarray:
         return records if self._raw else self._plain._predicted(records)

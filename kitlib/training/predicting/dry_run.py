@@ -1,14 +1,18 @@
 """What would stop the submission, found before the first step rather than after the last."""
 
 import numpy as np
+import torch
 
 from kitlib.base import machine
+from kitlib.base.compound import pair
 from kitlib.base.errors import UserError
 from kitlib.base.threads import overlapped
 from kitlib.feed.dataset import Dataset
+from kitlib.feed.loader import Batch
 from kitlib.pictures.disk import spread
 from kitlib.readers import testset
 from kitlib.readers.table import listed
+from kitlib.training import room
 from kitlib.training.experiment import Experiment, averaging_groups
 from kitlib.training.predicting import fallback
 from kitlib.training.predicting.prediction import require_views, with_ids
@@ -64,12 +68,28 @@ def _submit_blanks(experiment: Experiment, test: Dataset) -> None:
     require_views(given.tta, given.size)
     task.meta(test.table)
     averaging_groups(test, given.average_by)
-    if not task.knows_blank():
+    blank = task.blank() if task.knows_blank() else _untrained_prediction(experiment, test)
+    if blank is None:
         return
-    table = with_ids(task.table(task.blank()), test.ids, np.zeros(len(test), int))
+    table = with_ids(task.table(blank), test.ids, np.zeros(len(test), int))
     submission = submitting(table)  # refuses a sample with an id or a column that cannot be filled
     if sample and list(map(str, submission)) != list(sample.cells):
         test.problems.append(
             f"the recipe's submission has the columns {listed(submission, 4)}, "
             f"and {sample.name} has {listed(sample.cells, 4)}."
         )
+
+
+@torch.no_grad()
+def _untrained_prediction(experiment: Experiment, test: Dataset) -> np.ndarray | None:
+    """Only the model can tell the shape of a recipe's own predictions. None if it does not run on the CPU."""
+    config, task = experiment.config, experiment.task(experiment.chosen_folds[0])
+    model, meta = room.first_model(experiment, pretrained=False).eval(), task.meta(test.table[:1])
+    stack = [config.slices] if config.slices else []
+    images = torch.ones(1, *stack, config.channels or 3, *pair(config.size))
+    meta_rows = None if meta is None else torch.from_numpy(meta)
+    batch = Batch(images, None, [test.ids.iloc[0]], meta_rows, np.zeros(1, int), torch.ones(1, dtype=torch.bool))
+    try:
+        return task.predictions(experiment.recipe.forward(model, batch)).nan_to_num().cpu().numpy()
+    except RuntimeError:  # a fault of any other cause shows at the first step
+        return None
