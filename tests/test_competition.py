@@ -3,6 +3,7 @@
 import shutil
 import textwrap
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
@@ -189,8 +190,11 @@ def test_the_plots_the_doctor_and_the_commands_use_it(data, monkeypatch, capsys)
     )
     monkeypatch.setattr("kitlib.checkup.examination.UNIT", 0.02)
     assert kit.doctor(given)["sessions"] == 1
-    assert any(axes.images for axes in kit.plots.samples(given).axes)
-    assert any(axes.images for axes in kit.plots.mistakes(kit.train(given)).axes)
+    shown = []
+    monkeypatch.setattr(plt, "show", lambda: shown.append(any(axes.images for axes in plt.gcf().axes)))
+    kit.plots.samples(given)
+    kit.plots.mistakes(kit.train(given))
+    assert shown == [True, True]
     for name, more in ("inspect", []), ("export", [f"--out={data.parent / 'exported'}", "--size=16"]):
         assert main([name, str(data), f"--recipe={given.recipe}", *more]) == 0
     assert len(list((data.parent / "exported").rglob("*.jpg"))) == 42

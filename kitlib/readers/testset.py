@@ -86,8 +86,6 @@ def read_test(
             part = parts.from_pictures(pictures, reading)
             if part.by_folder and not schema.suffixed and (stems := part.table["id"].map(stem)).is_unique:
                 part.table["id"] = stems
-    if not layout.split_of(part.pictures.place.name) or part.pictures.place == root:
-        sharing.settle([part], sharing.tables_of(root, "train", "val"), reading)
     return as_test(part, schema, sample, asked, reading)
 
 
@@ -114,6 +112,8 @@ def as_test(part: Part, schema: Schema, sample: Path | None, asked: pd.DataFrame
         else:
             ids = part.table[part.id]
             part = part.rows((ids.isin(questions["image"]) & ~ids.duplicated()).to_numpy())
+    if not layout.split_of(part.pictures.place.name) or part.pictures.place == reading.root:
+        sharing.settle([part], sharing.tables_of(reading.root, "train", "val"), reading)
     frame = part.table.drop(columns=[parts.CLASS, *({schema.id} - {part.id})], errors="ignore")
     frame = frame.rename(columns={part.id: schema.id}).reset_index(drop=True)
     problems = reading.notes + reading.problems  # a test set has no report of its own, only warnings
