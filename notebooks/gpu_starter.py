@@ -56,22 +56,6 @@ config = kit.Config(
 )
 
 # %% [markdown]
-# ## The data
-#
-# Check what was understood: the images, the column to predict and the kind of task. If something is wrong, set `data`
-# or `target` above.
-
-# %%
-data = kit.inspect(config)
-
-# %% [markdown]
-# A model can look good by always naming the commonest class. If some bars are much shorter than others, try
-# `balance="sampling"` in the settings.
-
-# %%
-kit.plots.balance(config)
-
-# %% [markdown]
 # ## The recipe
 #
 # The augmentation, the model and the training loop, in plain PyTorch. It works as it stands, and any of it can be
@@ -112,6 +96,23 @@ def fit(fold):
             fold.step(loss, optimizer, schedule, ema)
         fold.validate(ema.module if ema else model)
 
+
+# %% [markdown]
+# ## The data
+#
+# Check what was understood: the images, the column to predict and the kind of task. If something is wrong, set `data`
+# or `target` above. Data that is laid out in its own way gets a `kit.Competition` in the recipe; the message here then
+# prints one to start from.
+
+# %%
+data = kit.inspect(config)
+
+# %% [markdown]
+# A model can look good by always naming the commonest class. If some bars are much shorter than others, try
+# `balance="sampling"` in the settings.
+
+# %%
+kit.plots.balance(config)
 
 # %% [markdown]
 # Augmentation shows the model another version of each image in every epoch, so that it cannot learn them by heart. Each
