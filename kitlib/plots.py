@@ -26,6 +26,7 @@ from kitlib.feed.dataset import Dataset, Schema
 from kitlib.feed.levels import Levels
 from kitlib.feed.loader import Loader
 from kitlib.feed.targets import class_counts, plain
+from kitlib.training.epochs.record import HISTORY
 from kitlib.training.oof import read as read_oof
 from kitlib.training.recipe import has_run
 from kitlib.training.run import Run
@@ -145,17 +146,25 @@ def curves(run: Run | Location | Iterable[Run | Location] | pd.DataFrame) -> Non
 
 
 def _curves_of_folds(run: Run) -> None:
-    history = run.history
-    several = run.config.folds > 1
-    _, (losses, scores) = plt.subplots(1, 2, figsize=(11, 3.5), layout="constrained")
+    """After the loss and the score, each figure of `fold.log` has its own axes."""
+    history, folds = run.history, run.config.folds
+    titles = {"score": f"validation {run.status.get('metric') or 'score'}"} if folds else {}
+    titles |= {name: name for name in history if name not in HISTORY}
+    lines = len(titles) // 2 + 1
+    losses, *others = plt.subplots(lines, 2, figsize=(11, 3.5 * lines), layout="constrained")[1].flat
     for number, (fold, rows) in enumerate(history.groupby("fold")):
         epochs, colour = np.arange(len(rows)) + 1, f"C{number}"
         losses.plot(epochs, rows["train_loss"], ".--", color=colour, label="" if number else "training")
-        losses.plot(epochs, rows["val_loss"], "o-", color=colour, label="" if number else "validation")
-        scores.plot(epochs, rows["score"], "o-", color=colour, label=f"fold {fold}" if several else "validation")
-    for axes, title in ((losses, "loss"), (scores, f"validation {run.status.get('metric') or 'score'}")):
+        if folds:
+            losses.plot(epochs, rows["val_loss"], "o-", color=colour, label="" if number else "validation")
+        for name, axes in zip(titles, others, strict=False):
+            alone = "validation" if name == "score" else "logged"
+            axes.plot(epochs, rows[name], "o-", color=colour, label=f"fold {fold}" if folds > 1 else alone)
+    for axes, title in zip((losses, *others), ("loss", *titles.values()), strict=False):
         _by_epoch(axes, title)
         axes.legend()
+    for axes in others[len(titles) :]:
+        axes.remove()
 
 
 def _curves_of_runs(runs: list[Run]) -> None:
@@ -193,6 +202,8 @@ def mistakes(run: Run, count: int = 2 * COLUMNS) -> None:
     Example: kit.plots.mistakes(run, count=18)
     """
     run = chosen_run(run, hosting.current())
+    if not run.config.folds:
+        return report.say("This run trained on all rows, so it has no validation images to show.")
     # A paused session has no time left to read the images.
     oof = read_oof(run, probabilities=False) if run.state == "finished" else None
     if oof is None:

@@ -39,7 +39,7 @@ def public_items():
         kit.Loader: "set_epoch state_dict load_state_dict",
         kit.Session: "keep epochs batches place autocast step",
         kit.EMA: "step state_dict load_state_dict",
-        Fold: "place keep epochs batches autocast step validate",
+        Fold: "place keep epochs batches autocast step validate log table",
         Run: "name state status config recipe history oof summary",
     }
     for owner, names in methods.items():

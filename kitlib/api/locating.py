@@ -33,7 +33,8 @@ def open_experiment(config: Config, host: Host, anew: bool = False) -> Experimen
     experiment = Experiment(config, Recipe(chosen_text(config.recipe)), host)
     if anew:
         _data_of.cache_clear()
-    if not hasattr(config.labels, "to_csv"):  # a DataFrame may have been changed in place
+    tables = config.labels, *(config.external or ())
+    if not any(hasattr(table, "to_csv") for table in tables):  # a DataFrame may have been changed in place
         experiment.data = _data_of(json.dumps(as_given(config)), experiment.recipe.text)
     return experiment
 
@@ -71,7 +72,8 @@ def located(config: Config, host: Host) -> Config:
     fields = [field.name for field in dataclasses.fields(config) if field.metadata["kind"] in ("path", "table")]
     paths = {name: whole(value) for name in fields if isinstance(value := getattr(config, name), str)}
     paths |= {name: absolute(value) for name in ("out", "cache") if (value := getattr(config, name))}
-    config = changed(config, **paths, external=[whole(path) for path in config.external or ()])
+    external = [whole(path) if isinstance(path, str) else path for path in config.external or ()]
+    config = changed(config, **paths, external=external)
     if config.data and Path(config.data).name == PRACTICE_DATA:  # in every session, because scratch space does not last
         write_practice_data(Path(config.data))
     by_name = config.weights and not Path(config.weights).exists()

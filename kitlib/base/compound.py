@@ -18,9 +18,9 @@ def table(name: str, value: Any) -> Any:
         return value if hasattr(value, "to_csv") else os.fspath(value)
 
 
-def paths(name: str, value: Any) -> tuple[str, ...] | None:
-    with wanting(name, value, "a path or a list of paths"):
-        return tuple(map(os.fspath, _many(value))) or None
+def paths(name: str, value: Any) -> tuple[Any, ...] | None:
+    with wanting(name, value, "a path, a DataFrame, or a list of those"):
+        return tuple(table(name, item) for item in ([value] if hasattr(value, "to_csv") else _many(value))) or None
 
 
 def columns(name: str, value: Any) -> tuple[str, ...] | None:

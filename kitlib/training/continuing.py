@@ -54,7 +54,7 @@ def open_run(config: Config, text: str | None, host: Host, source: Run | None = 
     Recipe(text, defaults)  # a recipe that cannot even load does not replace the stored one
     if trained:
         files = (out / name for name in ("settings.json", "labels.csv", "recipe.py", "recipe_defaults.py"))
-        before = {path: path.read_bytes() for path in files if path.exists()}
+        before = {path: path.read_bytes() for path in (*files, *out.glob("external-*.csv")) if path.exists()}
         text = _take_edits(trained, config, text, before)
         _take_settings(trained, config)
         config = changed(config, lr=trained.given_lr)
@@ -103,6 +103,11 @@ def _storable(config: Config, out: Path) -> dict[str, Any]:
         write_whole(out / "labels.csv", labels.to_csv(index=False).encode())
     if hasattr(config.labels, "to_csv") or config.labels == str(out / "labels.csv"):
         stored["labels"] = ""
+    stored["external"] = config.external and [path if isinstance(path, str) else "" for path in config.external]
+    for number, table in enumerate(config.external or ()):
+        if not isinstance(table, str):
+            text = as_text(pd.DataFrame(table), "The external DataFrame").to_csv(index=False)
+            write_whole(out / f"external-{number}.csv", text.encode())
     return stored
 
 
@@ -131,6 +136,7 @@ def _require_unused(out: Path) -> None:
     carrying.require_whole(out)
     if any(out.glob("fold*/*.ckpt")):
         raise UserError(f"{out} has checkpoints but no settings.json.\nRestore that file, or choose another `out`.")
-    taken = [name for name in ("recipe.py", "labels.csv", "history.csv", "submission.csv") if (out / name).exists()]
+    written = ("recipe.py", "labels.csv", "external-[0-9]*.csv", "history.csv", "submission.csv")
+    taken = [path.name for name in written for path in out.glob(name)]
     if taken and not (out / status.OF_RUN).exists():
         raise UserError(f"{out} holds a {taken[0]} that the run would overwrite.\nChoose an empty folder as `out`.")

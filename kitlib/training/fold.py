@@ -4,15 +4,19 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
-from kitlib.base import ranks
+from kitlib.base import checks, ranks
+from kitlib.base.compound import Size
 from kitlib.base.errors import UserError
 from kitlib.base.progress import Progress
 from kitlib.base.report import say
+from kitlib.competition.rows import typed
 from kitlib.config import changed
 from kitlib.feed.loader import Batch, Loader
 from kitlib.models.normalise import Normalise
@@ -22,6 +26,8 @@ from kitlib.session import processes
 from kitlib.session.checkpoint import snapshot
 from kitlib.session.core import OUTSIDE_THE_LOOP, Checkpoint, SessionCore
 from kitlib.tasks.contract import Task
+from kitlib.training.epochs.choices import Choices
+from kitlib.training.epochs.learning import Learning
 from kitlib.training.epochs.record import Best, FoldRecord, Validated
 from kitlib.training.epochs.tally import Tally, Watched
 from kitlib.training.epochs.validation import Validation, evaluating
@@ -31,7 +37,11 @@ AFTER_VALIDATION = 2**31  # plus the step: a moment at which the generators are 
 
 
 class Fold:
-    """`config`, `task`, `index`, `total_steps` and `steps_per_epoch` describe it. docs/recipes.md has the rest."""
+    """One fold of a run, as the recipe's `fit` sees it. docs/recipes.md has the rest.
+
+    `config`, `task`, `index`, `total_steps` and `steps_per_epoch` describe it. `train_rows` and `validation_rows` are
+    positions in its `table`.
+    """
 
     def __init__(
         self, experiment: Experiment, index: int, session: SessionCore, loaders: tuple[Loader, Loader]
@@ -41,6 +51,7 @@ class Fold:
         self.config = changed(experiment.config, pretrained=False) if self._start else experiment.config
         self.steps_per_epoch = math.ceil(len(loaders[0]) / self.config.accumulate)
         self.total_steps = self.steps_per_epoch * self.config.epochs
+        self.train_rows, self.validation_rows = experiment.rows(index)
 
         self._task = experiment.task(index).to(session.device.where)
         self._valid: torch.Tensor | None = None  # of the training batch that the recipe holds
@@ -49,11 +60,18 @@ class Fold:
         self._record = FoldRecord.of(session.found["loop"]) if session.found else FoldRecord()
         self._record.finished_at, self._record.stopped_early = None, False
         self._train = Watched(loaders[0], self._record)
+        self._choices = Choices(experiment, index, loaders[0], self._record)
+        self._learning = Learning(session, self._record)
         self._tally = Tally(session, self._record, index, self.config, self._task.metric)
         self._validation = Validation(session, loaders[1], self._tally.titled("validation"))
         self._validated_last: torch.nn.Module | None = None
         session.extend = self._extend
         session.seed(OUTSIDE_THE_LOOP, epoch=0)  # code before the loop draws the same in every session
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """A row for each image of the data, in every fold. Example: fold.table.iloc[batch.rows]"""
+        return typed(self._experiment.data.table, self._experiment.data.schema.id)
 
     def place(self, model: torch.nn.Module) -> torch.nn.Module:
         """Put a model on the device, and return it.
@@ -88,14 +106,20 @@ class Fold:
             raise UserError("The model is not ready.\nCall fold.place(model) and fold.keep(model=...) before the loop.")
         self._tally.lap = time.monotonic()
         for epoch in self._session.epochs(self.config.epochs, self._out_of_patience):
+            self._learning.begin_epoch()
             yield epoch
             self._end_epoch()
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self, *, size: Size | None = None, augment: Any = ..., weights: Any = None) -> Iterator[Batch]:
         """This epoch's remaining batches, on the device and normalised, each with `images`, `targets` and `meta`.
 
-        Example: for batch in fold.batches(): ...
+        size: this epoch's side in pixels, or (height, width). Validation and prediction keep to `config.size`.
+        augment: in place of the recipe's, for this epoch. None is no augmentation.
+        weights: how often to draw each row of `fold.table` in this epoch, relatively. The epoch keeps its length.
+
+        Example: for batch in fold.batches(size=128 if epoch < 3 else 224): ...
         """
+        self._train.loader = self._choices.loader(size, augment, weights)
         first = (self._session.state.position or 0) * self.config.accumulate
         progress = Progress(self._tally.label, len(self._train), first)
         batches = self._session.batches(self._train, self.config.accumulate)
@@ -105,6 +129,7 @@ class Fold:
                     progress.update(number, self._tally.note())
                 self._valid = batch.valid.float()
                 yield self._normalise(batch)
+                self._learning.end_batch()
         finally:
             self._valid = None
             batches.close()
@@ -121,24 +146,38 @@ class Fold:
         """
         self._session.step(loss, optimizer, followers)
         self._tally.add(loss, self._train.real_rows)
+        self._record.has_learned = True
 
-    def validate(self, model: torch.nn.Module) -> float:
+    def log(self, **figures: Any) -> None:
+        """Add figures of your own to the history and the curves, each as its mean over the epoch's calls.
+
+        figures: numbers, or tensors of one number, which may stay on the device.
+
+        Example: fold.log(aux_loss=aux_loss)
+        """
+        self._tally.figures.add(figures)
+
+    def validate(self, model: torch.nn.Module, *, keep: str = "best") -> float:
         """The score on this fold's validation rows. The weights are kept if they are the best so far.
 
         model: the one that is trained, or its moving average.
+        keep: with "last", these weights and their out-of-fold predictions are kept whatever they score.
 
         Example: score = fold.validate(model)
         """
         session, experiment, rows = self._session, self._experiment, self._validation.loader.rows
-        self._validated_last = model
+        last, self._validated_last = checks.choice("keep", keep, ("best", "last")) == "last", model
         processes.share(model.buffers(), session.device.group)
+        if not self.config.folds:  # all rows are trained on
+            self._keep_weights(model, math.nan, math.nan, np.zeros((0, 1), np.float32), last=True)
+            return math.nan
         with evaluating(model):
             records = self._validation.records(lambda batch: self._measure(model, batch))
         session.seed(AFTER_VALIDATION + session.state.steps)  # the same draws follow, however much of it ran here
         score = experiment.score(self._task, records[:, 1:], rows)
         loss = float(records[:, 0].mean(dtype=np.float64))
         self._record.validated = Validated(loss, score)
-        self._keep_if_best(model, loss, score, records)
+        self._keep_weights(model, loss, score, records, last)
         return score
 
     def _measure(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
@@ -151,16 +190,19 @@ class Fold:
         record = self._experiment.scoring(self._task, batch.rows).record(outputs, batch.targets)
         return torch.cat([losses[:, None], record], 1)
 
-    def _keep_if_best(self, model: torch.nn.Module, loss: float, score: float, records: np.ndarray) -> None:
+    def _keep_weights(self, model: torch.nn.Module, loss: float, score: float, records: np.ndarray, last: bool) -> None:
         # Where the score is undefined, as for a fold without a rare class, the loss decides.
         merit = -loss if math.isnan(score) else score if self._task.higher_is_better else -score
         best = self._record.best
-        if best is None or math.isnan(best.merit) or (merit, -loss) > (best.merit, -best.loss):
-            weights = snapshot(unwrap(model).state_dict())
-            self._session.require_finite("model", weights)
-            if best is None or merit != best.merit:
-                self._record.stale = -1  # this epoch's end counts it up to 0
-            self._record.best = Best(merit, loss, score, records, weights)
+        if best is None or math.isnan(best.merit) or merit > best.merit:
+            self._record.stale = -1  # this epoch's end counts it up to 0
+        elif last or (merit == best.merit and loss < best.loss):
+            merit = best.merit
+        else:
+            return
+        weights = snapshot(unwrap(model).state_dict())
+        self._session.require_finite("model", weights)
+        self._record.best = Best(merit, loss, score, records, weights)
 
     def _out_of_patience(self) -> bool:
         return 0 < self.config.patience <= self._record.stale
@@ -169,9 +211,11 @@ class Fold:
         self._session.leave_batches()
         self._tally.end_epoch()
         self._validation.end_epoch()
+        self._learning.end_epoch()
 
     def _extend(self, checkpoint: Checkpoint) -> Checkpoint:
         self._tally.drain()
+        self._learning.look()
         loop = checkpoint["loop"] | self._record.stored()
         return checkpoint | {"loop": loop, "partial": snapshot(self._validation.partial)}
 
@@ -188,9 +232,12 @@ class Fold:
         if session.asked_for_batches:  # the recipe broke out of the loop
             self._end_epoch()
             session.end_epoch()
+        self._learning.require()
+        self._tally.end_fold()
         early = self._out_of_patience() or session.state.epoch < self.config.epochs
         if record.best is None:
-            say("The recipe never called fold.validate, so its last model is validated now.")
+            if self.config.folds:
+                say("The recipe never called fold.validate, so its last model is validated now.")
             self.validate(session.placed[0])
         session.clock.begin("save")
         self._validation.end_epoch()

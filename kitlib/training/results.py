@@ -12,9 +12,9 @@ from kitlib.session.checkpoint import Checkpoints, Damaged, read_state, write_st
 from kitlib.session.clock import Clock
 from kitlib.session.core import Checkpoint
 from kitlib.training import oof
-from kitlib.training.epochs.record import SavedFold
+from kitlib.training.epochs.record import HISTORY, SavedFold
 from kitlib.training.experiment import Experiment
-from kitlib.training.run import HISTORY, Run
+from kitlib.training.run import Run
 
 
 class Results:
@@ -62,9 +62,10 @@ class Results:
     def _report(self, **changes: Any) -> None:
         experiment, folds = self.experiment, dict(sorted(self.folds.items()))
         rows = [row for fold in folds.values() for row in fold.record.history]
-        self.run.write_table("history.csv", pd.DataFrame(rows, columns=HISTORY))
+        logged = sorted({name for row in rows for name in row}.difference(HISTORY))
+        self.run.write_table("history.csv", pd.DataFrame(rows, columns=HISTORY + logged))
         scores = [fold.record.best.score for fold in folds.values() if fold.record.best]
-        if scores:  # until write_oof has the score of all rows together
+        if scores and experiment.settings.folds:  # until write_oof has the score of all rows together
             task = experiment.task(min(folds))
             changes |= {
                 "metric": task.metric,
@@ -75,6 +76,8 @@ class Results:
         self.run.note(step=step, total_steps=sum(map(experiment.steps, {*experiment.chosen_folds, *folds})), **changes)
 
     def write_oof(self, clock: Clock) -> None:
+        if not self.experiment.settings.folds:
+            return
         experiment, ids = self.experiment, self.experiment.data.ids.to_numpy()
         parts = []
         for index, fold in sorted(self.folds.items()):

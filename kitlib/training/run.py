@@ -1,6 +1,7 @@
 """A run's folder: what it holds, and how it stands."""
 
 import dataclasses
+import io
 import re
 from pathlib import Path
 from typing import Any
@@ -19,11 +20,11 @@ from kitlib.feed.form import Form
 from kitlib.feed.levels import Levels
 from kitlib.session.checkpoint import read_state, write_state
 from kitlib.training import oof
+from kitlib.training.epochs.record import HISTORY
 from kitlib.training.recipe import Recipe
 
 VERSION = 1
 FOR_PREDICTION = "recipe_for_prediction.py"  # an edit that was accepted when nothing was left to train
-HISTORY = ["fold", "epoch", "step", "train_loss", "val_loss", "score", "lr", "seconds", "data_wait"]
 
 
 class Run:
@@ -51,9 +52,13 @@ class Run:
             raise UserError(f"{self.folder} has unknown settings: {', '.join(sorted(unknown))}.\nUse a newer kitlib.")
         if stored["labels"] == "":  # they were a DataFrame
             stored["labels"] = self.folder / "labels.csv"
+        stored["external"] = [path or self._external_table(at) for at, path in enumerate(stored["external"] or ())]
         if stored["lr"] is None and (self.has("rate") or self.has_trained()):
             stored["lr"] = self.read("rate")["lr"]
         return Config(**{**stored, "out": self.folder})
+
+    def _external_table(self, number: int) -> pd.DataFrame:
+        return pd.read_csv(io.StringIO(self.text(f"external-{number}.csv")), dtype=str, keep_default_na=False)
 
     @property
     def given_lr(self) -> float | None:

@@ -10,6 +10,9 @@ import torch
 
 from kitlib.session.core import LoopState
 
+# The columns of history.csv, before those that a recipe logs.
+HISTORY = ["fold", "epoch", "step", "train_loss", "val_loss", "score", "lr", "seconds", "data_wait"]
+
 
 @dataclass
 class Sums:
@@ -31,7 +34,9 @@ class Validated:
 
 @dataclass(frozen=True)
 class Best:
-    merit: float  # the score, turned so that higher is better
+    """The validation whose weights are kept: the best, or the last if the recipe asks for that."""
+
+    merit: float  # the best score so far, turned so that higher is better
     loss: float
     score: float
     records: np.ndarray  # each validation row's loss, and then what the task keeps of it
@@ -45,6 +50,9 @@ class FoldRecord:
     stale: int = 0  # validated epochs since the score was last bettered
     sums: Sums = field(default_factory=Sums)
     validated: Validated | None = None  # in this epoch
+    logged: dict[str, np.ndarray] = field(default_factory=dict)  # in this epoch: each figure's values
+    sampling: np.ndarray | None = None  # in this epoch: the recipe's weight for each row of the table
+    has_learned: bool = False  # whether any weight has been updated
     finished_at: int | None = None  # the setting of `epochs` under which the fold ended; more reopen it
     stopped_early: bool = False  # then no number of epochs reopens it
 
@@ -56,13 +64,16 @@ class FoldRecord:
         return self.stopped_early or (self.finished_at is not None and self.finished_at >= epochs)
 
     def stored(self) -> dict[str, Any]:
-        """A copy. The best is shared, as it is replaced rather than changed."""
+        """A copy. The best and the arrays are shared, as they are replaced rather than changed."""
         return {
             "history": [dict(row) for row in self.history],
             "best": self.best and dict(vars(self.best)),
             "stale": self.stale,
             "sums": dataclasses.asdict(self.sums),
             "validated": self.validated and dataclasses.asdict(self.validated),
+            "logged": dict(self.logged),
+            "sampling": self.sampling,
+            "has_learned": self.has_learned,
             "done": math.inf if self.stopped_early else self.finished_at,
         }
 
@@ -75,6 +86,9 @@ class FoldRecord:
             stale=loop["stale"],
             sums=Sums(**loop["sums"]),
             validated=loop["validated"] and Validated(**loop["validated"]),
+            logged=dict(loop.get("logged", {})),
+            sampling=loop.get("sampling"),
+            has_learned=loop.get("has_learned", True),
             finished_at=None if stopped_early else loop["done"],
             stopped_early=stopped_early,
         )

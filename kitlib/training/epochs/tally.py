@@ -14,7 +14,8 @@ from kitlib.feed.loader import Loader
 from kitlib.session import processes
 from kitlib.session.batches import Portion, Stretch
 from kitlib.session.core import SessionCore
-from kitlib.training.epochs.record import FoldRecord, Sums, Validated
+from kitlib.training.epochs.figures import Figures
+from kitlib.training.epochs.record import HISTORY, FoldRecord, Sums, Validated
 
 READ_SECONDS = 5  # between reads from the device, each of which makes it wait
 
@@ -23,6 +24,7 @@ class Tally:
     def __init__(self, session: SessionCore, record: FoldRecord, fold: int, config: Config, metric: str) -> None:
         self.session, self.record, self.fold, self.epochs, self.metric = session, record, fold, config.epochs, metric
         self.one_of_several = config.folds > 1
+        self.figures = Figures(session, record)
         self.lap = time.monotonic()  # when the seconds were last counted
         self._losses = session.device.put(torch.zeros(2))  # their sum over real rows, and the rows that overflowed
         self._note, self._read_at = "", 0.0
@@ -61,6 +63,7 @@ class Tally:
             sums.overflowed += overflowed
             sums.all_rows += rows
         sums.rows = 0
+        self.figures.drain()
         self._losses = device.put(torch.zeros(2))
         sums.seconds += time.monotonic() - self.lap
         self.lap = time.monotonic()
@@ -81,12 +84,20 @@ class Tally:
             "lr": self._rate(),
             "seconds": round(sums.seconds, 3),
             "data_wait": round(sums.wait / sums.seconds, 4),
+            **self.figures.take_means(),
         }
         self._tell(row)
         self._watch_compilations()
         record.history.append(row)
         record.stale += record.validated is not None
-        record.sums, record.validated, self._note = Sums(), None, ""
+        record.sums, record.validated, record.sampling, self._note = Sums(), None, None, ""
+
+    def end_fold(self) -> None:
+        """What was logged after the last epoch joins its row."""
+        self.drain()
+        means = self.figures.take_means()
+        for row in self.record.history[-1:]:
+            row |= means
 
     def _rate(self) -> float:
         optimizers = self.session.kept.of_type(torch.optim.Optimizer)
@@ -100,6 +111,7 @@ class Tally:
 
     def _tell(self, row: dict[str, float]) -> None:
         scores = f", val loss {row['val_loss']:.4f}, {self.metric} {row['score']:.4f}" if self.record.validated else ""
+        scores += "".join(f", {name} {value:.4g}" for name, value in row.items() if name not in HISTORY)
         pace = f"{duration(row['seconds'])}, {row['data_wait']:.0%} waiting for data"
         if epochs_left := self.epochs - self.session.state.epoch - 1:
             pace += f", {duration(row['seconds'] * epochs_left)} left" + " in this fold" * self.one_of_several
