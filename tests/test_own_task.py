@@ -95,10 +95,20 @@ def test_averaging_the_embeddings_of_several_folds_draws_a_warning(task, capsys)
 
 
 def test_an_own_loss_of_a_regression_is_in_the_targets_units(task):
-    own = task(
-        "def losses(self, outputs, targets): return (outputs - targets).abs()", target="grade", task="regression"
-    )
-    assert own.predictions(torch.tensor([[7.0]])).tolist() == [[7]]
+    given, outputs, targets = {"target": "grade", "task": "regression"}, torch.tensor([[3.0]]), torch.tensor([[2.0]])
+    plain, error = task("pass", **given), "def losses(self, o, t): return o - t\n"
+    value = plain.predictions(outputs).item()
+    assert value == pytest.approx(1 + 3 * (2 / 3) ** 0.5)
+    for body, expected in (
+        (error, value - 2),
+        (error + "def loss(self, o, t): return self.losses(o, t) + super().loss(o, t)", 2 * (value - 2)),
+        ("def losses(self, o, t): return super().losses(o, t)", plain.loss(outputs, targets).item()),
+        (error + "def predictions(self, o): return super().predictions(o)", 1),
+    ):
+        own = task(body, **given)
+        assert own.loss(outputs, targets).item() == pytest.approx(expected)
+        assert own.validation_losses(outputs, targets).item() == pytest.approx(expected)
+        assert own.predictions(outputs).item() == (3 if "predictions" in body else value)
 
 
 def test_own_answers_fill_the_sample_by_name(experiment):

@@ -1,8 +1,9 @@
 """The class above a recipe's task: it calls what the recipe defines, and checks what comes back."""
 
+import contextlib
 import copy
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -69,6 +70,8 @@ class Around(Layer):
         self.higher_is_better = getattr(own, "higher_is_better", self.higher_is_better)
         self._answering, self._predicts = defines(own, "answers"), defines(own, "predictions")
         self._raw = self._predicts and not schema.kind.masks and (self._answering or metric is not None)
+        self._in_units = schema.kind.numbers and not self._predicts and defines(own, "losses", "loss")
+        self._in_loss = False
         self._tried = False  # whether a validation has shown that the predictions and answers can be used
         outputs = self.outputs() if callable(self.outputs) else self.outputs
         if not isinstance(outputs, int | np.integer) or outputs < 1:
@@ -77,9 +80,9 @@ class Around(Layer):
 
     @classmethod
     def fitted_to(cls, data: Dataset, rows: np.ndarray, config: Config) -> dict[str, Any]:
-        """A recipe compares outputs with targets as they are, so its regression is not standardised."""
+        """Where a recipe's own predictions say what the outputs mean, a regression is not standardised."""
         fitted = cls._kind.fitted_to(data, rows, config)
-        if data.schema.kind.numbers and defines(cls._own, "losses", "loss", "predictions"):
+        if data.schema.kind.numbers and defines(cls._own, "predictions"):
             fitted |= {"mean": [0.0] * len(fitted["mean"]), "std": [1.0] * len(fitted["std"])}
         return fitted
 
@@ -90,12 +93,23 @@ class Around(Layer):
                 setattr(self, name, copy.deepcopy(value).to(device))  # the class's own is shared by all folds
         return super().to(device)
 
+    @contextlib.contextmanager
+    def _for_loss(self, outputs: Any) -> Iterator[Any]:
+        """The outputs as the recipe's loss gets them. One of its losses may call the other with those."""
+        nested, self._in_loss = self._in_loss, True
+        try:
+            yield self._plain.predictions(outputs) if self._in_units and not nested else outputs
+        finally:
+            self._in_loss = nested
+
     def losses(self, outputs: Any, targets: Tensor) -> Tensor:
-        return self._by_row("losses", super().losses(outputs, targets), targets)
+        with self._for_loss(outputs) as given:
+            return self._by_row("losses", super().losses(given, targets), targets)
 
     def loss(self, outputs: Any, targets: Tensor, valid: Tensor | None = None) -> Tensor:
         self._valid = valid
-        loss = super().loss(outputs, targets)
+        with self._for_loss(outputs) as given:
+            loss = super().loss(given, targets)
         whole = isinstance(loss, Tensor) and loss.ndim == 0
         return loss if whole else self.mean_of_real(self._by_row("loss", loss, targets), valid)
 
@@ -105,7 +119,8 @@ class Around(Layer):
         try:
             if not defines(self._own, "loss"):
                 return self.losses(outputs, targets)
-            loss = super().loss(outputs, targets)
+            with self._for_loss(outputs) as given:
+                loss = super().loss(given, targets)
         finally:
             self.training = True
         whole = isinstance(loss, Tensor) and loss.ndim == 0

@@ -20,6 +20,7 @@ class Layer(contract.Task):
     _plain: contract.Task  # the built-in task alone, whose methods never come back to the recipe's
     _holds: Kind
     _valid: Tensor | None = None  # of the batch whose loss is being taken
+    _in_units = False  # whether the recipe's loss gets a regression's outputs in the targets' units
 
     def _guess_from(self, predictions: np.ndarray, groups: np.ndarray | None) -> Guess:
         self._require_usual(torch.tensor(predictions))
@@ -73,7 +74,7 @@ class Task(Layer):
             def losses(self, outputs, targets):
                 return (outputs - self.soft(targets)).abs()
         """
-        return super().losses(outputs, targets)
+        return super().losses(self._plain.outputs_for(outputs) if self._in_units else outputs, targets)
 
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:  # type: ignore[override]  # `Around` keeps `valid`
         """One number, for a loss that needs the whole batch. Built in, it is the mean of `losses`.
