@@ -150,6 +150,10 @@ def test_a_metric_with_a_third_parameter_gets_each_groups_first_row():
     assert seen[0].to_dict() == {"site": {0: "q", 1: "p"}}
     optional = task_for("binary", "ab", [0, 1], own=lambda targets, predictions, rows=7, *more, **named: rows)
     assert score(optional.scoring(lambda: table), [[0.0]] * 3, [0, 1, 0]) == 7
+    asking = task_for("binary", "ab", [0, 1], own=lambda targets, predictions, rows=None: len(rows))
+    assert score(asking.scoring(lambda: table), [[0.0]] * 3, [0, 1, 0]) == 3
+    unsigned = task_for("binary", "ab", [0, 1], own=torch.dist)  # Python cannot read its parameters
+    assert unsigned.scoring(lambda: table).rows is None
 
 
 def test_a_metric_of_masks_gets_its_images_row():

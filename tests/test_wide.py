@@ -126,7 +126,7 @@ def test_the_store_gives_the_table_of_oof_csv_without_running_the_recipe(wide, m
     plots.mistakes(run)
 
     (run.folder / "recipe.py").write_text(recipe)
-    write_state(run.folder / "oof.ckpt", read_state(run.folder / "oof.ckpt") | {"version": 2})
+    write_state(run.folder / "oof.ckpt", read_state(run.folder / "oof.ckpt") | {"version": oof.WITH_TABLES + 1})
     with pytest.raises(UserError, match="newer kitlib"):
         run.oof  # noqa: B018
     (run.folder / "oof.ckpt").unlink()
