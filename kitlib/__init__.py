@@ -30,6 +30,7 @@ _PUBLIC = {
     "train": "api.runs",
     "resume": "api.runs",
     "predict": "api.runs",
+    "blend": "api.blends",
     "find_run": "api.locating",
     "doctor": "api.doctor",
     "plots": "plots",

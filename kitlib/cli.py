@@ -178,6 +178,17 @@ def _predict(args: argparse.Namespace) -> None:
     kit.predict(args.runs, **_settings(args))
 
 
+def _blend(args: argparse.Namespace) -> None:
+    def make() -> dict[str, Any]:
+        save = Path(args.out).absolute().with_suffix(".blend.json")
+        blend = kit.blend(args.runs, metric=args.metric, tune=args.tune, save=save)
+        blend.write(args.out)
+        report = {name: getattr(blend, name) for name in ("weights", "score", "scores", "metric", "tuning")}
+        return json.loads(json.dumps(report), parse_constant=lambda _: None)  # JSON has no NaN
+
+    _print_report(args, make)
+
+
 def _doctor(args: argparse.Namespace) -> None:
     _print_report(args, lambda: kit.doctor(Config(**_settings(args))))
 
@@ -204,9 +215,19 @@ def parser() -> argparse.ArgumentParser:
     resume = command("resume", _resume, "go on with a run's own settings and recipe", FIELDS)
     resume.add_argument("run", help="its folder")
     predict = command("predict", _predict, "write predictions", ("sample", "tta", "device"))
-    predict.add_argument("runs", nargs="+", metavar="run", help="a run's folder; several are averaged")
+    predict.add_argument(
+        "runs", nargs="+", metavar="run", help="a run's folder, or a saved blend; several runs are averaged"
+    )
     predict.add_argument("--out", default="submission.csv", help="the file to write (default: submission.csv)")
     predict.add_argument("--weights", choices=("best", "last"), default="best", help="of each fold (default: best)")
+    blend = command("blend", _blend, "fit the weights of runs, tune what the metric needs, and write the submission")
+    blend.add_argument("runs", nargs="+", metavar="run", help="a run's folder; one alone is only tuned")
+    blend.add_argument("--out", default="submission.csv", help="the file to write; the blend is saved beside it")
+    blend.add_argument("--metric", help="what to fit for (default: that of the runs)")
+    blend.add_argument(
+        "--no-tune", dest="tune", action="store_false", help="leave thresholds and cut points as they are"
+    )
+    blend.add_argument("--json", action="store_true", help="print JSON")
     doctor = command("doctor", _doctor, "say where the time goes, and forecast the run", every)
     export = command("export", _export, "write shrunk ordinary files in class folders", EXPORTING)
     export.add_argument("--format", choices=("jpeg", "png"), default="jpeg", help="(default: jpeg)")

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 
 import kitlib as kit
+from kitlib.api.blends import Blend
 from kitlib.cli import parser
 from kitlib.training.fold import Fold
 from kitlib.training.run import Run
@@ -40,7 +41,8 @@ def public_items():
         kit.Session: "keep epochs batches place autocast step",
         kit.EMA: "step state_dict load_state_dict",
         Fold: "place keep epochs batches autocast step validate log table",
-        Run: "name state status config recipe history oof summary",
+        Run: "name state status config recipe history oof predictions model summary",
+        Blend: "write",
     }
     for owner, names in methods.items():
         for name in names.split():

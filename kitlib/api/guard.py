@@ -25,6 +25,7 @@ from kitlib.session import devices, processes
 from kitlib.session.checkpoint import Checkpoints, Damaged, read_state
 from kitlib.session.clock import Clock
 from kitlib.training import hardware
+from kitlib.training.blending import saved
 from kitlib.training.children import launch
 from kitlib.training.continuing import open_run
 from kitlib.training.experiment import CACHES
@@ -82,6 +83,7 @@ def _begin(config: Config, text: str | None, account: Account, source: Run | Non
         say(kernel.which_recipe(config.recipe))
     carrying.warn_if_not_kept(run.folder, host)
     carrying.carry_others(account, run.folder, run.name)
+    saved.carry(host)
     if config.epochs:
         warn_of_an_idle_accelerator(config, "trains", bool(host.output) or last.get("device", "cpu") != "cpu")
     if host.interactive:

@@ -49,7 +49,7 @@ def resolved(config: Config, host: Host, quiet: bool = False) -> Config:
     if not isinstance(config, Config):
         raise UserError(f"Expected settings, but got a {type(config).__name__}.\nPass kit.Config(data=..., out=...).")
     config = changed(config)  # fields may have been assigned since
-    out = absolute(config.out or _runs_folder(host) / (config.name or "run"))
+    out = absolute(config.out or runs_folder(host) / (config.name or "run"))
     from_folder = re.sub(r"[^\w .+-]", "_", out.resolve().name).lstrip(" .+-") or "run"
     name = config.name or (Run(out).name if (out / "settings.json").is_file() else from_folder)
     config = changed(config, name=name, out=out, data=config.data or host.data())
@@ -77,7 +77,7 @@ def located(config: Config, host: Host) -> Config:
     if config.data and Path(config.data).name == PRACTICE_DATA:  # in every session, because scratch space does not last
         write_practice_data(Path(config.data))
     by_name = config.weights and not Path(config.weights).exists()
-    if by_name and (named := [run for run in _known_runs(host) if run.name == config.weights]):
+    if by_name and (named := [run for run in known_runs(host) if run.name == config.weights]):
         return changed(config, weights=absolute(choosing.furthest(named).folder))
     return config
 
@@ -133,7 +133,7 @@ def find_run(name: str | None = None) -> Run:
     unfinished. Example: kit.find_run("first").
     """
     host = hosting.current()
-    runs = _known_runs(host)
+    runs = known_runs(host)
     fitting = [run for run in runs if run.name == name] if name else _worked_on(runs)
     if not name and len(unfinished := _unfinished(fitting)) == 1:
         fitting = [run for run in fitting if run.name in unfinished]
@@ -143,7 +143,7 @@ def find_run(name: str | None = None) -> Run:
     if fitting:
         raise UserError(f"There are several runs:{listing}\nChoose one by its name.")
     raise UserError(
-        f"No run{f' named {name!r}' if name else ''} is in {_runs_folder(host)} or among the inputs.{listing}\n"
+        f"No run{f' named {name!r}' if name else ''} is in {runs_folder(host)} or among the inputs.{listing}\n"
         "Give its folder. On Kaggle, choose Add Input > Your Work, and attach the notebook that trained it."
     )
 
@@ -162,7 +162,7 @@ def chosen_run(run: Run | Location | None, host: Host) -> Run:
 
 def every_run(host: Host) -> list[Run]:
     """The furthest session of each run that has trained, here or attached."""
-    trained = [run for run in _known_runs(host) if run.trained]
+    trained = [run for run in known_runs(host) if run.trained]
     chosen = _worked_on(trained)
     if passed_over := sorted({run.name for run in trained} - {run.name for run in chosen}):
         say(f"Not used, as they were only carried forward: {', '.join(passed_over)}. Name them in `runs` to use them.")
@@ -174,8 +174,8 @@ def runs_at(given: Any, host: Host) -> list[Run]:
     if isinstance(given, Iterable) and not isinstance(given, str):
         return list({run.folder.resolve(): run for part in given for run in runs_at(part, host)}.values())
     folder = absolute(host.locate(Path(given))) if isinstance(given, (str, os.PathLike)) else None
-    if given is None or folder == absolute(_runs_folder(host)):
-        return _each_once(_known_runs(host), host) or [find_run()]
+    if given is None or folder == absolute(runs_folder(host)):
+        return _each_once(known_runs(host), host) or [find_run()]
     return (folder and _each_once(runs_in(folder), host)) or [chosen_run(given, host)]
 
 
@@ -206,8 +206,8 @@ def sample_beside(test: Path, training: Location | None) -> Path | None:
     return next(filter(None, (layout.find_sample(folder) for folder in folders if folder.is_dir())), None)
 
 
-def _known_runs(host: Host) -> list[Standing]:
-    return runs_in(_runs_folder(host), "**/" if host.output else "*/") + carrying.attached_runs(host)
+def known_runs(host: Host) -> list[Standing]:
+    return runs_in(runs_folder(host), "**/" if host.output else "*/") + carrying.attached_runs(host)
 
 
 def runs_in(folder: Path, pattern: str = "*/") -> list[Standing]:
@@ -221,5 +221,5 @@ def runs_in(folder: Path, pattern: str = "*/") -> list[Standing]:
     return found
 
 
-def _runs_folder(host: Host) -> Path:
+def runs_folder(host: Host) -> Path:
     return host.output or Path("runs")

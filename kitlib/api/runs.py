@@ -1,12 +1,14 @@
 """inspect, train, resume and predict."""
 
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+import math
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
-from kitlib.api import hosting, kernel
+from kitlib.api import blends, hosting, kernel
+from kitlib.api.asking import Request, as_written, file_to_write
 from kitlib.api.guard import run_session, warn_of_an_idle_accelerator
 from kitlib.api.locating import (
     absolute,
@@ -16,7 +18,6 @@ from kitlib.api.locating import (
     open_experiment,
     relocated,
     resolved,
-    sample_beside,
 )
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
@@ -26,7 +27,7 @@ from kitlib.config import Config, changed
 from kitlib.feed.dataset import Dataset
 from kitlib.session import devices
 from kitlib.training import hardware
-from kitlib.training.recipe import chosen_text, default_text, difference
+from kitlib.training.recipe import chosen_text
 from kitlib.training.run import Run
 
 
@@ -59,12 +60,12 @@ def resume(run: Run | Location | None = None, out: Location | None = None, **set
         this_session["labels"] = absolute(out) / "labels.csv"  # the copy, which stays when the source is gone
     config = located(changed(old, **{**this_session, **_machine(old, host), **settings}), host)
     text = (chosen_text(config.recipe) if config.recipe or config.accept_edits else None) or source.recipe
-    _show_recipe(source)
+    source.show_recipe()
     return run_session(config, text, host, source)
 
 
 def predict(
-    runs: Run | Location | Sequence[Run | Location] | None = None,
+    runs: Run | Location | Sequence[Run | Location] | Mapping[Run | Location, float] | blends.Blend | None = None,
     data: Location | None = None,
     out: Location = "submission.csv",
     sample: Location | None = None,
@@ -73,47 +74,56 @@ def predict(
     tta: int | None = None,
     device: str = "auto",
 ) -> pd.DataFrame:
-    """Average the folds of one run or several (on Kaggle by default all that are attached or made), and write `out`."""
+    """Predict the test images with the folds of one run, of several or of a blend, write `out`, and return it.
+
+    runs: a run, its name or its folder; a list, for the plain mean; a dict that gives each a weight; or a blend or its
+        file. None takes the saved blend if no run has trained since, and else all runs that are here or attached.
+    data: the test images. None takes those beside the training data.
+    out: the file to write.
+    sample: the sample submission. None takes the one beside the data.
+    weights: "best" for each fold's best epoch, or "last".
+    tta: the views of each image that are averaged, from 1 to 8. None does as the run did.
+    device: "auto", "cpu", "cuda" or "xla".
+
+    Example:
+        kit.predict({"large": 0.7, "small": 0.3}, out="submission.csv")
+    """
     from kitlib.training.predicting import (
         prediction,  # it imports timm, which a process that only supervises can do without
     )
 
-    if weights not in ("best", "last"):
-        raise UserError(f'weights={weights!r} is not known.\nUse "best" or "last".')
-    if (out := Path(out).expanduser()).is_dir():
-        raise UserError(f"out={str(out)!r} is a folder.\nGive a file, such as submission.csv.")
-    host = hosting.current()
-    chosen = _runs_to_average(runs, host)
-    config = located(chosen[0].config if data else relocated(chosen[0].config, host), host)
-    precision = "fp32" if config.precision == "fp32" else "auto"  # a run that asked for fp32 may overflow in less
-    config = changed(config, device=device, precision=precision, compile=False, tta=config.tta if tta is None else tta)
+    host, out = hosting.current(), file_to_write(out)
+    request = Request(host, data, sample, weights, tta, device)
+    if blend := blends.meant(runs, host):
+        return blends.submit(blend, request, out)
+    shares = _shares(runs) if isinstance(runs, Mapping) else None
+    chosen = _runs_to_average(shares or runs, host)
+    config = request.config(chosen[0])
     warn_of_an_idle_accelerator(config, "predicts", bool(host.output))
-    path = host.locate(Path(data or config.test or config.data or "").expanduser())
-    if sample:
-        sample = host.locate(Path(sample))
-    elif data:
-        sample = sample_beside(path, None)
-    else:  # the one that training followed
-        sample = config.sample or sample_beside(path, config.data)
-    tests = [_test_data(run, config, path, sample) for run in chosen]
+    tests = [request.test(run, run.load_recipe().reader(config)) for run in chosen]
     for run, test in zip(chosen, tests, strict=True):
         if not test.ids.equals(tests[0].ids):
             raise UserError(
-                f"{run.name!r} and {chosen[0].name!r} read other test rows from {path}.\n"
+                f"{run.name!r} and {chosen[0].name!r} read other test rows from {data or config.test or config.data}.\n"
                 "Average only runs whose recipes list the same rows."
             )
     for problem in tests[0].problems:
         warn(f"Test data: {problem}")
     with hardware.flags_restored():
-        prediction.submit(chosen, tests, out, config, hardware.device_for(config, chosen), which=weights)
-    return pd.read_csv(out, converters={0: str}, keep_default_na=False)
+        used = hardware.device_for(config, chosen)
+        prediction.submit(chosen, tests, out, config, used, which=weights, shares=list((shares or {}).values()))
+    return as_written(out)
 
 
-def _test_data(run: Run, config: Config, path: Path, sample: Location | None) -> Dataset:
-    test = run.load_recipe().reader(config).test(path, run.schema, sample)
-    if test is None:
-        raise UserError(f"The recipe of {run.name!r} finds no test data in {path}.\nLet its table list the test rows.")
-    return test
+def _shares(weights: Mapping[Any, Any]) -> dict[Any, float]:
+    """Without the runs whose weight is 0."""
+    for run, weight in weights.items():
+        if not (isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf):
+            name = run.name if isinstance(run, Run) else str(run)
+            raise UserError(f"The weight of {name!r} is {weight!r}.\nGive each run a number of at least 0.")
+    if not (total := sum(weights.values())):
+        raise UserError("No run has a weight above 0.\nGive at least one run a weight.")
+    return {run: float(weight / total) for run, weight in weights.items() if weight}
 
 
 def _machine(old: Config, host: Host) -> dict[str, Any]:
@@ -135,14 +145,7 @@ def _runs_to_average(runs: Any, host: Host) -> list[Run]:
     for run in chosen:
         if not run.has_trained() and not run.folds_with("*.safetensors"):
             raise UserError(f"The run in {run.folder} has not trained yet.\nResume it until a fold has finished.")
-        _show_recipe(run)
+        run.show_recipe()
         if run.state != "finished":
             warn(f"The run {run.name!r} is {run.state}, not finished. It predicts with what it has so far.")
     return chosen
-
-
-def _show_recipe(run: Run) -> None:
-    """A saved recipe is code, so it is shown before it runs."""
-    for name in ("recipe_defaults.py", "recipe.py"):
-        if difference(default_text(), text := run.text(name)):
-            say(f"{run.folder / name} is about to run:\n\n{text.strip()}\n")

@@ -60,6 +60,7 @@ def of_run(run: Path) -> list[Spare]:
             found.append(Spare(sorted(fold.glob("checkpoint-*.ckpt")), words + "but it can be given no more epochs."))
     if now["state"] == "finished":
         found.append(Spare(list(run.glob("pretrained/*")), f"the pretrained weights in {run.name} are given up."))
+    found.append(Spare(list(run.glob("test_predictions.ckpt")), f"the raw predictions of {run.name} are given up."))
     if (run / "oof.ckpt").is_file():
         found.append(Spare(list(run.glob("oof.csv")), f"{run.name}/oof.csv is given up. `run.oof` still has it."))
     return [item for item in found if item.paths]

@@ -98,10 +98,16 @@ def _unpack(archive: Path, part: PurePosixPath, scratch: Path) -> Path:
 
 
 def _members_for(part: PurePosixPath, opened: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
-    """A folder such as exp1/fold0 brings the files beside it, such as exp1/oof.csv, which are carried forward too."""
+    """A folder such as exp1/fold0 brings the files beside it, such as exp1/oof.csv, which are carried forward too.
+
+    Any folder brings the saved blends.
+    """
     infos = {PurePosixPath(info.filename): info for info in opened.infolist() if not info.is_dir()}
     beside = part.parent if len(part.parts) > 1 and part not in infos else None
-    return [info for name, info in infos.items() if name.is_relative_to(part) or name.parent == beside]
+    blends = {name for name in infos if part not in infos and len(name.parts) == 1 and name.match("*blend.json")}
+    return [
+        info for name, info in infos.items() if name.is_relative_to(part) or name.parent == beside or name in blends
+    ]
 
 
 def _damaged(archive: Path, cause: object) -> UserError:

@@ -13,7 +13,8 @@ from kitlib.config import Config
 from kitlib.feed.dataset import Dataset
 from kitlib.feed.label_sets import LabelSets, take
 from kitlib.feed.targets import likeliest
-from kitlib.tasks import many_labels, metrics
+from kitlib.metric_names import F_BETA, parse
+from kitlib.tasks import many_labels, metrics, tuning
 from kitlib.tasks.answers import labels as label_answers
 from kitlib.tasks.answers.cells import Cells, Ranking
 from kitlib.tasks.contract import Sizes, Task
@@ -143,6 +144,11 @@ class Multilabel(Classification):
             chosen[np.arange(len(chosen)), probabilities.argmax(axis=1)] = True
         return chosen
 
+    def tuner(self) -> tuning.Tuner | None:
+        metric = parse(self.fitted["metric"])
+        two_sided = self.width < len(self.classes)
+        return tuning.Thresholds(metric, two_sided) if metric.family in (F_BETA, "kappa") else None
+
     def by_class(self, table: pd.DataFrame, cells: Cells) -> np.ndarray:
         chances = super().by_class(table, cells)
         return self.decide(chances).astype(np.int64) if self._wants_labels(cells) else chances
@@ -236,8 +242,8 @@ class Multiclass(Classification):
     def sampling_weights(self, targets: Any) -> np.ndarray | None:
         return super().sampling_weights(likeliest(targets))
 
-    def _pool_targets(self, targets: np.ndarray, groups: np.ndarray) -> np.ndarray:
-        return super()._pool_targets(targets, groups) if targets.ndim == 1 else metrics.pool_mean(targets, groups)
+    def pool_targets(self, targets: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        return super().pool_targets(targets, groups) if targets.ndim == 1 else metrics.pool_mean(targets, groups)
 
     def soft(self, targets: Tensor) -> Tensor:
         if targets.ndim == 1:
@@ -255,6 +261,13 @@ class Multiclass(Classification):
 
     def outputs_for(self, predictions: Tensor) -> Tensor:
         return predictions.clamp(min=1e-30).log()
+
+    def tuner(self) -> tuning.Tuner | None:
+        metric = parse(self.fitted["metric"])
+        if metric.family == "kappa" and 1 < self.width <= tuning.MOST_GRADES:
+            return tuning.Grades(self.width)
+        by_class = metric.family == F_BETA and metric.average in (None, "macro")  # the others are the accuracy
+        return tuning.ClassThresholds(metric) if by_class else None
 
     def _guess(self, records: np.ndarray, groups: np.ndarray | None) -> Guess:
         return super()._guess(metrics.odds_against_the_rest(records), groups)

@@ -21,6 +21,7 @@ from kitlib.feed.targets import likeliest
 from kitlib.readers.meta import encode_meta, fit_meta, meta_width
 from kitlib.tasks import metrics
 from kitlib.tasks.answers.cells import Cells, Ranking
+from kitlib.tasks.tuning import Tuner
 
 Metric = Callable[..., float]  # of the targets, the predictions and perhaps the table's rows
 Sizes = Sequence[tuple[int, int]] | None
@@ -129,6 +130,14 @@ class Task:
         """The inverse of `predictions_of`, so that `score` and `oof` take averaged predictions too."""
         return self.outputs_for(torch.tensor(predictions)).numpy()
 
+    def ideal(self, targets: np.ndarray) -> np.ndarray:
+        """The predictions that would be just right, with NaN where that is not known."""
+        return self.soft(torch.tensor(targets)).numpy()
+
+    def tuner(self) -> Tuner | None:
+        """What a blend tunes for the built-in metric."""
+        return None
+
     def record_width(self) -> int:
         one_row = torch.zeros(1, self.width)
         return self.record(one_row, one_row).shape[1]
@@ -174,10 +183,10 @@ class Task:
         if groups is not None:
             groups = np.unique(groups, return_inverse=True)[1]
             if targets is not None:
-                targets = self._pool_targets(targets, groups)
+                targets = self.pool_targets(targets, groups)
         return self._score(records.astype(np.float64), targets, groups)
 
-    def _pool_targets(self, targets: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    def pool_targets(self, targets: np.ndarray, groups: np.ndarray) -> np.ndarray:
         return metrics.pool(targets, groups, np.fmax)  # a patient with one positive image is positive
 
     def _score(self, records: np.ndarray, targets: Any, groups: np.ndarray | None) -> float:

@@ -13,7 +13,7 @@ from kitlib.config import Config
 from kitlib.feed.dataset import Dataset, Schema
 from kitlib.feed.targets import NO_CLASS, of_heads
 from kitlib.readers.table import listed
-from kitlib.tasks import metrics
+from kitlib.tasks import metrics, tuning
 from kitlib.tasks.classification import Multiclass, even_weights
 from kitlib.tasks.contract import Metric, Sizes, Task
 from kitlib.tasks.metrics import Guess
@@ -71,6 +71,14 @@ class Heads(Task):
 
     def outputs_for(self, predictions: Tensor) -> Tensor:
         return predictions.clamp(min=1e-30).log()
+
+    def ideal(self, targets: np.ndarray) -> np.ndarray:
+        unknown = (targets == NO_CLASS).repeat([head.width for head in self.heads.values()], axis=1)
+        return np.where(unknown, np.nan, super().ideal(targets))
+
+    def tuner(self) -> tuning.Tuner | None:
+        heads = {column: (self._spans[column], head.tuner()) for column, head in self.heads.items()}
+        return tuning.EachHead(heads) if any(tuner for _, tuner in heads.values()) else None
 
     def sampling_weights(self, targets: Any) -> np.ndarray | None:
         present = of_heads(targets, [head.classes for head in self.heads.values()])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kitlib.config import Config
 from kitlib.feed.dataset import Dataset
-from kitlib.tasks import metrics
+from kitlib.tasks import metrics, tuning
 from kitlib.tasks.answers.cells import Cells
 from kitlib.tasks.contract import Sizes, Task
 from kitlib.tasks.metrics import Guess
@@ -51,6 +51,11 @@ class Regression(Task):
         """Whole numbers within the range of the training targets."""
         return np.rint(values.clip(self.fitted["low"], self.fitted["high"])).astype(np.int64)
 
+    def tuner(self) -> tuning.Tuner | None:
+        low, high = (np.rint(self.fitted[end]).astype(np.int64) for end in ("low", "high"))
+        graded = self.fitted["metric"] == "kappa" and ((low < high) & (high - low < tuning.MOST_GRADES)).all()
+        return tuning.CutPoints(low.tolist(), high.tolist()) if graded else None
+
     def table(self, predictions: np.ndarray, mask_sizes: Sizes = None) -> pd.DataFrame:
         return self._columns("prediction", predictions)
 
@@ -67,7 +72,7 @@ class Regression(Task):
     def _columns(self, word: str, values: np.ndarray) -> pd.DataFrame:
         return pd.DataFrame(values, columns=[f"{word}_{name}" if self.width > 1 else word for name in self.classes])
 
-    def _pool_targets(self, targets: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    def pool_targets(self, targets: np.ndarray, groups: np.ndarray) -> np.ndarray:
         known = metrics.pool((~np.isnan(targets)).astype(np.float64), groups)
         return metrics.pool(np.nan_to_num(targets), groups) / np.where(known > 0, known, np.nan)
 

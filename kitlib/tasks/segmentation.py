@@ -12,7 +12,7 @@ from torch.nn import functional
 from kitlib.base.errors import UserError
 from kitlib.config import Config
 from kitlib.feed.dataset import Schema
-from kitlib.tasks import metrics
+from kitlib.tasks import metrics, tuning
 from kitlib.tasks.answers import masks as mask_answers
 from kitlib.tasks.answers.cells import Cells
 from kitlib.tasks.contract import Metric, Sizes, Task
@@ -65,6 +65,19 @@ class Segmentation(Task):
 
     def predictions_of(self, records: np.ndarray) -> None:
         return None
+
+    def ideal(self, targets: np.ndarray) -> np.ndarray:
+        truth, labelled = self._split(torch.tensor(targets))
+        return (truth if labelled is None else torch.where(labelled > 0, truth, torch.nan)).numpy()
+
+    def tuner(self) -> tuning.Tuner | None:
+        def score(common: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+            if self._pooled:
+                common, pixels = common.sum(axis=0, keepdims=True), pixels.sum(axis=0, keepdims=True)
+            dice = (2 * common + TINY) / (pixels + TINY)
+            return (dice / (2 - dice) if self.metric == "iou" else dice).mean(axis=0)
+
+        return tuning.MaskCuts(score)
 
     def record_width(self) -> int:
         return 2 * self.width if self._pooled else self.width

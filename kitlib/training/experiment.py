@@ -119,10 +119,10 @@ class Experiment:
 
     def scoring(self, task: Task, rows: np.ndarray) -> Task:
         """`task`, with these rows of the table at hand for a recipe's metric."""
-        return task.scoring(lambda: self._typed_table.iloc[rows])
+        return task.scoring(lambda: self.typed_table.iloc[rows])
 
     @cached_property
-    def _typed_table(self) -> pd.DataFrame:
+    def typed_table(self) -> pd.DataFrame:
         return typed(self.data.table, self.data.schema.id)
 
     def task(self, fold: int) -> Task:

@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from kitlib.base import status
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.base.files import read_json, write_json, write_whole
 from kitlib.base.host import Host
+from kitlib.base.report import say
 from kitlib.config import Config
 from kitlib.feed.dataset import FIRST_RULES, Schema
 from kitlib.feed.form import Form
@@ -21,7 +23,8 @@ from kitlib.feed.levels import Levels
 from kitlib.session.checkpoint import read_state, write_state
 from kitlib.training import oof
 from kitlib.training.epochs.record import HISTORY
-from kitlib.training.recipe import Recipe
+from kitlib.training.predicting import raw
+from kitlib.training.recipe import Recipe, default_text, difference
 
 VERSION = 1
 FOR_PREDICTION = "recipe_for_prediction.py"  # an edit that was accepted when nothing was left to train
@@ -98,6 +101,12 @@ class Run:
         names = sorted(path.name for path in self.folder.glob("recipe_until_session*.py"))
         return [name for name in names if self.text(name) != self.recipe]
 
+    def show_recipe(self) -> None:
+        """A saved recipe is code, so it is shown before it runs."""
+        for name in ("recipe_defaults.py", "recipe.py" if self.predicting_recipe == self.recipe else FOR_PREDICTION):
+            if difference(default_text(), text := self.text(name)):
+                say(f"{self.folder / name} is about to run:\n\n{text.strip()}\n")
+
     def load_recipe(self) -> Recipe:
         """Runs the stored code, on the default recipe that the run began with."""
         return Recipe(self.predicting_recipe, self.text("recipe_defaults.py"))
@@ -134,6 +143,33 @@ class Run:
     def oof(self) -> pd.DataFrame | None:
         """A row for each validated image: its id, fold, truth, prediction and loss. None until a fold has finished."""
         return oof.read(self)
+
+    @property
+    def predictions(self) -> pd.DataFrame | None:
+        """The test set's raw predictions: a row for each id, with the columns of `oof`. None without a submission.
+
+        A cell of a mask holds its probabilities at the model's size, which `np.asarray` unpacks.
+        """
+        return raw.table(self)
+
+    def model(self, fold: int = 0, weights: str = "best") -> torch.nn.Module:
+        """A fold's trained module, on the CPU and in eval mode. The run's recipe is shown, and builds it.
+
+        fold: the fold's number, from 0.
+        weights: "best" for its best epoch, or "last".
+
+        Example:
+            torch.save(run.model(0).state_dict(), "fold0.pt")
+        """
+        from kitlib.training.predicting.prediction import trained_model  # it imports timm
+
+        if weights not in ("best", "last"):
+            raise UserError(f'weights={weights!r} is not known.\nUse "best" or "last".')
+        if fold not in (folds := self.folds_with(f"{weights}.safetensors")):
+            fix = f"Choose among {folds}." if folds else "Resume it until a fold has finished."
+            raise UserError(f"The run {self.name!r} has no weights of fold {fold!r}. {fix}")
+        self.show_recipe()
+        return trained_model(self, self.load_recipe(), fold, weights)[0]
 
     def write_table(self, name: str, table: pd.DataFrame) -> None:
         write_whole(self.folder / name, table.to_csv(index=False, lineterminator="\n").encode())

@@ -22,6 +22,7 @@ from kitlib.session.core import Checkpoint
 from kitlib.session.processes import on_first
 from kitlib.tasks.formulas import warn_of_formulas
 from kitlib.training import hardware, skipping, start_weights
+from kitlib.training.blending import truth
 from kitlib.training.experiment import Experiment
 from kitlib.training.fold import Fold
 from kitlib.training.predicting import dry_run, prediction
@@ -90,6 +91,8 @@ class Trainer:
             if test is not None:
                 out = self.run.folder / "submission.csv"
                 prediction.submit([self.run], [test], out, experiment.settings, self.device, self.clock)
+            if experiment.settings.folds:
+                truth.store(experiment, self.run)
 
     def hands_on_cache(self) -> bool:
         """A finished run, too, copies its cache into the output, for the next experiment."""

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +28,8 @@ from kitlib.session.devices import Device
 from kitlib.tasks.contract import Task
 from kitlib.tasks.formulas import warn_of_formulas
 from kitlib.tasks.kinds import make_task
-from kitlib.tasks.submission import write_submission
 from kitlib.training.experiment import averaging_groups, for_images
+from kitlib.training.predicting import raw
 from kitlib.training.predicting.fallback import Fallback, TestImages, require_few, warn_of_fallback
 from kitlib.training.predicting.submitting import Submitting
 from kitlib.training.recipe import Recipe
@@ -47,8 +47,12 @@ def submit(
     device: Device,
     clock: Clock | None = None,
     which: str = "best",
+    shares: Sequence[float] | None = None,
 ) -> None:
-    """Each run has its own reading of the same test rows. With a clock, a pause keeps what is predicted so far."""
+    """Each run has its own reading of the same test rows, and counts by its share.
+
+    With a clock, this is a run's own prediction: a pause keeps what is predicted so far, and the run keeps it raw.
+    """
     first, data = runs[0], tests[0]
     for run in runs:
         if (run.schema.task, run.schema.classes) != (first.schema.task, first.schema.classes):
@@ -58,31 +62,81 @@ def submit(
         clock.require("first validation")
     models = [_RunModels(run, which, test, config, device) for run, test in zip(runs, tests, strict=True)]
     submitting = Submitting(models[0].folds[0].task, data)
-    results, partial = _Results(models[0].images, submitting.task, first, config), first.folder / "prediction.ckpt"
+    collector, partial = raw.Collector(raw.room_in(first) if clock else 0), first.folder / "prediction.ckpt"
+    results = _Results(models[0].images, submitting.task, first, config, collector)
     if clock:
         with contextlib.suppress(Damaged):  # without a good file, prediction simply starts over
             results.load_state_dict(checkpoint.read_state(partial))
 
-    with contextlib.ExitStack() as stack:
-        feeds = [stack.enter_context(contextlib.closing(run.batches(results.order, results.batches))) for run in models]
-        progress = stack.enter_context(contextlib.closing(Progress("Predicting", len(data), results.images)))
-        for batches in zip(*feeds, strict=True):
-            if clock and (reason := clock.objection("prediction")):
-                checkpoint.write_state(partial, checkpoint.snapshot(results.state_dict()))
-                first.note(progress=f"{results.images} images predicted")
-                raise Paused(reason)
-            failed = _unreadable(models, batches[0][0])
-            results.add(_predict(models, batches, data, device, failed), failed)
-            progress.update(results.images)
+    def keep_time() -> None:
+        if clock and (reason := clock.objection("prediction")):
+            checkpoint.write_state(partial, checkpoint.snapshot(results.state_dict()))
+            first.note(progress=f"{results.images} images predicted")
+            raise Paused(reason)
 
-    table = with_ids(results.table(), data.ids, results.groups)
-    write_submission(out, submitting(table))
+    _stream(models, shares or [1] * len(runs), results, keep_time)
+    submitting.write(with_ids(results.table(), data.ids, results.groups), out)
     warn_of_fallback(results.fallback.failed, first.schema.kind.masks)
-    if not clock:  # a run has said it before training
-        warn_of_formulas(first.schema, [data.ids], out.name)
-    say(f"Wrote {out}" + (f", in the form of {data.sample}." if data.sample and not data.submission else "."))
     if clock:
         partial.unlink(missing_ok=True)
+        raw.store(first, results.raw())
+    else:  # a run has said it before training
+        warn_of_formulas(first.schema, [data.ids], out.name)
+
+
+@torch.no_grad()
+def raw_predictions(run: Run, test: Dataset, config: Config, device: Device, which: str = "best") -> raw.Raw:
+    """What the run would keep of this test data."""
+    require_views(config.tta, run.config.size)
+    models = _RunModels(run, which, test, config, device)
+    results = _Results(models.images, models.folds[0].task, run, config, raw.Collector(), tabulates=False)
+    _stream([models], [1], results)
+    warn_of_fallback(results.fallback.failed, run.schema.kind.masks)
+    found = results.raw()
+    assert found is not None
+    return found
+
+
+def validation_batches(
+    run: Run, fold: int, data: Dataset, rows: np.ndarray, config: Config, device: Device
+) -> Generator[tuple[np.ndarray, np.ndarray], None, None]:
+    """One fold's predictions for these rows of its training data, each batch with its targets."""
+    models = _RunModels(run, "best", data, config, device, [fold], len(rows))
+    with contextlib.closing(models.batches(rows, 0)) as batches:
+        for batch, real in batches:
+            if failed := _unreadable([models], batch):
+                raise UserError(f"{failed[min(failed)]}\nBring back the data that the run {run.name!r} trained on.")
+            assert batch.targets is not None
+            with torch.no_grad():
+                predictions = _predict([models], [1], ((batch, real),), data, device, {})
+            yield predictions, device.whole(batch.targets).cpu().numpy()[:real]
+
+
+def _stream(
+    models: "list[_RunModels]", shares: Sequence[float], results: "_Results", before: Callable[[], None] = lambda: None
+) -> None:
+    with contextlib.ExitStack() as stack:
+        feeds = [stack.enter_context(contextlib.closing(run.batches(results.order, results.batches))) for run in models]
+        progress = stack.enter_context(contextlib.closing(Progress("Predicting", len(results.data), results.images)))
+        for batches in zip(*feeds, strict=True):
+            before()
+            failed = _unreadable(models, batches[0][0])
+            results.add(_predict(models, shares, batches, results.data, models[0].device, failed), failed)
+            progress.update(results.images)
+
+
+def trained_model(run: Run, recipe: Recipe, fold: int, which: str) -> tuple[torch.nn.Module, Task]:
+    config = for_images(changed(run.config, task=run.schema.task, pretrained=False, weights=None), run.form)
+    task = make_task(run.schema, config, run.read(f"fold{fold}/task")["fitted"], recipe.metric, recipe.task)
+    model = recipe.build_model(config, task)
+    try:
+        restoring.load_module(model, named_for(model, weights_of(run, fold, which)))
+    except RuntimeError as error:
+        raise UserError(
+            f"The weights of {run.folder / f'fold{fold}'} do not fit the recipe's build_model: {error}\n"
+            "Let build_model return the very model that fit validates."
+        ) from error
+    return model.eval(), task
 
 
 def weights_of(run: Run, fold: int, which: str = "best") -> dict[str, torch.Tensor]:
@@ -101,17 +155,9 @@ class _FoldModel:
     """One fold's model, with all that it needs to see the test images as it saw the training images."""
 
     def __init__(self, run: Run, recipe: Recipe, fold: int, which: str, data: Dataset, device: Device) -> None:
-        config = for_images(changed(run.config, task=run.schema.task, pretrained=False, weights=None), run.form)
-        self.task = make_task(run.schema, config, run.read(f"fold{fold}/task")["fitted"], recipe.metric, recipe.task)
+        self.model, self.task = trained_model(run, recipe, fold, which)
         self.task.to(device.where)
-        self.model, self.forward, self.device = recipe.build_model(config, self.task), recipe.forward, device
-        try:
-            restoring.load_module(self.model, named_for(self.model, weights_of(run, fold, which)))
-        except RuntimeError as error:
-            raise UserError(
-                f"The weights of {run.folder / f'fold{fold}'} do not fit the recipe's build_model: {error}\n"
-                "Let build_model return the very model that fit validates."
-            ) from error
+        self.forward, self.device = recipe.forward, device
         self.normalise = Normalise(self.model, recipe.augment, device, run.levels(fold))
         self.meta = self.task.meta(data.table)
         device.place(self.model).eval()
@@ -134,14 +180,23 @@ class _FoldModel:
 class _RunModels:
     """A run's folds. They share its size and its preprocessing, and so their batches."""
 
-    def __init__(self, run: Run, which: str, data: Dataset, config: Config, device: Device) -> None:
-        folds = run.folds_with("result.ckpt") or (run.folds_with("best.safetensors") if which == "best" else [])
+    def __init__(
+        self,
+        run: Run,
+        which: str,
+        data: Dataset,
+        config: Config,
+        device: Device,
+        folds: list[int] | None = None,
+        count: int | None = None,
+    ) -> None:
+        folds = folds or run.folds_with("result.ckpt") or run.folds_with("best.safetensors") * (which == "best")
         if not folds:
             raise UserError(
                 f"The run in {run.folder} has no {which} weights yet.\nResume it until a fold has finished."
             )
         recipe = run.load_recipe()
-        say(f"Predicting {len(data):,} images with the {which} weights of {run.name!r}, folds {folds}.")
+        say(f"Predicting {count or len(data):,} images with the {which} weights of {run.name!r}, folds {folds}.")
         self.folds = [_FoldModel(run, recipe, fold, which, data, device) for fold in folds]
         self.images = TestImages(data, run.read("cache-used")["size"], recipe.preprocess, run.form)
         self.levels = run.levels(folds[0])  # any will do: they only make the loader keep the values
@@ -167,20 +222,23 @@ def _unreadable(models: list[_RunModels], batch: Batch) -> dict[int, str]:
 
 def _predict(
     models: list[_RunModels],
+    shares: Sequence[float],
     batches: tuple[tuple[Batch, int], ...],
     data: Dataset,
     device: Device,
     failed: dict[int, str],
 ) -> np.ndarray:
-    """The same images in each run's batch, with NaN for those that `failed`. Each run counts the same."""
+    """The same images in each run's batch, with NaN for those that `failed`."""
     for precision in (device.autocast, contextlib.nullcontext):  # what overflows in fp16 gets a second try in fp32
         with precision():
-            first, *others = (run(batch) for run, (batch, _) in zip(models, batches, strict=True))
+            first, *others = (
+                share * run(batch) for run, share, (batch, _) in zip(models, shares, batches, strict=True)
+            )
         for result in others:
             if result.shape != first.shape:  # masks from runs of different sizes
                 result = torch.nn.functional.interpolate(result, first.shape[2:], mode="bilinear")
             first = first + result
-        mean, (batch, real) = device.whole(first / len(models)), batches[0]
+        mean, (batch, real) = device.whole(first / sum(shares)), batches[0]
         device.flush()
         values = mean.cpu().numpy()[:real]
         blank = np.isin(batch.rows[:real], list(failed))
@@ -198,8 +256,11 @@ def _predict(
 class _Results:
     """The predictions so far. A group's pictures follow each other, so only its mean is kept, as a row of a table."""
 
-    def __init__(self, images: TestImages, task: Task, run: Run, config: Config) -> None:
+    def __init__(
+        self, images: TestImages, task: Task, run: Run, config: Config, collector: raw.Collector, tabulates: bool = True
+    ) -> None:
         data = images.data
+        self.collector, self.tabulates = collector, tabulates
         self.data, self.original, self.task, self.config = data, images.original, task, config
         groups = averaging_groups(data, config.average_by)
         self.groups = np.arange(len(data)) if groups is None else groups
@@ -238,7 +299,9 @@ class _Results:
             if values.ndim == 4:
                 sizes[at] = self._mask_size(int(self.order[edge + readable.argmax()]))
         self.fallback.learn(means[answered])
-        self.tables.append(self.task.table(means, sizes).to_dict("list"))
+        self.collector.add(means, sizes)
+        if self.tabulates:
+            self.tables.append(self.task.table(means, sizes).to_dict("list"))
 
     def _mask_size(self, row: int) -> tuple[int, int]:
         return pair(self.config.mask_size) if self.config.mask_size else self.original(row)
@@ -250,13 +313,24 @@ class _Results:
                 columns[name][group] = cell
         return pd.DataFrame(columns)
 
+    def raw(self) -> raw.Raw | None:
+        fallback = dict.fromkeys(self.fallback.waiting, self.fallback.prediction(self.task.blank())[0])
+        return self.collector.finish(self.data, self.groups, fallback, self.task.without_recipe() is not None)
+
     def state_dict(self) -> dict[str, Any]:
-        progress = {"batches": self.batches, "held": self.held, "tables": self.tables}
+        progress = {
+            "batches": self.batches,
+            "held": self.held,
+            "tables": self.tables,
+            "raw": self.collector.state_dict(),
+        }
         return {"key": self.key, **progress, "fallback": self.fallback.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """That of other images is ignored: scoring swaps them for a hidden set, perhaps under the same names."""
-        if state["key"] == self.key and all(list(part) == self._columns() for part in state["tables"][:1]):
+        same = state["key"] == self.key and "raw" in state
+        if same and all(list(part) == self._columns() for part in state["tables"][:1]):
+            self.collector.load_state_dict(state["raw"])
             self.batches, self.held, self.tables = state["batches"], state["held"], state["tables"]
             self.fallback.load_state_dict(state.get("fallback", {}))
 

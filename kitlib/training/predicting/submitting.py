@@ -1,13 +1,15 @@
 """From a table of predictions to the submission: in the sample's form, or as the recipe's Competition has it."""
 
 import copy
+from pathlib import Path
 
 import pandas as pd
 
+from kitlib.base.report import say
 from kitlib.feed.dataset import Dataset
 from kitlib.readers.sample import Sample
 from kitlib.tasks.contract import Task
-from kitlib.tasks.submission import as_submitted, task_for
+from kitlib.tasks.submission import as_submitted, task_for, write_submission
 
 MOST_CLASSES = 10_000  # whose probabilities a Competition's `submission` is given; more do not fit in memory
 
@@ -26,6 +28,11 @@ class Submitting:
     def __call__(self, table: pd.DataFrame) -> pd.DataFrame:
         own, table = self.test.submission, self.task.answered(table)
         return own(table, self.sample, self._filled) if own else self._filled(table, self.sample)
+
+    def write(self, table: pd.DataFrame, out: Path) -> None:
+        write_submission(out, self(table))
+        form = self.test.sample if not self.test.submission else None
+        say(f"Wrote {out}" + (f", in the form of {form}." if form else "."))
 
     def _filled(self, table: pd.DataFrame, sample: Sample | None) -> pd.DataFrame:
         return as_submitted(self.task, self.test.schema, table, sample)
