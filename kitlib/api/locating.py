@@ -127,10 +127,12 @@ def absolute(path: Location) -> Path:
 
 
 def find_run(name: str | None = None) -> Run:
-    """The run of this `name` in the output folder or among the inputs, as of its furthest session.
+    """A run in the output folder or among the inputs, as of its furthest session.
 
-    Without a name, the only run, or the only one that the last session worked on, or of several the only one that is
-    unfinished. Example: kit.find_run("first").
+    name: the run's name. None takes the only run, or the only one that the last session worked on, or of several the
+        only one that is unfinished.
+
+    Example: run = kit.find_run("first")
     """
     host = hosting.current()
     runs = known_runs(host)
@@ -141,7 +143,8 @@ def find_run(name: str | None = None) -> Run:
         return Run(choosing.furthest(fitting).folder, host)
     listing = "".join(f"\n    {run.name!r}: {run.state}, step {run.step:,}, in {run.folder}" for run in runs)
     if fitting:
-        raise UserError(f"There are several runs:{listing}\nChoose one by its name.")
+        example = f"kit.find_run({fitting[0].name!r})"
+        raise UserError(f"There are several runs:{listing}\nChoose one by its name, as in {example}.")
     raise UserError(
         f"No run{f' named {name!r}' if name else ''} is in {runs_folder(host)} or among the inputs.{listing}\n"
         "Give its folder. On Kaggle, choose Add Input > Your Work, and attach the notebook that trained it."

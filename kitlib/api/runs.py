@@ -32,14 +32,24 @@ from kitlib.training.run import Run
 
 
 def inspect(config: Config) -> Dataset:
-    """Print what was understood of the data."""
+    """Print what was understood of the data and what looks wrong with it. Returns the data, with its `table`.
+
+    config: the settings that name the data.
+
+    Example: data = kit.inspect(config)
+    """
     experiment = open_experiment(config, hosting.current(), anew=True)
     say(experiment.describe())
     return experiment.data
 
 
 def train(config: Config) -> Run:
-    """Start the run, or go on with it, until it is finished or this session's time is nearly up."""
+    """Start the run, or go on with it, until it is finished or this session's time is nearly up. Returns the run.
+
+    config: the settings. The model and the loop are those of the %%recipe cell that ran last, or of `config.recipe`.
+
+    Example: run = kit.train(kit.Config(data="images", epochs=10, folds=1))
+    """
     host = hosting.current()
     config = resolved(config, host)
     if not config.recipe:
@@ -48,7 +58,14 @@ def train(config: Config) -> Run:
 
 
 def resume(run: Run | Location | None = None, out: Location | None = None, **settings: Any) -> Run:
-    """Go on with a run's own settings and recipe. With `out`, or among Kaggle's inputs, its folder is only read."""
+    """Go on with a run's own settings and recipe. Returns the run.
+
+    run: a run, its name or its folder. None takes the one that `kit.find_run` finds.
+    out: the folder to go on in. With it, or among Kaggle's inputs, the run's own folder is only read.
+    settings: those of `kit.Config` that are to change, such as `hours`, more `epochs`, or where the `data` is now.
+
+    Example: run = kit.resume("first", epochs=20)
+    """
     host = hosting.current()
     source = chosen_run(run, host)
     old = source.config if settings.get("data") else relocated(source.config, host)

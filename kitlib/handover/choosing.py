@@ -10,7 +10,7 @@ from kitlib.base.report import warn
 from kitlib.session.checkpoint import Checkpoints
 
 RUN_FILES = ("settings.json", "recipe_defaults.py")  # the first alone is a common name
-RENAME = "For a new experiment, choose another `name` (or `out`)."
+RENAME = "For a new experiment, give the starter or `train` another `name` (or `out`)."
 
 
 class Standing(NamedTuple):
