@@ -236,6 +236,20 @@ def test_every_kind_of_run_blends(kind, data, tmp_path):
 
 
 @slow
+def test_columns_go_by_name(data, tmp_path):
+    answer = "(grade - 1.5) / 1.1 * torch.tensor({})"
+    given = {"task": "regression", "folds": 1}
+    one = reading(data, tmp_path / "one", 0, answer.format([1, 0]), target=["grade", "patient"], **given)
+    other = reading(data, tmp_path / "other", 0, answer.format([0, 1]), target=["patient", "grade"], **given)
+    blend = kit.blend([one, other])
+    assert blend.scores["one"] == pytest.approx(blend.scores["other"], rel=0.1)  # their folds have other means
+    names = ["prediction_grade", "prediction_patient"]
+    expected = sum(blend.weights[run.name] * run.predictions[names] for run in (one, other))
+    assert blend.weights["other"] > 0
+    np.testing.assert_allclose(blend.write()[names], expected, rtol=1e-5)
+
+
+@slow
 def test_masks_get_a_threshold_and_a_least_area(tmp_path):
     truth = write_spots(tmp_path / "data")
     given = {"answer": "pixels * 2 - 2.23", "target": None, "cache_size": 16}

@@ -135,6 +135,7 @@ def test_an_unreadable_test_image_gets_the_mean_of_the_others(digits, tmp_path, 
     assert "fallback" in (said := capsys.readouterr().err) and "042.png" in said
     written = pd.read_csv(run.folder / "submission.csv", dtype={"id": str}).set_index("id")
     assert np.allclose(written.loc["042"], written.drop("042").mean())
+    assert np.allclose(run.predictions.set_index("id").filter(like="prob_").loc[written.index], written)
 
     again = kit.predict(run, out=tmp_path / "again.csv").set_index("id")
     assert "the mean prediction of the other test images" in capsys.readouterr().err
@@ -155,9 +156,10 @@ def test_a_prediction_with_a_fallback_pauses_and_goes_on(digits, tmp_path, injec
     (root / "test" / "043.png").write_bytes(b"")
     config = settings(root, tmp_path / "run", plain(), epochs=1, folds=1, batch_size=4)
     whole = (kit.train(config).folder / "submission.csv").read_bytes()
-    stops = set()
+    raw, stops = (tmp_path / "run" / "test_predictions.ckpt").read_bytes(), set()
     inject(clock=counting(itertools.repeat(2), stops))
     assert any(kit.train(config).state == "finished" for _ in range(9))
+    assert (tmp_path / "run" / "test_predictions.ckpt").read_bytes() == raw
     assert "prediction" in stops
     assert (tmp_path / "run" / "submission.csv").read_bytes() == whole
 
@@ -173,3 +175,4 @@ def test_an_unreadable_test_image_gets_an_empty_mask(digits, tmp_path):
     run = kit.train(settings(root, tmp_path / "run", model + PLAIN_LOOP, epochs=1, folds=1))
     written = pd.read_csv(run.folder / "submission.csv", dtype=str, keep_default_na=False)
     assert written.iloc[:, 1].tolist() == [""] + ["1 1600"] * 8
+    assert [np.asarray(cell).mean() > 0.9 for cell in run.predictions.iloc[:, 1]] == [False] + [True] * 8

@@ -109,6 +109,10 @@ def test_a_run_of_many_labels_resumes_exactly_and_submits(wide, tmp_path, monkey
     assert list(run.oof) == ["id", "fold", "target", "prediction", "confidence", "loss"]
     assert run.oof["target"][5] == "a5|b5|c5"
     assert len(pd.read_csv(run.folder / "submission.csv")) == 9
+    blend = kit.blend(run, save=tmp_path / "blend.json")
+    assert blend.score == pytest.approx(run.status["score"], rel=1e-4)
+    blend.write(tmp_path / "blend.csv")
+    assert (tmp_path / "blend.csv").read_text() == (run.folder / "submission.csv").read_text()
     while kit.train(changed(wide, out=tmp_path / "cut", session_steps=4)).state != "finished":
         pass
     assert results(tmp_path / "cut") == results(run.folder)
