@@ -20,7 +20,7 @@
 # This notebook predicts the test images with runs that you have trained. It works with the internet off, as code
 # competitions require.
 #
-# 1. **Add Input > Your Work**: the notebook that finished the run. Several runs are averaged.
+# 1. **Add Input > Your Work**: the notebook that finished the run, or that made the blend.
 # 2. **Add Input**: the competition.
 # 3. **Save Version > Save & Run All**, then **Submit** on the saved version's Output tab.
 
@@ -34,7 +34,7 @@ import kitlib as kit
 
 # %%
 settings = dict(
-    runs=None,  # None takes every run that is attached or was made here; or a list of run folders
+    runs=None,  # None takes the saved blend, or else every run at hand; or ["a", "b"], or weights: {"a": 0.7, "b": 0.3}
     data=None,  # None takes the test images beside the training data; or a path
     sample=None,  # None takes the sample submission beside them; or a path
     weights="best",  # each fold's best epoch, or "last"
@@ -45,9 +45,9 @@ settings = dict(
 # %% [markdown]
 # ## Predict
 #
-# Every fold of every run predicts each image, and the predictions are averaged. Images are read as they are needed, so
-# the hidden test set that Kaggle puts in when it scores can be of any size. Each run's saved recipe builds its model.
-# That is code, so attach only runs that you trust.
+# Every fold of every run predicts each image, and the predictions are averaged. A blend that `kit.blend` has saved
+# brings its weights and thresholds. Images are read as they are needed, so the hidden test set that Kaggle puts in when
+# it scores can be large. Each run's saved recipe builds its model. That is code, so attach only runs that you trust.
 
 # %%
 submission = kit.predict(out="submission.csv", **settings)
