@@ -17,14 +17,14 @@ import kitlib as kit
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole
 from kitlib.base.report import say, warn
-from kitlib.config import Config
+from kitlib.config import Config, seed_of_folds
 from kitlib.kaggle import bundle, rehearse, relay
 from kitlib.training.children.launch import Failed
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 READING = ("labels", "images", "id", "target", "task", "group", "external", "missing", "recipe")
 EXPORTING = (*READING, "test", "sample", "workers")
-FOLDING = ("folds", "fold_column", "seed")
+FOLDING = ("folds", "fold_column", "seed", "fold_seed")
 DEMO_RECIPE = b"""import kitlib as kit
 
 augment = kit.Augment(scale=(0.8, 1.0), rotate=10)  # digits have no mirror image
@@ -126,9 +126,9 @@ def _inspect(args: argparse.Namespace) -> None:
         config = Config(**_settings(args))
         # Rows that training would refuse are what this command is there to list.
         data, folds = _reader(dataclasses.replace(config, missing="skip")).training(), None
-        if data.schema.task:
+        if data.schema.task and config.folds:
             try:
-                folds = assign_folds(data, config.folds, config.seed, config.fold_column)
+                folds = assign_folds(data, config.folds, seed_of_folds(config), config.fold_column)
             except UserError as error:
                 data.problems.append(str(error))
         summary = inspection.summarise(data, folds, thorough=True)

@@ -52,7 +52,9 @@ class Config:
     task: str | None = _setting(None, TASKS, "kind of problem; worked out when left out", free=True)
     group: str | None = _setting(None, "text", "column whose rows stay in one fold, such as the patient")
     meta: str | Sequence[str] | None = _setting(None, "names", "columns given to the model beside the image")
-    external: Any = _setting(None, "paths", "more data, used in the training folds only", free=True)
+    external: Any = _setting(
+        None, "paths", "more data, for the training folds only: paths, or DataFrames in Python", free=True
+    )
     missing: str = _setting(
         "error", ("error", "skip"), "what to do with rows without a label or a readable image", free=True
     )
@@ -88,8 +90,13 @@ class Config:
     extra: dict[str, Any] = _setting(None, "values", "settings of your own, by name, for the recipe to read")
 
     # Validation and prediction.
-    folds: int = _setting(5, "int", "number of folds; 1 is a single split", free=True, low=1, high=100)
+    folds: int = _setting(
+        5, "int", "number of folds; 1 is a single split, 0 trains on all rows", free=True, low=0, high=100
+    )
     only_folds: Sequence[int] | None = _setting(None, "ints", "train only these folds, counted from 0", free=True)
+    fold_seed: int | None = _setting(
+        None, "int", "seed of the folds; follows seed when left out", low=0, high=2**32 - 1
+    )
     fold_column: str | None = _setting(None, "text", "column that already holds each row's fold")
     metric: str | None = _setting(None, "metric", f"the score; chosen for the task when left out: {METRICS}")
     average_by: str | None = _setting(None, "text", "average predictions over rows that share this column")
@@ -128,7 +135,10 @@ class Config:
         self.lr, self.extra = self.lr or USUAL_LR, self.extra or {}
         if self.name is not None and not re.fullmatch(r"\w[\w .+-]*", self.name):
             raise UserError(f"name={self.name!r} cannot name a folder.\nUse letters, digits, spaces and . _ + -")
-        if self.only_folds and not self.fold_column and max(self.only_folds) >= self.folds:
+        if self.folds == 0 and (self.patience or self.only_folds not in (None, (0,))):
+            name = "patience" if self.patience else "only_folds"
+            raise UserError(f"folds=0 trains one model on all rows, and validates none.\nLeave `{name}` out.")
+        if self.folds and self.only_folds and not self.fold_column and max(self.only_folds) >= self.folds:
             raise UserError(f"only_folds={self.only_folds} with folds={self.folds}.\nUse 0 to {self.folds - 1}.")
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -168,6 +178,10 @@ def as_given(config: Config) -> dict[str, Any]:
     """Each setting's value, with None for an `lr` that was left out."""
     values = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
     return values | {"lr": None} if config.lr is USUAL_LR else values
+
+
+def seed_of_folds(config: Config) -> int:
+    return config.seed if config.fold_seed is None else config.fold_seed
 
 
 def changed(config: Config, **changes: Any) -> Config:

@@ -25,6 +25,7 @@ from kitlib.feed.caching.values import with_depth
 from kitlib.feed.dataset import Dataset, Schema
 from kitlib.feed.levels import Levels
 from kitlib.feed.loader import Loader
+from kitlib.feed.pipeline import for_loader
 from kitlib.feed.targets import class_counts, plain
 from kitlib.training.epochs.record import HISTORY
 from kitlib.training.oof import read as read_oof
@@ -79,14 +80,16 @@ def samples(config: Config, count: int = COLUMNS) -> None:
         return
     grid, levels = _grid(4, len(rows), height=1.8), _levels(images, rows)
     for epoch, line in enumerate(grid):
-        augment = experiment.recipe.loader_augment if epoch else None
+        augment = experiment.recipe.loader_augment if epoch else for_loader(experiment.recipe.transforms.valid)
         loader = Loader(
             images, len(rows), experiment.config.size, augment, seed=experiment.config.seed, rows=rows, pin=False
         )
         loader.levels = levels
         loader.set_epoch(max(epoch - 1, 0))
         (batch,) = loader
-        line[0].set_ylabel(f"epoch {epoch}" if epoch else "as it is")
+        line[0].set_ylabel(
+            f"epoch {epoch}" if epoch else "validation" if experiment.recipe.transforms.valid else "as it is"
+        )
         for column, axes in enumerate(line):
             _show(axes, batch.images[column].movedim(-3, -1).numpy(), levels)
             if data.masks is not None and batch.targets is not None:

@@ -25,6 +25,7 @@ def test_examples_run(page, digits, tmp_path, monkeypatch):
     for name, label in pd.read_csv(digits / "train.csv", dtype=str).itertuples(index=False):
         (tmp_path / "images" / label).mkdir(parents=True, exist_ok=True)
         shutil.copy(digits / "train" / f"{name}.png", tmp_path / "images" / label)
+    shutil.copytree(digits / "test", tmp_path / "unlabelled")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("kitlib.checkup.examination.UNIT", 0.05)
     names = {}

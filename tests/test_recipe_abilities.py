@@ -147,3 +147,32 @@ def test_two_processes_give_the_same_figures(whole, digits, tmp_path):
     same = ["before", "side", "held_out", "again"]
     pd.testing.assert_frame_equal(figures(run)[same], figures(whole)[same])
     np.testing.assert_allclose(run.oof["loss"], whole.oof["loss"], atol=1e-4)
+
+
+def test_folds_stay_put_under_a_fold_seed(whole, digits, tmp_path):
+    def folds(name, **changes):
+        return kit.train(settings(digits, tmp_path / name, plain(), epochs=0, **changes)).stored_folds().tolist()
+
+    assert folds("kept", seed=1, fold_seed=0) == whole.stored_folds().tolist()
+    assert folds("released", seed=1) == folds("named", fold_seed=1) != whole.stored_folds().tolist()
+    assert kit.train(everything(digits, whole.folder, fold_seed=0)).state == "finished"  # the same folds, now by name
+    with pytest.raises(kit.UserError, match="fold_seed"):
+        kit.train(everything(digits, whole.folder, fold_seed=1))
+
+
+def test_training_on_all_rows(digits, tmp_path, capsys):
+    counting = plain("fold.log(rows=len(fold.train_rows), held_out=len(fold.validation_rows))")
+    run = kit.train(settings(digits, tmp_path / "all", counting, folds=0))
+    assert (run.state, run.oof, run.status.get("score")) == ("finished", None, None)
+    assert figures(run).to_dict("list") == {"held_out": [0, 0], "rows": [42, 42]}
+    assert "nan" not in capsys.readouterr().out.lower().replace("returns nan", "")
+    config = settings(digits, tmp_path / "cut", counting, folds=0, session_steps=7)
+    assert [kit.train(config).state for _ in range(2)] == ["paused", "finished"]
+    submission = (run.folder / "submission.csv").read_bytes()
+    assert (config.out and (tmp_path / "cut/submission.csv").read_bytes()) == submission
+    weights = [(tmp_path / name).read_bytes() for name in ("all/fold0/last.safetensors", "cut/fold0/best.safetensors")]
+    assert weights[0] == weights[1]
+    kit.predict(run, out=tmp_path / "again.csv")
+    assert (tmp_path / "again.csv").read_bytes() == submission
+    with pytest.raises(kit.UserError, match="patience"):
+        kit.Config(folds=0, patience=2)

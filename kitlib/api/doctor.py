@@ -23,7 +23,7 @@ from kitlib.checkup.wording import describe
 from kitlib.config import Config, changed
 from kitlib.handover.carrying import attached_runs
 from kitlib.session.clock import Clock
-from kitlib.training import hardware
+from kitlib.training import hardware, heeding
 from kitlib.training.children import launch
 from kitlib.training.continuing import open_run
 from kitlib.training.experiment import Experiment
@@ -71,6 +71,7 @@ def _examine_run(config: Config, host: Host) -> Report:
     if host.unattended and any(run.name == name and run.trained for run in attached_runs(host, name)):
         say("This run has begun, so the doctor spends no more of its time.")
         return {}
+    heeding.warn_of_the_ignored(experiment.recipe, experiment.settings)
     session = hosting.start_clock(host, min(config.hours, host.hours), config.margin_minutes)
     hours = min(config.hours / 2, MOST_HOURS)
     if host.unattended:  # elsewhere the kernel may be old, and the training still to come in a new one

@@ -32,6 +32,7 @@ from kitlib.session.clock import Clock, Paused
 from kitlib.session.devices import Device
 from kitlib.training.experiment import Experiment
 from kitlib.training.fold import Fold
+from kitlib.training.loaders import fold_loaders
 
 IMAGES, BATCHES = 128, 200  # at most
 
@@ -88,8 +89,12 @@ class Trial(Experiment):
         self.real, self.held, self.device, self.fold = real, held, device, real.chosen_folds[0]
 
     def rows(self, fold: int) -> tuple[np.ndarray, np.ndarray]:
-        rows = np.resize(self.held.rows, BATCHES * self.settings.batch_size)
-        return rows, rows
+        return self.real.rows(fold)
+
+    def loaders(self) -> tuple[Loader, Loader]:
+        trained_on = self.held.rows[np.isin(self.held.rows, self.rows(self.fold)[0])]  # a recipe may look them up
+        rows = np.resize(trained_on if len(trained_on) else self.held.rows, BATCHES * self.settings.batch_size)
+        return fold_loaders(self, self.fold, self.held, self.device, rows)
 
     def fit_task(self, fold: int) -> dict[str, Any]:
         return self.real.fit_task(fold)
@@ -99,13 +104,13 @@ class Trial(Experiment):
 
     def loader_paces(self, seconds: float) -> dict[str, Pace]:
         """As fields of `Paces`."""
-        train, validation = self.loaders(self.fold, self.held, self.device)
+        train, validation = self.loaders()
         return {"loading": pace(train, seconds), "validation_loading": pace(validation, seconds / 2)}
 
     def model_paces(self, seconds: float, clock: Clock) -> dict[str, float]:
         """As fields of `Paces`. The session is a real one, in a folder that is thrown away."""
         began = time.perf_counter()
-        train, validation = self.loaders(self.fold, self.held, self.device)
+        train, validation = self.loaders()
         watch: Any = Stopwatch(train, self.device, seconds / 2)
         with tempfile.TemporaryDirectory(prefix="kitlib-") as folder:
             session = self.session(self.fold, Path(folder), clock, self.device, lambda checkpoint: None)

@@ -51,4 +51,5 @@ def require_same_normalize(other: Any, training: Any, name: str) -> None:
 
 def steps_of(transform: Any) -> list[Any]:
     """Those of an albumentations pipeline, at any depth."""
-    return [inner for step in getattr(transform, "transforms", ()) for inner in (step, *steps_of(step))]
+    steps = [step for step in getattr(transform, "transforms", ()) if hasattr(step, "p")]  # ColorJitter lists functions
+    return [inner for step in steps for inner in (step, *steps_of(step))]

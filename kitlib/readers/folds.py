@@ -22,6 +22,8 @@ def assign_folds(data: Dataset, folds: int, seed: int, column: str | None = None
     roles = np.zeros(len(data), np.int8) if data.roles is None else data.roles
     rows = np.flatnonzero(roles != TRAIN_ONLY)
     assigned = np.full(len(data), NEVER, np.int8)
+    if folds == 0:
+        return assigned
     if column is not None:
         assigned[rows] = _from_column(data.table[table.column(data.table, column, "The table")].iloc[rows])
     elif folds == 1 and (roles == VALIDATION).any():

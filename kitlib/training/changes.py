@@ -7,7 +7,7 @@ from kitlib.base import compound
 from kitlib.base.checks import Location
 from kitlib.base.errors import brief
 from kitlib.base.host import Host
-from kitlib.config import USUAL_LR, Config
+from kitlib.config import USUAL_LR, Config, seed_of_folds
 from kitlib.feed.dataset import FIRST_RULES
 from kitlib.handover.choosing import RENAME
 from kitlib.session.checkpoint import Damaged, read_state
@@ -73,6 +73,8 @@ def other_settings(run: Run, new: Config) -> dict[str, tuple[Any, Any]]:
     names = {field.name for field in dataclasses.fields(Config) if not field.metadata["free"]}
     if regroups_batches(old, new):
         names -= {"batch_size", "accumulate"}
+    if seed_of_folds(old) == seed_of_folds(new):
+        names.remove("fold_seed")
     if new.epochs < old.epochs:
         names.add("epochs")
     if (old.folds, new.folds) != (1, 5):  # a single split is the first of five

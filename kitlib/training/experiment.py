@@ -10,22 +10,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kitlib.base import machine, ranks
-from kitlib.base.compound import Size
+from kitlib.base import machine
+from kitlib.base.compound import Size, pair
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
 from kitlib.competition.reading import Reader
 from kitlib.competition.rows import typed
-from kitlib.config import Config, changed
+from kitlib.config import Config, changed, seed_of_folds
 from kitlib.feed import label_sets
 from kitlib.feed.caching.build import Builder, stored_size_for, stored_sizes
-from kitlib.feed.caching.cache import Cache
 from kitlib.feed.caching.shrink import Shrinker
 from kitlib.feed.caching.survey import Survey, survey
 from kitlib.feed.dataset import RULES, Dataset
 from kitlib.feed.form import PHOTOGRAPHS, Form
 from kitlib.feed.levels import Levels
-from kitlib.feed.loader import Loader
 from kitlib.readers import inspection, layout, reader
 from kitlib.readers.folds import assign_folds
 from kitlib.readers.meta import check_meta
@@ -41,6 +39,7 @@ from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 
 CACHES = "kitlib-cache"
+ALL_ROWS = "With folds=0 all rows are trained on. There is no score: fold.validate keeps the weights, and returns NaN."
 
 
 class Experiment:
@@ -75,11 +74,15 @@ class Experiment:
         """Each row's validation fold. A run keeps its own, since another scikit-learn may deal them differently."""
         stored = self.run.stored_folds() if self.run else None
         given = self.settings
-        return assign_folds(self.data, given.folds, given.seed, given.fold_column) if stored is None else stored
+        return (
+            assign_folds(self.data, given.folds, seed_of_folds(given), given.fold_column) if stored is None else stored
+        )
 
     @cached_property
     def chosen_folds(self) -> list[int]:
         given, present = self.settings, [int(fold) for fold in np.unique(self.folds) if fold >= 0]
+        if given.folds == 0:  # the one model, of all rows
+            return [0]
         every = present[:1] if given.folds == 1 else present if given.fold_column else list(range(given.folds))
         if absent := set(given.only_folds or every) - set(present):
             raise UserError(f"This run has no fold {min(absent)}: its folds are {present}.\nChoose among those.")
@@ -89,7 +92,9 @@ class Experiment:
         validated = (
             np.where(np.isin(self.folds, self.chosen_folds), self.folds, -1) if self.settings.folds == 1 else self.folds
         )
-        summary = inspection.summarise(self.data, validated)
+        summary = inspection.summarise(self.data, validated if self.settings.folds else None)
+        if not self.settings.folds:
+            summary["notes"].append(ALL_ROWS)
         if many_labels.applies(self.data, self.settings) and not keeps_all(self.recipe.metric, self.recipe.task):
             summary["notes"].append(many_labels.NOTE)
         return inspection.describe(summary)
@@ -168,6 +173,8 @@ class Experiment:
         if size:
             return size if isinstance(size, int) else (size[0], size[1])
         usual = stored_size_for(self.settings.size)
+        if self.recipe.transforms.valid is not None:  # stored at an exact size, images would reach it squashed
+            usual = max(pair(usual))
         if self.settings.cache and isinstance(self.settings.size, int):  # one that the user prepared for this purpose
             sizes = stored_sizes(self.data, [self.cache_folder], self.recipe.preprocess)
             enough = [size for size in sizes if isinstance(size, int) and size >= self.settings.size]
@@ -184,34 +191,6 @@ class Experiment:
         given = self.settings
         options: dict[str, Any] = {"save_minutes": given.save_minutes, "clip": given.clip, "written": written}
         return SessionCore(Checkpoints(folder), clock, device, seed=(given.seed, fold), caller="fold", **options)
-
-    def loaders(self, fold: int, cache: Cache, device: Device) -> tuple[Loader, Loader]:
-        given, task, (train, validation) = self.settings, self.task(fold), self.rows(fold)
-        if given.batch_size % device.shards:
-            better = math.ceil(given.batch_size / device.shards) * device.shards
-            raise UserError(
-                f"batch_size={given.batch_size} cannot be shared equally by {device.describe()}.\n"
-                f"For a new run, use a multiple of {device.shards} such as {better}. One that has begun keeps its "
-                "batch_size x accumulate, and otherwise needs fewer processes or its earlier device."
-            )
-        shared: dict[str, Any] = {
-            "batch_size": given.batch_size,
-            "size": given.size,
-            "seed": given.seed,
-            "workers": given.workers,
-            "meta": task.meta(self.data.table),
-            "rank": ranks.rank(),
-            "world": ranks.world(),
-            "pin": device.kind == "cuda",
-        }
-        # BatchNorm cannot train on one image, so a short last batch gives each process at least two.
-        pads = (given.batch_size,) * 2 if device.static else (min(2 * ranks.world(), given.batch_size), ranks.world())
-        weights, augment = task.sampling_weights(self.targets(train)), self.recipe.loader_augment
-        training = Loader(cache, rows=train, pad=pads[0], weights=weights, augment=augment, shuffle=True, **shared)
-        training.fold, training.block = fold, self.pinned.get("block", cache.block)
-        validating = Loader(cache, rows=validation, pad=pads[1], **shared)
-        training.levels = validating.levels = self.levels(fold)
-        return training, validating
 
     def levels(self, fold: int) -> Levels | None:
         return self.run.levels(fold) if self.run else None

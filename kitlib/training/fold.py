@@ -16,7 +16,6 @@ from kitlib.base.compound import Size
 from kitlib.base.errors import UserError
 from kitlib.base.progress import Progress
 from kitlib.base.report import say
-from kitlib.competition.rows import typed
 from kitlib.config import changed
 from kitlib.feed.loader import Batch, Loader
 from kitlib.models.normalise import Normalise
@@ -71,7 +70,7 @@ class Fold:
     @cached_property
     def table(self) -> pd.DataFrame:
         """A row for each image of the data, in every fold. Example: fold.table.iloc[batch.rows]"""
-        return typed(self._experiment.data.table, self._experiment.data.schema.id)
+        return self._experiment.typed_table.copy()
 
     def place(self, model: torch.nn.Module) -> torch.nn.Module:
         """Put a model on the device, and return it.

@@ -59,6 +59,8 @@ class Recipe:
     """The default recipe runs first and the user's on top of it, so that what one leaves out comes from the other."""
 
     def __init__(self, text: str | None, defaults: str | None = None) -> None:
+        from kitlib.feed.transforms import Transforms
+
         self.defaults = defaults or default_text()
         self.text = text or self.defaults
         module = sys.modules["kitlib_recipe"] = types.ModuleType("kitlib_recipe")
@@ -81,7 +83,8 @@ class Recipe:
             raise _undefined(unknown, self.text)
         _require_arguments(self.names)
         _run_here.add(self.text)
-        self.augment: Any = self.names["augment"]
+        self.transforms = Transforms.of(self.names["augment"])
+        self.augment: Any = self.transforms.train
         self.build_model: Callable[..., Any] = self.names["build_model"]
         self.forward: Callable[..., Any] = self.names["forward"]
         self.fit: Callable[..., Any] = self.names["fit"]

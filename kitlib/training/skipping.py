@@ -34,7 +34,7 @@ def settle(experiment: Experiment, run: Run, cache: Cache) -> list[int]:
 def _require_rows(experiment: Experiment, skipped: list[int]) -> None:
     folds = np.delete(experiment.folds, skipped)
     for fold in experiment.chosen_folds:
-        if (folds == fold).all() or not (folds == fold).any():
+        if (folds == fold).all() or (experiment.settings.folds and not (folds == fold).any()):
             raise UserError(
                 f"Without the images that cannot be read, fold {fold} has none to train on or none to validate.\n"
                 "Mend those files, or use fewer folds."

@@ -21,11 +21,13 @@ from kitlib.session.clock import Clock, Paused
 from kitlib.session.core import Checkpoint
 from kitlib.session.processes import on_first
 from kitlib.tasks.formulas import warn_of_formulas
-from kitlib.training import hardware, skipping, start_weights
+from kitlib.training import hardware, heeding, skipping, start_weights
 from kitlib.training.blending import truth
 from kitlib.training.experiment import Experiment
 from kitlib.training.fold import Fold
+from kitlib.training.loaders import fold_loaders
 from kitlib.training.predicting import dry_run, prediction
+from kitlib.training.recipe_uses import Uses
 from kitlib.training.results import Results
 from kitlib.training.room import Room, first_model, measure_model
 from kitlib.training.run import Run
@@ -78,6 +80,8 @@ class Trainer:
         test = self.read_test() if ranks.is_first() else None  # now, not after hours of training
         left = on_first(self.results.take_stock)
         self.note_finished_folds()
+        if left:
+            heeding.warn_of_the_ignored(experiment.recipe, changed(experiment.settings, lr=self.run.given_lr))
         if left or self.hands_on_cache():
             cache = self.cache(left)
         if experiment.config.epochs == 0:
@@ -201,7 +205,8 @@ class Trainer:
     def pin_rate(self, model: torch.nn.Module, steps: int) -> None:
         lr, why = rates.choose(model, self.experiment.config, steps)
         self.run.write("rate", {"lr": lr})
-        say(f"Chose the learning rate lr={lr:g}, because {why}. Set `lr` to use another.")
+        if not Uses(self.experiment.recipe).none_of("config.lr"):
+            say(f"Chose the learning rate lr={lr:g}, because {why}. Set `lr` to use another.")
 
     def pin_levels(self, index: int, cache: Cache) -> None:
         if not self.run.has(name := f"fold{index}/levels"):
@@ -220,7 +225,7 @@ class Trainer:
             on_first(lambda: self.pin_levels(index, cache))
         session = experiment.session(index, self.run.folder / f"fold{index}", self.clock, self.device, written)
         try:
-            Fold(experiment, index, session, experiment.loaders(index, cache, self.device)).run_recipe()
+            Fold(experiment, index, session, fold_loaders(experiment, index, cache, self.device)).run_recipe()
         finally:
             del session
             # A fold, its session and its optimizer refer to each other, and hold their memory until they are collected.

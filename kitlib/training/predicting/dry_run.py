@@ -9,6 +9,7 @@ from kitlib.base.errors import UserError
 from kitlib.base.threads import overlapped
 from kitlib.feed.dataset import Dataset
 from kitlib.feed.loader import Batch
+from kitlib.feed.transforms import steps_of
 from kitlib.pictures.disk import spread
 from kitlib.readers import testset
 from kitlib.readers.table import listed
@@ -17,6 +18,7 @@ from kitlib.training.experiment import Experiment, averaging_groups
 from kitlib.training.predicting import fallback
 from kitlib.training.predicting.prediction import require_views, with_ids
 from kitlib.training.predicting.submitting import Submitting
+from kitlib.training.predicting.unwarping import Unwarping
 
 FEW = 8  # test images that are decoded
 MANY = 1000  # test images that are decoded once one of the few has failed
@@ -53,6 +55,9 @@ def _decode_some(experiment: Experiment, test: Dataset) -> None:
             fallback.require_few(dict(images.failed), min(len(test), MANY))
 
     decode(spread(len(test), FEW))
+    if test.schema.kind.masks and steps_of(transform := experiment.recipe.transforms.test):
+        for shape in set(images.shapes.values()):
+            Unwarping(transform).map(shape)
     if images.failed:  # a stray file, or one of many?
         decode(spread(len(test), MANY))
         test.problems.append(

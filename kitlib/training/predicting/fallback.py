@@ -22,15 +22,17 @@ class TestImages(Cache):
         super().__init__(Shrinker(data, size if isinstance(size, int) else pair(size), preprocess, form))
         self.failed: dict[int, str] = {}
         self.originals: dict[int, tuple[int, int]] = {}
+        self.shapes: dict[int, tuple[int, ...]] = {}  # as they are handed on
 
     def example(self, index: int) -> Example:
         try:
             example, self.originals[index] = self._shrinker.shrink(index, self._shrinker.fetch(index))
-            return example
         except Unreadable as error:
             self.failed[index] = cause(error)
             stack = (self.form.slices,) if self.form.slices else ()
-            return Example(np.zeros((*stack, *pair(self.size), self.form.channels), np.uint8), None)
+            example = Example(np.zeros((*stack, *pair(self.size), self.form.channels), np.uint8), None)
+        self.shapes[index] = example.pixels.shape[-3:]
+        return example
 
     def original(self, index: int) -> tuple[int, int]:
         """Its height and width at full size. It is decoded again only if an earlier session predicted it."""

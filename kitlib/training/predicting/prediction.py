@@ -18,6 +18,8 @@ from kitlib.base.report import say, warn
 from kitlib.config import Config, changed
 from kitlib.feed.dataset import Dataset
 from kitlib.feed.loader import Batch, Loader
+from kitlib.feed.pipeline import for_loader
+from kitlib.feed.transforms import steps_of
 from kitlib.models.normalise import Normalise
 from kitlib.models.weight_files import read_own_weights
 from kitlib.models.weights import named_for
@@ -32,6 +34,7 @@ from kitlib.training.experiment import averaging_groups, for_images
 from kitlib.training.predicting import raw
 from kitlib.training.predicting.fallback import Fallback, TestImages, require_few, warn_of_fallback
 from kitlib.training.predicting.submitting import Submitting
+from kitlib.training.predicting.unwarping import Unwarping
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 
@@ -109,7 +112,9 @@ def validation_batches(
             assert batch.targets is not None
             with torch.no_grad():
                 predictions = _predict([models], [1], ((batch, real),), data, device, {})
-            yield predictions, device.whole(batch.targets).cpu().numpy()[:real]
+            targets = models.in_place(batch.targets, batch)
+            targets = targets if targets is batch.targets else targets.round().to(batch.targets.dtype)
+            yield predictions, device.whole(targets).cpu().numpy()[:real]
 
 
 def _stream(
@@ -201,19 +206,28 @@ class _RunModels:
         self.images = TestImages(data, run.read("cache-used")["size"], recipe.preprocess, run.form)
         self.levels = run.levels(folds[0])  # any will do: they only make the loader keep the values
         self.size, self.config, self.device = run.config.size, config, device
+        transform = recipe.transforms.test
+        self.transform, self.unwarping = for_loader(transform), Unwarping(transform) if steps_of(transform) else None
 
     def batches(self, rows: np.ndarray, start: int) -> Generator[tuple[Batch, int], None, None]:
         """Each on the device, with its count of real rows."""
         device, count = self.device, self.config.batch_size
         pad, pin = count if device.static else 1, device.kind == "cuda"
-        loader = Loader(self.images, count, self.size, workers=self.config.workers, rows=rows, pad=pad, pin=pin)
+        workers = self.config.workers
+        loader = Loader(self.images, count, self.size, self.transform, workers=workers, rows=rows, pad=pad, pin=pin)
         loader.levels = self.levels
         with contextlib.closing(loader.batches_from(0, start)) as batches:
             for batch in batches:
                 yield device.send(batch), int(batch.valid.sum())
 
     def __call__(self, batch: Batch) -> torch.Tensor:
-        return torch.stack([model(batch, self.config.tta) for model in self.folds]).mean(0)
+        return self.in_place(torch.stack([model(batch, self.config.tta) for model in self.folds]).mean(0), batch)
+
+    def in_place(self, values: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Masks as they lie on the whole image, wherever the test transform has put that."""
+        if self.unwarping is None or values.dim() != 4:
+            return values
+        return self.unwarping(values, [self.images.shapes[row] for row in batch.rows.tolist()])
 
 
 def _unreadable(models: list[_RunModels], batch: Batch) -> dict[int, str]:
