@@ -12,7 +12,7 @@ from kitlib.models import backbones
 def backbone(config: Config, outputs: int, *, meta: int = 0, **timm_arguments: Any) -> nn.Module:
     """The timm model that `config` names, with its pretrained weights and a new last layer.
 
-    config: the settings. It takes `config.channels` channels, and pools the slices of a stack if `config.slices` is set.
+    config: the settings. It takes `config.channels` channels, and with `config.slices` pools a stack's slices.
     outputs: how many numbers the model gives for each image; usually `task.outputs`.
     meta: how many features come beside each image; usually `task.meta_features`. With any, call model(images, meta).
     timm_arguments: go to timm.create_model.

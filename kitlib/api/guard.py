@@ -93,7 +93,7 @@ def _begin(config: Config, text: str | None, account: Account, source: Run | Non
 
 def _work(run: Run, clock: Clock, count: int, lock: int | None) -> None:
     if processes.on_first(lambda: clock.left() <= 0):
-        reason = "the session's time is used up: `hours` counts from its start, and not from this cell's"
+        reason = "the session's time is used up"
         processes.on_first(lambda: run.note(state="paused", reason=reason))
     elif count > 1 or run.host.trains_apart:
         hardware.give_back_memory()

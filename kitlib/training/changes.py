@@ -97,7 +97,7 @@ def _to_settings(run: Run, config: Config) -> str | None:
         return None
     return (
         f"The run {run.name!r} in {run.folder} began with other settings:\n" + "\n".join(lines) + "\n"
-        f"To go on with it, set them back or use `resume`. {RENAME}"
+        f"To go on with it, set them back, or use `resume` without them. {RENAME}"
     )
 
 

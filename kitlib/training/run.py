@@ -230,8 +230,9 @@ class Run:
             return (
                 "To go on here, run the training cell again.\n" * (self.host.interactive and not out_of_time) + clicks
             )
-        again = "raise `hours`, or restart the kernel and run all cells" if out_of_time else "run the same cell again"
-        return f"To go on, {again}. From a terminal: python -m kitlib resume {self.folder}"
+        restart = "raise `hours`, or, as they count from the kernel's start, restart it and run all cells"
+        again = restart if out_of_time else "run the same cell again"
+        return f"To go on, {again}.\nFrom a terminal: python -m kitlib resume {self.folder}"
 
     def __repr__(self) -> str:
         return self.summary()

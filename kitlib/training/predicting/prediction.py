@@ -201,7 +201,8 @@ class _RunModels:
                 f"The run in {run.folder} has no {which} weights yet.\nResume it until a fold has finished."
             )
         recipe = run.load_recipe()
-        say(f"Predicting {count or len(data):,} images with the {which} weights of {run.name!r}, folds {folds}.")
+        of_folds = f", folds {folds}" if run.config.folds > 1 else ""
+        say(f"Predicting {count or len(data):,} images with the {which} weights of {run.name!r}{of_folds}.")
         self.folds = [_FoldModel(run, recipe, fold, which, data, device) for fold in folds]
         self.images = TestImages(data, run.read("cache-used")["size"], recipe.preprocess, run.form)
         self.levels = run.levels(folds[0])  # any will do: they only make the loader keep the values
