@@ -99,6 +99,7 @@ def blend(
     chosen = scoring.choose(members, lead, metric and metric_names.known("metric", metric))
     with hardware.flags_restored():
         found = evidence.gather(members, lead, chosen.task)
+    say(f"Fitting a blend for {chosen.task.metric} on {len(found.units):,} validation rows.")
     fitted = fitting.fit(found, chosen.tuner if tune else None, chosen.higher_is_better)
     parts = [
         Part(member.name, str(absolute(member.run.folder)), member.run_id, member.run.status["step"], weight, score)

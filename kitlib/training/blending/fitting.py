@@ -12,7 +12,7 @@ from kitlib.training.blending.evidence import Evidence
 PARTS = 5
 LEAST_WEIGHT = 0.01  # a run with less is not worth its time at inference
 # The metric itself is searched only where that is quick.
-SEARCH_WIDTH, SEARCH_NUMBERS, TRIES_A_RUN = 30, 500_000, 12
+SEARCH_WIDTH, SEARCH_NUMBERS, TRIES_A_RUN = 30, 200_000, 12
 
 
 class Fitted(NamedTuple):

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 VERSION, FILE = 1, "test_predictions.ckpt"
 WIDE = 1000  # more probabilities than these in a row are kept as float16
-MOST_BYTES = 2**29
+MOST_BYTES = 500_000_000
 LEVELS = 255  # of a pixel's probability
 
 
