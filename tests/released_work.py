@@ -9,9 +9,11 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import safetensors.torch
 import torch
-from runs import CASES, plain, settings
+from PIL import Image
+from runs import CASES, plain, settings, write_competition
 
 import kitlib as kit
 
@@ -27,6 +29,7 @@ PAUSES = {
 }
 EXTENDED = {"built-in": 3, "early stop": 7}  # to this many epochs, once they have finished
 SESSION_STEPS = {"mid-epoch": 8, "epoch's end": 6, "last step": 18, "finished": None}
+NO_PHOTOGRAPHS = ("16 bits", "four bands", "one array")  # which the release read as photographs all the same
 
 
 def train(data, folder, case, name, **more):
@@ -85,6 +88,31 @@ def leave_runs(data, folder):
         train(data, folder, case, "extended", epochs=epochs)
 
 
+def write_values(case, folder):
+    noise, labels = np.random.default_rng(0).random((51, 24, 24, 4)), np.arange(51) % 2
+    noise *= np.resize([250, 1000, 4000, 16000], 51)[:, None, None, None]
+    if case == "one array":
+        folder.mkdir(parents=True)
+        for name, array in ("x_train", noise[:42]), ("y_train", labels[:42]), ("x_test", noise[42:] / 9):
+            np.save(folder / f"{name}.npy", array)
+    else:
+        arrays = noise[..., 0].astype(np.uint16) if case == "16 bits" else (noise % 200).astype(np.uint8)
+        write_competition(folder, list(map(Image.fromarray, arrays)), labels)
+
+
+def train_on_values(folder, case, name, **more):
+    return kit.train(settings(folder / case / "data", folder / case / name, plain(), **more))
+
+
+def leave_runs_on_values(folder):
+    """Without their caches, so that going on has to decode the same pixels again."""
+    for case in NO_PHOTOGRAPHS:
+        write_values(case, folder / case / "data")
+        train_on_values(folder, case, "whole")
+        train_on_values(folder, case, "cut", session_steps=8)
+        shutil.rmtree(folder / case / "kitlib-cache")
+
+
 def leave_sessions(data, folder):
     for place, steps in SESSION_STEPS.items():
         own_loop(data, folder, folder / "sessions" / place, session_steps=steps)
@@ -96,3 +124,4 @@ def leave_sessions(data, folder):
 if __name__ == "__main__":
     leave_sessions(*map(Path, sys.argv[1:]))
     leave_runs(*map(Path, sys.argv[1:]))
+    leave_runs_on_values(Path(sys.argv[2]))

@@ -24,8 +24,9 @@ from kitlib.feed.pipeline import for_loader
 from kitlib.models.normalise import Normalise
 from kitlib.models.weights import load_start
 from kitlib.pictures.source import Joined, Subset
+from kitlib.readers import inspection
+from kitlib.readers.export import export
 from kitlib.session.devices import Device
-from kitlib.training import experiment
 
 LEVELS = (250, 1000, 4000, 16000)
 GEOMETRY = {"scale": (0.3, 1.0), "hflip": 0.5, "vflip": 0.5, "transpose": 0.5}
@@ -121,6 +122,54 @@ def test_a_loaded_photograph_is_a_photograph_also_beside_files(tmp_path):
 def test_a_row_of_another_form_is_named_beside_one_that_fits(odd, tmp_path):
     with pytest.raises(kit.UserError, match=r"\(item 2\) is .*, but 0 \(item 0\) is one picture in 6 channels"):
         kit.prepare(loaded([noise(8, 8, 6), noise(8, 8, 6), odd]), 8, tmp_path)
+
+
+def test_a_stray_photograph_is_brought_to_the_depth_of_the_others(tmp_path, capsys):
+    pictures = [np.full((8, 8), 4000, np.uint16)] * 100
+    pictures[1] = np.full((8, 8, 3), 51, np.uint8)  # in a row that settles nothing
+    cache = kit.prepare(dataset(Pictures(pictures)), 8, tmp_path)
+    assert [cache.example(row).pixels.max() for row in (0, 1)] == [
+        4000,
+        819,
+    ] and "picture 1 " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tif"])
+@pytest.mark.parametrize("bands", [2, 4])
+def test_a_band_is_kept_also_in_a_file_where_it_looks_like_transparency(bands, suffix, tmp_path):
+    arrays = [np.random.default_rng(row).integers(0, 200, (8, 8, bands), np.uint8) for row in range(5)]
+    arrays[0][..., -1], arrays[1][..., -1] = 255, 0
+    for row, array in enumerate(arrays):
+        Image.fromarray(array).save(tmp_path / f"{row}{suffix}")
+    (batch,) = kit.Loader(kit.prepare(dataset(sorted(tmp_path.iterdir())), 8, tmp_path / "cache"), 5, 8)
+    np.testing.assert_array_equal(batch.images.movedim(1, -1), arrays)
+
+
+def test_one_array_or_table_of_all_rows_keeps_its_values(tmp_path):
+    np.save(tmp_path / "x_train.npy", values := noise(6, 6, 8, 8) * 1e-20)
+    np.save(tmp_path / "y_train.npy", np.arange(6) % 2)
+    np.testing.assert_array_equal(
+        kit.prepare(kit.read(tmp_path), 8, tmp_path / "a").example(1).pixels, values[1].transpose(1, 2, 0)
+    )
+    pd.DataFrame(values[:, 0].reshape(6, 64)).add_prefix("pixel").assign(label=[0, 1] * 3).to_csv(
+        tmp_path / "t.csv", index=False
+    )
+    np.testing.assert_allclose(
+        kit.prepare(kit.read(tmp_path / "t.csv"), 8, tmp_path / "b").example(1).pixels[..., 0], values[1, 0], rtol=1e-6
+    )
+
+
+def test_what_load_gives_is_compared_and_exported(tmp_path, capsys):
+    arrays = [noise(8, 8, 6, seed=row % 3) for row in range(4)]
+    (problem,) = inspection.summarise(loaded(arrays), thorough=True)["problems"]
+    assert problem.startswith("1 images are identical to an earlier one (first: 003 and 000)")
+    with pytest.raises(kit.UserError, match="--format npy"):
+        export(loaded(arrays), 8, tmp_path / "bands")
+    export(loaded(arrays), 8, tmp_path / "bands", "npy")
+    np.testing.assert_array_equal(np.load(tmp_path / "bands/b/001.npy"), arrays[1])
+    export(loaded([np.full((8, 8), level, np.uint16) for level in LEVELS]), 8, tmp_path / "grey", "png")
+    assert sorted(np.max(Image.open(path)) for path in tmp_path.glob("grey/*/*.png")) == [4, 16, 62, 249]
+    assert "png files get 8 bits" in capsys.readouterr().err
 
 
 def test_a_few_deep_files_among_photographs_are_read_as_before(tmp_path, capsys):
@@ -323,20 +372,3 @@ def test_an_infrared_band_is_learned(tmp_path):
     assert (
         kit.train(settings(tmp_path / "data", tmp_path / "run", epochs=6, folds=1)).history["val_loss"].iloc[-1] < 0.4
     )
-
-
-def test_a_run_of_the_first_rules_keeps_its_pixels(tmp_path, monkeypatch):
-    for number in range(12):
-        (folder := tmp_path / "data" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(np.full((8, 8), LEVELS[number % 4], np.uint16)).save(folder / f"{number}.png")
-    nearly_white = "assert batch.images[:, 0].min() > 2"
-    recipe = f"def forward(model, batch):\n    {nearly_white}\n    return model(batch.images)"
-    config = settings(
-        tmp_path / "data", tmp_path / "run", recipe + "\naugment = None", folds=1, session_steps=1, epochs=1
-    )
-    with monkeypatch.context() as released:
-        released.setattr(experiment, "RULES", FIRST_RULES)
-        assert kit.train(config).state == "paused"
-    shutil.rmtree(tmp_path / "kitlib-cache")
-    run = kit.resume(config.out, session_steps=9)
-    assert run.state == "finished" and len(kit.predict(run, tmp_path / "data/a", tmp_path / "out.csv")) == 6

@@ -100,7 +100,7 @@ def test_export_writes_class_folders_that_no_id_or_class_can_leave(shared, tmp_p
 def test_export_takes_file_names_that_are_not_utf8(tmp_path):
     (tmp_path / "in").mkdir()
     Image.new("L", (4, 4)).save(tmp_path / "in" / os.fsdecode(b"caf\xe9.png"))
-    export(read(tmp_path / "in"), 4, tmp_path / "out")
+    export(read(tmp_path / "in"), 8, tmp_path / "out")
     assert os.listdir(tmp_path / "out/images") == ["caf_.jpg"]
 
 

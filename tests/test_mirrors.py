@@ -70,7 +70,7 @@ def test_a_recipe_without_that_flip_is_left_alone(augment, warning):
 
 @pytest.mark.parametrize(
     ("task", "targets", "word"),
-    [("regression", [[-0.4], [0.3]], "a high 'a'"), ("multilabel", [[1, 0], [0, 1]], "'b'")],
+    [("regression", [[-0.4], [0.3]], "a high 'a'"), ("multilabel", [[1, 0], [0, 1]], "without 'a'")],
 )
 def test_numbers_and_labels_can_mirror_too_at_any_depth(task, targets, word, warning):
     data = dataset(Pictures([ramp(row) * 1e-20 for row in range(60)]), targets=np.float32(targets * 30))
@@ -84,7 +84,9 @@ def test_masks_of_a_left_and_a_right_thing_are_named(sides, warning):
     for row, picture in enumerate(pictures):
         left = int(sides or row % 2)
         picture[5:25, 3:13, left] = picture[5:25, 19:29, 1 - left] = 255
-    assert ("the mask 'a' look like the mask 'b'" in warning(dataset(Pictures(pictures), masks=BrightMasks(pictures)))) == sides
+    assert (
+        "the mask 'a' look like the mask 'b'" in warning(dataset(Pictures(pictures), masks=BrightMasks(pictures)))
+    ) == sides
 
 
 def test_the_digits_raise_no_alarm(warning):

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from released_work import EXTENDED, PAUSES, RUNS, SESSION_STEPS, own_loop, train
+from released_work import EXTENDED, NO_PHOTOGRAPHS, PAUSES, RUNS, SESSION_STEPS, own_loop, train, train_on_values
 from runs import results
 
+import kitlib as kit
 from kitlib.kaggle.host import ROOT_VARIABLE, Kaggle
 from kitlib.training.run import Run
 
@@ -62,6 +63,20 @@ def test_a_paused_run_goes_on(case, place, released, digits):
     assert 0 < left <= whole.status["step"] / 2
     run = train(digits, released, case, place, session_steps=left + 1)  # too few to repeat any work
     assert_same(run, whole.folder)
+
+
+@pytest.mark.parametrize("case", NO_PHOTOGRAPHS)
+def test_a_run_keeps_the_pixels_that_it_began_with_and_a_new_one_takes_the_values(case, released, tmp_path):
+    shutil.copytree(released / case, tmp_path / case)
+    assert_same(train_on_values(tmp_path, case, "cut", session_steps=5), released / case / "whole")
+    assert not train_on_values(tmp_path, case, "new", epochs=0).form.photographic
+    assert len(list(tmp_path.rglob("images.bin"))) == 2
+
+
+def test_photographs_are_cached_to_the_same_bytes(released, digits, tmp_path):
+    ours = kit.prepare(kit.read(digits), 20, tmp_path).folder
+    for name in "images.bin", "index.bin":
+        assert (ours / name).read_bytes() == (released / "own cache" / ours.name / name).read_bytes()
 
 
 @pytest.mark.parametrize("case", EXTENDED)

@@ -14,14 +14,16 @@ from kitlib.base.compound import Size
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole, writing
 from kitlib.base.progress import Progress
+from kitlib.base.report import warn
 from kitlib.base.threads import READERS, overlapped
+from kitlib.feed.caching.build import stream
+from kitlib.feed.caching.cache import Cache
+from kitlib.feed.caching.shrink import Shrinker
 from kitlib.feed.dataset import VALIDATION, Dataset
 from kitlib.feed.targets import is_soft
-from kitlib.pictures import decode
-from kitlib.pictures.resize import shrink
 from kitlib.readers.matching import stem
 
-SUFFIXES = {"jpeg": ".jpg", "png": ".png"}
+SUFFIXES = {"jpeg": ".jpg", "png": ".png", "npy": ".npy"}
 
 
 def export(data: Dataset, size: Size, out: Location, format: str = "jpeg", workers: int | None = None) -> int:
@@ -31,7 +33,7 @@ def export(data: Dataset, size: Size, out: Location, format: str = "jpeg", worke
     folders = classes[data.targets] if by_class else np.full(len(data), "images", object)
     if by_class and data.roles is not None and VALIDATION in data.roles:
         folders = np.where(data.roles == VALIDATION, "val/", "train/").astype(object) + folders
-    files = _write_images(data, size, out, folders, format, workers)
+    files = _write_images(data, stream(data, size), out, folders, format, workers)
     if data.targets is not None and not by_class:
         write_whole(out / "labels.csv", _labels(data).assign(**{data.schema.id: files}).to_csv(index=False).encode())
     return len(data)
@@ -43,41 +45,51 @@ def export_test(data: Dataset, test: Dataset, size: Size, out: Location, format:
     split = data.roles is not None and VALIDATION in data.roles
     among_classes = data.schema.kind.one_class and not is_soft(data) and not split  # a tool would take it for one more
     folder = out.with_name(f"{out.name}_test") if among_classes else out / "test"
-    files = _write_images(test, size, folder, np.full(len(test), "", object), format, workers)
+    files = _write_images(test, stream(data, size), folder, np.full(len(test), "", object), format, workers)
     table = pd.concat([files.rename("file"), test.table], axis=1)
     write_whole(folder / "files.csv", table.to_csv(index=False).encode())
     return folder
 
 
 def _write_images(
-    data: Dataset, size: Size, out: Path, folders: np.ndarray, format: str, workers: int | None
+    data: Dataset, training: Cache, out: Path, folders: np.ndarray, format: str, workers: int | None
 ) -> pd.Series:
-    """Each into its folder within `out`, with any masks. Returns the files' names."""
+    """Each into its folder within `out`, with any masks, in the form and on the scale of `training`.
+
+    Returns the files' names.
+    """
     if format not in SUFFIXES:
         raise UserError(f"format={format!r} is not known.\nUse one of: {', '.join(SUFFIXES)}.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} is not an empty folder.\nChoose a new one, so that nothing is overwritten or mixed in.")
-    classes = _file_names(data.schema.classes)
+    form = training.form
+    if format != "npy" and not form.plain:
+        raise UserError(f"{form.like} is {form}, which no {format} file holds.\nExport with --format npy.")
+    levels = training.levels if form.deep and format != "npy" else None
+    if levels:
+        warn(f"{form.like} is {form}, and {format} files get 8 bits. To keep the values, export with --format npy.")
+    shrinker, classes = Shrinker(data, training.size, form=form), _file_names(data.schema.classes)
     names = _file_names(stem(id).replace("\\", "/").rpartition("/")[2] for id in data.ids)
 
     def save(pixels: np.ndarray, path: Path, format: str) -> None:
-        grey = pixels.shape[2] == 1
-        Image.fromarray(pixels[..., 0] if grey else pixels).save(content := io.BytesIO(), format, quality=95)
+        content = io.BytesIO()
+        if format == "npy":
+            np.save(content, pixels)
+        else:
+            Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).save(content, format, quality=95)
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content.getvalue())
 
     def write(index: int) -> None:
-        picture = decode.decode(data.source.fetch(index), data.source.name(index), size)
-        pixels = shrink(picture.pixels, size)
+        pixels, masks = shrinker.load(index)
+        pixels = levels.to_bytes(pixels) if levels else pixels
         save(pixels, out / folders[index] / (names[index] + SUFFIXES[format]), format)
-        if data.masks is not None:
-            masks = data.masks.load(index, picture.original, (pixels.shape[0], pixels.shape[1]))
+        if masks is not None:
             for at, label in enumerate(classes):  # a folder for each class, because classes may overlap
                 folder = out / "masks" / (label if len(classes) > 1 else "")
-                plane = masks[..., at : at + 1]
                 # Where 255 says "not labelled", the class is 1.
-                plane = plane + masks[..., -1:] * 255 if data.schema.void else plane * 255
+                plane = masks[at] + masks[-1] * 255 if data.schema.void else masks[at] * 255
                 save(plane, folder / f"{names[index]}.png", "png")
 
     progress = Progress("Exporting", len(data))
