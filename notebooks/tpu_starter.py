@@ -117,7 +117,8 @@ kit.plots.balance(config)
 
 # %% [markdown]
 # Augmentation shows the model another version of each image in every epoch, so that it cannot learn them by heart. Each
-# column is one image. If you could no longer tell its label, make `augment` milder.
+# column is one image. If you could no longer tell its label, make `augment` milder. If a mirror image is another
+# class, as with arrows, letters or left and right hands, set `hflip=0`.
 
 # %%
 kit.plots.samples(config)

@@ -357,6 +357,18 @@ def test_a_cache_of_format_1_is_read_without_its_source(tmp_path, storage):
         assert np.array_equal(cache.mask(row), picture > 127)
 
 
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_cache_with_a_gap_or_of_stacks_is_read_as_it_was_stored(tmp_path, version, capsys):
+    pictures = [np.full((8, 8, 3), (9, 20, row), np.uint8) for row in range(3)]
+    if version == 3:
+        pictures = [np.arange(640, dtype=np.int16).reshape(2, 8, 8, 5) - row for row in range(3)]
+    data = dataset(Pictures([b"", *pictures]), missing="skip")
+    cache = build(data, 8, tmp_path, reuse=[Path(__file__).parent / "fixtures" / f"cache-{version}"])
+    assert "4 are taken from" in capsys.readouterr().out and list(cache.unreadable) == [0]
+    assert json.loads((cache.folder / "cache.json").read_text())["version"] == version
+    assert np.array_equal([cache.example(row).pixels for row in (1, 2, 3)], pictures)
+
+
 def test_stored_sizes_lists_only_caches_of_this_data(data, tmp_path):
     prepare(data, 48, tmp_path)
     cache = prepare(data, (16, 24), tmp_path)
