@@ -19,7 +19,9 @@ class Form:
     @classmethod
     def of(cls, pixels: np.ndarray) -> "Form":
         """`pixels` is HxW, HxWxC or a stack NxHxWxC."""
-        channels, deep = np.atleast_3d(pixels).shape[-1], pixels.dtype != np.uint8
+        channels, deep = pixels.shape[-1] if pixels.ndim > 2 else 1, pixels.dtype != np.uint8
+        if channels in GREY_OR_COLOUR and not deep and pixels.ndim < 4:
+            return PHOTOGRAPHS
         return cls(3 if channels == 1 and not deep else channels, len(pixels) if pixels.ndim == 4 else None, deep)
 
     @property

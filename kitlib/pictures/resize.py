@@ -45,6 +45,8 @@ def shrink_values(values: np.ndarray, size: Size) -> np.ndarray:
     """`shrink` for HxW, HxWxC or a stack NxHxWxC, whatever the channels and the type. Both are kept."""
     if values.ndim == 4:
         return np.stack([shrink_values(picture, size) for picture in values])
+    if values.dtype == np.uint8 and values.shape[-1] <= AT_ONCE:  # for a small photograph, the rest would take longer
+        return shrink(values, size)
     planes = np.atleast_3d(values).astype(RESIZED_AS.get(values.dtype.name, values.dtype), copy=False)
     groups = [
         shrink(np.ascontiguousarray(planes[..., first : first + AT_ONCE]), size)

@@ -176,9 +176,10 @@ def _hashed(*parts: Any) -> str:
 
 def _grey_if_colourless(pixels: np.ndarray) -> np.ndarray:
     """Radiographs often come as three equal channels. The strided look settles colour pictures at once."""
-    if Form.of(pixels).photographic and all(
-        (part == part[..., :1]).all() for part in (pixels[..., ::16, ::16, :], pixels)
-    ):
+    if not Form.of(pixels).photographic:
+        return pixels
+    parts = pixels[..., ::16, ::16, :], pixels
+    if pixels.shape[-1] == 1 or all((part == part[..., :1]).all() for part in parts):
         return pixels[..., 0] if pixels.ndim == 3 else pixels[..., :1]
     return pixels
 
