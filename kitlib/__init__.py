@@ -31,6 +31,7 @@ _PUBLIC = {
     "resume": "api.runs",
     "predict": "api.runs",
     "blend": "api.blends",
+    "compare": "api.comparing",
     "find_run": "api.locating",
     "doctor": "api.doctor",
     "plots": "plots",

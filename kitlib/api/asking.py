@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from kitlib.api.locating import located, relocated, sample_beside
+from kitlib.api.locating import absolute, located, relocated, sample_beside
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
+from kitlib.base.report import warn
 from kitlib.competition.reading import Reader
 from kitlib.config import Config, changed
 from kitlib.feed.dataset import Dataset
@@ -47,12 +48,29 @@ class Request:
             sample = sample_beside(path, None)
         else:  # the one that training followed
             sample = config.sample or sample_beside(path, config.data)
+        if not (sample or config.test) and _has_only_training_images(path, run, reader):
+            if not self.data:
+                raise UserError(
+                    f"No test images were found in {path}, so there is nothing to submit.\n"
+                    "Attach the test data, or set `data` to the images to predict."
+                )
+            warn(f"{path} has no test images, so its training images are predicted. That is no submission.")
         test = reader.test(path, run.schema, sample)
         if test is None:
             raise UserError(
                 f"The recipe of {run.name!r} finds no test data in {path}.\nLet its table list the test rows."
             )
         return test
+
+
+def _has_only_training_images(path: Path, run: Run, reader: Reader) -> bool:
+    """Whether `path` is the run's own data, and training finds no test images in it."""
+    if absolute(path) != absolute(reader.config.data or ""):
+        return False
+    try:
+        return reader.training(run.schema.rules).test is None
+    except UserError:  # the training data is no longer there
+        return False
 
 
 def file_to_write(out: Location) -> Path:

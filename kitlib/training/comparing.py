@@ -1,0 +1,153 @@
+"""Runs side by side: their scores, what differs between them, and which scores are not alike. No recipe is run."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from kitlib import metric_names
+from kitlib.base.errors import UserError
+from kitlib.base.report import warn
+from kitlib.config import USUAL_LR, Config
+from kitlib.pictures.source import digest
+from kitlib.training.recipe_parts import definitions
+from kitlib.training.run import Run
+
+# Of the settings that may change between sessions, those that bear on a score. The others are about the machine.
+SHOWN_ALTHOUGH_FREE = ("epochs", "folds", "only_folds", "weights", "task", "target", "missing", "channels", "cache_size")
+# The same data lies elsewhere in each session, so these are shown only if what they lead to differs.
+PLACES = ("data", "labels", "images", "external")
+LONGEST_CODE = 80  # characters of a recipe's line that a cell shows
+
+
+class Basis(NamedTuple):
+    """What a score was measured with. Only scores on one basis can be ranked."""
+
+    metric: tuple[Any, ...]
+    data: tuple[str, ...]
+    folds: str
+
+
+class Entry(NamedTuple):
+    run: Run
+    row: dict[str, Any]  # the columns that are always there
+    settings: dict[str, Any]
+    places: dict[str, Any]
+    code: dict[str, str]
+    basis: Basis | None  # None without a score
+    merit: float  # the score, turned so that higher is better
+
+
+def table(runs: Sequence[Run]) -> pd.DataFrame:
+    """Finished runs come first, those of the commonest basis before the others, and within one the best first."""
+    entries: list[Entry] = []
+    for run in runs:
+        try:
+            entries.append(_entry(run))
+        except UserError as error:
+            if not entries and run is runs[-1]:
+                raise
+            warn(f"A run is passed over: {error}")
+    bases = [entry.basis for entry in entries if entry.basis and entry.row["state"] == "finished"]
+    ranked = sorted(dict.fromkeys(bases), key=bases.count, reverse=True)
+
+    def place(entry: Entry) -> tuple[int, float]:
+        return (ranked.index(entry.basis), -entry.merit) if _is_final(entry) and entry.basis else (len(ranked), 0)
+
+    entries.sort(key=place)
+    columns = _differing([entry.settings for entry in entries])
+    if len({entry.basis.data for entry in entries if entry.basis}) > 1:
+        columns |= _differing([entry.places for entry in entries])
+    for name, texts in _differing([entry.code for entry in entries]).items():
+        columns[f"recipe.{name}"] = _labelled(texts)
+    notes = [_note(entry, entries[0]) for entry in entries]
+    if any(notes):
+        columns["note"] = notes
+    if unlike := [f"\n    {entry.row['name']}: {how}" for entry in entries if (how := _unlike(entry, entries[0]))]:
+        warn(f"These scores cannot be ranked against that of {entries[0].row['name']!r}:" + "".join(unlike))
+    columns["folder"] = [str(entry.run.folder) for entry in entries]
+    return pd.concat([pd.DataFrame([entry.row for entry in entries]), _as_given(columns)], axis=1)
+
+
+def _entry(run: Run) -> Entry:
+    status, config = run.status, run.config
+    score, metric = status.get("score"), status.get("metric")
+    row = {"name": run.name, "score": math.nan if score is None else score, "metric": metric, "state": run.state}
+    places = {name: _place(getattr(config, name)) for name in PLACES}
+    code = definitions(run.text("recipe_defaults.py")) | definitions(run.recipe)
+    if score is None:
+        return Entry(run, row, _settings(config), places, code, None, math.nan)
+    higher = status.get("higher_is_better", metric not in metric_names.LOWER_IS_BETTER)
+    own_metric = [text for name, text in code.items() if name.rpartition(".")[2] in ("metric", metric)]
+    fingerprint = run.read("data")["fingerprint"]
+    data = tuple(fingerprint.get(part, "") for part in ("ids", "images", "labels", "classes"))
+    basis = Basis((metric, config.average_by, *own_metric), data, _validated_rows(run))
+    return Entry(run, row, _settings(config), places, code, basis, score if higher else -score)
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for field in dataclasses.fields(Config):
+        value = getattr(config, field.name)
+        if isinstance(value, dict):
+            settings |= {f"{field.name}.{key}": part for key, part in value.items()}
+        elif field.name in SHOWN_ALTHOUGH_FREE or not (field.metadata["free"] or field.name == "metric"):
+            settings[field.name] = value
+    start = config.weights and Path(config.weights)
+    return settings | {
+        "lr": None if config.lr is USUAL_LR else config.lr,  # one that is yet to be chosen
+        "weights": start and (start.name if not start.suffix else f"{start.parent.name}/{start.name}"),
+    }
+
+
+def _place(value: Any) -> Any:
+    return value if value is None or isinstance(value, str) else ", ".join(map(str, value))
+
+
+def _validated_rows(run: Run) -> str:
+    """Stands for which fold validated each row."""
+    folds = np.array(run.stored_folds(), np.int64)
+    folds[~np.isin(folds, run.folds_with("best.safetensors"))] = -1
+    folds[run.read("cache-used").get("skipped", [])] = -1
+    return digest(folds)
+
+
+def _is_final(entry: Entry) -> bool:
+    return entry.basis is not None and entry.row["state"] == "finished"
+
+
+def _unlike(entry: Entry, first: Entry) -> str:
+    if not (entry.basis and first.basis):
+        return ""
+    words = ["other metric"] * (entry.basis.metric != first.basis.metric)
+    if entry.basis.data != first.basis.data:
+        words.append("other data")
+    elif entry.basis.folds != first.basis.folds and _is_final(entry):
+        words.append("other folds")
+    return ", ".join(words)
+
+
+def _note(entry: Entry, first: Entry) -> str:
+    so_far = "score so far" if entry.basis and not _is_final(entry) else ""
+    edited = "recipe edited midway" if entry.run.earlier_recipes() else ""
+    return ", ".join(filter(None, [_unlike(entry, first), so_far, edited]))
+
+
+def _differing(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    columns = {name: [row.get(name) for row in rows] for row in rows for name in row}
+    return {name: values for name, values in columns.items() if any(value != values[0] for value in values)}
+
+
+def _labelled(texts: list[str | None]) -> list[str | None]:
+    """A short line stands for itself, and longer code is numbered."""
+    long = [text for text in dict.fromkeys(texts) if text and ("\n" in text or len(text) > LONGEST_CODE)]
+    return [f"version {long.index(text) + 1}" if text in long else text for text in texts]
+
+
+def _as_given(columns: dict[str, list[Any]]) -> pd.DataFrame:
+    """pandas would turn a whole number beside a None into a float."""
+    return pd.DataFrame({name: pd.Series(values, dtype=object if None in values else None) for name, values in columns.items()})
