@@ -96,7 +96,7 @@ def _reader(config: Config) -> Any:
     return Recipe(chosen_text(config.recipe)).reader(config)
 
 
-def _print_report(args: argparse.Namespace, make: Callable[[], dict[str, Any]]) -> None:
+def _print_report(args: argparse.Namespace, make: Callable[[], Any]) -> None:
     """With --json, standard output holds the JSON alone."""
     with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
         content = make()
@@ -178,6 +178,15 @@ def _predict(args: argparse.Namespace) -> None:
     kit.predict(args.runs, **_settings(args))
 
 
+def _compare(args: argparse.Namespace) -> None:
+    def make() -> list[dict[Any, Any]]:
+        table = kit.compare(args.runs)
+        say(table.to_string(index=False))
+        return table.astype(object).where(table.notna(), None).to_dict("records")  # JSON has no NaN
+
+    _print_report(args, make)
+
+
 def _blend(args: argparse.Namespace) -> None:
     def make() -> dict[str, Any]:
         save = Path(args.out).absolute().with_suffix(".blend.json")
@@ -220,6 +229,8 @@ def parser() -> argparse.ArgumentParser:
     )
     predict.add_argument("--out", default="submission.csv", help="the file to write (default: submission.csv)")
     predict.add_argument("--weights", choices=("best", "last"), default="best", help="of each fold (default: best)")
+    compare = command("compare", _compare, "show runs side by side: their scores, and what differs")
+    compare.add_argument("runs", nargs="+", metavar="run", help="a run's folder or name, or a folder that holds runs")
     blend = command("blend", _blend, "fit the weights of runs, tune what the metric needs, and write the submission")
     blend.add_argument("runs", nargs="+", metavar="run", help="a run's folder; one alone is only tuned")
     blend.add_argument("--out", default="submission.csv", help="the file to write; the blend is saved beside it")
@@ -227,13 +238,12 @@ def parser() -> argparse.ArgumentParser:
     blend.add_argument(
         "--no-tune", dest="tune", action="store_false", help="leave thresholds and cut points as they are"
     )
-    blend.add_argument("--json", action="store_true", help="print JSON")
     doctor = command("doctor", _doctor, "say where the time goes, and forecast the run", every)
     export = command("export", _export, "write shrunk ordinary files in class folders", EXPORTING)
     export.add_argument("--format", choices=("jpeg", "png"), default="jpeg", help="(default: jpeg)")
     for sub in (inspect, prepare, train, predict, doctor, export):
         sub.add_argument("data", help="folder or file with the data")
-    for sub in (inspect, doctor):
+    for sub in (inspect, compare, blend, doctor):
         sub.add_argument("--json", action="store_true", help="print JSON")
     for sub in (prepare, export):
         sub.add_argument("--size", default=256, help="the shorter side, or HxW (default: 256)", **ARGUMENTS["size"])

@@ -107,6 +107,9 @@ class Config:
     name: str | None = _setting(None, "text", "tells this experiment from others", free=True)
     out: Location | None = _setting(None, "path", "the run's folder", free=True)
     resume: str = _setting("auto", ("auto", "require", "never"), "whether to go on with an earlier run", free=True)
+    if_changed: str = _setting(
+        "refuse", ("refuse", "new_run"), "what to do if a finished run had other settings or another recipe", free=True
+    )
     accept_edits: bool = _setting(False, "flag", "go on although the recipe was edited", free=True)
     hours: float = _setting(9.0, "float", "this session's time limit, from the kernel's start", free=True, low=1e-9)
     margin_minutes: float = _setting(10.0, "float", "minutes to stop early; at most a tenth of hours", free=True, low=0)

@@ -30,11 +30,13 @@ import kitlib as kit
 # %% [markdown]
 # ## Settings
 #
-# The defaults suit most competitions.
+# The defaults suit most competitions. With `runs=None` it applies the saved blend, unless a run has trained since.
+# Without one it averages all runs: on your computer those in `runs/`, and on Kaggle those that the attached versions
+# worked on. An earlier experiment that a version only carried forward is used if you name it.
 
 # %%
 settings = dict(
-    runs=None,  # None takes the saved blend, or else every run at hand; or ["a", "b"], or weights: {"a": 0.7, "b": 0.3}
+    runs=None,  # None, as above; or names: ["a", "b"], or weights: {"a": 0.7, "b": 0.3}
     data=None,  # None takes the test images beside the training data; or a path
     sample=None,  # None takes the sample submission beside them; or a path
     weights="best",  # each fold's best epoch, or "last"

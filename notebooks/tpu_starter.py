@@ -26,6 +26,8 @@
 # 3. **Save Version > Save & Run All**. You can close the browser; the last cell says what to do next.
 
 # %%
+from IPython.display import display
+
 import kitlib as kit
 
 # %% [markdown]
@@ -36,7 +38,8 @@ import kitlib as kit
 
 # %%
 config = kit.Config(
-    name="first",  # give each new experiment a new name; the same name goes on with the same run
+    name="first",  # the same name, settings and recipe go on with the same run
+    if_changed="new_run",  # a change after a finished run starts the next experiment: first-exp2, first-exp3, ...
     data=None,  # None takes the attached data; or a path such as "/kaggle/input/my-data"
     target=None,  # the column to predict; None works it out
     group=None,  # a column such as "patient_id", whose rows must not be split between training and validation
@@ -169,6 +172,17 @@ kit.plots.mistakes(run)
 #
 # **Finished** comes with the score and, if the data has test images, a `submission.csv`. **Paused** comes with the
 # clicks that start the next session.
+#
+# When it is finished, change a setting or the recipe and run the notebook again, on Kaggle with this version's output
+# attached. That trains the next experiment, and this cell shows them all: their scores, what differs, and their curves.
+# More `epochs` train the same run further.
+#
+# Unlike models often score better together than any of them alone. To submit their blend, add a cell with
+# `kit.blend().write("submission.csv")`.
 
 # %%
+runs = kit.compare(run.folder.parent)
+if len(runs) > 1:
+    display(runs)
+    kit.plots.curves(runs)
 run

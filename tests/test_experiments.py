@@ -171,7 +171,10 @@ def test_compare_shows_the_scores_and_only_what_differs(here, capsys):
 
 
 def test_a_lower_loss_ranks_first_and_unlike_scores_are_named(digits, here, capsys):
-    own = PLAIN_MODEL + "def metric(targets, predictions):\n    return float(predictions.max())\nmetric.higher_is_better = False\n"
+    own = (
+        PLAIN_MODEL
+        + "def metric(targets, predictions):\n    return float(predictions.max())\nmetric.higher_is_better = False\n"
+    )
     for lr in (1e-2, 1e-6):
         kit.train(starter(digits, here, own, lr=lr))
     table = kit.compare(["first-exp4", "first-exp5"])

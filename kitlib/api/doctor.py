@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from kitlib.api import hosting
+from kitlib.api.experiments import foreseen
 from kitlib.api.guard import release_last_error
 from kitlib.api.locating import open_experiment
 from kitlib.base.errors import UserError
@@ -23,7 +24,7 @@ from kitlib.checkup.wording import describe
 from kitlib.config import Config, changed
 from kitlib.handover.carrying import attached_runs
 from kitlib.session.clock import Clock
-from kitlib.training import hardware, heeding
+from kitlib.training import changes, hardware, heeding
 from kitlib.training.children import launch
 from kitlib.training.continuing import open_run
 from kitlib.training.experiment import Experiment
@@ -36,7 +37,7 @@ MOST_HOURS = 0.5
 def doctor(config: Config | None = None, *, loader: Any = None, model: torch.nn.Module | None = None) -> dict[str, Any]:
     """Time a few steps, and say how long the run will take and what would make it faster. Returns the figures.
 
-    config: the settings of the run to time. Nothing of the run is changed.
+    config: the settings of the run to time. Nothing of the run is changed. A finished one is not timed, and gives {}.
     loader: a DataLoader of your own, to time together with `model` instead.
     model: a torch module of your own. Its weights stay as they are.
 
@@ -66,11 +67,15 @@ def _random_state_kept() -> Iterator[None]:
 
 
 def _examine_run(config: Config, host: Host) -> Report:
-    experiment = open_experiment(config, host)
-    name = experiment.settings.name
+    chosen = foreseen(config, host)
+    name = chosen.config.name
+    if chosen.run and not changes.trains_further(chosen.run, chosen.config):
+        say(f"The run {name!r} has nothing left to train, so the doctor has nothing to time.")
+        return {}
     if host.unattended and any(run.name == name and run.trained for run in attached_runs(host, name)):
         say("This run has begun, so the doctor spends no more of its time.")
         return {}
+    experiment = open_experiment(config, host)
     heeding.warn_of_the_ignored(experiment.recipe, experiment.settings)
     session = hosting.start_clock(host, min(config.hours, host.hours), config.margin_minutes)
     hours = min(config.hours / 2, MOST_HOURS)

@@ -2,23 +2,19 @@
 
 import glob
 import re
-from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-import pandas as pd
-
-from kitlib.api import hosting
-from kitlib.api.locating import open_experiment, resolved, runs_at, runs_in
-from kitlib.base.checks import Location
+from kitlib.api.locating import open_experiment, resolved, runs_in
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
+from kitlib.base.report import warn
 from kitlib.config import Config, as_given, changed
 from kitlib.feed.dataset import RULES
 from kitlib.handover import carrying, choosing
 from kitlib.handover.choosing import RENAME
-from kitlib.training import changes, comparing, start_weights
+from kitlib.training import changes, start_weights
 from kitlib.training.experiment import Experiment
 from kitlib.training.recipe import chosen_text, difference
 from kitlib.training.run import Run
@@ -32,7 +28,7 @@ LOOSELY_COMPARED = ("epochs", "folds", "only_folds", "lr", "storage")
 
 class Chosen(NamedTuple):
     config: Config  # with the experiment's name and folder
-    run: Run | None = None  # if it is one of a series, and has trained
+    run: Run | None = None  # the one that goes on, if it has trained
     words: str = ""  # what to tell the user of the choice
 
 
@@ -53,11 +49,25 @@ def chosen_experiment(given: Config, host: Host, quiet: bool = False) -> Chosen:
     if unfinished := [number for number, run in series.items() if run.state != "finished"]:
         name = series[max(unfinished)].name
         raise UserError(f"{objections[max(unfinished)]}\nNone starts by itself until {name!r} is finished.")
-    if config.resume == "require":
-        raise UserError(f'{objections[max(series)]}\nNone starts by itself with resume="require".')
     last, following = series[max(series)], _numbered(config, max(series) + 1)
+    if config.resume == "require" and not _has_begun(following, host):
+        raise UserError(f'{objections[max(series)]}\nNone starts by itself with resume="require".')
     words = f"This is a new experiment, {following.name!r}. The finished {last.name!r} has {wanted.contrast(last)}."
     return Chosen(following, None, words)
+
+
+def foreseen(given: Config, host: Host) -> Chosen:
+    """What training will do, for the doctor. Outside a series it may time any settings, so there it only warns."""
+    config, run, _ = chosen = chosen_experiment(given, host, quiet=True)
+    if config.if_changed == "new_run":
+        if config.resume == "require" and not _has_begun(config, host):
+            raise choosing.not_found(config.name or "", Path(config.out or ""))
+        return chosen
+    run = None if config.resume == "never" else _series(config, host).get(_split(config.name or "")[1])
+    if run and (objection := _Wanted(given, config, chosen_text(config.recipe), host).refusal(run, config)):
+        warn(f"Training will refuse this. {objection}")
+        return chosen
+    return Chosen(config, run)
 
 
 class _Wanted:
@@ -78,6 +88,9 @@ class _Wanted:
             return f"The run {run.name!r} has {', '.join(lacking)}.\n{RENAME}"
         if run.state == "finished" and changes.edits_training(run, self._text_for(run)):
             config = changed(config, accept_edits=False)
+        return self.refusal(run, config)
+
+    def refusal(self, run: Run, config: Config) -> str | None:
         found = changes.objection(run, config, self.text, self.trusted) or start_weights.objection(config.weights, run)
         if found:
             return found
@@ -126,6 +139,12 @@ def _series(config: Config, host: Host) -> dict[int, Run]:
         if copies:
             series[number] = Run(choosing.furthest(copies).folder, host)
     return series
+
+
+def _has_begun(config: Config, host: Host) -> bool:
+    """It need not have trained: a first session may end while it builds the cache."""
+    attached = carrying.attached_runs(host, config.name)
+    return choosing.is_run(Path(config.out or "")) or any(run.name == config.name for run in attached)
 
 
 def _split(name: str) -> tuple[str, int]:

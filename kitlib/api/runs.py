@@ -9,16 +9,9 @@ import pandas as pd
 
 from kitlib.api import blends, hosting, kernel
 from kitlib.api.asking import Request, as_written, file_to_write
+from kitlib.api.experiments import chosen_experiment
 from kitlib.api.guard import run_session, warn_of_an_idle_accelerator
-from kitlib.api.locating import (
-    absolute,
-    chosen_run,
-    every_run,
-    located,
-    open_experiment,
-    relocated,
-    resolved,
-)
+from kitlib.api.locating import absolute, chosen_run, every_run, located, open_experiment, relocated
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
@@ -51,9 +44,11 @@ def train(config: Config) -> Run:
     Example: run = kit.train(kit.Config(data="images", epochs=10, folds=1))
     """
     host = hosting.current()
-    config = resolved(config, host)
-    if not config.recipe:
+    if isinstance(config, Config) and not config.recipe:  # first, as a cell that was not run may explain a refusal
         kernel.warn_of_an_unseen_recipe()
+    config, _, words = chosen_experiment(config, host)
+    if words:
+        say(words)
     return run_session(config, chosen_text(config.recipe), host)
 
 
@@ -76,7 +71,7 @@ def resume(run: Run | Location | None = None, out: Location | None = None, **set
     if old.labels == str(source.folder / "labels.csv"):
         this_session["labels"] = absolute(out) / "labels.csv"  # the copy, which stays when the source is gone
     config = located(changed(old, **{**this_session, **_machine(old, host), **settings}), host)
-    text = (chosen_text(config.recipe) if config.recipe or config.accept_edits else None) or source.recipe
+    text = (chosen_text(config.recipe) if config.recipe or config.accept_edits else None) or source.predicting_recipe
     source.show_recipe()
     return run_session(config, text, host, source)
 

@@ -79,8 +79,12 @@ def going_on(name: str, out: Path, here: Standing | None, attached: list[Standin
         attached = [copy for copy in attached if copy not in strangers]
     found = [here, *attached] if here else attached
     if not found and resume == "require":
-        raise UserError(
-            f'resume="require", but no run named {name!r} is in {out} or among the inputs.\n'
-            "On Kaggle, choose Add Input > Your Work, and attach the notebook whose last version holds it."
-        )
+        raise not_found(name, out)
     return furthest(found) if found else None
+
+
+def not_found(name: str, out: Path) -> UserError:
+    return UserError(
+        f'resume="require", but no run named {name!r} is in {out} or among the inputs.\n'
+        "On Kaggle, choose Add Input > Your Work, and attach the notebook whose last version holds it."
+    )

@@ -18,7 +18,17 @@ from kitlib.training.recipe_parts import definitions
 from kitlib.training.run import Run
 
 # Of the settings that may change between sessions, those that bear on a score. The others are about the machine.
-SHOWN_ALTHOUGH_FREE = ("epochs", "folds", "only_folds", "weights", "task", "target", "missing", "channels", "cache_size")
+SHOWN_ALTHOUGH_FREE = (
+    "epochs",
+    "folds",
+    "only_folds",
+    "weights",
+    "task",
+    "target",
+    "missing",
+    "channels",
+    "cache_size",
+)
 # The same data lies elsewhere in each session, so these are shown only if what they lead to differs.
 PLACES = ("data", "labels", "images", "external")
 LONGEST_CODE = 80  # characters of a recipe's line that a cell shows
@@ -150,4 +160,6 @@ def _labelled(texts: list[str | None]) -> list[str | None]:
 
 def _as_given(columns: dict[str, list[Any]]) -> pd.DataFrame:
     """pandas would turn a whole number beside a None into a float."""
-    return pd.DataFrame({name: pd.Series(values, dtype=object if None in values else None) for name, values in columns.items()})
+    return pd.DataFrame(
+        {name: pd.Series(values, dtype=object if None in values else None) for name, values in columns.items()}
+    )
