@@ -11,6 +11,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from runs import RANDOM_MODEL, command, flags, plain, results, settings
+from test_own_task import EXAMPLES
 
 import kitlib as kit
 from kitlib.training.run import Run
@@ -126,3 +127,12 @@ def test_dropout_resumes_bit_for_bit_and_predictions_are_the_cpus(digits, tmp_pa
     kit.predict(tmp_path / "cut", digits, tmp_path / "cpu.csv", changes["sample"], device="cpu")
     tables = [pd.read_csv(path) for path in (tmp_path / "cut" / "submission.csv", tmp_path / "cpu.csv")]
     pd.testing.assert_frame_equal(*tables, atol=0.02)  # bf16
+
+
+@pytest.mark.long
+def test_a_recipes_task_of_embeddings_steps_without_reading_from_the_device(digits, tmp_path):
+    text = EXAMPLES["ArcFace embeddings"] + WATCHED
+    output = succeed("train", *flags(settings(digits, tmp_path / "run", text, device="xla", folds=1, epochs=1)))
+    steps = [json.loads(line[5:]) for line in output.splitlines() if line.startswith("STEP")]
+    assert [(reads, fallbacks) for _, _, reads, fallbacks, _ in steps] == [(0, [])] * 5
+    assert len(pd.read_csv(tmp_path / "run/submission.csv").label[0].split()) == 128
