@@ -107,7 +107,7 @@ def _settings(config: Config) -> dict[str, Any]:
             settings |= {f"{field.name}.{key}": part for key, part in value.items()}
         elif field.name in SHOWN_ALTHOUGH_FREE or not (field.metadata["free"] or field.name == "metric"):
             settings[field.name] = value
-    start = config.weights and Path(config.weights)
+    start = Path(config.weights) if config.weights else None
     return settings | {
         "lr": None if config.lr is USUAL_LR else config.lr,  # one that is yet to be chosen
         "weights": start and (start.name if not start.suffix else f"{start.parent.name}/{start.name}"),

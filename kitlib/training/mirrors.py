@@ -141,7 +141,7 @@ def _lie_apart(first: np.ndarray, second: np.ndarray) -> bool:
 def _classes(data: Dataset, rows: np.ndarray) -> dict[str, np.ndarray]:
     """Which of the rows are of each class. A number, such as a steering angle, is high or low."""
     labels, classes = targets.plain(data, rows), data.schema.classes
-    members = {}
+    members: dict[str, np.ndarray] = {}
     if data.schema.kind.numbers:
         for name, values in zip(classes[:MOST_CLASSES], labels.reshape(len(rows), -1).T, strict=False):
             low, high = pd.Series(values).quantile([0.25, 0.75])

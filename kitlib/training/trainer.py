@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kitlib.base import ranks
-from kitlib.base.errors import UserError, brief
+from kitlib.base.errors import UserError
 from kitlib.base.host import Host
 from kitlib.base.report import duration, say, warn
 from kitlib.config import USUAL_LR, changed
@@ -21,7 +21,7 @@ from kitlib.session.clock import Clock, Paused
 from kitlib.session.core import Checkpoint
 from kitlib.session.processes import on_first
 from kitlib.tasks.formulas import warn_of_formulas
-from kitlib.training import hardware, heeding, skipping, start_weights
+from kitlib.training import changes, hardware, heeding, skipping, start_weights
 from kitlib.training.blending import truth
 from kitlib.training.experiment import Experiment
 from kitlib.training.fold import Fold
@@ -60,10 +60,10 @@ class Trainer:
         )
         clock.recall(status["durations"] if status.get("device") == self.device.kind else first_steps)
 
-    def note(self, **changes: Any) -> None:
+    def note(self, **fields: Any) -> None:
         if ranks.is_first():
             learned = {"device": self.device.kind, "durations": self.clock.expected}
-            self.run.note(**learned, compilations=self.device.compilations(), **changes)
+            self.run.note(**learned, compilations=self.device.compilations(), **fields)
 
     def note_finished_folds(self) -> None:
         """Their checkpoints may be given up for room."""
@@ -118,17 +118,9 @@ class Trainer:
                 "data",
                 {**now, "form": form and form.stored(), "start": start_weights.identity(experiment.settings.weights)},
             )
-        then = run.read("data")
-        differs = [part for part, value in then["fingerprint"].items() if now["fingerprint"].get(part) != value]
-        for part in ("task", "targets"):
-            if then["schema"][part] != now["schema"][part]:
-                differs.append(f"{part} ({brief(then['schema'][part])} then, {brief(now['schema'][part])} now)")
-        if differs:
-            raise UserError(
-                f"{experiment.settings.data} is not the data that the run {run.name!r} began with. What differs: "
-                f"{', '.join(differs)}.\nBring back that data, or choose another `name` (or `out`) for a new run."
-            )
-        start_weights.store(experiment, run, then["start"])
+        if objection := changes.other_data(run, now, experiment.settings.data):
+            raise UserError(objection)
+        start_weights.store(experiment, run, run.read("data")["start"])
         for index in experiment.chosen_folds:
             if not run.has(f"fold{index}/task"):
                 run.write(f"fold{index}/task", {"fitted": experiment.fit_task(index)})
