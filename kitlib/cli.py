@@ -119,8 +119,9 @@ def _demo(args: argparse.Namespace) -> None:
 
 
 def _inspect(args: argparse.Namespace) -> None:
-    from kitlib.readers import inspection
+    from kitlib.readers import inspection, layout
     from kitlib.readers.folds import assign_folds
+    from kitlib.readers.skeleton.advice import advice
 
     def make() -> dict[str, Any]:
         config = Config(**_settings(args))
@@ -133,6 +134,8 @@ def _inspect(args: argparse.Namespace) -> None:
                 data.problems.append(str(error))
         summary = inspection.summarise(data, folds, thorough=True)
         say(inspection.describe(summary))
+        if data.schema.task is None:
+            say(advice(layout.start(config.data or "", "data")[0]))
         return summary
 
     _print_report(args, make)

@@ -187,6 +187,7 @@ def test_nested_folders_beside_a_document_of_labels_are_not_taken_for_classes(ro
     [
         (NESTED, "notes.md", "", "there are folders inside them"),
         (FLAT, "train.txt", "a/ax.png 1\nb/by.png 1\n", "train.txt may hold the labels"),
+        (FLAT, "train.jsonl", '{"pair": 1, "changed": 0}\n', "train.jsonl may hold the labels"),
         (FLAT, "data.csv", "file,y\nax,0\nay,1\nbx,0\nby,1\n", "data.csv may hold the labels"),
         (FLAT, "cases.csv", "case,ill\na,0\nb,1\n", "cases.csv may hold the labels"),
         ([f"train/{number}/scan.png" for number in range(11)], "notes.md", "", "as if they were ids"),

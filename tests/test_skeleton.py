@@ -10,6 +10,7 @@ from laying import lay, pixels
 from stand_ins import LAYOUTS
 
 import kitlib as kit
+from kitlib.cli import main
 from kitlib.readers import tree
 from kitlib.readers.skeleton import survey
 from kitlib.readers.skeleton.code import Field, template
@@ -145,6 +146,14 @@ def test_without_labels_the_table_lists_the_files(tmp_path, skeleton):
     data = skeleton(lay(tmp_path, "train/1.png", "train/2.png", "test/1.png"))
     assert data.table("train").file.tolist() == ["train/1.png", "train/2.png"]
     assert list(data.table("test")) == ["file"]
+
+
+def test_inspecting_data_without_labels_says_so_and_gives_a_skeleton(tmp_path, capsys):
+    lay(tmp_path, "train/1.png", "train/2.png", "test/1.png")
+    (tmp_path / "polygons.json").write_text("{}")
+    assert main(["inspect", str(tmp_path)]) == 0
+    said = capsys.readouterr().out
+    assert "has no labels" in said and "polygons.json" in said and "class Data(kit.Competition)" in said
 
 
 @pytest.mark.parametrize("odd", ['a"b', "a'b", "a'\"b", "{__import__}", "a\\", "é\u2028b", "class", "a\nb"])

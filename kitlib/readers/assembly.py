@@ -45,7 +45,8 @@ def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading) -> D
             part, cells = run_lengths.one_row_per_image(part, schema.targets, schema.rules)
             runs.append(cells)
         elif not schema.kind.masks:
-            if not own and (not part.classed or schema.kind.numbers):  # a folder named "none" is a class
+            # A folder named "none" is a class.
+            if schema.targets and not own and (not part.classed or schema.kind.numbers):
                 blank = labels.unlabelled(part.table, schema, skip=reading.missing == "skip")
                 part = part.without(blank, f"no value for {listed(schema.targets, 3)}", "Fill them in", reading)
             part = _merge_repeats(part, schema, reading)

@@ -99,16 +99,14 @@ def _describes(name: str) -> bool:
 
 
 def _documents_naming(part: Part, root: Path) -> list[Path]:
-    """Unlike a list of the classes, labels name the images. A file too long to look through is no list of classes."""
+    """Unlike a list of the classes, labels name the images. No such list is very long, or called train.json."""
     names = {posixpath.basename(id) for id in part.table[part.id]}
     names |= {name for name in map(stem, names) if not name.isdigit() or len(name) > 4}
     found = []
     for path in documents(root, "train", part.pictures.place):
         head = tree.read_bytes(path, HEAD_BYTES)[:HEAD_BYTES]
-        if (
-            len(head) == HEAD_BYTES
-            or len(names.intersection(re.findall(r"[\w.-]+", head.decode(errors="replace")))) > 1
-        ):
+        named = names.intersection(re.findall(r"[\w.-]+", head.decode(errors="replace")))
+        if len(named) > 1 or len(head) == HEAD_BYTES or words(path.stem) == ["train"]:
             found.append(path)
     return found
 
