@@ -24,7 +24,7 @@ import torch
 
 import kitlib as kit
 from kitlib.api.runs import train
-from kitlib.training.recipe import default_text
+from kitlib.training.recipes.recipe import default_text
 
 ROOT = Path(__file__).resolve().parent.parent
 MODELS = {  # each in the precision that is faster on a CPU with bf16 instructions

@@ -91,7 +91,7 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _reader(config: Config) -> Any:
-    from kitlib.training.recipe import Recipe, chosen_text
+    from kitlib.training.recipes.recipe import Recipe, chosen_text
 
     return Recipe(chosen_text(config.recipe)).reader(config)
 
@@ -119,7 +119,8 @@ def _demo(args: argparse.Namespace) -> None:
 
 
 def _inspect(args: argparse.Namespace) -> None:
-    from kitlib.readers import inspection, layout
+    from kitlib.readers import inspection
+    from kitlib.readers.finding import layout
     from kitlib.readers.folds import assign_folds
     from kitlib.readers.skeleton.advice import advice
 
@@ -142,7 +143,7 @@ def _inspect(args: argparse.Namespace) -> None:
 
 
 def _prepare(args: argparse.Namespace) -> None:
-    from kitlib.training.recipe import Recipe, chosen_text
+    from kitlib.training.recipes.recipe import Recipe, chosen_text
 
     config = Config(**_settings(args))
     preprocess = Recipe(chosen_text(config.recipe)).preprocess if config.recipe else None

@@ -29,7 +29,7 @@ from kitlib.feed.pipeline import for_loader
 from kitlib.feed.targets import class_counts, plain
 from kitlib.training.epochs.record import HISTORY
 from kitlib.training.oof import read as read_oof
-from kitlib.training.recipe import has_run
+from kitlib.training.recipes.recipe import has_run
 from kitlib.training.run import Run
 
 __all__ = ["balance", "curves", "mistakes", "samples"]

@@ -9,7 +9,7 @@ from test_tasks import score, task_for
 
 import kitlib as kit
 from kitlib.feed.dataset import FIRST_RULES, Dataset, Schema
-from kitlib.readers.sample import Sample
+from kitlib.readers.tables.sample import Sample
 from kitlib.tasks import submission
 from kitlib.tasks.kinds import fit_task, make_task
 

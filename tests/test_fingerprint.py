@@ -17,7 +17,7 @@ from kitlib.feed.caching.build import Builder, prepare, stored_sizes, stream
 from kitlib.feed.caching.fingerprint import identify
 from kitlib.feed.caching.records import Store, pack
 from kitlib.feed.caching.sequence import cache_images
-from kitlib.training.recipe import Recipe
+from kitlib.training.recipes.recipe import Recipe
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TEXT = '''

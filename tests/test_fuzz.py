@@ -19,7 +19,7 @@ from kitlib.readers.formats import archive, rle
 from kitlib.readers.formats.arrays import read_npy
 from kitlib.readers.formats.bson import read_bson
 from kitlib.readers.formats.tfrecord import read_tfrecords
-from kitlib.readers.masks import mask_files
+from kitlib.readers.masking.masks import mask_files
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ROUNDS = int(os.environ.get("KITLIB_FUZZ", "150"))

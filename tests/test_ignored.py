@@ -7,8 +7,8 @@ import pytest
 from runs import CASES, OWN_LOOP, PLAIN_LOOP, PLAIN_MODEL, plain, settings
 
 import kitlib as kit
-from kitlib.training.heeding import warn_of_the_ignored
-from kitlib.training.recipe import Recipe
+from kitlib.training.recipes.heeding import warn_of_the_ignored
+from kitlib.training.recipes.recipe import Recipe
 
 TESTS = Path(__file__).parent
 METHODS = {"mixup": 0.2, "cutmix": 1.0, "ema": 0.9, "freeze": 0.5, "lr": 1e-3, "weight_decay": 0.1}

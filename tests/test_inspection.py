@@ -18,7 +18,7 @@ from kitlib.readers.digits import write_practice_data
 from kitlib.readers.export import export
 from kitlib.readers.folds import assign_folds
 from kitlib.readers.inspection import describe, summarise
-from kitlib.readers.meta import check_meta, encode_meta, fit_meta, meta_width
+from kitlib.readers.labelling.meta import check_meta, encode_meta, fit_meta, meta_width
 from kitlib.readers.reader import read
 from kitlib.readers.testset import read_test
 

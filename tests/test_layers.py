@@ -26,7 +26,7 @@ LAYERS = [
     "__main__",
 ]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names.split()}
-USES_THE_PUBLIC_NAMES = {"__init__.py", "training/default_recipe.py"}
+USES_THE_PUBLIC_NAMES = {"__init__.py", "training/recipes/default_recipe.py"}
 OWN_LOOP = """
 import json, sys, torch
 import kitlib as kit

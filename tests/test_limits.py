@@ -16,7 +16,7 @@ from writers import encoded, example, framed, with_checksum, write_dicom
 from kitlib.base.errors import UserError
 from kitlib.pictures import limits
 from kitlib.pictures.decode import decode
-from kitlib.readers import tree
+from kitlib.readers.finding import tree
 from kitlib.readers.formats.tfrecord import read_tfrecords
 
 CAPPED = """
@@ -24,7 +24,7 @@ import os, pathlib, resource, sys
 import pydicom
 from kitlib.readers.formats import arrays, bson, rle, tfrecord
 from kitlib.pictures import decode, disk, limits
-from kitlib.readers import tree
+from kitlib.readers.finding import tree
 from kitlib.base.errors import UserError
 
 readers = {

@@ -11,7 +11,7 @@ import kitlib as kit
 from kitlib.feed.dataset import FIRST_RULES, Schema
 from kitlib.feed.loader import Batch
 from kitlib.readers.export import export
-from kitlib.readers.masks import mask_files
+from kitlib.readers.masking.masks import mask_files
 from kitlib.tasks.kinds import make_task
 from kitlib.training.experiment import read_data
 

@@ -12,9 +12,9 @@ from writers import encoded, write_dicom
 from kitlib.base.errors import UserError
 from kitlib.pictures.decode import decode
 from kitlib.pictures.disk import Files
-from kitlib.readers import tree
+from kitlib.readers.finding import tree
 from kitlib.readers.formats import rle
-from kitlib.readers.masks import RleMasks, mask_files
+from kitlib.readers.masking.masks import RleMasks, mask_files
 
 LABELS = np.array([[0, 1, 1], [7, 0, 200]], np.uint8).repeat(20, 0).repeat(20, 1)
 

@@ -193,7 +193,7 @@ def test_a_competitions_method_is_blamed_by_the_cells_line(kernel):
 
 
 def test_a_recipe_cell_that_was_not_run_or_lost_its_first_line_is_not_ignored_in_silence(kernel):
-    kernel.run("from kitlib.training import recipe; recipe._cell = None  # as in a new kernel")
+    kernel.run("from kitlib.training.recipes import recipe; recipe._cell = None  # as in a new kernel")
     kernel.run("augment = kit.Augment(rotate=5)\ndef fit(fold): pass")
     shown = kernel.train("forgotten", "model='test_resnet.r160_in1k', session_steps=1")
     kernel.run("del augment, fit")

@@ -15,10 +15,10 @@ from torch.nn import functional
 import kitlib as kit
 from kitlib import UserError
 from kitlib.base.host import Host
-from kitlib.readers.sample import Sample
+from kitlib.readers.tables.sample import Sample
 from kitlib.tasks.submission import as_submitted
 from kitlib.training.experiment import Experiment
-from kitlib.training.recipe import Recipe
+from kitlib.training.recipes.recipe import Recipe
 from kitlib.training.run import Run
 
 PAGE = (Path(__file__).parent.parent / "docs" / "tasks.md").read_text()

@@ -672,7 +672,7 @@ def test_siim_isic_in_each_of_its_forms(shared, tmp_path, images, place):
 
 
 def test_only_the_chosen_images_are_listed_in_full(shared, tmp_path, monkeypatch):
-    from kitlib.readers import tree
+    from kitlib.readers.finding import tree
 
     competitions.siim_isic(shared, tmp_path, 12, 8)
     listed, entries = set(), tree.entries

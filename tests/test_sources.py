@@ -16,7 +16,7 @@ from kitlib.pictures import disk
 from kitlib.pictures.decode import decode
 from kitlib.pictures.disk import Files
 from kitlib.pictures.source import Joined, Subset
-from kitlib.readers import tree
+from kitlib.readers.finding import tree
 from kitlib.readers.formats import archive, arrays
 from kitlib.readers.formats.bson import read_bson
 

@@ -4,7 +4,7 @@ from test_tasks import task_for
 
 from kitlib import UserError
 from kitlib.feed.dataset import Schema
-from kitlib.readers.sample import Sample
+from kitlib.readers.tables.sample import Sample
 from kitlib.tasks.submission import as_submitted, write_submission
 
 

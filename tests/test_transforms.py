@@ -10,7 +10,7 @@ from runs import settings
 import kitlib as kit
 from kitlib.readers.formats import rle
 from kitlib.training.predicting.unwarping import Unwarping
-from kitlib.training.recipe import Recipe
+from kitlib.training.recipes.recipe import Recipe
 
 A = pytest.importorskip("albumentations")
 

@@ -24,11 +24,12 @@ from kitlib.checkup.wording import describe
 from kitlib.config import Config, changed
 from kitlib.handover.carrying import attached_runs
 from kitlib.session.clock import Clock
-from kitlib.training import changes, hardware, heeding
+from kitlib.training import changes, hardware
 from kitlib.training.children import launch
 from kitlib.training.continuing import open_run
 from kitlib.training.experiment import Experiment
-from kitlib.training.recipe import Recipe
+from kitlib.training.recipes import heeding
+from kitlib.training.recipes.recipe import Recipe
 from kitlib.training.run import Run
 
 MOST_HOURS = 0.5

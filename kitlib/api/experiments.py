@@ -16,7 +16,7 @@ from kitlib.handover import carrying, choosing
 from kitlib.handover.choosing import RENAME
 from kitlib.training import changes, start_weights
 from kitlib.training.experiment import Experiment
-from kitlib.training.recipe import chosen_text, difference
+from kitlib.training.recipes.recipe import chosen_text, difference
 from kitlib.training.run import Run
 
 NUMBERED = re.compile(r"(.+)-exp([2-9]|[1-9][0-9]+)")

@@ -29,7 +29,7 @@ from kitlib.training.blending import saved
 from kitlib.training.children import launch
 from kitlib.training.continuing import open_run
 from kitlib.training.experiment import CACHES
-from kitlib.training.explaining import describe
+from kitlib.training.recipes.explaining import describe
 from kitlib.training.run import Run
 
 MORE_PATIENCE = 4  # after each hang, since the work may only have been slow

@@ -10,7 +10,7 @@ from typing import Any
 import kitlib
 from kitlib.base.checks import Location
 from kitlib.base.report import say, warn
-from kitlib.training import explaining, recipe
+from kitlib.training.recipes import explaining, recipe
 
 MAGIC = re.compile(r"\s*%%recipe\b(?!\?)")
 HOOKS = ("build_model", "forward", "fit", "preprocess", "metric")

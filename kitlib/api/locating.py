@@ -18,10 +18,10 @@ from kitlib.config import Config, as_given, changed
 from kitlib.feed.dataset import Dataset
 from kitlib.handover import carrying, choosing
 from kitlib.handover.choosing import Standing
-from kitlib.readers import layout
 from kitlib.readers.digits import write_practice_data
+from kitlib.readers.finding import layout
 from kitlib.training.experiment import Experiment, read_data
-from kitlib.training.recipe import Recipe, chosen_text
+from kitlib.training.recipes.recipe import Recipe, chosen_text
 from kitlib.training.run import Run
 
 PRACTICE_DATA = "kitlib-sample"

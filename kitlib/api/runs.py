@@ -20,7 +20,7 @@ from kitlib.config import Config, changed
 from kitlib.feed.dataset import Dataset
 from kitlib.session import devices
 from kitlib.training import hardware
-from kitlib.training.recipe import chosen_text
+from kitlib.training.recipes.recipe import chosen_text
 from kitlib.training.run import Run
 
 

@@ -19,7 +19,7 @@ from kitlib.session.clock import Clock
 from kitlib.session.devices import Device
 from kitlib.training import hardware
 from kitlib.training.experiment import Experiment
-from kitlib.training.recipe import Recipe
+from kitlib.training.recipes.recipe import Recipe
 from kitlib.training.room import Room, first_model, measure_model
 from kitlib.training.run import Run
 

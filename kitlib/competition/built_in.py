@@ -14,10 +14,11 @@ from kitlib.competition.rows import for_reader, typed
 from kitlib.config import Config
 from kitlib.feed.dataset import ANY, Dataset, Schema
 from kitlib.pictures import decode
-from kitlib.readers import layout, parts, reader, testset
+from kitlib.readers import parts, reader, testset
+from kitlib.readers.finding import layout
 from kitlib.readers.parts import Given, Reading
-from kitlib.readers.sample import Sample
-from kitlib.readers.table import as_text, column, read_table
+from kitlib.readers.tables.sample import Sample
+from kitlib.readers.tables.table import as_text, column, read_table
 
 Fill = Callable[[pd.DataFrame, Sample | None], pd.DataFrame]
 

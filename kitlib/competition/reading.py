@@ -19,11 +19,13 @@ from kitlib.competition.sources import LoadedRows, MaskRows
 from kitlib.config import Config, changed
 from kitlib.feed.dataset import ANY, RULES, TRAIN_ONLY, Dataset, Schema
 from kitlib.pictures.source import digest
-from kitlib.readers import assembly, layout, reader, run_lengths, testset, tree
+from kitlib.readers import assembly, reader, testset
 from kitlib.readers.external_rows import ReadTest
-from kitlib.readers.matching import Pictures
+from kitlib.readers.finding import layout, tree
+from kitlib.readers.finding.matching import Pictures
+from kitlib.readers.masking import run_lengths
 from kitlib.readers.parts import MASK, OwnTargets, Part, Reading
-from kitlib.readers.sample import Sample
+from kitlib.readers.tables.sample import Sample
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from kitlib.feed.caching.fingerprint import Identified, fingerprint_items, ident
 from kitlib.feed.caching.unreadable import Unreadable
 from kitlib.pictures.disk import fingerprint_files, spread
 from kitlib.pictures.source import Source, digest
-from kitlib.readers import layout, tree
+from kitlib.readers.finding import layout, tree
 
 LOOKED_AT = 8  # entries of a folder whose content counts
 

@@ -10,20 +10,13 @@ from kitlib.base.errors import UserError, brief
 from kitlib.feed.dataset import ANY, FIRST_RULES, TRAIN_ONLY, VALIDATION, Dataset, Schema
 from kitlib.feed.targets import plain
 from kitlib.pictures.source import Joined, Source
-from kitlib.readers import (
-    boxes,
-    labels,
-    layout,
-    long_tables,
-    masks,
-    own_targets,
-    run_lengths,
-    soft_labels,
-    target_choice,
-)
-from kitlib.readers.matching import stem
+from kitlib.readers.finding import layout
+from kitlib.readers.finding.matching import stem
+from kitlib.readers.labelling import boxes, labels, own_targets, soft_labels, target_choice
+from kitlib.readers.masking import masks, run_lengths
 from kitlib.readers.parts import CLASS, MASK, Given, Part, Reading, is_suffixed, with_folders
-from kitlib.readers.table import column, listed, words
+from kitlib.readers.tables import long_tables
+from kitlib.readers.tables.table import column, listed, words
 
 
 def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading) -> Dataset:

@@ -21,7 +21,7 @@ from kitlib.feed.caching.cache import Cache
 from kitlib.feed.caching.shrink import Shrinker
 from kitlib.feed.dataset import VALIDATION, Dataset
 from kitlib.feed.targets import is_soft
-from kitlib.readers.matching import stem
+from kitlib.readers.finding.matching import stem
 
 SUFFIXES = {"jpeg": ".jpg", "png": ".png", "npy": ".npy"}
 

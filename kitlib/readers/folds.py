@@ -9,7 +9,7 @@ from kitlib.base.errors import UserError, brief
 from kitlib.feed.dataset import TRAIN_ONLY, VALIDATION, Dataset
 from kitlib.feed.label_sets import LabelSets
 from kitlib.feed.targets import plain
-from kitlib.readers import table
+from kitlib.readers.tables import table
 
 NEVER = -1
 # scikit-learn takes time in proportion to groups x classes, and loops over the groups in Python.

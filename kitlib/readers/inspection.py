@@ -12,8 +12,8 @@ from kitlib.base.threads import overlapped
 from kitlib.feed.dataset import TRAIN_ONLY, VALIDATION, Dataset
 from kitlib.feed.label_sets import LabelSets
 from kitlib.feed.targets import class_counts
-from kitlib.readers.meta import gives_away
-from kitlib.readers.table import listed, words
+from kitlib.readers.labelling.meta import gives_away
+from kitlib.readers.tables.table import listed, words
 
 MOST_COMPARED = 200_000
 _PEOPLE = {"patient", "subject", "person", "case", "lesion", "study", "user", "participant", "patientid"}

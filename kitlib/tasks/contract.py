@@ -18,7 +18,7 @@ from kitlib.config import Config
 from kitlib.feed.dataset import FIRST_RULES, Dataset, Schema
 from kitlib.feed.label_sets import LabelSets
 from kitlib.feed.targets import likeliest
-from kitlib.readers.meta import encode_meta, fit_meta, meta_width
+from kitlib.readers.labelling.meta import encode_meta, fit_meta, meta_width
 from kitlib.tasks import metrics
 from kitlib.tasks.answers.cells import Cells, Ranking
 from kitlib.tasks.tuning import Tuner

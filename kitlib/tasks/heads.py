@@ -12,7 +12,7 @@ from kitlib.base.errors import UserError
 from kitlib.config import Config
 from kitlib.feed.dataset import Dataset, Schema
 from kitlib.feed.targets import NO_CLASS, of_heads
-from kitlib.readers.table import listed
+from kitlib.readers.tables.table import listed
 from kitlib.tasks import metrics, tuning
 from kitlib.tasks.classification import Multiclass, even_weights
 from kitlib.tasks.contract import Metric, Sizes, Task

@@ -13,8 +13,8 @@ from kitlib.handover.choosing import RENAME
 from kitlib.session.checkpoint import Damaged, read_state
 from kitlib.training.epochs.record import FoldRecord
 from kitlib.training.experiment import Experiment
-from kitlib.training.recipe import Recipe, default_text, difference, without_replaced
-from kitlib.training.recipe_parts import without_methods
+from kitlib.training.recipes.recipe import Recipe, default_text, difference, without_replaced
+from kitlib.training.recipes.recipe_parts import without_methods
 from kitlib.training.run import Run
 
 # They only shape the submission. So does an edit to `table` that passes the check of the training data.

@@ -14,7 +14,7 @@ from kitlib.base.errors import UserError
 from kitlib.base.report import warn
 from kitlib.config import USUAL_LR, Config
 from kitlib.pictures.source import digest
-from kitlib.training.recipe_parts import definitions
+from kitlib.training.recipes.recipe_parts import definitions
 from kitlib.training.run import Run
 
 # Of the settings that may change between sessions, those that bear on a score. The others are about the machine.

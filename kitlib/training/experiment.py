@@ -24,18 +24,19 @@ from kitlib.feed.caching.survey import Survey, survey
 from kitlib.feed.dataset import RULES, Dataset
 from kitlib.feed.form import PHOTOGRAPHS, Form
 from kitlib.feed.levels import Levels
-from kitlib.readers import inspection, layout, reader
+from kitlib.readers import inspection, reader
+from kitlib.readers.finding import layout
 from kitlib.readers.folds import assign_folds
-from kitlib.readers.meta import check_meta
+from kitlib.readers.labelling.meta import check_meta
 from kitlib.readers.skeleton.advice import advice
-from kitlib.readers.table import column
+from kitlib.readers.tables.table import column
 from kitlib.session.checkpoint import Checkpoints
 from kitlib.session.clock import Clock
 from kitlib.session.core import Checkpoint, SessionCore
 from kitlib.session.devices import Device
 from kitlib.tasks import many_labels
 from kitlib.tasks.kinds import Task, fit_task, keeps_all, make_task
-from kitlib.training.recipe import Recipe
+from kitlib.training.recipes.recipe import Recipe
 from kitlib.training.run import Run
 
 CACHES = "kitlib-cache"

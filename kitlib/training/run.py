@@ -24,7 +24,7 @@ from kitlib.session.checkpoint import read_state, write_state
 from kitlib.training import oof
 from kitlib.training.epochs.record import HISTORY
 from kitlib.training.predicting import raw
-from kitlib.training.recipe import Recipe, default_text, difference
+from kitlib.training.recipes.recipe import Recipe, default_text, difference
 
 VERSION = 1
 FOR_PREDICTION = "recipe_for_prediction.py"  # an edit that was accepted when nothing was left to train

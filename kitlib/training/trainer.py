@@ -21,13 +21,14 @@ from kitlib.session.clock import Clock, Paused
 from kitlib.session.core import Checkpoint
 from kitlib.session.processes import on_first
 from kitlib.tasks.formulas import warn_of_formulas
-from kitlib.training import changes, hardware, heeding, skipping, start_weights
+from kitlib.training import changes, hardware, skipping, start_weights
 from kitlib.training.blending import truth
 from kitlib.training.experiment import Experiment
 from kitlib.training.fold import Fold
 from kitlib.training.loaders import fold_loaders
 from kitlib.training.predicting import dry_run, prediction
-from kitlib.training.recipe_uses import Uses
+from kitlib.training.recipes import heeding
+from kitlib.training.recipes.recipe_uses import Uses
 from kitlib.training.results import Results
 from kitlib.training.room import Room, first_model, measure_model
 from kitlib.training.run import Run

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from kitlib.readers import layout, tree
+from kitlib.readers.finding import layout, tree
 
 
 class Field(str):

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from kitlib.base.errors import UserError
-from kitlib.readers import implied, tree
+from kitlib.readers.finding import tree
+from kitlib.readers.labelling import implied
 from kitlib.readers.skeleton.code import Method, literal, template
 from kitlib.readers.skeleton.survey import suffix
 

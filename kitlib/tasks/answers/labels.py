@@ -10,7 +10,7 @@ from kitlib.base.errors import UserError, brief
 from kitlib.base.report import warn
 from kitlib.feed.dataset import FIRST_RULES, Schema
 from kitlib.metric_names import MOST_RANKS
-from kitlib.readers.table import listed, read_table
+from kitlib.readers.tables.table import listed, read_table
 from kitlib.tasks.answers.cells import PROBE, Cells, Ranking, are_plain, split, strangers
 from kitlib.tasks.contract import Task
 

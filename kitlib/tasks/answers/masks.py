@@ -10,8 +10,8 @@ import pandas as pd
 from kitlib.base.report import warn
 from kitlib.feed.dataset import FIRST_RULES, Schema
 from kitlib.readers.formats import rle
-from kitlib.readers.run_lengths import empty_mark
-from kitlib.readers.sample import Sample
+from kitlib.readers.masking.run_lengths import empty_mark
+from kitlib.readers.tables.sample import Sample
 
 WHOLE, OBJECTS = "rle_", "objects_"  # before the name of each class
 

@@ -9,8 +9,8 @@ import pandas as pd
 
 from kitlib.base.errors import UserError, brief
 from kitlib.feed.dataset import Schema
-from kitlib.readers.sample import Sample
-from kitlib.readers.table import listed
+from kitlib.readers.tables.sample import Sample
+from kitlib.readers.tables.table import listed
 
 
 class Rows(NamedTuple):

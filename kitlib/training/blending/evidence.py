@@ -14,7 +14,7 @@ from kitlib.base.errors import UserError
 from kitlib.base.report import say, warn
 from kitlib.config import changed
 from kitlib.feed import label_sets
-from kitlib.readers.table import listed
+from kitlib.readers.tables.table import listed
 from kitlib.tasks import metrics
 from kitlib.tasks.contract import Task
 from kitlib.training import hardware

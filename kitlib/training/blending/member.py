@@ -10,13 +10,13 @@ import pandas as pd
 from kitlib.base.errors import UserError
 from kitlib.config import Config, changed
 from kitlib.feed.dataset import FIRST_RULES, Schema
-from kitlib.readers.table import listed
+from kitlib.readers.tables.table import listed
 from kitlib.session.checkpoint import read_state
 from kitlib.tasks import kinds
 from kitlib.tasks.contract import Task
 from kitlib.training.blending import truth
 from kitlib.training.experiment import Experiment
-from kitlib.training.recipe import Recipe
+from kitlib.training.recipes.recipe import Recipe
 from kitlib.training.run import Run
 
 

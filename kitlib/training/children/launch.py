@@ -27,7 +27,7 @@ from kitlib.base.report import warn
 from kitlib.feed.caching.unreadable import Unreadable
 from kitlib.session.clock import Clock
 from kitlib.training.children.heartbeat import MEETING_SECONDS, Heartbeat
-from kitlib.training.explaining import describe
+from kitlib.training.recipes.explaining import describe
 
 # These keep their class on the way from a child; the first that fits counts.
 ERRORS = {"unreadable": Unreadable, "user": UserError}

@@ -12,7 +12,7 @@ from kitlib.feed.loader import Batch
 from kitlib.feed.transforms import steps_of
 from kitlib.pictures.disk import spread
 from kitlib.readers import testset
-from kitlib.readers.table import listed
+from kitlib.readers.tables.table import listed
 from kitlib.training import room
 from kitlib.training.experiment import Experiment, averaging_groups
 from kitlib.training.predicting import fallback

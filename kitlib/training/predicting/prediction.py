@@ -35,7 +35,7 @@ from kitlib.training.predicting import raw
 from kitlib.training.predicting.fallback import Fallback, TestImages, require_few, warn_of_fallback
 from kitlib.training.predicting.submitting import Submitting
 from kitlib.training.predicting.unwarping import Unwarping
-from kitlib.training.recipe import Recipe
+from kitlib.training.recipes.recipe import Recipe
 from kitlib.training.run import Run
 
 FLIPS = ((), (-1,), (-2,), (-2, -1))  # views 4 to 7 are these, transposed

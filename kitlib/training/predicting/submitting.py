@@ -7,7 +7,7 @@ import pandas as pd
 
 from kitlib.base.report import say
 from kitlib.feed.dataset import Dataset
-from kitlib.readers.sample import Sample
+from kitlib.readers.tables.sample import Sample
 from kitlib.tasks.contract import Task
 from kitlib.tasks.submission import as_submitted, task_for, write_submission
 

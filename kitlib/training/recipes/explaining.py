@@ -7,7 +7,7 @@ import traceback
 import kitlib
 from kitlib import spelling
 from kitlib.base.errors import UserError
-from kitlib.training import misuse
+from kitlib.training.recipes import misuse
 
 RECIPE, DEFAULT_RECIPE = "<recipe>", "<default recipe>"  # the file names that their code is compiled under
 PACKAGE = kitlib.__path__[0] + os.sep

@@ -11,7 +11,7 @@ from kitlib.base.errors import UserError, brief
 from kitlib.feed.dataset import TRAIN_ONLY, Dataset
 from kitlib.feed.label_sets import LabelSets, take
 from kitlib.feed.targets import plain
-from kitlib.readers.table import BLANKS, column, natural, numbers, stray
+from kitlib.readers.tables.table import BLANKS, column, natural, numbers, stray
 
 MOST_CATEGORIES = 64
 MOST_LABELS = 50  # the commonest, of very many, that a column is compared with

@@ -18,9 +18,10 @@ import pandas as pd
 
 from kitlib.base.errors import UserError, brief
 from kitlib.pictures import limits
-from kitlib.readers import slips, tree
+from kitlib.readers.finding import tree
 from kitlib.readers.formats import archive, parquet
-from kitlib.readers.text import table_text
+from kitlib.readers.tables import slips
+from kitlib.readers.tables.text import table_text
 
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".csv.zip")
 # These mean "no value" only where the other cells are numbers.

@@ -9,9 +9,9 @@ import numpy as np
 from kitlib.feed.caching.unreadable import Unreadable
 from kitlib.feed.dataset import Dataset
 from kitlib.pictures.source import Source
-from kitlib.readers import mask_values
-from kitlib.readers.glances import glance, some
-from kitlib.readers.mask_values import COLOUR, WHITE, Survey
+from kitlib.readers.masking import mask_values
+from kitlib.readers.masking.glances import glance, some
+from kitlib.readers.masking.mask_values import COLOUR, WHITE, Survey
 
 VOIDS = (WHITE, 65535, -1, -100)
 PASCAL_VOID = COLOUR + 0xE0E0C0  # the colour of index 255 in Pascal VOC's palette

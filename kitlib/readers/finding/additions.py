@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from kitlib.pictures.source import Joined
-from kitlib.readers import layout, row_arrays, tree
-from kitlib.readers.matching import ABSENT, Finder, Pictures, find_id, locate, open_pictures
+from kitlib.readers.finding import layout, row_arrays, tree
+from kitlib.readers.finding.matching import ABSENT, Finder, Pictures, find_id, locate, open_pictures
 from kitlib.readers.parts import Reading
-from kitlib.readers.table import listed
+from kitlib.readers.tables.table import listed
 
 
 def other_folders(place: Path) -> list[Path]:

@@ -7,7 +7,7 @@ from typing import Self
 import pandas as pd
 
 from kitlib.base.checks import Location
-from kitlib.readers.table import read_table
+from kitlib.readers.tables.table import read_table
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ Embeddings, predictions and weights are kept in the same formats, so these are l
 
 from pathlib import Path
 
-from kitlib.readers import layout, tree
+from kitlib.readers.finding import layout, tree
 from kitlib.readers.formats import hdf5
 
 

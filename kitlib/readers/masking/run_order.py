@@ -13,9 +13,9 @@ import numpy as np
 from kitlib.feed.caching.unreadable import Unreadable, reading
 from kitlib.feed.dataset import RLE_ORDERS, Dataset
 from kitlib.pictures.source import Source
-from kitlib.readers import mask_values
 from kitlib.readers.formats import rle
-from kitlib.readers.glances import SIDE, glance, some
+from kitlib.readers.masking import mask_values
+from kitlib.readers.masking.glances import SIDE, glance, some
 
 PHRASES = {"columns": "down the columns", "rows": "along the rows"}
 AT_A_TIME, MOST = 12, 60  # masks that are looked at

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from kitlib.base.report import warn
 from kitlib.config import Config, as_given
 from kitlib.feed.transforms import steps_of
-from kitlib.training.recipe import Recipe
-from kitlib.training.recipe_uses import Uses
+from kitlib.training.recipes.recipe import Recipe
+from kitlib.training.recipes.recipe_uses import Uses
 
 # The settings that act only through the recipe: the uses that show that one does, and how to let it.
 THROUGH_THE_RECIPE = {

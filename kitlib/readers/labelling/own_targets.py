@@ -10,9 +10,9 @@ import pandas as pd
 from kitlib.base.errors import UserError, brief
 from kitlib.feed.dataset import Dataset
 from kitlib.feed.targets import NO_CLASS
-from kitlib.readers.label_columns import ROUNDING
+from kitlib.readers.labelling.label_columns import ROUNDING
 from kitlib.readers.parts import OwnTargets
-from kitlib.readers.table import as_text, numbers
+from kitlib.readers.tables.table import as_text, numbers
 
 MOST_CLASSES = 2**20
 WHO = "The targets of the recipe's task"

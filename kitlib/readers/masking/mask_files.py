@@ -12,9 +12,9 @@ from kitlib.feed.caching.unreadable import Unreadable, most_passed_over, reading
 from kitlib.feed.dataset import FIRST_RULES, RULES
 from kitlib.pictures import limits
 from kitlib.pictures.source import Masks, Source, digest
-from kitlib.readers import mask_values
-from kitlib.readers.mask_meanings import void_value
-from kitlib.readers.mask_values import WHITE, Survey
+from kitlib.readers.masking import mask_values
+from kitlib.readers.masking.mask_meanings import void_value
+from kitlib.readers.masking.mask_values import WHITE, Survey
 
 
 @dataclass

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from kitlib.base.errors import UserError
 from kitlib.base.names import global_names
-from kitlib.training.explaining import DEFAULT_RECIPE, RECIPE, in_the_recipe
+from kitlib.training.recipes.explaining import DEFAULT_RECIPE, RECIPE, in_the_recipe
 
 if TYPE_CHECKING:
     from kitlib.competition.reading import Reader

@@ -3,7 +3,7 @@
 import ast
 from typing import Any
 
-from kitlib.training.recipe import Recipe, without_replaced
+from kitlib.training.recipes.recipe import Recipe, without_replaced
 
 
 class Uses:

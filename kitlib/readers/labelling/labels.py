@@ -9,9 +9,9 @@ from kitlib.base.errors import UserError, brief
 from kitlib.feed import label_sets
 from kitlib.feed.dataset import FIRST_RULES, Dataset, Schema
 from kitlib.feed.label_sets import LabelSets
-from kitlib.readers import label_cells, label_columns
-from kitlib.readers.label_cells import CLASS_WORDS, FEW, composed, spelling, unclear
-from kitlib.readers.table import listed, natural, numbers, stray, words
+from kitlib.readers.labelling import label_cells, label_columns
+from kitlib.readers.labelling.label_cells import CLASS_WORDS, FEW, composed, spelling, unclear
+from kitlib.readers.tables.table import listed, natural, numbers, stray, words
 
 _SOFT_WORDS = frozenset({"prob", "proba", "probability", "pseudo", "soft"})
 

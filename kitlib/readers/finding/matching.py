@@ -12,8 +12,9 @@ import pandas as pd
 from kitlib.base.errors import UserError, brief
 from kitlib.pictures.disk import IMAGE_SUFFIXES
 from kitlib.pictures.source import Source, Subset
-from kitlib.readers import layout, row_arrays, table, tree
+from kitlib.readers.finding import layout, row_arrays, tree
 from kitlib.readers.formats import arrays, bson, hdf5, tfrecord
+from kitlib.readers.tables import table
 
 ABSENT, SEVERAL = -1, -2
 PROBE = 300  # rows tried in each column to find the ids

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Collection
 
-from kitlib.training.recipe import _bare as bare
+from kitlib.training.recipes.recipe import _bare as bare
 
 
 def definitions(text: str) -> dict[str, str]:

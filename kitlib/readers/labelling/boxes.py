@@ -6,7 +6,7 @@ import pandas as pd
 
 from kitlib.base.errors import UserError, brief
 from kitlib.readers.parts import Part
-from kitlib.readers.table import listed, words
+from kitlib.readers.tables.table import listed, words
 
 LOOK = 200  # cells of a column
 _NUMBER = r"-?\d+(?:\.\d*)?(?:e-?\d+)?"

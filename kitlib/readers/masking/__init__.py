@@ -1,0 +1,1 @@
+"""Segmentation targets, from mask files or run lengths."""

@@ -1,0 +1,1 @@
+"""Tables as people save them: bytes to text, slips of the hand, long tables and the sample submission."""

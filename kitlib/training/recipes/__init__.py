@@ -1,0 +1,1 @@
+"""The user's code: running it, comparing it, and saying what is wrong with it."""
