@@ -141,7 +141,7 @@ def curves(run: Run | Location | Iterable[Run | Location] | pd.DataFrame) -> Non
 
     Example: kit.plots.curves(kit.compare())
     """
-    runs = runs_at(run["folder"] if isinstance(run, pd.DataFrame) else run, hosting.current())
+    runs = runs_at(run, hosting.current())
     begun = [one for one in runs if not one.history.empty]
     if not begun:
         return report.say("The curves begin when the first epoch is complete.")

@@ -1,5 +1,6 @@
 """kit.Competition: what a recipe says of the table, the pixels, the masks and the submission is what happens."""
 
+import json
 import shutil
 import textwrap
 
@@ -7,6 +8,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import ROOT
 from runs import command, flags, results, settings
 
 import kitlib as kit
@@ -168,6 +170,38 @@ def submission(self, predictions, sample):
 def test_an_error_in_submission_is_found_before_training(data):
     run = kit.train(config(data, "def submission(self, predictions, sample):\n    return sample.absent\n", epochs=0))
     assert "Mine.submission failed, at line 8 of the recipe" in run.status["no_submission"]
+    assert "`predictions` has the columns id, prediction, prob_one" in run.status["no_submission"]
+
+
+def test_the_manuals_polygons_fill_a_sample_that_names_its_classes(data):
+    square = [[4, 4], [30, 4], [30, 30], [4, 30]]
+    shapes = {file.stem: [{"class": "water", "points": square}] for file in sorted(data.glob("train/*.png"))}
+    shapes["000"].append({"class": "building", "points": [[0, 0], [9, 0], [0, 9]]})
+    (data / "train_polygons.json").write_text(json.dumps(shapes))
+    (data / "train.csv").unlink()
+    sample = "id,class,rle\n042,water,1 1\n042,building,1 1\n050,water,1 1\n050,building,1 1\n"
+    (data / "sample_submission.csv").write_text(sample)
+    with pytest.raises(kit.UserError, match=r'"parts": list\(data.values\(\)\)'):
+        kit.inspect(settings(data, data.parent / "none"))
+
+    manual = (ROOT / "docs/competitions.md").read_text()
+    text = manual.partition("### `mask`")[2].partition("```py\n")[2].partition("```")[0].replace("512", "40")
+    unnamed = kit.train(settings(data, data.parent / "unnamed", text.partition("    def submission")[0], epochs=0))
+    assert "names the classes otherwise: water, building" in unnamed.status["no_submission"]
+    run = kit.train(settings(data, data.parent / "run", text, epochs=3, folds=1))
+    written = pd.read_csv(run.folder / "submission.csv", dtype=str, keep_default_na=False)
+    assert written.iloc[:, :2].equals(pd.read_csv(data / "sample_submission.csv", dtype=str).iloc[:, :2])
+    areas = [sum(map(int, cell.split()[1::2])) for cell in written["rle"]]
+    assert areas[0] > areas[1] and areas[2] > areas[3]
+
+
+def test_load_gets_the_examples_of_a_sample_with_a_row_for_each_target(data):
+    wide = pd.read_csv(data / "train.csv", dtype=str)
+    long = [(id, name, int(name == label)) for id, label in wide.to_numpy() for name in ("one", "two")]
+    pd.DataFrame(long, columns=["id", "digit", "present"]).to_csv(data / "train.csv", index=False)
+    (data / "sample_submission.csv").write_text("row_id,present\n042_one,0.5\n042_two,0.5\n050_one,0.5\n050_two,0.5\n")
+    written = pd.read_csv(kit.train(config(data, LOAD)).folder / "submission.csv")
+    assert list(written["row_id"]) == ["042_one", "042_two", "050_one", "050_two"] and written["present"].is_unique
 
 
 def test_runs_that_load_differently_each_see_their_own_pixels(data):

@@ -164,6 +164,7 @@ def test_compare_shows_the_scores_and_only_what_differs(here, capsys):
     assert by_name["recipe.fit"]["first"] == by_name["recipe.fit"]["first-exp2"] != by_name["recipe.fit"]["first-exp3"]
     assert capsys.readouterr().err == ""
     assert table.equals(kit.compare(here / "runs"))
+    assert list(kit.blend(table[:2]).weights) == list(table["name"][:2])
     assert list(kit.compare(["first", "runs/first"])["name"]) == ["first"]
     for wrong, told in (([], "empty"), (["nobody"], "No run named 'nobody'"), (3, "Expected a run")):
         with pytest.raises(kit.UserError, match=told):

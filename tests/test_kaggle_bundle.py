@@ -165,7 +165,14 @@ def test_a_setting_stays_a_literal_and_the_rest_of_the_cell_stays(tmp_path_facto
 # Kaggle/docker-python's lists for both images, and what those packages themselves require.
 ON_BOTH_IMAGES = {"albumentations", "cv2", "huggingface_hub", "IPython", "matplotlib", "numpy", "pandas", "PIL"}
 ON_BOTH_IMAGES |= {"safetensors", "scipy", "sklearn", "timm", "torch", "torchvision", "tqdm", "charset_normalizer"}
-ON_ONE_IMAGE = {"pydicom": "pictures/dicom.py", "torch_xla": "session/xla.py"}
+# Those that one of the images may lack, and the modules that import them when they are needed.
+OPTIONAL = {
+    "pydicom": {"pictures/dicom.py"},
+    "torch_xla": {"session/xla.py"},
+    "tifffile": {"pictures/tiff.py"},
+    "h5py": {"readers/formats/hdf5.py"},
+    "pyarrow": {"pictures/arrays.py", "readers/formats/parquet.py"},
+}
 
 
 def test_kitlib_imports_nothing_that_kaggles_images_lack():
@@ -178,14 +185,14 @@ def test_kitlib_imports_nothing_that_kaggles_images_lack():
         names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
         names += re.findall(r'import_module\("([\w.]+)"', text)
         for top in {name.split(".")[0] for name in names} - allowed:
-            assert ON_ONE_IMAGE.get(top) == part, f"{part} imports {top}"
+            assert part in OPTIONAL.get(top, ()), f"{part} imports {top}"
 
 
 @pytest.mark.slow
 def test_the_library_loads_without_what_only_one_image_has():
     code = f"""
 import pkgutil, sys, importlib
-sys.modules.update(dict.fromkeys({[*ON_ONE_IMAGE, "numba", "pymongo", "bson", "jupytext", "kaggle"]}))
+sys.modules.update(dict.fromkeys({[*OPTIONAL, "numba", "pymongo", "bson", "jupytext", "kaggle"]}))
 import kitlib
 for module in pkgutil.walk_packages(kitlib.__path__, "kitlib."):
     if module.name not in ("kitlib.__main__", "kitlib.session.xla"):

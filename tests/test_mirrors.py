@@ -105,10 +105,23 @@ def test_real_photographs_raise_no_alarm(name, shared, warning):
     assert not warning(kit.read(shared / name, **given), EVERY_FLIP)
 
 
-def test_training_warns_before_its_first_step_and_only_then(tmp_path, capsys):
+def test_a_new_run_drops_the_default_flip_and_only_warns_of_one_that_the_user_wrote(tmp_path, capsys):
     for number in range(80):
         (folder := tmp_path / "data" / ("left", "right")[number % 2]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(ramp(number)).save(folder / f"{number}.png")
-    for first in True, False:
-        kit.train(settings(tmp_path / "data", tmp_path / "run", plain(), folds=1, session_steps=1))
-        assert ("hflip=0" in capsys.readouterr().err) == first
+
+    def weights(run):
+        return (run.folder / "fold0/last.safetensors").read_bytes()
+
+    def train(name, flip=None, **changes):
+        own = "" if flip is None else f"import kitlib as kit\naugment = kit.Augment(scale=(0.6, 1.0), {flip})"
+        run = kit.train(settings(tmp_path / "data", tmp_path / name, plain() + own, folds=1, epochs=1, **changes))
+        return run.state == "finished" and weights(run), capsys.readouterr().err
+
+    assert "this run trains with hflip=0" in train("default", session_steps=1)[1]
+    resumed, warned = train("default")
+    assert "hflip" not in warned
+    unflipped, warned = train("unflipped", "brightness=0.2")
+    assert resumed == unflipped and "hflip" not in warned
+    flipped, warned = train("flipped", "brightness=0.2, hflip=0.6")
+    assert flipped != unflipped and "In the recipe, set hflip=0" in warned

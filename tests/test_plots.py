@@ -6,7 +6,9 @@ import pytest
 from runs import plain, settings
 
 import kitlib as kit
+from kitlib.base.host import Host
 from kitlib.pictures import decode
+from kitlib.training.continuing import open_run
 from kitlib.training.run import Run
 
 TINY = dict(model="test_resnet", pretrained=False, size=32, batch_size=16, epochs=2, folds=1, workers=1)
@@ -98,13 +100,15 @@ def test_every_task_has_its_four_pictures(shared, tmp_path, drawn, make, changes
 
 @pytest.fixture
 def stopped(tmp_path):
-    (tmp_path / "settings.json").write_text("{}")
+    config = kit.Config(name="stopped", out=tmp_path)
+    open_run(config, None, Host())
     return Run(tmp_path)
 
 
 @pytest.mark.parametrize("state", ["paused", "failed"])
 def test_a_run_that_stopped_early_gives_a_line_in_place_of_a_picture(stopped, drawn, capsys, state):
     stopped.note(state=state)
+    capsys.readouterr()
     assert drawn(kit.plots.curves, stopped) == drawn(kit.plots.mistakes, stopped) == []
     assert len(capsys.readouterr().out.splitlines()) == 2
 

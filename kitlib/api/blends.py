@@ -14,6 +14,7 @@ from kitlib.api import hosting
 from kitlib.api.asking import Request, as_written, file_to_write
 from kitlib.api.guard import warn_of_an_idle_accelerator
 from kitlib.api.locating import absolute, known_runs, runs_at, runs_folder
+from kitlib.base import status
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
@@ -81,7 +82,8 @@ def blend(
 ) -> Blend:
     """Fit the weights of several runs on their validation rows, tune what the metric needs, and save the result.
 
-    runs: runs, their names or their folders. None takes all finished ones, here or attached. One alone is only tuned.
+    runs: runs, their names or their folders, or rows of `kit.compare`. None takes all finished ones, here or attached.
+        One alone is only tuned.
     metric: a built-in metric's name, such as "kappa". None is that of the runs.
     tune: whether to tune thresholds for F scores, cut points for kappa, and the threshold and least area of masks.
     save: the file for the blend, whose name ends in blend.json. None is blend.json in runs/, or in Kaggle's output.
@@ -215,7 +217,7 @@ def submit(blend: Blend, request: Request, out: Path, stored: bool = False) -> p
 def _found(part: Part, path: Path, request: Request) -> Member:
     host = request.host
     folders = (path.parent / Path(part.folder).name, host.locate(Path(part.folder)))
-    copies = [*(choosing.of_run(folder) for folder in folders if choosing.is_run(folder)), *known_runs(host)]
+    copies = [*(choosing.of_run(folder) for folder in folders if status.is_run(folder)), *known_runs(host)]
     copies = [copy for copy in copies if copy.run_id == part.run_id]
     if not copies:
         raise UserError(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kitlib.api.locating import open_experiment, resolved, runs_in
+from kitlib.base import status
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
 from kitlib.base.report import warn
@@ -144,7 +145,7 @@ def _series(config: Config, host: Host) -> dict[int, Run]:
 def _has_begun(config: Config, host: Host) -> bool:
     """It need not have trained: a first session may end while it builds the cache."""
     attached = carrying.attached_runs(host, config.name)
-    return choosing.is_run(Path(config.out or "")) or any(run.name == config.name for run in attached)
+    return status.is_run(Path(config.out or "")) or any(run.name == config.name for run in attached)
 
 
 def _split(name: str) -> tuple[str, int]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kitlib.api import hosting
+from kitlib.base import status
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
@@ -174,6 +175,8 @@ def every_run(host: Host) -> list[Run]:
 
 def runs_at(given: Any, host: Host) -> list[Run]:
     """From a run, its name or folder, a folder of runs, or a list of those. None is all that are here or attached."""
+    if "folder" in getattr(given, "columns", ()):  # the table of kit.compare
+        given = given["folder"]
     if isinstance(given, Iterable) and not isinstance(given, str):
         return list({run.folder.resolve(): run for part in given for run in runs_at(part, host)}.values())
     folder = absolute(host.locate(Path(given))) if isinstance(given, (str, os.PathLike)) else None
@@ -216,7 +219,7 @@ def known_runs(host: Host) -> list[Standing]:
 def runs_in(folder: Path, pattern: str = "*/") -> list[Standing]:
     """One that is damaged does not hide the others."""
     found = []
-    for place in sorted(filter(choosing.is_run, folder.glob(pattern))):
+    for place in sorted(filter(status.is_run, folder.glob(pattern))):
         try:
             found.append(choosing.of_run(place))
         except UserError as error:

@@ -11,7 +11,12 @@ from kitlib.base.host import Host
 VERSION = 1
 OF_RUN = "status.json"
 OF_SESSION = "kitlib-status.json"  # that folder is the user's, who may have a status.json of their own
+RUN_FILES = ("settings.json", "recipe_defaults.py")  # the first alone is a common name
 NEW = {"state": "paused", "step": 0, "total_steps": None, "sessions": 0, "error": None, "progress": ""}
+
+
+def is_run(folder: Path) -> bool:
+    return all((folder / name).is_file() for name in RUN_FILES)
 
 
 def read(path: Path) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from kitlib.pictures import decode
 from kitlib.readers import parts, reader, testset
 from kitlib.readers.finding import layout
 from kitlib.readers.parts import Given, Reading
+from kitlib.readers.tables import long_tables
 from kitlib.readers.tables.sample import Sample
 from kitlib.readers.tables.table import as_text, column, read_table
 
@@ -58,7 +59,8 @@ class BuiltIn:
         if tables := layout.find_tables(self.root, split)[0]:
             return read_table(tables[0], numbered=True), tables[0].name
         if self.sample:
-            return read_table(self.sample, numbered=True)[[self.sample_key]].drop_duplicates(), self.sample.name
+            ids = read_table(self.sample, numbered=True)[self.sample_key].drop_duplicates()
+            return long_tables.examples_in(ids, self.schema.classes).to_frame(), self.sample.name
         if testset.named_test(self.root, self.schema):
             return testset.read_test(self.root, self.schema, None, self.config.images).table, str(self.root)
         return None

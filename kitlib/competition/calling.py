@@ -40,7 +40,9 @@ def check(kind: type[Competition]) -> None:
             ) from None
 
 
-def call(function: Any, *arguments: Any, name: str, on: str = "", raised: type[UserError] = UserError) -> Any:
+def call(
+    function: Any, *arguments: Any, name: str, on: str = "", hint: str = "", raised: type[UserError] = UserError
+) -> Any:
     """The error is a line of cause and a line of advice, because those of many rows are listed together."""
     try:
         return function(*arguments)
@@ -48,7 +50,7 @@ def call(function: Any, *arguments: Any, name: str, on: str = "", raised: type[U
         cause, _, advice = str(error).strip().partition("\n")
         if not isinstance(error, UserError):
             cause, advice = f"{type(error).__name__}: {cause[:300]}", ""
-        advice = advice or f"Mend that line. To try it in a cell: {_example(name)}"
+        advice = advice or f"Mend that line. {hint or 'To try it in a cell: ' + _example(name)}"
         kind = UserError if isinstance(error, MemoryError) else raised  # no fault of the row's
         raise kind(f"{name} failed{on and ' on ' + on}{_place(error)}: {cause}\n{advice}") from error
 
@@ -71,5 +73,4 @@ def _example(name: str) -> str:
     return f"data = {kind}(FOLDER)" + {
         "load": '; data.load(data.table("train").iloc[0], "train")',
         "mask": '; data.mask(data.table("train").iloc[0])',
-        "submission": "; data.submission(predictions, sample)",
     }.get(method, f"; data.{method}" if method else "")

@@ -26,6 +26,7 @@ from kitlib.readers.finding.matching import Pictures
 from kitlib.readers.masking import run_lengths
 from kitlib.readers.parts import MASK, OwnTargets, Part, Reading
 from kitlib.readers.tables.sample import Sample
+from kitlib.readers.tables.table import listed
 
 
 @dataclass(frozen=True)
@@ -171,7 +172,8 @@ class Reader:
         built_in, name = competition._built_in, self._name("submission")
         built_in.filling = fill, sample
         form = typed(sample.cells, built_in.sample_key) if sample else None
-        submission = calling.call(competition.submission, predictions.copy(), form, name=name)
+        hint = f"`predictions` has the columns {listed(predictions.columns, 8)}."
+        submission = calling.call(competition.submission, predictions.copy(), form, name=name, hint=hint)
         if not isinstance(submission, pd.DataFrame):
             raise UserError(calling.returned(name, submission, "the DataFrame to write"))
         return submission.reset_index(drop=submission.index.name in (None, *submission.columns))

@@ -162,14 +162,14 @@ def _attached(host: Host) -> dict[PurePosixPath, Standing]:
 
 def _holds_a_run(out: Path) -> bool:
     whole = not (out / COPYING).exists()
-    return whole and (choosing.is_run(out) or any(out.glob("checkpoint-*.ckpt")))
+    return whole and (status.is_run(out) or any(out.glob("checkpoint-*.ckpt")))
 
 
 def _would_mix(source: Path, out: Path, own: Path) -> bool:
     """A recipe's run and a loop of the user's may both have a folder such as first/fold0."""
     if _status_name(source) == status.OF_RUN:
         return own.resolve().is_relative_to(out.resolve())
-    return choosing.is_run(out.parent)
+    return status.is_run(out.parent)
 
 
 def _status_name(folder: Path) -> str:

@@ -9,7 +9,6 @@ from kitlib.base.files import read_json
 from kitlib.base.report import warn
 from kitlib.session.checkpoint import Checkpoints
 
-RUN_FILES = ("settings.json", "recipe_defaults.py")  # the first alone is a common name
 RENAME = "For a new experiment, give the starter or `train` another `name` (or `out`)."
 
 
@@ -24,10 +23,6 @@ class Standing(NamedTuple):
     step: int
     carried: bool  # the session that left it only carried it forward
     reach: tuple[int, ...]  # orders the copies; names and file times say nothing
-
-
-def is_run(folder: Path) -> bool:
-    return all((folder / name).is_file() for name in RUN_FILES)
 
 
 def of_run(folder: Path) -> Standing:

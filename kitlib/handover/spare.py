@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kitlib.base import status
-from kitlib.handover.choosing import is_run
+from kitlib.base.status import is_run
 from kitlib.session.checkpoint import Checkpoints, Damaged, read_state
 
 ELSEWHERE = "It is still in the output of the version that was attached: attach that version to use it."

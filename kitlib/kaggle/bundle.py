@@ -5,6 +5,7 @@ import ast
 import base64
 import io
 import json
+import lzma
 import os
 import re
 import zipfile
@@ -27,15 +28,15 @@ NO_USER = "your-username"
 # Real files, outside the output: child processes import them, and tracebacks show their lines.
 LIBRARY = """\
 # kitlib {version} (MIT licence), packed so that nothing needs installing. There is nothing to edit here.
-# The letters below are a zip of kitlib's {count} Python files, in base64. This cell only unpacks them into a temporary
-# folder, so that `import kitlib` works with the internet off. To read the source, run this cell, and then in a new one:
+# The letters below are kitlib's {count} Python files, compressed. This cell only unpacks them into a temporary folder,
+# so that `import kitlib` works with the internet off. To read the source, run this cell, and then in a new one:
 #     print(kitlib.__path__[0])    shows the folder with all the files
 #     kitlib.Session??             shows the source of one part
-import base64, io, sys, tempfile, zipfile
+import base64, io, lzma, sys, tempfile, zipfile
 _packed = '''
 {packed}'''
 sys.path.insert(0, tempfile.mkdtemp(prefix="kitlib-"))
-zipfile.ZipFile(io.BytesIO(base64.b64decode(_packed))).extractall(sys.path[0])
+zipfile.ZipFile(io.BytesIO(lzma.decompress(base64.b64decode(_packed)))).extractall(sys.path[0])
 del _packed
 import kitlib  # from here on, a recipe cell is understood"""
 
@@ -108,8 +109,8 @@ def _library_cell() -> dict[str, Any]:
         for file in sorted(PACKAGE.rglob("*.py")):
             part = file.relative_to(PACKAGE)
             if part.parts[0] != "notebooks":  # a bare ZipInfo has a fixed date, so bundles repeat byte for byte
-                archive.writestr(zipfile.ZipInfo(f"kitlib/{part.as_posix()}"), file.read_bytes(), zipfile.ZIP_DEFLATED)
-    lines = base64.encodebytes(packed.getvalue()).decode()
+                archive.writestr(zipfile.ZipInfo(f"kitlib/{part.as_posix()}"), file.read_bytes())
+    lines = base64.encodebytes(lzma.compress(packed.getvalue())).decode()  # as one stream, the files take half the room
     source = LIBRARY.format(version=kitlib.__version__, count=len(archive.namelist()), packed=lines)
     hidden = {"_kg_hide-input": True, "jupyter": {"source_hidden": True}}
     return {"cell_type": "code", "metadata": hidden, "source": source}

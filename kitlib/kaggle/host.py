@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from kitlib.base.errors import UserError
 from kitlib.base.files import read_json, write_json
 from kitlib.base.host import Attached, Host
-from kitlib.handover.choosing import is_run
+from kitlib.base.status import is_run
 from kitlib.kaggle import inputs, mounts
 
 # rehearse sets these: /kaggle is then a temporary folder of this name, and the limits may be lower.

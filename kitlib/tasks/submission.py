@@ -63,8 +63,15 @@ def _in_form(task: Task, schema: Schema, table: pd.DataFrame, sample: Sample | N
         if filled := fill(places, task, table):
             return pd.DataFrame({**sample.cells, **filled})
     names = list(task.heads) or task.classes
+    refusal = f"{sample.name} has the columns {listed(places.columns, 4)}, and the run predicts {listed(names, 4)}."
+    first = sample.cells[places.columns[0]]
+    if len(places.columns) > 1 and 1 < first.nunique() == len(names):
+        raise UserError(
+            f"{refusal} Its {brief(first.name)} names the classes otherwise: {listed(first.unique(), 4)}.\n"
+            "Say which is which in the submission of a kit.Competition (docs/competitions.md)."
+        )
     raise UserError(
-        f"{sample.name} has the columns {listed(places.columns, 4)}, and the run predicts {listed(names, 4)}.\n"
+        f"{refusal}\n"
         "Give a sample that says which class each cell is for: by the column's name, by ids that end in "
         f"_{brief(names[0])} and so on, or by a class column. Or define submission in a kit.Competition."
     )

@@ -25,6 +25,7 @@ DERIVED = (
     "folds.ckpt",
     "cache-used.json",
     "rate.json",
+    "augment.json",
     "start.safetensors",
     "fold*/task.json",
     "fold*/levels.json",

@@ -193,6 +193,12 @@ class Experiment:
         options: dict[str, Any] = {"save_minutes": given.save_minutes, "clip": given.clip, "written": written}
         return SessionCore(Checkpoints(folder), clock, device, seed=(given.seed, fold), caller="fold", **options)
 
+    def augment(self) -> Any:
+        """For the training loader: the recipe's, and of the default one what the run found harmless."""
+        if self.run and self.run.has("augment") and self.recipe.has_default_augment:
+            return dataclasses.replace(self.recipe.augment, **self.run.read("augment"))
+        return self.recipe.loader_augment
+
     def levels(self, fold: int) -> Levels | None:
         return self.run.levels(fold) if self.run else None
 

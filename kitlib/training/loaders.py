@@ -39,7 +39,7 @@ def fold_loaders(
     }
     # BatchNorm cannot train on one image, so a short last batch gives each process at least two.
     pads = (given.batch_size,) * 2 if device.static else (min(2 * ranks.world(), given.batch_size), ranks.world())
-    weights, augment = task.sampling_weights(experiment.targets(train)), recipe.loader_augment
+    weights, augment = task.sampling_weights(experiment.targets(train)), experiment.augment()
     training = Loader(cache, rows=train, pad=pads[0], weights=weights, augment=augment, shuffle=True, **shared)
     training.fold, training.block = fold, experiment.pinned.get("block", cache.block)
     validating = Loader(cache, rows=validation, pad=pads[1], augment=for_loader(recipe.transforms.valid), **shared)

@@ -41,23 +41,29 @@ OF_ALBUMENTATIONS = {
 }
 
 
-def warn_of_mirrored_classes(cache: Cache, rows: np.ndarray, augment: Augment | Pipeline) -> None:
-    """`rows` are those to train on."""
+def warn_of_mirrored_classes(cache: Cache, rows: np.ndarray, augment: Augment | Pipeline, chosen: bool = True) -> bool:
+    """Returns whether it did. `rows` are those to train on, and an `augment` that is not `chosen` is the default."""
     flips = _flips_in(augment)
     if not flips:
-        return
+        return False
     together = [some for count in (1, 2, 3) for some in itertools.combinations(flips, count)]  # two turn 6 into 9
     for classes, some in itertools.product(_views(cache, _sample(cache, rows)), together):
         if pair := _mirrored(classes, some):
-            return warn(_message(pair, some, isinstance(augment, Augment)))
+            warn(
+                f"The augmentation's {' with '.join(some)} makes {brief(pair[0])} look like {brief(pair[1])}, and "
+                "leaves the label as it was. The model may never learn to tell them apart.\n"
+                f"{_remedy(some[-1], augment, chosen)} Leave `tta` at 1, too."
+            )
+            return True
+    return False
 
 
-def _message(pair: tuple[str, str], names: tuple[str, ...], built_in: bool) -> str:
-    fix = f"set {names[-1]}=0 in kit.Augment" if built_in else "take that flip out of the pipeline"
-    return (
-        f"The augmentation's {' with '.join(names)} makes {brief(pair[0])} look like {brief(pair[1])}, and leaves the "
-        f"label as it was. The model may never learn to tell them apart.\nIn the recipe, {fix}. Leave `tta` at 1, too."
-    )
+def _remedy(flip: str, augment: Augment | Pipeline, chosen: bool) -> str:
+    if not chosen:
+        return f"So this run trains with {flip}=0. Any `augment` but the default one is used as it is written."
+    if isinstance(augment, Augment):
+        return f"In the recipe, set {flip}=0 in kit.Augment."
+    return "In the recipe, take that flip out of the pipeline."
 
 
 def _flips_in(augment: Augment | Pipeline) -> list[str]:

@@ -21,7 +21,7 @@ from kitlib.session.clock import Clock, Paused
 from kitlib.session.core import Checkpoint
 from kitlib.session.processes import on_first
 from kitlib.tasks.formulas import warn_of_formulas
-from kitlib.training import changes, hardware, skipping, start_weights
+from kitlib.training import changes, hardware, mirrors, skipping, start_weights
 from kitlib.training.blending import truth
 from kitlib.training.experiment import Experiment
 from kitlib.training.fold import Fold
@@ -89,6 +89,8 @@ class Trainer:
             raise Paused("epochs=0 only builds the cache")
         if left and test is None and ranks.is_first():
             self.set_aside_submission()
+        if left:
+            on_first(lambda: self.check_flips(left[0], cache))
         for index in left:
             self.train(index, cache)
         if ranks.is_first():
@@ -200,6 +202,15 @@ class Trainer:
         self.run.write("rate", {"lr": lr})
         if not Uses(self.experiment.recipe).none_of("config.lr"):
             say(f"Chose the learning rate lr={lr:g}, because {why}. Set `lr` to use another.")
+
+    def check_flips(self, index: int, cache: Cache) -> None:
+        """Only before the first step, so that a run keeps the augmentation that it began with."""
+        if self.run.has_trained():
+            return
+        recipe, rows = self.experiment.recipe, self.experiment.rows(index)[0]
+        chosen = not recipe.has_default_augment
+        if mirrors.warn_of_mirrored_classes(cache, rows, recipe.loader_augment, chosen) and not chosen:
+            self.run.write("augment", {"hflip": 0.0})
 
     def pin_levels(self, index: int, cache: Cache) -> None:
         if not self.run.has(name := f"fold{index}/levels"):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kitlib.base.errors import UserError
-from kitlib.readers.finding import tree
+from kitlib.readers.finding import layout, tree
 from kitlib.readers.labelling import implied
 from kitlib.readers.skeleton.code import Method, literal, template
 from kitlib.readers.skeleton.survey import suffix
@@ -80,6 +80,8 @@ def _rows(data: Any) -> list[str]:
         usual = ["file_name", "category_id"]
         kept = f"[{json.dumps(usual)}]" if set(usual) <= {*records["images"], *records["annotations"]} else ""
         return [f"images = {images}", f'return images.merge(pd.DataFrame(data["annotations"]), on="image_id"){kept}']
+    if len(records) > layout.MANY:  # each image has a list of its own, such as its polygons
+        return ['return pd.DataFrame({"file": list(data), "parts": list(data.values())})  # for `mask`, or for labels']
     if records:
         key = "images" if "images" in records else max(records, key=lambda key: len(data[key]))
         return [f"return pd.DataFrame(data[{literal(key[:100])}])"]

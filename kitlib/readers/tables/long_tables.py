@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import re
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -53,6 +55,15 @@ def questions(table: pd.DataFrame, id: str, asked: pd.Series, schema: Schema) ->
     key = str(asked.name) if asked.name in keys else keys[0]
     rows = table[table[key].isin(asked)]
     return pd.DataFrame({"image": rows[id], "target": rows[names[0]]}).set_axis(pd.Index(rows[key]))
+
+
+def examples_in(ids: pd.Series, names: Sequence[str]) -> pd.Series:
+    """A sample's ids; or, where those are a grid of examples and `names`, as clip_040_fire is, the examples."""
+    if 1 < len(names) <= len(ids):
+        examples = ids.str.extract(f"^(.+?)_+(?:{'|'.join(map(re.escape, names))})$")[0].rename(ids.name)
+        if examples.notna().all() and examples.nunique() * len(names) == len(ids):
+            return examples.drop_duplicates()
+    return ids
 
 
 def _images(part: Part) -> np.ndarray:

@@ -66,6 +66,7 @@ class Recipe:
         module = sys.modules["kitlib_recipe"] = types.ModuleType("kitlib_recipe")
         self.names = vars(module)
         self.texts = {DEFAULT_RECIPE: self.defaults, RECIPE: self.text}
+        augments = []
         for label, source in self.texts.items():
             linecache.cache[label] = (len(source), None, source.splitlines(True), label)  # for tracebacks
             try:
@@ -78,6 +79,7 @@ class Recipe:
                 if place := in_the_recipe(error):
                     error.add_note(place)
                 raise
+            augments.append(self.names.get("augment"))
         used, assigned = global_names(symtable.symtable(self.text, RECIPE, "exec"))
         if unknown := used - assigned - self.names.keys() - vars(builtins).keys() - {"__annotations__"}:
             raise _undefined(unknown, self.text)
@@ -85,6 +87,7 @@ class Recipe:
         _run_here.add(self.text)
         self.transforms = Transforms.of(self.names["augment"])
         self.augment: Any = self.transforms.train
+        self.has_default_augment = self.augment == augments[0]
         self.build_model: Callable[..., Any] = self.names["build_model"]
         self.forward: Callable[..., Any] = self.names["forward"]
         self.fit: Callable[..., Any] = self.names["fit"]
