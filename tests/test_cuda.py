@@ -161,9 +161,9 @@ def test_flags_of_determinism_are_not_overwritten(cell, recipe, deterministic, e
     config = settings(digits, tmp_path / "run", text, epochs=1, batch_size=32, deterministic=deterministic, **ONE)
     cell.apply()
     for work in (
+        lambda: kit.doctor(config),
         lambda: kit.train(config),
         lambda: kit.predict(config.out, out=tmp_path / "out.csv"),
-        lambda: kit.doctor(config),
     ):
         work()
         assert noted_flags(tmp_path / "flags") == {expected}

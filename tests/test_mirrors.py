@@ -55,7 +55,7 @@ def ramp(number):
         ("x<o>", MIRROR, ["'<'", "'>'", "hflip=0"]),
         ("/x\\", kit.Augment(vflip=0.1), ["'/'", "vflip=0"]),
         ("679", EVERY_FLIP, ["'6'", "'9'", "hflip with vflip"]),
-        ("<>", A.Compose([A.OneOf([A.Blur(), A.HorizontalFlip()])]), ["out of the pipeline"]),
+        ("<>", A.Compose([A.OneOf([A.ColorJitter(), A.HorizontalFlip()])]), ["out of the pipeline"]),
     ],
 )
 def test_letters_that_a_flip_confuses_are_named(texts, augment, words, warning):

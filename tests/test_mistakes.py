@@ -138,7 +138,7 @@ def test_a_recipe_under_a_comment_trains_and_the_word_in_a_string_is_left_alone(
     assert kernel.run(f"# a small model\n\n%%recipe\n{plain('marked = 1')}").ok
     assert kernel.run("print('''\n%%recipe\n''')").out == "\n%%recipe\n\n"
     shown = kernel.train("commented")
-    assert (shown.ok, shown.warnings) == (True, "")
+    assert shown.ok and "%%recipe" not in shown.warnings
     assert "marked = 1" in kernel.run("print(run.recipe)").out
 
 

@@ -75,7 +75,7 @@ def _flips_in(augment: Augment | Pipeline) -> list[str]:
 
 def _steps(compose: Any) -> Iterator[Any]:
     for step in getattr(compose, "transforms", ()):
-        if step.p:
+        if getattr(step, "p", 0):  # ColorJitter lists functions
             yield step
             yield from _steps(step)
 
