@@ -9,7 +9,7 @@ from unittest import mock
 import kitlib as kit
 from benchmarks.common import quietly, spread
 from kitlib.session.batches import Portion
-from kitlib.training.experiment import Experiment
+from kitlib.training import loaders, trainer
 
 SETTINGS = {"pretrained": False, "folds": 1, "device": "cpu"}
 
@@ -35,9 +35,9 @@ class Repeating:
 
 def epoch_seconds(config, from_memory):
     """Of the second epoch. From memory, every step and every validation batch gets one batch that is already made."""
-    loaders = Experiment.loaders
-    replacement = (lambda *given: tuple(map(Repeating, loaders(*given)))) if from_memory else loaders
-    with mock.patch.object(Experiment, "loaders", replacement):
+    real = loaders.fold_loaders
+    replacement = (lambda *given: tuple(map(Repeating, real(*given)))) if from_memory else real
+    with mock.patch.object(trainer, "fold_loaders", replacement):
         return kit.train(config).history["seconds"].iloc[1]
 
 
