@@ -52,10 +52,10 @@ def spread(values, form=".1f"):
     return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
-def times(name, ours, theirs, target):
+def times(name, ours, theirs, target, form=".1f"):
     """A row for speeds that were measured in turns, from the ratio within each turn."""
     ratios = [first / second for first, second in zip(ours, theirs, strict=True)]
-    return name, f"{spread(ratios)} times", f"{target} times", statistics.median(ratios) >= target
+    return name, f"{spread(ratios, form)} times", f"{target} times", statistics.median(ratios) >= target
 
 
 def quietly():

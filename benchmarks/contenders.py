@@ -1,7 +1,8 @@
 """One loader in a process of its own, timed whenever a line on standard input asks.
 
 Each gives endless shuffled uint8 batches at 224 px with each picture's number, unnormalised, and is tuned as its docs
-advise. "crop" is a random crop of 60 to 100% of the area and a flip; "full" adds rotation and brightness.
+advise. "crop" is a random crop of 60 to 100% of the area and a flip; "full" adds rotation and brightness, and
+"strong" is what winners use.
 """
 
 import itertools
@@ -28,10 +29,46 @@ def files(work, kind):
     return json.loads((work / "originals.json").read_text()) if kind == "originals" else sorted(work.glob("*.jpg"))
 
 
-def compose(level):
+def counterparts(p=1):
+    """What albumentations has for each change that `kit.Augment` takes as a probability, at the same strength."""
+    import albumentations as A
+
+    return {
+        "hue": A.HueSaturationValue(20, 0, 0, p=p),
+        "clahe": A.CLAHE(4, p=p),
+        "blur": A.Blur((3, 7), p=p),
+        "noise": A.GaussNoise((0.02, 0.06), p=p),
+        "distort": A.GridDistortion(5, 0.3, p=p),
+    }
+
+
+def strong_steps(size, varied=False):
+    """The counterparts of `Augment.strong`. Winners also choose among `varied` kinds of blur and of distortion."""
+    import albumentations as A
+
+    own = counterparts(0.7)
+    blurs = [A.MotionBlur(5), A.MedianBlur(5), A.GaussianBlur((3, 5))] if varied else [own["blur"]]
+    distortions = [A.OpticalDistortion(), A.ElasticTransform(alpha=3)] if varied else []
+    return [
+        A.RandomResizedCrop((size, size), SCALE, (ASPECT, ASPECT)),
+        A.HorizontalFlip(),
+        A.VerticalFlip(),
+        A.Rotate(20, p=0.7),
+        A.RandomBrightnessContrast(0.2, 0.2, p=0.7),
+        A.HueSaturationValue(20, 30, 0, p=0.7),
+        A.OneOf([*blurs, own["noise"]], p=0.7),
+        A.OneOf([*distortions, counterparts(0.5)["distort"]], p=0.7),
+        own["clahe"],
+        A.CoarseDropout((1, 1), (0.3, 0.3), (0.3, 0.3), p=0.7),
+    ]
+
+
+def compose(level, varied=False):
     import albumentations as A
     from albumentations.pytorch import ToTensorV2
 
+    if level == "strong":
+        return A.Compose([*strong_steps(SIZE, varied), ToTensorV2()])
     steps = [A.RandomResizedCrop((SIZE, SIZE), SCALE, (ASPECT, ASPECT)), A.HorizontalFlip()]
     if level == "full":
         steps += [A.Rotate(DEGREES, p=1), A.ColorJitter(BRIGHTNESS, 0, 0, 0, p=1)]
@@ -41,6 +78,8 @@ def compose(level):
 def augment(level):
     import kitlib as kit
 
+    if level == "strong":
+        return kit.Augment.strong(vflip=0.5)
     more = {"rotate": DEGREES, "brightness": BRIGHTNESS} if level == "full" else {}
     return kit.Augment(scale=SCALE, hflip=0.5, **more)
 
@@ -72,7 +111,7 @@ def albumentations(work, level, kind):
     import cv2
 
     cv2.setNumThreads(0)
-    steps = compose(level)
+    steps = compose(level, varied=kind == "varied")
     batch = 4 if kind == "originals" else BATCH  # 64 of those would take longer than a turn
     return data_loader(
         files(work, kind), lambda path: steps(image=cv2.imread(path, cv2.IMREAD_COLOR_RGB))["image"], batch

@@ -122,7 +122,7 @@ class Config:
     precision: str = _setting("auto", ("auto", "fp32", "fp16", "bf16"), "type used by the forward pass", free=True)
     compile: bool = _setting(False, "flag", "use torch.compile", free=True)
     deterministic: bool = _setting(False, "flag", "on CUDA, give up some speed to repeat bit for bit", free=True)
-    workers: int | None = _setting(None, "int", "loader threads; one per core when left out", free=True, low=0)
+    workers: int | None = _setting(None, "int", "loader workers; one per core when left out", free=True, low=0)
     cache: Location | None = _setting(None, "path", "folder for caches; beside the run when left out", free=True)
     cache_size: Size | None = _setting(None, "size", "stored images in pixels; follows size when left out", free=True)
     storage: str = _setting("auto", ("auto", "raw", "jpeg", "source"), "how the cache holds its images", free=True)

@@ -38,6 +38,7 @@ OTHER_NAMES = {
     "vflip": "flipud vertical_flip flip_vertical",
     "scale": "zoom crop",
     "shift": "translate translation",
+    "distort": "distortion elastic grid_distortion",
     "cutout": "erase erasing random_erasing coarse_dropout",
 }
 

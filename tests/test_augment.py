@@ -1,13 +1,17 @@
 import dataclasses
+import importlib.util
 
 import albumentations as A
+import cv2
 import numpy as np
 import pytest
 from albumentations.pytorch import ToTensorV2
 from feed_helpers import BrightMasks, Pictures, dataset, flowers, psnr
 from PIL import Image
 
+from benchmarks.strong import strengths
 from kitlib.base.errors import UserError
+from kitlib.feed import warp
 from kitlib.feed.augment import Augment
 from kitlib.feed.caching.build import prepare, stream
 from kitlib.feed.loader import Loader
@@ -86,6 +90,65 @@ def test_cutout_blanks_one_box_with_the_asked_chance():
     assert np.mean(blank > 0) == pytest.approx(0.25, abs=0.08)
 
 
+CHANCES = ["hue", "clahe", "blur", "noise", "distort"]
+
+
+@pytest.mark.parametrize("name", CHANCES)
+def test_a_change_comes_with_the_asked_chance(flower, name):
+    changed = (views(flower, Augment(**{name: 0.3}), 300) != flower).any((1, 2, 3))
+    assert changed.mean() == pytest.approx(0.3, abs=0.08)
+
+
+def test_each_change_is_as_strong_as_its_albumentations_counterpart(shared):
+    pictures = [np.asarray(Image.open(path).resize((128, 128))) for path in flowers(shared, 10)]
+    for name, (ours, theirs) in strengths(pictures, 12).items():
+        assert ours == pytest.approx(theirs, rel=0.2), name
+
+
+def test_hue_leaves_greys_and_distortion_leaves_the_corners():
+    ramps = np.dstack([*np.meshgrid(np.arange(100), np.arange(60)), np.zeros((60, 100))]).astype(np.uint8)
+    bent = views(ramps, Augment(distort=1), 50).astype(int)
+    assert (bent[:, ::59, ::99] == ramps[::59, ::99]).all()
+    assert (np.diff(bent[..., 0], axis=2) >= 0).all() and (np.diff(bent[..., 1], axis=1) >= 0).all()
+    greys = ramps[..., :1].repeat(3, 2)
+    assert abs(views(greys, Augment(hue=1), 20).astype(int) - greys).max() <= 1
+
+
+@pytest.mark.parametrize("name", ["clahe", "blur", "noise", "distort"])
+def test_six_channels_of_any_unit_change_as_a_grey_photograph_does(flower, name):
+    grey = np.ascontiguousarray(flower[..., 1])
+    grey[:4], grey[-4:] = 0, 255
+    values = np.dstack([grey * np.float32(1e-3 / 255)] * 6)
+    usual, deep = views(grey, Augment(**{name: 1}), 20) / 255, views(values, Augment(**{name: 1}), 20) / 1e-3
+    assert abs(deep - grey[..., None] / 255).mean() == pytest.approx(
+        abs(usual - grey[..., None] / 255).mean(), rel=0.15
+    )
+
+
+@pytest.mark.parametrize("augment", [Augment(rotate=180, shift=1, scale=(0.01, 1)), Augment(distort=0.8, rotate=30)])
+@pytest.mark.parametrize("shape", [(1, 1), (37, 90), (300, 200)])
+def test_the_compiled_warp_changes_no_byte_and_gives_way_where_it_would(augment, shape, monkeypatch):
+    picture, made = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8), []
+    for after in 10**18, 0:
+        monkeypatch.setattr(warp, "WORTH_COMPILING", after)
+        made.append(views(picture, augment, 50, (45, 131)))
+    assert np.array_equal(*made)
+    expected = bool(importlib.util.find_spec("numba")) and cv2.__version__.startswith("4.13")
+    assert not expected or warp._fastest_colour_warp().__name__ == "compiled"
+
+
+def test_strong_pixels_follow_from_the_sample_alone_and_take_other_settings(flower):
+    cache = stream(dataset(Pictures([flower] * 21)), 999)
+    whole, parts = (
+        np.concatenate([batch.images for batch in Loader(cache, size, 40, Augment.strong(), workers=workers)])
+        for size, workers in ((21, 0), (4, 3))
+    )
+    assert np.array_equal(whole, parts) and len({view.tobytes() for view in whole}) == 21
+    assert Augment.strong(hflip=0) == dataclasses.replace(Augment.strong(), hflip=0)
+    with pytest.raises(UserError, match="Did you mean 'rotate'"):
+        Augment.strong(rotation=5)
+
+
 @pytest.mark.parametrize(
     "options", [{"scale": 0.5}, {"scale": (1, 0.5)}, {"hflip": 2}, {"rotate": (-5, 5)}, {"brightness": float("nan")}]
 )
@@ -103,6 +166,8 @@ GEOMETRY = Augment(scale=(0.4, 1), ratio=(0.8, 1.2), hflip=0.5, vflip=0.5, trans
         None,
         GEOMETRY,
         dataclasses.replace(GEOMETRY, rotate=40, shift=0.1),
+        dataclasses.replace(GEOMETRY, distort=1),
+        dataclasses.replace(GEOMETRY, distort=0.5, rotate=40),
         A.Compose([A.HorizontalFlip(), A.Rotate(40, p=1), A.Normalize(), ToTensorV2()]),
     ],
 )

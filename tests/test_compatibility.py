@@ -37,6 +37,7 @@ def public_items():
     methods = {
         kit.plots: "samples balance curves mistakes",
         kit.Competition: "table load mask submission",
+        kit.Augment: "strong",
         kit.Loader: "set_epoch state_dict load_state_dict",
         kit.Session: "keep epochs batches place autocast step",
         kit.EMA: "step state_dict load_state_dict",

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -34,14 +35,22 @@ def pool(threads: int) -> Iterator[ThreadPoolExecutor]:
             executor.shutdown()
 
 
+def is_worker() -> bool:
+    return threading.current_thread().name.startswith("kitlib")
+
+
 def ahead(
     executor: ThreadPoolExecutor, work: Callable[[Item], Result], items: Iterable[Item], depth: int
 ) -> Generator[Future[Result], None, None]:
     """Like `executor.map`, but never more than `depth` items ahead, so that memory stays flat."""
-    futures = (executor.submit(work, item) for item in items)
-    waiting = deque(itertools.islice(futures, depth))
+    return early((executor.submit(work, item) for item in items), depth)
+
+
+def early(items: Iterator[Item], depth: int) -> Generator[Item, None, None]:
+    """The same items, each taken from its source `depth` places before its turn."""
+    waiting = deque(itertools.islice(items, depth))
     while waiting:
-        waiting.extend(itertools.islice(futures, 1))
+        waiting.extend(itertools.islice(items, 1))
         yield waiting.popleft()
 
 

@@ -1,4 +1,4 @@
-"""The built-in augmentation: one resampling that writes straight into the batch, and one pass for colour."""
+"""The built-in augmentation: its settings and draws. One resampling writes straight into the batch."""
 
 import dataclasses
 import numbers
@@ -11,10 +11,25 @@ from kitlib.base.errors import UserError
 from kitlib.feed import order
 from kitlib.feed.caching.shrink import Example
 from kitlib.feed.levels import Levels, rescaled
-from kitlib.feed.warp import resize_image, resize_masks, warp
+from kitlib.feed.retouch import Retouch, retouch_bytes, retouch_values
+from kitlib.feed.warp import Bends, resize_image, resize_masks, warp
 from kitlib.spelling import suggesting
 
-LUMA = np.array([0.299, 0.587, 0.114])
+# How strong the changes are that are given as a probability. Paused runs depend on these figures.
+HUE_DEGREES = 40
+CLAHE_LIMITS = (1, 4)
+BLUR_SIDES = np.array([3, 5, 7])
+NOISE_DEVIATIONS = (0.02, 0.06)
+GRID, STRETCH = 5, 0.3
+STRONG: dict[str, Any] = {
+    "scale": (0.6, 1.0),
+    "hflip": 0.5,
+    "rotate": 20,
+    **dict.fromkeys(("brightness", "contrast", "saturation"), 0.2),
+    **dict.fromkeys(("blur", "noise"), 0.35),
+    **dict.fromkeys(("hue", "distort", "clahe", "cutout"), 0.7),
+}
+
 _RANGES = {"scale": 1, "ratio": 100}
 _LIMITS = {"rotate": 180}
 
@@ -30,13 +45,18 @@ class Augment:
     rotate: the largest angle in degrees, either way. What lies outside the image is black.
     shift: the largest shift, as a share of each side.
     brightness, contrast, saturation: from 0 to 1; each is multiplied by a factor from 1 - this to 1 + this.
+    hue: the probability of turning the colours round the colour wheel, by up to 40 degrees either way.
+    clahe: the probability of raising local contrast by CLAHE, with a clip limit from 1 to 4.
+    blur: the probability of averaging over a box of 3, 5 or 7 pixels.
+    noise: the probability of Gaussian noise, with a deviation of 2 to 6% of the range of values.
+    distort: the probability of stretching and squeezing the rows and columns of a 5 x 5 grid, by up to 30%.
     cutout: the probability of one black box.
     cutout_size: that box's share of each side.
 
     Example: augment = kit.Augment(scale=(0.6, 1.0), hflip=0.5, rotate=15, brightness=0.2)
 
     All channels and slices get the same changes. Where values are not 8-bit photographs, a channel's black is 0, or
-    its nearest value to 0, and brightness scales the distance from that. Saturation needs three channels.
+    its nearest value to 0, and brightness scales the distance from that. Saturation and hue need three channels.
     """
 
     scale: tuple[float, float] = (1.0, 1.0)
@@ -49,6 +69,11 @@ class Augment:
     brightness: float = 0.0
     contrast: float = 0.0
     saturation: float = 0.0
+    hue: float = 0.0
+    clahe: float = 0.0
+    blur: float = 0.0
+    noise: float = 0.0
+    distort: float = 0.0
     cutout: float = 0.0
     cutout_size: float = 0.3
 
@@ -64,11 +89,33 @@ class Augment:
             if not good:
                 raise UserError(f"Augment({name}={value!r}) cannot be used.\nGive {wanted}.")
 
+    @classmethod
+    def strong(cls, **changes: Any) -> "Augment":
+        """What winners use for long runs: crop, mirror, rotation, colour, blur, noise, distortion, CLAHE and cutout.
+
+        changes: any settings of `Augment`, in place of those.
+
+        Example: augment = kit.Augment.strong(vflip=0.5)
+        """
+        return cls(**STRONG | changes)
+
     def draw(self, seeds: np.ndarray, size: tuple[int, int]) -> list[Any]:
-        """One entry for `apply` per seed. All the arithmetic is done here, for the whole batch at once."""
-        draws = order.uniform(seeds, np.arange(16)[:, None])
-        area, aspect, left, top, mirror, upend, swap, cut, cut_x, cut_y = draws[:10]
-        angle, right, down, bright, contrast, saturation = 2 * draws[10:] - 1
+        """One entry for `apply` per seed. All the arithmetic is done here, for the whole batch at once.
+
+        Each change has its own counters, for good: one that is added leaves the draws of the others as they were.
+        """
+        draws = order.uniform(seeds, np.arange(26 + 2 * GRID * bool(self.distort))[:, None])
+        geometry = self._geometry(draws[:7], 2 * draws[10:13] - 1, size)
+        bends = _bends(draws[25] < self.distort, draws[26:], size) if self.distort else [None] * len(seeds)
+        retouches = self._retouches(2 * draws[13:16] - 1, draws[16:25])
+        return list(zip(geometry, bends, retouches, self._boxes(draws[7:10], size), strict=True))
+
+    @property
+    def warps(self) -> bool:
+        return bool(self.rotate or self.shift or self.distort)
+
+    def _geometry(self, draws: np.ndarray, moves: np.ndarray, size: tuple[int, int]) -> list[list[float]]:
+        area, aspect, left, top, mirror, upend, swap = draws
         mirror, upend, swap = mirror < self.hflip, upend < self.vflip, swap < self.transpose
 
         # The crop, in shares of the image. It keeps its area, so a large one has less freedom of shape.
@@ -76,60 +123,80 @@ class Augment:
         aspect = np.clip(self.ratio[0] * (self.ratio[1] / self.ratio[0]) ** aspect, area, 1 / area)
         extent = np.minimum(np.sqrt([area * aspect, area / aspect]), 1)
         corner = np.array([left, top]) * (1 - extent)
+        if not self.warps:
+            return np.array([*corner, *extent, mirror, upend, swap]).T.tolist()
 
-        geometry: list[Any]
-        if self.rotate or self.shift:
-            # From a pixel of the output back to shares of the image: undo rotation, flips, transposition, crop.
-            height, width = size
-            cos, sin = np.cos(np.radians(angle * self.rotate)), np.sin(np.radians(angle * self.rotate))
-            linear = np.array([[cos / width, -sin / width], [sin / height, cos / height]])
-            linear *= np.where([mirror, upend], -1, 1)[:, None]
-            linear = np.where(swap, linear[::-1], linear) * extent[:, None]
-            centre = corner + extent * (0.5 + self.shift * np.array([right, down]))
-            origin = centre - linear[:, 0] * ((width - 1) / 2) - linear[:, 1] * ((height - 1) / 2)
-            matrices = np.concatenate([linear, origin[:, None]], axis=1).reshape(6, -1)
-            geometry = matrices.T.tolist()
-        else:
-            geometry = np.array([*corner, *extent, mirror, upend, swap]).T.tolist()
+        # From a pixel of the output back to shares of the image: undo rotation, flips, transposition, crop.
+        (height, width), (angle, right, down) = size, moves
+        cos, sin = np.cos(np.radians(angle * self.rotate)), np.sin(np.radians(angle * self.rotate))
+        linear = np.array([[cos / width, -sin / width], [sin / height, cos / height]])
+        linear *= np.where([mirror, upend], -1, 1)[:, None]
+        linear = np.where(swap, linear[::-1], linear) * extent[:, None]
+        centre = corner + extent * (0.5 + self.shift * np.array([right, down]))
+        origin = centre - linear[:, 0] * ((width - 1) / 2) - linear[:, 1] * ((height - 1) / 2)
+        return np.concatenate([linear, origin[:, None]], axis=1).reshape(6, -1).T.tolist()
 
-        colours = 1 + np.array([bright * self.brightness, contrast * self.contrast, saturation * self.saturation])
+    def _retouches(self, signed: np.ndarray, draws: np.ndarray) -> list[Retouch]:
+        factors = 1 + signed * np.array([[self.brightness], [self.contrast], [self.saturation]])
+        chosen = draws[:4] < np.array([[self.hue], [self.clahe], [self.blur], [self.noise]])
+        hue, clahe, blur, noise, noise_starts = draws[4:]
+        strengths = [
+            np.radians(HUE_DEGREES * (2 * hue - 1)),
+            _between(CLAHE_LIMITS, clahe),
+            BLUR_SIDES[(blur * len(BLUR_SIDES)).astype(int)],
+            _between(NOISE_DEVIATIONS, noise),
+        ]
+        return list(map(Retouch._make, np.array([*factors, *chosen * strengths, noise_starts]).T.tolist()))
+
+    def _boxes(self, draws: np.ndarray, size: tuple[int, int]) -> list[list[int]]:
+        cut, across, down = draws
         sides = np.round(np.array(size) * self.cutout_size)[:, None]
-        starts = np.floor(np.array([cut_y, cut_x]) * (np.array(size)[:, None] - sides + 1))
-        boxes = (np.concatenate([starts, starts + sides]) * (cut < self.cutout)).astype(int)
-        return list(zip(geometry, colours.T.tolist(), boxes.T.tolist(), strict=True))
+        starts = np.floor(np.array([down, across]) * (np.array(size)[:, None] - sides + 1))
+        return (np.concatenate([starts, starts + sides]) * (cut < self.cutout)).astype(int).T.tolist()
 
     def apply(self, example: Example, draw: Any, image: np.ndarray, masks: np.ndarray | None) -> None:
         """Write the changed example into `image` and `masks`."""
-        geometry, colour, (top, left, bottom, right) = draw
+        geometry, bends, retouch, (top, left, bottom, right) = draw
         canvas = image if example.pixels.ndim == 3 else np.empty(image.shape[:2], np.uint8)
-        if self.rotate or self.shift:
-            warp(example, geometry, canvas, masks)
+        if self.warps:
+            warp(example, geometry, bends, canvas, masks)
         else:
             _crop(example, geometry, canvas, masks)
-        if self.brightness or self.contrast or self.saturation:
-            _recolour(canvas, *colour)
+        retouch_bytes(canvas, retouch, image)
         if bottom:
-            canvas[top:bottom, left:right] = 0
-        if canvas is not image:
-            cv2.cvtColor(canvas, cv2.COLOR_GRAY2RGB, image)
+            image[top:bottom, left:right] = 0
 
     def apply_to_values(
         self, example: Example, draw: Any, image: np.ndarray, masks: np.ndarray | None, levels: Levels
     ) -> None:
         """The same for float32 values in any number of channels."""
-        geometry, colour, (top, left, bottom, right) = draw
-        if self.rotate or self.shift:
-            if levels.black.any():  # OpenCV fills what lies outside with 0
-                warp(example._replace(pixels=rescaled(example.pixels, 1, -levels.black)), geometry, image, masks)
-                rescaled(image, 1, levels.black, image)
-            else:
-                warp(example, geometry, image, masks)
-        else:
+        geometry, bends, retouch, (top, left, bottom, right) = draw
+        if not self.warps:
             _crop(example, geometry, image, masks)
-        if self.brightness or self.contrast or self.saturation:
-            _relevel(image, levels, *colour)
+        elif levels.black.any():  # OpenCV fills what lies outside with 0
+            warp(example._replace(pixels=rescaled(example.pixels, 1, -levels.black)), geometry, bends, image, masks)
+            rescaled(image, 1, levels.black, image)
+        else:
+            warp(example, geometry, bends, image, masks)
+        retouch_values(image, retouch, levels)
         if bottom:
             image[top:bottom, left:right] = levels.black
+
+
+def _between(ends: tuple[float, float], shares: np.ndarray) -> np.ndarray:
+    return ends[0] + shares * (ends[1] - ends[0])
+
+
+def _bends(chosen: np.ndarray, draws: np.ndarray, size: tuple[int, int]) -> list[Bends | None]:
+    """A grid whose rows and columns are each stretched or squeezed, while its outer edges stay."""
+    sides = []
+    for length, cells in zip(size, 1 + STRETCH * (2 * draws.reshape(2, GRID, -1) - 1), strict=True):
+        ends = np.cumsum(cells, axis=0)
+        cell, within = np.divmod(np.linspace(0, GRID * (1 - 1e-9), length), 1)
+        cell = cell.astype(int)
+        places = (ends[cell] - cells[cell] * (1 - within[:, None])) * ((length - 1) / ends[-1])
+        sides.append(np.ascontiguousarray(places.T, np.float32))
+    return [Bends(rows, columns) if bent else None for bent, rows, columns in zip(chosen, *sides, strict=True)]
 
 
 def _crop(example: Example, geometry: list[float], image: np.ndarray, masks: np.ndarray | None) -> None:
@@ -150,32 +217,3 @@ def _crop(example: Example, geometry: list[float], image: np.ndarray, masks: np.
     if mirror or upend:
         for plane in planes:
             cv2.flip(plane, -1 if mirror and upend else int(mirror), plane)
-
-
-def _recolour(image: np.ndarray, brightness: float, contrast: float, saturation: float) -> None:
-    gain, offset = brightness * contrast, 0.0
-    if contrast != 1:
-        means = cv2.mean(image[::4])
-        offset = (brightness - gain) * (means[0] if image.ndim == 2 else float(LUMA @ means[:3]))
-    if saturation != 1 and image.ndim == 3:
-        matrix = np.full((3, 4), offset)
-        matrix[:, :3] = gain * (1 - saturation) * LUMA
-        matrix.flat[::5] += gain * saturation
-        cv2.transform(image, matrix, image)
-    elif offset < 0:
-        cv2.addWeighted(image, gain, image, 0, offset, image)
-    else:  # the quickest of the three, but it would mirror negative values
-        cv2.convertScaleAbs(image, image, gain, offset)
-
-
-def _relevel(image: np.ndarray, levels: Levels, brightness: float, contrast: float, saturation: float) -> None:
-    """Contrast turns about each channel's own mean, since channels need share no unit."""
-    gain = brightness * contrast
-    offset = (1 - brightness) * levels.black
-    if contrast != 1:
-        means = image[::8, ::8].clip(*levels.limits).mean(axis=(0, 1))
-        offset = offset + (brightness - gain) * means
-    rescaled(image, gain, offset, image)
-    if saturation != 1 and image.shape[2] == 3:
-        matrix = (1 - saturation) * LUMA + saturation * np.eye(3)
-        cv2.transform(image, np.column_stack([matrix, levels.black - matrix @ levels.black]), image)

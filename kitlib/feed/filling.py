@@ -1,15 +1,28 @@
 """How a row of the cache gets into its place in a batch: in which type and shape, and slice by slice in a stack."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from kitlib.feed import warp
 from kitlib.feed.augment import Augment
 from kitlib.feed.caching.cache import Cache
 from kitlib.feed.caching.shrink import Example
 from kitlib.feed.form import PHOTOGRAPHS
 from kitlib.feed.levels import Levels
 from kitlib.feed.pipeline import Pipeline
+
+
+class Share(NamedTuple):
+    """Some neighbouring places of a batch, and what belongs in them."""
+
+    rows: np.ndarray
+    seeds: np.ndarray
+    images: np.ndarray
+    masks: np.ndarray | None
+
+    def part(self, start: int, stop: int) -> "Share":
+        return Share._make(None if field is None else field[start:stop] for field in self)
 
 
 class Filler:
@@ -25,7 +38,17 @@ class Filler:
         self.channels = 3 if self.levels is None else form.channels
         self.stack = (form.slices,) if form.slices else ()
 
-    def __call__(self, row: int, draw: Any, image: np.ndarray, masks: np.ndarray | None) -> None:
+    def expect(self, images: int) -> None:
+        if isinstance(self.augment, Augment) and self.augment.warps and self.levels is None:
+            warp.expect(images)
+
+    def __call__(self, share: Share) -> None:
+        masks = [None] * len(share.rows) if share.masks is None else share.masks
+        draws = self.augment.draw(share.seeds, share.images.shape[-3:-1])
+        for job in zip(share.rows.tolist(), draws, share.images, masks, strict=True):
+            self._fill(*job)
+
+    def _fill(self, row: int, draw: Any, image: np.ndarray, masks: np.ndarray | None) -> None:
         """Every slice gets the same draw."""
         example = self.cache.example(row)
         if self.photographs:

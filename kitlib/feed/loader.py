@@ -1,4 +1,4 @@
-"""Batches from a cache, made by threads. A batch is a pure function of seed, fold, epoch and position."""
+"""Batches from a cache, made ahead by workers. A batch is a pure function of seed, fold, epoch and position."""
 
 import contextlib
 import copy
@@ -7,7 +7,7 @@ import math
 import numbers
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,16 +19,17 @@ from kitlib.base.compound import Size, pair
 from kitlib.base.errors import UserError
 from kitlib.feed import order
 from kitlib.feed.caching.cache import Cache
-from kitlib.feed.filling import Filler
+from kitlib.feed.filling import Filler, Share
 from kitlib.feed.form import Form
+from kitlib.feed.helpers import Spread, helped
 from kitlib.feed.label_sets import LabelSets
 from kitlib.feed.levels import Levels
-from kitlib.feed.pipeline import for_loader, normalisation, normalize_step
+from kitlib.feed.pipeline import Pipeline, for_loader, normalisation, normalize_step
 from kitlib.session.batches import Portion, Stretch
 
 VERSION = 1
-MOST_WORKERS = 32  # by default; more would only queue for Python's lock
-SMALLEST_SHARE = 8  # images that are worth waking a thread for
+MOST_WORKERS = 32  # by default; more would only queue for the batches' one reader
+SMALLEST_SHARE = 8  # images that are worth waking a worker for
 
 
 @dataclass
@@ -53,7 +54,7 @@ class Loader:
     augment: an `Augment` or an albumentations `Compose`; without one, the whole image is resized.
     shuffle: whether each epoch has another order.
     seed: decides that order and the augmentation.
-    workers: threads; 0 works in the calling thread. The batches do not depend on it.
+    workers: processes, or threads for a short pass; 0 works in the calling thread. The batches do not depend on it.
     rows: the rows of the data to use, less those that the cache has skipped.
     weights: how often to draw each of them, relatively.
     meta: features beside the images, one row for each.
@@ -196,36 +197,50 @@ class Loader:
         if not positions:
             return
         rows = self.rows if self.weights is None else order.resample(self.rows, self.weights, seed)
+        filler, mixes = Filler(self.cache, self.augment, self.levels), self.shuffle or self.weights is not None
+        filler.expect(images := len(positions) * self.batch_size // self.world)
+        threads.quiet_opencv()
         with contextlib.ExitStack() as stack:
-            if (self.shuffle or self.weights is not None) and self.block:
+            # A source is read in this process alone: its open files and its locks may not survive a fork.
+            forks = self.cache.storage != "source" and 0 < self.workers * self._worth_a_process() <= images
+            helpers = stack.enter_context(self._helpers(filler)) if forks else None  # before any thread starts
+            if mixes and self.block:
                 reading, rows, window = order.shuffled_blocks(rows, self.block, seed)
                 stack.enter_context(self._reading_ahead(reading, window))
-            elif self.shuffle or self.weights is not None:
+            elif mixes:
                 rows = order.shuffled(rows, seed)
             device = torch.cuda.current_device() if self.pin else None
-            begin = functools.partial(
-                self._begin, Filler(self.cache, self.augment, self.levels), rows, order.key(seed, "draws"), device
-            )
-            if self.workers:
-                # One thread hands out the work in order. The workers share each batch, so that the first comes soon
-                # and many cores need no more memory than a few batches.
-                workers, planner = (stack.enter_context(threads.pool(count)) for count in (self.workers, 1))
-                depth = max(3, math.ceil(2 * self.workers * self._share() * self.world / self.batch_size))
-                futures = threads.ahead(planner, functools.partial(begin, workers.map), positions, depth)
-                begun = (future.result() for future in futures)
-            else:
-                threads.quiet_opencv()
-                begun = (begin(map, position) for position in positions)
-            for batch, filling in begun:
-                list(filling)
-                yield batch
+            begin = functools.partial(self._begin, filler, rows, order.key(seed, "draws"), device)
+            if not self.workers:
+                yield from (_finished(*begin(functools.partial(map, filler), position)) for position in positions)
+                return
+            # The workers share each batch, so that the first comes soon and many cores need only a few batches' memory.
+            spread = helpers or functools.partial(stack.enter_context(threads.pool(self.workers)).map, filler)
+            begun = threads.early((begin(spread, position) for position in positions), self._depth())
+            courier = stack.enter_context(threads.pool(1))  # hands out the work and collects it, in order
+            for future in threads.ahead(courier, lambda _: _finished(*next(begun)), positions, 1):
+                yield future.result()
+
+    def _worth_a_process(self) -> int:
+        """Images of a pass that repay one fork. A pipeline runs more Python for each."""
+        return 256 if isinstance(self.augment, Pipeline) else 1024
 
     def _share(self) -> int:
         part = self.batch_size // self.world
         return min(part, max(SMALLEST_SHARE, math.ceil(part / max(1, self.workers))))
 
+    def _depth(self) -> int:
+        """How many batches are begun ahead."""
+        return max(2, math.ceil(2 * self.workers * self._share() * self.world / self.batch_size))
+
+    def _helpers(self, filler: Filler) -> contextlib.AbstractContextManager[Spread]:
+        share = self._share()
+        example, _, _ = self._places(filler, np.resize(self.rows, share), np.arange(share, dtype=np.uint64))
+        shares_of_batch = math.ceil(self.batch_size // self.world / share)
+        return helped(filler, example, self.workers, most_begun=(self._depth() + 1) * shares_of_batch)
+
     def _begin(
-        self, filler: Filler, epoch: np.ndarray, seed: np.uint64, device: int | None, spread: Callable, position: int
+        self, filler: Filler, epoch: np.ndarray, seed: np.uint64, device: int | None, spread: Spread, position: int
     ) -> tuple[Batch, Iterator[None]]:
         """A batch, and an iterator that ends once its pixels are there."""
         if device is not None:
@@ -235,24 +250,22 @@ class Loader:
         count = min(self.batch_size, math.ceil(real / self.pad) * self.pad) // self.world
         slots = np.arange(self.rank * count, (self.rank + 1) * count)
         places = first + slots % real
-        rows, data, share = epoch[places], self.cache.data, self._share()
-        draws = self.augment.draw(order.bits(seed, places), self.size)
-
-        # Every batch has memory of its own: the user, or a copy to the device, may still hold the last one.
-        images = self._empty(count, *filler.stack, *self.size, filler.channels, dtype=filler.dtype)
-        targets = self._take(data.targets, rows)
-        if data.masks is not None:
-            targets = self._empty(count, len(data.schema.classes) + data.schema.void, *self.size)
-        masks = targets.numpy() if targets is not None and data.masks is not None else [None] * count
-        jobs = list(zip(rows.tolist(), draws, images.numpy(), masks, strict=True))
-
-        def fill(start: int) -> None:
-            for job in jobs[start : start + share]:
-                filler(*job)
-
-        filling = spread(fill, range(0, count, share))
+        rows, share = epoch[places], self._share()
+        whole, images, masks = self._places(filler, rows, order.bits(seed, places))
+        filling = spread([whole.part(start, start + share) for start in range(0, count, share)])
+        targets = self._take(self.cache.data.targets, rows) if masks is None else masks
         ids, valid = self._ids.take(rows).tolist(), torch.from_numpy(slots < real)
         return Batch(images.movedim(-1, -3), targets, ids, self._take(self.meta, rows), rows, valid), filling
+
+    def _places(
+        self, filler: Filler, rows: np.ndarray, seeds: np.ndarray
+    ) -> tuple[Share, torch.Tensor, torch.Tensor | None]:
+        """Every batch has memory of its own: the user, or a copy to the device, may still hold the last one."""
+        data, masks = self.cache.data, None
+        images = self._empty(len(rows), *filler.stack, *self.size, filler.channels, dtype=filler.dtype)
+        if data.masks is not None:
+            masks = self._empty(len(rows), len(data.schema.classes) + data.schema.void, *self.size)
+        return Share(rows, seeds, images.numpy(), None if masks is None else masks.numpy()), images, masks
 
     def _empty(self, *shape: int, dtype: str = "uint8") -> torch.Tensor:
         if self.pin:
@@ -289,6 +302,11 @@ class Loader:
             stop.set()
             if reader is not threading.current_thread():
                 reader.join()
+
+
+def _finished(batch: Batch, filling: Iterator[None]) -> Batch:
+    list(filling)
+    return batch
 
 
 def _warn_of_normalize(augment: Any, form: Form) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import mmap
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,13 @@ from kitlib.feed.levels import Levels
 LEVEL_ROWS = 256  # that the levels are fitted on, at most
 
 
+class _SharedFlags(mmap.mmap):
+    """Forked processes set them for all, or each epoch's would verify all records again. A copy starts clear."""
+
+    def __reduce__(self) -> tuple[type, tuple[int, int]]:
+        return type(self), (-1, len(self))
+
+
 class Cache:
     """What `prepare` returns. A picture that no store holds is decoded from its source when it is asked for."""
 
@@ -29,7 +37,7 @@ class Cache:
         self.unreadable: dict[int, str] = {}  # the rows that missing="skip" leaves out, and why
         self._shrinker, self._store = shrinker, store
         # A record's checksum is verified when it is first used, so that opening a large cache reads none of it.
-        self._verified = bytearray(0 if store is None else len(store))
+        self._verified = _SharedFlags(-1, len(store)) if store else bytearray()
         self._warned = False
 
     def __len__(self) -> int:
