@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import importlib
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -43,14 +44,16 @@ def adamw(
             groups.setdefault((new, factor, parameter.ndim > 1), []).append(parameter)
     # The history shows the first group's rate, which is that of the body's top.
     ordered = sorted(groups.items(), key=lambda group: (group[0][0], -group[0][1], group[0][2]))
-    fused = next(model.parameters()).device.type in ("cpu", "cuda")
-    return torch.optim.AdamW(
+    device, kind = next(model.parameters()).device.type, torch.optim.AdamW
+    if device == "xla":
+        kind = importlib.import_module("kitlib.session.xla_ops.updating").AdamW
+    return kind(
         [
             {"params": parameters, "lr": lr * factor, "weight_decay": weight_decay if decays else 0.0}
             for (_, factor, decays), parameters in ordered
         ],
         lr=lr,
-        fused=fused,
+        fused=device in ("cpu", "cuda"),
     )
 
 

@@ -108,6 +108,9 @@ class Device:
         """One that does nothing, except in fp16."""
         return torch.amp.GradScaler(self.kind if self.precision == "fp16" else "cpu", enabled=self.precision == "fp16")
 
+    def clip(self, parameters: list[torch.Tensor], limit: float) -> None:
+        torch.nn.utils.clip_grad_norm_(parameters, limit)
+
     def seed(self, seed: int) -> None:
         seed_globals(seed)
         if torch.cuda.is_initialized():  # also for a loop that puts its model there by itself

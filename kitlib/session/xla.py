@@ -1,6 +1,8 @@
 """The TPU: every chip from one process (SPMD), with batches cut along their first axis."""
 
 import os
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,12 +12,16 @@ from kitlib.session.devices import COMPILE_SECONDS, Device
 
 if os.environ.get("PJRT_DEVICE") == "CPU":
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # without a TPU there is no metadata server to ask
+# Otherwise every operation that works in place is traced twice, the second time only to check its shapes.
+os.environ.setdefault("TORCH_DISABLE_FUNCTIONALIZATION_META_REFERENCE", "1")
 
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as counters
 import torch_xla.distributed.spmd as spmd
 import torch_xla.runtime as runtime
+
+from kitlib.session.xla_ops import USABLE, batch_norm, updating
 
 
 class Xla(Device):
@@ -25,6 +31,10 @@ class Xla(Device):
         super().__init__(precision, compile)
         if self.shards > 1 or precision == "fp16":
             raise UserError('A TPU trains from one process, in bf16 or fp32.\nSet processes=1 and precision="auto".')
+        if os.environ.get("PJRT_DEVICE") != "CPU":  # the doctor's graphs then serve training. A CPU cannot reload any
+            os.environ.setdefault("XLA_PERSISTENT_CACHE_PATH", str(Path(tempfile.gettempdir(), "kitlib-xla")))
+        if USABLE:
+            batch_norm.install()
         if not runtime.is_spmd():
             runtime.use_spmd()
         self.where = torch_xla.device()
@@ -48,6 +58,9 @@ class Xla(Device):
             return self.put(tensor)
         sharding = spmd.ShardingSpec(self.mesh, ("batch", *[None] * (tensor.dim() - 1)))
         return xm.send_cpu_data_to_device([tensor.contiguous()], self.where, sharding)[0]
+
+    def clip(self, parameters: list[torch.Tensor], limit: float) -> None:
+        (updating.clip if USABLE else super().clip)(parameters, limit)
 
     def seed(self, seed: int) -> None:
         super().seed(seed)
