@@ -61,7 +61,11 @@ def test_only_the_readers_compare_the_names_of_tasks():
     package, names = Path(kit.__file__).parent, "|".join(TASKS)
     compared = re.compile(rf"""(==|!=|\bin [(\[{{]|\bcase) ?(None, )?["']({names})["']""")
     after_the_choice = {"folds.py", "inspection.py", "export.py", "meta.py"}
-    files = [path for path in package.rglob("*.py") if path.parent.name != "readers" or path.name in after_the_choice]
+    files = [
+        path
+        for path in package.rglob("*.py")
+        if package / "readers" not in path.parents or path.name in after_the_choice
+    ]
     assert [path.name for path in files if compared.search(path.read_text())] == []
 
 

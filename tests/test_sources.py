@@ -17,7 +17,7 @@ from kitlib.pictures.decode import decode
 from kitlib.pictures.disk import Files
 from kitlib.pictures.source import Joined, Subset
 from kitlib.readers.finding import tree
-from kitlib.readers.formats import archive, arrays
+from kitlib.readers.formats import archive, arrays, indexes
 from kitlib.readers.formats.bson import read_bson
 
 
@@ -204,7 +204,7 @@ def test_unlabelled_bson_from_pymongo_is_read(tmp_path):
 
 
 def test_a_large_file_is_indexed_again_only_when_it_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(disk, "REMEMBERED_BYTES", 0)
+    monkeypatch.setattr(indexes, "REMEMBERED_BYTES", 0)
     product = {"_id": 1, "imgs": [{"picture": b"jpeg"}]}
     table, source = read_bson(path := write_bson(tmp_path / "a.bson", [product]))
     table.loc[0, "_id"] = "edited"

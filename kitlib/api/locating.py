@@ -36,7 +36,8 @@ def open_experiment(config: Config, host: Host, anew: bool = False) -> Experimen
         _data_of.cache_clear()
     tables = config.labels, *(config.external or ())
     if not any(hasattr(table, "to_csv") for table in tables):  # a DataFrame may have been changed in place
-        experiment.data = _data_of(json.dumps(as_given(config)), experiment.recipe.text)
+        with experiment.keeping_indexes():
+            experiment.data = _data_of(json.dumps(as_given(config)), experiment.recipe.text)
     return experiment
 
 

@@ -4,7 +4,8 @@ import contextlib
 import re
 from pathlib import Path, PurePosixPath
 
-from kitlib.kaggle.mounts import OUTPUT_ZIP, listing, members
+from kitlib.base import listings
+from kitlib.kaggle.mounts import MAX_ENTRIES, OUTPUT_ZIP, listing, members
 
 Files = list[PurePosixPath]
 WEIGHTS = (".safetensors", ".pth", ".pt", ".bin")
@@ -27,7 +28,7 @@ def sessions(files: Files) -> Files:
 
 
 def caches(files: Files) -> Files:
-    return [file.parent for file in files if file.name == "cache.json"]
+    return [file.parent for file in files if file.name == "cache.json" or file.match("indexes/kitlib-*.npz")]
 
 
 def weights(model: str, slug: str, files: Files) -> Files:
@@ -73,7 +74,8 @@ def is_data(mount: Path, inputs: Path) -> bool:
     if count := sum(file.suffix in WEIGHTS for file in files):  # a model has few other files, and no labels
         return len(files) > 20 * count or any(file.match("train*.csv") for file in files)
     # Kaggle adds __results__.html and the like to every output, also to an empty one.
-    return any(not entry.name.startswith(("__", ".")) and entry.name != "custom.css" for entry in mount.iterdir())
+    names = (name for name, _ in listings.entries(mount, MAX_ENTRIES))
+    return any(not name.startswith(("__", ".")) and name != "custom.css" for name in names)
 
 
 def _plain(name: str) -> str:

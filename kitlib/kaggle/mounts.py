@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
-from kitlib.base import report
+from kitlib.base import listings, report
 from kitlib.base.errors import UserError
 from kitlib.base.files import writing
 from kitlib.base.host import Attached
@@ -38,12 +38,11 @@ def listing(mount: Path) -> list[PurePosixPath]:
     """The files near the top of an input, nearest first."""
     files, folders = [], [PurePosixPath()]
     for folder in itertools.islice(folders, MAX_FOLDERS):  # grows while it is read
-        with os.scandir(mount / folder) as entries:
-            for entry in sorted(itertools.islice(entries, MAX_ENTRIES), key=lambda entry: entry.name):
-                if not entry.is_dir():
-                    files.append(folder / entry.name)
-                elif len(folder.parts) < MAX_DEPTH and not entry.name.startswith("."):
-                    folders.append(folder / entry.name)
+        for name, is_folder in sorted(listings.entries(mount / folder, MAX_ENTRIES)):
+            if not is_folder:
+                files.append(folder / name)
+            elif len(folder.parts) < MAX_DEPTH and not name.startswith("."):
+                folders.append(folder / name)
     return files
 
 

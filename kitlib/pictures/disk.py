@@ -1,13 +1,12 @@
 """One picture a file, and the reading that all formats share. Inputs are often on a network, so reads overlap."""
 
 import errno
-import functools
 import os
 import re
 import zlib
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +14,6 @@ from kitlib.base.errors import UserError
 from kitlib.base.threads import READERS, overlapped
 from kitlib.pictures import limits
 from kitlib.pictures.source import Source, digest
-
-T = TypeVar("T")
 
 IMAGE_SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .avif .jp2 .ppm .pgm .pbm .dcm .dicom".split()  # noqa: SIM905
@@ -27,7 +24,6 @@ SIGNATURE = re.compile(
 )
 JUNK = frozenset({"__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini"})
 CHUNK_BYTES = 4 << 20
-REMEMBERED_BYTES = 16 << 20  # smaller files are quick to index again
 # A fingerprint reads everything up to these amounts. Beyond them it reads pieces of some of the files.
 WHOLE_FILES, WHOLE_BYTES = 4096, 128 << 20
 SAMPLED_FILES, SAMPLED_PIECES, PIECE_BYTES = 256, 512, 32 << 10
@@ -53,19 +49,6 @@ def stat(path: str | Path) -> os.stat_result:
         return os.stat(path)
     except OSError as error:
         raise unreadable(path, error) from error
-
-
-def index_once(index: Callable[..., T], *paths: str | Path) -> T:
-    """`index(*paths)`, remembered while the files are unchanged: a notebook reads its data in several cells."""
-    names = tuple(map(str, paths))
-    versions = tuple((found.st_size, found.st_ino, found.st_ctime_ns) for found in map(stat, names))
-    small = sum(size for size, _, _ in versions) < REMEMBERED_BYTES
-    return index(*names) if small else _remembered(index, names, versions)
-
-
-@functools.lru_cache(maxsize=4)
-def _remembered(index: Callable[..., Any], paths: tuple[str, ...], versions: tuple) -> Any:
-    return index(*paths)
 
 
 def read_at(path: str | Path, offset: int, length: int) -> bytes:

@@ -1,5 +1,6 @@
 """What follows from a run's settings: its data, folds, tasks, cache and loaders."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
@@ -24,9 +25,11 @@ from kitlib.feed.caching.survey import Survey, survey
 from kitlib.feed.dataset import RULES, Dataset
 from kitlib.feed.form import PHOTOGRAPHS, Form
 from kitlib.feed.levels import Levels
+from kitlib.handover.carrying import attached_runs
 from kitlib.readers import inspection, reader
 from kitlib.readers.finding import layout
 from kitlib.readers.folds import assign_folds
+from kitlib.readers.formats import indexes
 from kitlib.readers.labelling.meta import check_meta
 from kitlib.readers.skeleton.advice import advice
 from kitlib.readers.tables.table import column
@@ -51,11 +54,21 @@ class Experiment:
 
     @cached_property
     def data(self) -> Dataset:
+        given, rules = self.settings, RULES
         if self.run and self.run.has("data"):
-            return read_data(
-                changed(self.settings, rle_order=self.run.schema.rle_order), self.run.schema.rules, self.recipe
-            )
-        return read_data(self.settings, RULES, self.recipe)
+            given, rules = changed(given, rle_order=self.run.schema.rle_order), self.run.schema.rules
+        with self.keeping_indexes():
+            return read_data(given, rules, self.recipe)
+
+    def keeping_indexes(self) -> contextlib.AbstractContextManager[None]:
+        return indexes.kept_in(self.cache_folder, lambda: self.other_caches, self._goes_on)
+
+    def _goes_on(self) -> bool:
+        """Whether an earlier session has read the data for this run."""
+        if self.run:
+            return self.run.has("data")
+        name = self.settings.name
+        return any(run.name == name and run.state == "paused" for run in attached_runs(self.host, name))
 
     @cached_property
     def config(self) -> Config:

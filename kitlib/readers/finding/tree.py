@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from kitlib.base import listings, threads
 from kitlib.base.errors import UserError, brief
 from kitlib.pictures.disk import IMAGE_SUFFIXES, Files, is_junk, looks_like_image, unreadable
 from kitlib.pictures.source import Source
@@ -44,8 +45,7 @@ def entries(folder: Path, limit: int | None = None) -> tuple[list[str], list[str
         found = list(itertools.islice(_index(zipped[0]).folders.get(zipped[1], {}).items(), limit))
     else:
         try:
-            with os.scandir(folder) as scan:
-                found = [(entry.name, entry.is_dir()) for entry in itertools.islice(scan, limit)]
+            found = listings.entries(folder, limit)
         except OSError as error:
             raise unreadable(folder, error) from error
     found = sorted(entry for entry in found if not is_junk(entry[0]))
@@ -60,10 +60,15 @@ def walk(folder: Path, skip: Callable[[str], bool] | None = None, depth: int = D
     folders, files = entries(folder)
     if not depth:
         return files + [f"{name}/" for name in folders]
-    for name in folders:
-        if not (skip and skip(name)):
-            files += [f"{name}/{inner}" for inner in walk(folder / name, depth=depth - 1)]
-    return files
+    wanted = [name for name in folders if not (skip and skip(name))]
+
+    def inside(number: int) -> list[str]:
+        return [f"{wanted[number]}/{inner}" for inner in walk(folder / wanted[number], depth=depth - 1)]
+
+    # Each listing waits for the network. Only the first level that branches gets threads.
+    branches = len(wanted) > 1 and not threads.is_worker()
+    found = threads.overlapped(inside, len(wanted)) if branches else map(inside, range(len(wanted)))
+    return files + list(itertools.chain.from_iterable(found))
 
 
 def read_bytes(path: Path, size: int = -1) -> bytes:

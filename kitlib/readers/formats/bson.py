@@ -14,8 +14,9 @@ import pandas as pd
 from kitlib.base.errors import UserError
 from kitlib.base.progress import Progress
 from kitlib.pictures import limits
-from kitlib.pictures.disk import Stream, chunks, fingerprint_files, index_once, stat, unreadable
+from kitlib.pictures.disk import Stream, chunks, fingerprint_files, stat, unreadable
 from kitlib.pictures.source import Source, digest
+from kitlib.readers.formats.indexes import Scan, index_once
 
 DOUBLE, TEXT, DOCUMENT, LIST, BINARY, OBJECT_ID, NULL, INT32, INT64 = 1, 2, 3, 4, 5, 7, 10, 16, 18
 FIXED_BYTES = {DOUBLE: 8, OBJECT_ID: 12, 8: 1, 9: 8, NULL: 0, INT32: 4, 17: 8, INT64: 8, 19: 16}
@@ -25,11 +26,11 @@ length_at = struct.Struct("<I").unpack_from
 
 def read_bson(path: str | Path) -> tuple[pd.DataFrame, Source]:
     """One row a picture, with its product's `_id` and `category_id` as text."""
-    table, source = index_once(_index, path)
+    table, source = index_once(_scan, _read, path)
     return table.copy(), source
 
 
-def _index(path: str) -> tuple[pd.DataFrame, Source]:
+def _scan(path: str) -> Scan:
     ids, categories, counts, offsets, lengths = [], [], array("i"), array("q"), array("i")
     known: dict[str, str] = {}  # one string a category, not one a product
     for offset, document in _documents(path):
@@ -49,8 +50,13 @@ def _index(path: str) -> tuple[pd.DataFrame, Source]:
     if not ids:
         raise UserError(f"{path} is empty.\nCopy or download it again.")
     columns = {"_id": ids, "category_id": categories} if any(known) else {"_id": ids}
-    table = pd.DataFrame({key: np.repeat(np.array(cells, object), counts) for key, cells in columns.items()})
-    return table, Products(path, np.asarray(offsets), np.asarray(lengths))
+    numbers = {"counts": counts, "offsets": offsets, "lengths": lengths}
+    return {"columns": columns, **{name: np.asarray(values) for name, values in numbers.items()}}
+
+
+def _read(found: Scan, path: str) -> tuple[pd.DataFrame, Source]:
+    columns = {key: np.repeat(np.array(cells, object), found["counts"]) for key, cells in found["columns"].items()}
+    return pd.DataFrame(columns), Products(path, found["offsets"], found["lengths"])
 
 
 def _documents(path: str) -> Iterator[tuple[int, bytes]]:

@@ -1,6 +1,7 @@
 """Reading by offset from a gzip or zlib file, which by itself can only be read from the start."""
 
 import functools
+import itertools
 import threading
 import zlib
 from collections.abc import Generator
@@ -16,24 +17,23 @@ EITHER_HEADER = zlib.MAX_WBITS | 32
 
 
 class Gzipped:
-    """`scan` runs once. After it, a read in any order inflates only the blocks that it touches."""
+    """A read in any order inflates only the blocks that it touches, once those before them have been passed."""
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self.marks: list[tuple[Any, int, threading.Lock]] = []  # the inflater and the file position before each block
+        # The inflater and the file position before each block that has been reached.
+        self.marks: dict[int, tuple[Any, int, threading.Lock]] = {
+            0: (zlib.decompressobj(EITHER_HEADER), 0, threading.Lock())
+        }
 
     def scan(self) -> Generator[bytes, None, None]:
-        inflater, position = zlib.decompressobj(EITHER_HEADER), 0
-        while True:
-            self.marks.append((inflater, position, threading.Lock()))
-            block, inflater, position = self.inflate(len(self.marks) - 1)
-            limits.check_expansion(self.path, position, (len(self.marks) - 1) * BLOCK_BYTES + len(block))
-            yield block
+        for number in itertools.count():
+            yield (block := self.inflate(number))
             if len(block) < BLOCK_BYTES:
                 return
 
-    def inflate(self, number: int) -> tuple[bytes, Any, int]:
-        """A block, and the inflater and the file position after it."""
+    def inflate(self, number: int) -> bytes:
+        """A block that has been reached. The next one then has been."""
         start, position, _ = self.marks[number]
         inflater, parts, wanted, packed = start.copy(), [], BLOCK_BYTES, memoryview(b"")
         try:
@@ -51,11 +51,13 @@ class Gzipped:
                 packed, position, wanted = packed[used:], position + used, wanted - len(parts[-1])
         except zlib.error as error:
             raise UserError(f"{self.path} is a damaged gzip file ({error}).\nCopy or download it again.") from error
-        return b"".join(parts), inflater, position
+        limits.check_expansion(self.path, position, (number + 1) * BLOCK_BYTES - wanted)
+        self.marks.setdefault(number + 1, (inflater, position, threading.Lock()))
+        return b"".join(parts)
 
     def read(self, offset: int, length: int) -> bytes:
         parts = []
-        for number in range(offset // BLOCK_BYTES, -(-(offset + length) // BLOCK_BYTES)):
+        for number in range(min(offset // BLOCK_BYTES, len(self.marks) - 1), -(-(offset + length) // BLOCK_BYTES)):
             with self.marks[number][2]:  # threads that want the same block wait for the first
                 block = _block(self, number)
             start = offset - number * BLOCK_BYTES
@@ -65,4 +67,4 @@ class Gzipped:
 
 @functools.lru_cache(maxsize=32)
 def _block(file: Gzipped, number: int) -> bytes:
-    return file.inflate(number)[0]
+    return file.inflate(number)

@@ -11,10 +11,11 @@ from kitlib.base import report
 from kitlib.base.errors import UserError, brief
 from kitlib.base.progress import Progress
 from kitlib.pictures import limits
-from kitlib.pictures.disk import Stream, chunks, index_once, looks_like_image, read_at
+from kitlib.pictures.disk import Stream, chunks, looks_like_image, read_at
 from kitlib.pictures.source import Source, digest
 from kitlib.readers.formats.crc32c import masked_crc
 from kitlib.readers.formats.gzipped import Gzipped
+from kitlib.readers.formats.indexes import Scan, index_once
 
 SUFFIXES = tuple(name + packing for name in (".tfrec", ".tfrecord", ".tfrecords") for packing in ("", ".gz"))
 IMAGE_NAMES = ("image", "image/encoded", "image_raw", "img", "encoded")
@@ -27,11 +28,11 @@ Features = dict[str, list]  # of ints, of floats, or of slices where the record 
 
 def read_tfrecords(paths: Sequence[str | Path]) -> tuple[pd.DataFrame, Source]:
     """The features other than the image, one row a record, and the pictures."""
-    table, source = index_once(_index, *paths)
+    table, source = index_once(_scan, _read, *paths)
     return table.copy(), source
 
 
-def _index(*paths: str) -> tuple[pd.DataFrame, Source]:
+def _scan(*paths: str) -> Scan:
     shards = [Shard(path) for path in paths]
     rows, places, checksums, image = [], [], bytearray(), ""
     unused: set[str] = set()
@@ -56,14 +57,23 @@ def _index(*paths: str) -> tuple[pd.DataFrame, Source]:
     progress.close()
     if not rows:
         raise UserError(f"{', '.join(paths[:3])}: there are no records.\nGive shards that hold pictures.")
-    if unused:
-        report.warn(
-            f"{paths[0]}: the picture is {brief(image)!r}; other binary features are not used: {brief(sorted(unused))}."
-        )
     # A blank is "", as in a CSV. NaN would turn the long integer ids beside it into floats.
     columns = sorted({key for row in rows for key in row} - unused)
-    table = pd.DataFrame({key: [row.get(key, "") for row in rows] for key in columns}, index=range(len(rows)))
-    return table, Records(shards, np.array(places, np.int64), digest(bytes(checksums)))
+    return {
+        "columns": {key: [row.get(key, "") for row in rows] for key in columns},
+        "places": np.array(places, np.int64),
+        "fingerprint": digest(bytes(checksums)),
+        "image": image,
+        "unused": sorted(unused),
+    }
+
+
+def _read(found: Scan, *paths: str) -> tuple[pd.DataFrame, Source]:
+    if found["unused"]:
+        image, unused = brief(found["image"]), brief(found["unused"])
+        report.warn(f"{paths[0]}: the picture is {image!r}; other binary features are not used: {unused}.")
+    table = pd.DataFrame(found["columns"], index=range(len(found["places"])))
+    return table, Records([Shard(path) for path in paths], found["places"], found["fingerprint"])
 
 
 class Shard:

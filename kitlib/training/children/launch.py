@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import kitlib
-from kitlib.base import ranks
+from kitlib.base import listings, ranks
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
 from kitlib.base.progress import is_live
@@ -76,7 +76,7 @@ def _supervise(order: Order, processes: int, lock: int | None) -> None:
 
     children: list[subprocess.Popen[bytes]] = []
     with tempfile.TemporaryDirectory(prefix="kitlib-") as notes, contextlib.ExitStack() as stack:
-        Path(notes, "order").write_bytes(pickle.dumps((order, Flags.now())))
+        Path(notes, "order").write_bytes(pickle.dumps((order, Flags.now(), listings.known)))
         output, into = os.pipe()
         stack.callback(os.close, output)
         stack.callback(_end, children)
@@ -150,7 +150,8 @@ def _watch(
             return [child.poll() for child in children]
         if clock.interrupted and not told:
             told = True
-            children[0].send_signal(signal.SIGINT)  # the others hear of it at their next shared decision
+            for child in children:
+                child.send_signal(signal.SIGINT)
 
 
 def _end(children: list[subprocess.Popen[bytes]]) -> None:
@@ -191,7 +192,8 @@ def _child(notes: Path) -> None:
     threading.Thread(target=_follow_parent, daemon=True).start()
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # when memory runs out, this process goes, not the notebook
-    order, flags = pickle.loads((notes / "order").read_bytes())  # its parent has just written it
+    order, flags, listed = pickle.loads((notes / "order").read_bytes())  # its parent has just written it
+    listings.known.update(listed)
     flags.apply()
     rank, code = ranks.rank(), 0
     try:

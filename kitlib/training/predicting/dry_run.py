@@ -35,7 +35,8 @@ def read_test(experiment: Experiment) -> tuple[Dataset | None, str | None]:
         problem = f"no test images were found, although there is {hint}.\nSet `test` to the folder that holds them."
         return None, problem if hint else None
     try:
-        test = experiment.recipe.reader(given).test(path, data.schema, sample)
+        with experiment.keeping_indexes():
+            test = experiment.recipe.reader(given).test(path, data.schema, sample)
         if test is None:
             return None, f"the recipe's table has no test data, although there is {sample}." if sample else None
         _decode_some(experiment, test)
