@@ -9,7 +9,7 @@ from unittest import mock
 import kitlib as kit
 from benchmarks.common import quietly, spread
 from kitlib.session.batches import Portion
-from kitlib.training import loaders, trainer
+from kitlib.training import folds, loaders
 
 SETTINGS = {"pretrained": False, "folds": 1, "device": "cpu"}
 
@@ -37,7 +37,7 @@ def epoch_seconds(config, from_memory):
     """Of the second epoch. From memory, every step and every validation batch gets one batch that is already made."""
     real = loaders.fold_loaders
     replacement = (lambda *given: tuple(map(Repeating, real(*given)))) if from_memory else real
-    with mock.patch.object(trainer, "fold_loaders", replacement):
+    with mock.patch.object(folds, "fold_loaders", replacement):
         return kit.train(config).history["seconds"].iloc[1]
 
 

@@ -218,3 +218,15 @@ def test_real_compilation_keeps_plain_weight_names(digits, tmp_path):
 def test_real_out_of_memory_gives_the_settings_to_use(digits, tmp_path):
     with pytest.raises(kit.UserError, match="batch_size=4 and accumulate=2"):
         kit.train(settings(digits, tmp_path / "run", plain("torch.empty(2**42, device='cuda')"), **ONE))
+
+
+@pytest.mark.parametrize("gains", [False, True])
+def test_the_doctor_always_tries_a_larger_batch_and_advises_compiling_only_if_it_gains(
+    gains, digits, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda model: None)
+    monkeypatch.setattr("kitlib.checkup.runs.WORTH_COMPILING", 0)
+    step = f"time.sleep(0.1 if fold.config.compile == {not gains} else 0.01)"
+    report = kit.doctor(settings(digits, tmp_path / "run", "import time\n" + plain(step), epochs=1000, **ONE))
+    advice = [remedy["change"] for remedy in report["remedies"]]
+    assert "size" in report["not_measured"] and "batch_size=16" in advice and ("compile=True" in advice) == gains

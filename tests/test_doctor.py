@@ -36,6 +36,7 @@ def brief(monkeypatch):
     monkeypatch.setattr(examination, "UNIT", 0.1)
 
 
+@pytest.mark.slow
 def test_a_slow_loader_is_named_with_its_remedy(digits, tmp_path):
     pytest.importorskip("albumentations")
     report = kit.doctor(settings(digits, tmp_path / "run", PLAIN_MODEL + SLOW_LOADER, workers=1, epochs=50))
@@ -44,6 +45,7 @@ def test_a_slow_loader_is_named_with_its_remedy(digits, tmp_path):
     assert not report["accelerator_used"]
 
 
+@pytest.mark.slow
 def test_a_slow_model_is_named_with_its_remedy(digits, tmp_path, capsys):
     config = settings(digits, tmp_path / "run", SLOW_MODEL, size=64, epochs=10**5)
     assert main(["doctor", *flags(config), "--json"]) == 0

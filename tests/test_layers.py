@@ -78,4 +78,4 @@ def test_a_loop_of_your_own_loads_only_the_core(tmp_path):
     assert not {"cv2", "PIL", "timm", "pandas", "sklearn"} & loaded.keys()
     files = [file for name, file in loaded.items() if name.partition(".")[0] == "kitlib"]
     lines = {file: len(Path(file).read_text().splitlines()) for file in files}
-    assert sum(lines.values()) <= 2220, lines
+    assert sum(lines.values()) <= 2280, lines

@@ -49,19 +49,22 @@ def test_sigkill_at_random_moments_changes_no_byte():
 
 
 def test_two_ranks_resume_bit_for_bit_under_any_launcher(digits, tmp_path, monkeypatch, capsys):
+    """Of three folds, two train side by side and the last is shared. Each kind is paused."""
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    whole = kit.train(settings(digits, tmp_path / "whole", RANDOM_MODEL, processes=2, ema=0.9))
-    assert "2 processes" in capsys.readouterr().out
+    given = {"ema": 0.9, "folds": 3}
+    whole = kit.train(settings(digits, tmp_path / "whole", RANDOM_MODEL, processes=2, **given))
+    assert "2 processes" in capsys.readouterr().out and whole.read("rounds")["rounds"] == [[0, 1], [2]]
     torchrun(
-        "-m", "kitlib", "train", *flags(settings(digits, tmp_path / "cut", RANDOM_MODEL, ema=0.9, session_steps=2))
+        "-m", "kitlib", "train", *flags(settings(digits, tmp_path / "cut", RANDOM_MODEL, session_steps=3, **given))
     )
-    assert kit.resume(tmp_path / "cut", processes=2, session_steps=5).status["step"] == 7
+    assert kit.resume(tmp_path / "cut", processes=2, session_steps=16).status["step"] == 19
     torchrun("-m", "kitlib", "resume", tmp_path / "cut", nodes=2)
     assert results(tmp_path / "cut") == results(whole.folder)
 
 
 def test_two_ranks_match_one_process_to_rounding(digits, tmp_path):
-    shape = {"batch_size": 4, "accumulate": 4}  # the last batch has one image, so one rank holds only padding
+    # The last batch has one image, so one rank holds only padding.
+    shape = {"batch_size": 4, "accumulate": 4, "only_folds": [1]}
     one = kit.train(settings(digits, tmp_path / "one", plain(), **shape))
     two = kit.train(settings(digits, tmp_path / "two", plain(), processes=2, **shape))
     weights = [safetensors.torch.load_file(run.folder / "fold1" / "last.safetensors") for run in (one, two)]
@@ -94,7 +97,8 @@ def test_a_dead_rank_ends_the_rest_with_its_error(fault, told, digits, tmp_path)
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_ranks_follow_their_parent(number, digits, tmp_path):
-    config = settings(digits, tmp_path / "run", "import os\n" + plain(NOTE_PID), processes=2, epochs=10**5)
+    shared = {"only_folds": [0]} if number == signal.SIGKILL else {}
+    config = settings(digits, tmp_path / "run", "import os\n" + plain(NOTE_PID), processes=2, epochs=10**5, **shared)
     parent = subprocess.Popen([sys.executable, "-m", "kitlib", "train", *flags(config)], stdout=subprocess.DEVNULL)
     while len(list(tmp_path.glob("pid-*"))) < 2:
         assert parent.poll() is None
@@ -109,3 +113,8 @@ def test_ranks_follow_their_parent(number, digits, tmp_path):
     if number == signal.SIGINT:
         status = json.loads((tmp_path / "run" / "status.json").read_text())
         assert (code, status["state"]) == (0, "paused") and status["step"] > 0
+
+
+def test_gradients_are_summed_whatever_a_loop_freezes_skips_or_reuses(tmp_path):
+    torchrun(Path(__file__).with_name("gradient_ranks.py"), tmp_path)
+    assert json.loads((tmp_path / "kitlib-status.json").read_text())["state"] == "finished"

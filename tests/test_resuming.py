@@ -55,6 +55,7 @@ def test_many_sessions_equal_one(case, flowers, tmp_path, short_sessions):
         assert scalers[0]["scale"] > 1 and (scalers[0]["_growth_tracker"] > 0 or scalers[0]["scale"] < 65536)
 
 
+@pytest.mark.slow
 def test_a_pause_at_each_place_of_a_run_changes_nothing(digits, tmp_path, short_sessions, monkeypatch):
     whole = kit.train(settings(digits, tmp_path / "whole", plain(), batch_size=16))
     budget = [0]

@@ -36,6 +36,7 @@ def inspect(config: Config) -> Dataset:
     return experiment.data
 
 
+@hardware.flags_restored()
 def train(config: Config) -> Run:
     """Start the run, or go on with it, until it is finished or this session's time is nearly up. Returns the run.
 
@@ -76,6 +77,7 @@ def resume(run: Run | Location | None = None, out: Location | None = None, **set
     return run_session(config, text, host, source)
 
 
+@hardware.flags_restored()
 def predict(
     runs: Run | Location | Sequence[Run | Location] | Mapping[Run | Location, float] | blends.Blend | None = None,
     data: Location | None = None,
@@ -121,9 +123,8 @@ def predict(
             )
     for problem in tests[0].problems:
         warn(f"Test data: {problem}")
-    with hardware.flags_restored():
-        used = hardware.device_for(config, chosen)
-        prediction.submit(chosen, tests, out, config, used, which=weights, shares=list((shares or {}).values()))
+    used = hardware.device_for(config, chosen)
+    prediction.submit(chosen, tests, out, config, used, which=weights, shares=list((shares or {}).values()))
     return as_written(out)
 
 

@@ -26,6 +26,8 @@ def is_live() -> bool:
 class Progress:
     """A bar on a screen, and a line a minute in a log. Work that is over at once shows nothing."""
 
+    hidden = False  # while another process has the screen
+
     def __init__(self, label: str, total: int, done: int = 0, now: Callable[[], float] = time.monotonic) -> None:
         self.label, self.total, self.first, self.now = label, total, done, now
         self.live = is_live()
@@ -33,7 +35,7 @@ class Progress:
         self.bar: Any = None
 
     def due(self) -> bool:
-        return self.now() - self.shown >= (LIVE_SECONDS if self.live else LOG_SECONDS)
+        return not self.hidden and self.now() - self.shown >= (LIVE_SECONDS if self.live else LOG_SECONDS)
 
     def update(self, done: int, note: str = "") -> None:
         if not self.due() or not ranks.is_first():

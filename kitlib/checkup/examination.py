@@ -24,8 +24,8 @@ Report = dict[str, Any]
 class Remedy(NamedTuple):
     name: str
     change: str  # as the user would write it
-    measure: Callable[[], Paces]
-    cost: int = 0  # as a multiple of the time that the patient's own measurement took
+    measure: Callable[[], Paces | None]  # None if it cannot be done
+    cost: int = 0  # as a multiple of the time that the patient's own measurement took; with 0 it is always tried
 
 
 class Patient(Protocol):
@@ -52,6 +52,7 @@ def examine(patient: Patient, config: Config, so_far: Callable[[Report], None] =
     say("The doctor times the loader and some steps of the model, and then tries a few changes.")
     paces = patient.measure()
     took = time.perf_counter() - began
+    began += paces.start  # compiling and tuning are not taken from the budget
     remedies = list(patient.remedies(paces))
     tried: dict[Remedy, Forecast] = {}
 
@@ -66,7 +67,8 @@ def examine(patient: Patient, config: Config, so_far: Callable[[Report], None] =
         if remedy.cost and processes.agree(time.perf_counter() + remedy.cost * took > began + budget(config)):
             continue
         try:
-            tried[remedy] = patient.workload.forecast(remedy.measure())
+            if then := remedy.measure():
+                tried[remedy] = patient.workload.forecast(then)
         except Exception:  # out of memory, or a model that is written for one size
             if ranks.world() > 1:  # the others are waiting for this one's gradients, and only its end frees them
                 raise

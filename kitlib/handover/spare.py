@@ -20,7 +20,7 @@ class Spare(NamedTuple):
     def remove(self) -> None:
         for path in self.paths:
             if path.is_dir():
-                shutil.rmtree(path)
+                shutil.rmtree(path, ignore_errors=True)  # another fold's process may be at it too
             else:
                 path.unlink(missing_ok=True)
 

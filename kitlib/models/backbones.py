@@ -107,7 +107,9 @@ def _pretrained(config: Config, named: Named, host: Host, create: Callable[..., 
     weights = read_weights(path) if path else _download(named, host)
     model = _create_from(create, weights, f"{path or 'The download'} does not hold the weights of {config.model}")
     if path != kept and hub.is_run(config):
-        write_whole(kept, safetensors.torch.save({key: value.contiguous().clone() for key, value in weights.items()}))
+        tensors = {key: value.contiguous().clone() for key, value in weights.items()}
+        with hub.writing_turn(config):
+            write_whole(kept, safetensors.torch.save(tensors))
     return model
 
 

@@ -16,7 +16,7 @@ from timm.models import PretrainedCfg
 
 from kitlib.base import ranks
 from kitlib.base.errors import UserError
-from kitlib.base.files import read_json, write_json
+from kitlib.base.files import locked, read_json, write_json
 from kitlib.base.host import Host
 from kitlib.config import Config
 
@@ -55,13 +55,19 @@ def named(config: Config, host: Host) -> Named:
     description = _description(repository, host)
     result = _described(repository, description)
     if is_run(config):
-        write_json(kept, {"repository": repository, "description": description}, VERSION)
+        with writing_turn(config):
+            write_json(kept, {"repository": repository, "description": description}, VERSION)
     return result
 
 
 def is_run(config: Config) -> bool:
     """Whether `out` is a run that this process writes to."""
     return bool(config.out) and Path(config.out or "", "settings.json").exists() and ranks.is_first()
+
+
+def writing_turn(config: Config) -> contextlib.AbstractContextManager[int]:
+    """Folds that train side by side may each build a model that the run does not hold yet."""
+    return locked(Path(config.out or "", "pretrained"), waiting=lambda: None)
 
 
 def downloaded(repository: str | None, file: str) -> Path | None:

@@ -11,7 +11,9 @@ from pathlib import Path
 from kitlib.base.report import say
 
 RING_AGAIN_SECONDS = 1  # the alarm may come during a save, or be swallowed by a bare `except`
+MOST_FREE_STEPS, MOST_FREE_SECONDS = 49, 20  # for which several processes may leave an interrupt unanswered
 FAR_SECONDS = 10**8  # the system's timer takes no infinite limit
+OUT_OF_STEPS = "session_steps was reached"
 _IMPORTED = time.time()
 
 
@@ -82,13 +84,19 @@ class Clock:
         if self.interrupted:
             return "it was interrupted"
         if self.steps_left is not None and self.steps_left <= 0:
-            return "session_steps was reached"
+            return OUT_OF_STEPS
         unmeasured = self.expected.get("first step", 0)  # the slowest piece as a rule: it includes compilation
         needed = self.expected.get(work, unmeasured) + (self.expected.get(then, 0) if then else 0)
         if self.left() <= 1.5 * needed + 2 * self.expected.get("save", 0):
             return "the session's time is nearly up"
         self.begin(work)
         return None
+
+    def safe_steps(self, seconds: float) -> int:
+        """How many steps may follow this one without a look at the clock, if they are to end within `seconds`."""
+        seconds = min(seconds, self.left() / 4 - self.expected.get("save", 0), MOST_FREE_SECONDS)
+        steps = min(int(seconds / max(self.expected.get("step", FAR_SECONDS), 1e-6)), MOST_FREE_STEPS)
+        return max(steps if self.steps_left is None else min(steps, self.steps_left - 1), 0)
 
     def require(self, work: str) -> None:
         if reason := self.objection(work):

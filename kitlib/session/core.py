@@ -97,6 +97,7 @@ class SessionCore:
         self._unsaved = not self.found  # whether the state may differ from the last checkpoint
         self._saved_at = clock.now()
         self._steps_here = 0  # in this session
+        self._free_steps = 0  # that several processes have agreed to take before they decide anything again
         self._portion: Portion | None = None  # the batch that the user's loop holds
         self._stepped = False  # on that batch
         self._open_batches: Callable[[], Generator[Any, None, None] | None] = lambda: None
@@ -156,6 +157,7 @@ class SessionCore:
         self.state = dataclasses.replace(self.state, epoch=self.state.epoch + 1, position=None, exhausted=False)
         self.asked_for_batches = False
         self.found = None
+        self.stepper.exchanges.clear()
 
     def batches(self, loader: Any, accumulate: int) -> Generator[Any, None, None]:
         batches = self._batches(loader, checks.whole("accumulate", accumulate, 1))
@@ -264,9 +266,11 @@ class SessionCore:
         self._check_step(loss, optimizer, followers)
         portion = self._portion or Portion(None, 1 / ranks.world(), updates=True)  # the loop has batches of its own
         self._stepped = True
-        self.stepper.backward(loss, portion.share)
         if portion.updates:
-            self.stepper.update(optimizer, followers)
+            models = [*self.placed, *self.kept.of_type(torch.nn.Module)]
+            self.stepper.update(loss, portion.share, (optimizer, *followers), models)
+        else:
+            self.stepper.backward(loss, portion.share)
         if not (self.asked_for_batches or self.sources.used):
             self.device.flush()
             self._count_step()
@@ -306,9 +310,14 @@ class SessionCore:
     def _before(self, work: str, then: str | None = None) -> None:
         """Save if it is due. Pause unless there is time for `work` and `then`. All processes do the same."""
         self.repeat_pause()
+        plain_step = work == "step" and not then
+        if plain_step and self._free_steps:
+            self._free_steps -= 1
+            return self.clock.begin(work)
         reason = self.clock.objection(work, then)
-        due = self.clock.now() - self._saved_at >= self._save_seconds
-        urgency = self.agree(Urgency.PAUSE if reason else Urgency.SAVE if due else Urgency.GO_ON)
+        to_save = self._saved_at + self._save_seconds - self.clock.now()
+        free = self.clock.safe_steps(to_save) if plain_step and ranks.world() > 1 else 0
+        urgency = self.agree(Urgency.PAUSE if reason else Urgency.SAVE if to_save <= 0 else Urgency.GO_ON, free)
         if urgency == Urgency.GO_ON:
             return
         self.save()
@@ -316,8 +325,9 @@ class SessionCore:
             self.pause(processes.shared_pause(reason))
         self.clock.begin(work)
 
-    def agree(self, urgency: Urgency) -> Urgency:
-        shared = Urgency(processes.agree(urgency))
+    def agree(self, urgency: Urgency, free_steps: int = 0) -> Urgency:
+        highest = processes.agree(urgency or -free_steps)  # one number tells both: any urgency, else the fewest steps
+        shared, self._free_steps = Urgency(max(highest, 0)), max(-highest, 0)
         if shared == Urgency.OVERDUE != urgency:
             self.pause(Paused("the session's time is up"))
         return shared

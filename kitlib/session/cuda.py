@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from kitlib.base.errors import UserError
 from kitlib.session.devices import Device
+from kitlib.session.processes import PATIENCE
 from kitlib.session.randomness import seed_globals
 
 
@@ -24,7 +25,7 @@ class Cuda(Device):
             self.precision = "bf16" if torch.cuda.get_device_capability(self.where)[0] >= 8 else "fp16"
         self.copies = torch.cuda.Stream(self.where)
         if self.shards > 1:
-            self.group = dist.new_group(backend="nccl")
+            self.group = dist.new_group(backend="nccl", timeout=PATIENCE)
 
     def describe(self) -> str:
         return f"{self.shards} x {torch.cuda.get_device_name(self.where)}"

@@ -19,6 +19,7 @@ class Stepper:
         self.scaler = device.scaler()
         self._scaler_state = scaler_state
         self._updated: list[torch.optim.Optimizer] = []  # in this step
+        self.exchanges: dict[Any, Any] = {}  # between processes, as they have agreed in this epoch
         if scaler_state:
             self.scaler.load_state_dict(scaler_state)
 
@@ -31,17 +32,21 @@ class Stepper:
         (weight,) = self.device.put(torch.tensor([share], dtype=torch.float32))
         self.scaler.scale(loss * weight).backward()
 
-    def update(self, optimizer: torch.optim.Optimizer, followers: Sequence[Any]) -> None:
-        optimizers = [optimizer, *(item for item in followers if isinstance(item, torch.optim.Optimizer))]
+    def update(self, loss: torch.Tensor, share: float, steppers: Sequence[Any], models: list[torch.nn.Module]) -> None:
+        """A step's last backward pass, and then a step of the optimizer and of each that follows it."""
+        optimizers = [steppers[0], *(item for item in steppers[1:] if isinstance(item, torch.optim.Optimizer))]
         parameters = [parameter for item in optimizers for parameter in parameters_of(item)]
         if ranks.world() > 1:
-            from kitlib.session.gradients import sum_gradients
+            from kitlib.session.gradients import summing
 
-            sum_gradients(parameters, self.device.group)
+            with summing(self.exchanges, parameters, models, self.device.group):
+                self.backward(loss, share)
+        else:
+            self.backward(loss, share)
         if self.clip:
             for item in optimizers:
                 self.scaler.unscale_(item)
-            torch.nn.utils.clip_grad_norm_(parameters, self.clip)
+            self.device.clip(parameters, self.clip)
         for item in optimizers:
             self.scaler.step(item)
             item.zero_grad()
@@ -49,7 +54,7 @@ class Stepper:
         self._updated += optimizers
         with warnings.catch_warnings():  # when the scaler skips the first update, the schedule still moves on
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-            for follower in followers:
+            for follower in steppers[1:]:
                 if not isinstance(follower, torch.optim.Optimizer):
                     follower.step()
 

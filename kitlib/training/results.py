@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError
+from kitlib.base.files import locked
 from kitlib.base.report import warn
 from kitlib.models.weight_files import read_own_weights, write_weights
 from kitlib.session.checkpoint import Checkpoints, Damaged, read_state, write_state
@@ -40,13 +41,14 @@ class Results:
                         "Use an earlier copy of the run, or start a new one with this run's folder as `weights`."
                     )
                 self.publish(index, checkpoint)
-        self._report()
+        self.report()
         return [index for index in self.experiment.chosen_folds if not self.is_done(index)]
 
     def is_done(self, index: int) -> bool:
         return index in self.folds and self.folds[index].record.covers(self.experiment.config.epochs)
 
-    def publish(self, index: int, checkpoint: Checkpoint) -> None:
+    def publish(self, index: int, checkpoint: Checkpoint, beside_others: bool = False) -> None:
+        steps_before = self.folds[index].state.steps if index in self.folds else 0
         folder, saved = self.run.folder / f"fold{index}", SavedFold.of(checkpoint["loop"])
         best, published = saved.record.best, self.folds[index].record.best if index in self.folds else None
         if best and best.weights is not None and (published is None or published.loss != best.loss):
@@ -55,15 +57,22 @@ class Results:
         if saved.record.ended:
             write_state(folder / "result.ckpt", self.folds[index].stored())
         validated = sum(map(len, checkpoint["partial"].values()))
-        self._report(
-            progress=f"fold {index}, step {saved.state.steps}, epoch {saved.state.epoch}, {validated} validated"
-        )
+        progress = f"fold {index}, step {saved.state.steps}, epoch {saved.state.epoch}, {validated} validated"
+        if not beside_others:
+            return self.report(progress=progress)
+        # Other processes train other folds, of which only the files know. `report` follows when all have stopped.
+        with locked(self.run.folder / f"fold{min(self.experiment.chosen_folds)}", waiting=lambda: None):
+            others = self.run.history.query(f"fold != {index}").to_dict("records")
+            self._write_history(sorted([*others, *saved.record.history], key=lambda row: row["fold"]))
+            self.run.note(step=self.run.status["step"] + saved.state.steps - steps_before, progress=progress)
 
-    def _report(self, **changes: Any) -> None:
-        experiment, folds = self.experiment, dict(sorted(self.folds.items()))
-        rows = [row for fold in folds.values() for row in fold.record.history]
+    def _write_history(self, rows: list[dict[str, float]]) -> None:
         logged = sorted({name for row in rows for name in row}.difference(HISTORY))
         self.run.write_table("history.csv", pd.DataFrame(rows, columns=HISTORY + logged))
+
+    def report(self, **changes: Any) -> None:
+        experiment, folds = self.experiment, dict(sorted(self.folds.items()))
+        self._write_history([row for fold in folds.values() for row in fold.record.history])
         scores = [fold.record.best.score for fold in folds.values() if fold.record.best]
         if scores and experiment.settings.folds:  # until write_oof has the score of all rows together
             task = experiment.task(min(folds))

@@ -67,8 +67,10 @@ class Room:
         at_the_end = self.finished_folds + max(2 * checkpoint, self.submission) - self.stored
         return max(at_the_end, checkpoint)  # folds that are given more epochs hold their most at the first save
 
-    def fits(self) -> bool:
-        return self.needed(self.checkpoint) <= self.account.most_free(drop_runs=True)
+    def fits(self, folds_at_once: int = 1) -> bool:
+        """Each further fold at work may be saving too, with its old checkpoint beside the new one."""
+        others = 2 * self.checkpoint * (folds_at_once - 1)
+        return self.needed(self.checkpoint) + others <= self.account.most_free(drop_runs=folds_at_once == 1)
 
     def require(self) -> None:
         """Before training: refuse what cannot fit, and warn of what probably will not."""

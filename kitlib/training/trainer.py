@@ -1,6 +1,5 @@
 """One session's work on a run: check the data, get the cache, train the folds, record them, predict."""
 
-import gc
 from pathlib import Path
 from typing import Any
 
@@ -18,22 +17,18 @@ from kitlib.handover.account import Account
 from kitlib.models import rates
 from kitlib.session import processes
 from kitlib.session.clock import Clock, Paused
-from kitlib.session.core import Checkpoint
 from kitlib.session.processes import on_first
 from kitlib.tasks.formulas import warn_of_formulas
 from kitlib.training import changes, hardware, mirrors, skipping, start_weights
 from kitlib.training.blending import truth
 from kitlib.training.experiment import Experiment
-from kitlib.training.fold import Fold
-from kitlib.training.loaders import fold_loaders
+from kitlib.training.folds import Folds
 from kitlib.training.predicting import dry_run, prediction
 from kitlib.training.recipes import heeding
 from kitlib.training.recipes.recipe_uses import Uses
 from kitlib.training.results import Results
 from kitlib.training.room import Room, first_model, measure_model
 from kitlib.training.run import Run
-
-SMALL_MODEL_BYTES = 10**7
 
 
 def work(folder: Path, clock: Clock, host: Host) -> None:
@@ -55,6 +50,7 @@ class Trainer:
         self.experiment = Experiment(run.config, run.load_recipe(), run.host, run)
         self.account = Account(run.host, run.config.output_gb, run.folder)
         self.results = Results(self.experiment, run)
+        self.has_room = False  # for a fold in each process; only the first one knows
         status = run.status
         first_steps = dict.fromkeys(
             ("first step", "first validation"), min(self.device.compile_seconds, clock.limit / 10)
@@ -91,8 +87,7 @@ class Trainer:
             self.set_aside_submission()
         if left:
             on_first(lambda: self.check_flips(left[0], cache))
-        for index in left:
-            self.train(index, cache)
+            Folds(self.results, self.clock, self.device, cache, self.note_finished_folds).train(left, self.has_room)
         if ranks.is_first():
             self.results.write_oof(self.clock)
             if test is not None:
@@ -195,6 +190,7 @@ class Trainer:
                 self.pin_rate(model, experiment.steps(first))
         room = Room(experiment, self.account, model_bytes, left)
         room.require()
+        self.has_room = room.fits(folds_at_once=ranks.world())
         return room.for_cache()
 
     def pin_rate(self, model: torch.nn.Module, steps: int) -> None:
@@ -211,29 +207,3 @@ class Trainer:
         chosen = not recipe.has_default_augment
         if mirrors.warn_of_mirrored_classes(cache, rows, recipe.loader_augment, chosen) and not chosen:
             self.run.write("augment", {"hflip": 0.0})
-
-    def pin_levels(self, index: int, cache: Cache) -> None:
-        if not self.run.has(name := f"fold{index}/levels"):
-            self.run.write(name, cache.levels_of(self.experiment.rows(index)[0]).stored())
-
-    def train(self, index: int, cache: Cache) -> None:
-        if processes.agree(bool(reason := self.clock.objection("fold start"))):
-            raise processes.shared_pause(reason)
-        experiment = self.experiment
-
-        def written(checkpoint: Checkpoint) -> None:
-            self.results.publish(index, checkpoint)
-            self.note_finished_folds()
-
-        if not cache.form.photographic:
-            on_first(lambda: self.pin_levels(index, cache))
-        session = experiment.session(index, self.run.folder / f"fold{index}", self.clock, self.device, written)
-        try:
-            Fold(experiment, index, session, fold_loaders(experiment, index, cache, self.device)).run_recipe()
-        finally:
-            del session
-            # A fold, its session and its optimizer refer to each other, and hold their memory until they are collected.
-            if self.device.kind != "cpu" or self.run.status.get("model_bytes", 0) > SMALL_MODEL_BYTES:
-                gc.collect()
-        if ranks.is_first() and index != experiment.chosen_folds[-1]:
-            self.results.write_oof(self.clock)

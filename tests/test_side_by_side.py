@@ -1,0 +1,95 @@
+"""Several processes with a fold each, and what a fold costs that they share."""
+
+import pandas as pd
+import pytest
+import torch
+from runs import RANDOM_MODEL, plain, results, settings, write_digits
+
+import kitlib as kit
+from benchmarks.devices import step_counts
+from kitlib.training import side_by_side
+from kitlib.training.children.launch import Failed
+from kitlib.training.recipes.recipe import Recipe
+from kitlib.training.run import Run
+
+FIGURES = ["fold", "epoch", "step", "train_loss", "val_loss", "score"]
+
+
+@pytest.fixture
+def one_thread(monkeypatch):
+    before = torch.get_num_threads()
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.slow
+def test_folds_move_between_one_device_and_two_and_end_with_the_bytes_of_one(digits, tmp_path, one_thread, capsys):
+    whole = kit.train(settings(digits, tmp_path / "whole", RANDOM_MODEL, ema=0.9))
+    kit.train(settings(digits, tmp_path / "moved", RANDOM_MODEL, ema=0.9, session_steps=4))
+    capsys.readouterr()
+    moved = kit.resume(tmp_path / "moved", processes=2, session_steps=7)  # fold 0 needs only two of its four
+    said = capsys.readouterr().out
+    assert (moved.state, moved.status["step"]) == ("paused", 11)
+    assert "side by side" in said and "Fold 0, epoch 2" in said and "Fold 1, epoch 1" in said
+    assert moved.history.groupby("fold").size().tolist() == [2, 1]
+    kit.resume(moved, processes=1)
+    assert results(moved.folder) == results(whole.folder)
+    pd.testing.assert_frame_equal(moved.history[FIGURES], whole.history[FIGURES])
+
+
+@pytest.mark.slow
+def test_a_batch_that_fits_only_when_shared_is_shared(digits, tmp_path, capsys, monkeypatch):
+    text = "from metrics_library import is_synchronised\n" + plain(
+        "assert is_synchronised() == (len(batch.images) <= 4)\n"
+        "if len(batch.images) > 4:\n    raise torch.OutOfMemoryError"
+    )
+    (tmp_path / "metrics_library.py").write_text("from torch.distributed import is_initialized as is_synchronised")
+    monkeypatch.syspath_prepend(tmp_path)
+    run = kit.train(settings(digits, tmp_path / "run", text, processes=2))
+    assert (run.state, run.read("rounds")["rounds"]) == ("finished", [[0], [1]])
+    assert "does not fit on one device" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_an_error_in_the_second_fold_is_shown_and_its_work_is_on_record(digits, tmp_path):
+    text = plain("if fold.index == 1 and fold.config.epochs == 3 and epoch == 2:\n    1 / 0")
+    with pytest.raises(Failed, match="ZeroDivisionError"):
+        kit.train(settings(digits, tmp_path / "run", text, processes=2, epochs=3, save_minutes=0))
+    run = Run(tmp_path / "run")
+    assert run.status["step"] >= 6 and run.history.query("fold == 1")["epoch"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("folds", "rounds"), [([0], [[0]]), ([1, 3], [[1, 3]]), ([0, 1, 2, 3, 4], [[0, 1], [2, 3], [4]])]
+)
+def test_a_run_keeps_its_rounds_and_a_released_one_shares_every_fold(folds, rounds, digits, tmp_path, monkeypatch):
+    run = kit.train(settings(digits, tmp_path / "run", plain(), session_steps=1))
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert side_by_side.rounds_of(run, folds, apart=True) == rounds
+    assert side_by_side.rounds_of(run, folds[-1:], apart=True) == rounds
+    (run.folder / "rounds.json").unlink()
+    assert side_by_side.rounds_of(run, folds, apart=True) == [[fold] for fold in folds]
+
+
+@pytest.mark.parametrize("line", ["import torch.distributed as dist", "from torch.nn import SyncBatchNorm"])
+def test_a_recipe_that_talks_to_other_processes_shares_every_fold(line):
+    assert side_by_side.suits(Recipe(plain())) and not side_by_side.suits(Recipe(f"{line}\n{plain()}"))
+
+
+@pytest.mark.slow
+def test_a_shared_folds_steps_seldom_wait_add_few_operations_and_overlap(digits, tmp_path):
+    data = write_digits(tmp_path / "digits", 400)
+    flags = "--model=test_efficientnet", "--size=32", "--batch-size=4", "--hours=99"
+    collectives, operations, overlapped = step_counts(data, tmp_path, *flags)
+    assert 0 < collectives <= 1 / 20 and 0 < operations <= 10 and overlapped >= 1
+
+
+@pytest.mark.slow
+def test_the_doctor_compares_one_device_with_two(digits, tmp_path):
+    text = "import time\n" + plain("time.sleep(0.002 * len(batch.images))")
+    text += "\nfrom kitlib.checkup import examination\nexamination.UNIT = examination.SECONDS = 0.01\n"
+    report = kit.doctor(settings(digits, tmp_path / "run", text, processes=2, epochs=1000))
+    assert "processes" not in report["not_measured"]
+    assert report["total_seconds"] == pytest.approx(1000 * report["epoch_seconds"], rel=0.1)  # two folds at once
