@@ -48,7 +48,7 @@ config = kit.Config(
     model="tf_efficientnet_b0.aa_in1k",  # any timm model
     pretrained=True,  # start from what the model has learned on other pictures
     size=224,  # the model sees squares of this many pixels; larger is slower and often better
-    batch_size=128,  # images in one step, over all 8 chips
+    batch_size=256,  # images in one step, over all 8 chips
     epochs=10,  # passes over the training images
     lr=None,  # the learning rate: how far each step moves the model; None chooses it, or give one such as 5e-4
     folds=1,  # 1 holds back a fifth of the images for validation; 5 trains five models and averages them
@@ -72,7 +72,7 @@ config = kit.Config(
 # %%recipe
 import kitlib as kit
 
-augment = kit.Augment(scale=(0.6, 1.0), hflip=0.5, brightness=0.2)  # also rotate=15; or an albumentations.Compose
+augment = kit.Augment(scale=(0.6, 1.0), hflip=0.5, brightness=0.2)  # or kit.Augment.strong(), or an A.Compose
 
 
 def build_model(config, task):
@@ -121,7 +121,8 @@ kit.plots.balance(config)
 # %% [markdown]
 # Augmentation shows the model another version of each image in every epoch, so that it cannot learn them by heart. Each
 # column is one image. If you could no longer tell its label, make `augment` milder. If a mirror image is another
-# class, as with arrows, letters or left and right hands, set `hflip=0`.
+# class, as with arrows, letters or left and right hands, set `hflip=0`. For many epochs on many images, make the
+# recipe's line `augment = kit.Augment.strong()`, which adds rotation, colour, blur, noise, distortion and cutout.
 
 # %%
 kit.plots.samples(config)

@@ -62,8 +62,8 @@ def test_a_bundled_notebook_is_valid_small_private_and_offline(bundled, name):
         assert metadata["model_sources"] == ["timm/tf-efficientnet/PyTorch/tf-efficientnet-b0/1"]
         assert metadata["kernel_sources"] == []
     else:
-        assert "epochs=3" not in notebook.code()[2]["source"]
-        assert metadata["kernel_sources"] == ["ada/kitlib-gpu-starter"]
+        assert "b0 large" not in notebook.code()[2]["source"]
+        assert metadata["kernel_sources"] == ["ada/kitlib-gpu-starter"] * (name != "comparison")
 
 
 def test_the_library_cell_unpacks_every_module_outside_the_output(bundled, tmp_path):
@@ -168,7 +168,8 @@ ON_BOTH_IMAGES |= {"safetensors", "scipy", "sklearn", "timm", "torch", "torchvis
 # Those that one of the images may lack, and the modules that import them when they are needed.
 OPTIONAL = {
     "pydicom": {"pictures/dicom.py"},
-    "torch_xla": {"session/xla.py"},
+    "torch_xla": {"session/xla.py", "session/xla_ops/batch_norm.py", "session/xla_ops/updating.py"},
+    "numba": {"feed/compiled_warp.py"},
     "tifffile": {"pictures/tiff.py"},
     "h5py": {"readers/formats/hdf5.py"},
     "pyarrow": {"pictures/arrays.py", "readers/formats/parquet.py"},
@@ -192,10 +193,10 @@ def test_kitlib_imports_nothing_that_kaggles_images_lack():
 def test_the_library_loads_without_what_only_one_image_has():
     code = f"""
 import pkgutil, sys, importlib
-sys.modules.update(dict.fromkeys({[*OPTIONAL, "numba", "pymongo", "bson", "jupytext", "kaggle"]}))
+sys.modules.update(dict.fromkeys({[*OPTIONAL, "pymongo", "bson", "jupytext", "kaggle"]}))
 import kitlib
 for module in pkgutil.walk_packages(kitlib.__path__, "kitlib."):
-    if module.name not in ("kitlib.__main__", "kitlib.session.xla"):
+    if not module.name.startswith(("kitlib.__main__", "kitlib.session.xla", "kitlib.feed.compiled_warp")):
         importlib.import_module(module.name)
 """
     subprocess.run([sys.executable, "-c", code], check=True)

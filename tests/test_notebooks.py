@@ -2,9 +2,11 @@
 
 import importlib.util
 import json
+import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import clocks
 import competitions
@@ -251,3 +253,21 @@ def test_two_processes_from_a_notebook_run_its_recipe_and_resume_bit_for_bit(kag
     shutil.copytree(paused / "output/first/pretrained", tmp_path / "whole/pretrained")
     kitlib("train", kaggle.competition.root, *kaggle.recipe, out=tmp_path / "whole", **kaggle.settings, **two)
     assert_same_result(tmp_path / "cut", tmp_path / "whole")
+
+
+def test_the_comparison_runs_as_a_command_and_reports_both_starters(digits, tmp_path):
+    script = (Path(__file__).parent.parent / "notebooks/comparison.py").read_text()
+    for old, new in (
+        ("size=224", "size=32"),
+        ("epochs=3", "epochs=2"),
+        ("tf_efficientnet_b0.aa_in1k", "test_efficientnet"),
+    ):
+        script = script.replace(old, new)
+    (tmp_path / "comparison.py").write_text(script)
+    said = subprocess.check_output([sys.executable, "comparison.py", digits], cwd=tmp_path, text=True)
+    figures = re.findall(r"^(kitlib|typical starter) +([\d.]+) +([\d.]+) +[\d.]+$", said, re.MULTILINE)
+    assert [name for name, speed, waiting in figures if float(speed) > 0 and float(waiting) < 100] == [
+        "kitlib",
+        "typical starter",
+    ]
+    assert "42 images at 32 px" in said and [path.name for path in tmp_path.iterdir()] == ["comparison.py"]

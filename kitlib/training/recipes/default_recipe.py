@@ -1,6 +1,6 @@
 import kitlib as kit
 
-augment = kit.Augment(scale=(0.6, 1.0), hflip=0.5, brightness=0.2)  # also rotate=15; or an albumentations.Compose
+augment = kit.Augment(scale=(0.6, 1.0), hflip=0.5, brightness=0.2)  # or kit.Augment.strong(), or an A.Compose
 
 
 def build_model(config, task):
