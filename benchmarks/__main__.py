@@ -12,7 +12,12 @@ from kitlib.base import machine
 
 PARTS = {
     "loaders": "loaders.rows",
+    "strong": "strong.rows",
     "bands": "bands.rows",
+    "launching": "launching.rows",
+    "devices": "devices.rows",
+    "tracing": "tracing.rows",
+    "inputs": "inputs.rows",
     "profile": "cache.profile",
     "building": "cache.building",
     "accelerator": "cache.accelerator",
@@ -29,7 +34,7 @@ def main():
     parser.add_argument("data", type=Path, help="folder that holds retina/train/*.jpg and flowers/<class>/*.jpg")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--repeats", type=int, default=5, help="turns for each contender")
-    parser.add_argument("--chart", type=Path, default=ROOT / "docs" / "speed.png", help="where `loaders` draws")
+    parser.add_argument("--charts", type=Path, default=ROOT / "docs", help="where `loaders` and `strong` draw")
     args = parser.parse_args()
     if args.repeats < 1 or not all((args.data / name).is_dir() for name in ("retina/train", "flowers")):
         parser.error(f"{args.data} must hold retina/train and flowers, and --repeats must be at least 1")
@@ -40,7 +45,7 @@ def main():
     for part in args.parts:
         module, function = PARTS[part].split(".")
         measure = getattr(importlib.import_module(f"benchmarks.{module}"), function)
-        rows += measure(args.data, args.repeats, *([args.chart] if part == "loaders" else []))
+        rows += measure(args.data, args.repeats, *([args.charts] if part in ("loaders", "strong") else []))
     print("\n| | measured | target | met |\n|---|---|---|---|")
     for name, measured, target, met in rows:
         print(f"| {name} | {measured} | {target} | {'yes' if met else 'NO'} |")

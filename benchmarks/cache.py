@@ -14,6 +14,7 @@ import numpy as np
 
 from benchmarks.common import Row, dataset, quietly, repeated, retina, spread, times
 from benchmarks.contenders import BATCH, CORES, augment
+from kitlib.feed import warp
 from kitlib.feed.caching.build import Builder, prepare
 from kitlib.feed.caching.records import Store
 from kitlib.feed.loader import Loader
@@ -35,6 +36,7 @@ def profile(data: Path, repeats: int) -> list[Row]:
         for _ in range(count):
             cv2.warpAffine(wide, matrix, (224, 224), out, cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP)
 
+    warp.expect(warp.WORTH_COMPILING)
     count, source = 640, Files(retina(data))
     pictures = [decode.load(source, index, 256) for index in range(len(source))]
     matrix, out = np.array([[1.53, -0.2, 40], [0.13, 1.01, 0]]), np.empty((224, 224, 4), np.uint8)
@@ -47,7 +49,7 @@ def profile(data: Path, repeats: int) -> list[Row]:
         steps = {
             "crop and flip": one_pass(raw, 224, augment("crop")),
             "with rotation and brightness": one_pass(raw, 224, augment("full")),
-            "of that, `cv2.warpAffine` alone": warps,
+            "what `cv2.warpAffine` alone would take": warps,
             "of that, Python and calls (the same at 8 px)": one_pass(tiny, 8, augment("full")),
             "with rotation and brightness, compressed cache": one_pass(jpeg, 224, augment("full")),
             "no augmentation (anti-aliased)": one_pass(raw, 224, None),
@@ -84,16 +86,20 @@ def building(data: Path, repeats: int) -> list[Row]:
 
 
 def accelerator(data: Path, repeats: int) -> list[Row]:
-    shares = []
+    shares, starts = [], []
     with tempfile.TemporaryDirectory() as folder, quietly():
         cache = prepare(dataset(Files(retina(data))), 256, folder)
         loader = Loader(cache, BATCH, 224, augment("full"), shuffle=True, rows=np.arange(6400) % len(cache))
+        warp.expect(warp.WORTH_COMPILING)  # once in a process, and not in each pass
         for _ in range(repeats):
             started = time.perf_counter()
-            for batch in loader:
+            for number, batch in enumerate(loader):
+                if not number:
+                    starts.append(loader.waited)
                 time.sleep(len(batch.images) / ACCELERATOR)
-            shares.append(loader.waited / (time.perf_counter() - started))
-    name = f"waiting of a simulated accelerator that takes {ACCELERATOR:,} images a second"
+            shares.append((loader.waited - starts[-1]) / (time.perf_counter() - started - starts[-1]))
+    print(f"\nA pass's first batch takes {spread(starts, '.2f')} s.")
+    name = f"waiting of a simulated accelerator that takes {ACCELERATOR:,} images a second, after that"
     return [(name, spread(shares, ".1%"), "under 2%", statistics.median(shares) < 0.02)]
 
 

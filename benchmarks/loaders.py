@@ -20,7 +20,7 @@ from kitlib.pictures.disk import Files
 
 PEERS = ROOT / ".venv-peers" / "bin" / "python"
 SECONDS = 0.7  # one turn
-LEVELS = {"crop": "crop and flip", "full": "crop, flip, rotation and brightness"}
+LEVELS = {"crop": "crop and flip", "full": "crop, flip, rotation and brightness", "strong": "a winner's augmentation"}
 CONTENDERS = {  # library, augmentation, what it reads
     ("kitlib", "crop", "raw"): "kitlib",
     ("ffcv", "crop", "raw"): "FFCV, raw",
@@ -34,12 +34,16 @@ CONTENDERS = {  # library, augmentation, what it reads
     ("kitlib", "full", "albumentations"): "kitlib with your albumentations",
     ("torchvision", "full", "copies"): "torchvision v2, 256 px JPEGs",
     ("albumentations", "full", "originals"): "albumentations, 12 MP originals",
+    ("kitlib", "strong", "raw"): "kitlib",
+    ("kitlib", "strong", "albumentations"): "kitlib with your albumentations",
+    ("albumentations", "strong", "copies"): "albumentations, 256 px JPEGs",
+    ("albumentations", "strong", "varied"): "the same, more kinds of blur and distortion",
 }
 # albumentations runs beside kitlib, so that the two are compared on one version of OpenCV.
 HERE = ("kitlib", "albumentations")
 
 
-def rows(data: Path, repeats: int, chart: Path | None = None) -> list[Row]:
+def rows(data: Path, repeats: int, charts: Path) -> list[Row]:
     chosen = [key for key in CONTENDERS if key[0] in HERE or PEERS.exists()]
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         work = Path(folder)
@@ -61,8 +65,7 @@ def rows(data: Path, repeats: int, chart: Path | None = None) -> list[Row]:
             print(
                 f"| {CONTENDERS[key]} | {spread(speeds[key], ',.0f')} | {', '.join(f'{x:.2f}' for x in looks[key])} |"
             )
-    if chart:
-        draw(speeds, chart)
+    draw(speeds, charts / "speed.png")
     return [comparable(looks), *ratios(speeds)]
 
 
@@ -71,8 +74,9 @@ def ratios(speeds):
     originals = speeds["albumentations", "full", "originals"]
     yield times("loader against a DataLoader on the 12-megapixel files", ours, originals, 150)
     yield times("loader against albumentations on pre-resized JPEGs", ours, copies, 6)
-    yield times("the least acceptable: against the 12-megapixel files", ours, originals, 100)
-    yield times("the least acceptable: against pre-resized JPEGs", ours, copies, 4)
+    for kind in "copies", "varied":
+        peer = "albumentations", "strong", kind
+        yield times(f"strong against {CONTENDERS[peer]}", speeds["kitlib", "strong", "raw"], speeds[peer], 5)
     name = "loader against the fastest of FFCV, DALI and tf.data"
     if rivals := [key for key in speeds if key[0] in ("ffcv", "dali", "tf_data")]:
         fastest = max(rivals, key=lambda key: statistics.median(speeds[key]))
@@ -147,8 +151,10 @@ def comparable(looks):
 def draw(speeds, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 4.8), dpi=130, layout="constrained")
-    for axes, (level, title) in zip(figure.subplots(2, sharex=True), LEVELS.items(), strict=True):
+    figure = Figure(figsize=(8, 6), dpi=130, layout="constrained")
+    for axes, (level, title) in zip(
+        figure.subplots(3, sharex=True, height_ratios=(3, 3, 2)), LEVELS.items(), strict=True
+    ):
         medians = {key: statistics.median(values) for key, values in speeds.items() if key[1] == level}
         keys = sorted(medians, key=medians.get)
         errors = np.transpose([(medians[key] - min(speeds[key]), max(speeds[key]) - medians[key]) for key in keys])
