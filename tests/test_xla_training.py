@@ -100,7 +100,8 @@ kit.adamw(model, 0.5).step()
 device.flush()
 print(model.bias.cpu().max().item())
 """
-    assert float(subprocess.check_output([sys.executable, "-c", step])) == pytest.approx(-0.5, abs=0.02)
+    *_, bias = subprocess.check_output([sys.executable, "-c", step]).splitlines()  # torch_xla prints a notice first
+    assert float(bias) == pytest.approx(-0.5, abs=0.02)
 
 
 @pytest.mark.long  # .ci/run always runs it on the TPU image's versions
