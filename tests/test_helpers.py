@@ -1,5 +1,6 @@
 """The processes that fill the batches of a long pass."""
 
+import contextlib
 import copy
 import itertools
 import os
@@ -59,18 +60,18 @@ def nothing_is_left():
     assert set(psutil.Process().children()) <= before and not our_threads()
 
 
+def named_memory(*processes):
+    return {item.path for process in processes for item in process.memory_maps() if item.path.startswith("/dev/shm/")}
+
+
 def test_helpers_make_the_batches_of_threads_and_use_no_named_memory(cache, expected, nothing_is_left):
-    here, named = [], os.listdir("/dev/shm")
-    batches = iter(loader(cache, with_step(lambda: here.append(1))))
-    first = next(batches)
-    assert len(nothing_is_left()) == 2
-    assert not any(
-        "/dev/shm/" in item.path
-        for child in nothing_is_left()
-        for item in child.memory_maps()
-        if os.path.basename(item.path) not in named
-    )
-    assert pixels(itertools.chain([first], batches)) == expected
+    inherited = named_memory(psutil.Process())  # a fork also holds what earlier tests left, such as tqdm's lock
+    here = []
+    with contextlib.closing(iter(loader(cache, with_step(lambda: here.append(1))))) as batches:
+        first = next(batches)
+        assert len(nothing_is_left()) == 2
+        assert named_memory(*nothing_is_left()) <= inherited
+        assert pixels(itertools.chain([first], batches)) == expected
     assert len(here) == 1  # one image is made here, for its imports and warnings
 
 
