@@ -1,5 +1,6 @@
 """Clocks to inject, so that no test depends on how fast this machine is."""
 
+import itertools
 import os
 import signal
 
@@ -61,3 +62,22 @@ class Shared(Manual):
     @staticmethod
     def now():
         return 3600.0 * os.path.getsize(os.environ["HOURS_FILE"])
+
+
+class Timer:
+    """Stands for the `time` module. A reading takes a millisecond, and no other time passes except with `take`."""
+
+    def __init__(self):
+        self.readings = itertools.count()
+
+    def perf_counter(self):
+        return (next(self.readings) + os.path.getsize(os.environ["TIMER_FILE"])) / 1000
+
+    def process_time(self):
+        return 0.0
+
+
+def take(milliseconds):
+    """In a file, so that it counts from a loader's helper process too."""
+    with open(os.environ["TIMER_FILE"], "ab") as file:
+        file.write(bytes(milliseconds))

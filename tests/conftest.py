@@ -55,6 +55,18 @@ def manual_clock(inject, monkeypatch):
 
 
 @pytest.fixture
+def manual_timer(tmp_path, monkeypatch):
+    """What the doctor times lasts as long as it says with `clocks.take`, however busy this machine is."""
+    from clocks import Timer
+
+    (tmp_path / "timer").touch()
+    monkeypatch.setenv("TIMER_FILE", str(tmp_path / "timer"))
+    timer = Timer()
+    for module in "examination", "paces", "trial":
+        monkeypatch.setattr(f"kitlib.checkup.{module}.time", timer)
+
+
+@pytest.fixture
 def notebook(tmp_path, digits, inject, monkeypatch):
     """The first saved version of a notebook on a simulated Kaggle."""
     from hosts import Notebook

@@ -222,11 +222,11 @@ def test_real_out_of_memory_gives_the_settings_to_use(digits, tmp_path):
 
 @pytest.mark.parametrize("gains", [False, True])
 def test_the_doctor_always_tries_a_larger_batch_and_advises_compiling_only_if_it_gains(
-    gains, digits, tmp_path, monkeypatch
+    gains, digits, tmp_path, monkeypatch, manual_timer
 ):
     monkeypatch.setattr(torch.nn.Module, "compile", lambda model: None)
     monkeypatch.setattr("kitlib.checkup.runs.WORTH_COMPILING", 0)
-    step = f"time.sleep(0.1 if fold.config.compile == {not gains} else 0.01)"
-    report = kit.doctor(settings(digits, tmp_path / "run", "import time\n" + plain(step), epochs=1000, **ONE))
+    step = f"clocks.take(100 if fold.config.compile == {not gains} else 10)"
+    report = kit.doctor(settings(digits, tmp_path / "run", "import clocks\n" + plain(step), epochs=1000, **ONE))
     advice = [remedy["change"] for remedy in report["remedies"]]
     assert "size" in report["not_measured"] and "batch_size=16" in advice and ("compile=True" in advice) == gains

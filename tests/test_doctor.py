@@ -1,8 +1,8 @@
 import json
 import os
 import random
-import time
 
+import clocks
 import numpy as np
 import pytest
 import torch
@@ -13,20 +13,20 @@ from kitlib.checkup import examination
 from kitlib.cli import main
 
 SLOW_LOADER = """
-import time
 import albumentations as A
+import clocks
 
 def slowly(image, **options):
-    time.sleep(0.02)
+    clocks.take(20)
     return image
 
 augment = A.Compose([A.Lambda(image=slowly), A.Resize(32, 32)])
 """
 SLOW_MODEL = """
-import time
+import clocks
 
 def forward(model, batch):
-    time.sleep(batch.images.shape[-1] ** 2 / 64**2 / 5)
+    clocks.take(200 * batch.images.shape[-1] ** 2 // 64**2)
     return model(batch.images)
 """
 
@@ -37,7 +37,7 @@ def brief(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_slow_loader_is_named_with_its_remedy(digits, tmp_path):
+def test_a_slow_loader_is_named_with_its_remedy(digits, tmp_path, manual_timer):
     pytest.importorskip("albumentations")
     report = kit.doctor(settings(digits, tmp_path / "run", PLAIN_MODEL + SLOW_LOADER, workers=1, epochs=50))
     assert report["bottleneck"] == "loader"
@@ -46,11 +46,12 @@ def test_a_slow_loader_is_named_with_its_remedy(digits, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_slow_model_is_named_with_its_remedy(digits, tmp_path, capsys):
+def test_a_slow_model_is_named_with_its_remedy(digits, tmp_path, capsys, manual_timer):
     config = settings(digits, tmp_path / "run", SLOW_MODEL, size=64, epochs=10**5)
     assert main(["doctor", *flags(config), "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["bottleneck"] == "model"
+    assert report["model_per_second"] == pytest.approx(config.batch_size / 0.2, rel=0.05)
     assert "size=48" in [remedy["change"] for remedy in report["remedies"]]
     assert report["total_seconds"] == pytest.approx(2 * 10**5 * report["epoch_seconds"], rel=0.01)
     assert report["sessions"] > report["total_seconds"] / (9 * 3600) > 1
@@ -88,14 +89,15 @@ class Slow(torch.utils.data.Dataset):
         return 64
 
     def __getitem__(self, index):
-        time.sleep(0.02)
+        clocks.take(20)
         return torch.ones(3, 16, 16), 0
 
 
-def test_it_takes_a_users_own_loader_and_model():
+def test_it_takes_a_users_own_loader_and_model(manual_timer):
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 3), torch.nn.BatchNorm2d(2))
     report = kit.doctor(loader=torch.utils.data.DataLoader(Slow(), 4), model=model)
     assert report["bottleneck"] == "loader"
+    assert report["loader_per_second"] == pytest.approx(1 / 0.02, rel=0.05)
     assert model[1].num_batches_tracked == 0 and model[0].weight.grad is None
 
 
