@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     _check_names(args)
-    notebooks, library = [Notebook(_source(name)) for name in args.notebooks or NOTEBOOKS], _library_cell()
+    notebooks = [Notebook(_source(name)) for name in args.notebooks or NOTEBOOKS]
     if args.recipe and not any(notebook.is_starter() for notebook in notebooks):
         raise UserError("--recipe is for a starter: the others have no recipe cell.\nLeave it out.")
     for notebook in notebooks:  # all are checked before the first is written
@@ -62,6 +62,8 @@ def main(args: argparse.Namespace) -> int:
         notebook.check()
         if args.recipe and notebook.is_starter():
             _set_recipe(notebook, args.recipe)
+    library = _library_cell()  # it takes a second, so mistakes are told first
+    for notebook in notebooks:
         _embed(notebook, library)
         if (size := len(notebook.encode())) >= MAX_BYTES:
             raise UserError(f"{notebook.path} would have {size:,} bytes, and Kaggle takes 1 MB.\nRemove pasted data.")
