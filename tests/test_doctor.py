@@ -79,6 +79,7 @@ def test_the_forecast_counts_the_images_that_the_cache_still_lacks(digits, tmp_p
     assert report["cache"]["seconds"] * slowest == pytest.approx(28)
 
 
+@pytest.mark.slow
 def test_a_recipe_that_fits_only_its_own_model_is_still_examined(digits, tmp_path):
     recipe = PLAIN_MODEL.replace("    return", '    {"test_efficientnet": 1}[config.model]\n    return')
     assert "model" in kit.doctor(settings(digits, tmp_path / "run", recipe))["not_measured"]

@@ -75,7 +75,7 @@ def test_helpers_make_the_batches_of_threads_and_use_no_named_memory(cache, expe
     assert len(here) == 1  # one image is made here, for its imports and warnings
 
 
-@pytest.mark.parametrize("batch_size", [3, 20, 600])
+@pytest.mark.parametrize("batch_size", [pytest.param(3, marks=pytest.mark.slow), 20, 600])
 def test_the_built_in_augmentation_gives_the_same_batches_from_any_position(cache, batch_size):
     apart, here = (
         kit.Loader(cache, batch_size, 16, kit.Augment.strong(), workers=count, rows=np.tile(ROWS, 7))

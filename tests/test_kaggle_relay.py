@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -44,8 +45,15 @@ class Service:
         return found
 
 
+@pytest.fixture(scope="module")
+def bundled(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bundled")
+    command(bundle, write_notebook(folder / "mine.ipynb", "config = kit.Config()"), "--out", folder, "--user=ada")
+    return folder
+
+
 @pytest.fixture
-def kaggle(tmp_path, monkeypatch):
+def kaggle(bundled, tmp_path, monkeypatch):
     """The stand-in is all that is on PATH, so a real `kaggle` can never be reached."""
     (tmp_path / "bin").mkdir()
     script = tmp_path / "bin/kaggle"
@@ -54,18 +62,18 @@ def kaggle(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(script.parent))
     monkeypatch.setenv("FAKE_KAGGLE", str(tmp_path / "service.json"))
     monkeypatch.setattr(relay, "TRIES", 3)
-    command(bundle, write_notebook(tmp_path / "mine.ipynb", "config = kit.Config()"), "--out", tmp_path, "--user=ada")
+    shutil.copytree(bundled, tmp_path, dirs_exist_ok=True)
     return Service(tmp_path)
 
 
 def test_pushes_until_finished_and_attaches_the_last_output_from_the_second_push(kaggle, capsys):
-    bundled = (kaggle.folder / "mine.ipynb").read_bytes()
+    before = (kaggle.folder / "mine.ipynb").read_bytes()
     assert kaggle.relay(run("paused", 10), run("paused", 20), run("finished", 30)) == 0
     assert kaggle.pushes() == [([], "auto"), ([ID], "require"), ([ID], "require")]
     assert all(version["metadata"]["is_private"] is True for version in kaggle["versions"])
     assert set(kaggle["downloads"]) == {"run/status.json"}
     assert "Finished with auc 0.9000" in capsys.readouterr().out
-    assert (kaggle.folder / "mine.ipynb").read_bytes() == bundled
+    assert (kaggle.folder / "mine.ipynb").read_bytes() == before
     assert kaggle.relay() == 0
     assert len(kaggle["versions"]) == 3
 

@@ -31,7 +31,9 @@ def short_sessions(inject):
     return install
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [case if case in ("built-in", "scaler") else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
+)
 def test_many_sessions_equal_one(case, flowers, tmp_path, short_sessions):
     if case == "albumentations":
         pytest.importorskip("albumentations")
