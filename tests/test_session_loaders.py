@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import multiprocessing
 import os
 import signal
 
@@ -105,18 +106,28 @@ def test_workers_start_as_often_as_without_a_session_and_end_with_it(persistent,
     assert not any(map(psutil.pid_exists, workers))
 
 
-def test_workers_that_outlive_the_block_do_not_hold_its_folder(tmp_path):
-    validation = DataLoader(Points(), 4, num_workers=1, persistent_workers=True)
-    train(tmp_path, DataLoader(Points(), 4), validate=lambda *_: not list(validation), session_steps=7)
+@pytest.fixture
+def new_workers():
+    """Gives those that this test has started. Earlier tests may have left processes, alive or not."""
+    before = set(multiprocessing.active_children())
+    return lambda: set(multiprocessing.active_children()) - before
+
+
+def test_workers_that_outlive_the_block_do_not_hold_its_folder(tmp_path, new_workers):
+    validation = [DataLoader(Points(), 4, num_workers=1, persistent_workers=True)]
+    train(tmp_path, DataLoader(Points(), 4), validate=lambda *_: not list(*validation), session_steps=7)
+    assert len(new_workers()) == 1
     assert not train(tmp_path, DataLoader(Points(), 4)).paused
+    validation.clear()  # or its worker would end at some moment of a later test
+    assert not new_workers()
 
 
-def test_an_interrupt_that_reaches_the_workers_too_pauses_after_the_step(tmp_path):
+def test_an_interrupt_that_reaches_the_workers_too_pauses_after_the_step(tmp_path, new_workers):
     def interrupt_all(batch):
         if batch[1][0] == 8:
-            for process in (psutil.Process(), *psutil.Process().children()):
-                if process.cmdline() == psutil.Process().cmdline():
-                    process.send_signal(signal.SIGINT)
+            (worker,) = new_workers()
+            os.kill(worker.pid, signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
         return batch
 
     result = train(tmp_path, DataLoader(Points(), 4, num_workers=1), unpack=interrupt_all)
