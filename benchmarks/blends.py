@@ -22,6 +22,7 @@ import kitlib as kit
 from benchmarks.rates import MODELS, ROOT, start_of
 
 CHEAP = {"freeze": 0.6, "workers": 0}
+MEMBERS = ("resnet", "lite", "dino")
 
 
 def flower_table(data):
@@ -60,8 +61,8 @@ def scored(metric, truth, submission, **options):
 
 def flowers(data, scratch, weights, seed):
     truth, runs = deal(flower_table(data), scratch / "data", 0.5, seed), {}
-    for name, model in MODELS.items():
-        settings = {"folds": 2, "epochs": 3, "seed": seed, **CHEAP, **model, **start_of(name, weights)}
+    for name in MEMBERS:
+        settings = {"folds": 2, "epochs": 3, "seed": seed, **CHEAP, **MODELS[name], **start_of(name, weights)}
         runs[name] = kit.train(kit.Config(data=scratch / "data", out=scratch / name, **settings))
     alone = {name: scored(accuracy_score, truth, run.folder / "submission.csv") for name, run in runs.items()}
     blend = kit.blend(list(runs.values()), save=scratch / "blend.json")

@@ -27,10 +27,13 @@ from kitlib.api.runs import train
 from kitlib.training.recipes.recipe import default_text
 
 ROOT = Path(__file__).resolve().parent.parent
-MODELS = {  # each in the precision that is faster on a CPU with bf16 instructions
+MODELS = {  # bf16 is for speed, on a CPU with such instructions
     "resnet": {"model": "resnet18.a1_in1k", "size": 64, "batch_size": 16, "precision": "bf16"},
     "lite": {"model": "tf_efficientnet_lite0.in1k", "size": 64, "batch_size": 16, "precision": "fp32"},
     "dino": {"model": "vit_small_patch14_dinov2.lvd142m", "size": 56, "batch_size": 8, "precision": "bf16"},
+    "b0": {"model": "efficientnet_b0.ra_in1k", "size": 64, "batch_size": 16, "precision": "fp32"},
+    "convnext": {"model": "convnext_tiny.fb_in1k", "size": 64, "batch_size": 16, "precision": "fp32"},
+    "vit": {"model": "vit_small_patch16_224.augreg_in21k_ft_in1k", "size": 64, "batch_size": 16, "precision": "fp32"},
 }
 TRAINING_IMAGES = 400
 DINO_NAMES = {

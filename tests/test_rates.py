@@ -44,7 +44,9 @@ def start(digits, out, **changes):
         ("seresnext26d_32x4d", rates.RESNETS),
         ("tf_efficientnet_b0", rates.MOBILE),
         ("mobilenetv3_small_050", rates.MOBILE),
-        ("test_convnext", rates.TRANSFORMERS),
+        ("test_convnext", rates.CONVNEXTS),
+        ("convnextv2_atto", rates.CONVNEXTS),
+        ("pvt_v2_b0", rates.TRANSFORMERS),  # it has a ConvNeXt's depthwise convolutions and norms
         ("test_vit", rates.TRANSFORMERS),
         ("swin_tiny_patch4_window7_224", rates.TRANSFORMERS),
         ("vit_small_patch14_dinov2", rates.DINO),
@@ -58,7 +60,7 @@ def test_the_family_is_told_from_the_layers(name, family):
 
 def test_a_new_decoder_does_not_change_the_family():
     config = kit.Config(model="test_convnext", task="segmentation", pretrained=False)
-    assert rates.family_of(kit.backbone(config, 1)) == rates.TRANSFORMERS
+    assert rates.family_of(kit.backbone(config, 1)) == rates.CONVNEXTS
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_convnext", "test_vit"])
@@ -93,7 +95,7 @@ def test_a_rate_that_is_left_out_is_still_a_number_and_stays_left_out():
 def test_the_rate_is_chosen_for_the_recipes_model_printed_and_kept(digits, tmp_path, capsys):
     run = start(digits, tmp_path / "run", session_steps=2)
     lr, said = run.config.lr, capsys.readouterr().out
-    assert lr < 2e-4 and f"lr={lr:g}" in said and "transformer" in said and "6 steps of 8 images" in said
+    assert lr < 4e-4 and f"lr={lr:g}" in said and "transformer" in said and "6 steps of 8 images" in said
     start(digits, tmp_path / "run", lr=lr, session_steps=1)
     with pytest.raises(kit.UserError, match=f"lr: {lr} then, 0.002 now"):
         start(digits, tmp_path / "run", lr=2e-3)

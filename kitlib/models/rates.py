@@ -15,7 +15,8 @@ class Family(NamedTuple):
 
 RESNETS = Family("a ResNet or its like", 1.6e-3)
 MOBILE = Family("an EfficientNet, a MobileNet or their like", 1.1e-3)
-TRANSFORMERS = Family("a transformer, a ConvNeXt or their like", 6e-5)
+CONVNEXTS = Family("a ConvNeXt", 3e-4)
+TRANSFORMERS = Family("a transformer or its like", 1.2e-4)
 DINO = Family("a DINO", 1.2e-5)  # it loses what it knows at rates that other transformers are given
 STEPS, BATCH = 100, 16
 # Beyond these the rate stays as it is, so that it never lies far from one that was measured.
@@ -29,8 +30,10 @@ def family_of(model: nn.Module) -> Family | None:
     kinds = [type(layer).__name__.lower() for layer in layers]
     batch_norms = sum(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in layers)
     if sum("layernorm" in kind or "rmsnorm" in kind for kind in kinds) > batch_norms:
-        architectures = [part.pretrained_cfg.get("architecture", "") for part in parts]
-        return DINO if any("dinov" in name for name in kinds + architectures) else TRANSFORMERS
+        names = kinds + [part.pretrained_cfg.get("architecture", "") for part in parts]
+        if any("dinov" in name for name in names):
+            return DINO
+        return CONVNEXTS if any("convnext" in name for name in names) else TRANSFORMERS
     if batch_norms:
         depthwise = any(isinstance(layer, nn.Conv2d) and 1 < layer.groups == layer.in_channels for layer in layers)
         return MOBILE if depthwise else RESNETS
