@@ -5,7 +5,7 @@ import os
 import sys
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # Loaded on first use, so that `import kitlib` does not wait for torch.
 _PUBLIC = {
