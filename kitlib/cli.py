@@ -67,6 +67,7 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "size": {"type": _numbers, "metavar": "N|HxW"},
     "ints": {"type": _numbers, "nargs": "+", "metavar": "N"},
     "names": {"nargs": "+", "action": "extend", "metavar": "COLUMN"},
+    "classes": {"nargs": "+", "action": "extend", "metavar": "CLASS"},
     "paths": {"nargs": "+", "action": "extend", "metavar": "PATH"},
     "values": {"type": _named_value, "nargs": "+", "action": "extend", "metavar": "NAME=VALUE"},
     "path": {"metavar": "PATH"},

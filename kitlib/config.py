@@ -50,6 +50,9 @@ class Config:
     id: str | None = _setting(None, "text", "column that names the image", free=True)
     target: str | Sequence[str] | None = _setting(None, "names", "column or columns to predict", free=True)
     task: str | None = _setting(None, TASKS, "kind of problem; worked out when left out", free=True)
+    classes: Sequence[str | int] | None = _setting(
+        None, "classes", "the classes in order: grades from low to high, and of two the positive one last", free=True
+    )
     group: str | None = _setting(None, "text", "column whose rows stay in one fold, such as the patient")
     meta: str | Sequence[str] | None = _setting(None, "names", "columns given to the model beside the image")
     external: Any = _setting(
@@ -225,6 +228,7 @@ _CHECKS: dict[str, Callable[..., Any]] = {
     "table": compound.table,
     "paths": compound.paths,
     "names": compound.columns,
+    "classes": compound.classes,
     "ints": compound.wholes,
     "values": _named_values,
     "size": compound.size,

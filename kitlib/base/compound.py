@@ -28,6 +28,18 @@ def columns(name: str, value: Any) -> tuple[str, ...] | None:
         return tuple(only(str, column) for column in _many(value)) or None
 
 
+def classes(name: str, value: Any) -> tuple[str, ...]:
+    with wanting(name, value, 'a list of two or more different classes, in order, as in ["normal", "cancer"]'):
+        if isinstance(value, (set, frozenset, dict)) or not all(
+            isinstance(item, (str, numbers.Real)) for item in value
+        ):
+            raise ValueError
+        labels = tuple(str(item).strip() for item in _many(value))
+        if len(labels) < 2 or len({label.casefold() for label in labels} - {""}) < len(labels):
+            raise ValueError
+        return labels
+
+
 def wholes(name: str, value: Any) -> tuple[int, ...]:
     with wanting(name, value, "a list of whole numbers from 0"):
         return tuple(sorted(set(_counts(value, 0))))

@@ -27,7 +27,8 @@ Fill = Callable[[pd.DataFrame, Sample | None], pd.DataFrame]
 def given_in(config: Config) -> Given:
     group = config.group or config.average_by  # rows that are scored as one must not be split between folds
     masks: dict[str, Any] = {"rle_order": config.rle_order, "mask_classes": config.mask_classes}
-    return Given(config.id, tuple(config.target or ()), group, config.task, **masks)
+    classes = tuple(map(str, config.classes or ()))
+    return Given(config.id, tuple(config.target or ()), group, config.task, classes=classes, **masks)
 
 
 class BuiltIn:

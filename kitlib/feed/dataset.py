@@ -26,6 +26,7 @@ class Schema:
     id: str  # the id column of the table
     targets: list[str] = field(default_factory=list)  # the target columns
     classes: list[str] = field(default_factory=list)  # in output order; for regression, the target columns
+    ordered: bool = False  # whether the user gave `classes`, so that their order means something
     separator: str | None = None  # between several labels in one cell
     suffixed: bool = True  # whether ids end in the file's extension
     rules: int = RULES

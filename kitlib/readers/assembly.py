@@ -28,10 +28,12 @@ def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading) -> D
     group = column(main.table, given.group, main.where) if given.group else None
     sample = target_choice.sample_head(reading.root)
     schema = _schema(main, given, group, sample, reading, bool(own))
+    if given.classes and (schema.kind.masks or schema.kind.numbers):
+        raise UserError(f"`classes` is for classification, and {main.where} is read as {schema.task}.\nLeave it out.")
     parts, runs = [], []
     for part, _ in found:
         if part is not main:
-            part = _renamed(part if own else soft_labels.with_shares(part, main, schema), main, schema)
+            part = _renamed(part if own else soft_labels.with_shares(part, main, schema, given.classes), main, schema)
         if schema.kind.masks and main.masks is None:
             if part is main:
                 part = run_lengths.with_unlisted(main, schema.targets, reading)
@@ -60,7 +62,7 @@ def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading) -> D
     elif own:
         own_targets.attach(data, own, lambda data: _attach_built_in(data, main, given, sample, reading))
     elif schema.task:
-        labels.attach(data, sample, main.where, named_task=bool(given.task))
+        labels.attach(data, sample, main.where, given)
         soft_labels.soften(data, parts)
     roles = np.repeat([role for _, role in found], [len(part.table) for part in parts]).astype(np.int8)
     data.roles = roles if (roles != ANY).any() else None
@@ -115,7 +117,7 @@ def _schema(
     else:
         if main.classed and schema.targets == ["label"]:  # "pine apple" is one class, even beside "pine" and "apple"
             schema.task = given.task or "multiclass"
-        labels.choose_task(main.table, schema, sample, main.where)
+        labels.choose_task(main.table, schema, sample, main.where, given.classes)
     if CLASS in main.table.columns and not schema.kind.masks:
         raise UserError(
             f"{main.where}: the ids in {brief(main.id)} go on after the image's name.\nGive one row per image."
@@ -131,7 +133,7 @@ def _attach_built_in(data: Dataset, main: Part, given: Given, sample: pd.DataFra
             f"{main.where} lacks a label in some rows, so super().targets cannot read it.\n"
             "Fill them in, or make the targets from the table alone."
         )
-    labels.attach(data, sample, main.where, named_task=bool(given.task))
+    labels.attach(data, sample, main.where, given)
 
 
 def _renamed(part: Part, main: Part, schema: Schema) -> Part:

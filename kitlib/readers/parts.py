@@ -46,6 +46,7 @@ class Given:
     rules: int = RULES
     rle_order: str | None = None
     mask_classes: str | None = None
+    classes: tuple[str, ...] = ()
     own_targets: OwnTargets | None = None  # of the recipe's task
 
 

@@ -39,6 +39,7 @@ def read(
     group: str | None = None,
     *,
     task: str | None = None,
+    classes: Sequence[str | int] | None = None,
     images: Location | None = None,
     external: Any = None,
     missing: str = "error",
@@ -53,6 +54,7 @@ def read(
     target: the column or columns to predict.
     group: a column whose rows stay in one fold, such as the patient.
     task: the kind of problem, such as "binary", "multiclass", "multilabel", "regression" or "segmentation".
+    classes: the classes in order: grades from low to high, and of two the positive one last.
     images: where the images are, if there are several places.
     external: more data, used in the training folds only.
     missing: "error" refuses rows without a label or a readable image, and "skip" leaves them out.
@@ -69,6 +71,7 @@ def read(
         group=_optional(checks.text, "group", group),
         rle_order=None if rle_order is None else checks.choice("rle_order", rle_order, RLE_ORDERS),
         mask_classes=None if mask_classes is None else checks.choice("mask_classes", mask_classes, MASK_CLASSES),
+        classes=_optional(compound.classes, "classes", classes) or (),
     )
     extras = _optional(compound.paths, "external", external) or ()
     return read_given(path, given, labels, images, extras, checks.choice("missing", missing, MISSING))

@@ -59,6 +59,23 @@ def one_form(labels: list[str], sample: pd.DataFrame) -> dict[str, str]:
     return {label: forms[composed(label)] for label in labels}
 
 
+def folded(label: str) -> str:
+    """What the spellings of one class have in common."""
+    return " ".join(composed(spelling(label)).casefold().split())
+
+
+def in_order(found: list[str], given: tuple[str, ...], name: str, where: str) -> list[str]:
+    """The classes that the user gave, as the data spells them."""
+    spelled = {folded(label): label for label in found}
+    classes = [label if label in found else spelled.get(folded(label), spelling(label)) for label in given]
+    if others := [label for label in found if label not in classes]:
+        raise UserError(
+            f"{where}: {brief(name)} holds {listed(others, 8)}, and `classes` has only {listed(given, 8)}.\n"
+            "Add what is missing to `classes`, or mend the labels."
+        )
+    return classes
+
+
 def check_classes(name: str, classes: list[str], where: str, problems: list[str], least: int = 2) -> None:
     if not classes:
         raise UserError(

@@ -9,7 +9,7 @@ from kitlib.feed.targets import NO_CLASS
 from kitlib.readers.labelling import label_cells
 from kitlib.readers.labelling.label_cells import CLASS_WORDS, FEW
 from kitlib.readers.labelling.target_choice import named_by_ids
-from kitlib.readers.tables.table import BLANKS, listed, natural, numbers, stray, words
+from kitlib.readers.tables.table import BLANKS, column, listed, natural, numbers, stray, words
 
 ROUNDING = 0.03  # shares sum to 1 within this
 UNSURE = -1
@@ -35,11 +35,15 @@ def task_of(table: pd.DataFrame, sample: pd.DataFrame, rules: int, where: str) -
     raise label_cells.unclear(where, listed(table.columns), "holds -1 beside 0 or 1", "multilabel", "regression")
 
 
-def encode(data: Dataset, sample: pd.DataFrame, where: str) -> np.ndarray:
+def encode(data: Dataset, sample: pd.DataFrame, where: str, given: tuple[str, ...]) -> np.ndarray:
     """The targets of a Dataset. Fills in the classes."""
     schema, table = data.schema, data.table[data.schema.targets]
     if schema.kind.heads:
-        return _heads(data, sample, where)
+        return _heads(data, sample, where, given)
+    if given:
+        ordered = label_cells.in_order(schema.targets, given, "target", where)
+        schema.targets = [column(table, name, where) for name in ordered]
+        table = table[schema.targets]
     schema.classes = list(schema.targets)
     values = _matrix(table, schema.task, where)
     if schema.kind.one_class:
@@ -96,10 +100,10 @@ def _sum_to_one(values: np.ndarray) -> bool:
 def _task_of_whole_numbers(names: pd.Index, values: np.ndarray, sample: pd.DataFrame, where: str) -> str:
     """Classes recur, and are few or numbered without a gap. Counts may look the same."""
     plain = []
-    for name, column in zip(names, values.T, strict=True):
-        known = column[column >= 0]
+    for name, cells in zip(names, values.T, strict=True):
+        known = cells[cells >= 0]
         distinct, named = np.unique(known), bool(CLASS_WORDS & set(words(name)))
-        if (column < UNSURE).any() or not 2 <= len(distinct) <= len(known) / 2:
+        if (cells < UNSURE).any() or not 2 <= len(distinct) <= len(known) / 2:
             return "regression"
         few, gapless = np.ptp(distinct) <= FEW, distinct[0] <= 1 and np.ptp(distinct) == len(distinct) - 1
         if not (few or gapless or named):
@@ -144,7 +148,7 @@ def _one_class(data: Dataset, values: np.ndarray, where: str) -> np.ndarray:
     return shares[:, 1] if schema.task == "binary" else shares
 
 
-def _heads(data: Dataset, sample: pd.DataFrame, where: str) -> np.ndarray:
+def _heads(data: Dataset, sample: pd.DataFrame, where: str, given: tuple[str, ...]) -> np.ndarray:
     schema, columns, unsure = data.schema, [], []
     for name in schema.targets:
         codes, cells = pd.factorize(data.table[name])
@@ -161,6 +165,7 @@ def _heads(data: Dataset, sample: pd.DataFrame, where: str) -> np.ndarray:
         forms = label_cells.one_form([label for label in labels if label.lower() not in absent], sample)
         classes = sorted(set(forms.values()), key=lambda label: natural(label_cells.composed(label)))
         label_cells.check_classes(name, classes, where, data.problems)
+        classes = label_cells.in_order(classes, given, name, where) if given else classes
         position = {label: at for at, label in enumerate(classes)}
         columns.append(np.array([position[forms[label]] if label in forms else NO_CLASS for label in labels])[codes])
         unsure.append(np.array([label == str(UNSURE) and label not in forms for label in labels])[codes])

@@ -11,20 +11,31 @@ from kitlib.feed.dataset import FIRST_RULES, Dataset, Schema
 from kitlib.feed.label_sets import LabelSets
 from kitlib.readers.labelling import label_cells, label_columns
 from kitlib.readers.labelling.label_cells import CLASS_WORDS, FEW, composed, spelling, unclear
+from kitlib.readers.parts import Given
 from kitlib.readers.tables.table import listed, natural, numbers, stray, words
 
 _SOFT_WORDS = frozenset({"prob", "proba", "probability", "pseudo", "soft"})
 
 
-def choose_task(table: pd.DataFrame, schema: Schema, sample: pd.DataFrame, where: str) -> None:
+def choose_task(
+    table: pd.DataFrame, schema: Schema, sample: pd.DataFrame, where: str, classes: tuple[str, ...]
+) -> None:
     """Fill in the task, unless the user gave it, and the separator. Binary is told apart once the classes are known."""
+    known = set(map(label_cells.folded, classes))
     if len(schema.targets) > 1:
+        if classes and not known & set(map(label_cells.folded, schema.targets)):
+            schema.task = schema.task or "multihead"
         schema.task = schema.task or label_columns.task_of(table[schema.targets], sample, schema.rules, where)
         return
     name = schema.targets[0]
     cells = [cell for cell in map(str, pd.unique(table[name])) if cell]
     if not schema.task and schema.rules != FIRST_RULES and _plainly_soft(table[name]):
         schema.task = "binary"
+    if classes and not schema.task:
+        parts = {label_cells.folded(label) for cell in cells for label in _split(cell, _separator(cells))}
+        schema.task = (
+            "multilabel" if parts <= known and not set(map(label_cells.folded, cells)) <= known else "multiclass"
+        )
     schema.task = schema.task or _task_of_cells(name, cells, where)
     if schema.kind.labels and not set(map(spelling, cells)) <= {"0", "1"}:
         soft = schema.rules != FIRST_RULES and are_probabilities(table[name])
@@ -73,26 +84,27 @@ def unlabelled(table: pd.DataFrame, schema: Schema, skip: bool) -> np.ndarray:
     return np.asarray(wholly & (skip or np.array_equal(partly, wholly)))
 
 
-def attach(data: Dataset, sample: pd.DataFrame, where: str, named_task: bool) -> None:
+def attach(data: Dataset, sample: pd.DataFrame, where: str, given: Given) -> None:
     """Fill in the targets and the classes. Two classes make a binary task, unless the user has named the task."""
     schema, cells = data.schema, data.table[data.schema.targets[0]]
+    named_task, schema.ordered = bool(given.task), bool(given.classes)
     if in_columns(schema):
-        data.targets = label_columns.encode(data, sample, where)
+        data.targets = label_columns.encode(data, sample, where, given.classes)
         if not named_task and schema.kind.numbers and len(schema.targets) == 1 and are_probabilities(cells):
             data.notes.append(f'If {brief(cells.name)} holds the probabilities of a class, set task="binary".')
     elif schema.task == "binary" and are_probabilities(cells):
-        schema.classes = ["0", "1"]
+        schema.classes = list(given.classes) if len(given.classes) == 2 else ["0", "1"]
         data.targets = label_cells.values(cells, schema.task, where).astype(np.float32)
         other = "" if named_task else ' If they are amounts, set task="regression".'
         data.notes.append(f"{where}: the values of {brief(cells.name)} are soft labels, the probabilities of 1.{other}")
     else:
-        data.targets = _encode_names(cells, schema, sample, where, data.problems)
+        data.targets = _encode_names(cells, schema, sample, where, data.problems, given.classes)
     if not named_task and schema.task == "multiclass" and len(schema.classes) == 2 and data.targets.ndim == 1:
         schema.task = "binary"
 
 
 def _encode_names(
-    column: pd.Series, schema: Schema, sample: pd.DataFrame, where: str, problems: list[str]
+    column: pd.Series, schema: Schema, sample: pd.DataFrame, where: str, problems: list[str], given: tuple[str, ...]
 ) -> np.ndarray | LabelSets:
     name, (codes, cells) = schema.targets[0], pd.factorize(column)
     labels = [_split(str(cell), schema.separator) for cell in cells]
@@ -101,12 +113,14 @@ def _encode_names(
         labels = [[forms[label] for label in cell] for cell in labels]
     order = natural if schema.rules == FIRST_RULES else lambda label: natural(composed(label))
     schema.classes = sorted({label for cell in labels for label in cell}, key=order)
+    label_cells.check_classes(name, schema.classes, where, problems, least=1 if schema.separator else 2)
+    if given:
+        schema.classes = label_cells.in_order(schema.classes, given, name, where)
     position = {label: at for at, label in enumerate(schema.classes)}
     if schema.task == "binary" and len(position) != 2:
         raise UserError(
             f'{where}: task="binary" needs two classes, and {brief(name)} has: {listed(position)}.\nLeave task out.'
         )
-    label_cells.check_classes(name, schema.classes, where, problems, least=1 if schema.separator else 2)
     if schema.kind.one_class:
         return np.array([position[cell[0]] for cell in labels], np.int64)[codes]
     sets = LabelSets.of_lists([[position[label] for label in cell] for cell in labels], len(position)).take(codes)

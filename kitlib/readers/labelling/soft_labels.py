@@ -15,7 +15,7 @@ from kitlib.readers.tables.table import listed
 SHARE = "\0"  # before a class's name, the column that holds its share
 
 
-def with_shares(part: Part, main: Part, schema: Schema) -> Part:
+def with_shares(part: Part, main: Part, schema: Schema, given: tuple[str, ...]) -> Part:
     """Other data than `main`. If its labels are soft, it gets a hard one too, and is then read like any other."""
     if schema.rules == FIRST_RULES or not (schema.kind.one_class or schema.kind.labels):
         return part
@@ -26,6 +26,7 @@ def with_shares(part: Part, main: Part, schema: Schema) -> Part:
     if labels.are_probabilities(main.table[target]):
         return part
     classes = labels.classes_of(main.table[target], schema.separator)
+    classes = label_cells.in_order(classes, given, target, main.where) if given else classes
     if not (columns := _columns(part, classes, target, schema.kind.one_class)):
         return part
     shares = np.stack([label_cells.values(table[name], schema.task, part.where) for name in columns], axis=1)
