@@ -22,7 +22,21 @@ from kitlib.kaggle import bundle, rehearse, relay
 from kitlib.training.children.launch import Failed
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
-READING = ("labels", "images", "id", "target", "task", "group", "external", "missing", "recipe")
+READING = (
+    "labels",
+    "images",
+    "id",
+    "target",
+    "task",
+    "classes",
+    "group",
+    "external",
+    "missing",
+    "recipe",
+    "rle_order",
+    "mask_classes",
+)
+
 EXPORTING = (*READING, "test", "sample", "workers")
 FOLDING = ("folds", "fold_column", "seed", "fold_seed")
 DEMO_RECIPE = b"""import kitlib as kit
@@ -245,7 +259,7 @@ def parser() -> argparse.ArgumentParser:
     )
     doctor = command("doctor", _doctor, "say where the time goes, and forecast the run", every)
     export = command("export", _export, "write shrunk ordinary files in class folders", EXPORTING)
-    export.add_argument("--format", choices=("jpeg", "png"), default="jpeg", help="(default: jpeg)")
+    export.add_argument("--format", choices=("jpeg", "png", "npy"), default="jpeg", help="(default: jpeg)")
     for sub in (inspect, prepare, train, predict, doctor, export):
         sub.add_argument("data", help="folder or file with the data")
     for sub in (inspect, compare, blend, doctor):
