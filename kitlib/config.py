@@ -5,7 +5,7 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from kitlib import metric_names, spelling
 from kitlib.base import checks, compound
@@ -63,7 +63,9 @@ class Config:
     )
     rle_order: str | None = _setting(None, ("columns", "rows"), "direction of run lengths; worked out when left out")
     mask_classes: str | None = _setting(None, ("each", "one"), "in mask files, each value is a class, or all are one")
-    test: Location | None = _setting(None, "path", "data to predict; found beside the data when left out", free=True)
+    test: Location | Literal[False] | None = _setting(
+        None, "path", "data to predict; found beside the data when left out; False makes no submission", free=True
+    )
     sample: Location | None = _setting(None, "path", "sample submission whose form to follow", free=True)
 
     # The model and its training.
@@ -200,6 +202,8 @@ def changed(config: Config, **changes: Any) -> Config:
 
 def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
     kind = field.metadata["kind"]
+    if field.name == "test" and value is False:
+        return value
     if isinstance(kind, tuple):
         return checks.choice(field.name, value, kind)
     return _CHECKS[kind](field.name, value, **field.metadata["bounds"])
