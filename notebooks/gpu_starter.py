@@ -71,7 +71,8 @@ config = kit.Config(
 # %%recipe
 import kitlib as kit
 
-augment = kit.Augment(scale=(0.6, 1.0), hflip=0.5, brightness=0.2)  # or kit.Augment.strong(), or an A.Compose
+augment = kit.Augment(scale=(0.6, 1.0), brightness=0.2)  # or an A.Compose
+# augment = kit.Augment(scale=(0.6, 1.0), brightness=0.2, hflip=0.5)  # better, if a mirror image keeps its label
 
 
 def build_model(config, task):
@@ -119,9 +120,10 @@ kit.plots.balance(config)
 
 # %% [markdown]
 # Augmentation shows the model another version of each image in every epoch, so that it cannot learn them by heart. Each
-# column is one image. If you could no longer tell its label, make `augment` milder. If a mirror image is another
-# class, as with arrows, letters or left and right hands, set `hflip=0`. For many epochs on many images, make the
-# recipe's line `augment = kit.Augment.strong()`, which adds rotation, colour, blur, noise, distortion and cutout.
+# column is one image. If you could no longer tell its label, make `augment` milder. If a mirror image has the same
+# label, as with most photographs, switch on the recipe's line with `hflip`. Leave it off for arrows, letters, or left
+# and right hands. For many epochs on many images, try `augment = kit.Augment.strong()`, which adds that flip,
+# rotation, colour, blur, noise, distortion and cutout.
 
 # %%
 kit.plots.samples(config)

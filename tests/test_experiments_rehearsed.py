@@ -35,7 +35,7 @@ def test_three_versions_are_compared_and_blended_and_inference_repeats_the_blend
     assert "new experiment, 'first-exp2'" in shown(second / "notebook.ipynb")
 
     (recipe,) = (cell for cell in starter.code() if cell["source"].startswith("%%recipe"))
-    recipe["source"] = recipe["source"].replace("hflip=0.5", "hflip=0.5, rotate=30")
+    recipe["source"] = recipe["source"].replace("brightness=0.2)", "brightness=0.2, rotate=30)")
     starter.cells.append(starter.cells[-1] | {"id": "blend", "source": 'kit.blend().write("submission.csv")'})
     third = save_a_version(starter, *sets(**SMALL))
     log = shown(third / "notebook.ipynb")

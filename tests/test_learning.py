@@ -21,7 +21,7 @@ def train(tmp_path):
 
 
 def last_epoch(run):
-    """The run's own score is that of each fold's best epoch, which flatters a small data set."""
+    """The mean over the folds, where the run's own score is of all rows together."""
     return run.history.groupby("fold").score.last().mean()
 
 

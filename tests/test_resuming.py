@@ -109,6 +109,7 @@ def test_each_session_has_the_whole_limit_and_keeps_it(digits, tmp_path, manual_
 
 def test_the_best_epoch_of_an_earlier_session_stays_the_best(digits, tmp_path):
     text = "import os\n" + plain() + "\ndef metric(targets, predictions):\n    return float(os.environ['SCORE'])\n"
+    text = text.replace("fold.validate(model)", 'fold.validate(model, keep="best")')
     kept = []
     for score in ("0.9", "0.2", "0.5"):
         with pytest.MonkeyPatch.context() as patch:

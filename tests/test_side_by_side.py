@@ -78,6 +78,11 @@ def test_a_recipe_that_talks_to_other_processes_shares_every_fold(line):
     assert side_by_side.suits(Recipe(plain())) and not side_by_side.suits(Recipe(f"{line}\n{plain()}"))
 
 
+@pytest.mark.parametrize("line", ["# evenly distributed", "'Not Distributed, RANK 1'", "distributed = True"])
+def test_a_word_in_a_comment_or_a_text_leaves_a_fold_for_each_device(line):
+    assert side_by_side.suits(Recipe(f"{line}\n{plain()}"))
+
+
 @pytest.mark.slow
 def test_a_shared_folds_steps_seldom_wait_add_few_operations_and_overlap(digits, tmp_path):
     data = write_digits(tmp_path / "digits", 400)

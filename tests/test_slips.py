@@ -237,7 +237,7 @@ def test_a_version_that_starts_after_its_deadline_hands_on_the_cache_and_the_run
 
 def test_a_run_from_a_kitlib_with_another_default_recipe_goes_on_in_its_starter(notebook):
     run = kit.train(notebook.config(recipe=default_text(), session_steps=1))
-    older = default_text().replace("boost=2", "boost=open('ran', 'w')").replace("hflip=0.5", "hflip=0.4")
+    older = default_text().replace("boost=2", "boost=open('ran', 'w')").replace("brightness=0.2", "brightness=0.4")
     (run.folder / "recipe_defaults.py").write_text(older)
     notebook.next_version()
     assert kit.train(notebook.config(recipe=default_text(), session_steps=1)).status["step"] == 2

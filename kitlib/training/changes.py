@@ -13,7 +13,7 @@ from kitlib.handover.choosing import RENAME
 from kitlib.session.checkpoint import Damaged, read_state
 from kitlib.training.epochs.record import FoldRecord
 from kitlib.training.experiment import Experiment
-from kitlib.training.recipes.recipe import Recipe, default_text, difference, without_replaced
+from kitlib.training.recipes.recipe import Recipe, default_text, difference, is_default, without_replaced
 from kitlib.training.recipes.recipe_parts import without_methods
 from kitlib.training.run import Run
 
@@ -22,7 +22,7 @@ ANSWERING = ("submission", "answers", "table")
 
 
 def objection(run: Run, config: Config, text: str | None, trusted: bool) -> str | None:
-    """Why the run cannot go on like this. Unless it is `trusted`, this kitlib's default recipe replaces its own."""
+    """Why the run cannot go on like this. Unless it is `trusted`, a default recipe that is not kitlib's is replaced."""
     text = text or defaults_for(run, trusted)
     return (
         _to_settings(run, config) or (not trusted and _to_defaults(run, config, text)) or _to_edits(run, config, text)
@@ -30,7 +30,8 @@ def objection(run: Run, config: Config, text: str | None, trusted: bool) -> str 
 
 
 def defaults_for(run: Run, trusted: bool) -> str:
-    return run.text("recipe_defaults.py") if trusted else default_text()
+    stored = run.text("recipe_defaults.py")
+    return stored if trusted or is_default(stored) else default_text()
 
 
 def other_data(run: Run, now: dict[str, Any], place: Location | None) -> str | None:
@@ -103,7 +104,8 @@ def _to_settings(run: Run, config: Config) -> str | None:
 
 def _to_defaults(run: Run, config: Config, text: str) -> str | None:
     """Another default recipe is an edit only where the user's leans on it."""
-    edits = difference(without_replaced(run.text("recipe_defaults.py"), text), without_replaced(default_text(), text))
+    stored, now = run.text("recipe_defaults.py"), defaults_for(run, trusted=False)
+    edits = difference(without_replaced(stored, text), without_replaced(now, text))
     if not edits or ((unfinished := trains_further(run, config)) and config.accept_edits):
         return None
     accepting = "To go on with this kitlib's, set accept_edits=True. " if unfinished else ""

@@ -26,6 +26,7 @@ DERIVED = (
     "cache-used.json",
     "rate.json",
     "augment.json",
+    "validation.json",
     "start.safetensors",
     "fold*/task.json",
     "fold*/levels.json",

@@ -19,6 +19,7 @@ from kitlib.competition.reading import Reader
 from kitlib.competition.rows import typed
 from kitlib.config import Config, changed, seed_of_folds
 from kitlib.feed import label_sets
+from kitlib.feed.augment import Augment
 from kitlib.feed.caching.build import Builder, stored_size_for, stored_sizes
 from kitlib.feed.caching.shrink import Shrinker
 from kitlib.feed.caching.survey import Survey, survey
@@ -207,10 +208,17 @@ class Experiment:
         return SessionCore(Checkpoints(folder), clock, device, seed=(given.seed, fold), caller="fold", **options)
 
     def augment(self) -> Any:
-        """For the training loader: the recipe's, and of the default one what the run found harmless."""
-        if self.run and self.run.has("augment") and self.recipe.has_default_augment:
-            return dataclasses.replace(self.recipe.augment, **self.run.read("augment"))
+        """For the training loader. Version 0.2.0 took the flip out of its default where classes mirrored each other."""
+        default_then = Augment(scale=(0.6, 1.0), hflip=0.5, brightness=0.2)
+        if self.run and self.run.has("augment") and self.recipe.augment == default_then:
+            return dataclasses.replace(default_then, **self.run.read("augment"))
         return self.recipe.loader_augment
+
+    @cached_property
+    def default_keep(self) -> str:
+        """Which epoch `fold.validate` keeps unless it is told. A run that began before 0.3.0 goes on with the best."""
+        began_earlier = self.run is not None and not self.run.has("validation")
+        return "best" if self.settings.patience or began_earlier else "last"
 
     def levels(self, fold: int) -> Levels | None:
         return self.run.levels(fold) if self.run else None

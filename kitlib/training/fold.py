@@ -156,16 +156,19 @@ class Fold:
         """
         self._tally.figures.add(figures)
 
-    def validate(self, model: torch.nn.Module, *, keep: str = "best") -> float:
-        """The score on this fold's validation rows. The weights are kept if they are the best so far.
+    def validate(self, model: torch.nn.Module, *, keep: str | None = None) -> float:
+        """The score on this fold's validation rows. These weights are kept, and give the run's score and submission.
 
         model: the one that is trained, or its moving average.
-        keep: with "last", these weights and their out-of-fold predictions are kept whatever they score.
+        keep: "best" keeps them only if they beat the earlier ones, which flatters the score. None is "best" with the
+            setting `patience`, and otherwise "last".
 
         Example: score = fold.validate(model)
         """
         session, experiment, rows = self._session, self._experiment, self._validation.loader.rows
-        last, self._validated_last = checks.choice("keep", keep, ("best", "last")) == "last", model
+        last = checks.choice("keep", experiment.default_keep if keep is None else keep, ("best", "last")) == "last"
+        self._validated_last = model
+        self._record.validated_model = next((at for at, own in enumerate(self._models()) if own is model), None)
         processes.share(model.buffers(), session.device.group)
         if not self.config.folds:  # all rows are trained on
             self._keep_weights(model, math.nan, math.nan, np.zeros((0, 1), np.float32), last=True)
@@ -192,7 +195,7 @@ class Fold:
     def _keep_weights(self, model: torch.nn.Module, loss: float, score: float, records: np.ndarray, last: bool) -> None:
         # Where the score is undefined, as for a fold without a rare class, the loss decides.
         merit = -loss if math.isnan(score) else score if self._task.higher_is_better else -score
-        best = self._record.best
+        best, self._record.picks = self._record.best, not last
         if best is None or math.isnan(best.merit) or merit > best.merit:
             self._record.stale = -1  # this epoch's end counts it up to 0
         elif last or (merit == best.merit and loss < best.loss):
@@ -201,7 +204,19 @@ class Fold:
             return
         weights = snapshot(unwrap(model).state_dict())
         self._session.require_finite("model", weights)
-        self._record.best = Best(merit, loss, score, records, weights)
+        self._record.best = Best(merit, loss, score, records, weights, self._session.state.steps)
+
+    def _models(self) -> list[torch.nn.Module]:
+        """Those that a recipe may validate, in an order that is the same in every session."""
+        kept = self._session.kept.of_type(object)
+        found = [*self._session.placed, *kept, *(getattr(item, "module", None) for item in kept)]
+        return [item for item in found if isinstance(item, torch.nn.Module)]
+
+    def _last_model(self) -> torch.nn.Module:
+        """The one that was validated last, which may have been in an earlier session."""
+        if self._validated_last is not None:
+            return self._validated_last
+        return dict(enumerate(self._models())).get(self._record.validated_model or 0, self._session.placed[0])
 
     def _out_of_patience(self) -> bool:
         return 0 < self.config.patience <= self._record.stale
@@ -238,12 +253,15 @@ class Fold:
             if self.config.folds:
                 say("The recipe never called fold.validate, so its last model is validated now.")
             self.validate(session.placed[0])
+        elif self._experiment.default_keep == "last" and not record.picks and record.best.step != session.state.steps:
+            say("The recipe trained on after its last fold.validate, so its last model is validated now.")
+            self.validate(self._last_model())
         session.clock.begin("save")
         self._validation.end_epoch()
         record.finished_at, record.stopped_early = self.config.epochs, early
         checkpoint = session.snapshot()
         if ranks.is_first():
-            last = unwrap(self._validated_last or session.placed[0])
+            last = unwrap(self._last_model())
             write_weights(session.checkpoints.folder / "last.safetensors", snapshot(last.state_dict()))
         session.write(checkpoint, final=True)
 

@@ -51,7 +51,11 @@ class Results:
         steps_before = self.folds[index].state.steps if index in self.folds else 0
         folder, saved = self.run.folder / f"fold{index}", SavedFold.of(checkpoint["loop"])
         best, published = saved.record.best, self.folds[index].record.best if index in self.folds else None
-        if best and best.weights is not None and (published is None or published.loss != best.loss):
+        if (
+            best
+            and best.weights is not None
+            and (not published or (published.step, published.loss) != (best.step, best.loss))
+        ):
             write_weights(folder / "best.safetensors", best.weights)
         self.folds[index] = saved.without_weights()
         if saved.record.ended:
@@ -76,10 +80,12 @@ class Results:
         scores = [fold.record.best.score for fold in folds.values() if fold.record.best]
         if scores and experiment.settings.folds:  # until write_oof has the score of all rows together
             task = experiment.task(min(folds))
+            picked = {str(index): fold.record.picked_epoch() for index, fold in folds.items()}
             changes |= {
                 "metric": task.metric,
                 "higher_is_better": task.higher_is_better,
                 "score": float(np.mean(scores)),
+                "picked_epochs": {index: epoch for index, epoch in picked.items() if epoch},
             }
         step = sum(fold.state.steps for fold in folds.values())
         self.run.note(step=step, total_steps=sum(map(experiment.steps, {*experiment.chosen_folds, *folds})), **changes)

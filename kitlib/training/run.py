@@ -24,7 +24,7 @@ from kitlib.session.checkpoint import read_state, write_state
 from kitlib.training import oof
 from kitlib.training.epochs.record import HISTORY
 from kitlib.training.predicting import raw
-from kitlib.training.recipes.recipe import Recipe, default_text, difference
+from kitlib.training.recipes.recipe import Recipe, is_default
 
 VERSION = 1
 FOR_PREDICTION = "recipe_for_prediction.py"  # an edit that was accepted when nothing was left to train
@@ -104,7 +104,7 @@ class Run:
     def show_recipe(self) -> None:
         """A saved recipe is code, so it is shown before it runs."""
         for name in ("recipe_defaults.py", "recipe.py" if self.predicting_recipe == self.recipe else FOR_PREDICTION):
-            if difference(default_text(), text := self.text(name)):
+            if not is_default(text := self.text(name)):
                 say(f"{self.folder / name} is about to run:\n\n{text.strip()}\n")
 
     def load_recipe(self) -> Recipe:
@@ -156,7 +156,7 @@ class Run:
         """A fold's trained module, on the CPU and in eval mode. The run's recipe is shown, and builds it.
 
         fold: the fold's number, from 0.
-        weights: "best" for its best epoch, or "last".
+        weights: "best" for those that the run's score came from, or "last".
 
         Example:
             torch.save(run.model(0).state_dict(), "fold0.pt")
@@ -200,8 +200,10 @@ class Run:
             submission = self.folder / "submission.csv"
             rows = "out-of-fold" if self.read("settings")["config"]["folds"] > 1 else "validation"
             lines = [f"The run {self.name!r} is finished{score and f', with {rows} {score}'}."]
+            if now.get("picked_epochs"):
+                lines.append(self._picked(now["picked_epochs"]))
             if earlier := self.earlier_recipes():
-                lines.append(f"Its recipe was edited midway, so the best epoch may be one of {' or '.join(earlier)}.")
+                lines.append(f"Its recipe was edited midway, so {' and '.join(earlier)} trained a part of it.")
             if self.predicting_recipe != self.recipe:
                 lines.append(f"recipe.py trained it. The edits in {FOR_PREDICTION} trained nothing, and only predict.")
             lines.append(f"Its files are in {self.folder}.")
@@ -223,6 +225,14 @@ class Run:
         elif now["state"] == "paused" and now.get("reason"):
             lines.append(f"It stopped because {now['reason']}.")
         return "\n".join([*lines, self._how_to_go_on(now)])
+
+    def _picked(self, epochs: dict[str, int]) -> str:
+        several = self.read("settings")["config"]["folds"] > 1
+        which = [f"epoch {epoch} of fold {fold}" if several else f"epoch {epoch}" for fold, epoch in epochs.items()]
+        return (
+            f"That score was picked as the best of the epochs ({', '.join(which)}), "
+            "so expect a little less on unseen images."
+        )
 
     def _how_to_go_on(self, now: dict[str, Any]) -> str:
         out_of_time = now["state"] == "paused" and "session's time" in (now.get("reason") or "")

@@ -1,5 +1,6 @@
 """Several processes with a fold each. Nothing is exchanged, so each fold is what a single device would train."""
 
+import ast
 import contextlib
 import io
 import re
@@ -13,15 +14,23 @@ from kitlib.base.report import warn
 from kitlib.training.recipes.recipe import Recipe
 from kitlib.training.run import Run
 
-# Such a recipe counts on other processes at the same step.
-TALKS_TO_OTHERS = re.compile(r"\bdistributed\b|Distributed|SyncBatchNorm|sync_batchnorm|\b(RANK|WORLD_SIZE)\b")
+# A recipe that imports or calls one of these counts on other processes at the same step.
+TALKS_TO_OTHERS = re.compile(r"\bdistributed\b|Distributed|SyncBatchNorm|sync_batchnorm")
 WIPE = f"\r{'':120}\r"
 
 Rounds = list[list[int]]  # each has a fold for every process, or one that all of them share
 
 
 def suits(recipe: Recipe) -> bool:
-    return not TALKS_TO_OTHERS.search(recipe.text)
+    """Only code counts: not a comment, a docstring or a printed text."""
+    for node in ast.walk(ast.parse(recipe.text)):
+        match node:
+            case ast.Attribute(attr=name) | ast.alias(name=name) | ast.ImportFrom(module=str(name)):
+                if TALKS_TO_OTHERS.search(name):
+                    return False
+            case ast.Constant("RANK" | "WORLD_SIZE"):
+                return False
+    return True
 
 
 def rounds_of(run: Run, left: list[int], apart: bool) -> Rounds:

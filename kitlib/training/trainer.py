@@ -19,7 +19,7 @@ from kitlib.session import processes
 from kitlib.session.clock import Clock, Paused
 from kitlib.session.processes import on_first
 from kitlib.tasks.formulas import warn_of_formulas
-from kitlib.training import changes, hardware, mirrors, skipping, start_weights
+from kitlib.training import changes, hardware, skipping, start_weights
 from kitlib.training.blending import truth
 from kitlib.training.experiment import Experiment
 from kitlib.training.folds import Folds
@@ -86,7 +86,6 @@ class Trainer:
         if left and test is None and ranks.is_first():
             self.set_aside_submission()
         if left:
-            on_first(lambda: self.check_flips(left[0], cache))
             Folds(self.results, self.clock, self.device, cache, self.note_finished_folds).train(left, self.has_room)
         if ranks.is_first():
             self.results.write_oof(self.clock)
@@ -116,6 +115,8 @@ class Trainer:
                 "data",
                 {**now, "form": form and form.stored(), "start": start_weights.identity(experiment.settings.weights)},
             )
+        if not run.has_trained():
+            run.write("validation", {"keep": "last"})
         if objection := changes.other_data(run, now, experiment.settings.data):
             raise UserError(objection)
         start_weights.store(experiment, run, run.read("data")["start"])
@@ -198,12 +199,3 @@ class Trainer:
         self.run.write("rate", {"lr": lr})
         if not Uses(self.experiment.recipe).none_of("config.lr"):
             say(f"Chose the learning rate lr={lr:g}, because {why}. Set `lr` to use another.")
-
-    def check_flips(self, index: int, cache: Cache) -> None:
-        """Only before the first step, so that a run keeps the augmentation that it began with."""
-        if self.run.has_trained():
-            return
-        recipe, rows = self.experiment.recipe, self.experiment.rows(index)[0]
-        chosen = not recipe.has_default_augment
-        if mirrors.warn_of_mirrored_classes(cache, rows, recipe.loader_augment, chosen) and not chosen:
-            self.run.write("augment", {"hflip": 0.0})

@@ -34,19 +34,22 @@ class Validated:
 
 @dataclass(frozen=True)
 class Best:
-    """The validation whose weights are kept: the best, or the last if the recipe asks for that."""
+    """The validation whose weights are kept: the last, or the best if the user asks for that."""
 
     merit: float  # the best score so far, turned so that higher is better
     loss: float
     score: float
     records: np.ndarray  # each validation row's loss, and then what the task keeps of it
     weights: dict[str, torch.Tensor] | None
+    step: int | None = None  # not stored before 0.3.0
 
 
 @dataclass
 class FoldRecord:
     history: list[dict[str, float]] = field(default_factory=list)  # the rows of history.csv
     best: Best | None = None
+    picks: bool = False  # whether `best` is chosen by its score
+    validated_model: int | None = None  # the place of the last one among the fold's models
     stale: int = 0  # validated epochs since the score was last bettered
     sums: Sums = field(default_factory=Sums)
     validated: Validated | None = None  # in this epoch
@@ -63,11 +66,22 @@ class FoldRecord:
     def covers(self, epochs: int) -> bool:
         return self.stopped_early or (self.finished_at is not None and self.finished_at >= epochs)
 
+    def picked_epoch(self) -> int | None:
+        """Counted from 1, if the kept weights were chosen by their score."""
+        if not (self.picks and self.best):
+            return None
+        for row in self.history:
+            if row["val_loss"] == self.best.loss if self.best.step is None else row["step"] >= self.best.step:
+                return int(row["epoch"]) + 1
+        return None
+
     def stored(self) -> dict[str, Any]:
         """A copy. The best and the arrays are shared, as they are replaced rather than changed."""
         return {
             "history": [dict(row) for row in self.history],
             "best": self.best and dict(vars(self.best)),
+            "picks": self.picks,
+            "validated_model": self.validated_model,
             "stale": self.stale,
             "sums": dataclasses.asdict(self.sums),
             "validated": self.validated and dataclasses.asdict(self.validated),
@@ -80,9 +94,12 @@ class FoldRecord:
     @classmethod
     def of(cls, loop: dict[str, Any]) -> "FoldRecord":
         stopped_early = loop["done"] == math.inf
+        best = loop["best"] and Best(**loop["best"])
         return cls(
             history=list(loop["history"]),
-            best=loop["best"] and Best(**loop["best"]),
+            best=best,
+            picks=loop.get("picks", bool(best) and abs(best.merit) == abs(best.score)),
+            validated_model=loop.get("validated_model"),
             stale=loop["stale"],
             sums=Sums(**loop["sums"]),
             validated=loop["validated"] and Validated(**loop["validated"]),

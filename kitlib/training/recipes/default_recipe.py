@@ -1,6 +1,7 @@
 import kitlib as kit
 
-augment = kit.Augment(scale=(0.6, 1.0), hflip=0.5, brightness=0.2)  # or kit.Augment.strong(), or an A.Compose
+augment = kit.Augment(scale=(0.6, 1.0), brightness=0.2)  # or an A.Compose
+# augment = kit.Augment(scale=(0.6, 1.0), brightness=0.2, hflip=0.5)  # better, if a mirror image keeps its label
 
 
 def build_model(config, task):

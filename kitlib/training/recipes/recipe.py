@@ -35,6 +35,12 @@ def default_text() -> str:
     return Path(__file__).with_name("default_recipe.py").read_text(encoding="utf-8")
 
 
+def is_default(text: str) -> bool:
+    """Whether this is a default recipe of kitlib's own, and so safe to run. Until 0.3.0 it flipped the images."""
+    flipping = default_text().replace("brightness=0.2)", "hflip=0.5, brightness=0.2)")
+    return not difference(default_text(), text) or not difference(flipping, text)
+
+
 def set_cell(text: str) -> None:
     global _cell
     _cell = text
@@ -66,7 +72,6 @@ class Recipe:
         module = sys.modules["kitlib_recipe"] = types.ModuleType("kitlib_recipe")
         self.names = vars(module)
         self.texts = {DEFAULT_RECIPE: self.defaults, RECIPE: self.text}
-        augments = []
         for label, source in self.texts.items():
             linecache.cache[label] = (len(source), None, source.splitlines(True), label)  # for tracebacks
             try:
@@ -79,7 +84,6 @@ class Recipe:
                 if place := in_the_recipe(error):
                     error.add_note(place)
                 raise
-            augments.append(self.names.get("augment"))
         used, assigned = global_names(symtable.symtable(self.text, RECIPE, "exec"))
         if unknown := used - assigned - self.names.keys() - vars(builtins).keys() - {"__annotations__"}:
             raise _undefined(unknown, self.text)
@@ -87,7 +91,6 @@ class Recipe:
         _run_here.add(self.text)
         self.transforms = Transforms.of(self.names["augment"])
         self.augment: Any = self.transforms.train
-        self.has_default_augment = self.augment == augments[0]
         self.build_model: Callable[..., Any] = self.names["build_model"]
         self.forward: Callable[..., Any] = self.names["forward"]
         self.fit: Callable[..., Any] = self.names["fit"]
