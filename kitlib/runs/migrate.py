@@ -1,0 +1,32 @@
+"""What earlier releases stored, brought up to date as it is read. The rest of kitlib knows only today's formats."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from kitlib.base import files
+
+VERSION = 1  # of the JSON files in a run's folder
+# For each setting that is newer than some stored runs: the value that does what kitlib did without it.
+FORMER_SETTINGS: dict[str, Any] = {}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """One of a run's JSON files, as this release would have written it."""
+    content = files.read_json(path, VERSION)
+    upgrade = _UPGRADES.get(path.name)
+    return upgrade(content) if upgrade else content
+
+
+def _settings(content: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(content.get("config"), dict):
+        content["config"] = FORMER_SETTINGS | content["config"]
+    return content
+
+
+def _data(content: dict[str, Any]) -> dict[str, Any]:
+    content["schema"].setdefault("rules", 1)  # 0.1.0 had only one way of reading
+    return content
+
+
+_UPGRADES: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {"settings.json": _settings, "data.json": _data}
