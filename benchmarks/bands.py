@@ -11,8 +11,8 @@ import torch
 import kitlib as kit
 from benchmarks.common import Row, dataset, quietly, retina, spread, times
 from benchmarks.contenders import BATCH, BRIGHTNESS, CORES, DEGREES, SCALE, SIZE
-from kitlib.pictures import decode
-from kitlib.pictures.disk import Files
+from kitlib.loading import decode
+from kitlib.loading.source import Files
 
 SIDE = 256  # of the files, and of the cache too: nothing is gained by shrinking
 FILES, PASSES = 256, 6  # passes over the files in one turn

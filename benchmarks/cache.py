@@ -14,12 +14,11 @@ import numpy as np
 
 from benchmarks.common import Row, dataset, quietly, repeated, retina, spread, times
 from benchmarks.contenders import BATCH, CORES, augment
-from kitlib.feed import warp
-from kitlib.feed.caching.build import Builder, prepare
-from kitlib.feed.caching.records import Store
-from kitlib.feed.loader import Loader
-from kitlib.pictures import decode
-from kitlib.pictures.disk import Files
+from kitlib.loading import decode, warp
+from kitlib.loading.builder import Builder, prepare
+from kitlib.loading.loader import Loader
+from kitlib.loading.source import Files
+from kitlib.loading.store import Store
 
 ACCELERATOR = 2000  # images a second
 MILLION = 1_000_000

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.feed.dataset import Dataset, Schema
-from kitlib.pictures.source import Source
+from kitlib.loading.source import Source
 
 ROOT = Path(__file__).resolve().parent.parent
 Row = tuple[str, str, str, bool]  # name, measured, target, met

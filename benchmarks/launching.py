@@ -17,10 +17,9 @@ import torch
 import kitlib as kit
 from benchmarks import contenders
 from benchmarks.common import Row, quietly, repeated, retina, spread, times
-from kitlib.feed import warp
-from kitlib.feed.caching.records import JPEG_QUALITY
-from kitlib.pictures import decode
-from kitlib.pictures.disk import Files
+from kitlib.loading import decode, warp
+from kitlib.loading.source import Files
+from kitlib.loading.store import JPEG_QUALITY
 
 BATCH, STEPS, ROUNDS = 16, 10, 6  # a turn takes its steps in rounds, because the machine's speed drifts
 

@@ -14,9 +14,9 @@ import cv2
 import numpy as np
 
 from benchmarks.common import ROOT, Row, retina, spread, times
-from kitlib.feed.caching.records import JPEG_QUALITY
-from kitlib.pictures import decode
-from kitlib.pictures.disk import Files
+from kitlib.loading import decode
+from kitlib.loading.source import Files
+from kitlib.loading.store import JPEG_QUALITY
 
 PEERS = ROOT / ".venv-peers" / "bin" / "python"
 SECONDS = 0.7  # one turn

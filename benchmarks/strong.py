@@ -12,10 +12,10 @@ from sklearn.datasets import load_sample_image
 import kitlib as kit
 from benchmarks import contenders
 from benchmarks.common import Row, quietly, repeated, retina, spread, times
-from kitlib.feed.caching.build import stream
-from kitlib.feed.caching.records import JPEG_QUALITY
-from kitlib.pictures import decode
-from kitlib.pictures.disk import Files
+from kitlib.loading import decode
+from kitlib.loading.builder import stream
+from kitlib.loading.source import Files
+from kitlib.loading.store import JPEG_QUALITY
 
 SIZE, STORED, BATCH, BATCHES = 384, 439, 16, 16
 SHOWN = 4  # draws of each change in the picture

@@ -18,15 +18,15 @@ from kitlib.base import report
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.config import Config, changed
-from kitlib.feed.caching.build import stream
-from kitlib.feed.caching.cache import Cache
-from kitlib.feed.caching.unreadable import Unreadable, cause
-from kitlib.feed.caching.values import with_depth
 from kitlib.feed.dataset import Dataset, Schema
-from kitlib.feed.levels import Levels
-from kitlib.feed.loader import Loader
-from kitlib.feed.pipeline import for_loader
 from kitlib.feed.targets import class_counts, plain
+from kitlib.loading.builder import stream
+from kitlib.loading.cache import Cache
+from kitlib.loading.form import with_depth
+from kitlib.loading.loader import Loader
+from kitlib.loading.normalize import Levels
+from kitlib.loading.pipeline import for_loader
+from kitlib.loading.unreadable import Unreadable, cause
 from kitlib.training.epochs.record import HISTORY
 from kitlib.training.oof import read as read_oof
 from kitlib.training.recipes.recipe import has_run

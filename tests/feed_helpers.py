@@ -6,8 +6,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.feed.dataset import Dataset, Schema
-from kitlib.pictures.disk import Files
-from kitlib.pictures.source import Masks, Source
+from kitlib.loading.source import Files, Masks, Source
 
 
 class Pictures(Source):

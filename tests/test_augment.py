@@ -11,11 +11,11 @@ from PIL import Image
 
 from benchmarks.strong import strengths
 from kitlib.base.errors import UserError
-from kitlib.feed import warp
-from kitlib.feed.augment import Augment
-from kitlib.feed.caching.build import prepare, stream
-from kitlib.feed.loader import Loader
-from kitlib.feed.pipeline import normalisation
+from kitlib.loading import warp
+from kitlib.loading.augment import Augment
+from kitlib.loading.builder import prepare, stream
+from kitlib.loading.loader import Loader
+from kitlib.loading.pipeline import normalisation
 
 TINY = 1e-9  # an angle that changes nothing but takes the path through the warp
 

@@ -21,8 +21,8 @@ import kitlib as kit
 from kitlib.api import hosting
 from kitlib.base import machine
 from kitlib.base.errors import UserError
-from kitlib.feed.caching.build import Builder, prepare, stored_size_for, stored_sizes, stream
 from kitlib.handover.account import GIB, Account
+from kitlib.loading.builder import Builder, prepare, stored_size_for, stored_sizes, stream
 from kitlib.training.experiment import Experiment
 from kitlib.training.recipes.recipe import Recipe
 from kitlib.training.room import Room
@@ -145,7 +145,7 @@ BUILD = """
 import os, signal, sys
 from pathlib import Path
 from feed_helpers import dataset, flowers
-from kitlib.feed.caching.build import Builder
+from kitlib.loading.builder import Builder
 shared, folder, fatal = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
 def tick(done, total, kept):
     if done >= fatal:

@@ -16,8 +16,8 @@ import torch
 from feed_helpers import dataset, flowers
 
 from kitlib.base.errors import UserError
-from kitlib.feed.caching.build import stream
-from kitlib.feed.caching.sequence import cache_images
+from kitlib.loading.builder import stream
+from kitlib.loading.cached import cache_images
 
 
 @pytest.fixture
@@ -213,5 +213,5 @@ def test_arrays_that_do_not_fit_are_refused_rather_than_compressed(tmp_path):
 
 
 def test_it_needs_no_torch():
-    code = "import sys, kitlib.feed.caching.sequence; assert not {'torch', 'kitlib.config'} & sys.modules.keys()"
+    code = "import sys, kitlib.loading.cached; assert not {'torch', 'kitlib.config'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -16,14 +16,14 @@ from runs import results, settings
 
 import kitlib as kit
 from kitlib.base.host import Host
-from kitlib.feed.caching.build import Builder
-from kitlib.feed.caching.loaded import Loaded
 from kitlib.feed.dataset import FIRST_RULES
-from kitlib.feed.loader import Batch
-from kitlib.feed.pipeline import for_loader
+from kitlib.loading.builder import Builder
+from kitlib.loading.loader import Batch
+from kitlib.loading.pipeline import for_loader
+from kitlib.loading.shrinker import Loaded
+from kitlib.loading.source import Joined, Subset
 from kitlib.models.normalise import Normalise
 from kitlib.models.weights import load_start
-from kitlib.pictures.source import Joined, Subset
 from kitlib.readers import inspection
 from kitlib.readers.export import export
 from kitlib.session.devices import Device
@@ -120,7 +120,7 @@ def test_a_loaded_photograph_is_a_photograph_also_beside_files(tmp_path):
 
 @pytest.mark.parametrize("odd", [noise(8, 8, 5), noise(2, 8, 8, 6), np.zeros((8, 8, 6), np.uint8)])
 def test_a_row_of_another_form_is_named_beside_one_that_fits(odd, tmp_path):
-    with pytest.raises(kit.UserError, match=r"\(item 2\) is .*, but 0 \(item 0\) is one picture in 6 channels"):
+    with pytest.raises(kit.UserError, match=r"\(item 2\) is .*, but 0 \(item 0\) is one image in 6 channels"):
         kit.prepare(loaded([noise(8, 8, 6), noise(8, 8, 6), odd]), 8, tmp_path)
 
 

@@ -10,9 +10,9 @@ from PIL import Image, ImageOps
 from writers import encoded
 
 from kitlib.base.errors import UserError
-from kitlib.pictures.decode import decode, load
-from kitlib.pictures.disk import Files
-from kitlib.pictures.pixels import orientation
+from kitlib.loading.decode import decode, load
+from kitlib.loading.pixels import orientation
+from kitlib.loading.source import Files
 
 
 def gap(a, b):
@@ -100,7 +100,7 @@ def test_a_damaged_exif_block_is_upright_and_prints_nothing(hopper, tmp_path):
     # In a process of its own, because pytest resets the filters of warnings.
     code = """
 import pathlib, sys
-from kitlib.pictures.decode import decode
+from kitlib.loading.decode import decode
 print({decode(path.read_bytes(), "x").original for path in pathlib.Path(sys.argv[1]).iterdir()})
 """
     done = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True)
@@ -192,5 +192,5 @@ def test_what_is_no_image_is_described(data, cause):
 
 
 def test_importing_the_decoder_loads_neither_torch_nor_pydicom():
-    code = "import sys, kitlib.pictures.decode; assert not {'torch', 'pydicom'} & set(sys.modules)"
+    code = "import sys, kitlib.loading.decode; assert not {'torch', 'pydicom'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

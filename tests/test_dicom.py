@@ -6,7 +6,7 @@ from PIL import Image
 from writers import write_dicom
 
 from kitlib.base.errors import UserError
-from kitlib.pictures.decode import decode
+from kitlib.loading.decode import decode
 
 pydicom = pytest.importorskip("pydicom")
 

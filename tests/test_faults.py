@@ -13,8 +13,8 @@ from runs import PLAIN_MODEL, plain, results, settings
 
 import kitlib as kit
 from kitlib.base.files import locked
-from kitlib.feed.caching.build import Builder
-from kitlib.feed.caching.survey import Survey
+from kitlib.loading.builder import Builder
+from kitlib.loading.survey import Survey
 from kitlib.training.run import Run
 
 

@@ -13,10 +13,10 @@ from feed_helpers import Pictures, dataset, flowers
 
 import kitlib as kit
 from kitlib.base.errors import UserError
-from kitlib.feed.caching.build import Builder, prepare, stored_sizes, stream
-from kitlib.feed.caching.fingerprint import identify
-from kitlib.feed.caching.records import Store, pack
-from kitlib.feed.caching.sequence import cache_images
+from kitlib.loading.builder import Builder, prepare, stored_sizes, stream
+from kitlib.loading.cached import cache_images
+from kitlib.loading.fingerprint import identify
+from kitlib.loading.store import Store, pack
 from kitlib.training.recipes.recipe import Recipe
 
 FIXTURES = Path(__file__).parent / "fixtures"

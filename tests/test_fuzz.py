@@ -13,8 +13,8 @@ from PIL import Image
 from writers import bson_document, encoded, example, framed, write_dicom
 
 from kitlib.base.errors import UserError
-from kitlib.pictures.decode import decode, load
-from kitlib.pictures.disk import Files
+from kitlib.loading.decode import decode, load
+from kitlib.loading.source import Files
 from kitlib.readers.formats import archive, rle
 from kitlib.readers.formats.arrays import read_npy
 from kitlib.readers.formats.bson import read_bson
@@ -85,7 +85,7 @@ def test_damaged_containers(tmp_path, data, read):
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "WEBP", "DICOM"])
 def test_damaged_images(tmp_path, monkeypatch, format):
-    monkeypatch.setattr("kitlib.pictures.limits.MAX_PIXELS", 10**6)  # large claims would be slow to honour
+    monkeypatch.setattr("kitlib.loading.limits.MAX_PIXELS", 10**6)  # large claims would be slow to honour
     if format == "DICOM":
         pytest.importorskip("pydicom")
         data = write_dicom(tmp_path / "a", PIXELS[..., 0], WindowCenter=9, WindowWidth=50).read_bytes()

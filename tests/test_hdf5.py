@@ -10,7 +10,7 @@ import pytest
 from laying import content, files, lay, pixels
 
 import kitlib as kit
-from kitlib.pictures import disk
+from kitlib.loading import source as disk
 from kitlib.readers.formats.hdf5 import Datasets
 from kitlib.readers.testset import read_test
 

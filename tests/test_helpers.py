@@ -17,7 +17,7 @@ import pytest
 from feed_helpers import BrightMasks, Pictures, dataset, our_threads
 
 import kitlib as kit
-from kitlib.feed import helpers
+from kitlib.loading import workers as helpers
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using lambda")
 PIPELINE = A.Compose([A.RandomResizedCrop((16, 16)), A.Rotate(30), A.GaussNoise()])

@@ -13,7 +13,7 @@ from sklearn.datasets import load_digits
 from sklearn.neighbors import KNeighborsClassifier
 
 from kitlib.base.errors import UserError
-from kitlib.pictures.decode import load
+from kitlib.loading.decode import load
 from kitlib.readers.digits import write_practice_data
 from kitlib.readers.export import export
 from kitlib.readers.folds import assign_folds

@@ -196,7 +196,7 @@ import pkgutil, sys, importlib
 sys.modules.update(dict.fromkeys({[*OPTIONAL, "pymongo", "bson", "jupytext", "kaggle"]}))
 import kitlib
 for module in pkgutil.walk_packages(kitlib.__path__, "kitlib."):
-    if not module.name.startswith(("kitlib.__main__", "kitlib.session.xla", "kitlib.feed.compiled_warp")):
+    if not module.name.startswith(("kitlib.__main__", "kitlib.session.xla", "kitlib.loading.compiled_warp")):
         importlib.import_module(module.name)
 """
     subprocess.run([sys.executable, "-c", code], check=True)

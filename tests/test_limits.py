@@ -14,8 +14,8 @@ from PIL import Image
 from writers import encoded, example, framed, with_checksum, write_dicom
 
 from kitlib.base.errors import UserError
-from kitlib.pictures import limits
-from kitlib.pictures.decode import decode
+from kitlib.loading import limits
+from kitlib.loading.decode import decode
 from kitlib.readers.finding import tree
 from kitlib.readers.formats.tfrecord import read_tfrecords
 
@@ -23,7 +23,7 @@ CAPPED = """
 import os, pathlib, resource, sys
 import pydicom
 from kitlib.readers.formats import arrays, bson, rle, tfrecord
-from kitlib.pictures import decode, disk, limits
+from kitlib.loading import decode, limits, source as disk
 from kitlib.readers.finding import tree
 from kitlib.base.errors import UserError
 

@@ -20,10 +20,10 @@ import kitlib as kit
 from kitlib.base import machine
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
-from kitlib.feed import order
-from kitlib.feed.augment import Augment
-from kitlib.feed.caching.build import prepare, stream
-from kitlib.feed.loader import Loader
+from kitlib.loading import order
+from kitlib.loading.augment import Augment
+from kitlib.loading.builder import prepare, stream
+from kitlib.loading.loader import Loader
 from kitlib.session import devices
 from kitlib.training.experiment import Experiment
 from kitlib.training.loaders import fold_loaders
@@ -211,8 +211,8 @@ def test_python_exits_although_an_iterator_is_still_open():
     script = """
 import numpy as np
 from feed_helpers import Pictures, dataset
-from kitlib.feed.caching.build import stream
-from kitlib.feed.loader import Loader
+from kitlib.loading.builder import stream
+from kitlib.loading.loader import Loader
 cache = stream(dataset(Pictures([np.zeros((8, 8), np.uint8)] * 999)), 8)
 cache.block = 2
 batches = iter(Loader(cache, 4, 8, shuffle=True))

@@ -9,7 +9,7 @@ from sklearn.metrics import f1_score, jaccard_score
 
 import kitlib as kit
 from kitlib.feed.dataset import FIRST_RULES, Schema
-from kitlib.feed.loader import Batch
+from kitlib.loading.loader import Batch
 from kitlib.readers.export import export
 from kitlib.readers.masking.masks import mask_files
 from kitlib.tasks.kinds import make_task

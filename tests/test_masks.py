@@ -10,8 +10,8 @@ from PIL import Image
 from writers import encoded, write_dicom
 
 from kitlib.base.errors import UserError
-from kitlib.pictures.decode import decode
-from kitlib.pictures.disk import Files
+from kitlib.loading.decode import decode
+from kitlib.loading.source import Files
 from kitlib.readers.finding import tree
 from kitlib.readers.formats import rle
 from kitlib.readers.masking.masks import RleMasks, mask_files

@@ -12,7 +12,7 @@ import torch
 from test_tasks import task_for
 
 import kitlib as kit
-from kitlib.feed.loader import Batch
+from kitlib.loading.loader import Batch
 from kitlib.session.checkpoint import snapshot
 
 

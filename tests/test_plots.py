@@ -7,7 +7,7 @@ from runs import plain, settings
 
 import kitlib as kit
 from kitlib.base.host import Host
-from kitlib.pictures import decode
+from kitlib.loading import decode
 from kitlib.training.continuing import open_run
 from kitlib.training.run import Run
 

@@ -11,7 +11,7 @@ from writers import encoded, write_tfrecord
 from kitlib.base.errors import UserError
 from kitlib.config import Config
 from kitlib.feed.dataset import TRAIN_ONLY, VALIDATION, Schema
-from kitlib.pictures.decode import load
+from kitlib.loading.decode import load
 from kitlib.readers.folds import assign_folds
 from kitlib.readers.inspection import describe, summarise
 from kitlib.readers.reader import fingerprint, read

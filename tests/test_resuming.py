@@ -12,7 +12,7 @@ from clocks import counting
 from runs import CASES, PLAIN_MODEL, plain, results, settings, write_flowers
 
 import kitlib as kit
-from kitlib.feed.caching.cache import Cache
+from kitlib.loading.cache import Cache
 from kitlib.session.checkpoint import Checkpoints
 from kitlib.session.devices import Device
 

@@ -12,10 +12,9 @@ from sklearn.datasets import load_digits
 from writers import encoded, write_bson
 
 from kitlib.base.errors import UserError
-from kitlib.pictures import disk
-from kitlib.pictures.decode import decode
-from kitlib.pictures.disk import Files
-from kitlib.pictures.source import Joined, Subset
+from kitlib.loading import source as disk
+from kitlib.loading.decode import decode
+from kitlib.loading.source import Files, Joined, Subset
 from kitlib.readers.finding import tree
 from kitlib.readers.formats import archive, arrays, indexes
 from kitlib.readers.formats.bson import read_bson
@@ -255,8 +254,8 @@ def test_an_array_gives_the_same_pictures_in_any_layout_and_type(digits, tmp_pat
         (np.array([{}, {}]), "not an array of numbers"),
         (np.zeros(5), "has shape"),
         (np.zeros((2, 10)), "no square"),
-        (np.zeros((2, 2, 2, 8, 8, 3)), "not a picture"),
-        (np.full((2, 4, 4), "a"), "not a picture"),
+        (np.zeros((2, 2, 2, 8, 8, 3)), "not an image"),
+        (np.full((2, 4, 4), "a"), "not an image"),
     ],
 )
 def test_an_array_that_holds_no_pictures_is_named(tmp_path, array, cause):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kitlib.base.errors import UserError
-from kitlib.pictures import limits
+from kitlib.loading import limits
 from kitlib.readers.tables.table import as_text, column, natural, numbers, read_table
 
 CLEAN = "id,site,age\n007,Größe,1.5\n1e5,lower leg,\nNA,arm,30\n"

@@ -8,7 +8,7 @@ import pytest
 from writers import example, framed, plain_crc32c, write_tfrecord
 
 from kitlib.base.errors import UserError
-from kitlib.pictures.decode import decode, load
+from kitlib.loading.decode import decode, load
 from kitlib.readers.formats import gzipped
 from kitlib.readers.formats.crc32c import crc32c
 from kitlib.readers.formats.tfrecord import read_tfrecords

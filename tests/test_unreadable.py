@@ -18,8 +18,8 @@ from kitlib.base.errors import UserError
 from kitlib.base.host import Host
 from kitlib.checkup.trial import Held
 from kitlib.config import changed
-from kitlib.feed.caching.unreadable import Unreadable
-from kitlib.pictures.disk import Files
+from kitlib.loading.source import Files
+from kitlib.loading.unreadable import Unreadable
 
 BROKEN = ["000", "020", "041"]
 

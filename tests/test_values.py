@@ -15,8 +15,8 @@ from PIL import Image
 from writers import encoded
 
 from kitlib.base.errors import UserError
-from kitlib.pictures.decode import decode, values
-from kitlib.pictures.resize import shrink, shrink_values
+from kitlib.loading.decode import decode, values
+from kitlib.loading.resize import shrink, shrink_values
 
 TYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "f2", "f4", "f8"]
 
@@ -192,7 +192,7 @@ def test_a_slide_is_read_at_the_smallest_level_that_covers_the_size(bands, hangi
     slide = stream.getvalue()
     for size, level in (None, 0), (300, 0), (65, 0), (64, 1), (17, 1), ((16, 33), 1), (16, 2):
         assert_read_as(slide, levels[level], size, (256, 512))
-    monkeypatch.setattr("kitlib.pictures.limits.MAX_PIXELS", 10_000)
+    monkeypatch.setattr("kitlib.loading.limits.MAX_PIXELS", 10_000)
     assert_read_as(slide, levels[1], 32, (256, 512))
     with pytest.raises(UserError, match="claims 512 x 256 pixels"):
         values(slide, "x", 65)
@@ -316,7 +316,7 @@ def test_a_photograph_is_shrunk_to_the_same_bytes():
 def test_ordinary_tiffs_need_no_optional_reader():
     code = """
 import sys, cv2, numpy as np
-from kitlib.pictures.decode import values
+from kitlib.loading.decode import values
 for shape, dtype in ((8, 8, 3), "u1"), ((8, 8), "u2"), ((8, 8, 3), "u2"), ((8, 8), "f4"):
     values(cv2.imencode(".tif", np.ones(shape, dtype))[1].tobytes(), "x")
 assert not {"tifffile", "pyarrow"} & set(sys.modules)

@@ -13,8 +13,8 @@ from kitlib.base import checks, ranks, status
 from kitlib.base.checks import Location
 from kitlib.base.compound import Size
 from kitlib.base.report import say
-from kitlib.feed.caching.sequence import CachedImages, cache_images
 from kitlib.handover.account import GIB, Account
+from kitlib.loading.cached import CachedImages, cache_images
 
 CACHES = "kitlib-cache"
 SCRATCH_GB = 55  # what Kaggle allows there

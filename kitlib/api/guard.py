@@ -17,10 +17,10 @@ from kitlib.base.files import locked, write_whole
 from kitlib.base.host import Host
 from kitlib.base.report import say, shout, warn
 from kitlib.config import Config
-from kitlib.feed.caching.unreadable import Unreadable
 from kitlib.handover import carrying
 from kitlib.handover.account import Account, size_of
 from kitlib.kaggle.cells import shield_later_cells
+from kitlib.loading.unreadable import Unreadable
 from kitlib.session import devices, processes
 from kitlib.session.checkpoint import Checkpoints, Damaged, read_state
 from kitlib.session.clock import Clock

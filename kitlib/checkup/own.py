@@ -13,7 +13,7 @@ from kitlib.base.errors import UserError
 from kitlib.checkup.examination import Remedy, Report, unit
 from kitlib.checkup.paces import Paces, Workload, pace
 from kitlib.config import Config
-from kitlib.feed.loader import Batch
+from kitlib.loading.loader import Batch
 from kitlib.session.batches import length_of
 from kitlib.session.dataloader import can_seek
 

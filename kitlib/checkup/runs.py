@@ -16,8 +16,8 @@ from kitlib.base.host import Host
 from kitlib.checkup.examination import Remedy, Report, examine, unit
 from kitlib.checkup.paces import Paces, Workload
 from kitlib.checkup.trial import Held, Trial
-from kitlib.feed.augment import Augment
 from kitlib.handover.account import Account
+from kitlib.loading.augment import Augment
 from kitlib.session import devices, processes
 from kitlib.session.clock import Clock
 from kitlib.session.devices import Device

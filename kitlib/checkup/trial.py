@@ -19,12 +19,12 @@ from kitlib.base.errors import UserError
 from kitlib.base.threads import READERS
 from kitlib.checkup.paces import Pace, pace
 from kitlib.config import changed
-from kitlib.feed.caching.cache import Cache
-from kitlib.feed.caching.records import pack, unpack
-from kitlib.feed.caching.shrink import Example, Shrinker
-from kitlib.feed.caching.unreadable import Unreadable, refusal
-from kitlib.feed.levels import Levels
-from kitlib.feed.loader import Batch, Loader
+from kitlib.loading.cache import Cache
+from kitlib.loading.loader import Batch, Loader
+from kitlib.loading.normalize import Levels
+from kitlib.loading.shrinker import Example, Shrinker
+from kitlib.loading.store import pack, unpack
+from kitlib.loading.unreadable import Unreadable, refusal
 from kitlib.models.normalise import Normalise
 from kitlib.session import processes
 from kitlib.session.batches import Portion, Stretch

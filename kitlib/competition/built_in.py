@@ -13,7 +13,7 @@ from kitlib.base.errors import UserError, brief
 from kitlib.competition.rows import for_reader, typed
 from kitlib.config import Config
 from kitlib.feed.dataset import ANY, Dataset, Schema
-from kitlib.pictures import decode
+from kitlib.loading import decode
 from kitlib.readers import parts, reader, testset
 from kitlib.readers.finding import layout
 from kitlib.readers.parts import Given, Reading

@@ -18,7 +18,7 @@ from kitlib.competition.rows import Rows, for_reader, typed
 from kitlib.competition.sources import LoadedRows, MaskRows
 from kitlib.config import Config, changed
 from kitlib.feed.dataset import ANY, RULES, TRAIN_ONLY, Dataset, Schema
-from kitlib.pictures.source import digest
+from kitlib.loading.source import digest
 from kitlib.readers import assembly, reader, testset
 from kitlib.readers.external_rows import ReadTest
 from kitlib.readers.finding import layout, tree

@@ -13,10 +13,9 @@ from kitlib.base.errors import brief
 from kitlib.competition import calling
 from kitlib.competition.contract import HOOKS, Competition
 from kitlib.competition.rows import Rows
-from kitlib.feed.caching.fingerprint import Identified, fingerprint_items, identify
-from kitlib.feed.caching.unreadable import Unreadable
-from kitlib.pictures.disk import fingerprint_files, spread
-from kitlib.pictures.source import Source, digest
+from kitlib.loading.fingerprint import Identified, fingerprint_items, identify
+from kitlib.loading.source import Source, digest, fingerprint_files, spread
+from kitlib.loading.unreadable import Unreadable
 from kitlib.readers.finding import layout, tree
 
 LOOKED_AT = 8  # entries of a folder whose content counts

@@ -9,7 +9,7 @@ import pandas as pd
 
 from kitlib.feed.kinds import Kind, kind_of
 from kitlib.feed.label_sets import LabelSets
-from kitlib.pictures.source import Masks, Source
+from kitlib.loading.source import Masks, Source
 
 RLE_ORDERS = ("columns", "rows")
 MASK_CLASSES = ("each", "one")

@@ -15,7 +15,7 @@ from kitlib.base import checks
 from kitlib.models.weights import body, timm_parts, unwrap
 
 if TYPE_CHECKING:
-    from kitlib.feed.loader import Batch
+    from kitlib.loading.loader import Batch
     from kitlib.tasks.contract import Task
 
 BLOCKS = 12  # of a body whose own are not known: as many as a usual transformer has

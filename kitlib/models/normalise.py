@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from kitlib.feed import pipeline
-from kitlib.feed.levels import Levels
-from kitlib.feed.loader import Batch
+from kitlib.loading import pipeline
+from kitlib.loading.loader import Batch
+from kitlib.loading.normalize import Levels
 from kitlib.models.backbones import normalisation
 from kitlib.session.devices import Device
 

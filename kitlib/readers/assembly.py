@@ -9,7 +9,7 @@ import pandas as pd
 from kitlib.base.errors import UserError, brief
 from kitlib.feed.dataset import ANY, FIRST_RULES, TRAIN_ONLY, VALIDATION, Dataset, Schema
 from kitlib.feed.targets import plain
-from kitlib.pictures.source import Joined, Source
+from kitlib.loading.source import Joined, Source
 from kitlib.readers.finding import layout
 from kitlib.readers.finding.matching import stem
 from kitlib.readers.labelling import boxes, labels, own_targets, soft_labels, target_choice

@@ -13,7 +13,7 @@ from kitlib import metric_names
 from kitlib.base.errors import UserError
 from kitlib.base.report import warn
 from kitlib.config import USUAL_LR, Config
-from kitlib.pictures.source import digest
+from kitlib.loading.source import digest
 from kitlib.training.recipes.recipe_parts import definitions
 from kitlib.training.run import Run
 

@@ -19,14 +19,14 @@ from kitlib.competition.reading import Reader
 from kitlib.competition.rows import typed
 from kitlib.config import Config, changed, seed_of_folds
 from kitlib.feed import label_sets
-from kitlib.feed.augment import Augment
-from kitlib.feed.caching.build import Builder, stored_size_for, stored_sizes
-from kitlib.feed.caching.shrink import Shrinker
-from kitlib.feed.caching.survey import Survey, survey
 from kitlib.feed.dataset import RULES, Dataset
-from kitlib.feed.form import PHOTOGRAPHS, Form
-from kitlib.feed.levels import Levels
 from kitlib.handover.carrying import attached_runs
+from kitlib.loading.augment import Augment
+from kitlib.loading.builder import Builder, stored_size_for, stored_sizes
+from kitlib.loading.form import PHOTOGRAPHS, Form
+from kitlib.loading.normalize import Levels
+from kitlib.loading.shrinker import Shrinker
+from kitlib.loading.survey import Survey, survey
 from kitlib.readers import inspection, reader
 from kitlib.readers.finding import layout
 from kitlib.readers.folds import assign_folds

@@ -17,7 +17,7 @@ from kitlib.base.errors import UserError
 from kitlib.base.progress import Progress
 from kitlib.base.report import say
 from kitlib.config import changed
-from kitlib.feed.loader import Batch, Loader
+from kitlib.loading.loader import Batch, Loader
 from kitlib.models.normalise import Normalise
 from kitlib.models.weight_files import write_weights
 from kitlib.models.weights import load_start, unwrap

@@ -9,7 +9,7 @@ import torch
 
 from kitlib.base import ranks
 from kitlib.base.report import say, warn
-from kitlib.feed.caching.cache import Cache
+from kitlib.loading.cache import Cache
 from kitlib.session import devices, processes
 from kitlib.session.clock import OUT_OF_STEPS, Clock, Paused
 from kitlib.session.core import Checkpoint

@@ -7,9 +7,9 @@ import numpy as np
 
 from kitlib.base import ranks
 from kitlib.base.errors import UserError
-from kitlib.feed.caching.cache import Cache
-from kitlib.feed.loader import Loader
-from kitlib.feed.pipeline import for_loader
+from kitlib.loading.cache import Cache
+from kitlib.loading.loader import Loader
+from kitlib.loading.pipeline import for_loader
 from kitlib.session.devices import Device
 from kitlib.training.experiment import Experiment
 

@@ -18,8 +18,8 @@ from kitlib.base.host import Host
 from kitlib.base.report import say
 from kitlib.config import Config
 from kitlib.feed.dataset import FIRST_RULES, Schema
-from kitlib.feed.form import Form
-from kitlib.feed.levels import Levels
+from kitlib.loading.form import Form
+from kitlib.loading.normalize import Levels
 from kitlib.session.checkpoint import read_state, write_state
 from kitlib.training import oof
 from kitlib.training.epochs.record import HISTORY

@@ -4,8 +4,8 @@ import numpy as np
 
 from kitlib.base.errors import UserError
 from kitlib.base.report import say, warn
-from kitlib.feed.caching.cache import Cache
-from kitlib.feed.caching.unreadable import Unreadable
+from kitlib.loading.cache import Cache
+from kitlib.loading.unreadable import Unreadable
 from kitlib.training.experiment import Experiment
 from kitlib.training.run import Run
 

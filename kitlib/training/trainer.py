@@ -10,10 +10,10 @@ from kitlib.base.errors import UserError
 from kitlib.base.host import Host
 from kitlib.base.report import duration, say, warn
 from kitlib.config import USUAL_LR, changed
-from kitlib.feed.caching.build import stored_sizes
-from kitlib.feed.caching.cache import Cache
 from kitlib.feed.dataset import Dataset
 from kitlib.handover.account import Account
+from kitlib.loading.builder import stored_sizes
+from kitlib.loading.cache import Cache
 from kitlib.models import rates
 from kitlib.session import processes
 from kitlib.session.clock import Clock, Paused

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from kitlib.pictures.source import Joined
+from kitlib.loading.source import Joined
 from kitlib.readers.finding import layout, row_arrays, tree
 from kitlib.readers.finding.matching import ABSENT, Finder, Pictures, find_id, locate, open_pictures
 from kitlib.readers.parts import Reading

@@ -10,8 +10,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
-from kitlib.pictures.disk import IMAGE_SUFFIXES
-from kitlib.pictures.source import Source, Subset
+from kitlib.loading.source import IMAGE_SUFFIXES, Source, Subset
 from kitlib.readers.finding import layout, row_arrays, tree
 from kitlib.readers.formats import arrays, bson, hdf5, tfrecord
 from kitlib.readers.tables import table

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from kitlib.base import listings, threads
 from kitlib.base.errors import UserError, brief
-from kitlib.pictures.disk import IMAGE_SUFFIXES, Files, is_junk, looks_like_image, unreadable
-from kitlib.pictures.source import Source
+from kitlib.loading.source import IMAGE_SUFFIXES, Files, Source, is_junk, looks_like_image, unreadable
 from kitlib.readers.formats import archive
 
 DEPTH = 4  # inputs are network-backed, so no search goes deeper than this

@@ -10,9 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from kitlib.base.errors import UserError, brief
-from kitlib.pictures import limits
-from kitlib.pictures.disk import is_junk, read_at
-from kitlib.pictures.source import Source, digest
+from kitlib.loading import limits
+from kitlib.loading.source import Source, digest, is_junk, read_at
 
 LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, then the lengths of the name and of the extra field
 ENCRYPTED = 1

@@ -12,10 +12,9 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
-from kitlib.pictures.arrays import arranged
-from kitlib.pictures.disk import fingerprint_files, spread, unreadable
-from kitlib.pictures.pixels import to_uint8
-from kitlib.pictures.source import Source, digest
+from kitlib.loading.codecs import arranged
+from kitlib.loading.pixels import to_uint8
+from kitlib.loading.source import Source, digest, fingerprint_files, spread, unreadable
 
 PIXEL_NAME = re.compile(r"(?:pixel|pix|px)[ _.]?(\d{1,9})|(\d{1,4})x(\d{1,4})", re.IGNORECASE)  # pixel7, or 1x8
 FEWEST_PIXELS = 16

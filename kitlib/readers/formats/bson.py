@@ -13,9 +13,8 @@ import pandas as pd
 
 from kitlib.base.errors import UserError
 from kitlib.base.progress import Progress
-from kitlib.pictures import limits
-from kitlib.pictures.disk import Stream, chunks, fingerprint_files, stat, unreadable
-from kitlib.pictures.source import Source, digest
+from kitlib.loading import limits
+from kitlib.loading.source import Source, Stream, chunks, digest, fingerprint_files, stat, unreadable
 from kitlib.readers.formats.indexes import Scan, index_once
 
 DOUBLE, TEXT, DOCUMENT, LIST, BINARY, OBJECT_ID, NULL, INT32, INT64 = 1, 2, 3, 4, 5, 7, 10, 16, 18

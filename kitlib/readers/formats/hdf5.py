@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from kitlib.base.errors import UserError, brief
-from kitlib.pictures import limits
-from kitlib.pictures.disk import fingerprint_files
-from kitlib.pictures.source import Source, digest
+from kitlib.loading import limits
+from kitlib.loading.source import Source, digest, fingerprint_files
 
 SUFFIXES = (".h5", ".hdf5")
 DEPTH = 4  # groups that hold only one other group are stepped through, and a group can hold itself

@@ -16,7 +16,7 @@ import numpy as np
 from kitlib.base.errors import UserError
 from kitlib.base.files import locked, write_whole
 from kitlib.base.report import warn
-from kitlib.pictures.disk import fingerprint_files, stat
+from kitlib.loading.source import fingerprint_files, stat
 
 T = TypeVar("T")
 Scan = dict[str, Any]  # arrays of numbers, and whatever JSON can hold

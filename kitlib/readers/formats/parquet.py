@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
-from kitlib.pictures import limits
+from kitlib.loading import limits
 
 
 def read_cells(file: Path | io.BytesIO, name: str) -> pd.DataFrame:

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from kitlib.base.errors import UserError, brief
-from kitlib.pictures import limits
+from kitlib.loading import limits
 
 EMPTY = ("", "-1", "nan")
 DIGITS_AND_SPACES = re.compile(r"[0-9 \t\r\n]+")

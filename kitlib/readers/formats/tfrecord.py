@@ -10,9 +10,8 @@ import pandas as pd
 from kitlib.base import report
 from kitlib.base.errors import UserError, brief
 from kitlib.base.progress import Progress
-from kitlib.pictures import limits
-from kitlib.pictures.disk import Stream, chunks, looks_like_image, read_at
-from kitlib.pictures.source import Source, digest
+from kitlib.loading import limits
+from kitlib.loading.source import Source, Stream, chunks, digest, looks_like_image, read_at
 from kitlib.readers.formats.crc32c import masked_crc
 from kitlib.readers.formats.gzipped import Gzipped
 from kitlib.readers.formats.indexes import Scan, index_once

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kitlib.feed import order
-from kitlib.feed.caching.shrink import Shrinker
 from kitlib.feed.dataset import Dataset
-from kitlib.feed.form import UNSETTLED
+from kitlib.loading import order
+from kitlib.loading.form import UNSETTLED
+from kitlib.loading.shrinker import Shrinker
 
 SIDE = 128
 

@@ -8,10 +8,10 @@ from kitlib.base import machine, report
 from kitlib.base.errors import UserError
 from kitlib.base.progress import Progress
 from kitlib.base.threads import overlapped
-from kitlib.feed.caching.unreadable import Unreadable, most_passed_over, reading, refusal
 from kitlib.feed.dataset import FIRST_RULES, RULES
-from kitlib.pictures import limits
-from kitlib.pictures.source import Masks, Source, digest
+from kitlib.loading import limits
+from kitlib.loading.source import Masks, Source, digest
+from kitlib.loading.unreadable import Unreadable, most_passed_over, reading, refusal
 from kitlib.readers.masking import mask_values
 from kitlib.readers.masking.mask_meanings import void_value
 from kitlib.readers.masking.mask_values import WHITE, Survey

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from kitlib.feed.caching.unreadable import Unreadable
 from kitlib.feed.dataset import Dataset
-from kitlib.pictures.source import Source
+from kitlib.loading.source import Source
+from kitlib.loading.unreadable import Unreadable
 from kitlib.readers.masking import mask_values
 from kitlib.readers.masking.glances import glance, some
 from kitlib.readers.masking.mask_values import COLOUR, WHITE, Survey

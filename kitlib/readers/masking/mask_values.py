@@ -8,9 +8,10 @@ import numpy as np
 from PIL import Image
 
 from kitlib.base.errors import UserError
-from kitlib.pictures import dicom, jpeg, limits
-from kitlib.pictures.decode import decode, stored_values
-from kitlib.pictures.source import Source
+from kitlib.loading import codecs as jpeg
+from kitlib.loading import dicom, limits
+from kitlib.loading.decode import decode, stored_values
+from kitlib.loading.source import Source
 
 COLOUR = 1 << 32  # added to a packed RGB value, so that it is never taken for a grey one
 WHITE = 255

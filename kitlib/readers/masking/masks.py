@@ -7,7 +7,7 @@ import pandas as pd
 
 from kitlib.base.errors import UserError, brief
 from kitlib.feed.dataset import FIRST_RULES, Dataset
-from kitlib.pictures.source import Masks, Source, digest
+from kitlib.loading.source import Masks, Source, digest
 from kitlib.readers.formats import rle
 from kitlib.readers.masking import mask_meanings
 from kitlib.readers.masking.mask_files import mask_files

@@ -11,7 +11,7 @@ import pandas as pd
 
 from kitlib.base.errors import UserError, brief
 from kitlib.feed.dataset import FIRST_RULES
-from kitlib.pictures.source import Source
+from kitlib.loading.source import Source
 from kitlib.readers import parts
 from kitlib.readers.finding import layout
 from kitlib.readers.finding.matching import stem

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from kitlib.feed.caching.unreadable import Unreadable, reading
 from kitlib.feed.dataset import RLE_ORDERS, Dataset
-from kitlib.pictures.source import Source
+from kitlib.loading.source import Source
+from kitlib.loading.unreadable import Unreadable, reading
 from kitlib.readers.formats import rle
 from kitlib.readers.masking import mask_values
 from kitlib.readers.masking.glances import SIDE, glance, some

@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
-from kitlib.pictures.disk import IMAGE_SUFFIXES
+from kitlib.loading.source import IMAGE_SUFFIXES
 from kitlib.readers.finding import layout, row_arrays
 from kitlib.readers.labelling import implied
 from kitlib.readers.skeleton import loading, survey, tables

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from kitlib.pictures.disk import IMAGE_SUFFIXES, spread
+from kitlib.loading.source import IMAGE_SUFFIXES, spread
 from kitlib.readers.finding import tree
 from kitlib.readers.skeleton.code import Field, Method, literal, template
 from kitlib.readers.skeleton.survey import suffix

@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
-from kitlib.pictures import limits
+from kitlib.loading import limits
 from kitlib.readers.finding import tree
 from kitlib.readers.formats import archive, parquet
 from kitlib.readers.tables import slips

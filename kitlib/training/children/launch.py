@@ -24,7 +24,7 @@ from kitlib.base.errors import UserError
 from kitlib.base.host import Host
 from kitlib.base.progress import is_live
 from kitlib.base.report import warn
-from kitlib.feed.caching.unreadable import Unreadable
+from kitlib.loading.unreadable import Unreadable
 from kitlib.session.clock import Clock
 from kitlib.training.children.heartbeat import MEETING_SECONDS, Heartbeat
 from kitlib.training.recipes.explaining import describe

@@ -12,9 +12,8 @@ from kitlib.base import compound
 from kitlib.base.compound import pair
 from kitlib.base.errors import UserError
 from kitlib.base.report import warn
-from kitlib.feed.loader import Loader
-from kitlib.feed.pipeline import for_loader
-from kitlib.feed.transforms import require_same_normalize
+from kitlib.loading.loader import Loader
+from kitlib.loading.pipeline import for_loader, require_same_normalize
 from kitlib.session import processes
 from kitlib.training.epochs.record import FoldRecord
 from kitlib.training.experiment import Experiment

@@ -10,7 +10,7 @@ import torch
 from kitlib.base.errors import UserError
 from kitlib.base.report import duration, say, warn
 from kitlib.config import Config
-from kitlib.feed.loader import Loader
+from kitlib.loading.loader import Loader
 from kitlib.session import processes
 from kitlib.session.batches import Portion, Stretch
 from kitlib.session.core import SessionCore

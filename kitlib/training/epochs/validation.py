@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from kitlib.base.progress import Progress
-from kitlib.feed.loader import Batch, Loader
+from kitlib.loading.loader import Batch, Loader
 from kitlib.session import processes
 from kitlib.session.checkpoint import snapshot
 from kitlib.session.core import SessionCore

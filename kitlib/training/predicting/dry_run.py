@@ -8,9 +8,9 @@ from kitlib.base.compound import pair
 from kitlib.base.errors import UserError
 from kitlib.base.threads import overlapped
 from kitlib.feed.dataset import Dataset
-from kitlib.feed.loader import Batch
-from kitlib.feed.transforms import steps_of
-from kitlib.pictures.disk import spread
+from kitlib.loading.loader import Batch
+from kitlib.loading.pipeline import steps_of
+from kitlib.loading.source import spread
 from kitlib.readers import testset
 from kitlib.readers.tables.table import listed
 from kitlib.training import room

@@ -6,11 +6,11 @@ import numpy as np
 
 from kitlib.base.compound import Size, pair
 from kitlib.base.report import warn
-from kitlib.feed.caching.cache import Cache
-from kitlib.feed.caching.shrink import Example, Preprocess, Shrinker
-from kitlib.feed.caching.unreadable import LIMIT, Unreadable, cause, most_passed_over
 from kitlib.feed.dataset import Dataset
-from kitlib.feed.form import Form
+from kitlib.loading.cache import Cache
+from kitlib.loading.form import Form
+from kitlib.loading.shrinker import Example, Preprocess, Shrinker
+from kitlib.loading.unreadable import LIMIT, Unreadable, cause, most_passed_over
 
 NAMED = 10  # images that a message names
 

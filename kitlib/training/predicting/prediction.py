@@ -17,9 +17,8 @@ from kitlib.base.progress import Progress
 from kitlib.base.report import say, warn
 from kitlib.config import Config, changed
 from kitlib.feed.dataset import Dataset
-from kitlib.feed.loader import Batch, Loader
-from kitlib.feed.pipeline import for_loader
-from kitlib.feed.transforms import steps_of
+from kitlib.loading.loader import Batch, Loader
+from kitlib.loading.pipeline import for_loader, steps_of
 from kitlib.models.normalise import Normalise
 from kitlib.models.weight_files import read_own_weights
 from kitlib.models.weights import named_for

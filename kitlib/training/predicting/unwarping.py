@@ -10,8 +10,7 @@ import numpy as np
 import torch
 
 from kitlib.base.errors import UserError
-from kitlib.feed.pipeline import Pipeline
-from kitlib.feed.transforms import steps_of
+from kitlib.loading.pipeline import Pipeline, steps_of
 
 POINTS = 32  # along each side, from which the map is fitted
 FIX = 'For masks, give augment["valid"] only steps that resize and pad, such as LongestMaxSize and PadIfNeeded.'

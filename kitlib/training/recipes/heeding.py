@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from kitlib.base.report import warn
 from kitlib.config import Config, as_given
-from kitlib.feed.transforms import steps_of
+from kitlib.loading.pipeline import steps_of
 from kitlib.training.recipes.recipe import Recipe
 from kitlib.training.recipes.recipe_uses import Uses
 

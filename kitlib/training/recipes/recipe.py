@@ -65,7 +65,7 @@ class Recipe:
     """The default recipe runs first and the user's on top of it, so that what one leaves out comes from the other."""
 
     def __init__(self, text: str | None, defaults: str | None = None) -> None:
-        from kitlib.feed.transforms import Transforms
+        from kitlib.loading.pipeline import Transforms
 
         self.defaults = defaults or default_text()
         self.text = text or self.defaults
@@ -126,7 +126,8 @@ class Recipe:
 
     def _identified(self, preprocess: Callable[..., Any]) -> Callable[..., Any]:
         """Known to the cache as it is now, before training can change a value that it reads."""
-        from kitlib.feed.caching import fingerprint, released  # late, so that `import kitlib` in a notebook stays quick
+        from kitlib.loading import fingerprint
+        from kitlib.loading import fingerprint as released
 
         identified = fingerprint.identify(preprocess, self.texts)
         identified.released = released.recipe_identity(self.text)
@@ -135,7 +136,7 @@ class Recipe:
     @property
     def loader_augment(self) -> Any:
         """`augment` for a Loader whose caller applies any `Normalize` itself, so that the loader need not warn."""
-        from kitlib.feed.pipeline import for_loader
+        from kitlib.loading.pipeline import for_loader
 
         return for_loader(self.augment)
 

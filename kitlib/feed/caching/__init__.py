@@ -1,1 +1,0 @@
-"""Decoding each image once: building, storing, finding and reading a cache."""

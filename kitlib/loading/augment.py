@@ -1,0 +1,341 @@
+"""The built-in augmentation. One resampling writes straight into the batch, and the rest is done there in place."""
+
+import dataclasses
+import functools
+import numbers
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+
+from kitlib.base.errors import UserError
+from kitlib.loading import order
+from kitlib.loading.normalize import ChannelStats, rescaled
+from kitlib.loading.shrinker import Example
+from kitlib.loading.warp import Bends, resize_image, resize_masks, warp
+from kitlib.spelling import suggesting
+
+LUMA = np.array([0.299, 0.587, 0.114])
+TILES = (8, 8)  # that CLAHE equalises apart
+NOISE_STARTS = 2**18  # places in the pool at which an image's noise may begin
+POOL_MEAN, POOL_DEVIATION = 128, 32
+
+
+class Retouch(NamedTuple):
+    """One image's draws. From `hue` on, a 0 leaves that change out."""
+
+    brightness: float
+    contrast: float
+    saturation: float
+    hue: float  # radians
+    clahe: float  # the clip limit
+    blur: float  # the box's side in pixels
+    noise: float  # the deviation, as a share of the range of values
+    noise_start: float  # from 0 to 1
+
+    @property
+    def recolours(self) -> bool:
+        return self[:4] != (1, 1, 1, 0)
+
+
+def retouch_bytes(image: np.ndarray, draw: Retouch, colour: np.ndarray) -> None:
+    """`image` is grey, or else it is `colour` itself. Either way `colour` holds the result."""
+    if draw.recolours:
+        _recolour(image, draw)
+    if draw.clahe:
+        _equalise(image, draw.clahe)
+    if draw.blur:
+        _blur(image, int(draw.blur))
+    if image is not colour:
+        cv2.cvtColor(image, cv2.COLOR_GRAY2RGB, colour)
+    if draw.noise:
+        gain = 255 * draw.noise / POOL_DEVIATION
+        cv2.addWeighted(colour, 1, _noise(colour, draw.noise_start), gain, -gain * POOL_MEAN, colour)
+
+
+def retouch_values(image: np.ndarray, draw: Retouch, levels: ChannelStats) -> None:
+    if draw.recolours:
+        _relevel(image, draw, levels)
+    if draw.clahe:
+        _equalise_values(image, levels, draw.clahe)
+    if draw.blur:
+        np.clip(image, *levels.limits, out=image)  # or an outlier would flood its neighbours
+        _blur(image, int(draw.blur))
+    if draw.noise:
+        gain = levels.span * draw.noise / POOL_DEVIATION
+        image += rescaled(_noise(image, draw.noise_start), gain, -gain * POOL_MEAN)
+
+
+def _recolour(image: np.ndarray, draw: Retouch) -> None:
+    gain, offset = draw.brightness * draw.contrast, 0.0
+    if draw.contrast != 1:
+        means = cv2.mean(image[::4])
+        offset = (draw.brightness - gain) * (means[0] if image.ndim == 2 else float(LUMA @ means[:3]))
+    if (draw.saturation != 1 or draw.hue) and image.ndim == 3:
+        matrix = np.full((3, 4), offset)
+        matrix[:, :3] = gain * (1 - draw.saturation) * LUMA
+        matrix.flat[::5] += gain * draw.saturation
+        cv2.transform(image, _hue_turn(draw.hue) @ matrix if draw.hue else matrix, image)
+    elif offset < 0:
+        cv2.addWeighted(image, gain, image, 0, offset, image)
+    else:  # the quickest of the three, but it would mirror negative values
+        cv2.convertScaleAbs(image, image, gain, offset)
+
+
+def _relevel(image: np.ndarray, draw: Retouch, levels: ChannelStats) -> None:
+    """Contrast turns about each channel's own mean, since channels need share no unit."""
+    gain = draw.brightness * draw.contrast
+    offset = (1 - draw.brightness) * levels.black
+    if draw.contrast != 1:
+        means = image[::8, ::8].clip(*levels.limits).mean(axis=(0, 1))
+        offset = offset + (draw.brightness - gain) * means
+    rescaled(image, gain, offset, image)
+    if (draw.saturation != 1 or draw.hue) and image.shape[2] == 3:
+        matrix = (1 - draw.saturation) * LUMA + draw.saturation * np.eye(3)
+        matrix = _hue_turn(draw.hue) @ matrix if draw.hue else matrix
+        cv2.transform(image, np.column_stack([matrix, levels.black - matrix @ levels.black]), image)
+
+
+def _hue_turn(angle: float) -> np.ndarray:
+    """A turn of the colours about the axis of greys."""
+    return cv2.Rodrigues(np.full(3, angle / 3**0.5))[0]
+
+
+def _equalise(image: np.ndarray, limit: float) -> None:
+    clahe = cv2.createCLAHE(limit, TILES)  # it has state, so threads cannot share one
+    if image.ndim == 2:
+        clahe.apply(image, image)
+        return
+    parted = cv2.cvtColor(image, cv2.COLOR_RGB2YCrCb)
+    cv2.insertChannel(clahe.apply(cv2.extractChannel(parted, 0)), parted, 0)
+    cv2.cvtColor(parted, cv2.COLOR_YCrCb2RGB, image)
+
+
+def _equalise_values(image: np.ndarray, levels: ChannelStats, limit: float) -> None:
+    """Each channel moves as its 8-bit image does, and so keeps its finer steps."""
+    clahe, coarse = cv2.createCLAHE(limit, TILES), levels.to_bytes(image)
+    for channel, width in enumerate(levels.window[1]):
+        before = np.ascontiguousarray(coarse[..., channel])
+        image[..., channel] += (clahe.apply(before).astype(np.float32) - before) * np.float32(width / 255)
+
+
+def _blur(image: np.ndarray, side: int) -> None:
+    cv2.blur(image, (side, side), image)
+
+
+def _noise(image: np.ndarray, start: float) -> np.ndarray:
+    """Cut from a pool, since drawing it anew would take longer than all other changes together."""
+    first = int(start * NOISE_STARTS)
+    return _pool(image.size)[first : first + image.size].reshape(image.shape)
+
+
+@functools.lru_cache(maxsize=2)
+def _pool(size: int) -> np.ndarray:
+    counters = np.arange(size + NOISE_STARTS)
+    radius, turn = (order.uniform(order.key("noise", part), counters) for part in (0, 1))
+    normal = np.sqrt(-2 * np.log1p(-radius)) * np.cos(2 * np.pi * turn)
+    return np.rint(POOL_MEAN + POOL_DEVIATION * normal).clip(0, 255).astype(np.uint8)
+
+
+# How strong the changes are that are given as a probability. Paused runs depend on these figures.
+HUE_DEGREES = 40
+CLAHE_LIMITS = (1, 4)
+BLUR_SIDES = np.array([3, 5, 7])
+NOISE_DEVIATIONS = (0.02, 0.06)
+GRID, STRETCH = 5, 0.3
+STRONG: dict[str, Any] = {
+    "scale": (0.6, 1.0),
+    "hflip": 0.5,
+    "rotate": 20,
+    **dict.fromkeys(("brightness", "contrast", "saturation"), 0.2),
+    **dict.fromkeys(("blur", "noise"), 0.35),
+    **dict.fromkeys(("hue", "distort", "clahe", "cutout"), 0.7),
+}
+
+_RANGES = {"scale": 1, "ratio": 100}
+_LIMITS = {"rotate": 180}
+
+
+@suggesting
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Augment:
+    """Random changes to each image. What is not named is off. Masks follow the geometry and keep their values.
+
+    scale: the lowest and highest share of the image's area in the random crop.
+    ratio: the lowest and highest width to height of that crop, relative to the image's.
+    hflip, vflip, transpose: the probability of mirroring left to right, top to bottom, and along the diagonal.
+    rotate: the largest angle in degrees, either way. What lies outside the image is black.
+    shift: the largest shift, as a share of each side.
+    brightness, contrast, saturation: from 0 to 1; each is multiplied by a factor from 1 - this to 1 + this.
+    hue: the probability of turning the colours round the colour wheel, by up to 40 degrees either way.
+    clahe: the probability of raising local contrast by CLAHE, with a clip limit from 1 to 4.
+    blur: the probability of averaging over a box of 3, 5 or 7 pixels.
+    noise: the probability of Gaussian noise, with a deviation of 2 to 6% of the range of values.
+    distort: the probability of stretching and squeezing the rows and columns of a 5 x 5 grid, by up to 30%.
+    cutout: the probability of one black box.
+    cutout_size: that box's share of each side.
+
+    Example: augment = kit.Augment(scale=(0.6, 1.0), hflip=0.5, rotate=15, brightness=0.2)
+
+    All channels and slices get the same changes. Where values are not 8-bit photographs, a channel's black is 0, or
+    its nearest value to 0, and brightness scales the distance from that. Saturation and hue need three channels.
+    """
+
+    scale: tuple[float, float] = (1.0, 1.0)
+    ratio: tuple[float, float] = (1.0, 1.0)
+    hflip: float = 0.0
+    vflip: float = 0.0
+    transpose: float = 0.0
+    rotate: float = 0.0
+    shift: float = 0.0
+    brightness: float = 0.0
+    contrast: float = 0.0
+    saturation: float = 0.0
+    hue: float = 0.0
+    clahe: float = 0.0
+    blur: float = 0.0
+    noise: float = 0.0
+    distort: float = 0.0
+    cutout: float = 0.0
+    cutout_size: float = 0.3
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name in _RANGES:
+                ends = value if isinstance(value, (tuple, list)) and len(value) == 2 else (0, 0)
+                good = all(isinstance(end, numbers.Real) for end in ends) and 0 < ends[0] <= ends[1] <= _RANGES[name]
+                wanted = f"(lowest, highest), above 0 and up to {_RANGES[name]}"
+            else:
+                good = isinstance(value, numbers.Real) and 0 <= float(value) <= _LIMITS.get(name, 1)
+                wanted = f"a number from 0 to {_LIMITS.get(name, 1)}"
+            if not good:
+                raise UserError(f"Augment({name}={value!r}) cannot be used.\nGive {wanted}.")
+
+    @classmethod
+    def strong(cls, **changes: Any) -> "Augment":
+        """What winners use for long runs: crop, mirror, rotation, colour, blur, noise, distortion, CLAHE and cutout.
+
+        changes: any settings of `Augment`, in place of those.
+
+        Example: augment = kit.Augment.strong(vflip=0.5)
+        """
+        return cls(**STRONG | changes)
+
+    def draw(self, seeds: np.ndarray, size: tuple[int, int]) -> list[Any]:
+        """One entry for `apply` per seed. All the arithmetic is done here, for the whole batch at once.
+
+        Each change has its own counters, for good: one that is added leaves the draws of the others as they were.
+        """
+        draws = order.uniform(seeds, np.arange(26 + 2 * GRID * bool(self.distort))[:, None])
+        geometry = self._geometry(draws[:7], 2 * draws[10:13] - 1, size)
+        bends = _bends(draws[25] < self.distort, draws[26:], size) if self.distort else [None] * len(seeds)
+        retouches = self._retouches(2 * draws[13:16] - 1, draws[16:25])
+        return list(zip(geometry, bends, retouches, self._boxes(draws[7:10], size), strict=True))
+
+    @property
+    def warps(self) -> bool:
+        return bool(self.rotate or self.shift or self.distort)
+
+    def _geometry(self, draws: np.ndarray, moves: np.ndarray, size: tuple[int, int]) -> list[list[float]]:
+        area, aspect, left, top, mirror, upend, swap = draws
+        mirror, upend, swap = mirror < self.hflip, upend < self.vflip, swap < self.transpose
+
+        # The crop, in shares of the image. It keeps its area, so a large one has less freedom of shape.
+        area = self.scale[0] + area * (self.scale[1] - self.scale[0])
+        aspect = np.clip(self.ratio[0] * (self.ratio[1] / self.ratio[0]) ** aspect, area, 1 / area)
+        extent = np.minimum(np.sqrt([area * aspect, area / aspect]), 1)
+        corner = np.array([left, top]) * (1 - extent)
+        if not self.warps:
+            return np.array([*corner, *extent, mirror, upend, swap]).T.tolist()
+
+        # From a pixel of the output back to shares of the image: undo rotation, flips, transposition, crop.
+        (height, width), (angle, right, down) = size, moves
+        cos, sin = np.cos(np.radians(angle * self.rotate)), np.sin(np.radians(angle * self.rotate))
+        linear = np.array([[cos / width, -sin / width], [sin / height, cos / height]])
+        linear *= np.where([mirror, upend], -1, 1)[:, None]
+        linear = np.where(swap, linear[::-1], linear) * extent[:, None]
+        centre = corner + extent * (0.5 + self.shift * np.array([right, down]))
+        origin = centre - linear[:, 0] * ((width - 1) / 2) - linear[:, 1] * ((height - 1) / 2)
+        return np.concatenate([linear, origin[:, None]], axis=1).reshape(6, -1).T.tolist()
+
+    def _retouches(self, signed: np.ndarray, draws: np.ndarray) -> list[Retouch]:
+        factors = 1 + signed * np.array([[self.brightness], [self.contrast], [self.saturation]])
+        chosen = draws[:4] < np.array([[self.hue], [self.clahe], [self.blur], [self.noise]])
+        hue, clahe, blur, noise, noise_starts = draws[4:]
+        strengths = [
+            np.radians(HUE_DEGREES * (2 * hue - 1)),
+            _between(CLAHE_LIMITS, clahe),
+            BLUR_SIDES[(blur * len(BLUR_SIDES)).astype(int)],
+            _between(NOISE_DEVIATIONS, noise),
+        ]
+        return list(map(Retouch._make, np.array([*factors, *chosen * strengths, noise_starts]).T.tolist()))
+
+    def _boxes(self, draws: np.ndarray, size: tuple[int, int]) -> list[list[int]]:
+        cut, across, down = draws
+        sides = np.round(np.array(size) * self.cutout_size)[:, None]
+        starts = np.floor(np.array([down, across]) * (np.array(size)[:, None] - sides + 1))
+        return (np.concatenate([starts, starts + sides]) * (cut < self.cutout)).astype(int).T.tolist()
+
+    def apply(self, example: Example, draw: Any, image: np.ndarray, masks: np.ndarray | None) -> None:
+        """Write the changed example into `image` and `masks`."""
+        geometry, bends, retouch, (top, left, bottom, right) = draw
+        canvas = image if example.pixels.ndim == 3 else np.empty(image.shape[:2], np.uint8)
+        if self.warps:
+            warp(example, geometry, bends, canvas, masks)
+        else:
+            _crop(example, geometry, canvas, masks)
+        retouch_bytes(canvas, retouch, image)
+        if bottom:
+            image[top:bottom, left:right] = 0
+
+    def apply_to_values(
+        self, example: Example, draw: Any, image: np.ndarray, masks: np.ndarray | None, levels: ChannelStats
+    ) -> None:
+        """The same for float32 values in any number of channels."""
+        geometry, bends, retouch, (top, left, bottom, right) = draw
+        if not self.warps:
+            _crop(example, geometry, image, masks)
+        elif levels.black.any():  # OpenCV fills what lies outside with 0
+            warp(example._replace(pixels=rescaled(example.pixels, 1, -levels.black)), geometry, bends, image, masks)
+            rescaled(image, 1, levels.black, image)
+        else:
+            warp(example, geometry, bends, image, masks)
+        retouch_values(image, retouch, levels)
+        if bottom:
+            image[top:bottom, left:right] = levels.black
+
+
+def _between(ends: tuple[float, float], shares: np.ndarray) -> np.ndarray:
+    return ends[0] + shares * (ends[1] - ends[0])
+
+
+def _bends(chosen: np.ndarray, draws: np.ndarray, size: tuple[int, int]) -> list[Bends | None]:
+    """A grid whose rows and columns are each stretched or squeezed, while its outer edges stay."""
+    sides = []
+    for length, cells in zip(size, 1 + STRETCH * (2 * draws.reshape(2, GRID, -1) - 1), strict=True):
+        ends = np.cumsum(cells, axis=0)
+        cell, within = np.divmod(np.linspace(0, GRID * (1 - 1e-9), length), 1)
+        cell = cell.astype(int)
+        places = (ends[cell] - cells[cell] * (1 - within[:, None])) * ((length - 1) / ends[-1])
+        sides.append(np.ascontiguousarray(places.T, np.float32))
+    return [Bends(rows, columns) if bent else None for bent, rows, columns in zip(chosen, *sides, strict=True)]
+
+
+def _crop(example: Example, geometry: list[float], image: np.ndarray, masks: np.ndarray | None) -> None:
+    """Without rotation the warp is a resize, which OpenCV 4 does in under half the time."""
+    left, top, across, down, mirror, upend, swap = geometry
+    height, width = example.pixels.shape[:2]
+    x, y = int(left * width), int(top * height)
+    rows, columns = slice(y, y + max(1, round(down * height))), slice(x, x + max(1, round(across * width)))
+    pixels = example.pixels[rows, columns]
+    if swap:  # OpenCV is faster, but knows only some numbers of channels
+        pixels = cv2.transpose(pixels) if pixels.dtype == np.uint8 else np.ascontiguousarray(pixels.swapaxes(0, 1))
+    resize_image(pixels, image, whole=across == down == 1)
+    planes = [image]
+    if example.masks is not None and masks is not None:
+        part = example.masks[:, rows, columns]
+        resize_masks(part.transpose(0, 2, 1) if swap else part, masks)
+        planes.extend(masks)
+    if mirror or upend:
+        for plane in planes:
+            cv2.flip(plane, -1 if mirror and upend else int(mirror), plane)

@@ -1,0 +1,279 @@
+"""Images by position, whatever holds them, and the reading of files. Inputs may be on a network, so reads overlap."""
+
+import errno
+import hashlib
+import os
+import re
+import zlib
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Callable, Generator, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kitlib.base.errors import UserError
+from kitlib.base.threads import READERS, overlapped
+from kitlib.loading import limits
+
+
+def digest(*parts: str | bytes | np.ndarray) -> str:
+    """A fingerprint of the parts and of where one ends and the next begins."""
+    total = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, str):
+            part = part.encode(errors="surrogatepass")
+        total.update(hashlib.sha256(part if isinstance(part, bytes) else np.ascontiguousarray(part).data).digest())
+    return total.hexdigest()[:32]
+
+
+class Source(ABC):
+    """Reading and decoding are apart, so that many slow reads can overlap. Both are safe to call from threads."""
+
+    seekable = True  # whether reading in a shuffled order is cheap
+    loads = False  # whether any of its images come from a function of the user's
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def fetch(self, index: int) -> bytes | np.ndarray:
+        """The image as it is stored, for `decode.values`: encoded bytes, or an array of pixels."""
+
+    def load(self, index: int) -> np.ndarray | None:
+        """What the user's function gives for this image. None for one that is fetched and decoded."""
+        return None
+
+    def span(self, index: int) -> tuple[float, float] | None:
+        """The least and greatest value of the array that holds this image, so that all come to 8 bits alike."""
+        return None
+
+    @abstractmethod
+    def name(self, index: int) -> str:
+        """Where the image is, for messages."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Changes with the images or their order, but not with the mount point or modification times."""
+
+
+class Masks(ABC):
+    """Segmentation targets, in the order of their source."""
+
+    @abstractmethod
+    def load(self, index: int, original: tuple[int, int], size: tuple[int, int]) -> np.ndarray:
+        """A uint8 array of 0 and 1, `size` x classes, for an image whose upright (height, width) is `original`."""
+
+    @abstractmethod
+    def fingerprint(self) -> str: ...
+
+
+class Subset(Source):
+    """Some images of a source, in any order."""
+
+    def __init__(self, source: Source, rows: np.ndarray) -> None:
+        self.source, self.rows = source, np.asarray(rows, np.int64)
+        self.seekable, self.loads, self._fingerprint = source.seekable, source.loads, ""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def fetch(self, index: int) -> bytes | np.ndarray:
+        return self.source.fetch(int(self.rows[index]))
+
+    def load(self, index: int) -> np.ndarray | None:
+        return self.source.load(int(self.rows[index]))
+
+    def span(self, index: int) -> tuple[float, float] | None:
+        return self.source.span(int(self.rows[index]))
+
+    def name(self, index: int) -> str:
+        return self.source.name(int(self.rows[index]))
+
+    def fingerprint(self) -> str:
+        self._fingerprint = self._fingerprint or digest(self.source.fingerprint(), self.rows)
+        return self._fingerprint
+
+
+class Joined(Source):
+    """Several sources, one after another."""
+
+    def __init__(self, sources: list[Source]) -> None:
+        self.sources, self.seekable = sources, all(source.seekable for source in sources)
+        self.loads = any(source.loads for source in sources)
+        self.starts = [0, *accumulate(len(source) for source in sources)]
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def _find(self, index: int) -> tuple[Source, int]:
+        index = range(len(self))[index]
+        part = bisect_right(self.starts, index) - 1
+        return self.sources[part], index - self.starts[part]
+
+    def fetch(self, index: int) -> bytes | np.ndarray:
+        source, index = self._find(index)
+        return source.fetch(index)
+
+    def load(self, index: int) -> np.ndarray | None:
+        source, index = self._find(index)
+        return source.load(index)
+
+    def span(self, index: int) -> tuple[float, float] | None:
+        source, index = self._find(index)
+        return source.span(index)
+
+    def name(self, index: int) -> str:
+        source, index = self._find(index)
+        return source.name(index)
+
+    def fingerprint(self) -> str:
+        return digest(*(source.fingerprint() for source in self.sources))
+
+
+IMAGE_SUFFIXES = frozenset(
+    ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .avif .jp2 .ppm .pgm .pbm .dcm .dicom".split()  # noqa: SIM905
+)
+# JPEG, PNG, GIF, TIFF, BMP, WebP, AVIF, JPEG 2000 and DICOM
+SIGNATURE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|BM.{4}\0{4}|RIFF.{4}WEBP|.{4}ftypavi[fs]|.{4}jP  |.{128}DICM", re.DOTALL
+)
+JUNK = frozenset({"__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini"})
+CHUNK_BYTES = 4 << 20
+# A fingerprint reads everything up to these amounts. Beyond them it reads pieces of some of the files.
+WHOLE_FILES, WHOLE_BYTES = 4096, 128 << 20
+SAMPLED_FILES, SAMPLED_PIECES, PIECE_BYTES = 256, 512, 32 << 10
+# A dangling link, or no permission. Unlike a fault of the network, these are the same in every session.
+CANNOT_BE_OPENED = frozenset({errno.ENOENT, errno.EACCES})
+
+
+def is_junk(name: str) -> bool:
+    """Whether a file name, or any part of a relative path, is hidden or was left by a system or an editor."""
+    return any(part in JUNK or part.startswith(".") for part in name.lower().split("/"))
+
+
+def looks_like_image(head: bytes) -> bool:
+    return SIGNATURE.match(head) is not None
+
+
+def unreadable(path: str | Path, error: OSError) -> UserError:
+    return UserError(f"{path} cannot be read ({error.strerror or error}).\nCheck that the data is attached and whole.")
+
+
+def stat(path: str | Path) -> os.stat_result:
+    try:
+        return os.stat(path)
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def read_at(path: str | Path, offset: int, length: int) -> bytes:
+    """Up to `length` bytes. No file stays open, so a data set may have any number of shards."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.pread(descriptor, length, offset)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def chunks(path: str | Path) -> Generator[bytes, None, None]:
+    """A file from start to end, read ahead."""
+    starts = range(0, stat(path).st_size, CHUNK_BYTES)
+    return overlapped(lambda index: read_at(path, starts[index], CHUNK_BYTES), len(starts))
+
+
+class Stream:
+    """Exact reads from a series of chunks."""
+
+    def __init__(self, parts: Generator[bytes, None, None]) -> None:
+        self.parts, self.chunk, self.used = parts, b"", 0
+
+    def read(self, length: int) -> bytes:
+        """Fewer than `length` bytes come only at the end."""
+        pieces = [self.chunk[self.used : self.used + length]]
+        self.used += length
+        while self.used > len(self.chunk):
+            self.used -= len(self.chunk)
+            self.chunk = next(self.parts, b"")
+            if not self.chunk:
+                self.used = 0
+            pieces.append(self.chunk[: self.used])
+        return b"".join(pieces)
+
+    def close(self) -> None:
+        self.parts.close()
+
+
+def spread(count: int, most: int) -> list[int]:
+    """At most `most` positions below `count`, evenly spaced, with the first and the last."""
+    return [step * (count - 1) // max(min(count, most) - 1, 1) for step in range(min(count, most))]
+
+
+def _or_zero(measure: Callable[..., int], *arguments: Any) -> int:
+    """A file that cannot be opened counts as empty. Whoever wants its image reports it, or skips it."""
+    try:
+        return measure(*arguments)
+    except UserError as error:
+        if isinstance(error.__cause__, OSError) and error.__cause__.errno in CANNOT_BE_OPENED:
+            return 0
+        raise
+
+
+def _size(path: str) -> int:
+    return stat(path).st_size
+
+
+def _checksum(path: str, offset: int, length: int) -> int:
+    return zlib.crc32(read_at(path, offset, length))
+
+
+def fingerprint_files(paths: Sequence[str]) -> str:
+    """Every file's name and size, and as much content as is cheap."""
+    batch = min(256, len(paths) // READERS + 1)
+    starts = range(0, len(paths), batch)
+    batches = overlapped(
+        lambda i: [_or_zero(_size, path) for path in paths[starts[i] : starts[i] + batch]], len(starts)
+    )
+    sizes = [size for found in batches for size in found]
+
+    if len(paths) <= WHOLE_FILES and sum(sizes) <= WHOLE_BYTES:
+        pieces = [(path, 0, size) for path, size in zip(paths, sizes, strict=True)]
+    else:
+        chosen = spread(len(paths), SAMPLED_FILES)
+        pieces = [
+            (paths[index], piece * PIECE_BYTES, PIECE_BYTES)
+            for index in chosen
+            for piece in spread(-(-sizes[index] // PIECE_BYTES), SAMPLED_PIECES // len(chosen))
+        ]
+    checksums = list(overlapped(lambda index: _or_zero(_checksum, *pieces[index]), len(pieces)))
+    return digest("/".join(map(os.path.basename, paths)), np.array(sizes + checksums, np.int64))
+
+
+class Files(Source):
+    def __init__(self, paths: Sequence[str | Path]) -> None:
+        self.paths = [os.fspath(path) for path in paths]
+        self._fingerprint = ""
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def fetch(self, index: int) -> bytes:
+        path = self.paths[index]
+        try:
+            with open(path, "rb", buffering=0) as file:
+                limits.check_record(path, os.fstat(file.fileno()).st_size)
+                return file.readall()
+        except OSError as error:
+            raise unreadable(path, error) from error
+
+    def name(self, index: int) -> str:
+        return self.paths[index]
+
+    def fingerprint(self) -> str:
+        self._fingerprint = self._fingerprint or fingerprint_files(self.paths)
+        return self._fingerprint

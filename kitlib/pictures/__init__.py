@@ -1,1 +1,0 @@
-"""From a file's bytes to upright pixels of a wanted size."""
