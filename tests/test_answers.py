@@ -127,6 +127,7 @@ def test_heads_fill_rows_or_columns():
     heads = {"left_l1": ["Moderate", "Normal/Mild", "Severe"], "l1": ["Moderate", "Normal/Mild"]}
     flat = [f"{head}_{name}" for head, names in heads.items() for name in names]
     schema, config = Schema("multihead", "id", list(heads), flat, heads=list(heads.values())), kit.Config()
+    schema.ordered = True
     data = Dataset(pd.DataFrame({"id": ["a"]}), None, schema, np.array([[0, 0]]))
     task = make_task(schema, config, fit_task(data, np.array([0]), config))
 

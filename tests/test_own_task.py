@@ -147,6 +147,13 @@ def test_own_targets_tell_the_task(experiment, returned, given, kind, classes):
     assert kind in own.describe() and json.dumps(own.identity())
 
 
+def test_own_targets_see_the_settings_and_a_code_as_it_is_written(tmp_path):
+    data = lay(tmp_path / "data", None, code=np.array(["001", "01", "1"])[ROWS % 3])
+    body = "def targets(self, table): return table[self.config.extra['column']] == '001'"
+    run = kit.train(settings(data, tmp_path / "run", PLAIN_MODEL + recipe(body), epochs=1, extra={"column": "code"}))
+    assert run.oof.target.tolist() == (ROWS % 3 == 0).astype(int).tolist()
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [

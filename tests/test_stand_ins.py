@@ -14,6 +14,8 @@ ROOT = Path(__file__).parent.parent
 RECIPES = {path.stem.replace("_", "-"): path for path in sorted(ROOT.glob("notebooks/recipes/*.py"))}
 DETECTION = "global-wheat"
 NO_CODE = [name for name in LAYOUTS if name not in (*RECIPES, DETECTION)]
+# Its sample asks for a probability as `label`, which could be that of either.
+CLASSES = {"dogs-vs-cats-redux": ["cat", "dog"]}
 TINY = {"model": "test_efficientnet", "pretrained": False, "size": 32, "epochs": 30, "folds": 1, "device": "cpu"}
 
 
@@ -49,7 +51,8 @@ def test_the_manual_and_the_readme_count_what_is_tested():
 @pytest.mark.parametrize("name", NO_CODE)
 def test_what_the_files_state_needs_no_code(name, tmp_path):
     data, expected = laid_out(name, tmp_path)
-    run = kit.train(kit.Config(data=data, out=tmp_path / "run", **TINY, **settings_in(needs(name))))
+    given = TINY | settings_in(needs(name))
+    run = kit.train(kit.Config(data=data, out=tmp_path / "run", classes=CLASSES.get(name), **given))
     assert_right(expected, run.folder / "submission.csv")
 
 

@@ -22,6 +22,7 @@ def task_for(kind, classes, targets=None, *, own=None, separator=None, columns=N
         targets = np.asarray(targets, np.int64 if kind in ("binary", "multiclass") else np.float32)
     count = 1 if targets is None else len(targets)
     schema = Schema(kind, "id", ["label"], list(classes), separator)
+    schema.ordered, schema.rules = settings.pop("ordered", True), settings.pop("rules", schema.rules)
     data = Dataset(pd.DataFrame({"id": list(map(str, range(count))), **(columns or {})}), None, schema, targets)
     config = Config(task=kind, **settings)
     fitted = json.loads(json.dumps(fit_task(data, np.arange(count) if rows is None else rows, config)))

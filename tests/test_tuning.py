@@ -34,7 +34,7 @@ def test_a_label_that_is_not_known_moves_no_threshold():
 
 def test_cut_points_undo_a_shrunken_scale_of_grades_that_begin_anywhere():
     grades = np.random.default_rng(0).integers(-1, 4, (500, 1))
-    tuner = CutPoints([-1], [3])
+    tuner = CutPoints([np.arange(-1, 4)])
     tuning = tuner.fit(5 + 0.1 * grades, grades.astype(float))
     np.testing.assert_array_equal(np.rint(tuner.apply(5 + 0.1 * grades, tuning)), grades)
     assert tuner.fit(np.ones((9, 1)), grades[:9].astype(float)) == {"cuts": [[-0.5, 0.5, 1.5, 2.5]]}

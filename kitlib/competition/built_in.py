@@ -28,7 +28,9 @@ def given_in(config: Config) -> Given:
     group = config.group or config.average_by  # rows that are scored as one must not be split between folds
     masks: dict[str, Any] = {"rle_order": config.rle_order, "mask_classes": config.mask_classes}
     classes = tuple(map(str, config.classes or ()))
-    return Given(config.id, tuple(config.target or ()), group, config.task, classes=classes, **masks)
+    return Given(
+        config.id, tuple(config.target or ()), group, config.task, classes=classes, sample=config.sample, **masks
+    )
 
 
 class BuiltIn:

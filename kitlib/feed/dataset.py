@@ -15,7 +15,7 @@ RLE_ORDERS = ("columns", "rows")
 MASK_CLASSES = ("each", "one")
 ANY, TRAIN_ONLY, VALIDATION = 0, 1, 2
 # The rules by which files become pixels and targets. A run keeps to those that it began under.
-FIRST_RULES, RULES = 1, 2
+FIRST_RULES, SECOND_RULES, RULES = 1, 2, 3
 
 
 @dataclass
@@ -26,7 +26,6 @@ class Schema:
     id: str  # the id column of the table
     targets: list[str] = field(default_factory=list)  # the target columns
     classes: list[str] = field(default_factory=list)  # in output order; for regression, the target columns
-    ordered: bool = False  # whether the user gave `classes`, so that their order means something
     separator: str | None = None  # between several labels in one cell
     suffixed: bool = True  # whether ids end in the file's extension
     rules: int = RULES
@@ -38,6 +37,7 @@ class Schema:
     rle_empty: str = ""  # the cell of an empty mask
     row_per_object: bool = False  # in the submission
     heads: list[list[str]] = field(default_factory=list)  # the classes of each target column, where each has its own
+    ordered: bool = False  # whether the order of the classes is known: from `classes`, or from a column's name
 
     @property
     def kind(self) -> Kind:

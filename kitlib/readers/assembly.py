@@ -7,16 +7,16 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
-from kitlib.feed.dataset import ANY, FIRST_RULES, TRAIN_ONLY, VALIDATION, Dataset, Schema
+from kitlib.feed.dataset import ANY, FIRST_RULES, SECOND_RULES, TRAIN_ONLY, VALIDATION, Dataset, Schema
 from kitlib.feed.targets import plain
 from kitlib.loading.source import Joined, Source
 from kitlib.readers.finding import layout
 from kitlib.readers.finding.matching import stem
-from kitlib.readers.labelling import boxes, labels, own_targets, soft_labels, target_choice
+from kitlib.readers.labelling import boxes, label_cells, labels, naming, own_targets, soft_labels, target_choice
 from kitlib.readers.masking import masks, run_lengths
 from kitlib.readers.parts import CLASS, MASK, Given, Part, Reading, is_suffixed, with_folders
 from kitlib.readers.tables import long_tables
-from kitlib.readers.tables.table import column, listed, words
+from kitlib.readers.tables.table import column, listed, read_table, words
 
 
 def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading) -> Dataset:
@@ -30,6 +30,8 @@ def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading) -> D
     schema = _schema(main, given, group, sample, reading, bool(own))
     if given.classes and (schema.kind.masks or schema.kind.numbers):
         raise UserError(f"`classes` is for classification, and {main.where} is read as {schema.task}.\nLeave it out.")
+    if not given.classes and not own and given.rules > SECOND_RULES:
+        given = dataclasses.replace(given, classes=_positive_last(main, schema, given, sample))
     parts, runs = [], []
     for part, _ in found:
         if part is not main:
@@ -70,6 +72,23 @@ def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading) -> D
     _check_external(data, group)
     _check_new_classes(data)
     return data
+
+
+def _positive_last(main: Part, schema: Schema, given: Given, sample: pd.DataFrame) -> tuple[str, ...]:
+    """Two classes in words, in order, where the name of a column says which is the positive one."""
+    if not schema.kind.one_class or len(schema.targets) != 1:
+        return ()
+    target = schema.targets[0]
+    distinct = main.table[[target]].drop_duplicates()
+    if not main.classed:
+        distinct = distinct[~labels.unlabelled(distinct, schema, skip=True)]
+    classes = list({label_cells.folded(label): label for label in labels.classes_of(distinct[target], None)}.values())
+    if len(classes) != 2 or naming.are_numbers(classes):
+        return ()
+    if given.sample:
+        sample = read_table(layout.resolve(given.sample, "sample"), rows=1)
+    positive = naming.positive_class(classes, target, [name for name in sample.columns if name != schema.id])
+    return () if positive is None else (classes[1 - positive], classes[positive])
 
 
 def wants_mask_files(part: Part, given: Given) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.feed.dataset import FIRST_RULES, RULES
 from kitlib.readers.finding import layout, tree
@@ -47,6 +48,7 @@ class Given:
     rle_order: str | None = None
     mask_classes: str | None = None
     classes: tuple[str, ...] = ()
+    sample: Location | None = None
     own_targets: OwnTargets | None = None  # of the recipe's task
 
 

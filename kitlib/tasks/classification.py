@@ -265,7 +265,7 @@ class Multiclass(Classification):
     def tuner(self) -> tuning.Tuner | None:
         metric = parse(self.fitted["metric"])
         if metric.family == "kappa" and 1 < self.width <= tuning.MOST_GRADES:
-            return tuning.Grades(self.width)
+            return tuning.Grades(np.arange(self.width) if self.grades is None else self.grades)
         by_class = metric.family == F_BETA and metric.average in (None, "macro")  # the others are the accuracy
         return tuning.ClassThresholds(metric) if by_class else None
 

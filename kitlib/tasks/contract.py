@@ -15,9 +15,10 @@ from torch import Tensor
 from kitlib import metric_names
 from kitlib.base.errors import UserError
 from kitlib.config import Config
-from kitlib.feed.dataset import FIRST_RULES, Dataset, Schema
+from kitlib.feed.dataset import FIRST_RULES, SECOND_RULES, Dataset, Schema
 from kitlib.feed.label_sets import LabelSets
 from kitlib.feed.targets import likeliest
+from kitlib.readers.labelling import naming
 from kitlib.readers.labelling.meta import encode_meta, fit_meta, meta_width
 from kitlib.tasks import metrics
 from kitlib.tasks.answers.cells import Cells, Ranking
@@ -39,6 +40,7 @@ class Task:
 
     def __init__(self, schema: Schema, config: Config, fitted: dict[str, Any], metric: Metric | None = None) -> None:
         self.name, self.classes, self.separator = str(schema.task), list(schema.classes), schema.separator
+        self.schema, self.grades = schema, grades_of(schema)
         self.config, self.fitted, self.own_metric = config, fitted, metric
         self.smoothing, self.balance = config.label_smoothing, config.balance
         self.meta_features = meta_width(fitted["meta"]) if "meta" in fitted else 0
@@ -55,6 +57,7 @@ class Task:
         """What the task needs to know of the training `rows`, as JSON. Each kind adds its own."""
         name = str(data.schema.task)
         fitted: dict[str, Any] = {"metric": metric_names.choose(name, config.metric)}
+        fitted["columns"] = [column for column in data.table if column != data.schema.id]
         if config.balance != "none" and not cls.balances:
             raise UserError(
                 f"balance={config.balance!r} needs a class for each image, and this is {name}.\nLeave it out."
@@ -197,7 +200,7 @@ class Task:
         return self._named_score(targets, guess)
 
     def _named_score(self, targets: np.ndarray, guess: metrics.Guess) -> float:
-        return metrics.compute(self.fitted["metric"], targets, guess)
+        return metrics.compute(self.fitted["metric"], targets, guess, self.grades)
 
     def _mean_loss(self, loss: Callable[[Tensor], Tensor], targets: Tensor) -> Tensor:
         """For each row, the mean of `loss(targets)` over the columns whose target is known."""
@@ -280,6 +283,19 @@ class Task:
     def oof(self, records: np.ndarray, targets: Any) -> pd.DataFrame:
         """The truth beside the predictions."""
         raise NotImplementedError
+
+
+def grades_of(schema: Schema) -> np.ndarray | None:
+    """The classes' values, where they are numbers. Otherwise kappa goes by their positions, as older runs do."""
+    if not schema.kind.one_class or schema.rules <= SECOND_RULES:
+        return None
+    if len(schema.classes) < 3 or not naming.are_numbers(schema.classes):
+        return None
+    values = np.array(schema.classes, np.float64)
+    steps = np.diff(values)
+    if schema.ordered and (steps < 0).any() and (steps > 0).any():  # the user's order says otherwise
+        return None
+    return values
 
 
 def _needs_rows(metric: Metric) -> bool:

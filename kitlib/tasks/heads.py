@@ -30,7 +30,7 @@ class Heads(Task):
         self._spans: dict[str, slice] = {}
         end = 0
         for column, classes, own in zip(schema.targets, schema.heads, fitted["heads"], strict=True):
-            alone = Schema("multiclass", schema.id, [column], classes)
+            alone = Schema("multiclass", schema.id, [column], classes, ordered=schema.ordered, rules=schema.rules)
             self.heads[column] = Multiclass(alone, config, {"metric": fitted["metric"], **own})
             self._spans[column] = slice(end, end := end + len(classes))
 
@@ -108,9 +108,9 @@ class Heads(Task):
 
     def _named_score(self, targets: np.ndarray, guess: Guess) -> float:
         scores = []
-        for at, span in enumerate(self._spans.values()):
+        for at, (column, span) in enumerate(self._spans.items()):
             own, known = Guess(guess.labels[:, at], guess.values[:, span], guess.odds[:, span]), targets[:, at] >= 0
-            scores.append(metrics.compute(self.fitted["metric"], targets[known, at], own.part(known)))
+            scores.append(self.heads[column]._named_score(targets[known, at], own.part(known)))
         return metrics.defined_mean(scores)
 
     def _checked(self, outputs: Any) -> Tensor:

@@ -4,9 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from kitlib.base.errors import UserError
 from kitlib.config import Config
-from kitlib.feed.dataset import Dataset, Schema
-from kitlib.metric_names import on_labels, parse
+from kitlib.feed.dataset import SECOND_RULES, Dataset, Schema
+from kitlib.metric_names import F_BETA, on_labels, parse
+from kitlib.readers.labelling import naming
+from kitlib.readers.tables.table import listed
+from kitlib.tasks.answers.labels import which_is_positive
 from kitlib.tasks.classification import Binary, ManyClasses, ManyLabels, Multiclass, Multilabel
 from kitlib.tasks.contract import Metric, Task
 from kitlib.tasks.heads import Heads
@@ -30,7 +34,26 @@ BY_NAME = {kind.__name__: kind for kind in (*BUILT_IN.values(), ManyClasses, Man
 
 def fit_task(data: Dataset, train_rows: np.ndarray, config: Config, own: type[Task] | None = None) -> dict[str, Any]:
     """What a task needs to know of the training rows, as JSON. Validation rows never enter it."""
-    return combined(own, BUILT_IN[data.schema.task]).fitted_to(data, train_rows, config)
+    fitted = combined(own, BUILT_IN[data.schema.task]).fitted_to(data, train_rows, config)
+    require_order(data.schema, fitted["metric"])
+    return fitted
+
+
+def require_order(schema: Schema, metric: str) -> None:
+    """Ask for `classes` where the metric depends on their order, and the data does not tell it."""
+    if schema.ordered or schema.rules <= SECOND_RULES:
+        return
+    name = parse(metric)
+    for classes in schema.heads or ([schema.classes] if schema.kind.one_class else []):
+        if name.family == "kappa" and len(classes) > 2 and not naming.are_numbers(classes):
+            raise UserError(
+                f'metric="kappa" needs the order of the grades {listed(classes, 8)}.\n'
+                f"List them from low to high in `classes`. In alphabetical order, that is classes={classes[:30]}."
+            )
+    of_one_class = name.family in ("pauc", "pf1") or (name.family == F_BETA and name.average is None)
+    two_classes = BUILT_IN[schema.task] is Binary
+    if of_one_class and two_classes and naming.yes_of(schema.classes) is None:
+        raise which_is_positive(f"metric={metric!r} scores one of two classes", schema.classes)
 
 
 def make_task(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kitlib.metric_names import F_BETA, MAP, Name, parse
+from kitlib.metric_names import MAP, Name, parse
 
 PARTIAL = 0.2  # pauc is the area above a true-positive rate of 80%, and at most this
 
@@ -23,8 +23,11 @@ class Guess(NamedTuple):
         return Guess(*(array[index] for array in self))
 
 
-def compute(name: str, truth: np.ndarray, guess: Guess) -> float:
-    """NaN where the metric is undefined, such as AUC on a fold with one class. A NaN in `truth` is left out."""
+def compute(name: str, truth: np.ndarray, guess: Guess, grades: np.ndarray | None = None) -> float:
+    """NaN where the metric is undefined, such as AUC on a fold with one class. A NaN in `truth` is left out.
+
+    `grades` are the values of the classes, for kappa.
+    """
     metric, missing = parse(name), np.isnan(truth)
     exclusive = guess.labels.ndim < guess.values.ndim  # one class out of several, or the shares of each
     if missing.any():
@@ -32,6 +35,9 @@ def compute(name: str, truth: np.ndarray, guess: Guess) -> float:
         truth, guess, missing = truth[rows], guess.part(rows), missing[rows]
     if not len(truth):
         return math.nan
+    if metric.family == "kappa" and grades is not None:
+        classes = truth.astype(np.int64) if truth.ndim == 1 else np.nan_to_num(truth).argmax(axis=1)
+        return quadratic_kappa(grades[classes], grades[guess.labels])
     if exclusive or not missing.any():
         return _complete(metric, np.nan_to_num(truth), guess, exclusive)
     if metric.family == MAP or metric.average in ("micro", "samples"):  # a missing label is neither true nor said
@@ -50,6 +56,13 @@ def f_beta(metric: Name, truth: Any, labels: Any, average: str = "macro") -> flo
     from sklearn.metrics import fbeta_score
 
     return float(fbeta_score(truth, labels, beta=metric.beta, average=metric.average or average, zero_division=0))
+
+
+def quadratic_kappa(truth: np.ndarray, said: np.ndarray) -> float:
+    """By the grades' values. scikit-learn's goes by their positions, so a grade that is absent would not count."""
+    truth, said = truth.astype(np.float64), said.astype(np.float64)
+    by_chance = np.sum(truth**2 + said**2) - 2 * truth.sum() * said.sum() / len(truth)
+    return float(1 - np.sum((truth - said) ** 2) / by_chance) if by_chance > 1e-9 else math.nan
 
 
 def ranked(scores: np.ndarray, count: int) -> np.ndarray:
@@ -80,6 +93,10 @@ def _complete(metric: Name, truth: np.ndarray, guess: Guess, exclusive: bool) ->
             truth = truth.argmax(axis=1)
         if metric.family in ("auc", "pauc", MAP):
             return _of_order(metric, _shares(truth, guess, exclusive) >= 0.5, guess.odds)
+        if metric.family == "kappa":
+            # Only a regression on grades such as 1.5 decides on anything but whole numbers.
+            grades = truth if guess.labels.dtype.kind == "f" else np.rint(truth)
+            return _column_mean(quadratic_kappa, grades, guess.labels)
         return _of_labels(metric, np.rint(truth).astype(np.int64), guess.labels.astype(np.int64), exclusive)
 
 
@@ -139,18 +156,13 @@ def _of_labels(metric: Name, truth: np.ndarray, labels: np.ndarray, exclusive: b
 
     if metric.family == "accuracy":
         return float(metrics.accuracy_score(truth.ravel(), labels.ravel()))
-    if metric.family == F_BETA:
-        if truth.size > len(truth):
-            return f_beta(metric, truth, labels)
-        if truth.ndim > 1:  # one label of a multilabel task: only its yes counts
-            return f_beta(metric._replace(average="binary"), truth, labels)
-        if metric.average == "samples":  # the same, where each image has one class
-            return f_beta(metric._replace(average="micro"), truth, labels)
-        return f_beta(metric, truth, labels, "macro" if exclusive else "binary")
-    # Every grade in the range is listed, or a grade that is absent would bring its neighbours closer.
-    grades = np.arange(min(truth.min(), labels.min()), max(truth.max(), labels.max()) + 1)
-    pairs = zip(truth.reshape(len(truth), -1).T, labels.reshape(len(truth), -1).T, strict=True)
-    return float(np.mean([metrics.cohen_kappa_score(*pair, labels=grades, weights="quadratic") for pair in pairs]))
+    if truth.size > len(truth):
+        return f_beta(metric, truth, labels)
+    if truth.ndim > 1:  # one label of a multilabel task: only its yes counts
+        return f_beta(metric._replace(average="binary"), truth, labels)
+    if metric.average == "samples":  # the same, where each image has one class
+        return f_beta(metric._replace(average="micro"), truth, labels)
+    return f_beta(metric, truth, labels, "macro" if exclusive else "binary")
 
 
 def sigmoid(odds: np.ndarray) -> np.ndarray:

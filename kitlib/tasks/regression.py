@@ -7,7 +7,7 @@ import pandas as pd
 from torch import Tensor
 
 from kitlib.config import Config
-from kitlib.feed.dataset import Dataset
+from kitlib.feed.dataset import SECOND_RULES, Dataset
 from kitlib.tasks import metrics, tuning
 from kitlib.tasks.answers.cells import Cells
 from kitlib.tasks.contract import Sizes, Task
@@ -23,7 +23,12 @@ class Regression(Task):
         values = data.targets[rows].astype(np.float64)
         values[:, np.isnan(values).all(axis=0)] = 0  # a column that only validation rows have
         deviation = np.nanstd(values, axis=0)
-        return super().fitted_to(data, rows, config) | {
+        fitted = super().fitted_to(data, rows, config)
+        if config.metric == "kappa" and data.schema.rules > SECOND_RULES and (values % 1 > 0).any():
+            grades = [np.unique(column[~np.isnan(column)]).tolist() for column in values.T]
+            if max(map(len, grades)) <= tuning.MOST_GRADES:
+                fitted["grades"] = grades
+        return fitted | {
             "mean": np.nanmean(values, axis=0).tolist(),
             "std": np.where(deviation > 0, deviation, 1).tolist(),
             "low": np.nanmin(values, axis=0).tolist(),
@@ -48,13 +53,18 @@ class Regression(Task):
         return predictions
 
     def decide(self, values: np.ndarray) -> np.ndarray:
-        """Whole numbers within the range of the training targets."""
+        """Whole numbers within the range of the training targets, or the nearest of grades such as 1.5."""
+        if "grades" in self.fitted and self.fitted["metric"] == "kappa":
+            columns = zip(values.T, map(np.array, self.fitted["grades"]), strict=True)
+            return np.column_stack([own[np.abs(column[:, None] - own).argmin(axis=1)] for column, own in columns])
         return np.rint(values.clip(self.fitted["low"], self.fitted["high"])).astype(np.int64)
 
     def tuner(self) -> tuning.Tuner | None:
         low, high = (np.rint(self.fitted[end]).astype(np.int64) for end in ("low", "high"))
-        graded = self.fitted["metric"] == "kappa" and ((low < high) & (high - low < tuning.MOST_GRADES)).all()
-        return tuning.CutPoints(low.tolist(), high.tolist()) if graded else None
+        if self.fitted["metric"] != "kappa" or ("grades" not in self.fitted and max(high - low) >= tuning.MOST_GRADES):
+            return None
+        grades = self.fitted.get("grades") or list(map(range, low, high + 1))
+        return tuning.CutPoints([np.array(own) for own in grades]) if min(map(len, grades)) > 1 else None
 
     def table(self, predictions: np.ndarray, mask_sizes: Sizes = None) -> pd.DataFrame:
         return self._columns("prediction", predictions)

@@ -1,6 +1,7 @@
 """Predictions in a sample submission's form. `answers/` says where each goes, and the task what is written there."""
 
 import copy
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from kitlib.base.errors import UserError, brief
 from kitlib.base.files import write_whole
 from kitlib.base.report import warn
 from kitlib.feed.dataset import Schema
+from kitlib.readers.labelling import naming
 from kitlib.readers.tables.sample import Sample
 from kitlib.readers.tables.table import listed
 from kitlib.tasks.answers import masks as mask_answers
@@ -36,6 +38,31 @@ def task_for(task: Task, schema: Schema, ids: pd.Series, sample: Sample | None) 
     return task
 
 
+def target_mismatch(schema: Schema, sample: Sample, columns: Sequence[str]) -> str | None:
+    """Why a run cannot fill the sample, if that asks for another of `columns`, those of the training table."""
+    if schema.kind.masks or not schema.targets:
+        return None
+    answers = Places(sample, schema, pd.Series([])).columns
+    for column in answers:
+        if len(answers) > 1 and sample.cells[column].nunique() > 1:  # it says something about the row
+            continue
+        if any(naming.same_subject(column, name) for name in _predicted(schema, column, columns)):
+            continue
+        for other in columns:
+            if other not in schema.targets and naming.same_subject(column, other):
+                return (
+                    f"{sample.name} asks for {brief(column)}, and the run predicts {listed(schema.targets, 4)}.\n"
+                    f"Let `target` name {brief(other)!r}, or set test=False to train without a submission."
+                )
+    return None
+
+
+def _predicted(schema: Schema, column: str, columns: Sequence[str]) -> list[str]:
+    """What the run predicts. Of `label` and `labels`, a sample means the one that it spells."""
+    exact = column in columns and column not in schema.targets
+    return schema.classes if exact else [*schema.targets, *schema.classes]
+
+
 def write_submission(path: Path, submission: pd.DataFrame) -> None:
     write_whole(path, submission.to_csv(index=False, lineterminator="\n").encode())
 
@@ -59,6 +86,8 @@ def _in_form(task: Task, schema: Schema, table: pd.DataFrame, sample: Sample | N
         )
     if by_name:
         return pd.DataFrame({**sample.cells, **_own_columns(places, table)})
+    if mismatch := target_mismatch(schema, sample, task.fitted.get("columns", [])):
+        raise UserError(mismatch)
     for fill in _columns_of_classes, _columns_of_heads, _rows_of_heads, _one_column:
         if filled := fill(places, task, table):
             return pd.DataFrame({**sample.cells, **filled})

@@ -103,62 +103,65 @@ class ClassThresholds(NamedTuple):
 
 
 class CutPoints(NamedTuple):
-    """For quadratic kappa of values: where each whole grade from `low` to `high` ends, in each column."""
+    """For quadratic kappa of values: where each grade ends."""
 
-    low: list[int]
-    high: list[int]
+    grades: list[np.ndarray]  # of each column, from low to high
 
     def fit(self, predictions: np.ndarray, targets: np.ndarray) -> Tuning:
-        columns = zip(predictions.T, targets.reshape(predictions.shape).T, self.low, self.high, strict=True)
-        return {"cuts": [_cuts(values, grades - low, high - low, low) for values, grades, low, high in columns]}
+        return {"cuts": list(map(_cuts, predictions.T, targets.reshape(predictions.shape).T, self.grades))}
 
     def apply(self, predictions: np.ndarray, tuning: Tuning) -> np.ndarray:
-        """Each cut point moves to where rounding changes."""
+        """Each cut point moves to midway between its two grades, where the nearest grade changes."""
         moved = []
-        for values, cuts, low in zip(predictions.T, tuning["cuts"], self.low, strict=True):
+        for values, cuts, grades in zip(predictions.T, tuning["cuts"], self.grades, strict=True):
             stops = [cuts[0] - 0.5, *cuts, cuts[-1] + 0.5]
-            moved.append(np.interp(values, stops, [low, *(low + 0.5 + np.arange(len(cuts))), low + len(cuts)]))
+            moved.append(np.interp(values, stops, [grades[0], *_midway(grades), grades[-1]]))
         return np.column_stack(moved).astype(np.float32)
 
 
 class Grades(NamedTuple):
-    """For quadratic kappa of classes in order: cut points on the expected grade."""
+    """For quadratic kappa of classes: cut points on the expected grade."""
 
-    classes: int
+    grades: np.ndarray  # the value of each class
 
     def fit(self, predictions: np.ndarray, targets: np.ndarray) -> Tuning:
-        grades = targets if targets.ndim == 1 else targets.argmax(axis=1)
-        return CutPoints([0], [self.classes - 1]).fit(self._expected(predictions), grades)
+        classes = targets if targets.ndim == 1 else targets.argmax(axis=1)
+        return CutPoints([np.sort(self.grades)]).fit(predictions @ self.grades[:, None], self.grades[classes])
 
     def apply(self, predictions: np.ndarray, tuning: Tuning) -> np.ndarray:
         """The two nearest grades share all the probability."""
-        grades = CutPoints([0], [self.classes - 1]).apply(self._expected(predictions), tuning)
-        return (1 - np.abs(grades - np.arange(self.classes, dtype=np.float32))).clip(min=0)
+        rising = np.sort(self.grades)
+        moved = CutPoints([rising]).apply(predictions @ self.grades[:, None], tuning)
+        rank = np.interp(moved, rising, np.arange(len(rising)))
+        return (1 - np.abs(rank - rising.searchsorted(self.grades))).clip(min=0).astype(np.float32)
 
-    def _expected(self, predictions: np.ndarray) -> np.ndarray:
-        return predictions @ np.arange(self.classes)[:, None]
+
+def _midway(grades: np.ndarray) -> np.ndarray:
+    return (grades[:-1] + grades[1:]) / 2
 
 
-def _cuts(values: np.ndarray, grades: np.ndarray, count: int, low: int) -> list[float]:
-    """`grades` count from 0. Kappa is a staircase in the cuts, and its best step is noise, so the steps are blurred."""
+def _cuts(values: np.ndarray, truth: np.ndarray, grades: np.ndarray) -> list[float]:
+    """Kappa is a staircase in the cuts, and its best step is noise, so the steps are blurred."""
     from scipy.optimize import minimize
     from scipy.special import expit
 
-    values, grades = values[~np.isnan(grades)].astype(np.float64), np.rint(grades[~np.isnan(grades)])
-    if len(values) < 2 or not values.std() or not grades.std():
-        return (low + 0.5 + np.arange(count)).tolist()
+    values, truth = values[~np.isnan(truth)].astype(np.float64), truth[~np.isnan(truth)].astype(np.float64)
+    if len(values) < 2 or not values.std() or not truth.std():
+        return _midway(grades).tolist()
+    truth, grades = truth - grades[0], grades - grades[0]
     standard, blur = (values - values.mean()) / values.std(), 0.5 * len(values) ** -0.2
     # Kappa is highest where the predictions spread as widely as the grades do.
-    start = (np.arange(count) + 0.5 - grades.mean()) / grades.std()
+    start = (_midway(grades) - truth.mean()) / truth.std()
 
     def disagreement(cuts: np.ndarray) -> float:
         """1 - kappa, and a pull towards the start that fades as the rows grow."""
         over = expit((standard[:, None] - np.sort(cuts)) / blur)  # the chance of being above each cut
-        said, squared = over.sum(axis=1), np.mean(over @ (2 * np.arange(count) + 1)) + np.mean(grades**2)
-        ratio = (squared - 2 * np.mean(said * grades)) / (squared - 2 * said.mean() * grades.mean())
+        said, squared = over @ np.diff(grades), np.mean(over @ np.diff(grades**2)) + np.mean(truth**2)
+        ratio = (squared - 2 * np.mean(said * truth)) / (squared - 2 * said.mean() * truth.mean())
         return ratio + 2 * np.sum((cuts - start) ** 2) / len(values)
 
-    cuts = np.sort(minimize(disagreement, start, method="L-BFGS-B").x) + 1e-4 * np.arange(count)  # no two are equal
+    cuts = np.sort(minimize(disagreement, start, method="L-BFGS-B").x)
+    cuts += 1e-4 * np.arange(len(cuts))  # no two are equal
     return (values.mean() + values.std() * cuts).tolist()
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
-from kitlib.feed.dataset import Dataset
+from kitlib.feed.dataset import SECOND_RULES, Dataset, Schema
 from kitlib.feed.targets import NO_CLASS
 from kitlib.readers.labelling.label_columns import ROUNDING
 from kitlib.readers.parts import OwnTargets
@@ -27,7 +27,7 @@ def attach(data: Dataset, own: OwnTargets, built_in: Callable[[Dataset], None]) 
         built_in(read[-1])
         return np.array(read[-1].targets)
 
-    returned = own(_typed(data.table, data.schema.id), usual)
+    returned = own(_typed(data.table, data.schema), usual)
     values = _checked(returned, data)
     like = read[-1] if read else None
     if like and like.targets is not None and like.targets.shape == values.shape:
@@ -53,12 +53,14 @@ def attach(data: Dataset, own: OwnTargets, built_in: Callable[[Dataset], None]) 
     _require_fit(data, values)
 
 
-def _typed(table: pd.DataFrame, id_column: str) -> pd.DataFrame:
-    """Columns of numbers as numbers. The id stays text, and so does what a float would round."""
+def _typed(table: pd.DataFrame, schema: Schema) -> pd.DataFrame:
+    """Columns of numbers as numbers. The id stays text, and so do 001 and what a float would round."""
 
     def typed(cells: pd.Series) -> Any:
-        values = None if cells.name == id_column else numbers(cells)
+        values = None if cells.name == schema.id else numbers(cells)
         if values is None or (np.abs(values) >= 2**53).any():
+            return cells
+        if schema.rules > SECOND_RULES and cells.drop_duplicates().astype(str).str.match(r"\s*[+-]?0\d").any():
             return cells
         return values.astype(np.int64) if (values % 1 == 0).all() else values
 

@@ -8,8 +8,9 @@ import pandas as pd
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.base.report import warn
-from kitlib.feed.dataset import FIRST_RULES, Schema
+from kitlib.feed.dataset import FIRST_RULES, SECOND_RULES, Schema
 from kitlib.metric_names import MOST_RANKS
+from kitlib.readers.labelling import naming
 from kitlib.readers.tables.table import listed, read_table
 from kitlib.tasks.answers.cells import PROBE, Cells, Ranking, are_plain, split, strangers
 from kitlib.tasks.contract import Task
@@ -24,14 +25,38 @@ def one_class(task: Task, table: pd.DataFrame, cells: Cells) -> Any:
 
 
 def yes_or_no(task: Task, table: pd.DataFrame, cells: Cells, wants_labels: bool) -> Any:
-    """The second class's probability, or the label."""
+    """The probability of the class that the column asks for, or the label."""
     _require_one_label(task, cells)
-    labels, named = table["prediction"], _classes(task).has_words
-    if named and not cells.has_words:
-        warn(f"{_holds_numbers(task, cells)}. In the submission, 1 stands for {brief(task.classes[1])!r}.")
-    if not cells.has_words and not wants_labels:
-        return table.iloc[:, -1]
-    return (labels == task.classes[1]).astype(int) if named and cells.all_numbers else labels
+    labels, in_words = table["prediction"], _classes(task).has_words
+    if cells.has_words or (wants_labels and not cells.all_numbers):
+        return labels
+    asked = _asked_class(task, cells)
+    if not wants_labels:
+        return table.iloc[:, -1] if asked == 1 else 1 - table.iloc[:, -1]
+    return (labels == task.classes[asked]).astype(int) if in_words or asked == 0 else labels
+
+
+def _asked_class(task: Task, cells: Cells) -> int:
+    """Of two classes, the position of the one for which a 1 stands in this column."""
+    schema, column = task.schema, cells.frame.columns[0]
+    named = naming.named_class(column, task.classes, schema.targets[0] if schema.targets else "")
+    if named is not None:
+        return named
+    yes = naming.yes_of(task.classes)
+    if schema.ordered or yes is not None:
+        return 1 if schema.ordered or yes is None else yes
+    if schema.rules > SECOND_RULES:
+        raise which_is_positive(f"{cells.where} asks for a number in {brief(column)!r}", task.classes)
+    warn(f"{_holds_numbers(task, cells)}. In the submission, 1 stands for {brief(task.classes[1])!r}.")
+    return 1
+
+
+def which_is_positive(cause: str, classes: list[str]) -> UserError:
+    first, second = classes
+    return UserError(
+        f"{cause}, and nothing says whether {brief(first)!r} or {brief(second)!r} is the positive one, the 1.\n"
+        f"Put that one last: classes={[second, first]} or classes={[first, second]}. Or write the labels as 0 and 1."
+    )
 
 
 def several(task: Task, table: pd.DataFrame, cells: Cells) -> Any:
@@ -79,7 +104,13 @@ def _require_one_label(task: Task, cells: Cells) -> None:
 
 def _warn_of_numbers(task: Task, cells: Cells) -> None:
     classes = _classes(task)
-    if (classes.has_words and cells.all_numbers) or (cells.has_fractions and not classes.has_fractions):
+    probabilities = cells.has_fractions and not classes.has_fractions
+    if probabilities and task.schema.rules > SECOND_RULES:
+        raise UserError(
+            f"{_holds_numbers(task, cells)}: a label does not fit there.\n"
+            'Set `target` to what the sample asks for, task="regression" for an amount, or test=False.'
+        )
+    if probabilities or (classes.has_words and cells.all_numbers):
         warn(f"{_holds_numbers(task, cells)}. The submission holds labels there: check it.")
 
 

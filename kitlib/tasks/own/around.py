@@ -35,13 +35,13 @@ def defines(own: type[Task] | None, *names: str) -> bool:
     return own is not None and not hooks.members(own).keys().isdisjoint(names)
 
 
-def own_targets(own: type[Task] | None) -> OwnTargets | None:
-    """They decide the kind of task, so they are asked of an object that knows nothing yet."""
+def own_targets(own: type[Task] | None, config: Config) -> OwnTargets | None:
+    """They decide the kind of task, so they are asked of an object that knows only the settings."""
 
     def targets(table: pd.DataFrame, built_in: Callable[[pd.DataFrame], np.ndarray]) -> Any:
         assert own is not None
         task: Any = object.__new__(own)
-        task._read_targets = built_in
+        task.config, task._read_targets = config, built_in
         return task.targets(table)
 
     return targets if defines(own, "targets") else None
@@ -84,6 +84,8 @@ class Around(Layer):
         fitted = cls._kind.fitted_to(data, rows, config)
         if data.schema.kind.numbers and defines(cls._own, "predictions"):
             fitted |= {"mean": [0.0] * len(fitted["mean"]), "std": [1.0] * len(fitted["std"])}
+        if defines(cls._own, "targets", "answers"):  # the recipe decides what the sample's column gets
+            del fitted["columns"]
         return fitted
 
     def to(self, device: torch.device | str) -> Self:

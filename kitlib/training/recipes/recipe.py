@@ -122,7 +122,7 @@ class Recipe:
         from kitlib.competition.reading import Reader
         from kitlib.tasks.own.around import own_targets
 
-        return Reader(config, self.subclass_of(Competition), self.texts, own_targets(self.task))
+        return Reader(config, self.subclass_of(Competition), self.texts, own_targets(self.task, config))
 
     def _identified(self, preprocess: Callable[..., Any]) -> Callable[..., Any]:
         """Known to the cache as it is now, before training can change a value that it reads."""
