@@ -1,4 +1,4 @@
-"""Run as a script with the released kitlib first on the path: leaves runs and sessions, whole and paused.
+"""Run as a script with a released kitlib first on the path: leaves runs and sessions, whole and paused.
 
 test_released.py imports it too, and goes on with the same functions under today's kitlib.
 """
@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pandas as pd
 import safetensors.torch
 import torch
 from PIL import Image
@@ -29,7 +30,47 @@ PAUSES = {
 }
 EXTENDED = {"built-in": 3, "early stop": 7}  # to this many epochs, once they have finished
 SESSION_STEPS = {"mid-epoch": 8, "epoch's end": 6, "last step": 18, "finished": None}
-NO_PHOTOGRAPHS = ("16 bits", "four bands", "one array")  # which the release read as photographs all the same
+NO_PHOTOGRAPHS = ("16 bits", "four bands", "one array")  # which 0.1.0 read as photographs all the same
+FIRST, SECOND = "7d24f4d", "fadab91"  # 0.1.0 and 0.2.0
+RUNS_OF = {FIRST: list(RUNS), SECOND: ["built-in", "winners' methods", "early stop"]}
+
+OWN_IMAGES = """
+import cv2
+import kitlib as kit
+
+class Digits(kit.Competition):
+    def load(self, row, split):
+        return cv2.imread(f"{self.folder}/{split}/{row.id}.png")[2:-2]
+"""
+OWN_MASKS = (
+    OWN_IMAGES
+    + """
+    def table(self, split):
+        return super().table(split)[["id"]]
+
+    def mask(self, row):
+        return (self.load(row, "train")[..., 0] > 99).astype("uint8")
+
+    def submission(self, predictions, sample):
+        return predictions
+"""
+)
+WIDE_ANSWERS = """
+import kitlib as kit
+
+class Wide(kit.Task):
+    def answers(self, predictions):
+        return {"label": predictions.argmax(1)} | {f"times{n}": predictions[:, 0] * n for n in range(120)}
+"""
+# What only 0.2.0 could store, and data that later releases read or split in another way: a recipe, and settings.
+SINCE_SECOND = {
+    "load": (plain() + OWN_IMAGES, {}),
+    "mask": (OWN_MASKS, {}),
+    "wide answers": (plain() + WIDE_ANSWERS, {}),
+    "patients": (plain(), {}),
+    "spellings": (plain(), {}),
+    "grades": (plain(), {"metric": "kappa"}),
+}
 
 
 def train(data, folder, case, name, **more):
@@ -61,21 +102,24 @@ def own_loop(data, folder, out, epochs=3, **options):
 
 
 def pausing_before(kind, time):
-    """The release takes no clock from outside."""
-    from kitlib.training.clock import Clock
+    """0.1.0 takes no clock from outside."""
+    try:
+        from kitlib.training.clock import Clock
+    except ImportError:
+        from kitlib.session.clock import Clock
 
     real, times = Clock.objection, itertools.count(1)
 
-    def objection(clock, work):
+    def objection(clock, work, *then):
         if work.removeprefix("first ") == kind and next(times) == time:
             clock.deadline = 0
-        return real(clock, work)
+        return real(clock, work, *then)
 
     return mock.patch.object(Clock, "objection", objection)
 
 
-def leave_runs(data, folder):
-    for case in RUNS:
+def leave_runs(data, folder, cases):
+    for case in cases:
         train(data, folder, case, "whole")
         for place, moment in PAUSES.items():
             with pausing_before(*moment):
@@ -101,7 +145,8 @@ def write_values(case, folder):
 
 
 def train_on_values(folder, case, name, **more):
-    return kit.train(settings(folder / case / "data", folder / case / name, plain(), **more))
+    text = plain().replace("Conv2d(3,", 'Conv2d(getattr(config, "channels", 3),')
+    return kit.train(settings(folder / case / "data", folder / case / name, text, **more))
 
 
 def leave_runs_on_values(folder):
@@ -121,7 +166,62 @@ def leave_sessions(data, folder):
         (folder / f"{epochs}-epochs.safetensors").write_bytes(weights)
 
 
+def write_variant(case, digits, folder):
+    shutil.copytree(digits, folder)
+    table = pd.read_csv(folder / "train.csv", dtype=str)
+    if case == "patients":
+        table["patient_id"] = [f"P{row // 4}" for row in table.index]
+        shutil.copy(folder / "train/000.png", folder / "train/009.png")
+    elif case == "spellings":
+        table.loc[::4, "label"] = table["label"].str.title()
+    table.to_csv(folder / "train.csv", index=False)
+
+
+def train_variant(folder, case, name, **more):
+    text, changes = SINCE_SECOND[case]
+    return kit.train(settings(folder / case / "data", folder / case / name, text, **changes | more))
+
+
+def leave_variants(data, folder):
+    for case in SINCE_SECOND:
+        write_variant(case, data, folder / case / "data")
+        train_variant(folder, case, "whole").oof.to_csv(folder / case / "oof.csv", index=False)
+        train_variant(folder, case, "cut", session_steps=8)
+
+
+def leave_blend(data, folder):
+    runs = [kit.train(settings(data, folder / f"lr{lr}", lr=lr, metric="f1")) for lr in (0.01, 0.02)]
+    runs[0].predictions.to_csv(folder / "predictions.csv", index=False)
+    kit.blend(runs, save=folder / "blend.json").write(folder / "blended.csv")
+
+
+def read_grey(path):
+    return np.asarray(Image.open(path), np.float32)
+
+
+def loop_on_a_dataloader(data, folder, out, **options):
+    """Returns the bytes of the weights."""
+    images = kit.cached(sorted(data.glob("train/*.png")), 8, folder / "loaded cache", load=read_grey)
+    loader = torch.utils.data.DataLoader(images, 8, shuffle=True)
+    with kit.Session(out, **options) as session:
+        torch.manual_seed(0)
+        model = session.place(torch.nn.Sequential(torch.nn.Dropout(0.3), torch.nn.Linear(8, 8)))
+        optimizer = torch.optim.AdamW(model.parameters())
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9)
+        session.keep(model=model, optimizer=optimizer, schedule=schedule, notes={"best": 0.0})
+        for _ in session.epochs(3):
+            for x in session.batches(loader, accumulate=2):
+                session.step((model(x / 255) - x / 255).square().mean(), optimizer, schedule)
+    return safetensors.torch.save(model.state_dict())
+
+
 if __name__ == "__main__":
-    leave_sessions(*map(Path, sys.argv[1:]))
-    leave_runs(*map(Path, sys.argv[1:]))
-    leave_runs_on_values(Path(sys.argv[2]))
+    release, data, folder = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3])
+    leave_sessions(data, folder)
+    leave_runs(data, folder, RUNS_OF[release])
+    leave_runs_on_values(folder)
+    if release == SECOND:
+        leave_variants(data, folder)
+        leave_blend(data, folder / "blend")
+        (folder / "dataloader.safetensors").write_bytes(loop_on_a_dataloader(data, folder, folder / "whole loop"))
+        loop_on_a_dataloader(data, folder, folder / "cut loop", session_steps=4)
