@@ -14,8 +14,8 @@ import pandas as pd
 from benchmarks.common import Row, quietly
 from kitlib.base.listings import SETTLED_SECONDS
 from kitlib.cli import main
+from kitlib.data.formats.indexes import REMEMBERED_BYTES
 from kitlib.kaggle import rehearse
-from kitlib.readers.formats.indexes import REMEMBERED_BYTES
 from kitlib.training.run import Run
 
 # Every Python of a session runs this. Only a scan reads a chunk of 4 MiB from a BSON file's start.

@@ -10,11 +10,11 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+from kitlib.data.formats.bson import read_bson
+from kitlib.data.formats.tfrecord import read_tfrecords
 from kitlib.loading import source as disk
 from kitlib.loading.decode import decode
 from kitlib.loading.resize import shrink
-from kitlib.readers.formats.bson import read_bson
-from kitlib.readers.formats.tfrecord import read_tfrecords
 from tests.writers import bson_document, example, framed
 
 

@@ -120,7 +120,7 @@ def _print_report(args: argparse.Namespace, make: Callable[[], Any]) -> None:
 
 
 def _demo(args: argparse.Namespace) -> None:
-    from kitlib.readers.digits import write_practice_data
+    from kitlib.data.digits import write_practice_data
 
     run = Path(args.out) / "run"
     say("The demo trains an EfficientNet from scratch on scikit-learn's digits, in two sessions.")
@@ -169,7 +169,7 @@ def _prepare(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from kitlib.readers.export import export, export_test
+    from kitlib.data.export import export, export_test
 
     config = Config(**_settings(args))
     reader, options = _reader(config), (config.size, Path(args.out), args.format, config.workers)

@@ -51,7 +51,7 @@ def write_grades(folder, train=120, test=30, seed=0):
 
 def write_spots(folder, train=40, test=10):
     """Half of the images have a faint square, and all have a few bright pixels that belong to no mask."""
-    from kitlib.readers.formats import rle
+    from kitlib.data import rle
 
     random, masks = np.random.default_rng(0), {}
     for number in range(train + test):

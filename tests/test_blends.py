@@ -13,7 +13,7 @@ from sklearn.metrics import cohen_kappa_score, f1_score
 
 import kitlib as kit
 from kitlib import cli
-from kitlib.readers.formats import rle
+from kitlib.data import rle
 from kitlib.training.blending import evidence, fitting
 from kitlib.training.predicting import raw
 

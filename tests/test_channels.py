@@ -16,6 +16,7 @@ from runs import results, settings
 
 import kitlib as kit
 from kitlib.base.host import Host
+from kitlib.data.export import export
 from kitlib.feed.dataset import FIRST_RULES
 from kitlib.loading.builder import Builder
 from kitlib.loading.loader import Batch
@@ -25,7 +26,6 @@ from kitlib.loading.source import Joined, Subset
 from kitlib.models.normalise import Normalise
 from kitlib.models.weights import load_start
 from kitlib.readers import inspection
-from kitlib.readers.export import export
 from kitlib.session.devices import Device
 
 LEVELS = (250, 1000, 4000, 16000)

@@ -13,12 +13,13 @@ from PIL import Image
 from writers import bson_document, encoded, example, framed, write_dicom
 
 from kitlib.base.errors import UserError
+from kitlib.data import rle
+from kitlib.data.formats.arrays import read_npy
+from kitlib.data.formats.bson import read_bson
+from kitlib.data.formats.tfrecord import read_tfrecords
 from kitlib.loading.decode import decode, load
 from kitlib.loading.source import Files
-from kitlib.readers.formats import archive, rle
-from kitlib.readers.formats.arrays import read_npy
-from kitlib.readers.formats.bson import read_bson
-from kitlib.readers.formats.tfrecord import read_tfrecords
+from kitlib.readers.formats import archive
 from kitlib.readers.masking.masks import mask_files
 
 pytestmark = pytest.mark.filterwarnings("ignore")

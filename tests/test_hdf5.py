@@ -10,8 +10,8 @@ import pytest
 from laying import content, files, lay, pixels
 
 import kitlib as kit
+from kitlib.data.formats.hdf5 import Datasets
 from kitlib.loading import source as disk
-from kitlib.readers.formats.hdf5 import Datasets
 from kitlib.readers.testset import read_test
 
 h5py = pytest.importorskip("h5py")

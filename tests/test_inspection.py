@@ -13,12 +13,12 @@ from sklearn.datasets import load_digits
 from sklearn.neighbors import KNeighborsClassifier
 
 from kitlib.base.errors import UserError
+from kitlib.data.digits import write_practice_data
+from kitlib.data.export import export
+from kitlib.data.meta import check_meta, encode_meta, fit_meta, meta_width
 from kitlib.loading.decode import load
-from kitlib.readers.digits import write_practice_data
-from kitlib.readers.export import export
 from kitlib.readers.folds import assign_folds
 from kitlib.readers.inspection import describe, summarise
-from kitlib.readers.labelling.meta import check_meta, encode_meta, fit_meta, meta_width
 from kitlib.readers.reader import read
 from kitlib.readers.testset import read_test
 

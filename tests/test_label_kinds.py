@@ -17,9 +17,10 @@ from torch.nn import functional
 
 import kitlib as kit
 from kitlib import UserError
+from kitlib.data import export
 from kitlib.feed.dataset import FIRST_RULES
 from kitlib.feed.kinds import TASKS
-from kitlib.readers import export, inspection
+from kitlib.readers import inspection
 from kitlib.readers.folds import assign_folds
 from kitlib.tasks.kinds import fit_task, make_task
 from kitlib.training.experiment import read_data

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import kitlib as kit
+from kitlib.data.tables import read_table
 from kitlib.feed.dataset import FIRST_RULES
 from kitlib.readers.parts import Given
 from kitlib.readers.reader import read_given
-from kitlib.readers.tables.table import read_table
 from kitlib.readers.testset import read_test
 
 IMAGES, TESTS, PARTS = ["im_1", "im_2", "im_3", "im_4"], ["t_1", "t_2"], ["dry_mass_g", "height"]

@@ -8,9 +8,9 @@ from PIL import Image
 from sklearn.metrics import f1_score, jaccard_score
 
 import kitlib as kit
+from kitlib.data.export import export
 from kitlib.feed.dataset import FIRST_RULES, Schema
 from kitlib.loading.loader import Batch
-from kitlib.readers.export import export
 from kitlib.readers.masking.masks import mask_files
 from kitlib.tasks.kinds import make_task
 from kitlib.training.experiment import read_data

@@ -10,10 +10,10 @@ from PIL import Image
 from writers import encoded, write_dicom
 
 from kitlib.base.errors import UserError
+from kitlib.data import rle
 from kitlib.loading.decode import decode
 from kitlib.loading.source import Files
 from kitlib.readers.finding import tree
-from kitlib.readers.formats import rle
 from kitlib.readers.masking.masks import RleMasks, mask_files
 
 LABELS = np.array([[0, 1, 1], [7, 0, 200]], np.uint8).repeat(20, 0).repeat(20, 1)

@@ -15,7 +15,7 @@ from torch.nn import functional
 import kitlib as kit
 from kitlib import UserError
 from kitlib.base.host import Host
-from kitlib.readers.tables.sample import Sample
+from kitlib.data.tables import Sample
 from kitlib.tasks.submission import as_submitted
 from kitlib.training.experiment import Experiment
 from kitlib.training.recipes.recipe import Recipe

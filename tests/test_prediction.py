@@ -10,7 +10,7 @@ from runs import plain, results, settings
 from safetensors.numpy import save_file
 
 import kitlib as kit
-from kitlib.readers.formats import rle
+from kitlib.data import rle
 from kitlib.session import devices
 from kitlib.session.clock import Clock
 from kitlib.training.experiment import averaging_groups

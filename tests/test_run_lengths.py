@@ -11,9 +11,9 @@ from PIL import Image
 from stand_ins import LAYOUTS
 
 import kitlib as kit
+from kitlib.data import rle
+from kitlib.data.tables import Sample
 from kitlib.feed.dataset import FIRST_RULES, Schema
-from kitlib.readers.formats import rle
-from kitlib.readers.tables.sample import Sample
 from kitlib.tasks.kinds import make_task
 from kitlib.tasks.submission import as_submitted
 from kitlib.training.experiment import read_data

@@ -11,10 +11,10 @@ from stand_ins import LAYOUTS
 
 import kitlib as kit
 from kitlib.cli import main
+from kitlib.data.tables import read_table
 from kitlib.readers.finding import tree
 from kitlib.readers.skeleton import survey
 from kitlib.readers.skeleton.code import Field, template
-from kitlib.readers.tables.table import read_table
 from kitlib.readers.testset import read_test
 from kitlib.training.experiment import read_data
 

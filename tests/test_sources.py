@@ -12,12 +12,13 @@ from sklearn.datasets import load_digits
 from writers import encoded, write_bson
 
 from kitlib.base.errors import UserError
+from kitlib.data.formats import arrays, indexes
+from kitlib.data.formats.bson import read_bson
 from kitlib.loading import source as disk
 from kitlib.loading.decode import decode
 from kitlib.loading.source import Files, Joined, Subset
 from kitlib.readers.finding import tree
-from kitlib.readers.formats import archive, arrays, indexes
-from kitlib.readers.formats.bson import read_bson
+from kitlib.readers.formats import archive
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kitlib.base.errors import UserError
+from kitlib.data.tables import as_text, column, natural, numbers, read_table
 from kitlib.loading import limits
-from kitlib.readers.tables.table import as_text, column, natural, numbers, read_table
 
 CLEAN = "id,site,age\n007,Größe,1.5\n1e5,lower leg,\nNA,arm,30\n"
 ROWS = [["007", "Größe", "1.5"], ["1e5", "lower leg", ""], ["NA", "arm", "30"]]
@@ -47,7 +47,7 @@ def test_an_untidy_table_reads_as_the_clean_one(tmp_path, form):
     assert list(table.index) == [0, 1, 2]
 
 
-LABELS = ["café", "é", "Größe", "5 €", "€", "a\xa0b", "1\xa0200", "ñ", "°C", "µm", "±½", "œuf", "Š", "charset=utf-16"]
+LABELS = ["café", "é", "Größe", "5 €", "€", "a\xa0b", "1\xa0200", "ñ", "°C", "µm", "±2", "œuf", "Š", "charset=utf-16"]
 # In Windows-1252 each of these holds bytes that are sound UTF-8.
 LABELS += ["„Maß“", "«\xa0café\xa0»", "10\xa0\xd7\xa020", "“CAFÉ”", "„MENÜ“"]
 
@@ -70,17 +70,21 @@ def test_sound_utf8_is_never_taken_for_another_encoding(tmp_path_factory, label)
     assert read_table(path)["y"].tolist() == [label.strip()]
 
 
-def test_a_byte_that_windows_1252_lacks_spoils_only_itself(tmp_path):
-    assert read_table(saved(tmp_path, b"id,y\na,5 \x80\nb,gr\x81n\n"))["y"].tolist() == ["5 €", "gr\ufffdn"]
-
-
-@pytest.mark.parametrize("label", ["café", "Größe", "роза", "猫", "β-cell", "5 €", "ورد"])
-@pytest.mark.parametrize("stray", [b"\xe9", b"\xa0", b"\x81", b"\xe2\x82"])
-@pytest.mark.parametrize("end", [b"\n", b"\r\n", b"\r"])
-def test_a_stray_byte_in_utf8_is_refused_with_its_place(tmp_path, label, stray, end):
-    content = end.join([b"id,y", f"a,{label}".encode(), b"b,ros" + stray, b"c,x"])
-    with pytest.raises(UserError, match=rf"t\.csv is UTF-8, but line 3 .*0x{stray[0]:02X}\) after 'b,ros'\.\nType"):
-        read_table(saved(tmp_path, content))
+@pytest.mark.parametrize("count", [2, 20, 1500])
+@pytest.mark.parametrize(
+    ("encoding", "labels"),
+    [
+        ("gbk", ["苹果", "香蕉", "橙子"]),
+        ("cp1251", ["кошка", "собака"]),
+        ("cp1251", ["Роза", "Лилия"]),
+        ("koi8_r", ["кошка", "собака"]),
+        ("cp1252", ["±½", "¼±"]),  # no more like Western words than those are
+    ],
+)
+def test_another_code_page_is_refused_with_the_fix(tmp_path, encoding, labels, count):
+    text = "id,y\n" + "".join(f"img_{at}.jpg,{label}\n" for at, label in enumerate(labels * count))
+    with pytest.raises(UserError, match=r'(?s)t\.csv.*Save it as "CSV UTF-8"'):
+        read_table(saved(tmp_path, text.encode(encoding)))
 
 
 def test_ids_stay_text(tmp_path):

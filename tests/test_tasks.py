@@ -11,8 +11,8 @@ from sklearn import metrics as sk
 from torch.nn import functional
 
 from kitlib import Config, UserError
+from kitlib.data import rle
 from kitlib.feed.dataset import Dataset, Schema
-from kitlib.readers.formats import rle
 from kitlib.tasks.kinds import fit_task, make_task
 
 

@@ -8,10 +8,9 @@ import pytest
 from writers import example, framed, plain_crc32c, write_tfrecord
 
 from kitlib.base.errors import UserError
+from kitlib.data.formats import gzipped
+from kitlib.data.formats.tfrecord import crc32c, read_tfrecords
 from kitlib.loading.decode import decode, load
-from kitlib.readers.formats import gzipped
-from kitlib.readers.formats.crc32c import crc32c
-from kitlib.readers.formats.tfrecord import read_tfrecords
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from PIL import Image
 from runs import settings
 
 import kitlib as kit
-from kitlib.readers.formats import rle
+from kitlib.data import rle
 from kitlib.training.predicting.unwarping import Unwarping
 from kitlib.training.recipes.recipe import Recipe
 

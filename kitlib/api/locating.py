@@ -16,10 +16,10 @@ from kitlib.base.errors import UserError
 from kitlib.base.host import Host
 from kitlib.base.report import say, warn
 from kitlib.config import Config, as_given, changed
+from kitlib.data.digits import write_practice_data
 from kitlib.feed.dataset import Dataset
 from kitlib.handover import carrying, choosing
 from kitlib.handover.choosing import Standing
-from kitlib.readers.digits import write_practice_data
 from kitlib.readers.finding import layout
 from kitlib.training.experiment import Experiment, read_data
 from kitlib.training.recipes.recipe import Recipe, chosen_text

@@ -12,14 +12,13 @@ import pandas as pd
 from kitlib.base.errors import UserError, brief
 from kitlib.competition.rows import for_reader, typed
 from kitlib.config import Config
+from kitlib.data.tables import Sample, as_text, column, read_table
 from kitlib.feed.dataset import ANY, Dataset, Schema
 from kitlib.loading import decode
 from kitlib.readers import parts, reader, testset
 from kitlib.readers.finding import layout
 from kitlib.readers.parts import Given, Reading
 from kitlib.readers.tables import long_tables
-from kitlib.readers.tables.sample import Sample
-from kitlib.readers.tables.table import as_text, column, read_table
 
 Fill = Callable[[pd.DataFrame, Sample | None], pd.DataFrame]
 

@@ -17,6 +17,7 @@ from kitlib.competition.contract import Competition
 from kitlib.competition.rows import Rows, for_reader, typed
 from kitlib.competition.sources import LoadedRows, MaskRows
 from kitlib.config import Config, changed
+from kitlib.data.tables import Sample, listed
 from kitlib.feed.dataset import ANY, RULES, TRAIN_ONLY, Dataset, Schema
 from kitlib.loading.source import digest
 from kitlib.readers import assembly, reader, testset
@@ -25,8 +26,6 @@ from kitlib.readers.finding import layout, tree
 from kitlib.readers.finding.matching import Pictures
 from kitlib.readers.masking import run_lengths
 from kitlib.readers.parts import MASK, OwnTargets, Part, Reading
-from kitlib.readers.tables.sample import Sample
-from kitlib.readers.tables.table import listed
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from kitlib.readers.tables.table import as_text
+from kitlib.data.tables import as_text
 
 # Only what a number gives back as it was written: 007 and a 19-digit id stay text.
 NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+([eE][-+]?\d+)?|[eE][-+]\d+)?")

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from kitlib.base import report
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
-from kitlib.readers.tables.table import listed
+from kitlib.data.tables import listed
 
 Weights = dict[str, Tensor]
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel, torch.optim.swa_utils.AveragedModel)

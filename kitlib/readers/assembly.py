@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.data.tables import column, listed, read_table, words
 from kitlib.feed.dataset import ANY, FIRST_RULES, SECOND_RULES, TRAIN_ONLY, VALIDATION, Dataset, Schema
 from kitlib.feed.targets import plain
 from kitlib.loading.source import Joined, Source
@@ -16,7 +17,6 @@ from kitlib.readers.labelling import boxes, label_cells, labels, naming, own_tar
 from kitlib.readers.masking import masks, run_lengths
 from kitlib.readers.parts import CLASS, MASK, Given, Part, Reading, is_suffixed, with_folders
 from kitlib.readers.tables import long_tables
-from kitlib.readers.tables.table import column, listed, read_table, words
 
 
 def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading) -> Dataset:

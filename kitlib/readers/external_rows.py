@@ -8,12 +8,12 @@ from pathlib import Path
 import pandas as pd
 
 from kitlib.base.errors import UserError
+from kitlib.data.tables import as_text, listed
 from kitlib.feed.dataset import Dataset, Schema
 from kitlib.readers import parts
 from kitlib.readers.finding import row_arrays, tree
 from kitlib.readers.finding.matching import GaveUp, Pictures
 from kitlib.readers.parts import Part, Reading
-from kitlib.readers.tables.table import as_text, listed
 
 WHERE = "The external DataFrame"
 # The test data under the ids that its predictions have, or None if there is none.

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.data import tables as table
 from kitlib.feed.dataset import TRAIN_ONLY, VALIDATION, Dataset
 from kitlib.feed.label_sets import LabelSets
 from kitlib.feed.targets import plain
-from kitlib.readers.tables import table
 
 NEVER = -1
 # scikit-learn takes time in proportion to groups x classes, and loops over the groups in Python.

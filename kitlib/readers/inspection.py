@@ -9,11 +9,11 @@ import pandas as pd
 from kitlib.base.errors import UserError, brief
 from kitlib.base.progress import Progress
 from kitlib.base.threads import overlapped
+from kitlib.data.meta import gives_away
+from kitlib.data.tables import listed, words
 from kitlib.feed.dataset import TRAIN_ONLY, VALIDATION, Dataset
 from kitlib.feed.label_sets import LabelSets
 from kitlib.feed.targets import class_counts
-from kitlib.readers.labelling.meta import gives_away
-from kitlib.readers.tables.table import listed, words
 
 MOST_COMPARED = 200_000
 _PEOPLE = {"patient", "subject", "person", "case", "lesion", "study", "user", "participant", "patientid"}

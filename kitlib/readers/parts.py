@@ -12,12 +12,12 @@ import pandas as pd
 
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
+from kitlib.data import tables as slips
+from kitlib.data.formats import arrays
+from kitlib.data.tables import column, listed, natural, words
 from kitlib.feed.dataset import FIRST_RULES, RULES
 from kitlib.readers.finding import layout, tree
 from kitlib.readers.finding.matching import ABSENT, SEVERAL, Finder, GaveUp, Pictures, find_id, locate, pair_masks, stem
-from kitlib.readers.formats import arrays
-from kitlib.readers.tables import slips
-from kitlib.readers.tables.table import column, listed, natural, words
 
 CLASS = "class in id"  # the column that takes the second half of ids such as 0011165.jpg_Fish
 MASK = "mask"

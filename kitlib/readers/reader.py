@@ -12,6 +12,8 @@ import pandas as pd
 from kitlib.base import checks, compound
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
+from kitlib.data.formats import arrays
+from kitlib.data.tables import as_text, column, listed, read_table
 from kitlib.feed.dataset import ANY, FIRST_RULES, MASK_CLASSES, RLE_ORDERS, TRAIN_ONLY, VALIDATION, Dataset
 from kitlib.feed.kinds import TASKS
 from kitlib.feed.label_sets import LabelSets
@@ -19,11 +21,9 @@ from kitlib.readers import assembly, external_rows, parts
 from kitlib.readers.external_rows import ReadTest
 from kitlib.readers.finding import layout, row_arrays, sharing, tree
 from kitlib.readers.finding.matching import GaveUp, Pictures, open_pictures
-from kitlib.readers.formats import arrays
 from kitlib.readers.labelling import implied
 from kitlib.readers.parts import Given, Part, Reading
 from kitlib.readers.skeleton.advice import advice
-from kitlib.readers.tables.table import as_text, column, listed, read_table
 from kitlib.readers.testset import find_test, read_test, shares_folder
 
 T = TypeVar("T")

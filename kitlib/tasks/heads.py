@@ -10,9 +10,9 @@ from torch import Tensor
 
 from kitlib.base.errors import UserError
 from kitlib.config import Config
+from kitlib.data.tables import listed
 from kitlib.feed.dataset import Dataset, Schema
 from kitlib.feed.targets import NO_CLASS, of_heads
-from kitlib.readers.tables.table import listed
 from kitlib.tasks import metrics, tuning
 from kitlib.tasks.classification import Multiclass, even_weights
 from kitlib.tasks.contract import Metric, Sizes, Task

@@ -12,9 +12,9 @@ from kitlib.base.files import write_json, write_whole
 from kitlib.base.host import Host
 from kitlib.base.report import say, warn
 from kitlib.config import Config, as_given, changed
+from kitlib.data.tables import as_text
 from kitlib.handover import carrying, choosing
 from kitlib.handover.account import Account
-from kitlib.readers.tables.table import as_text
 from kitlib.training import changes
 from kitlib.training.recipes.recipe import Recipe, default_text, difference
 from kitlib.training.run import FOR_PREDICTION, VERSION, Run

@@ -18,6 +18,9 @@ from kitlib.base.host import Host
 from kitlib.competition.reading import Reader
 from kitlib.competition.rows import typed
 from kitlib.config import Config, changed, seed_of_folds
+from kitlib.data.formats import indexes
+from kitlib.data.meta import check_meta
+from kitlib.data.tables import column
 from kitlib.feed import label_sets
 from kitlib.feed.dataset import RULES, Dataset
 from kitlib.handover.carrying import attached_runs
@@ -30,10 +33,7 @@ from kitlib.loading.survey import Survey, survey
 from kitlib.readers import inspection, reader
 from kitlib.readers.finding import layout
 from kitlib.readers.folds import assign_folds
-from kitlib.readers.formats import indexes
-from kitlib.readers.labelling.meta import check_meta
 from kitlib.readers.skeleton.advice import advice
-from kitlib.readers.tables.table import column
 from kitlib.session.checkpoint import Checkpoints
 from kitlib.session.clock import Clock
 from kitlib.session.core import Checkpoint, SessionCore

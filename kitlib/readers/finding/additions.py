@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from kitlib.data.tables import listed
 from kitlib.loading.source import Joined
 from kitlib.readers.finding import layout, row_arrays, tree
 from kitlib.readers.finding.matching import ABSENT, Finder, Pictures, find_id, locate, open_pictures
 from kitlib.readers.parts import Reading
-from kitlib.readers.tables.table import listed
 
 
 def other_folders(place: Path) -> list[Path]:

@@ -10,9 +10,9 @@ import pandas as pd
 
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
+from kitlib.data import tables as table
+from kitlib.data.formats import hdf5, tfrecord
 from kitlib.readers.finding import tree
-from kitlib.readers.formats import hdf5, tfrecord
-from kitlib.readers.tables import table
 
 GLANCE = 200  # entries looked at to tell what a folder holds
 MANY = 10  # more files of a kind in one folder are a file for each row

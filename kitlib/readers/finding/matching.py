@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.data import tables as table
+from kitlib.data.formats import arrays, bson, hdf5, tfrecord
 from kitlib.loading.source import IMAGE_SUFFIXES, Source, Subset
 from kitlib.readers.finding import layout, row_arrays, tree
-from kitlib.readers.formats import arrays, bson, hdf5, tfrecord
-from kitlib.readers.tables import table
 
 ABSENT, SEVERAL = -1, -2
 PROBE = 300  # rows tried in each column to find the ids

@@ -5,8 +5,8 @@ Embeddings, predictions and weights are kept in the same formats, so these are l
 
 from pathlib import Path
 
+from kitlib.data.formats import hdf5
 from kitlib.readers.finding import layout, tree
-from kitlib.readers.formats import hdf5
 
 
 def is_array(name: str) -> bool:

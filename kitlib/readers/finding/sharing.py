@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from kitlib.base.errors import UserError
+from kitlib.data.tables import read_table
 from kitlib.readers.finding import layout
 from kitlib.readers.finding.matching import Finder, Pictures, find_id, locate
 from kitlib.readers.parts import Part, Reading, Unused, unused
-from kitlib.readers.tables.table import read_table
 
 
 def tables_of(root: Path, *splits: str) -> list[Path]:

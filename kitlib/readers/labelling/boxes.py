@@ -5,8 +5,8 @@ import re
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.data.tables import listed, words
 from kitlib.readers.parts import Part
-from kitlib.readers.tables.table import listed, words
 
 LOOK = 200  # cells of a column
 _NUMBER = r"-?\d+(?:\.\d*)?(?:e-?\d+)?"

@@ -9,11 +9,11 @@ from pathlib import Path
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.data.tables import listed, read_table, words
 from kitlib.feed.dataset import FIRST_RULES
 from kitlib.readers.finding import layout, tree
 from kitlib.readers.finding.matching import Finder, GaveUp, find_id, stem
 from kitlib.readers.parts import Part, Reading, with_folders
-from kitlib.readers.tables.table import listed, read_table, words
 
 LABEL_AND_NUMBER = re.compile(r"([^\W\d_]+(?:[ _'-]+[^\W\d_]+)*)[ ._-]*\(?\d+\)?")  # cat.0, great_pyrenees_3, dog (7)
 # What cameras and scripts put before a number.

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
-from kitlib.readers.tables.table import BLANKS, listed, numbers, stray
+from kitlib.data.tables import BLANKS, listed, numbers, stray
 
 FEW = 20  # whole numbers within this span are classes
 CLASS_WORDS = frozenset({"id", "class", "category", "label", "labels"})  # in a column's name, so are any others

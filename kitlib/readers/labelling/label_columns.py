@@ -4,12 +4,12 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.data.tables import BLANKS, column, listed, natural, numbers, stray, words
 from kitlib.feed.dataset import FIRST_RULES, Dataset
 from kitlib.feed.targets import NO_CLASS
 from kitlib.readers.labelling import label_cells
 from kitlib.readers.labelling.label_cells import CLASS_WORDS, FEW
 from kitlib.readers.labelling.target_choice import named_by_ids
-from kitlib.readers.tables.table import BLANKS, column, listed, natural, numbers, stray, words
 
 ROUNDING = 0.03  # shares sum to 1 within this
 UNSURE = -1

@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.data.tables import listed, natural, numbers, stray, words
 from kitlib.feed import label_sets
 from kitlib.feed.dataset import FIRST_RULES, Dataset, Schema
 from kitlib.feed.label_sets import LabelSets
 from kitlib.readers.labelling import label_cells, label_columns
 from kitlib.readers.labelling.label_cells import CLASS_WORDS, FEW, composed, spelling, unclear
 from kitlib.readers.parts import Given
-from kitlib.readers.tables.table import listed, natural, numbers, stray, words
 
 _SOFT_WORDS = frozenset({"prob", "proba", "probability", "pseudo", "soft"})
 

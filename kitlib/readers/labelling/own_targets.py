@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.data.tables import as_text, numbers
 from kitlib.feed.dataset import SECOND_RULES, Dataset, Schema
 from kitlib.feed.targets import NO_CLASS
 from kitlib.readers.labelling.label_columns import ROUNDING
 from kitlib.readers.parts import OwnTargets
-from kitlib.readers.tables.table import as_text, numbers
 
 MOST_CLASSES = 2**20
 WHO = "The targets of the recipe's task"

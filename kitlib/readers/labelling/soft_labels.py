@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.data.tables import listed
 from kitlib.feed.dataset import FIRST_RULES, Dataset, Schema
 from kitlib.readers.labelling import label_cells, labels
 from kitlib.readers.labelling.label_columns import ROUNDING
 from kitlib.readers.parts import Part
-from kitlib.readers.tables.table import listed
 
 SHARE = "\0"  # before a class's name, the column that holds its share
 

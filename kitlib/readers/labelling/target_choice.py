@@ -6,9 +6,9 @@ from pathlib import Path
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.data.tables import column, listed, read_table, words
 from kitlib.readers.finding import layout
 from kitlib.readers.masking.run_lengths import is_rle
-from kitlib.readers.tables.table import column, listed, read_table, words
 
 SAMPLE_ROWS = 1000  # are enough to see its form
 _USUAL = ("target", "label", "labels", "class")

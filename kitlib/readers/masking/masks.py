@@ -6,16 +6,16 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.data import rle
+from kitlib.data.tables import listed, natural
 from kitlib.feed.dataset import FIRST_RULES, Dataset
 from kitlib.loading.source import Masks, Source, digest
-from kitlib.readers.formats import rle
 from kitlib.readers.masking import mask_meanings
 from kitlib.readers.masking.mask_files import mask_files
 from kitlib.readers.masking.mask_values import WHITE, sample, value_name
 from kitlib.readers.masking.run_lengths import Runs
 from kitlib.readers.masking.run_order import PHRASES, find_order
 from kitlib.readers.parts import Given
-from kitlib.readers.tables.table import listed, natural
 
 FEWEST_MASKS = 4  # nothing is learned from fewer, so doubts about them are not worth a warning
 STRAY = 0.02  # of the masks may take several rows without that being the table's form

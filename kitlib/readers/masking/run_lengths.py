@@ -10,14 +10,14 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.data import rle
+from kitlib.data.tables import BLANKS, natural, read_table, words
 from kitlib.feed.dataset import FIRST_RULES
 from kitlib.loading.source import Source
 from kitlib.readers import parts
 from kitlib.readers.finding import layout
 from kitlib.readers.finding.matching import stem
-from kitlib.readers.formats import rle
 from kitlib.readers.parts import CLASS, MASK, Part, Reading
-from kitlib.readers.tables.table import BLANKS, natural, read_table, words
 
 _NO_MASK = BLANKS | {"-1"}
 ROWS_BESIDE = 2000  # are read of a table that only shows how masks are written

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from kitlib.data import rle
 from kitlib.feed.dataset import RLE_ORDERS, Dataset
 from kitlib.loading.source import Source
 from kitlib.loading.unreadable import Unreadable, reading
-from kitlib.readers.formats import rle
 from kitlib.readers.masking import mask_values
 from kitlib.readers.masking.glances import SIDE, glance, some
 

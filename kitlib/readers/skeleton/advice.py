@@ -7,13 +7,13 @@ from pathlib import Path
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.data.tables import as_text, read_table
 from kitlib.loading.source import IMAGE_SUFFIXES
 from kitlib.readers.finding import layout, row_arrays
 from kitlib.readers.labelling import implied
 from kitlib.readers.skeleton import loading, survey, tables
 from kitlib.readers.skeleton.code import Method
 from kitlib.readers.skeleton.survey import Place, suffix
-from kitlib.readers.tables.table import as_text, read_table
 
 ARCHIVES = (".7z", ".rar", ".tar", ".tgz", ".tar.7z", ".tar.gz", ".tar.bz2", ".tar.xz")
 _UNPACK = "Unpack {} first, in a cell above (on Kaggle into /kaggle/temp), and give that folder."

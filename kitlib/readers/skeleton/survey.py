@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kitlib.base.errors import UserError, brief
+from kitlib.data.tables import listed
 from kitlib.readers.finding import layout, tree
-from kitlib.readers.tables.table import listed
 
 # Inputs are network-backed and may hold millions of files.
 TOPS, FOLDERS, ENTRIES = 24, 64, 1000  # folders at the top, folders opened in each, and entries read in each of those

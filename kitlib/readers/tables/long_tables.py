@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.data.tables import listed, natural, read_table
 from kitlib.feed.dataset import FIRST_RULES, Schema
 from kitlib.readers.finding import layout
 from kitlib.readers.masking.run_lengths import is_rle
 from kitlib.readers.parts import CLASS, Given, Part, Reading
-from kitlib.readers.tables.table import listed, natural, read_table
 
 PROBE = 200  # rows that show what a column holds
 SPARSEST = 0.25  # of the pairs of an image and a target, at least this share has a row

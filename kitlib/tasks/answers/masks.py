@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.report import warn
+from kitlib.data import rle
+from kitlib.data.tables import Sample
 from kitlib.feed.dataset import FIRST_RULES, Schema
-from kitlib.readers.formats import rle
 from kitlib.readers.masking.run_lengths import empty_mark
-from kitlib.readers.tables.sample import Sample
 
 WHOLE, OBJECTS = "rle_", "objects_"  # before the name of each class
 

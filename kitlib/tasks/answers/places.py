@@ -8,9 +8,8 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.data.tables import Sample, listed
 from kitlib.feed.dataset import Schema
-from kitlib.readers.tables.sample import Sample
-from kitlib.readers.tables.table import listed
 
 
 class Rows(NamedTuple):

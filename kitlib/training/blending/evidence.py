@@ -13,8 +13,8 @@ from kitlib.base.compound import pair
 from kitlib.base.errors import UserError
 from kitlib.base.report import say, warn
 from kitlib.config import changed
+from kitlib.data.tables import listed
 from kitlib.feed import label_sets
-from kitlib.readers.tables.table import listed
 from kitlib.tasks import metrics
 from kitlib.tasks.contract import Task
 from kitlib.training import hardware

@@ -9,8 +9,8 @@ import pandas as pd
 
 from kitlib.base.errors import UserError
 from kitlib.config import Config, changed
+from kitlib.data.tables import listed
 from kitlib.feed.dataset import FIRST_RULES, Schema
-from kitlib.readers.tables.table import listed
 from kitlib.session.checkpoint import read_state
 from kitlib.tasks import kinds
 from kitlib.tasks.contract import Task

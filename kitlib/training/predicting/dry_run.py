@@ -7,12 +7,12 @@ from kitlib.base import machine
 from kitlib.base.compound import pair
 from kitlib.base.errors import UserError
 from kitlib.base.threads import overlapped
+from kitlib.data.tables import listed
 from kitlib.feed.dataset import Dataset
 from kitlib.loading.loader import Batch
 from kitlib.loading.pipeline import steps_of
 from kitlib.loading.source import spread
 from kitlib.readers import testset
-from kitlib.readers.tables.table import listed
 from kitlib.training import room
 from kitlib.training.experiment import Experiment, averaging_groups
 from kitlib.training.predicting import fallback

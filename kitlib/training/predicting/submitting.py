@@ -6,8 +6,8 @@ from pathlib import Path
 import pandas as pd
 
 from kitlib.base.report import say
+from kitlib.data.tables import Sample
 from kitlib.feed.dataset import Dataset
-from kitlib.readers.tables.sample import Sample
 from kitlib.tasks.contract import Task
 from kitlib.tasks.submission import as_submitted, task_for, write_submission
 

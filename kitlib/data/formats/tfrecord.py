@@ -10,17 +10,23 @@ import pandas as pd
 from kitlib.base import report
 from kitlib.base.errors import UserError, brief
 from kitlib.base.progress import Progress
+from kitlib.data.formats.gzipped import Gzipped
+from kitlib.data.formats.indexes import Scan, index_once
 from kitlib.loading import limits
 from kitlib.loading.source import Source, Stream, chunks, digest, looks_like_image, read_at
-from kitlib.readers.formats.crc32c import masked_crc
-from kitlib.readers.formats.gzipped import Gzipped
-from kitlib.readers.formats.indexes import Scan, index_once
 
 SUFFIXES = tuple(name + packing for name in (".tfrec", ".tfrecord", ".tfrecords") for packing in ("", ".gz"))
 IMAGE_NAMES = ("image", "image/encoded", "image_raw", "img", "encoded")
 HEAD_BYTES = 12  # a record's length, and the checksum of that
 VARINT, FIXED64, SIZED, FIXED32 = 0, 1, 2, 5  # protocol buffers' wire types
 BYTES_LIST, FLOAT_LIST, INT_LIST = 1, 2, 3
+
+POLYNOMIAL = 0x82F63B78  # of CRC-32C
+# x^209 + x^144 + x^54 + x^39 + x^14 + 1 is a multiple of the polynomial, and stays one when all exponents are doubled.
+# So bytes can be dropped from the front of a message if they are XORed into five later places, at these distances
+# in units of any power of two bytes.
+DISTANCES = (209 - 144, 209 - 54, 209 - 39, 209 - 14, 209)
+SHORT = 418  # below this, one byte at a time is quicker than more calls to NumPy
 
 Features = dict[str, list]  # of ints, of floats, or of slices where the record holds bytes
 
@@ -226,3 +232,39 @@ def _varint(record: bytes, at: int) -> tuple[int, int]:
         if byte < 0x80:
             return value, at
     raise ValueError("a number has no end")
+
+
+def _crc_table() -> list[int]:
+    table = np.arange(256)
+    for _ in range(8):
+        table = (table >> 1) ^ (table & 1) * POLYNOMIAL
+    return table.tolist()
+
+
+CRC_TABLE = _crc_table()
+
+
+def crc32c(data: bytes) -> int:
+    """The checksum of TFRecords, at NumPy's speed without a compiled package."""
+    crc = 0xFFFFFFFF
+    if len(data) > SHORT:
+        rest = np.frombuffer(data, np.uint8).copy()
+        rest[:4] ^= 0xFF  # takes the place of the initial value
+        while len(rest) > SHORT:
+            unit = 1 << ((len(rest) - 1) // DISTANCES[-1]).bit_length() - 1
+            count = min(len(rest) - DISTANCES[-1] * unit, DISTANCES[0] * unit)
+            front = rest[:count]
+            for distance in DISTANCES:
+                place = rest[distance * unit : distance * unit + count]
+                place ^= front
+            rest = rest[count:]
+        crc, data = 0, rest.tobytes()
+    for byte in data:
+        crc = CRC_TABLE[(crc ^ byte) & 0xFF] ^ (crc >> 8)
+    return crc ^ 0xFFFFFFFF
+
+
+def masked_crc(data: bytes) -> bytes:
+    """The four bytes that a TFRecord file stores for `data`."""
+    crc = crc32c(data)
+    return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")

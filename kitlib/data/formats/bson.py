@@ -13,9 +13,9 @@ import pandas as pd
 
 from kitlib.base.errors import UserError
 from kitlib.base.progress import Progress
+from kitlib.data.formats.indexes import Scan, index_once
 from kitlib.loading import limits
 from kitlib.loading.source import Source, Stream, chunks, digest, fingerprint_files, stat, unreadable
-from kitlib.readers.formats.indexes import Scan, index_once
 
 DOUBLE, TEXT, DOCUMENT, LIST, BINARY, OBJECT_ID, NULL, INT32, INT64 = 1, 2, 3, 4, 5, 7, 10, 16, 18
 FIXED_BYTES = {DOUBLE: 8, OBJECT_ID: 12, 8: 1, 9: 8, NULL: 0, INT32: 4, 17: 8, INT64: 8, 19: 16}
