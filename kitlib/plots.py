@@ -27,9 +27,9 @@ from kitlib.loading.loader import Loader
 from kitlib.loading.normalize import Levels
 from kitlib.loading.pipeline import for_loader
 from kitlib.loading.unreadable import Unreadable, cause
-from kitlib.training.epochs.record import HISTORY
 from kitlib.training.oof import read as read_oof
 from kitlib.training.recipes.recipe import has_run
+from kitlib.training.record import HISTORY
 from kitlib.training.run import Run
 
 __all__ = ["balance", "curves", "mistakes", "samples"]

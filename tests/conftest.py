@@ -62,8 +62,7 @@ def manual_timer(tmp_path, monkeypatch):
     (tmp_path / "timer").touch()
     monkeypatch.setenv("TIMER_FILE", str(tmp_path / "timer"))
     timer = Timer()
-    for module in "examination", "paces", "trial":
-        monkeypatch.setattr(f"kitlib.checkup.{module}.time", timer)
+    monkeypatch.setattr("kitlib.training.trial.time", timer)
 
 
 @pytest.fixture

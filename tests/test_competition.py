@@ -222,7 +222,7 @@ def test_the_plots_the_doctor_and_the_commands_use_it(data, monkeypatch, capsys)
     given = config(
         data, method, "def table(self, split):\n    return super().table(split) if split == 'train' else None\n"
     )
-    monkeypatch.setattr("kitlib.checkup.examination.UNIT", 0.02)
+    monkeypatch.setattr("kitlib.training.doctor.UNIT", 0.02)
     assert kit.doctor(given)["sessions"] == 1
     shown = []
     monkeypatch.setattr(plt, "show", lambda: shown.append(any(axes.images for axes in plt.gcf().axes)))

@@ -21,9 +21,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import kitlib as kit
 from kitlib.base.host import Host
-from kitlib.checkup import examination
 from kitlib.kaggle.host import ROOT_VARIABLE, Kaggle
 from kitlib.session.clock import Clock
+from kitlib.training import doctor
 from kitlib.training.children import launch
 from kitlib.training.hardware import Flags, flags_restored
 
@@ -32,9 +32,9 @@ two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two G
 ONE = {"device": "cuda", "processes": 1, "only_folds": [0]}
 # In the recipe, so that child processes have it too.
 BRIEF_DOCTOR = """
-from kitlib.checkup import examination
+from kitlib.training import doctor
 
-examination.UNIT = examination.SECONDS = 0.01
+doctor.UNIT = 0.01
 """
 
 DEFAULT = Flags(benchmark=False, deterministic_cudnn=False, deterministic_algorithms=False, warn_only=False)
@@ -47,8 +47,7 @@ FAST = DEFAULT._replace(benchmark=True)
 @pytest.fixture(autouse=True)
 def default_flags_and_a_brief_doctor(monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # strict determinism needs it
-    monkeypatch.setattr(examination, "UNIT", 0.01)
-    monkeypatch.setattr(examination, "SECONDS", 0.01)
+    monkeypatch.setattr(doctor, "UNIT", 0.01)
     with flags_restored():
         DEFAULT.apply()
         yield
@@ -220,13 +219,7 @@ def test_real_out_of_memory_gives_the_settings_to_use(digits, tmp_path):
         kit.train(settings(digits, tmp_path / "run", plain("torch.empty(2**42, device='cuda')"), **ONE))
 
 
-@pytest.mark.parametrize("gains", [False, True])
-def test_the_doctor_always_tries_a_larger_batch_and_advises_compiling_only_if_it_gains(
-    gains, digits, tmp_path, monkeypatch, manual_timer
-):
-    monkeypatch.setattr(torch.nn.Module, "compile", lambda model: None)
-    monkeypatch.setattr("kitlib.checkup.runs.WORTH_COMPILING", 0)
-    step = f"clocks.take(100 if fold.config.compile == {not gains} else 10)"
-    report = kit.doctor(settings(digits, tmp_path / "run", "import clocks\n" + plain(step), epochs=1000, **ONE))
-    advice = [remedy["change"] for remedy in report["remedies"]]
-    assert "size" in report["not_measured"] and "batch_size=16" in advice and ("compile=True" in advice) == gains
+def test_the_doctor_advises_a_larger_batch_that_gains(digits, tmp_path, manual_timer):
+    text = "import clocks\n" + plain("clocks.take(100)")
+    report = kit.doctor(settings(digits, tmp_path / "run", text, epochs=1000, **ONE))
+    assert [remedy["change"] for remedy in report["remedies"]] == ["batch_size=16"]

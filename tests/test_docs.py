@@ -27,7 +27,7 @@ def test_examples_run(page, digits, tmp_path, monkeypatch):
         shutil.copy(digits / "train" / f"{name}.png", tmp_path / "images" / label)
     shutil.copytree(digits / "test", tmp_path / "unlabelled")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("kitlib.checkup.examination.UNIT", 0.05)
+    monkeypatch.setattr("kitlib.training.doctor.UNIT", 0.05)
     names = {}
     for block in blocks(page, "python"):
         exec(compile(block, page.name, "exec"), names)

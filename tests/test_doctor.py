@@ -9,8 +9,8 @@ import torch
 from runs import PLAIN_MODEL, flags, plain, results, settings
 
 import kitlib as kit
-from kitlib.checkup import examination
 from kitlib.cli import main
+from kitlib.training import doctor
 
 SLOW_LOADER = """
 import albumentations as A
@@ -33,26 +33,26 @@ def forward(model, batch):
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
-    monkeypatch.setattr(examination, "UNIT", 0.1)
+    monkeypatch.setattr(doctor, "UNIT", 0.1)
 
 
 @pytest.mark.slow
-def test_a_slow_loader_is_named_with_its_remedy(digits, tmp_path, manual_timer):
+def test_a_slow_loader_is_named(digits, tmp_path, manual_timer):
     pytest.importorskip("albumentations")
     report = kit.doctor(settings(digits, tmp_path / "run", PLAIN_MODEL + SLOW_LOADER, workers=1, epochs=50))
     assert report["bottleneck"] == "loader"
-    assert report["remedies"][0]["change"].startswith("augment = ")
+    assert report["workers"] == {"1": report["loader_per_second"]}
     assert not report["accelerator_used"]
 
 
 @pytest.mark.slow
-def test_a_slow_model_is_named_with_its_remedy(digits, tmp_path, capsys, manual_timer):
+def test_a_slow_model_is_named(digits, tmp_path, capsys, manual_timer):
     config = settings(digits, tmp_path / "run", SLOW_MODEL, size=64, epochs=10**5)
     assert main(["doctor", *flags(config), "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["bottleneck"] == "model"
     assert report["model_per_second"] == pytest.approx(config.batch_size / 0.2, rel=0.05)
-    assert "size=48" in [remedy["change"] for remedy in report["remedies"]]
+    assert [remedy["change"] for remedy in report["remedies"]] == ["batch_size=16"]  # a step costs the same
     assert report["total_seconds"] == pytest.approx(2 * 10**5 * report["epoch_seconds"], rel=0.01)
     assert report["sessions"] > report["total_seconds"] / (9 * 3600) > 1
 
@@ -70,8 +70,7 @@ def test_the_doctor_changes_nothing(digits, tmp_path):
 
 
 def test_the_forecast_counts_the_images_that_the_cache_still_lacks(digits, tmp_path, monkeypatch):
-    monkeypatch.setattr(examination, "SECONDS", 0.1)
-    monkeypatch.setattr(examination, "UNIT", 0.01)
+    monkeypatch.setattr(doctor, "UNIT", 0.01)
     cache = kit.prepare(kit.read(digits), 37, tmp_path / "cache")
     os.truncate(cache.folder / "index.bin", (cache.folder / "index.bin").stat().st_size // 3)
     report = kit.doctor(settings(digits, tmp_path / "run", plain(), cache=tmp_path / "cache"))
@@ -80,9 +79,9 @@ def test_the_forecast_counts_the_images_that_the_cache_still_lacks(digits, tmp_p
 
 
 @pytest.mark.slow
-def test_a_recipe_that_fits_only_its_own_model_is_still_examined(digits, tmp_path):
-    recipe = PLAIN_MODEL.replace("    return", '    {"test_efficientnet": 1}[config.model]\n    return')
-    assert "model" in kit.doctor(settings(digits, tmp_path / "run", recipe))["not_measured"]
+def test_a_recipe_that_fits_only_its_own_batch_size_is_still_examined(digits, tmp_path):
+    recipe = PLAIN_MODEL.replace("    return", "    {8: 1}[config.batch_size]\n    return")
+    assert "batch_size" in kit.doctor(settings(digits, tmp_path / "run", recipe))["not_measured"]
 
 
 class Slow(torch.utils.data.Dataset):
@@ -109,7 +108,7 @@ class Named(torch.nn.Conv2d):
 
 @pytest.mark.parametrize(("present", "told"), [("cuda", "The accelerator is idle"), ("cpu", "No accelerator")])
 def test_a_model_that_is_on_no_accelerator_is_said(monkeypatch, capsys, present, told):
-    monkeypatch.setattr(examination.devices, "resolve", lambda kind: present)
+    monkeypatch.setattr(doctor.devices, "resolve", lambda kind: present)
     kit.doctor(loader=[{"image": torch.ones(2, 3, 8, 8)}] * 4, model=Named(3, 2, 3))
     assert told in capsys.readouterr().out
 

@@ -152,7 +152,7 @@ def test_the_doctor_shows_its_own_progress_for_the_next_experiment(digits, here,
     monkeypatch.setattr("kitlib.base.progress.LOG_SECONDS", 0)
     assert kit.doctor(starter(digits, here, seed=1, hours=0.01))["sessions"] >= 1
     shown = capsys.readouterr().out
-    assert "The doctor tries changes" in shown and "epoch 1 of" not in shown
+    assert "The doctor times" in shown and "epoch 1 of" not in shown
 
 
 def test_compare_shows_the_scores_and_only_what_differs(here, capsys):

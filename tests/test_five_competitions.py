@@ -49,7 +49,7 @@ def run_starter(tmp_path, monkeypatch):
     monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(root))
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
-    monkeypatch.setattr("kitlib.checkup.examination.SECONDS", 2)
+    monkeypatch.setattr("kitlib.training.doctor.UNIT", 0.05)
     monkeypatch.setattr(recipe, "_cell", None)
     cells = jupytext.read(Path(__file__).parent.parent / "notebooks" / "gpu_starter.ipynb").cells
 

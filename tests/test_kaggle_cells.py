@@ -14,8 +14,8 @@ from runs import plain, settings
 
 import kitlib as kit
 from kitlib.base.progress import Progress
-from kitlib.checkup import examination
 from kitlib.kaggle.host import ROOT_VARIABLE
+from kitlib.training import doctor
 
 
 class Kaggle:
@@ -127,8 +127,7 @@ def models(monkeypatch):
 
     alive, place = weakref.WeakSet(), Fold.place
     monkeypatch.setattr(Fold, "place", lambda fold, model: alive.add(model) or place(fold, model))
-    monkeypatch.setattr(examination, "SECONDS", 0.5)
-    monkeypatch.setattr(examination, "UNIT", 0.02)
+    monkeypatch.setattr(doctor, "UNIT", 0.02)
     return alive
 
 

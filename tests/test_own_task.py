@@ -215,7 +215,7 @@ def test_the_manuals_examples_learn(shades, tmp_path, title, given, least):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error::pandas.errors.PerformanceWarning")
 def test_embeddings_go_through_the_doctor_a_pause_and_prediction(digits, tmp_path, monkeypatch):
-    monkeypatch.setattr("kitlib.checkup.examination.UNIT", 0.05)
+    monkeypatch.setattr("kitlib.training.doctor.UNIT", 0.05)
     text = EXAMPLES["ArcFace embeddings"]
     whole = settings(digits, tmp_path / "whole", text, folds=1)
     kit.doctor(whole)

@@ -131,7 +131,7 @@ def test_mistakes_are_explained(digits, tmp_path, old, new, message):
 
 @pytest.mark.slow
 def test_the_doctor_times_such_a_recipe(digits, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("kitlib.checkup.examination.UNIT", 0.02)
+    monkeypatch.setattr("kitlib.training.doctor.UNIT", 0.02)
     assert kit.doctor(everything(digits, tmp_path / "run", model=kit.Config().model))["model_per_second"] > 0
     assert "Warning" not in capsys.readouterr().err
 

@@ -93,7 +93,7 @@ def test_a_shared_folds_steps_seldom_wait_add_few_operations_and_overlap(digits,
 
 @pytest.mark.slow
 def test_the_doctor_compares_one_device_with_two(digits, tmp_path):
-    text = plain() + "\nfrom kitlib.checkup import examination\nexamination.UNIT = examination.SECONDS = 0.01\n"
+    text = plain() + "\nfrom kitlib.training import doctor\ndoctor.UNIT = 0.01\n"
     report = kit.doctor(settings(digits, tmp_path / "run", text, processes=2, epochs=10**6))  # dwarfs the start
     assert "processes" not in report["not_measured"]
     assert report["total_seconds"] == pytest.approx(10**6 * report["epoch_seconds"], rel=0.1)  # two folds at once

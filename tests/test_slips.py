@@ -365,11 +365,10 @@ def test_processes_that_cannot_reach_each_other_give_way_to_one(digits, tmp_path
 @pytest.mark.slow
 def test_one_process_out_of_memory_in_the_doctor_leaves_none_waiting(digits, tmp_path):
     text = "import os\n" + plain(
-        "if fold.config.size < 32 and os.environ['RANK'] == '1':\n    raise torch.OutOfMemoryError"
+        "if fold.config.batch_size > 8 and os.environ['RANK'] == '1':\n    raise torch.OutOfMemoryError"
     )
-    text = text.replace("nn.Flatten()", "nn.AdaptiveAvgPool2d(7), nn.Flatten()")
     report = kit.doctor(settings(digits, tmp_path / "run", text, processes=2))
-    assert "size" in report["not_measured"] and report["epoch_seconds"] > 0
+    assert "batch_size" in report["not_measured"] and report["epoch_seconds"] > 0
 
 
 @pytest.mark.slow

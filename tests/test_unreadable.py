@@ -16,10 +16,10 @@ from kitlib import plots
 from kitlib.api.locating import open_experiment
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
-from kitlib.checkup.trial import Held
 from kitlib.config import changed
 from kitlib.loading.source import Files
 from kitlib.loading.unreadable import Unreadable
+from kitlib.training.trial import SampleCache
 
 BROKEN = ["000", "020", "041"]
 
@@ -120,7 +120,7 @@ def test_the_cells_before_training_pass_over_them(broken, tmp_path, capsys):
     kit.inspect(config)
     plots.samples(config)
     assert "000.png" in capsys.readouterr().err
-    assert set(Held(open_experiment(config, Host()), "raw", 60).rows) == set(range(42)) - {0, 20, 41}
+    assert set(SampleCache(open_experiment(config, Host()), "raw", 60).rows) == set(range(42)) - {0, 20, 41}
 
 
 def test_an_unreadable_test_image_gets_the_mean_of_the_others(digits, tmp_path, capsys, inject):

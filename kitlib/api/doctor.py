@@ -17,16 +17,13 @@ from kitlib.api.locating import open_experiment
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
 from kitlib.base.report import say, warn
-from kitlib.checkup import runs
-from kitlib.checkup.examination import Report, examine
-from kitlib.checkup.own import OwnPatient
-from kitlib.checkup.wording import describe
 from kitlib.config import Config, changed
 from kitlib.handover.carrying import attached_runs
 from kitlib.session.clock import Clock
 from kitlib.training import changes, hardware
 from kitlib.training.children import launch
 from kitlib.training.continuing import open_run
+from kitlib.training.doctor import Examination, Report, describe, examine_own
 from kitlib.training.experiment import Experiment
 from kitlib.training.recipes import heeding
 from kitlib.training.recipes.recipe import Recipe
@@ -49,11 +46,7 @@ def doctor(config: Config | None = None, *, loader: Any = None, model: torch.nn.
         raise UserError("The doctor compares a loader with a model.\nPass both, or only the settings.")
     release_last_error()
     with _random_state_kept(), hardware.flags_restored():
-        report = (
-            _examine_run(config, hosting.current())
-            if model is None
-            else examine(OwnPatient(loader, model, config), config)
-        )
+        report = _examine_run(config, hosting.current()) if model is None else examine_own(loader, model, config)
     if report:
         say(describe(report))
     return report
@@ -98,10 +91,10 @@ def _examine_run(config: Config, host: Host) -> Report:
             device = hardware.device_for(run.config)
             inside = Experiment(run.config, Recipe(run.recipe), host, run)
             inside.data = experiment.data
-            return examine(runs.RunPatient(inside, device, clock), run.config)
+            return list(Examination(inside, device, clock).reports())[-1]
         hardware.give_back_memory()
         try:  # apart from the notebook, which must stay alive and must leave the TPU free
-            launch.supervise(launch.Order(runs.__name__, run.folder, clock, host), count)
+            launch.supervise(launch.Order(Examination.__module__, run.folder, clock, host), count)
         except (launch.Failed, UserError) as error:
             if not (host.unattended or run.has("report")):
                 raise

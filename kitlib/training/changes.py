@@ -11,10 +11,10 @@ from kitlib.config import USUAL_LR, Config, seed_of_folds
 from kitlib.feed.dataset import FIRST_RULES
 from kitlib.handover.choosing import RENAME
 from kitlib.session.checkpoint import Damaged, read_state
-from kitlib.training.epochs.record import FoldRecord
 from kitlib.training.experiment import Experiment
 from kitlib.training.recipes.recipe import Recipe, default_text, difference, is_default, without_replaced
 from kitlib.training.recipes.recipe_parts import without_methods
+from kitlib.training.record import FoldRecord
 from kitlib.training.run import Run
 
 # They only shape the submission. So does an edit to `table` that passes the check of the training data.

@@ -15,7 +15,7 @@ from kitlib.base import checks, ranks
 from kitlib.base.compound import Size
 from kitlib.base.errors import UserError
 from kitlib.base.progress import Progress
-from kitlib.base.report import say
+from kitlib.base.report import say, warn
 from kitlib.config import changed
 from kitlib.loading.loader import Batch, Loader
 from kitlib.models.normalise import Normalise
@@ -25,14 +25,14 @@ from kitlib.session import processes
 from kitlib.session.checkpoint import snapshot
 from kitlib.session.core import OUTSIDE_THE_LOOP, Checkpoint, SessionCore
 from kitlib.tasks.contract import Task
-from kitlib.training.epochs.choices import Choices
-from kitlib.training.epochs.learning import Learning
-from kitlib.training.epochs.record import Best, FoldRecord, Validated
-from kitlib.training.epochs.tally import Tally, Watched
-from kitlib.training.epochs.validation import Validation, evaluating
 from kitlib.training.experiment import Experiment
+from kitlib.training.loaders import EpochLoaders
+from kitlib.training.meter import EpochMeter, TimedLoader
+from kitlib.training.record import Best, FoldRecord, Validated
+from kitlib.training.validation import Validator, eval_mode
 
 AFTER_VALIDATION = 2**31  # plus the step: a moment at which the generators are seeded
+HOW_TO_STEP = "In the loop over fold.batches(), call fold.step(loss, optimizer)."
 
 
 class Fold:
@@ -58,12 +58,12 @@ class Fold:
 
         self._record = FoldRecord.of(session.found["loop"]) if session.found else FoldRecord()
         self._record.finished_at, self._record.stopped_early = None, False
-        self._train = Watched(loaders[0], self._record)
-        self._choices = Choices(experiment, index, loaders[0], self._record)
-        self._learning = Learning(session, self._record)
-        self._tally = Tally(session, self._record, index, self.config, self._task.metric)
-        self._validation = Validation(session, loaders[1], self._tally.titled("validation"))
+        self._train = TimedLoader(loaders[0], self._record)
+        self._epoch_loaders = EpochLoaders(experiment, index, loaders[0], self._record)
+        self._meter = EpochMeter(session, self._record, index, self.config, self._task.metric)
+        self._validator = Validator(session, loaders[1], self._meter.titled("validation"))
         self._validated_last: torch.nn.Module | None = None
+        self._first_weights: list[float] | None = None  # their sums, when this session's first epoch began
         session.extend = self._extend
         session.seed(OUTSIDE_THE_LOOP, epoch=0)  # code before the loop draws the same in every session
 
@@ -82,7 +82,7 @@ class Fold:
         if not self._session.placed:
             if self._start and not self._session.found:
                 load_start(model, self._start)
-            augment, levels = self._experiment.recipe.augment, self._validation.loader.levels
+            augment, levels = self._experiment.recipe.augment, self._validator.loader.levels
             self._normalise = Normalise(model, augment, self._session.device, levels)
         return self._session.place(model)
 
@@ -103,9 +103,10 @@ class Fold:
         """The numbers of the epochs that are left, from 0. Example: for epoch in fold.epochs(): ..."""
         if not (self._session.placed and self._session.kept.of_type(torch.nn.Module)):
             raise UserError("The model is not ready.\nCall fold.place(model) and fold.keep(model=...) before the loop.")
-        self._tally.lap = time.monotonic()
+        self._meter.lap = time.monotonic()
         for epoch in self._session.epochs(self.config.epochs, self._out_of_patience):
-            self._learning.begin_epoch()
+            if not self._record.has_learned and self._first_weights is None:
+                self._first_weights = self._weight_sums()
             yield epoch
             self._end_epoch()
 
@@ -118,17 +119,16 @@ class Fold:
 
         Example: for batch in fold.batches(size=128 if epoch < 3 else 224): ...
         """
-        self._train.loader = self._choices.loader(size, augment, weights)
+        self._train.loader = self._epoch_loaders.make(size, augment, weights)
         first = (self._session.state.position or 0) * self.config.accumulate
-        progress = Progress(self._tally.label, len(self._train), first)
+        progress = Progress(self._meter.label, len(self._train), first)
         batches = self._session.batches(self._train, self.config.accumulate)
         try:
             for number, batch in enumerate(batches, first):
                 if progress.due() and self._experiment.run:  # the doctor's trial is no run, and has no epochs
-                    progress.update(number, self._tally.note())
+                    progress.update(number, self._meter.note())
                 self._valid = batch.valid.float()
                 yield self._normalise(batch)
-                self._learning.end_batch()
         finally:
             self._valid = None
             batches.close()
@@ -144,7 +144,7 @@ class Fold:
         Example: fold.step(loss, optimizer, schedule)
         """
         self._session.step(loss, optimizer, followers)
-        self._tally.add(loss, self._train.real_rows)
+        self._meter.add_loss(loss, self._train.real_rows)
         self._record.has_learned = True
 
     def log(self, **figures: Any) -> None:
@@ -154,7 +154,7 @@ class Fold:
 
         Example: fold.log(aux_loss=aux_loss)
         """
-        self._tally.figures.add(figures)
+        self._meter.log(figures)
 
     def validate(self, model: torch.nn.Module, *, keep: str | None = None) -> float:
         """The score on this fold's validation rows. These weights are kept, and give the run's score and submission.
@@ -165,7 +165,7 @@ class Fold:
 
         Example: score = fold.validate(model)
         """
-        session, experiment, rows = self._session, self._experiment, self._validation.loader.rows
+        session, experiment, rows = self._session, self._experiment, self._validator.loader.rows
         last = checks.choice("keep", experiment.default_keep if keep is None else keep, ("best", "last")) == "last"
         self._validated_last = model
         self._record.validated_model = next((at for at, own in enumerate(self._models()) if own is model), None)
@@ -173,8 +173,8 @@ class Fold:
         if not self.config.folds:  # all rows are trained on
             self._keep_weights(model, math.nan, math.nan, np.zeros((0, 1), np.float32), last=True)
             return math.nan
-        with evaluating(model):
-            records = self._validation.records(lambda batch: self._measure(model, batch))
+        with eval_mode(model):
+            records = self._validator.evaluate(lambda batch: self._validation_step(model, batch))
         session.seed(AFTER_VALIDATION + session.state.steps)  # the same draws follow, however much of it ran here
         score = experiment.score(self._task, records[:, 1:], rows)
         loss = float(records[:, 0].mean(dtype=np.float64))
@@ -182,7 +182,7 @@ class Fold:
         self._keep_weights(model, loss, score, records, last)
         return score
 
-    def _measure(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
+    def _validation_step(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
         """Each row's loss, and then what the task keeps of it."""
         batch = self._normalise(batch)
         assert batch.targets is not None
@@ -193,9 +193,11 @@ class Fold:
         return torch.cat([losses[:, None], record], 1)
 
     def _keep_weights(self, model: torch.nn.Module, loss: float, score: float, records: np.ndarray, last: bool) -> None:
-        # Where the score is undefined, as for a fold without a rare class, the loss decides.
-        merit = -loss if math.isnan(score) else score if self._task.higher_is_better else -score
-        best, self._record.picks = self._record.best, not last
+        merit = score if self._task.higher_is_better else -score
+        if math.isnan(score):  # as for a fold without a rare class
+            merit = -loss
+        best = self._record.best
+        self._record.picks = not last
         if best is None or math.isnan(best.merit) or merit > best.merit:
             self._record.stale = -1  # this epoch's end counts it up to 0
         elif last or (merit == best.merit and loss < best.loss):
@@ -223,15 +225,40 @@ class Fold:
 
     def _end_epoch(self) -> None:
         self._session.leave_batches()
-        self._tally.end_epoch()
-        self._validation.end_epoch()
-        self._learning.end_epoch()
+        self._meter.end_epoch()
+        self._validator.end_epoch()
+        if self._session.state.epoch > 0:  # the first epoch may only gather statistics
+            self._require_learning()
+        elif not self._has_learned():
+            warn(f"The recipe's loop has not stepped in an epoch: no weight of the model has changed.\n{HOW_TO_STEP}")
+
+    def _has_learned(self) -> bool:
+        """Goes by the weights, since a recipe may update them without `step`."""
+        if not self._record.has_learned and self._first_weights is not None:
+            self._record.has_learned = self._weight_sums() != self._first_weights
+        return self._record.has_learned
+
+    def _require_learning(self) -> None:
+        """Without an optimizer or gradients, the recipe may well mean to only score, or to fill buffers."""
+        if self._has_learned():
+            return
+        if self._session.kept.of_type(torch.optim.Optimizer) or any(p.grad is not None for p in self._parameters()):
+            raise UserError(f"The recipe's loop never steps: the weights are still as they began.\n{HOW_TO_STEP}")
+
+    def _parameters(self) -> list[torch.Tensor]:
+        found: list[torch.Tensor] = [parameter for model in self._models() for parameter in model.parameters()]
+        for optimizer in self._session.kept.of_type(torch.optim.Optimizer):
+            found += [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        return [parameter for parameter in dict.fromkeys(found) if not torch.nn.parameter.is_lazy(parameter)]
+
+    def _weight_sums(self) -> list[float]:
+        return [float(parameter.detach().cpu().abs().sum(dtype=torch.float64)) for parameter in self._parameters()]
 
     def _extend(self, checkpoint: Checkpoint) -> Checkpoint:
-        self._tally.drain()
-        self._learning.look()
+        self._meter.drain()
+        self._has_learned()  # the next session cannot tell what this one changed
         loop = checkpoint["loop"] | self._record.stored()
-        return checkpoint | {"loop": loop, "partial": snapshot(self._validation.partial)}
+        return checkpoint | {"loop": loop, "partial": snapshot(self._validator.partial)}
 
     def run_recipe(self) -> None:
         """For the trainer, not for recipes."""
@@ -246,8 +273,8 @@ class Fold:
         if session.asked_for_batches:  # the recipe broke out of the loop
             self._end_epoch()
             session.end_epoch()
-        self._learning.require()
-        self._tally.end_fold()
+        self._require_learning()
+        self._meter.end_fold()
         early = self._out_of_patience() or session.state.epoch < self.config.epochs
         if record.best is None:
             if self.config.folds:
@@ -257,7 +284,7 @@ class Fold:
             say("The recipe trained on after its last fold.validate, so its last model is validated now.")
             self.validate(self._last_model())
         session.clock.begin("save")
-        self._validation.end_epoch()
+        self._validator.end_epoch()
         record.finished_at, record.stopped_early = self.config.epochs, early
         checkpoint = session.snapshot()
         if ranks.is_first():

@@ -15,9 +15,9 @@ from kitlib.session.clock import OUT_OF_STEPS, Clock, Paused
 from kitlib.session.core import Checkpoint
 from kitlib.session.devices import Device
 from kitlib.training import side_by_side
-from kitlib.training.epochs.record import SavedFold
 from kitlib.training.fold import Fold
 from kitlib.training.loaders import fold_loaders
+from kitlib.training.record import SavedFold
 from kitlib.training.results import Results
 
 SMALL_MODEL_BYTES = 10**7

@@ -13,8 +13,8 @@ from kitlib.session.checkpoint import Checkpoints, Damaged, read_state, write_st
 from kitlib.session.clock import Clock
 from kitlib.session.core import Checkpoint
 from kitlib.training import oof
-from kitlib.training.epochs.record import HISTORY, SavedFold
 from kitlib.training.experiment import Experiment
+from kitlib.training.record import HISTORY, SavedFold
 from kitlib.training.run import Run
 
 

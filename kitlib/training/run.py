@@ -22,9 +22,9 @@ from kitlib.loading.form import Form
 from kitlib.loading.normalize import Levels
 from kitlib.session.checkpoint import read_state, write_state
 from kitlib.training import oof
-from kitlib.training.epochs.record import HISTORY
 from kitlib.training.predicting import raw
 from kitlib.training.recipes.recipe import Recipe, is_default
+from kitlib.training.record import HISTORY
 
 VERSION = 1
 FOR_PREDICTION = "recipe_for_prediction.py"  # an edit that was accepted when nothing was left to train

@@ -3,13 +3,14 @@
 import contextlib
 import itertools
 import math
+import os
 import tempfile
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +18,6 @@ import torch
 from kitlib.base import machine, ranks
 from kitlib.base.errors import UserError
 from kitlib.base.threads import READERS
-from kitlib.checkup.paces import Pace, pace
 from kitlib.config import changed
 from kitlib.loading.cache import Cache
 from kitlib.loading.loader import Batch, Loader
@@ -37,7 +37,46 @@ from kitlib.training.loaders import fold_loaders
 IMAGES, BATCHES = 128, 200  # at most
 
 
-class Held(Cache):
+class Pace(NamedTuple):
+    """Seconds for one batch."""
+
+    wall: float
+    cpu: float = 0.0
+
+
+class Paces(NamedTuple):
+    """Each stage alone. A loop whose validation is not known has only the first three."""
+
+    batch_size: int
+    loading: Pace
+    step: float  # seconds, on a batch that is in memory
+    validation_loading: Pace = Pace(0)
+    validation_step: float = 0.0
+    start: float = 0.0  # seconds before a fold's first steps run at their pace
+    folds_at_once: int = 1  # if each device has a fold of its own
+
+
+def _cpu_seconds() -> float:
+    """With those of workers that have ended, as they do when a loop over batches is left."""
+    return time.process_time() + os.times().children_user + os.times().children_system
+
+
+def pace(batches: Iterable[Any], seconds: float) -> Pace:
+    """Without the time that it takes to start."""
+    began, used, count = time.perf_counter(), _cpu_seconds(), 0
+    for count, _ in enumerate(batches):
+        if count == 0:
+            first, began, used = time.perf_counter() - began, time.perf_counter(), _cpu_seconds()
+        elif time.perf_counter() - began > seconds and (count >= 8 or time.perf_counter() - began > 5 * seconds):
+            break
+    if count == 0:
+        return Pace(first)
+    # Batches that were made side by side with the first come at once, so the start is never left out altogether.
+    wall = time.perf_counter() - began
+    return Pace(max(wall / count, min(first + wall, 2 * wall) / (count + 1)), (_cpu_seconds() - used) / count)
+
+
+class SampleCache(Cache):
     """A few of the images in memory, stored as the real cache will store them."""
 
     def __init__(self, experiment: Experiment, storage: str, seconds: float) -> None:
@@ -48,12 +87,12 @@ class Held(Cache):
         fetched, self.read_seconds = _timed(self._shrinker.fetch, rows, READERS, seconds)
         tried, self.decode_seconds = _timed(self._shrinker.load, rows[: len(fetched)], machine.cores(), seconds)
         errors = [result for result in tried if isinstance(result, Unreadable)]
-        samples = {row: result for row, result in zip(rows, tried, strict=False) if isinstance(result, Example)}
-        if errors and not (samples and data.missing == "skip"):
+        examples = {row: result for row, result in zip(rows, tried, strict=False) if isinstance(result, Example)}
+        if errors and not (examples and data.missing == "skip"):
             raise refusal(errors, len(tried), len(data), data.missing)
-        self.rows = np.array(list(samples))
+        self.rows = np.array(list(examples))
         kind = "raw" if storage == "source" else storage
-        self._records = {row: pack(sample, kind) for row, sample in samples.items()}
+        self._records = {row: pack(example, kind) for row, example in examples.items()}
 
     @cached_property
     def levels(self) -> Levels:
@@ -79,36 +118,33 @@ def _timed(work: Callable[[int], Any], rows: list[int], threads: int, seconds: f
 
 
 class Trial(Experiment):
-    """The experiment with some settings changed, on the held images over and over."""
+    """The experiment with some settings changed, on the sampled images over and over."""
 
-    def __init__(self, real: Experiment, held: Held, device: Device, **changes: Any) -> None:
+    def __init__(self, real: Experiment, sample: SampleCache, device: Device, **changes: Any) -> None:
         quick = {"pretrained": False, "weights": None, "accumulate": 1, "save_minutes": math.inf}
         settings = changed(real.config, epochs=max(real.config.epochs, 1), **quick, **changes)
         super().__init__(settings, real.recipe, real.host)
         self.data, self.pinned, self.surveyed = real.data, real.pinned, real.surveyed
-        self.real, self.held, self.device, self.fold = real, held, device, real.chosen_folds[0]
+        self.real, self.sample, self.device, self.fold = real, sample, device, real.chosen_folds[0]
 
     def rows(self, fold: int) -> tuple[np.ndarray, np.ndarray]:
         return self.real.rows(fold)
 
     def loaders(self) -> tuple[Loader, Loader]:
-        trained_on = self.held.rows[np.isin(self.held.rows, self.rows(self.fold)[0])]  # a recipe may look them up
-        rows = np.resize(trained_on if len(trained_on) else self.held.rows, BATCHES * self.settings.batch_size)
-        return fold_loaders(self, self.fold, self.held, self.device, rows)
+        trained_on = self.sample.rows[np.isin(self.sample.rows, self.rows(self.fold)[0])]  # a recipe may look them up
+        rows = np.resize(trained_on if len(trained_on) else self.sample.rows, BATCHES * self.settings.batch_size)
+        return fold_loaders(self, self.fold, self.sample, self.device, rows)
 
     def fit_task(self, fold: int) -> dict[str, Any]:
         return self.real.fit_task(fold)
 
     def levels(self, fold: int) -> Levels | None:
-        return None if self.held.form.photographic else self.held.levels
+        return None if self.sample.form.photographic else self.sample.levels
 
-    def loader_paces(self, seconds: float) -> dict[str, Pace]:
-        """As fields of `Paces`."""
+    def measure(self, seconds: float, clock: Clock) -> Paces:
+        """Times the loaders, and then the recipe's loop. Its session is a real one, in a folder that is thrown away."""
         train, validation = self.loaders()
-        return {"loading": pace(train, seconds), "validation_loading": pace(validation, seconds / 2)}
-
-    def model_paces(self, seconds: float, clock: Clock) -> dict[str, float]:
-        """As fields of `Paces`. The session is a real one, in a folder that is thrown away."""
+        loading, validation_loading = pace(train, seconds / 5), pace(validation, seconds / 10)
         began = time.perf_counter()
         train, validation = self.loaders()
         watch: Any = Stopwatch(train, self.device, seconds / 2)
@@ -120,11 +156,9 @@ class Trial(Experiment):
             raise UserError(
                 "The doctor could not time a step.\nThe recipe's fit must loop over fold.batches(), with time left."
             )
-        return {
-            "step": watch.step,
-            "start": max(watch.marks[0] - began - watch.warm * watch.step, 0),
-            "validation_step": self._forward(session.placed[0], watch.batch, train.levels, seconds / 4),
-        }
+        validation_step = self._forward(session.placed[0], watch.batch, train.levels, seconds / 4)
+        start = max(watch.marks[0] - began - watch.warm * watch.step, 0)
+        return Paces(self.settings.batch_size, loading, watch.step, validation_loading, validation_step, start)
 
     @torch.no_grad()
     def _forward(self, model: torch.nn.Module, batch: Batch, levels: Levels | None, seconds: float) -> float:

@@ -18,7 +18,7 @@ COLLECT_EVERY = 64  # batches whose results wait on the device
 Partial = dict[tuple[int, int], list[np.ndarray]]
 
 
-class Validation:
+class Validator:
     def __init__(self, session: SessionCore, loader: Loader, label: str) -> None:
         self.session, self.loader, self.label = session, loader, label
         self.partial: Partial = session.found.get("partial", {}) if session.found else {}
@@ -29,8 +29,8 @@ class Validation:
         self.partial, self._passes = {}, 0
 
     @torch.no_grad()
-    def records(self, measure: Callable[[Batch], torch.Tensor]) -> np.ndarray:
-        """What `measure` gives for each validation row, from all processes, in order."""
+    def evaluate(self, validation_step: Callable[[Batch], torch.Tensor]) -> np.ndarray:
+        """What `validation_step` gives for each validation row, from all processes, in order."""
         device, loader = self.session.device, self.loader
         done: list[np.ndarray] = []
         if self.session.after_batches:
@@ -48,7 +48,7 @@ class Validation:
             for number in range(len(done), len(loader)):
                 self._keep_time("validation" if self._warm else "first validation", collect)
                 self._warm = True
-                pending.append(device.whole(measure(device.send(next(batches)))))
+                pending.append(device.whole(validation_step(device.send(next(batches)))))
                 device.flush()
                 if len(pending) == COLLECT_EVERY:
                     collect()
@@ -70,7 +70,7 @@ class Validation:
 
 
 @contextlib.contextmanager
-def evaluating(model: torch.nn.Module) -> Iterator[None]:
+def eval_mode(model: torch.nn.Module) -> Iterator[None]:
     """Eval mode, and afterwards each layer's own mode again."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()

@@ -2,9 +2,13 @@
 
 import contextlib
 import math
+import numbers
+import re
 import time
 from collections.abc import Generator
+from typing import Any
 
+import numpy as np
 import torch
 
 from kitlib.base.errors import UserError
@@ -14,17 +18,21 @@ from kitlib.loading.loader import Loader
 from kitlib.session import processes
 from kitlib.session.batches import Portion, Stretch
 from kitlib.session.core import SessionCore
-from kitlib.training.epochs.figures import Figures
-from kitlib.training.epochs.record import HISTORY, FoldRecord, Sums, Validated
+from kitlib.training.record import HISTORY, FoldRecord, Sums, Validated
 
 READ_SECONDS = 5  # between reads from the device, each of which makes it wait
+READ_EVERY = 256  # logged values that may wait on the device
 
 
-class Tally:
+class EpochMeter:
+    """Measures one epoch after another, and gives each its row in the history."""
+
     def __init__(self, session: SessionCore, record: FoldRecord, fold: int, config: Config, metric: str) -> None:
-        self.session, self.record, self.fold, self.epochs, self.metric = session, record, fold, config.epochs, metric
+        self.session, self.record, self.fold = session, record, fold
+        self.epochs, self.metric = config.epochs, metric
         self.one_of_several = config.folds > 1
-        self.figures = Figures(session, record)
+        self._unread: list[tuple[str, Any]] = []  # logged values, which may still be on the device
+        self._logged: dict[str, list[float]] = {}  # by this process, since the last checkpoint
         self.lap = time.monotonic()  # when the seconds were last counted
         self._losses = session.device.put(torch.zeros(2))  # their sum over real rows, and the rows that overflowed
         self._note, self._read_at = "", 0.0
@@ -38,13 +46,24 @@ class Tally:
         """A single split is not called a fold."""
         return f"Fold {self.fold}, {work}" if self.one_of_several else work.capitalize()
 
-    def add(self, loss: torch.Tensor, rows: int) -> None:
+    def add_loss(self, loss: torch.Tensor, rows: int) -> None:
         # As data rather than as a constant, the count leaves a compiled graph the same.
         (weight,) = self.session.device.put(torch.tensor([rows], dtype=torch.float32))
         value = loss.detach().float()
         finite = value.isfinite()
         self._losses = self._losses + torch.stack([torch.where(finite, value, 0.0), (~finite).float()]) * weight
         self.record.sums.rows += rows
+
+    def log(self, figures: dict[str, Any]) -> None:
+        """Every value is kept until its epoch ends, so that the mean does not depend on where a run paused."""
+        session = self.session
+        if not session.loops_begun:
+            raise UserError("fold.log was called before the first epoch.\nCall it in the loop over fold.epochs().")
+        if session.state.position is not None and not session.asked_for_batches:
+            return  # the top of a resumed epoch runs again, and the checkpoint has its figures
+        if len(self._unread) >= READ_EVERY:
+            self._read_logged()
+        self._unread += [(name, _checked(name, value)) for name, value in figures.items()]
 
     def note(self) -> str:
         """For the progress bar."""
@@ -63,7 +82,11 @@ class Tally:
             sums.overflowed += overflowed
             sums.all_rows += rows
         sums.rows = 0
-        self.figures.drain()
+        self._read_logged()
+        for logged in processes.gather(self._logged):
+            for name, values in logged.items():
+                self.record.logged[name] = np.append(self.record.logged.get(name, []), values)
+        self._logged = {}
         self._losses = device.put(torch.zeros(2))
         sums.seconds += time.monotonic() - self.lap
         self.lap = time.monotonic()
@@ -84,20 +107,32 @@ class Tally:
             "lr": self._rate(),
             "seconds": round(sums.seconds, 3),
             "data_wait": round(sums.wait / sums.seconds, 4),
-            **self.figures.take_means(),
+            **self._take_logged_means(),
         }
-        self._tell(row)
+        self._print(row)
         self._watch_compilations()
         record.history.append(row)
-        record.stale += record.validated is not None
+        if record.validated:
+            record.stale += 1
         record.sums, record.validated, record.sampling, self._note = Sums(), None, None, ""
 
     def end_fold(self) -> None:
         """What was logged after the last epoch joins its row."""
         self.drain()
-        means = self.figures.take_means()
+        means = self._take_logged_means()
         for row in self.record.history[-1:]:
             row |= means
+
+    def _read_logged(self) -> None:
+        for name, value in self._unread:
+            self._logged.setdefault(name, []).append(float(value.cpu() if torch.is_tensor(value) else value))
+        self._unread = []
+
+    def _take_logged_means(self) -> dict[str, float]:
+        """A value that overflowed is left out, as for the loss."""
+        finite = {name: values[np.isfinite(values)] for name, values in sorted(self.record.logged.items())}
+        self.record.logged = {}
+        return {name: math.fsum(values) / len(values) if len(values) else math.nan for name, values in finite.items()}
 
     def _rate(self) -> float:
         optimizers = self.session.kept.of_type(torch.optim.Optimizer)
@@ -109,12 +144,14 @@ class Tally:
             )
         return rates[0][0] if optimizers else math.nan
 
-    def _tell(self, row: dict[str, float]) -> None:
+    def _print(self, row: dict[str, float]) -> None:
         scores = f", val loss {row['val_loss']:.4f}, {self.metric} {row['score']:.4f}" if self.record.validated else ""
         scores += "".join(f", {name} {value:.4g}" for name, value in row.items() if name not in HISTORY)
         pace = f"{duration(row['seconds'])}, {row['data_wait']:.0%} waiting for data"
-        if epochs_left := self.epochs - self.session.state.epoch - 1:
-            pace += f", {duration(row['seconds'] * epochs_left)} left" + " in this fold" * self.one_of_several
+        epochs_left = self.epochs - self.session.state.epoch - 1
+        if epochs_left:
+            left = "left in this fold" if self.one_of_several else "left"
+            pace += f", {duration(row['seconds'] * epochs_left)} {left}"
         say(f"{self.label}: loss {row['train_loss']:.4f}{scores} ({pace})")
 
     def _watch_compilations(self) -> None:
@@ -129,7 +166,18 @@ class Tally:
                 )
 
 
-class Watched:
+def _checked(name: str, value: Any) -> Any:
+    if name in HISTORY or not re.fullmatch(r"\w[\w /@.+-]*", name):
+        raise UserError(f"fold.log cannot name a figure {name!r}.\nUse a plain name other than {', '.join(HISTORY)}.")
+    if torch.is_tensor(value) and value.numel() == 1:
+        return value.detach().clone()  # the recipe may go on to change it in place
+    if isinstance(value, (numbers.Real, np.bool_)) or (isinstance(value, np.ndarray) and value.size == 1):
+        return np.asarray(value).item()
+    found = f"has the shape {tuple(value.shape)}" if hasattr(value, "shape") else f"is a {type(value).__name__}"
+    raise UserError(f"fold.log({name}=...) {found}.\nGive one number, such as the mean.")
+
+
+class TimedLoader:
     """The training loader as a source that counts the time spent waiting for it, and each batch's real rows."""
 
     def __init__(self, loader: Loader, record: FoldRecord) -> None:

@@ -1,1 +1,0 @@
-"""What a fold does and remembers in each epoch, beside training."""
