@@ -26,7 +26,7 @@ import torch
 import kitlib as kit
 from kitlib.api.runs import train as train_run  # now, so that the import is not timed
 from kitlib.base.machine import cores
-from kitlib.readers.folds import assign_folds
+from kitlib.data.folds import assign_folds
 
 MODEL, BATCH, EPOCHS = "resnet18.a1_in1k", 32, 5
 SETS = {"flowers": None, "retina": "Retinopathy grade"}

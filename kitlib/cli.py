@@ -38,6 +38,7 @@ READING = (
 )
 
 EXPORTING = (*READING, "test", "sample", "workers")
+SWITCHED_OFF = {"group": "split rows singly, although a column looks like a patient", "test": "make no submission"}
 FOLDING = ("folds", "fold_column", "seed", "fold_seed")
 DEMO_RECIPE = b"""import kitlib as kit
 
@@ -94,6 +95,9 @@ def _add_settings(parser: argparse.ArgumentParser, names: Collection[str]) -> No
         options = {"choices": kind} if isinstance(kind, tuple) else ARGUMENTS.get(kind, {})
         text = FIELDS[name].metadata["help"] + ("" if default is None else f" (default: {default})")
         parser.add_argument(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, help=text, **options)
+        if name in SWITCHED_OFF:
+            off: dict[str, Any] = {"dest": name, "action": "store_false", "help": SWITCHED_OFF[name]}
+            parser.add_argument(f"--no-{name}", default=argparse.SUPPRESS, **off)
 
 
 def _settings(args: argparse.Namespace) -> dict[str, Any]:
@@ -134,22 +138,16 @@ def _demo(args: argparse.Namespace) -> None:
 
 
 def _inspect(args: argparse.Namespace) -> None:
-    from kitlib.readers import inspection
+    from kitlib.data import inspect
     from kitlib.readers.finding import layout
-    from kitlib.readers.folds import assign_folds
     from kitlib.readers.skeleton.advice import advice
 
     def make() -> dict[str, Any]:
         config = Config(**_settings(args))
         # Rows that training would refuse are what this command is there to list.
-        data, folds = _reader(dataclasses.replace(config, missing="skip")).training(), None
-        if data.schema.task and config.folds:
-            try:
-                folds = assign_folds(data, config.folds, seed_of_folds(config), config.fold_column)
-            except UserError as error:
-                data.problems.append(str(error))
-        summary = inspection.summarise(data, folds, thorough=True)
-        say(inspection.describe(summary))
+        data = _reader(dataclasses.replace(config, missing="skip")).training()
+        summary = inspect.examine(data, config.folds, seed_of_folds(config), config.fold_column, config.group is None)
+        say(inspect.describe(summary))
         if data.schema.task is None:
             say(advice(layout.start(config.data or "", "data")[0]))
         return summary

@@ -53,7 +53,9 @@ class Config:
     classes: Sequence[str | int] | None = _setting(
         None, "classes", "the classes in order: grades from low to high, and of two the positive one last", free=True
     )
-    group: str | None = _setting(None, "text", "column whose rows stay in one fold, such as the patient")
+    group: str | Literal[False] | None = _setting(
+        None, "text", "column whose rows stay in one fold; a patient column when left out, and none if False"
+    )
     meta: str | Sequence[str] | None = _setting(None, "names", "columns given to the model beside the image")
     external: Any = _setting(
         None, "paths", "more data, for the training folds only: paths, or DataFrames in Python", free=True
@@ -202,7 +204,7 @@ def changed(config: Config, **changes: Any) -> Config:
 
 def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
     kind = field.metadata["kind"]
-    if field.name == "test" and value is False:
+    if field.name in ("test", "group") and value is False:
         return value
     if isinstance(kind, tuple):
         return checks.choice(field.name, value, kind)

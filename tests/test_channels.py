@@ -16,6 +16,7 @@ from runs import results, settings
 
 import kitlib as kit
 from kitlib.base.host import Host
+from kitlib.data import inspect
 from kitlib.data.export import export
 from kitlib.feed.dataset import FIRST_RULES
 from kitlib.loading.builder import Builder
@@ -25,7 +26,6 @@ from kitlib.loading.shrinker import Loaded
 from kitlib.loading.source import Joined, Subset
 from kitlib.models.normalise import Normalise
 from kitlib.models.weights import load_start
-from kitlib.readers import inspection
 from kitlib.session.devices import Device
 
 LEVELS = (250, 1000, 4000, 16000)
@@ -161,8 +161,8 @@ def test_one_array_or_table_of_all_rows_keeps_its_values(tmp_path):
 
 def test_what_load_gives_is_compared_and_exported(tmp_path, capsys):
     arrays = [noise(8, 8, 6, seed=row % 3) for row in range(4)]
-    (problem,) = inspection.summarise(loaded(arrays), thorough=True)["problems"]
-    assert problem.startswith("1 images are identical to an earlier one (first: 003 and 000)")
+    report = inspect.describe(inspect.examine(loaded(arrays), folds=0))
+    assert "1 images are identical to an earlier one (first: 003 and 000)" in report
     with pytest.raises(kit.UserError, match="--format npy"):
         export(loaded(arrays), 8, tmp_path / "bands")
     export(loaded(arrays), 8, tmp_path / "bands", "npy")

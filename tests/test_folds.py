@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kitlib.base.errors import UserError
+from kitlib.data.folds import assign_folds
 from kitlib.feed.dataset import TRAIN_ONLY, VALIDATION, Dataset, Schema
-from kitlib.readers.folds import assign_folds
 from kitlib.readers.reader import read
 
 

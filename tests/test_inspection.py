@@ -15,10 +15,9 @@ from sklearn.neighbors import KNeighborsClassifier
 from kitlib.base.errors import UserError
 from kitlib.data.digits import write_practice_data
 from kitlib.data.export import export
+from kitlib.data.inspect import describe, examine, summarise
 from kitlib.data.meta import check_meta, encode_meta, fit_meta, meta_width
 from kitlib.loading.decode import load
-from kitlib.readers.folds import assign_folds
-from kitlib.readers.inspection import describe, summarise
 from kitlib.readers.reader import read
 from kitlib.readers.testset import read_test
 
@@ -59,31 +58,21 @@ def test_a_number_that_the_label_was_cut_from_gives_it_away_and_real_columns_do_
     assert summarise(data)["problems"] == ["score gives the label away. Do not use it as metadata."]
 
 
-def test_an_unused_patient_column_is_named(shared):
-    data = read(shared / "chest", target="projection")
-    summary = json.loads(json.dumps(summarise(data, assign_folds(data, 5, 0))))
+def test_the_summary_says_what_was_understood(shared):
+    summary = json.loads(json.dumps(examine(read(shared / "chest", target="projection"))))
     assert (summary["images"], summary["task"], summary["classes"]) == (120, "binary", {"ap": 86, "pa": 34})
-    for problems in (summary["problems"], summarise(data)["problems"]):
-        assert len(problems) == 1 and 'Set group="patient_id"' in problems[0]
+    assert summary["problems"] == [] and "the same patient_id stay in one fold" in describe(summary)
     assert "Id:      image_id\nTarget:  projection\nClasses: 2: ap (86), pa (34)" in describe(summary)
 
 
-def test_given_folds_that_split_a_group_or_miss_a_class_are_named(shared):
+def test_given_folds_that_miss_a_class_are_named(shared):
     data = read(shared / "chest", target="sex", group="patient_id")
-    assert any(
-        "4 groups lie on both sides" in text
-        for text in summarise(data, assign_folds(data, 2, 0, "projection"))["problems"]
-    )
-    assert "no image of these classes: f, m" in summarise(data, assign_folds(data, 2, 0, "sex"))["problems"][0]
+    assert "no image of these classes: f, m" in examine(data, 2, column="sex")["problems"][0]
 
 
-def test_identical_images_on_both_sides_are_found(shared):
-    data = read(shared / "retina", target="Retinopathy grade")
-    folds = np.arange(100) % 2
-    folds[data.ids == "IDRiD_079"], folds[data.ids == "IDRiD_279"] = 0, 1
-    assert summarise(data, folds)["problems"] == []
-    (problem,) = summarise(data, folds, thorough=True)["problems"]
-    assert "IDRiD_279 and IDRiD_079" in problem and "1 lie on both sides" in problem
+def test_real_identical_images_are_found(shared):
+    summary = examine(read(shared / "retina", target="Retinopathy grade"))
+    assert "(first: IDRiD_279 and IDRiD_079)" in describe(summary) and summary["groups"] < 100
 
 
 def test_export_writes_class_folders_that_no_id_or_class_can_leave(shared, tmp_path):

@@ -17,11 +17,10 @@ from torch.nn import functional
 
 import kitlib as kit
 from kitlib import UserError
-from kitlib.data import export
+from kitlib.data import export, inspect
+from kitlib.data.folds import assign_folds
 from kitlib.feed.dataset import FIRST_RULES
 from kitlib.feed.kinds import TASKS
-from kitlib.readers import inspection
-from kitlib.readers.folds import assign_folds
 from kitlib.tasks.kinds import fit_task, make_task
 from kitlib.training.experiment import read_data
 
@@ -61,7 +60,7 @@ def first_reading(root, **given):
 def test_only_the_readers_compare_the_names_of_tasks():
     package, names = Path(kit.__file__).parent, "|".join(TASKS)
     compared = re.compile(rf"""(==|!=|\bin [(\[{{]|\bcase) ?(None, )?["']({names})["']""")
-    after_the_choice = {"folds.py", "inspection.py", "export.py", "meta.py"}
+    after_the_choice = {"folds.py", "inspect.py", "export.py", "meta.py"}
     files = [
         path
         for path in package.rglob("*.py")
@@ -104,7 +103,7 @@ def test_shares_and_votes_are_soft_classes(new):
         assert data.schema.task == "multiclass"
         np.testing.assert_allclose(data.targets, shares, rtol=1e-6)
     assert first_reading(root, target=names).schema.task == "regression"
-    assert inspection.summarise(data)["classes"] == {"p": 1, "q": 1, "r": 1}
+    assert inspect.summarise(data)["classes"] == {"p": 1, "q": 1, "r": 1}
 
     task, logits = task_of(data, metric="log_loss"), torch.eye(3)
     expected = functional.cross_entropy(logits, torch.tensor(shares)).item()
@@ -146,7 +145,7 @@ def test_columns_of_classes_are_heads(new):
     data = kit.read(root, target=["root", "side"])
     assert (data.schema.task, data.schema.heads) == ("multihead", [["0", "2", "5"], ["L", "R"]])
     assert data.targets.tolist() == [[0, 0], [2, 1], [1, 0], [1, -1], [0, 1], [2, 0]]
-    assert inspection.summarise(data)["classes"] == {"root_0": 2, "root_2": 2, "root_5": 2, "side_L": 3, "side_R": 2}
+    assert inspect.summarise(data)["classes"] == {"root_0": 2, "root_2": 2, "root_5": 2, "side_L": 3, "side_R": 2}
 
     task, targets = task_of(data, label_smoothing=0.1), torch.tensor(data.targets)
     parts = torch.randn(6, 5, generator=torch.Generator().manual_seed(0)).split([3, 2], dim=1)
@@ -220,7 +219,7 @@ def test_sampling_never_draws_a_row_of_which_nothing_is_known(new):
 def test_a_regression_leaves_out_blanks_and_a_minus_one_that_is_no_value(new):
     data = kit.read(new(p=[1.5, -1, 3.5, 2.5], q=[NAN, 10, 30, 20]), target=["p", "q"])
     task, targets = task_of(data), torch.tensor(data.targets)
-    assert task.fitted["mean"] == [2.5, 20] and inspection.summarise(data)["ranges"]["p"] == [1.5, 3.5]
+    assert task.fitted["mean"] == [2.5, 20] and inspect.summarise(data)["ranges"]["p"] == [1.5, 3.5]
     assert task.losses(torch.zeros(4, 2), targets).tolist() == pytest.approx([1.5, 1.5, 1.5, 0])
     assert task.score(np.nan_to_num(data.targets, nan=99) + 1, data.targets) == pytest.approx(1)
     assert task.score(np.array([[1.5, 10]] * 2), data.targets[:2], np.zeros(2)) == 0

@@ -10,10 +10,10 @@ from writers import encoded, write_tfrecord
 
 from kitlib.base.errors import UserError
 from kitlib.config import Config
+from kitlib.data.folds import assign_folds
+from kitlib.data.inspect import describe, summarise
 from kitlib.feed.dataset import TRAIN_ONLY, VALIDATION, Schema
 from kitlib.loading.decode import load
-from kitlib.readers.folds import assign_folds
-from kitlib.readers.inspection import describe, summarise
 from kitlib.readers.reader import fingerprint, read
 from kitlib.readers.testset import read_test
 
@@ -596,10 +596,10 @@ def test_external_data_in_any_layout(lay):
     assert data.problems == ["Only the external data has these classes: fox."]
 
 
-def test_external_data_that_overlaps_or_lacks_the_target_is_named(lay):
+def test_external_data_has_its_own_images_and_needs_the_target(lay):
     root = lay("train/a.jpg", "train/b.jpg", "more/a.jpg", train="id,y\na,0\nb,1\n", more="name,Y,z\na,0,1\n")
     data = read(root, external=root / "more.csv")
-    assert contents(data)[2] == lay.bytes["more/a.jpg"] and "1 external rows share their id" in data.problems[0]
+    assert contents(data)[2] == lay.bytes["more/a.jpg"]
     with pytest.raises(UserError, match=r"more\.csv lacks the training data's y"):
         read(lay(more="name,w,z\na,0,1\n"), external=root / "more.csv")
 

@@ -287,13 +287,6 @@ def test_starting_weights_are_never_swapped_or_left_out(digits, tmp_path):
         kit.resume(run, weights=small.folder / "fold0" / "last.safetensors")
 
 
-@pytest.mark.parametrize(("changes", "leaks"), [({"only_folds": [0]}, False), ({}, True), ({"folds": 1}, True)])
-def test_one_folds_weights_have_seen_the_other_folds(changes, leaks, digits, paused, tmp_path, capsys):
-    start = paused.folder / "fold0" / "best.safetensors"
-    kit.train(settings(digits, tmp_path / "next", plain(), weights=start, session_steps=1, **changes))
-    assert ("scores will be too good" in capsys.readouterr().err) == leaks
-
-
 def test_a_sample_that_cannot_be_filled_shows_before_training(digits, tmp_path):
     pd.read_csv(digits / "sample_submission.csv", dtype=str)[["id"]].assign(a=0, b=0).to_csv(
         tmp_path / "form.csv", index=False

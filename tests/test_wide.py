@@ -15,11 +15,12 @@ from kitlib import plots
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
 from kitlib.config import changed
+from kitlib.data import inspect
+from kitlib.data.folds import Split, assign_folds
 from kitlib.feed import label_sets
 from kitlib.feed.label_sets import LabelSets
 from kitlib.handover.account import GIB, size_of
-from kitlib.readers import inspection, reader
-from kitlib.readers.folds import assign_folds
+from kitlib.readers import reader
 from kitlib.session.checkpoint import read_state, write_state
 from kitlib.tasks.kinds import ManyLabels, fit_task, make_task
 from kitlib.training import oof
@@ -49,7 +50,7 @@ def test_label_sets_give_what_the_dense_table_gives(tmp_path, monkeypatch):
     assert reader.fingerprint(sparse) == reader.fingerprint(dense)
     folds = assign_folds(dense, 5, 0)
     assert np.array_equal(assign_folds(sparse, 5, 0), folds)
-    assert inspection.summarise(sparse, folds, True) == inspection.summarise(dense, folds, True)
+    assert inspect.examine(sparse) == inspect.examine(dense)
 
     rows, config = np.flatnonzero(folds), kit.Config(balance="weights")
     assert fit_task(sparse, rows, config) == fit_task(dense, rows, config) | {"most_labels": 5}
@@ -83,7 +84,7 @@ def test_reading_and_splitting_hold_no_dense_table(tmp_path):
     try:
         data = kit.read(folder, task="multilabel")
         folds = assign_folds(data, 5, 0)
-        inspection.summarise(data, folds)
+        inspect.summarise(data, Split(folds))
         reader.fingerprint(data)
         fit_task(data, np.flatnonzero(folds), kit.Config(balance="weights"))
         peak = tracemalloc.get_traced_memory()[1]

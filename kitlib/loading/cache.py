@@ -51,6 +51,10 @@ class Cache:
     def __repr__(self) -> str:
         return f"<Cache of {len(self):,} images at {size_name(self.size)} px, {self.storage}, in {self.folder}>"
 
+    def checksums(self) -> np.ndarray | None:
+        """A number for each row, which rows with the same stored pixels share. None if nothing is stored."""
+        return None if self._store is None else self._store.entries["crc"].astype(np.int64)
+
     def image(self, index: int) -> np.ndarray:
         """uint8, height x width x 3, RGB. Of other data, the first three channels of the middle slice, in 8 bits."""
         pixels = self.example(range(len(self))[index]).pixels

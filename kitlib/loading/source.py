@@ -42,6 +42,10 @@ class Source(ABC):
     def fetch(self, index: int) -> bytes | np.ndarray:
         """The image as it is stored, for `decode.values`: encoded bytes, or an array of pixels."""
 
+    def glimpse(self, index: int) -> bytes | np.ndarray:
+        """Something that identical images share and others seldom do, as cheaply as the format allows."""
+        return self.fetch(index)
+
     def load(self, index: int) -> np.ndarray | None:
         """What the user's function gives for this image. None for one that is fetched and decoded."""
         return None
@@ -83,6 +87,9 @@ class Subset(Source):
     def fetch(self, index: int) -> bytes | np.ndarray:
         return self.source.fetch(int(self.rows[index]))
 
+    def glimpse(self, index: int) -> bytes | np.ndarray:
+        return self.source.glimpse(int(self.rows[index]))
+
     def load(self, index: int) -> np.ndarray | None:
         return self.source.load(int(self.rows[index]))
 
@@ -117,6 +124,10 @@ class Joined(Source):
         source, index = self._find(index)
         return source.fetch(index)
 
+    def glimpse(self, index: int) -> bytes | np.ndarray:
+        source, index = self._find(index)
+        return source.glimpse(index)
+
     def load(self, index: int) -> np.ndarray | None:
         source, index = self._find(index)
         return source.load(index)
@@ -142,6 +153,7 @@ SIGNATURE = re.compile(
 )
 JUNK = frozenset({"__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini"})
 CHUNK_BYTES = 4 << 20
+GLIMPSE_BYTES = 16 << 10
 # A fingerprint reads everything up to these amounts. Beyond them it reads pieces of some of the files.
 WHOLE_FILES, WHOLE_BYTES = 4096, 128 << 20
 SAMPLED_FILES, SAMPLED_PIECES, PIECE_BYTES = 256, 512, 32 << 10
@@ -270,6 +282,12 @@ class Files(Source):
                 return file.readall()
         except OSError as error:
             raise unreadable(path, error) from error
+
+    def glimpse(self, index: int) -> bytes:
+        """The file's size and a piece from its middle, past any header."""
+        size = stat(self.paths[index]).st_size
+        piece = read_at(self.paths[index], size // 2, GLIMPSE_BYTES)
+        return piece and piece + size.to_bytes(8)
 
     def name(self, index: int) -> str:
         return self.paths[index]

@@ -69,7 +69,6 @@ def assemble(found: list[tuple[Part, int]], given: Given, reading: Reading) -> D
     roles = np.repeat([role for _, role in found], [len(part.table) for part in parts]).astype(np.int8)
     data.roles = roles if (roles != ANY).any() else None
     data.groups = _groups(parts, data, group)
-    _check_external(data, group)
     _check_new_classes(data)
     return data
 
@@ -227,19 +226,6 @@ def _same_pictures(parts: list[Part]) -> np.ndarray:
         else:
             keys.append(pd.factorize(part.table[part.id])[0] * len(parts) + at)
     return pd.factorize(np.concatenate(keys))[0]
-
-
-def _check_external(data: Dataset, group: str | None) -> None:
-    if data.roles is None or not (outside := data.roles == TRAIN_ONLY).any():
-        return
-    for name in filter(None, (data.schema.id, group)):
-        cells = data.table[name]
-        if len(both := cells[outside & cells.isin(cells[~outside]) & (cells != "")]):
-            data.problems.append(
-                f"{len(both):,} external rows share their {brief(name)} with the training data "
-                f"(first: {brief(both.iloc[0])}). "
-                "If they are the same, remove them: they leak into validation."
-            )
 
 
 def _check_new_classes(data: Dataset) -> None:

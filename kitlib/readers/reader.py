@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -36,7 +36,7 @@ def read(
     labels: Any = None,
     id: str | None = None,
     target: str | Sequence[str] | None = None,
-    group: str | None = None,
+    group: str | Literal[False] | None = None,
     *,
     task: str | None = None,
     classes: Sequence[str | int] | None = None,
@@ -68,7 +68,7 @@ def read(
         id=_optional(checks.text, "id", id),
         targets=_optional(compound.columns, "target", target) or (),
         task=None if task is None else checks.choice("task", task, TASKS),
-        group=_optional(checks.text, "group", group),
+        group=None if group is False else _optional(checks.text, "group", group),
         rle_order=None if rle_order is None else checks.choice("rle_order", rle_order, RLE_ORDERS),
         mask_classes=None if mask_classes is None else checks.choice("mask_classes", mask_classes, MASK_CLASSES),
         classes=_optional(compound.classes, "classes", classes) or (),

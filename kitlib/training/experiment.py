@@ -17,7 +17,9 @@ from kitlib.base.errors import UserError
 from kitlib.base.host import Host
 from kitlib.competition.reading import Reader
 from kitlib.competition.rows import typed
-from kitlib.config import Config, changed, seed_of_folds
+from kitlib.config import Config, changed
+from kitlib.data import groups, inspect
+from kitlib.data.folds import Split
 from kitlib.data.formats import indexes
 from kitlib.data.meta import check_meta
 from kitlib.data.tables import column
@@ -26,13 +28,13 @@ from kitlib.feed.dataset import RULES, Dataset
 from kitlib.handover.carrying import attached_runs
 from kitlib.loading.augment import Augment
 from kitlib.loading.builder import Builder, stored_size_for, stored_sizes
+from kitlib.loading.cache import Cache
 from kitlib.loading.form import PHOTOGRAPHS, Form
 from kitlib.loading.normalize import Levels
 from kitlib.loading.shrinker import Shrinker
 from kitlib.loading.survey import Survey, survey
-from kitlib.readers import inspection, reader
+from kitlib.readers import reader
 from kitlib.readers.finding import layout
-from kitlib.readers.folds import assign_folds
 from kitlib.readers.skeleton.advice import advice
 from kitlib.session.checkpoint import Checkpoints
 from kitlib.session.clock import Clock
@@ -42,6 +44,7 @@ from kitlib.tasks import many_labels
 from kitlib.tasks.kinds import Task, fit_task, keeps_all, make_task
 from kitlib.training.recipes.recipe import Recipe
 from kitlib.training.run import Run
+from kitlib.training.split import new_split, trained_folds
 
 CACHES = "kitlib-cache"
 ALL_ROWS = "With folds=0 all rows are trained on. There is no score: fold.validate keeps the weights, and returns NaN."
@@ -85,38 +88,50 @@ class Experiment:
         return survey(shrinker, [self.cache_folder, *self.other_caches], workers, given.slices)
 
     @cached_property
+    def split(self) -> Split:
+        """A run keeps its own, since another kitlib or scikit-learn may deal the rows differently."""
+        if self.run and self.run.has("data"):
+            return self.run.split
+        keys, copies = groups.identical_images(self.data.source, self.cache_folder)
+        return new_split(self.data, self.settings, self.host, keys, copies)
+
+    def split_with_cached_copies(self, cache: Cache) -> Split | None:
+        """Another split, if the cache shows copies that the files did not: saved in other ways, or made by `load`."""
+        checksums = cache.checksums()
+        if checksums is None:
+            return None
+        cached = groups.copies_among(checksums, lambda row: cache.example(row).pixels)
+        together = np.arange(len(cached)) if self.split.groups is None else self.split.groups
+        if (together == together[groups.first_of_each(cached)]).all():
+            return None
+        keys, copies = groups.identical_images(self.data.source, self.cache_folder)
+        return new_split(self.data, self.settings, self.host, keys, groups.linked([copies, cached]))
+
+    @property
     def folds(self) -> np.ndarray:
-        """Each row's validation fold. A run keeps its own, since another scikit-learn may deal them differently."""
-        stored = self.run.stored_folds() if self.run else None
-        given = self.settings
-        return (
-            assign_folds(self.data, given.folds, seed_of_folds(given), given.fold_column) if stored is None else stored
-        )
+        """Each row's validation fold."""
+        return self.split.folds
 
     @cached_property
     def chosen_folds(self) -> list[int]:
-        given, present = self.settings, [int(fold) for fold in np.unique(self.folds) if fold >= 0]
-        if given.folds == 0:  # the one model, of all rows
-            return [0]
-        every = present[:1] if given.folds == 1 else present if given.fold_column else list(range(given.folds))
-        if absent := set(given.only_folds or every) - set(present):
-            raise UserError(f"This run has no fold {min(absent)}: its folds are {present}.\nChoose among those.")
-        return list(given.only_folds or every)
+        return trained_folds(self.settings, self.folds)
 
     def describe(self) -> str:
-        validated = (
-            np.where(np.isin(self.folds, self.chosen_folds), self.folds, -1) if self.settings.folds == 1 else self.folds
-        )
-        summary = inspection.summarise(self.data, validated if self.settings.folds else None)
+        split = self.split
+        if self.settings.folds == 1:
+            split = dataclasses.replace(split, folds=np.where(np.isin(self.folds, self.chosen_folds), self.folds, -1))
+        summary = inspect.summarise(self.data, split if self.settings.folds else None)
         if not self.settings.folds:
             summary["notes"].append(ALL_ROWS)
         if many_labels.applies(self.data, self.settings) and not keeps_all(self.recipe.metric, self.recipe.task):
             summary["notes"].append(many_labels.NOTE)
-        return inspection.describe(summary)
+        return inspect.describe(summary)
 
     def rows(self, fold: int) -> tuple[np.ndarray, np.ndarray]:
-        used = np.delete(np.arange(len(self.folds)), self.pinned.get("skipped", []))
-        return used[self.folds[used] != fold], used[self.folds[used] == fold]
+        """Those that the fold trains on, and those that it validates."""
+        skipped = self.pinned.get("skipped", [])
+        training, validation = self.split.training_rows(fold), np.flatnonzero(self.folds == fold)
+        return training[~np.isin(training, skipped)], validation[~np.isin(validation, skipped)]
 
     def steps(self, fold: int) -> int:
         per_step = self.settings.batch_size * self.settings.accumulate
@@ -153,7 +168,7 @@ class Experiment:
 
     def fit_task(self, fold: int) -> dict[str, Any]:
         """From the table alone, so it is the same before and after any unreadable images are known."""
-        fitted = fit_task(self.data, np.flatnonzero(self.folds != fold), self.config, self.recipe.task)
+        fitted = fit_task(self.data, self.split.training_rows(fold), self.config, self.recipe.task)
         for other in self.run.folds_with("task.json")[:1] if self.run else ():
             if self.run and "most_labels" not in self.run.read(f"fold{other}/task")["fitted"]:
                 fitted.pop("most_labels", None)  # a run that began with whole records keeps to them
@@ -162,7 +177,7 @@ class Experiment:
     def identity(self) -> dict[str, Any]:
         """What has to be the same in every session of a run."""
         given = self.settings
-        names = [*(given.meta or ()), *filter(None, (given.group, given.fold_column, given.average_by))]
+        names = [*(given.meta or ()), *(name for name in (given.group, given.fold_column, given.average_by) if name)]
         return {"schema": dataclasses.asdict(self.data.schema), "fingerprint": reader.fingerprint(self.data, names)}
 
     @cached_property
@@ -254,5 +269,5 @@ def averaging_groups(data: Dataset, by: str | None) -> np.ndarray | None:
     values = data.table[column(data.table, by, "the table")] if by else data.ids
     if not by and data.roles is not None:  # the rows of x_train.npy and x_val.npy are each numbered from 1
         values = values + "/" + data.roles.astype(str)
-    groups, distinct = values.factorize(use_na_sentinel=False)
-    return groups if len(distinct) < len(groups) else None
+    numbers, distinct = values.factorize(use_na_sentinel=False)
+    return numbers if len(distinct) < len(numbers) else None

@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,15 @@ import torch
 from kitlib.base import status
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
-from kitlib.base.files import read_json, write_json, write_whole
+from kitlib.base.files import write_json, write_whole
 from kitlib.base.host import Host
 from kitlib.base.report import say
 from kitlib.config import Config
-from kitlib.feed.dataset import FIRST_RULES, Schema
+from kitlib.data.folds import Split
+from kitlib.feed.dataset import Schema
 from kitlib.loading.form import Form
 from kitlib.loading.normalize import Levels
+from kitlib.runs import migrate
 from kitlib.session.checkpoint import read_state, write_state
 from kitlib.training import oof
 from kitlib.training.predicting import raw
@@ -39,7 +42,7 @@ class Run:
             raise UserError(f"{self.folder} holds no run: it has no settings.json.\nGive the folder that was `out`.")
 
     def read(self, name: str) -> dict[str, Any]:
-        return read_json(self.folder / f"{name}.json", VERSION)
+        return migrate.read_json(self.folder / f"{name}.json")
 
     def write(self, name: str, content: dict[str, Any]) -> None:
         write_json(self.folder / f"{name}.json", content, VERSION)
@@ -119,7 +122,7 @@ class Run:
 
     @property
     def schema(self) -> Schema:
-        return Schema(**{"rules": FIRST_RULES, **self.read("data")["schema"]})
+        return Schema(**self.read("data")["schema"])
 
     @property
     def form(self) -> Form | None:
@@ -174,11 +177,16 @@ class Run:
     def write_table(self, name: str, table: pd.DataFrame) -> None:
         write_whole(self.folder / name, table.to_csv(index=False, lineterminator="\n").encode())
 
-    def stored_folds(self) -> np.ndarray | None:
-        return read_state(self.folder / "folds.ckpt")["folds"] if self.has("data") else None
+    @property
+    def split(self) -> Split:
+        """Known once the run has read its data."""
+        return Split.from_stored(read_state(self.folder / "folds.ckpt"))
 
-    def store_folds(self, folds: np.ndarray) -> None:
-        write_state(self.folder / "folds.ckpt", {"folds": folds})
+    def store_split(self, split: Split) -> None:
+        write_state(self.folder / "folds.ckpt", split.stored())
+
+    def stored_folds(self) -> np.ndarray | None:
+        return self.split.folds if self.has("data") else None
 
     def folds_with(self, pattern: str) -> list[int]:
         names = {path.parent.name for path in self.folder.glob(f"fold*/{pattern}")}
@@ -242,7 +250,7 @@ class Run:
             )
         restart = "raise `hours`, or, as they count from the kernel's start, restart it and run all cells"
         again = restart if out_of_time else "run the same cell again"
-        return f"To go on, {again}.\nFrom a terminal: python -m kitlib resume {self.folder}"
+        return f"To go on, {again}.\nFrom a terminal: python -m kitlib resume {shlex.quote(str(self.folder))}"
 
     def __repr__(self) -> str:
         return self.summary()

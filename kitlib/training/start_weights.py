@@ -1,14 +1,10 @@
 """The `weights` setting. A run keeps a copy, so that later folds and sessions need nothing attached."""
 
 import hashlib
-import re
 from pathlib import Path
-
-import numpy as np
 
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
-from kitlib.base.report import warn
 from kitlib.handover.choosing import RENAME
 from kitlib.models.weight_files import write_weights
 from kitlib.models.weights import read_weights
@@ -44,15 +40,18 @@ def store(experiment: Experiment, run: Run, began_with: str | None) -> None:
     given = experiment.settings.weights
     if refusal := objection(given, run):
         raise UserError(refusal)
+    unseen = experiment.split.only_fold
+    if unseen is not None and experiment.chosen_folds != [unseen]:
+        raise UserError(
+            f"The starting weights of the run {run.name!r} were trained on all its folds but fold {unseen}.\n"
+            "For more folds, start a new run with the folder of their run as `weights`."
+        )
     lacking = [index for index in experiment.chosen_folds if began_with and not run.start_weights(index)]
     if not lacking:
         return
     if not given or not Path(given).exists():
         raise UserError(f"Fold {lacking[0]} needs the weights that this run began with.\nSet `weights` to them again.")
     if (path := Path(given)).is_file():
-        fold = re.fullmatch(r"fold(\d+)", path.parent.name)
-        if fold and (path.parent.parent / "folds.ckpt").is_file():
-            _warn_of_leaks(experiment, Run(path.parent.parent), {int(fold[1])})
         return write_weights(run.folder / "start.safetensors", snapshot(read_weights(path)))
     from kitlib.training.predicting.prediction import weights_of  # it imports timm, which `objection` can do without
 
@@ -60,16 +59,6 @@ def store(experiment: Experiment, run: Run, began_with: str | None) -> None:
     trained = other.folds_with("best.safetensors")
     if absent := set(lacking) - set(trained):
         raise UserError(f"{given} has no weights for fold {min(absent)}.\nSet only_folds, or name one weights file.")
-    _warn_of_leaks(experiment, other, set(experiment.chosen_folds))
     for index in trained:
         if not run.start_weights(index):
             write_weights(run.folder / f"fold{index}" / "start.safetensors", weights_of(other, index))
-
-
-def _warn_of_leaks(experiment: Experiment, other: Run, held_out: set[int]) -> None:
-    """Weights have seen every fold of their run but the one that they were validated on."""
-    if set(experiment.chosen_folds) != held_out or not np.array_equal(other.stored_folds(), experiment.folds):  # type: ignore[arg-type]
-        warn(
-            f"{experiment.settings.weights} comes from other folds. If it trained on this run's validation images, the "
-            "scores will be too good.\nKeep that run's `folds` and `seed`, and give its folder as `weights`."
-        )

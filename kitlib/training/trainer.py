@@ -110,7 +110,7 @@ class Trainer:
         if not run.has("data"):
             say(experiment.describe())
             form = experiment.surveyed.form
-            run.store_folds(experiment.folds)
+            run.store_split(experiment.split)
             run.write(
                 "data",
                 {**now, "form": form and form.stored(), "start": start_weights.identity(experiment.settings.weights)},
@@ -171,11 +171,26 @@ class Trainer:
             )[0]
             on_first(lambda: self.run.write("cache-used", experiment.pinned))
             self.note(progress="all images cached")
+        if on_first(lambda: self.split_again(cache)):
+            experiment.split = self.run.split
         if skipped := on_first(lambda: skipping.settle(experiment, self.run, cache)):
             experiment.pinned |= {"skipped": skipped}
         experiment.surveyed.probes.clear()
         self.note(cached=True, cache=cache.folder and str(cache.folder.resolve()))
         return cache
+
+    def split_again(self, cache: Cache) -> bool:
+        """Before the first step, and only if the cache has shown more identical images."""
+        experiment = self.experiment
+        split = None if self.run.has_trained() else experiment.split_with_cached_copies(cache)
+        if split is None:
+            return False
+        say("\n".join(note for note in split.notes if note not in experiment.split.notes))
+        experiment.split = split
+        self.run.store_split(split)
+        for index in experiment.chosen_folds:
+            self.run.write(f"fold{index}/task", {"fitted": experiment.fit_task(index)})
+        return True
 
     def share_out_room(self, left: list[int]) -> dict[str, Any]:
         """Returns the cache's budgets. Building the model this early also finds a wrong name or missing weights."""
