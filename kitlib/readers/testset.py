@@ -19,6 +19,14 @@ from kitlib.readers.tables import long_tables
 GLANCE = 1000  # entries of a folder; one with more holds pictures, not splits
 
 
+class NoTestImages(UserError):
+    """There is a sample, but no test image yet. Some competitions add them only when a notebook is scored."""
+
+    def __init__(self, sample: Path) -> None:
+        super().__init__(f"No test images were found for {sample}.\nSet `test` to the folder that holds them.")
+        self.sample = sample
+
+
 def find_test(root: Path, train: Path) -> Path | None:
     """The test data that goes with the training pictures at `train`, as a path for `read_test`."""
     try:
