@@ -54,6 +54,22 @@ def test_folds_that_this_version_never_opens_are_carried_too(pattern, notebook):
     assert (notebook.working / "exp/oof.csv").exists() == pattern.startswith("exp")
 
 
+@pytest.mark.parametrize("zipped", [False, True])
+def test_the_users_files_travel_with_the_run_but_no_submission_or_code(zipped, notebook):
+    travelling = ["best.pt", "log.txt", "models/epoch1.pt"]
+    staying = ["submission.csv", "submission.zip", "torch.py", "__results__.html", *(f"train/{n}" for n in range(101))]
+    train("exp", loader(), session_steps=1)
+    for name in travelling + staying:
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text("first")
+    for out in ("exp", "other"):  # the run goes on, and then it is only carried
+        notebook.next_version(zipped=zipped)
+        Path("log.txt").write_text(out)
+        train(out, loader(), session_steps=1)
+        assert [Path(name).read_text() for name in travelling] == ["first", out, "first"]
+        assert not any(Path(name).exists() for name in staying)
+
+
 def test_of_two_notebooks_that_take_turns_the_furthest_goes_on(notebook, whole):
     result = Result()
     for slug in "abab":

@@ -2,7 +2,8 @@
 
 import math
 import tempfile
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable
+from pathlib import Path, PurePath, PurePosixPath
 from typing import NamedTuple
 
 
@@ -11,6 +12,11 @@ class Attached(NamedTuple):
 
     place: PurePosixPath  # where it lay in that session's output
     folder: Path  # where it is now; read-only
+
+
+def is_submission(file: PurePath) -> bool:
+    """One from an earlier session must never pass for this session's."""
+    return "submission" in file.name.lower()
 
 
 class Host:
@@ -53,6 +59,10 @@ class Host:
         """The folders of `kit.Session` among the inputs. One at the `wanted` place is found at any depth."""
         return []
 
+    def files_beside(self, run: Path) -> list[Attached]:
+        """The user's own files in the attached output that holds this run's folder, other than submissions."""
+        return []
+
     def caches(self) -> list[Path]:
         """Folders among the inputs that hold caches."""
         return []
@@ -68,6 +78,9 @@ class Host:
     def locate(self, path: Path) -> Path:
         """Where an input is now, given a path that was right in some session."""
         return path
+
+    def shield_later_cells(self, after_each: Callable[[], None]) -> None:
+        """Where it `shields_errors`: from now on a notebook goes on after a cell that fails."""
 
     def how_to_get_weights(self, model: str) -> str:
         return "Connect to the internet, set weights= to a file of them, or set pretrained=False to train from scratch."

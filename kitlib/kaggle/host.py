@@ -11,7 +11,7 @@ from kitlib.base.errors import UserError
 from kitlib.base.files import read_json, write_json
 from kitlib.base.host import Attached, Host
 from kitlib.base.status import is_run
-from kitlib.kaggle import inputs, mounts
+from kitlib.kaggle import cells, inputs, mounts
 
 # rehearse sets these: /kaggle is then a temporary folder of this name, and the limits may be lower.
 ROOT_VARIABLE, HOURS_VARIABLE, OUTPUT_VARIABLE = "KITLIB_KAGGLE_ROOT", "KITLIB_KAGGLE_HOURS", "KITLIB_KAGGLE_OUTPUT_GB"
@@ -66,6 +66,14 @@ class Kaggle(Host):
                 found.append(place)
         return found
 
+    def files_beside(self, run: Path) -> list[Attached]:
+        scratch = self.root / "temp"
+        for mount in self._mounts():
+            found = mounts.fetch(mount, lambda files: inputs.runs(files) + inputs.sessions(files), scratch)
+            if run.is_relative_to(mount) or run in (attached.folder for attached in found):  # the latter in a zip
+                return mounts.fetch(mount, inputs.own_files, scratch)
+        return []
+
     def caches(self) -> list[Path]:
         return list(dict.fromkeys(cache.folder.parent for cache in self._find(inputs.caches)))
 
@@ -92,6 +100,9 @@ class Kaggle(Host):
                 if mount.name == slug and mount.joinpath(*rest).exists():
                     return mount.joinpath(*rest)
         return path
+
+    def shield_later_cells(self, after_each: Callable[[], None]) -> None:
+        cells.shield_later_cells(after_each)
 
     def how_to_get_weights(self, model: str) -> str:
         return inputs.weights_clicks(model)

@@ -1,15 +1,20 @@
 """What a notebook's inputs are, told from the names of their files: data, weights, or what an earlier session left."""
 
+import collections
 import contextlib
 import re
 from pathlib import Path, PurePosixPath
 
-from kitlib.base import listings
+from kitlib.base import listings, status
+from kitlib.base.host import is_submission
+from kitlib.base.report import warn
 from kitlib.kaggle.mounts import MAX_ENTRIES, OUTPUT_ZIP, listing, members
 
 Files = list[PurePosixPath]
 WEIGHTS = (".safetensors", ".pth", ".pt", ".bin")
 RUN_FILES = {"settings.json", "recipe_defaults.py"}  # the first alone is a common name
+CODE = (".py", ".pyc", ".so", ".ipynb")
+MOST_OWN_FILES = 100  # in a folder that travels with a run; one with more is data that the notebook has unpacked
 # Kaggle Models whose files are known to be these timm weights.
 HOSTED = {"tf_efficientnet_b0.aa_in1k": "timm/tf-efficientnet/PyTorch/tf-efficientnet-b0/1"}
 
@@ -29,6 +34,29 @@ def sessions(files: Files) -> Files:
 
 def caches(files: Files) -> Files:
     return [file.parent for file in files if file.name == "cache.json" or file.match("indexes/kitlib-*.npz")]
+
+
+def own_files(files: Files) -> Files:
+    """What the user wrote into an output, outside the folders of runs and caches.
+
+    Code is left behind, since a stranger's file in the working folder could be imported in a library's place.
+    """
+    managed = {*runs(files), *sessions(files), *caches(files)}
+    managed |= {file.parent for file in files if file.name == status.OF_SESSION}
+    own = [
+        file
+        for file in files
+        if managed.isdisjoint(file.parents)
+        and not any(part.startswith(("__", ".")) for part in file.parts)
+        and file.name not in (OUTPUT_ZIP, "custom.css")
+        and file.suffix not in CODE
+        and not file.match("*blend.json")  # a blend is carried with its runs
+        and not is_submission(file)
+    ]
+    counts = collections.Counter(file.parts[0] for file in own)
+    for folder in (name for name, count in counts.items() if count > MOST_OWN_FILES):
+        warn(f"The attached folder {folder} has over {MOST_OWN_FILES} files, and is not carried into this output.")
+    return [file for file in own if counts[file.parts[0]] <= MOST_OWN_FILES]
 
 
 def weights(model: str, slug: str, files: Files) -> Files:

@@ -18,6 +18,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return upgrade(content) if upgrade else content
 
 
+def fold_is_finished(status: dict[str, Any], fold: str) -> bool:
+    """0.1.0 did not list its finished folds."""
+    return fold in status["finished_folds"] if "finished_folds" in status else status["state"] == "finished"
+
+
+def may_have_left_lr_out(lr: float | None, rules: int) -> bool:
+    """0.1.0 stored its default rate as if the user had given it."""
+    return lr == 2e-3 and rules == 1
+
+
 def _settings(content: dict[str, Any]) -> dict[str, Any]:
     if isinstance(content.get("config"), dict):
         content["config"] = FORMER_SETTINGS | content["config"]
