@@ -30,16 +30,15 @@ import kitlib as kit
 # %% [markdown]
 # ## Settings
 #
-# The defaults suit most competitions. With `runs=None` it applies the saved blend, unless a run has trained since.
-# Without one it averages all runs: on your computer those in `runs/`, and on Kaggle those that the attached versions
-# worked on. An earlier experiment that a version only carried forward is used if you name it.
+# The defaults suit most competitions. `runs=None` takes your best finished run for the sample's target, or the saved
+# blend if that scores better. It looks in `runs/` on your computer, and on Kaggle in the attached versions.
 
 # %%
 settings = dict(
     runs=None,  # None, as above; or names: ["a", "b"], or weights: {"a": 0.7, "b": 0.3}
     data=None,  # None takes the test images beside the training data; or a path
     sample=None,  # None takes the sample submission beside them; or a path
-    weights="best",  # each fold's best epoch, or "last"
+    weights="best",  # those that each run's score came from, or "last"
     tta=None,  # None does as the run did; 2 averages each image and its mirror image, 8 is every flip and turn
     device="auto",  # the accelerator that is switched on
 )
@@ -47,9 +46,11 @@ settings = dict(
 # %% [markdown]
 # ## Predict
 #
-# Every fold of every run predicts each image, and the predictions are averaged. A blend that `kit.blend` has saved
-# brings its weights and thresholds. Images are read as they are needed, so the hidden test set that Kaggle puts in when
-# it scores can be large. Each run's saved recipe builds its model. That is code, so attach only runs that you trust.
+# The first line says whose submission this is. Every fold predicts each image, and the predictions are averaged. Images
+# are read as they are needed, so the hidden test set that Kaggle puts in when it scores can be large. Where there are
+# no test images until then, the saved version writes the sample submission, so that it can be submitted.
+#
+# A run's saved recipe builds its model. That is code, so attach only runs that you trust.
 
 # %%
 submission = kit.predict(out="submission.csv", **settings)

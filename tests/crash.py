@@ -30,9 +30,9 @@ import torch._dynamo  # noqa: F401
 from runs import CASES, results, settings, write_digits
 
 import kitlib as kit
+from kitlib.inference.submitter import Submitter
 from kitlib.session import checkpoint
 from kitlib.training import fold, trainer
-from kitlib.training.predicting import prediction
 
 PHASES = ["other", "cache", "training", "validation", "save", "fold end to record", "prediction"]
 # Slow enough that a kill can land between two images of the cache.
@@ -62,7 +62,7 @@ def announce_phases(board):
     watch(fold.Fold, "validate", "validation")
     watch(checkpoint.Checkpoints, "save", "save")
     watch(fold.Fold, "_finish", "fold end to record")
-    watch(prediction, "submit", "prediction")
+    watch(Submitter, "_predict", "prediction")
 
 
 def session(config, aim=None, entry=1, delay=0.0):

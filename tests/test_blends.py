@@ -14,8 +14,9 @@ from sklearn.metrics import cohen_kappa_score, f1_score
 import kitlib as kit
 from kitlib import cli
 from kitlib.data import rle
-from kitlib.training.blending import evidence, fitting
-from kitlib.training.predicting import raw
+from kitlib.inference import blend as fitting
+from kitlib.inference import evidence
+from kitlib.training import predictions as raw
 
 slow = pytest.mark.slow
 SHRUNK = "(grade - 1.5) * 0.35"  # a regression that stays close to the mean, as weak ones do
@@ -90,7 +91,16 @@ def test_a_blend_favours_the_better_runs_and_beats_each_without_running_a_recipe
     np.testing.assert_allclose(chances(written), expected, atol=1e-6)
     assert "Warning" not in "".join(capsys.readouterr())
     pd.testing.assert_frame_equal(kit.predict(blend), written, check_exact=True)
-    assert "".join(capsys.readouterr()).count(RAN) == np.count_nonzero(list(blend.weights.values()))
+    shown = capsys.readouterr().out
+    assert shown.count(RAN) == np.count_nonzero(list(blend.weights.values())) and shown.count("def build_model") == 1
+
+
+def test_a_blend_that_does_not_beat_its_best_run_becomes_that_run(three, data, tmp_path, capsys):
+    useless = reading(data, tmp_path / "useless", 0, "near(4) * 0", group="patient")
+    blend = kit.blend([useless, three[0]])
+    assert "so it becomes that run alone" in capsys.readouterr().out
+    assert blend.weights == {"useless": 0, "red": 1} and blend.score == blend.scores["red"] and not blend.tuning
+    np.testing.assert_array_equal(chances(blend.write()), chances(kit.predict(three[0])))
 
 
 def test_no_row_is_scored_by_what_was_fitted_on_it_or_on_its_group(three, monkeypatch):
@@ -288,9 +298,7 @@ def test_predictions_without_room_are_left_out(data, tmp_path, monkeypatch, caps
 
 @slow
 @pytest.mark.parametrize("zipped", [False, True])
-def test_a_blend_is_carried_forward_and_applied_to_a_hidden_test_set(
-    zipped, data, tmp_path, inject, monkeypatch, capsys
-):
+def test_a_blend_is_carried_forward_and_applied_to_a_hidden_test_set(zipped, data, tmp_path, inject, monkeypatch):
     notebook = Notebook(tmp_path / "kaggle", data, inject, monkeypatch)
 
     def train(name, channel):
@@ -313,8 +321,3 @@ def test_a_blend_is_carried_forward_and_applied_to_a_hidden_test_set(
         written = submit()
         assert written["id"].tolist() == hidden["id"].tolist()
         assert cohen_kappa_score(hidden["grade"], written["grade"], weights="quadratic") > 0.8
-
-    train("c", 2)
-    capsys.readouterr()
-    kit.predict()
-    assert "is not used, because a run has trained since" in "".join(capsys.readouterr())

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import kitlib as kit
-from kitlib.api.blends import Blend
+from kitlib.api.inference import Blend
 from kitlib.cli import parser
 from kitlib.training.fold import Fold
 from kitlib.training.run import Run

@@ -100,8 +100,8 @@ def test_an_error_in_load_names_the_row_and_the_line_and_can_be_skipped(data):
 
 
 def test_a_load_that_cannot_read_the_test_data_is_found_before_training(data, capsys):
-    run = kit.train(config(data, LOAD.replace("{split}", "train"), epochs=0))
-    assert "Mine.load returned None for the test row" in run.status["no_submission"]
+    with pytest.raises(kit.UserError, match=r"Mine\.load returned None for the test row"):
+        kit.train(config(data, LOAD.replace("{split}", "train"), epochs=0))
 
 
 @pytest.mark.parametrize(
@@ -168,9 +168,9 @@ def submission(self, predictions, sample):
 
 
 def test_an_error_in_submission_is_found_before_training(data):
-    run = kit.train(config(data, "def submission(self, predictions, sample):\n    return sample.absent\n", epochs=0))
-    assert "Mine.submission failed, at line 8 of the recipe" in run.status["no_submission"]
-    assert "`predictions` has the columns id, prediction, prob_one" in run.status["no_submission"]
+    with pytest.raises(kit.UserError, match=r"Mine\.submission failed, at line 8 of the recipe") as error:
+        kit.train(config(data, "def submission(self, predictions, sample):\n    return sample.absent\n", epochs=0))
+    assert "`predictions` has the columns id, prediction, prob_one" in str(error.value)
 
 
 def test_the_manuals_polygons_fill_a_sample_that_names_its_classes(data):
@@ -186,8 +186,8 @@ def test_the_manuals_polygons_fill_a_sample_that_names_its_classes(data):
 
     manual = (ROOT / "docs/competitions.md").read_text()
     text = manual.partition("### `mask`")[2].partition("```py\n")[2].partition("```")[0].replace("512", "40")
-    unnamed = kit.train(settings(data, data.parent / "unnamed", text.partition("    def submission")[0], epochs=0))
-    assert "names the classes otherwise: water, building" in unnamed.status["no_submission"]
+    with pytest.raises(kit.UserError, match="names the classes otherwise: water, building"):
+        kit.train(settings(data, data.parent / "unnamed", text.partition("    def submission")[0], epochs=0))
     run = kit.train(settings(data, data.parent / "run", text, epochs=3, folds=1))
     written = pd.read_csv(run.folder / "submission.csv", dtype=str, keep_default_na=False)
     assert written.iloc[:, :2].equals(pd.read_csv(data / "sample_submission.csv", dtype=str).iloc[:, :2])

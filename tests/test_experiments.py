@@ -161,8 +161,10 @@ def test_compare_shows_the_scores_and_only_what_differs(here, capsys):
     assert list(table["score"]) == sorted((Run(folder).status["score"] for folder in table["folder"]), reverse=True)
     by_name = table.set_index("name").sort_index()
     assert list(by_name["label_smoothing"]) == [0, 0.2, 0]
-    assert by_name["recipe.fit"]["first"] == by_name["recipe.fit"]["first-exp2"] != by_name["recipe.fit"]["first-exp3"]
-    assert capsys.readouterr().err == ""
+    assert list(by_name["recipe.fit"]) == ["version 1", "version 1", "version 2"]
+    shown = capsys.readouterr()
+    assert shown.err == "" and "from version 1 to version 2" in shown.out and "loss = loss *" in shown.out
+    assert table["folder"][0] in repr(table) and table["folder"][0] in table._repr_html_()
     assert table.equals(kit.compare(here / "runs"))
     assert list(kit.blend(table[:2]).weights) == list(table["name"][:2])
     assert list(kit.compare(["first", "runs/first"])["name"]) == ["first"]
@@ -212,14 +214,15 @@ def test_the_curves_of_several_runs_share_their_axes(here, monkeypatch):
     assert [line.get_ydata()[0] for line in figures[0].axes[2].lines] == pytest.approx(list(table["score"]))
 
 
-def test_of_several_local_runs_resume_takes_the_paused_one_and_inference_all(digits, here, capsys):
+def test_of_several_local_runs_resume_takes_the_paused_one_and_inference_the_best(digits, here, capsys):
     with pytest.raises(kit.UserError, match="several runs"):
         kit.resume()
     kit.train(starter(digits, here, seed=1, session_steps=1))
     assert kit.resume().name == "first-exp4"
-    everything = kit.predict()
-    assert capsys.readouterr().out.count("Predicting 9 images") == 1 + 4
-    assert everything.equals(kit.predict(list(kit.compare()["folder"])))
+    chosen = kit.predict()
+    assert capsys.readouterr().out.count("Predicting 9 images") == 1 + 1
+    table = kit.compare()
+    assert any(chosen.equals(kit.predict(folder)) for folder in table["folder"][table["score"] == table["score"].max()])
 
 
 @pytest.mark.parametrize("layout", ["table", "table and sample", "class folders", "pixels"])

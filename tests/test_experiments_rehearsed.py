@@ -36,7 +36,7 @@ def test_three_versions_are_compared_and_blended_and_inference_repeats_the_blend
 
     (recipe,) = (cell for cell in starter.code() if cell["source"].startswith("%%recipe"))
     recipe["source"] = recipe["source"].replace("brightness=0.2)", "brightness=0.2, rotate=30)")
-    starter.cells.append(starter.cells[-1] | {"id": "blend", "source": 'kit.blend().write("submission.csv")'})
+    starter.cells.append(starter.cells[-1] | {"id": "blend", "source": "kit.blend()"})
     third = save_a_version(starter, *sets(**SMALL))
     log = shown(third / "notebook.ipynb")
     assert "new experiment, 'first-exp3'" in log and "recipe.augment" in log
@@ -46,5 +46,5 @@ def test_three_versions_are_compared_and_blended_and_inference_repeats_the_blend
     blended = pd.read_csv(third / "output/submission.csv")
 
     scored = save_a_version(Notebook(tmp_path / "inference"), "--scoring")
-    assert "Applying" in shown(scored / "notebook.ipynb") and "Predicting" in shown(scored / "notebook.ipynb")
+    assert "is from the" in shown(scored / "notebook.ipynb") and "Predicting" in shown(scored / "notebook.ipynb")
     pd.testing.assert_frame_equal(pd.read_csv(scored / "output/submission.csv"), blended, check_exact=True)

@@ -1,6 +1,7 @@
 """What cannot end in a submission is said before training, and what looks like a formula is announced."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -38,7 +39,6 @@ def with_unreadable_test_images(root):
     [
         (without_test_folder, "sample_submission.csv"),
         (with_empty_test_folder, "data/test"),
-        (with_unreadable_test_images, "test images cannot be read"),
     ],
 )
 @pytest.mark.slow
@@ -60,10 +60,57 @@ def test_data_without_any_sign_of_a_test_set_draws_no_word(root, tmp_path, capsy
     assert "no submission" not in capsys.readouterr().err + run.summary()
 
 
-def test_named_test_data_that_cannot_be_read_is_refused_before_training(root, tmp_path):
-    with_unreadable_test_images(root)
-    with pytest.raises(UserError, match="test images cannot be read"):
-        kit.train(settings(root, tmp_path / "run", plain("raise SystemExit"), test=root / "test"))
+def with_a_sample_of_other_columns(root):
+    (root / "sample_submission.csv").write_text("id,a,b\n042,0,0\n")
+
+
+def with_a_sample_that_cannot_be_opened(root):
+    (root / "sample_submission.csv").unlink()
+    (root / "sample_submission.csv.7z").write_bytes(b"7z\xbc\xaf\x27\x1c" + bytes(26))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (with_unreadable_test_images, "test images cannot be read"),
+        (with_a_sample_of_other_columns, "has the columns a, b"),
+        (with_a_sample_that_cannot_be_opened, r"\.7z"),
+    ],
+)
+def test_what_cannot_be_submitted_stops_the_run_before_its_first_step_unless_told(root, tmp_path, spoil, cause):
+    spoil(root)
+    with pytest.raises(UserError, match=f"(?s){cause}.*test=False"):
+        kit.train(settings(root, tmp_path / "run", plain("raise SystemExit")))
+    run = kit.train(settings(root, tmp_path / "run", plain(), test=False, epochs=1, folds=1))
+    assert run.state == "finished" and not (run.folder / "submission.csv").exists()
+
+
+def test_a_missing_test_image_is_answered_as_an_unreadable_one(root, tmp_path):
+    (root / "test/044.png").unlink()
+    run = kit.train(settings(root, tmp_path / "run", plain(), epochs=1, folds=1))
+    missing = kit.predict(run, out=tmp_path / "out.csv")
+    (root / "test/044.png").write_bytes(b"")
+    assert len(missing) == 9 and missing.equals(kit.predict(run, out=tmp_path / "out.csv"))
+
+
+def test_without_test_images_a_saved_version_writes_the_sample_and_scoring_needs_them(notebook, tmp_path, capsys):
+    hidden = (notebook.data / "test").rename(tmp_path / "hidden")
+    sample = (notebook.data / "sample_submission.csv").read_text()
+    kit.train(notebook.config(epochs=1, folds=1))
+    assert Path("submission.csv").read_text() == sample and "only a copy" in capsys.readouterr().err
+    notebook.next_version()
+    kit.predict()
+    assert Path("submission.csv").read_text() == sample and "only a copy" in capsys.readouterr().err
+
+    Path("submission.csv").unlink()
+    notebook.begin(KAGGLE_IS_COMPETITION_RERUN="1")
+    for cell in kit.predict, lambda: kit.train(notebook.config(epochs=1, folds=1)):
+        with pytest.raises(UserError, match="test image"):
+            cell()
+    assert not Path("submission.csv").exists()
+    hidden.rename(notebook.data / "test")
+    assert kit.train(notebook.config(epochs=1, folds=1)).state == "finished"
+    assert Path("submission.csv").read_text() != sample
 
 
 @pytest.mark.parametrize("form", ["columns", "rows"])

@@ -73,7 +73,7 @@ def test_the_class_order_comes_from_the_run_and_counts_two_before_ten(data, tmp_
 def test_runs_of_other_classes_and_weights_of_another_model_are_refused(trained, data, tmp_path):
     (data / "train.csv").write_text((data / "train.csv").read_text().replace("zero", "nought"))
     other = kit.train(settings(data, tmp_path / "run", plain(), folds=1, epochs=1))
-    with pytest.raises(kit.UserError, match="predict different things"):
+    with pytest.raises(kit.UserError, match="only one of them predicts nought, zero"):
         kit.predict([trained, other], data, tmp_path / "out.csv")
     save_file({"other.weight": np.zeros(1)}, other.folder / "fold0" / "best.safetensors")
     with pytest.raises(kit.UserError, match="do not fit the recipe's build_model"):
@@ -167,7 +167,7 @@ def test_every_view_of_a_mask_turns_back_and_it_gets_its_images_size(tmp_path):
     write(tmp_path / "data" / "sample_submission.csv", id=["a"], rle="")
     text = "import torch\nbuild_model = lambda config, task: torch.nn.Conv2d(3, 1, 1)\n"
     text += "forward = lambda model, batch: model(batch.images) * 0 + batch.images[:, :1]"  # light is the object
-    run = kit.train(settings(tmp_path / "data", tmp_path / "run", text, folds=1, epochs=1, tta=8))
+    run = kit.train(settings(tmp_path / "data", tmp_path / "run", text, folds=0, epochs=1, tta=8))
     written = rle.decode(read(run.folder / "submission.csv")["rle"][0], mask.shape)
     assert (written & mask).sum() / (written | mask).sum() > 0.85
 

@@ -13,6 +13,7 @@ import kitlib as kit
 ROOT = Path(__file__).parent.parent
 RECIPES = {path.stem.replace("_", "-"): path for path in sorted(ROOT.glob("notebooks/recipes/*.py"))}
 DETECTION = "global-wheat"
+ONLY_WHEN_SCORED = ("panda", "birdclef-2024")  # until then they have a sample, but no test files
 NO_CODE = [name for name in LAYOUTS if name not in (*RECIPES, DETECTION)]
 # Its sample asks for a probability as `label`, which could be that of either.
 CLASSES = {"dogs-vs-cats-redux": ["cat", "dog"]}
@@ -39,6 +40,15 @@ def assert_right(expected, submission):
     assert expected.agreement(submission) >= 0.8
 
 
+def assert_right_when_scored(name, run, tmp_path):
+    assert ("no test images" in run.summary()) == (name in ONLY_WHEN_SCORED)
+    shutil.rmtree(tmp_path / "input")
+    with hidden_test_set():
+        hidden = laid_out(name, tmp_path)[1]
+    kit.predict(run, out=tmp_path / "hidden.csv")
+    assert_right(hidden, tmp_path / "hidden.csv")
+
+
 def test_the_manual_and_the_readme_count_what_is_tested():
     for name in LAYOUTS:
         assert (f"{name.replace('-', '_')}.py" in needs(name)) == (name in RECIPES)
@@ -53,7 +63,10 @@ def test_what_the_files_state_needs_no_code(name, tmp_path):
     data, expected = laid_out(name, tmp_path)
     given = TINY | settings_in(needs(name))
     run = kit.train(kit.Config(data=data, out=tmp_path / "run", classes=CLASSES.get(name), **given))
-    assert_right(expected, run.folder / "submission.csv")
+    if name in ONLY_WHEN_SCORED:
+        assert_right_when_scored(name, run, tmp_path)
+    else:
+        assert_right(expected, run.folder / "submission.csv")
 
 
 @pytest.mark.slow
@@ -66,14 +79,9 @@ def test_a_recipe_serves_a_later_session_and_a_hidden_test_set(name, tmp_path):
     )
     Path(recipe).unlink()
     run = kit.resume(tmp_path / "run")
-    assert_right(public, run.folder / "submission.csv")
-
-    shutil.rmtree(data)
-    with hidden_test_set():
-        data, hidden = laid_out(name, tmp_path)
-    assert len(hidden.answers) > len(public.answers)
-    kit.predict(run, out=tmp_path / "hidden.csv")
-    assert_right(hidden, tmp_path / "hidden.csv")
+    if name not in ONLY_WHEN_SCORED:
+        assert_right(public, run.folder / "submission.csv")
+    assert_right_when_scored(name, run, tmp_path)
 
 
 @pytest.mark.parametrize("name", [name for name in LAYOUTS if name != "severstal"])

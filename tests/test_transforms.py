@@ -9,7 +9,7 @@ from runs import settings
 
 import kitlib as kit
 from kitlib.data import rle
-from kitlib.training.predicting.unwarping import Unwarping
+from kitlib.inference.unwarp import Unwarp
 from kitlib.training.recipes.recipe import Recipe
 
 A = pytest.importorskip("albumentations")
@@ -80,7 +80,7 @@ def test_a_mask_comes_back_from_any_padding(steps):
     mask = np.zeros((30, 90), np.uint8)
     mask[3:15, 10:40] = 1
     moved = A.Compose(steps)(image=np.zeros((30, 90, 3), np.uint8), mask=mask)["mask"]
-    back = Unwarping(A.Compose(steps))(torch.tensor(moved)[None, None].float(), [(30, 90, 3)])
+    back = Unwarp(A.Compose(steps))(torch.tensor(moved)[None, None].float(), [(30, 90, 3)])
     back = torch.nn.functional.interpolate(back, (30, 90), mode="bilinear")[0, 0].numpy() > 0.5
     assert (back & (mask > 0)).sum() / (back | (mask > 0)).sum() > 0.85
 

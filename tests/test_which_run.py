@@ -240,13 +240,13 @@ def test_different_runs_of_one_name_are_not_guessed_between(digits, kaggle):
         kit.train(on_kaggle(digits))
 
 
-def test_all_attached_runs_predict_together_even_under_one_name(digits, kaggle, capsys):
+def test_the_best_attached_run_predicts_even_among_runs_of_one_name(digits, kaggle, capsys):
     for seed in (0, 1):
         kit.train(on_kaggle(digits, seed=seed, folds=1, epochs=1, resume="never"))
         kaggle[1](f"seed-{seed}")
     capsys.readouterr()
     assert len(kit.predict(out=kaggle[0] / "working" / "submission.csv")) == 9
-    assert capsys.readouterr().out.count("Predicting 9 images") == 2
+    assert "the best of 2 runs" in capsys.readouterr().out
 
 
 def test_hours_cannot_exceed_kaggles_limit(digits, kaggle, capsys):

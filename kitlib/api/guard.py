@@ -2,14 +2,12 @@
 
 import contextlib
 import gc
-import shutil
 import sys
 import traceback
 from pathlib import Path
 
-import torch
-
 from kitlib.api import hosting, kernel
+from kitlib.api.inference import put_best_on_top
 from kitlib.api.keeping import FAILED, INTERACTIVE
 from kitlib.base import ranks, status
 from kitlib.base.errors import UserError
@@ -19,13 +17,13 @@ from kitlib.base.report import say, shout, warn
 from kitlib.config import Config
 from kitlib.handover import carrying
 from kitlib.handover.account import Account, size_of
+from kitlib.inference import blend_file
 from kitlib.kaggle.cells import shield_later_cells
 from kitlib.loading.unreadable import Unreadable
-from kitlib.session import devices, processes
+from kitlib.session import processes
 from kitlib.session.checkpoint import Checkpoints, Damaged, read_state
 from kitlib.session.clock import Clock
 from kitlib.training import hardware
-from kitlib.training.blending import saved
 from kitlib.training.children import launch
 from kitlib.training.continuing import open_run
 from kitlib.training.experiment import CACHES
@@ -33,7 +31,6 @@ from kitlib.training.recipes.explaining import describe
 from kitlib.training.run import Run
 
 MORE_PATIENCE = 4  # after each hang, since the work may only have been slow
-SUBMISSION = "submission.csv"
 
 
 @hardware.flags_restored()
@@ -83,9 +80,10 @@ def _begin(config: Config, text: str | None, account: Account, source: Run | Non
         say(kernel.which_recipe(config.recipe))
     carrying.warn_if_not_kept(run.folder, host)
     carrying.carry_others(account, run.folder, run.name)
-    saved.carry(host)
+    blend_file.carry(host)
     if config.epochs:
-        warn_of_an_idle_accelerator(config, "trains", bool(host.output) or last.get("device", "cpu") != "cpu")
+        expected = bool(host.output) or last.get("device", "cpu") != "cpu"
+        hardware.warn_of_an_idle_accelerator(config, "trains", expected)
     if host.interactive:
         warn(INTERACTIVE)
     return before
@@ -132,8 +130,7 @@ def _holds_a_cache(host: Host) -> bool:
 def _hand_on(run: Run, account: Account, clock: Clock) -> None:
     """Leave in the output what Kaggle and the next session look for. This version will hide the one before."""
     output = Path(run.host.output or "")
-    if run.state == "finished" and (run.folder / SUBMISSION).is_file():
-        _put_submission_on_top(run.folder / SUBMISSION, output / SUBMISSION, account)
+    run.note(on_top=put_best_on_top(account, run))
     if run.host.scoring:
         return
     # A session that started late or failed early has not copied its own cache, and none copies those of other runs.
@@ -145,17 +142,6 @@ def _hand_on(run: Run, account: Account, clock: Clock) -> None:
     carrying.carry_caches(account, names, output / CACHES, lambda: clock.now() < clock.kill_at)
 
 
-def _put_submission_on_top(own: Path, top: Path, account: Account) -> None:
-    """No other run is left out for the sake of a second copy."""
-    if own.resolve() == top.resolve():
-        return
-    if account.make_room(own.stat().st_size, drop_runs=False):
-        write_whole(top, own.read_bytes())
-    else:
-        shutil.move(own, top)
-        say(f"The output has no room for two copies of the submission, so it is moved to {top}.")
-
-
 def release_last_error() -> None:
     """A notebook keeps its last error for the debugger, and with it the failed loop's model on the device."""
     if error := getattr(sys, "last_value", None):
@@ -165,11 +151,3 @@ def release_last_error() -> None:
                 frame.f_locals  # noqa: B018  (before Python 3.13, only this refreshes a frame's copy of its names)
             error = error.__context__
         gc.collect()
-
-
-def warn_of_an_idle_accelerator(config: Config, does: str, expected: bool) -> None:
-    if config.device == "cpu" and torch.cuda.is_available():
-        warn('This machine has a GPU, but device="cpu" leaves it idle.')
-    elif config.device == "auto" and devices.resolve("auto") == "cpu" and expected:
-        clicks = devices.CLICKS.format("GPU T4 x2")
-        warn(f"The accelerator is off, so this {does} on the CPU, many times slower.\n{clicks}")

@@ -15,17 +15,15 @@ from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
 from kitlib.base.report import say, warn
+from kitlib.base.status import PRACTICE_DATA
 from kitlib.config import Config, as_given, changed
 from kitlib.data.digits import write_practice_data
 from kitlib.feed.dataset import Dataset
 from kitlib.handover import carrying, choosing
 from kitlib.handover.choosing import Standing
-from kitlib.readers.finding import layout
 from kitlib.training.experiment import Experiment, read_data
 from kitlib.training.recipes.recipe import Recipe, chosen_text
 from kitlib.training.run import Run
-
-PRACTICE_DATA = "kitlib-sample"
 
 
 def open_experiment(config: Config, host: Host, anew: bool = False) -> Experiment:
@@ -165,15 +163,6 @@ def chosen_run(run: Run | Location | None, host: Host) -> Run:
     return Run(folder, host) if folder.exists() or len(folder.parts) > 1 else find_run(str(run))
 
 
-def every_run(host: Host) -> list[Run]:
-    """The furthest session of each run that has trained, here or attached."""
-    trained = [run for run in known_runs(host) if run.trained]
-    chosen = _worked_on(trained)
-    if passed_over := sorted({run.name for run in trained} - {run.name for run in chosen}):
-        say(f"Not used, as they were only carried forward: {', '.join(passed_over)}. Name them in `runs` to use them.")
-    return _each_once(chosen, host) or [find_run()]
-
-
 def runs_at(given: Any, host: Host) -> list[Run]:
     """From a run, its name or folder, a folder of runs, or a list of those. None is all that are here or attached."""
     if "folder" in getattr(given, "columns", ()):  # the table of kit.compare
@@ -203,14 +192,6 @@ def _worked_on(runs: list[Standing]) -> list[Standing]:
     """Without the runs that a session only carried forward beside its own."""
     names = {run.name for run in runs if not run.carried}
     return [run for run in runs if run.name in names] or runs
-
-
-def sample_beside(test: Path, training: Location | None) -> Path | None:
-    """The sample submission of the `training` data, else the one that lies with test data."""
-    folders = [layout.start(training, "data")[0]] if training and Path(training).exists() else []
-    if "test" in test.name.lower():  # other pictures are not the sample's
-        folders += [test, test.parent, layout.start(test, "test")[0]]
-    return next(filter(None, (layout.find_sample(folder) for folder in folders if folder.is_dir())), None)
 
 
 def known_runs(host: Host) -> list[Standing]:

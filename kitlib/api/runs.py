@@ -1,21 +1,14 @@
-"""inspect, train, resume and predict."""
+"""inspect, train and resume."""
 
-import math
-import numbers
-from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import pandas as pd
-
-from kitlib.api import blends, hosting, kernel
-from kitlib.api.asking import Request, as_written, file_to_write
+from kitlib.api import hosting, kernel
 from kitlib.api.experiments import chosen_experiment
-from kitlib.api.guard import run_session, warn_of_an_idle_accelerator
-from kitlib.api.locating import absolute, chosen_run, every_run, located, open_experiment, relocated
+from kitlib.api.guard import run_session
+from kitlib.api.locating import absolute, chosen_run, located, open_experiment, relocated
 from kitlib.base.checks import Location
-from kitlib.base.errors import UserError
 from kitlib.base.host import Host
-from kitlib.base.report import say, warn
+from kitlib.base.report import say
 from kitlib.config import Config, changed
 from kitlib.feed.dataset import Dataset
 from kitlib.session import devices
@@ -77,68 +70,6 @@ def resume(run: Run | Location | None = None, out: Location | None = None, **set
     return run_session(config, text, host, source)
 
 
-@hardware.flags_restored()
-def predict(
-    runs: Run | Location | Sequence[Run | Location] | Mapping[Run | Location, float] | blends.Blend | None = None,
-    data: Location | None = None,
-    out: Location = "submission.csv",
-    sample: Location | None = None,
-    *,
-    weights: str = "best",
-    tta: int | None = None,
-    device: str = "auto",
-) -> pd.DataFrame:
-    """Predict the test images with the folds of one run, of several or of a blend, write `out`, and return it.
-
-    runs: a run, its name or its folder; a list, for the plain mean; a dict that gives each a weight; or a blend or its
-        file. None takes the saved blend if no run has trained since, and else all runs that are here or attached.
-    data: the test images. None takes those beside the training data.
-    out: the file to write.
-    sample: the sample submission. None takes the one beside the data.
-    weights: "best" for each fold's best epoch, or "last".
-    tta: the views of each image that are averaged, from 1 to 8. None does as the run did.
-    device: "auto", "cpu", "cuda" or "xla".
-
-    Example:
-        kit.predict({"large": 0.7, "small": 0.3}, out="submission.csv")
-    """
-    from kitlib.training.predicting import (
-        prediction,  # it imports timm, which a process that only supervises can do without
-    )
-
-    host, out = hosting.current(), file_to_write(out)
-    request = Request(host, data, sample, weights, tta, device)
-    if blend := blends.meant(runs, host):
-        return blends.submit(blend, request, out)
-    shares = _shares(runs) if isinstance(runs, Mapping) else None
-    chosen = _runs_to_average(shares or runs, host)
-    config = request.config(chosen[0])
-    warn_of_an_idle_accelerator(config, "predicts", bool(host.output))
-    tests = [request.test(run, run.load_recipe().reader(config)) for run in chosen]
-    for run, test in zip(chosen, tests, strict=True):
-        if not test.ids.equals(tests[0].ids):
-            raise UserError(
-                f"{run.name!r} and {chosen[0].name!r} read other test rows from {data or config.test or config.data}.\n"
-                "Average only runs whose recipes list the same rows."
-            )
-    for problem in tests[0].problems:
-        warn(f"Test data: {problem}")
-    used = hardware.device_for(config, chosen)
-    prediction.submit(chosen, tests, out, config, used, which=weights, shares=list((shares or {}).values()))
-    return as_written(out)
-
-
-def _shares(weights: Mapping[Any, Any]) -> dict[Any, float]:
-    """Without the runs whose weight is 0."""
-    for run, weight in weights.items():
-        if not (isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf):
-            name = run.name if isinstance(run, Run) else str(run)
-            raise UserError(f"The weight of {name!r} is {weight!r}.\nGive each run a number of at least 0.")
-    if not (total := sum(weights.values())):
-        raise UserError("No run has a weight above 0.\nGive at least one run a weight.")
-    return {run: float(weight / total) for run, weight in weights.items() if weight}
-
-
 def _machine(old: Config, host: Host) -> dict[str, Any]:
     """What a resumed run takes from this session's machine rather than from the last one's."""
     found = devices.resolve("auto")
@@ -148,17 +79,3 @@ def _machine(old: Config, host: Host) -> dict[str, Any]:
         changes["processes"] = None
     # A limit on Kaggle may be a competition's rule, which holds for every session.
     return {**changes, "hours": old.hours if host.output else Config().hours}
-
-
-def _runs_to_average(runs: Any, host: Host) -> list[Run]:
-    several = isinstance(runs, Iterable) and not isinstance(runs, str)
-    chosen = every_run(host) if runs is None else [chosen_run(run, host) for run in (runs if several else [runs])]
-    if not chosen:
-        raise UserError("The list of runs is empty.\nName at least one, or leave `runs` out.")
-    for run in chosen:
-        if not run.has_trained() and not run.folds_with("*.safetensors"):
-            raise UserError(f"The run in {run.folder} has not trained yet.\nResume it until a fold has finished.")
-        run.show_recipe()
-        if run.state != "finished":
-            warn(f"The run {run.name!r} is {run.state}, not finished. It predicts with what it has so far.")
-    return chosen

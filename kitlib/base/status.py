@@ -12,6 +12,7 @@ VERSION = 1
 OF_RUN = "status.json"
 OF_SESSION = "kitlib-status.json"  # that folder is the user's, who may have a status.json of their own
 RUN_FILES = ("settings.json", "recipe_defaults.py")  # the first alone is a common name
+PRACTICE_DATA = "kitlib-sample"  # the folder of the built-in data, by which a run on it is known
 NEW = {"state": "paused", "step": 0, "total_steps": None, "sessions": 0, "error": None, "progress": ""}
 
 

@@ -11,6 +11,7 @@ import torch
 
 from kitlib.base import ranks
 from kitlib.base.errors import UserError
+from kitlib.base.report import warn
 from kitlib.config import Config
 from kitlib.session import devices, processes
 from kitlib.session.devices import Device
@@ -71,6 +72,14 @@ def _choose_flags(deterministic: bool) -> None:
         Flags(benchmark=False, deterministic_cudnn=True, deterministic_algorithms=True, warn_only=not strict).apply()
     elif not (flags.deterministic_cudnn or flags.deterministic_algorithms):
         torch.backends.cudnn.benchmark = True
+
+
+def warn_of_an_idle_accelerator(config: Config, does: str, expected: bool) -> None:
+    if config.device == "cpu" and torch.cuda.is_available():
+        warn('This machine has a GPU, but device="cpu" leaves it idle.')
+    elif config.device == "auto" and devices.resolve("auto") == "cpu" and expected:
+        clicks = devices.CLICKS.format("GPU T4 x2")
+        warn(f"The accelerator is off, so this {does} on the CPU, many times slower.\n{clicks}")
 
 
 def give_back_memory() -> None:

@@ -1,6 +1,8 @@
 """A run's folder: what it holds, and how it stands."""
 
+import ast
 import dataclasses
+import difflib
 import io
 import re
 import shlex
@@ -24,12 +26,12 @@ from kitlib.loading.form import Form
 from kitlib.loading.normalize import Levels
 from kitlib.runs import migrate
 from kitlib.session.checkpoint import read_state, write_state
-from kitlib.training import oof
-from kitlib.training.predicting import raw
-from kitlib.training.recipes.recipe import Recipe, is_default
+from kitlib.training import oof, predictions
+from kitlib.training.recipes.recipe import Recipe, default_text, is_default
 from kitlib.training.record import HISTORY
 
 VERSION = 1
+FIRST_ROWS = 5  # of the submission, that a run shows
 FOR_PREDICTION = "recipe_for_prediction.py"  # an edit that was accepted when nothing was left to train
 
 
@@ -104,11 +106,16 @@ class Run:
         names = sorted(path.name for path in self.folder.glob("recipe_until_session*.py"))
         return [name for name in names if self.text(name) != self.recipe]
 
-    def show_recipe(self) -> None:
-        """A saved recipe is code, so it is shown before it runs."""
+    def show_recipe(self, shown: set[str] | None = None) -> None:
+        """A saved recipe is code, so what is not the default is shown before it runs, but for what is in `shown`."""
+        shown = set() if shown is None else shown
         for name in ("recipe_defaults.py", "recipe.py" if self.predicting_recipe == self.recipe else FOR_PREDICTION):
-            if not is_default(text := self.text(name)):
-                say(f"{self.folder / name} is about to run:\n\n{text.strip()}\n")
+            text = self.text(name)
+            parts = [] if is_default(text) else [part for part in _unlike_default(text) if part not in shown]
+            shown.update(parts)
+            if parts:
+                code = "\n".join(parts)
+                say(f"{self.folder / name} is about to run. It differs from the default recipe in this:\n\n{code}\n")
 
     def load_recipe(self) -> Recipe:
         """Runs the stored code, on the default recipe that the run began with."""
@@ -153,7 +160,7 @@ class Run:
 
         A cell of a mask holds its probabilities at the model's size, which `np.asarray` unpacks.
         """
-        return raw.table(self)
+        return predictions.table(self)
 
     def model(self, fold: int = 0, weights: str = "best") -> torch.nn.Module:
         """A fold's trained module, on the CPU and in eval mode. The run's recipe is shown, and builds it.
@@ -164,7 +171,7 @@ class Run:
         Example:
             torch.save(run.model(0).state_dict(), "fold0.pt")
         """
-        from kitlib.training.predicting.prediction import trained_model  # it imports timm
+        from kitlib.training.trained import trained_model  # it imports timm
 
         if weights not in ("best", "last"):
             raise UserError(f'weights={weights!r} is not known.\nUse "best" or "last".')
@@ -217,7 +224,9 @@ class Run:
             lines.append(f"Its files are in {self.folder}.")
             if now.get("no_submission") and not submission.is_file():
                 lines.append(f"There is no submission, because {now['no_submission']}")
-            return "\n".join(lines + [f"The submission is {submission}."] * submission.is_file())
+            if self.submission_note():
+                lines.append(self.submission_note())
+            return "\n".join(lines)
         stands = "failed" if now["state"] == "failed" else f"is {now['state']}"
         steps = f"step {now['step']:,}" + (f" of {now['total_steps']:,}" if now["total_steps"] else "")
         so_far = score and f", with {score} so far"
@@ -252,5 +261,40 @@ class Run:
         again = restart if out_of_time else "run the same cell again"
         return f"To go on, {again}.\nFrom a terminal: python -m kitlib resume {shlex.quote(str(self.folder))}"
 
+    def submission_note(self) -> str:
+        """Whose submission is handed in. On Kaggle that is the one at the top of the output, the best of all runs."""
+        own = self.folder / "submission.csv"
+        if self.host.keeps(self.folder) and self.status.get("on_top"):
+            return self.status["on_top"]
+        return f"The submission is {own}." if self.state == "finished" and own.is_file() else ""
+
     def __repr__(self) -> str:
-        return self.summary()
+        """As a notebook's last cell, it also shows how the submission begins."""
+        note = self.submission_note()
+        on_top = self.host.output and note == self.status.get("on_top")
+        file = Path(self.host.output or "") / "submission.csv" if on_top else self.folder / "submission.csv"
+        if not (note and file.is_file()):
+            return self.summary()
+        rows = pd.read_csv(file, nrows=FIRST_ROWS, dtype=str, keep_default_na=False)
+        lines = [self.summary()] if self.state == "finished" else [self.summary(), note]
+        return "\n".join([*lines, "", rows.to_string(index=False, max_cols=8, max_colwidth=40)])
+
+
+def _unlike_default(text: str) -> list[str]:
+    """The statements that the default recipe does not have. Of a function that is edited, the lines that differ."""
+    usual = ast.parse(default_text()).body
+    known = {ast.unparse(statement) for statement in usual}
+    functions = {
+        statement.name: ast.unparse(statement) for statement in usual if isinstance(statement, ast.FunctionDef)
+    }
+    parts = []
+    for statement in ast.parse(text).body:
+        code = ast.unparse(statement)
+        if code in known:
+            continue
+        if isinstance(statement, ast.FunctionDef) and statement.name in functions:
+            diff = difflib.unified_diff(functions[statement.name].splitlines(), code.splitlines(), n=1, lineterm="")
+            edits = "\n".join([f"In {statement.name}:", *list(diff)[3:]])
+            code = min(code, edits, key=len)
+        parts.append(code)
+    return parts

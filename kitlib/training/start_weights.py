@@ -53,7 +53,7 @@ def store(experiment: Experiment, run: Run, began_with: str | None) -> None:
         raise UserError(f"Fold {lacking[0]} needs the weights that this run began with.\nSet `weights` to them again.")
     if (path := Path(given)).is_file():
         return write_weights(run.folder / "start.safetensors", snapshot(read_weights(path)))
-    from kitlib.training.predicting.prediction import weights_of  # it imports timm, which `objection` can do without
+    from kitlib.training.trained import weights_of
 
     other = Run(given)
     trained = other.folds_with("best.safetensors")

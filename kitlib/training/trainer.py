@@ -8,22 +8,19 @@ import torch
 from kitlib.base import ranks
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
-from kitlib.base.report import duration, say, warn
+from kitlib.base.report import duration, say
 from kitlib.config import USUAL_LR, changed
-from kitlib.feed.dataset import Dataset
 from kitlib.handover.account import Account
+from kitlib.inference.submitter import Submitter
 from kitlib.loading.builder import stored_sizes
 from kitlib.loading.cache import Cache
 from kitlib.models import rates
 from kitlib.session import processes
 from kitlib.session.clock import Clock, Paused
 from kitlib.session.processes import on_first
-from kitlib.tasks.formulas import warn_of_formulas
 from kitlib.training import changes, hardware, skipping, start_weights
-from kitlib.training.blending import truth
 from kitlib.training.experiment import Experiment
 from kitlib.training.folds import Folds
-from kitlib.training.predicting import dry_run, prediction
 from kitlib.training.recipes import heeding
 from kitlib.training.recipes.recipe_uses import Uses
 from kitlib.training.results import Results
@@ -74,7 +71,7 @@ class Trainer:
         )
         experiment.data  # noqa: B018  (every process reads it, side by side)
         on_first(self.check_data)
-        test = self.read_test() if ranks.is_first() else None  # now, not after hours of training
+        submitter = Submitter(experiment, self.run) if ranks.is_first() else None  # now, not after hours of training
         left = on_first(self.results.take_stock)
         self.note_finished_folds()
         if left:
@@ -83,17 +80,13 @@ class Trainer:
             cache = self.cache(left)
         if experiment.config.epochs == 0:
             raise Paused("epochs=0 only builds the cache")
-        if left and test is None and ranks.is_first():
-            self.set_aside_submission()
+        if left and submitter:
+            submitter.set_aside_earlier()
         if left:
             Folds(self.results, self.clock, self.device, cache, self.note_finished_folds).train(left, self.has_room)
-        if ranks.is_first():
+        if submitter:
             self.results.write_oof(self.clock)
-            if test is not None:
-                out = self.run.folder / "submission.csv"
-                prediction.submit([self.run], [test], out, experiment.settings, self.device, self.clock)
-            if experiment.settings.folds:
-                truth.store(experiment, self.run)
+            submitter.finish(self.device, self.clock)
 
     def hands_on_cache(self) -> bool:
         """A finished run, too, copies its cache into the output, for the next experiment."""
@@ -123,23 +116,6 @@ class Trainer:
         for index in experiment.chosen_folds:
             if not run.has(f"fold{index}/task"):
                 run.write(f"fold{index}/task", {"fitted": experiment.fit_task(index)})
-
-    def read_test(self) -> Dataset | None:
-        test, problem = dry_run.read_test(self.experiment)
-        self.run.note(no_submission=problem)
-        if problem:
-            warn(f"There will be no submission, because {problem}")
-        for problem in test.problems if test else ():
-            warn(f"Test data: {problem}")
-        data = self.experiment.data
-        warn_of_formulas(data.schema, [data.ids, *([test.ids] if test else [])], "oof.csv and the submission")
-        return test
-
-    def set_aside_submission(self) -> None:
-        """Without test data, the one from before this training would pass for its result."""
-        if (old := self.run.folder / "submission.csv").is_file():
-            kept = old.replace(old.with_name("earlier_submission.csv"))
-            warn(f"The run trains further, and there is no test data now. Its submission is renamed to {kept.name}.")
 
     def cache(self, left: list[int]) -> Cache:
         experiment = self.experiment

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 TRAIN, TEST = range(48), list(range(100, 110))  # a picture's number decides its label and its content
+PUBLIC = len(TEST)
 SHAPE = (32, 48)  # not square, so that a transposed mask shows
 RATE = 32_000  # samples of sound in a second
 COLOURS = np.array([(230, 40, 40), (40, 230, 40), (40, 40, 230), (230, 230, 40), (40, 230, 230), (230, 40, 230)])
@@ -15,12 +16,16 @@ COLOURS = np.array([(230, 40, 40), (40, 230, 40), (40, 40, 230), (230, 230, 40),
 @contextlib.contextmanager
 def hidden_test_set() -> Iterator[None]:
     """Inside, a layout is written with more test pictures, as Kaggle swaps them in for scoring."""
-    public = len(TEST)
     TEST.extend(range(TEST[-1] + 1, TEST[-1] + 7))
     try:
         yield
     finally:
-        del TEST[public:]
+        del TEST[PUBLIC:]
+
+
+def is_scored() -> bool:
+    """Some competitions have no test files at all until then."""
+    return len(TEST) > PUBLIC
 
 
 def hexed(number: int, length: int = 12) -> str:

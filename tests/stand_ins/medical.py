@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stand_ins.drawing import COLOURS, TEST, TRAIN, boxes, colour, grey, hexed, mask, parity
+from stand_ins.drawing import COLOURS, TEST, TRAIN, boxes, colour, grey, hexed, is_scored, mask, parity
 from stand_ins.expected import CHANCES, Expected, one_of
 from stand_ins.files import encoded, pictures, put, pyramid, sample, save, table
 
@@ -62,7 +62,7 @@ def rsna_miccai(root):
 
 
 def panda(root):
-    for n in *TRAIN, *TEST:  # three levels; one slide has a real slide's size
+    for n in *TRAIN, *(TEST if is_scored() else ()):  # three levels; one slide has a real slide's size
         sides = (20480, 5120, 1280) if n == 5 else (1024, 768, 640)
         put(
             root / f"{'test' if n in TEST else 'train'}_images/{hexed(n)}.tiff",

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from stand_ins.drawing import SHAPE, TEST, TRAIN, grey, hexed, parity, song, tagged, tags
+from stand_ins.drawing import SHAPE, TEST, TRAIN, grey, hexed, is_scored, parity, song, tagged, tags
 from stand_ins.expected import CHANCES, SHARES, Expected, some_of
-from stand_ins.files import one_hot, pictures, record, sample, save, table
+from stand_ins.files import one_hot, pictures, put, record, sample, save, table
 
 
 def human_protein_atlas(root):
@@ -57,7 +57,9 @@ def birdclef_2024(root):
 
     for n in TRAIN:
         record(root / "train_audio" / name(n), song(n, 4))
-    record(root / "test_soundscapes/soundscape_1446779.ogg", np.concatenate([song(n, 4) for n in TEST]))
+    put(root / "test_soundscapes/readme.txt", b"This folder is filled when a submission is scored.")
+    if is_scored():
+        record(root / "test_soundscapes/soundscape_1446779.ogg", np.concatenate([song(n, 4) for n in TEST]))
     table(
         root / "train_metadata.csv", TRAIN, primary_label=lambda n: birds[n % 4], secondary_labels="[]", filename=name
     )

@@ -32,7 +32,7 @@ LEVELS = 255  # of a pixel's probability
 
 @dataclasses.dataclass
 class Raw:
-    """There is a prediction for each group of pictures that are averaged, and `groups` has the one for each id."""
+    """There is a prediction for each group of images that are averaged, and `groups` has the one for each id."""
 
     ids: list[str]
     groups: np.ndarray
@@ -47,10 +47,28 @@ class Raw:
             return self.values[self.groups[rows]].astype(np.float32)
         return np.stack([self.planes(row) for row in rows])
 
+    def sizes(self, rows: np.ndarray) -> list[tuple[int, int]] | None:
+        """At which the masks for these positions in `ids` are submitted."""
+        if self.masks is None:
+            return None
+        return [(height, width) for height, width in self.masks[self.groups[rows], -2:].tolist()]
+
     def planes(self, row: int) -> np.ndarray:
         assert self.masks is not None
         start, end, *shape, _, _ = self.masks[self.groups[row]]
         return np.frombuffer(zlib.decompress(self.values[start:end].data), np.uint8).reshape(shape) / np.float32(LEVELS)
+
+
+def as_stored(predictions: np.ndarray) -> np.ndarray:
+    """Rounded as keeping them would round them."""
+    if predictions.ndim > 2:
+        return np.rint(predictions * LEVELS) / np.float32(LEVELS)
+    return predictions.astype(_type_for(predictions)).astype(np.float32)
+
+
+def _type_for(predictions: np.ndarray) -> type:
+    compact = predictions.shape[1] > WIDE and not (np.abs(predictions) > 1).any()
+    return np.float16 if compact else np.float32
 
 
 class Collector:
@@ -66,8 +84,7 @@ class Collector:
         if not self.whole:
             return
         if predictions.ndim == 2:
-            compact = predictions.shape[1] > WIDE and np.abs(predictions).max() <= 1
-            self._append(predictions.astype(np.float16 if compact else np.float32))
+            self._append(predictions.astype(_type_for(predictions)))
         else:
             for planes, size in zip(np.rint(predictions * LEVELS).astype(np.uint8), sizes, strict=True):
                 start = self.size
@@ -81,7 +98,7 @@ class Collector:
         self.size += part.nbytes
 
     def finish(self, test: Dataset, groups: np.ndarray, fallback: dict[int, np.ndarray], usual: bool) -> Raw | None:
-        """`fallback` has the predictions of the groups with no readable picture. Their masks stay empty."""
+        """`fallback` has the predictions of the groups with no readable image. Their masks stay empty."""
         if not self.whole:
             return None
         values, first = np.concatenate(self.parts), ~test.ids.duplicated().to_numpy()

@@ -15,10 +15,10 @@ from kitlib.base.report import say, warn
 from kitlib.config import changed
 from kitlib.data.tables import listed
 from kitlib.feed import label_sets
+from kitlib.inference.ensemble import resized
+from kitlib.inference.member import Member, unlike
 from kitlib.tasks import metrics
 from kitlib.tasks.contract import Task
-from kitlib.training import hardware
-from kitlib.training.blending.member import Member, unlike
 
 FEWEST_ROWS = 5
 MOST_NUMBERS, MOST_PIXELS = 2**25, 2**26  # of one run's predictions; beyond them a sample of the rows is taken
@@ -50,8 +50,8 @@ class Evidence:
     @cached_property
     def error_products(self) -> np.ndarray | None:
         """For each row and pair of runs, the product of their errors. None if predictions are unlike the targets."""
-        products = []
-        for start in range(0, len(self.targets), step := max(2**20 // self.predictions[0][0].size, 1)):
+        products, step = [], max(2**20 // self.predictions[0][0].size, 1)
+        for start in range(0, len(self.targets), step):
             ideal = self.task.ideal(self.targets[start : start + step])
             if ideal.shape[1:] != self.predictions[0].shape[1:]:
                 return None
@@ -62,6 +62,9 @@ class Evidence:
 
 
 def gather(members: list[Member], lead: Member, task: Task) -> Evidence:
+    for member in members:
+        if member.run.config.average_by != lead.run.config.average_by:
+            raise unlike(member, lead, "they differ in `average_by`")
     places = _common_rows(members, lead)
     units = _units(members, places)
     chosen = _within_limit(units, lead, task)
@@ -89,12 +92,6 @@ def gather(members: list[Member], lead: Member, task: Task) -> Evidence:
         return task.scoring(lambda: lead.experiment.typed_table.iloc[rows[scored]])
 
     return Evidence(task, predictions, targets, units, averaged, scoring)
-
-
-def resized(masks: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
-    if masks.shape[2:] == size:
-        return masks
-    return torch.nn.functional.interpolate(torch.tensor(masks), size, mode="bilinear").numpy()
 
 
 def _common_rows(members: list[Member], lead: Member) -> dict[Member, np.ndarray]:
@@ -164,15 +161,11 @@ def _validated(member: Member, places: np.ndarray) -> tuple[np.ndarray, np.ndarr
     predictions = member.task().predictions_of(member.records()[places])
     if predictions is not None and targets is not None:
         return predictions, targets
-    from kitlib.training.predicting.prediction import validation_batches  # it imports timm
-
-    member.recipe  # noqa: B018  (shown before its models are built)
-    data, config = member.experiment.data, changed(member.config, tta=1)
-    device, folds, batches = hardware.device_for(config, [member.run]), member.truth.folds[places], []
+    config, folds, batches = changed(member.config, tta=1), member.truth.folds[places], []
+    say(f"The run {member.name!r} predicts {len(places):,} validation images again.")
     for fold in np.unique(folds).tolist():
-        for batch in validation_batches(
-            member.run, fold, data, member.truth.rows[places[folds == fold]], config, device
-        ):
+        models = member.models(member.experiment.data, config, [fold])
+        for batch in models.validation_batches(member.truth.rows[places[folds == fold]]):
             needed = math.ceil(math.sqrt(len(places) * batch[0][0].size / MOST_PIXELS))
             step = min(needed, _stride(batch[0].shape[2:]))
             batches.append([part[..., ::step, ::step].copy() if part.ndim == 4 else part for part in batch])

@@ -16,7 +16,7 @@ POINTS = 32  # along each side, from which the map is fitted
 FIX = 'For masks, give augment["valid"] only steps that resize and pad, such as LongestMaxSize and PadIfNeeded.'
 
 
-class Unwarping:
+class Unwarp:
     """Where a pipeline puts each pixel is found by sending the pixels' coordinates through it, as a mask."""
 
     def __init__(self, transform: Any) -> None:

@@ -24,7 +24,7 @@ class Part:
 
 
 @dataclasses.dataclass(frozen=True)
-class Saved:
+class SavedBlend:
     runs: list[Part]
     lead: int  # the run whose task the blend has
     metric: str
@@ -35,6 +35,10 @@ class Saved:
     tuning: dict[str, Any]
     known: dict[str, int]  # the step of each run that was at hand, by its id
     made: float  # seconds since 1970
+
+    def needed(self) -> list[Part]:
+        """The runs without which it cannot be applied."""
+        return [part for at, part in enumerate(self.runs) if part.weight or at == self.lead]
 
     def write(self, path: Path) -> None:
         write_json(path, dataclasses.asdict(self, dict_factory=_without_nan), VERSION)
@@ -62,24 +66,25 @@ def _with_nan(content: dict[str, Any]) -> dict[str, Any]:
     return {name: math.nan if value is None else value for name, value in content.items()}
 
 
-def found(host: Host, own: Path) -> dict[str, Path]:
+def found(host: Host, own: Path) -> dict[Path, SavedBlend]:
     """The latest file of each name, the latest last: in the folder `own`, or at the top of an attached output."""
     tops = [run.folder.parents[len(run.place.parts) - 1] if run.place.parts else run.folder for run in host.runs()]
-    made = {}
+    blends = {}
     for path in (path for top in dict.fromkeys([*tops, own]) for path in sorted(top.glob(f"*{FILE}"))):
         try:
-            made[path] = Saved.read(path).made
+            blends[path] = SavedBlend.read(path)
         except UserError as error:
             warn(f"A blend is passed over: {error}")
-    latest = {path.name: path for path in sorted(made, key=lambda path: made[path])}
-    return dict(sorted(latest.items(), key=lambda item: made[item[1]]))
+    by_age = sorted(blends, key=lambda path: blends[path].made)
+    latest = {path.name: path for path in by_age}
+    return {path: blends[path] for path in by_age if latest[path.name] == path}
 
 
 def carry(host: Host) -> None:
     """This version will hide the one that they come from."""
     if host.output is None or host.scoring:
         return
-    for name, path in found(host, host.output).items():
-        if not (host.output / name).exists():
-            write_whole(host.output / name, path.read_bytes())
-            say(f"Carried forward: {name}.")
+    for path in found(host, host.output):
+        if not (host.output / path.name).exists():
+            write_whole(host.output / path.name, path.read_bytes())
+            say(f"Carried forward: {path.name}.")

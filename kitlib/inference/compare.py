@@ -1,6 +1,7 @@
 """Runs side by side: their scores, what differs between them, and which scores are not alike. No recipe is run."""
 
 import dataclasses
+import difflib
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ import pandas as pd
 
 from kitlib import metric_names
 from kitlib.base.errors import UserError
-from kitlib.base.report import warn
+from kitlib.base.report import say, warn
 from kitlib.config import USUAL_LR, Config
 from kitlib.loading.source import digest
 from kitlib.training.recipes.recipe_parts import definitions
@@ -31,7 +32,6 @@ SHOWN_ALTHOUGH_FREE = (
 )
 # The same data lies elsewhere in each session, so these are shown only if what they lead to differs.
 PLACES = ("data", "labels", "images", "external")
-LONGEST_CODE = 80  # characters of a recipe's line that a cell shows
 
 
 class Basis(NamedTuple):
@@ -52,7 +52,28 @@ class Entry(NamedTuple):
     merit: float  # the score, turned so that higher is better
 
 
-def table(runs: Sequence[Run]) -> pd.DataFrame:
+class Comparison(pd.DataFrame):
+    """Shown with whole cells: pandas would cut a line of a recipe short of the argument that was changed."""
+
+    @property
+    def _constructor(self) -> type["Comparison"]:
+        return Comparison
+
+    def __repr__(self) -> str:
+        with pd.option_context("display.max_colwidth", None, "display.max_columns", None):
+            return super().__repr__()
+
+    def _repr_html_(self) -> str | None:
+        with pd.option_context("display.max_colwidth", None, "display.max_columns", None):
+            return super()._repr_html_()  # type: ignore[misc]
+
+
+def age_of(run: Run) -> tuple[float, int, str]:
+    """Early runs did not note when they began. Of those, first-exp10 follows first-exp9."""
+    return run.status.get("began", 0), len(run.name), run.name
+
+
+def comparison(runs: Sequence[Run]) -> pd.DataFrame:
     """Finished runs come first, those of the commonest basis before the others, and within one the best first."""
     entries: list[Entry] = []
     for run in runs:
@@ -72,15 +93,29 @@ def table(runs: Sequence[Run]) -> pd.DataFrame:
     columns = _differing([entry.settings for entry in entries])
     if len({entry.basis.data for entry in entries if entry.basis}) > 1:
         columns |= _differing([entry.places for entry in entries])
-    for name, texts in _differing([entry.code for entry in entries]).items():
-        columns[f"recipe.{name}"] = _labelled(texts)
+    by_age = sorted(entries, key=lambda entry: age_of(entry.run))
+    for name, texts in _differing([entry.code for entry in by_age]).items():
+        versions = _versions(f"recipe.{name}", texts)
+        columns[f"recipe.{name}"] = [versions.get(entry.code.get(name), entry.code.get(name)) for entry in entries]
     notes = [_note(entry, entries[0]) for entry in entries]
     if any(notes):
         columns["note"] = notes
-    if unlike := [f"\n    {entry.row['name']}: {how}" for entry in entries if (how := _unlike(entry, entries[0]))]:
-        warn(f"These scores cannot be ranked against that of {entries[0].row['name']!r}:" + "".join(unlike))
+    reasons = [(entry.row["name"], _unlike(entry, entries[0])) for entry in entries]
+    unlike = "".join(f"\n    {name}: {reason}" for name, reason in reasons if reason)
+    if unlike:
+        warn(f"These scores cannot be ranked against that of {entries[0].row['name']!r}:{unlike}")
     columns["folder"] = [str(entry.run.folder) for entry in entries]
-    return pd.concat([pd.DataFrame([entry.row for entry in entries]), _as_given(columns)], axis=1)
+    return Comparison(pd.concat([pd.DataFrame([entry.row for entry in entries]), _as_given(columns)], axis=1))
+
+
+def metric_of(run: Run) -> tuple[str | None, ...]:
+    """The metric's name, and its code if it is the recipe's own."""
+    metric = run.status.get("metric")
+    return metric, *(text for name, text in _code(run).items() if name.rpartition(".")[2] in ("metric", metric))
+
+
+def _code(run: Run) -> dict[str, str]:
+    return definitions(run.text("recipe_defaults.py")) | definitions(run.recipe)
 
 
 def _entry(run: Run) -> Entry:
@@ -88,14 +123,13 @@ def _entry(run: Run) -> Entry:
     score, metric = status.get("score"), status.get("metric")
     row = {"name": run.name, "score": math.nan if score is None else score, "metric": metric, "state": run.state}
     places = {name: _place(getattr(config, name)) for name in PLACES}
-    code = definitions(run.text("recipe_defaults.py")) | definitions(run.recipe)
+    code = _code(run)
     if score is None:
         return Entry(run, row, _settings(config), places, code, None, math.nan)
     higher = status.get("higher_is_better", metric not in metric_names.LOWER_IS_BETTER)
-    own_metric = [text for name, text in code.items() if name.rpartition(".")[2] in ("metric", metric)]
     fingerprint = run.read("data")["fingerprint"]
     data = tuple(fingerprint.get(part, "") for part in ("ids", "images", "labels", "classes"))
-    basis = Basis((metric, config.average_by, *own_metric), data, _validated_rows(run))
+    basis = Basis((*metric_of(run), config.average_by), data, _validated_rows(run))
     return Entry(run, row, _settings(config), places, code, basis, score if higher else -score)
 
 
@@ -133,7 +167,9 @@ def _is_final(entry: Entry) -> bool:
 def _unlike(entry: Entry, first: Entry) -> str:
     if not (entry.basis and first.basis):
         return ""
-    words = ["other metric"] * (entry.basis.metric != first.basis.metric)
+    words = []
+    if entry.basis.metric != first.basis.metric:
+        words.append("other metric")
     if entry.basis.data != first.basis.data:
         words.append("other data")
     elif entry.basis.folds != first.basis.folds and _is_final(entry):
@@ -152,10 +188,14 @@ def _differing(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
     return {name: values for name, values in columns.items() if any(value != values[0] for value in values)}
 
 
-def _labelled(texts: list[str | None]) -> list[str | None]:
-    """A short line stands for itself, and longer code is numbered."""
-    long = [text for text in dict.fromkeys(texts) if text and ("\n" in text or len(text) > LONGEST_CODE)]
-    return [f"version {long.index(text) + 1}" if text in long else text for text in texts]
+def _versions(column: str, texts: list[str | None]) -> dict[str | None, str]:
+    """A line stands for itself. Longer code is numbered, the oldest first, and what changed in it is printed."""
+    long = [text for text in dict.fromkeys(texts) if text and "\n" in text]
+    for number, text in enumerate(long[1:], 2):
+        lines = list(difflib.unified_diff(long[0].splitlines(), text.splitlines(), n=0, lineterm=""))[2:]
+        changes = "".join(f"\n    {line}" for line in lines if not line.startswith("@@"))
+        say(f"{column}, from version 1 to version {number}:{changes}")
+    return {text: f"version {number}" for number, text in enumerate(long, 1)}
 
 
 def _as_given(columns: dict[str, list[Any]]) -> pd.DataFrame:

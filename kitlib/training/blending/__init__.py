@@ -1,1 +1,0 @@
-"""Weights and decisions fitted on the validation rows of several runs, and the submission that follows."""

@@ -1,1 +1,0 @@
-"""From a run's folds to a submission, and trying that out before training."""
