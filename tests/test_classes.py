@@ -47,7 +47,7 @@ def test_a_label_outside_the_given_classes_is_named(tmp_path):
         read(tmp_path, ["cat", "dog", "bird"], classes=["cat", "dog"])
 
 
-@pytest.mark.parametrize("classes", ["cat", ["cat"], ["cat", "Cat"], {"cat", "dog"}, ["cat", None], 5])
+@pytest.mark.parametrize("classes", ["cat", ["cat"], ["cat", "cat"], {"cat", "dog"}, ["cat", None], 5])
 def test_classes_are_a_list_of_different_names(classes):
     with pytest.raises(kit.UserError, match="two or more different classes"):
         kit.Config(classes=classes)

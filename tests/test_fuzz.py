@@ -17,10 +17,10 @@ from kitlib.data import rle
 from kitlib.data.formats.arrays import read_npy
 from kitlib.data.formats.bson import read_bson
 from kitlib.data.formats.tfrecord import read_tfrecords
+from kitlib.data.mask_files import mask_files
 from kitlib.loading.decode import decode, load
 from kitlib.loading.source import Files
 from kitlib.readers.formats import archive
-from kitlib.readers.masking.masks import mask_files
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ROUNDS = int(os.environ.get("KITLIB_FUZZ", "150"))

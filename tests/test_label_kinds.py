@@ -64,7 +64,7 @@ def test_only_the_readers_compare_the_names_of_tasks():
     files = [
         path
         for path in package.rglob("*.py")
-        if package / "readers" not in path.parents or path.name in after_the_choice
+        if not {package / "readers", package / "data"} & set(path.parents) or path.name in after_the_choice
     ]
     assert [path.name for path in files if compared.search(path.read_text())] == []
 

@@ -9,9 +9,9 @@ from sklearn.metrics import f1_score, jaccard_score
 
 import kitlib as kit
 from kitlib.data.export import export
-from kitlib.feed.dataset import FIRST_RULES, Schema
+from kitlib.data.mask_files import mask_files
+from kitlib.feed.dataset import FIRST_RULES, SECOND_RULES, Schema
 from kitlib.loading.loader import Batch
-from kitlib.readers.masking.masks import mask_files
 from kitlib.tasks.kinds import make_task
 from kitlib.training.experiment import read_data
 
@@ -68,7 +68,7 @@ def outputs_and_targets():
         ([(255,)], "255", False),
         ([(128, 255)], "128 255", False),
         ([(85, 170, 255)], "85 170 255", False),
-        ([(1,), (255,)], "1 255", False),
+        ([(1,), (255,)], "1", False),
     ],
 )
 def test_a_value_far_from_the_classes_is_not_labelled(masks, classes, void):
@@ -148,10 +148,10 @@ def test_iou_is_a_mean_over_images_and_global_dice_is_of_all_pixels():
 
 
 @pytest.mark.parametrize("most", [2, 3, 6])
-def test_numbered_objects_are_noticed_and_can_be_one_class(tmp_path, most):
+def test_numbered_objects_are_asked_about_and_can_be_one_class(tmp_path, most):
     masks = [objects(*range(1, 2 + number % most)) for number in range(12)]
-    (problem,) = kit.read(lay(tmp_path, masks)).problems
-    assert "number the objects" in problem and 'mask_classes="one"' in problem
+    with pytest.raises(kit.UserError, match=r'(?s)number the objects.*mask_classes="one"'):
+        kit.read(lay(tmp_path, masks))
     one = kit.read(tmp_path, mask_classes="one")
     assert one.schema.classes == ["1"] and np.array_equal(one.masks.load(1, SHAPE, SHAPE)[..., 0], masks[1] > 0)
     assert not one.problems and not kit.read(tmp_path, mask_classes="each").problems
@@ -185,8 +185,12 @@ def test_classes_are_not_taken_for_numbered_objects(tmp_path, masks, colour):
     assert not kit.read(lay(tmp_path, masks * 4, colour)).problems
 
 
-def test_masks_of_1_among_masks_of_255_are_noticed(tmp_path):
-    assert "Some masks hold 1 and others 255" in kit.read(lay(tmp_path, [objects(1), objects(255)])).problems[0]
+def test_masks_of_1_and_masks_of_255_are_one_class_except_in_a_released_run(tmp_path):
+    data = kit.read(lay(tmp_path, [objects(1), objects(255), objects()]))
+    assert data.schema.classes == ["1"] and not data.problems
+    assert [data.masks.load(row, SHAPE, SHAPE).sum() for row in range(3)] == [84, 84, 0]
+    assert kit.read(tmp_path, mask_classes="each").schema.classes == ["1", "255"]
+    assert read_data(kit.Config(data=tmp_path), SECOND_RULES).schema.classes == ["1", "255"]
 
 
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64, np.float32])

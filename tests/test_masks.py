@@ -11,10 +11,11 @@ from writers import encoded, write_dicom
 
 from kitlib.base.errors import UserError
 from kitlib.data import rle
+from kitlib.data.mask_files import mask_files
+from kitlib.data.masks import RleMasks
 from kitlib.loading.decode import decode
 from kitlib.loading.source import Files
 from kitlib.readers.finding import tree
-from kitlib.readers.masking.masks import RleMasks, mask_files
 
 LABELS = np.array([[0, 1, 1], [7, 0, 200]], np.uint8).repeat(20, 0).repeat(20, 1)
 
@@ -92,12 +93,14 @@ def test_class_values_survive_exactly_and_a_rare_one_is_found(tmp_path, capsys, 
 
 
 @pytest.mark.parametrize("format", ["PNG", "GIF"])
-def test_masks_whose_palettes_differ_are_named(tmp_path, capsys, format):
+def test_masks_whose_palettes_differ_are_asked_about(tmp_path, format):
     first, swapped = (Image.fromarray(np.minimum(LABELS, 1)) for _ in range(2))
     first.putpalette([0, 0, 0, 255, 0, 0])
     swapped.putpalette([255, 0, 0, 0, 0, 0])
-    mask_files(stored(tmp_path, *(encoded(image, format) for image in (first, first, swapped))))
-    assert "1 masks have another palette than the others" in capsys.readouterr().err
+    files = stored(tmp_path, *(encoded(image, format) for image in (first, first, swapped)))
+    with pytest.raises(UserError, match=r'(?s)mask2 has another palette.*mask_classes="each"'):
+        mask_files(files)
+    assert mask_files(files, classes="each")[1] == ["1"]
 
 
 def test_dicom_masks_keep_their_stored_values(tmp_path):
@@ -122,11 +125,11 @@ def test_colours_are_classes(tmp_path):
     assert np.array_equal(masks.load(0, (40, 60), (40, 60)), LABELS[..., None] == [7, 1])
 
 
-def test_jpeg_noise_and_soft_edges_do_not_become_classes(tmp_path, capsys):
+def test_jpeg_noise_and_soft_edges_do_not_become_classes(tmp_path):
     disc = cv2.circle(np.zeros((100, 100), np.uint8), (50, 50), 30, 255, -1)
     files = stored(tmp_path, encoded(disc, "JPEG"), encoded(cv2.GaussianBlur(disc, (5, 5), 1)), encoded(disc))
     masks, classes = mask_files(files)
-    assert classes == ["255"] and "2 masks are JPEGs or have soft edges" in capsys.readouterr().err
+    assert classes == ["255"] and sum(survey.soft for survey in masks.surveys.values()) == 2
     for index in range(3):
         assert (masks.load(index, disc.shape, disc.shape)[..., 0] != disc // 255).sum() <= 4
 

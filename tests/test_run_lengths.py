@@ -13,7 +13,7 @@ from stand_ins import LAYOUTS
 import kitlib as kit
 from kitlib.data import rle
 from kitlib.data.tables import Sample
-from kitlib.feed.dataset import FIRST_RULES, Schema
+from kitlib.feed.dataset import FIRST_RULES, SECOND_RULES, Schema
 from kitlib.tasks.kinds import make_task
 from kitlib.tasks.submission import as_submitted
 from kitlib.training.experiment import read_data
@@ -92,7 +92,8 @@ def test_a_horizon_is_not_taken_for_a_wall(tmp_path):
 def test_edges_that_all_pictures_share_are_no_evidence(tmp_path):
     masks = [np.pad(np.ones((4 + n % 3, 9), np.uint8), ((6, 30 - n % 3), (22 + n % 5, 9 - n % 5))) for n in range(24)]
     lay(tmp_path, [masks[0].T] * 24, cells=[(n, written(mask)) for n, mask in enumerate(masks)])
-    assert kit.read(tmp_path).schema.rle_order == "columns"
+    with pytest.raises(kit.UserError, match="does not show which way"):
+        kit.read(tmp_path)
 
 
 @pytest.mark.slow
@@ -109,10 +110,12 @@ def test_real_optic_discs_in_square_pictures_show_the_order(shared, tmp_path, or
     assert data.schema.rle_order == order and not data.problems
 
 
-def test_without_evidence_the_assumption_is_a_warning_and_the_setting_ends_it(tmp_path):
+def test_without_evidence_the_order_is_asked_for_but_a_released_run_goes_on(tmp_path):
     lay(tmp_path, masks := blobs((40, 40)), "rows", visible=False)
-    assumed, told = kit.read(tmp_path), kit.read(tmp_path, rle_order="rows")
-    assert assumed.schema.rle_order == "columns" and 'set rle_order="rows"' in assumed.problems[0]
+    with pytest.raises(kit.UserError, match='rle_order="rows"'):
+        kit.read(tmp_path)
+    assumed, told = read_data(kit.Config(data=tmp_path), SECOND_RULES), kit.read(tmp_path, rle_order="rows")
+    assert assumed.schema.rle_order == "columns"
     assert np.array_equal(loaded(told, (40, 40)), masks) and not told.problems
     assert told.masks.fingerprint() != assumed.masks.fingerprint()
 
@@ -126,12 +129,13 @@ def test_mask_files_and_a_table_beside_each_other_show_the_order(tmp_path, label
     assert data.schema.rle_order == order and "match the mask files" in data.notes[0] and not data.problems
 
 
-def test_mask_files_alone_warn_of_the_order_where_there_is_a_sample(tmp_path):
+def test_mask_files_alone_ask_for_the_order_where_there_is_a_sample(tmp_path):
     save(tmp_path / "train", masks := blobs((32, 48), 4))
     save(tmp_path / "train_masks", masks)
     assert not kit.read(tmp_path).problems
     (tmp_path / "sample_submission.csv").write_text("id,rle\na,1 1\n")
-    assert "the submission counts down the columns" in kit.read(tmp_path).problems[0]
+    with pytest.raises(kit.UserError, match='rle_order="rows"'):
+        kit.read(tmp_path)
     assert not kit.read(tmp_path, rle_order="rows").problems
 
 

@@ -35,7 +35,7 @@ def classes(name: str, value: Any) -> tuple[str, ...]:
         ):
             raise ValueError
         labels = tuple(str(item).strip() for item in _many(value))
-        if len(labels) < 2 or len({label.casefold() for label in labels} - {""}) < len(labels):
+        if len(labels) < 2 or len(set(labels) - {""}) < len(labels):
             raise ValueError
         return labels
 

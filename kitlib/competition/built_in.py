@@ -12,13 +12,13 @@ import pandas as pd
 from kitlib.base.errors import UserError, brief
 from kitlib.competition.rows import for_reader, typed
 from kitlib.config import Config
+from kitlib.data import long_tables
 from kitlib.data.tables import Sample, as_text, column, read_table
 from kitlib.feed.dataset import ANY, Dataset, Schema
 from kitlib.loading import decode
 from kitlib.readers import parts, reader, testset
 from kitlib.readers.finding import layout
 from kitlib.readers.parts import Given, Reading
-from kitlib.readers.tables import long_tables
 
 Fill = Callable[[pd.DataFrame, Sample | None], pd.DataFrame]
 

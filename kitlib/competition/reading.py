@@ -17,6 +17,7 @@ from kitlib.competition.contract import Competition
 from kitlib.competition.rows import Rows, for_reader, typed
 from kitlib.competition.sources import LoadedRows, MaskRows
 from kitlib.config import Config, changed
+from kitlib.data import rle as run_lengths
 from kitlib.data.tables import Sample, listed
 from kitlib.feed.dataset import ANY, RULES, TRAIN_ONLY, Dataset, Schema
 from kitlib.loading.source import digest
@@ -24,7 +25,6 @@ from kitlib.readers import assembly, reader, testset
 from kitlib.readers.external_rows import ReadTest
 from kitlib.readers.finding import layout, tree
 from kitlib.readers.finding.matching import Pictures
-from kitlib.readers.masking import run_lengths
 from kitlib.readers.parts import MASK, OwnTargets, Part, Reading
 
 

@@ -1,14 +1,20 @@
 """Kaggle's run-length encoding: pairs of start and length. Pixels count from 1, by columns or by rows."""
 
 import re
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
+import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.data.tables import BLANKS, natural, words
+from kitlib.feed.dataset import RULES, SECOND_RULES
 from kitlib.loading import limits
 
 EMPTY = ("", "-1", "nan")
+NO_MASK = BLANKS | {"-1"}  # in a table
+PROBE = 200  # cells that show what a column holds
 DIGITS_AND_SPACES = re.compile(r"[0-9 \t\r\n]+")
 FIX = "Give pairs of start and length, counted from 1 over the full-size image."
 NUMPY_ORDER: dict[str, Literal["F", "C"]] = {"columns": "F", "rows": "C"}
@@ -32,7 +38,8 @@ def encode_objects(numbers: np.ndarray, order: str = "columns") -> list[str]:
 
 def pairs(text: str) -> np.ndarray:
     """A row for each run. Other text has none: it is for `decode` to say what is wrong with it."""
-    valid = len(text) <= limits.MAX_RLE_CHARACTERS and DIGITS_AND_SPACES.fullmatch(text := text.strip())
+    text = text.strip()
+    valid = len(text) <= limits.MAX_RLE_CHARACTERS and DIGITS_AND_SPACES.fullmatch(text)
     numbers = np.fromstring(text if valid else "", np.int64, sep=" ").clip(max=1 << 36)  # so that sums do not overflow
     return numbers.reshape(-1, 2) if len(numbers) % 2 == 0 else np.empty((0, 2), np.int64)
 
@@ -69,6 +76,56 @@ def decode(text: str, shape: tuple[int, int], name: str = "", order: str = "colu
     stretches = np.diff(np.maximum.accumulate(edges), prepend=0, append=height * width)  # off, on, off, ...
     flat = np.repeat((np.arange(len(stretches)) % 2).astype(np.uint8), stretches)
     return flat.reshape(shape, order=NUMPY_ORDER[order])
+
+
+def is_rle(values: pd.Series, rules: int = RULES) -> bool:
+    """Whether a column holds pairs of start and length. Lists of class numbers look alike, but stay small."""
+    filled = values[values != ""] if rules <= SECOND_RULES else values[~values.isin(["", "-1", "-", "nan"])]
+    cells = [cell for cell in filled.iloc[:PROBE] if isinstance(cell, str) and cell.lower() not in NO_MASK]
+    if not all(re.fullmatch(r"[\d\s]+", cell) for cell in cells):
+        return False
+    named = set(words(str(values.name)))
+    if named & {"rle", "encoded", "encodedpixels"}:
+        return not cells or " " in "".join(cells)
+    runs = [cell.split() for cell in cells]
+    if not runs or any(len(run) % 2 for run in runs):
+        return False
+    if any(len(run) > 20 or len(run[-2]) > 4 for run in runs):
+        return True
+    if rules <= SECOND_RULES:
+        return False
+    likely = named & {"mask", "masks", "segmentation", "pixels"} or any(len(run) >= 6 for run in runs)
+    return bool(likely) and all(_follow_each_other(pairs(cell)) for cell in cells)
+
+
+def merge_runs(cells: Sequence[str]) -> str:
+    """One mask from the rows of its objects."""
+    cells = [cell for cell in cells if cell.lower() not in NO_MASK]
+    if len(cells) < 2:
+        return "".join(cells)
+    runs = [run for cell in cells for run in re.findall(r"\S+\s*\S*", cell)]
+    return " ".join(sorted(runs, key=lambda run: natural(run.split()[0])))
+
+
+def empty_mark(cells: pd.Series) -> str:
+    """What stands for an empty mask, if it is more than a blank."""
+    return next((mark for mark in ("-", "-1") if (cells == mark).any()), "")
+
+
+def are_relative(cells: pd.Series) -> bool:
+    """The gaps between an object's runs are all alike. Taken for starts, they put the runs on top of each other."""
+    overlaps = []
+    for cell in cells[cells.str.len() > 12].iloc[:PROBE]:
+        runs = pairs(cell)
+        if len(runs) >= 4:
+            starts, lengths = runs[runs[:, 0].argsort()].T
+            overlaps.append(np.mean(starts[1:] < (starts + lengths)[:-1]) > 0.6)
+    return bool(overlaps and np.mean(overlaps) > 0.5)
+
+
+def _follow_each_other(runs: np.ndarray) -> bool:
+    starts, lengths = runs.T
+    return bool(runs.all() and (starts[1:] >= (starts + lengths)[:-1]).all())
 
 
 def _between(starts: np.ndarray, ends: np.ndarray) -> str:

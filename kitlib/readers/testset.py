@@ -8,13 +8,13 @@ import pandas as pd
 
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
+from kitlib.data import long_tables
 from kitlib.data.tables import as_text, listed, read_table
 from kitlib.feed.dataset import Dataset, Schema
 from kitlib.readers import parts
 from kitlib.readers.finding import additions, layout, row_arrays, sharing, tree
 from kitlib.readers.finding.matching import ABSENT, Finder, Pictures, open_pictures, stem
 from kitlib.readers.parts import Part, Reading
-from kitlib.readers.tables import long_tables
 
 GLANCE = 1000  # entries of a folder; one with more holds pictures, not splits
 

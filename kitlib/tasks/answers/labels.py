@@ -8,10 +8,10 @@ import pandas as pd
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.base.report import warn
+from kitlib.data import naming
 from kitlib.data.tables import listed, read_table
 from kitlib.feed.dataset import FIRST_RULES, SECOND_RULES, Schema
 from kitlib.metric_names import MOST_RANKS
-from kitlib.readers.labelling import naming
 from kitlib.tasks.answers.cells import PROBE, Cells, Ranking, are_plain, split, strangers
 from kitlib.tasks.contract import Task
 

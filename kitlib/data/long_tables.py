@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.data.rle import is_rle
 from kitlib.data.tables import listed, natural, read_table
 from kitlib.feed.dataset import FIRST_RULES, Schema
 from kitlib.readers.finding import layout
-from kitlib.readers.masking.run_lengths import is_rle
 from kitlib.readers.parts import CLASS, Given, Part, Reading
 
 PROBE = 200  # rows that show what a column holds
@@ -31,7 +31,7 @@ def widened(part: Part, given: Given, reading: Reading) -> tuple[Part, Given]:
     varying = [name for name in table if (table[name].to_numpy() != table[name].to_numpy()[first][images]).any()]
     names = next((name for name in varying if _names_targets(table, name, first.sum(), given, reading)), None)
     value = names and _value_column(table[varying], names, first.sum(), given, reading)
-    if not names or not value or is_rle(table[value]):
+    if not names or not value or is_rle(table[value], given.rules):
         return part, given
 
     targets = sorted(table[names].unique(), key=natural)

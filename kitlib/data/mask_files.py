@@ -1,0 +1,304 @@
+"""Masks that come as a file or an array for each image, and the classes in them.
+
+Masks are sampled, never blended, so classes stay exact.
+"""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from kitlib.base import machine
+from kitlib.base.errors import UserError
+from kitlib.base.progress import Progress
+from kitlib.base.threads import overlapped
+from kitlib.feed.dataset import FIRST_RULES, RULES, SECOND_RULES
+from kitlib.loading import codecs, dicom, limits
+from kitlib.loading.decode import decode, stored_values
+from kitlib.loading.source import Masks, Source, digest
+from kitlib.loading.unreadable import Unreadable, most_passed_over, reading, refusal
+
+COLOUR = 1 << 32  # added to a packed RGB value, so that it is never taken for a grey one
+WHITE = 255
+SOFT_SHADES = 32  # a mask with white and more shades than this has soft edges, not that many classes
+OBJECT_VALUES = [[], [1], [WHITE], [65535]]  # what tools write for a mask of one class
+VOIDS = (WHITE, 65535, -1, -100)
+PASCAL_VOID = COLOUR + 0xE0E0C0  # the colour of index 255 in Pascal VOC's palette
+FEW_CLASSES = 40  # values up to this count classes, even with gaps between them
+
+
+class Mask(NamedTuple):
+    pixels: np.ndarray  # HxW class values, or HxWxK with a plane for each class
+    values: np.ndarray  # those that occur, in order
+    soft: bool = False  # whether it had to be made black and white
+
+
+class Survey(NamedTuple):
+    """What is kept of each mask while the classes are found."""
+
+    values: list[int]  # those other than 0
+    background: bool  # whether 0 occurs
+    soft: bool
+    planes: int  # 0 for a mask of class values
+    depth: int  # the channels of an array
+    palette: dict[int, bytes]  # the colour of each value
+
+
+@dataclass
+class FileMasks(Masks):
+    source: Source
+    surveys: dict[int, Survey]  # of the masks that can be read
+    values: list[int]  # that of each class; in planes it is always 1
+    planes: int = 0
+    soft: bool = False
+    void: int | None = None  # the value for "not labelled"
+    merged: bool = False  # whether all values are one class
+
+    def load(self, index: int, original: tuple[int, int], size: tuple[int, int]) -> np.ndarray:
+        mask = read_mask(self.source.fetch(index), self.source.name(index)).pixels
+        (height, width), (image_height, image_width) = mask.shape[:2], original
+        # The same shape at another scale is fine, give or take a pixel of the coarser one.
+        if abs(height * image_width - width * image_height) > max(height, width, image_height, image_width):
+            raise UserError(
+                f"{self.source.name(index)} is {width} x {height}, but its image is {image_width} x {image_height} "
+                "when upright.\nGive each mask the shape of its image, after any EXIF rotation."
+            )
+        mask = np.atleast_3d(sample(mask, size))
+        if self.soft:
+            of_ones = self.merged and index in self.surveys and self.surveys[index].values == [1]
+            planes = mask > (0 if of_ones else WHITE // 2)
+        elif self.merged:
+            planes = (mask != 0).any(axis=2, keepdims=True)
+        else:
+            planes = mask == np.array(self.values)
+        if self.void is not None:
+            void = (mask == np.array(self.void)).any(axis=2, keepdims=True)
+            planes = np.dstack([planes & ~void, void])
+        return planes.astype(np.uint8)
+
+    def fingerprint(self) -> str:
+        meanings = [repr((self.void, self.merged))] if self.void is not None or self.merged else []
+        return digest(self.source.fingerprint(), np.array(self.values), *meanings)
+
+
+def mask_files(
+    source: Source, missing: str | None = None, classes: str | None = None, rules: int = RULES
+) -> tuple[FileMasks, list[str]]:
+    """The masks and the names of their classes. `classes` is the setting `mask_classes`."""
+    surveys = _survey_all(source, missing, limited=classes != "one")
+    values = sorted({value for survey in surveys.values() for value in survey.values})
+    if not values:
+        raise UserError(f"All {len(source):,} masks are empty (first: {source.name(0)}).\nCheck that they are masks.")
+    planes = max(survey.planes for survey in surveys.values())
+    open_question = classes is None and rules > SECOND_RULES
+    if open_question:
+        _require_one_palette(source, surveys)
+        if len(values) > 1 and not planes and all(survey.values in OBJECT_VALUES for survey in surveys.values()):
+            return FileMasks(source, surveys, [1], merged=True), ["1"]
+    if _are_soft(surveys) and values[-1] <= WHITE:
+        some_of_ones = rules > SECOND_RULES and any(survey.values == [1] for survey in surveys.values())
+        return FileMasks(source, surveys, [WHITE], soft=True, merged=some_of_ones), [str(WHITE)]
+
+    all_are_classes = rules == FIRST_RULES or (classes == "each" and not planes)
+    void = None if all_are_classes else _void_value(list(surveys.values()))
+    values = [value for value in values if value != void]
+    if planes:
+        _require_planes(source, surveys, planes, void)
+    if classes == "one":
+        return FileMasks(source, surveys, [1], planes, void=void, merged=True), ["1"]
+    if planes:
+        return FileMasks(source, surveys, [1] * planes, planes, void=void), [str(at + 1) for at in range(planes)]
+    return FileMasks(source, surveys, values, void=void), list(map(value_name, values))
+
+
+def read_mask(payload: bytes | np.ndarray, name: str) -> Mask:
+    lossy = isinstance(payload, bytes) and payload.startswith(codecs.START)
+    if isinstance(payload, np.ndarray):
+        pixels = _checked(payload, name)
+        if pixels.shape[2] > 1 and (values := _values_of_planes(pixels, name)) is not None:
+            return Mask(pixels, values)
+    elif dicom.is_dicom(payload):
+        pixels = dicom.decode_dicom(payload, name, None, window=False).pixels
+    elif lossy:
+        pixels = decode(payload, name).pixels
+    else:
+        pixels = stored_values(payload, name, indices=True)
+
+    mask = pixels[..., 0]
+    if lossy:
+        mask = pixels.max(axis=2) if pixels.shape[2] == 3 else mask
+    elif pixels.shape[2] == 3 and not _is_grey(pixels):
+        packed = mask.astype(np.int64) << 16 | pixels[..., 1].astype(np.int64) << 8 | pixels[..., 2].astype(np.int64)
+        mask = np.where(packed % 0x010101 == 0, packed // 0x010101, packed + COLOUR)  # greys stay greys
+    values = _distinct(mask)
+    if not lossy and not (values[-1] == WHITE and len(values) > SOFT_SHADES and _is_two_tone(mask)):
+        if values.dtype.kind == "f" and (values != np.rint(values)).any():
+            raise UserError(f"{name} holds fractions.\nSave the masks with one whole number a class.")
+        return Mask(mask, values.astype(np.int64))
+    if not _is_two_tone(mask):
+        raise UserError(f"{name} is a JPEG, which has mixed up its class values.\nSave the masks as PNG.")
+    light = mask > WHITE // 2
+    return Mask(light * np.uint8(WHITE), np.array([WHITE * light.any()]), soft=True)
+
+
+def sample(mask: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """The value under each pixel's centre, which keeps the mask in line with its resized image."""
+    rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(mask.shape, size, strict=False))
+    return mask[rows[:, None], columns]
+
+
+def value_name(value: int) -> str:
+    return f"#{value - COLOUR:06x}" if value >= COLOUR else str(value)
+
+
+# The classes of all masks.
+
+
+def _survey_all(source: Source, missing: str | None, limited: bool) -> dict[int, Survey]:
+    """All masks are read, because a rare class may be in only one."""
+
+    def attempt(index: int) -> Survey | Unreadable:
+        try:
+            with reading():
+                return _survey(source, index)
+        except Unreadable as error:
+            return error
+
+    surveys: dict[int, Survey] = {}
+    values: set[int] = set()
+    errors: list[Unreadable] = []
+    progress = Progress("Finding the classes in the masks", len(source))
+    threads = min(machine.cores(), 8)  # each holds a mask at full size
+    for index, survey in enumerate(overlapped(attempt, len(source), threads)):
+        if isinstance(survey, Unreadable):  # if it is to be skipped, the cache does that
+            errors.append(survey)
+            if len(errors) > most_passed_over(len(source)):
+                raise refusal(errors, index + 1, len(source), missing)
+            continue
+        surveys[index] = survey
+        values.update(survey.values)
+        if limited and len(values) > limits.MAX_MASK_CLASSES:
+            raise UserError(
+                f"{source.name(index)} brings the masks to more than {limits.MAX_MASK_CLASSES} different values.\n"
+                "Save the masks as PNG with one value a class, and resize them only by nearest neighbour. "
+                'If each object has a value of its own, set mask_classes="one".'
+            )
+        progress.update(index)
+    progress.close()
+    if errors and missing != "skip":
+        raise refusal(errors, len(source), len(source), missing)
+    return surveys
+
+
+def _survey(source: Source, index: int) -> Survey:
+    payload = source.fetch(index)
+    pixels, values, soft = read_mask(payload, source.name(index))
+    found = values[values != 0][: limits.MAX_MASK_CLASSES + 1].tolist()
+    planes = pixels.shape[2] if pixels.ndim == 3 else 0
+    depth = np.atleast_3d(payload).shape[2] if isinstance(payload, np.ndarray) else planes
+    background = 0 in values
+    return Survey(found, background, soft, planes, depth, _palette(payload, [0, *found] if background else found))
+
+
+def _are_soft(surveys: dict[int, Survey]) -> bool:
+    """The soft edge of a small object has too few shades to be told from classes, so the other masks decide."""
+    soft = sum(survey.soft for survey in surveys.values())
+    return soft > sum(survey.values not in ([], [WHITE]) for survey in surveys.values()) > 0
+
+
+def _void_value(surveys: Sequence[Survey]) -> int | None:
+    """The value that stands far apart from the numbers of the classes. In 0, 128, 255 it is one grey among others."""
+    values = {value for survey in surveys for value in survey.values}
+    if PASCAL_VOID in values and len(values) > 1:
+        return PASCAL_VOID
+    void = next((value for value in VOIDS if value in values), None)
+    classes = values - {void}
+    if void is None or not classes:
+        return None
+    if void < 0:  # beside 1 alone, -1 is the background
+        return void if len(classes) > 1 or any(survey.background for survey in surveys) else None
+    if max(classes) > min(max(FEW_CLASSES, 2 * len(classes)), void - 2):
+        return None
+    # If some masks hold 1 and the others 255, that may be one class saved in two ways.
+    together = any(void in survey.values and len(survey.values) > 1 for survey in surveys)
+    return void if len(classes) > 1 or together else None
+
+
+def _require_one_palette(source: Source, surveys: dict[int, Survey]) -> None:
+    legend: dict[int, bytes] = {}
+    for index, survey in surveys.items():
+        if any(legend.setdefault(value, colour) != colour for value, colour in survey.palette.items()):
+            raise UserError(
+                f"{source.name(index)} has another palette than the masks before it. Are the classes its indices, or "
+                'its colours?\nFor the indices, set mask_classes="each". For the colours, save the masks as RGB.'
+            )
+
+
+def _require_planes(source: Source, surveys: dict[int, Survey], planes: int, void: int | None) -> None:
+    """An empty mask needs none."""
+    for index, survey in surveys.items():
+        if (survey.values or survey.planes) and (survey.depth != planes or not set(survey.values) <= {1, void}):
+            raise UserError(
+                f"{source.name(index)} is not {planes} planes of 0 and 1, as the masks of {planes} classes have to be."
+                "\nGive every mask as height x width x classes, and turn 0 and 255 into 0 and 1 with mask > 0."
+            )
+
+
+# The values of one mask.
+
+
+def _checked(array: np.ndarray, name: str) -> np.ndarray:
+    pixels = array[..., None] if array.ndim == 2 else array
+    if pixels.ndim != 3 or not 1 <= pixels.shape[2] <= limits.MAX_MASK_CLASSES or pixels.dtype.kind not in "buif":
+        raise UserError(
+            f"{name} is not a mask: it holds {array.dtype} of shape {array.shape}.\n"
+            f"Give height x width class values, or height x width x classes of 0 and 1, "
+            f"for up to {limits.MAX_MASK_CLASSES} classes."
+        )
+    limits.check_pixels(name, *pixels.shape[:2])
+    return pixels
+
+
+def _values_of_planes(pixels: np.ndarray, name: str) -> np.ndarray | None:
+    """None for three channels that are an image's: colours, or one grey three times."""
+    values = _distinct(pixels)
+    if pixels.dtype == bool:
+        return values.astype(np.int64)
+    plain = np.isin(values, (-1, 0, 1, WHITE)).all()
+    if pixels.shape[2] == 3 and (not plain or (values.min() >= 0 and 1 not in values) or _is_grey(pixels)):
+        return None
+    if not plain:
+        raise UserError(
+            f"{name} has {pixels.shape[2]} planes, with other values than 0 and 1.\n"
+            "Give height x width class values, or height x width x classes of 0 and 1."
+        )
+    return values.astype(np.int64)
+
+
+def _distinct(mask: np.ndarray) -> np.ndarray:
+    flat = mask.ravel()
+    return np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[0]))  # only where it changes: far fewer
+
+
+def _is_grey(pixels: np.ndarray) -> bool:
+    return not ((pixels[..., 0] != pixels[..., 1]).any() or (pixels[..., 0] != pixels[..., 2]).any())
+
+
+def _is_two_tone(mask: np.ndarray) -> bool:
+    """Black and white, with greys only along the edges."""
+    black, white = mask < 32, mask >= 224
+    grey = (~black & ~white).astype(np.uint8)
+    return bool(white.any() or not mask.any()) and not cv2.erode(grey, np.ones((15, 15), np.uint8)).any()
+
+
+def _palette(payload: bytes | np.ndarray, values: list[int]) -> dict[int, bytes]:
+    if isinstance(payload, bytes) and payload.startswith((b"\x89PNG", b"GIF8")):
+        with Image.open(io.BytesIO(payload)) as image:
+            if image.mode == "P" and image.palette:
+                palette = bytes(image.palette.palette)
+                return {value: palette[3 * value : 3 * value + 3] for value in values}
+    return {}

@@ -1,1 +1,0 @@
-"""Segmentation targets, from mask files or run lengths."""

@@ -1,1 +1,0 @@
-"""Tables as people save them: bytes to text, slips of the hand, long tables and the sample submission."""
