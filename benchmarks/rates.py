@@ -24,7 +24,7 @@ import torch
 
 import kitlib as kit
 from kitlib.api.runs import train
-from kitlib.training.recipes.recipe import default_text
+from kitlib.training.recipe import default_text
 
 ROOT = Path(__file__).resolve().parent.parent
 MODELS = {  # bf16 is for speed, on a CPU with such instructions

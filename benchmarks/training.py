@@ -9,7 +9,8 @@ from unittest import mock
 import kitlib as kit
 from benchmarks.common import quietly, spread
 from kitlib.session.batches import Portion
-from kitlib.training import folds, loaders
+from kitlib.training import loaders
+from kitlib.training import rounds as folds
 
 SETTINGS = {"pretrained": False, "folds": 1, "device": "cpu"}
 

@@ -110,7 +110,7 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _reader(config: Config) -> Any:
-    from kitlib.training.recipes.recipe import Recipe, chosen_text
+    from kitlib.training.recipe import Recipe, chosen_text
 
     return Recipe(chosen_text(config.recipe)).reader(config)
 
@@ -156,7 +156,7 @@ def _inspect(args: argparse.Namespace) -> None:
 
 
 def _prepare(args: argparse.Namespace) -> None:
-    from kitlib.training.recipes.recipe import Recipe, chosen_text
+    from kitlib.training.recipe import Recipe, chosen_text
 
     config = Config(**_settings(args))
     preprocess = Recipe(chosen_text(config.recipe)).preprocess if config.recipe else None

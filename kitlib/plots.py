@@ -28,7 +28,7 @@ from kitlib.loading.normalize import Levels
 from kitlib.loading.pipeline import for_loader
 from kitlib.loading.unreadable import Unreadable, cause
 from kitlib.training.oof import read as read_oof
-from kitlib.training.recipes.recipe import has_run
+from kitlib.training.recipe import has_run
 from kitlib.training.record import HISTORY
 from kitlib.training.run import Run
 

@@ -80,7 +80,7 @@ def test_predict_weights_the_runs(three):
 
 def test_a_blend_favours_the_better_runs_and_beats_each_without_running_a_recipe(three, capsys, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("kitlib.training.recipes.recipe.Recipe.__init__", None)
+        patch.setattr("kitlib.training.recipe.Recipe.__init__", None)
         blend = kit.blend(three)
         written = blend.write("blend.csv")
     assert blend.weights["blue"] < min(blend.weights["red"], blend.weights["green"])

@@ -24,7 +24,7 @@ from kitlib.base.errors import UserError
 from kitlib.handover.account import GIB, Account
 from kitlib.loading.builder import Builder, prepare, stored_size_for, stored_sizes, stream
 from kitlib.training.experiment import Experiment
-from kitlib.training.recipes.recipe import Recipe
+from kitlib.training.recipe import Recipe
 from kitlib.training.room import Room
 
 STORED = ("raw", "jpeg")

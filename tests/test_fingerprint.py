@@ -17,7 +17,7 @@ from kitlib.loading.builder import Builder, prepare, stored_sizes, stream
 from kitlib.loading.cached import cache_images
 from kitlib.loading.fingerprint import identify
 from kitlib.loading.store import Store, pack
-from kitlib.training.recipes.recipe import Recipe
+from kitlib.training.recipe import Recipe
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TEXT = '''

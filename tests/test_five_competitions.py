@@ -43,7 +43,7 @@ def run_starter(tmp_path, monkeypatch):
 
     import kitlib as kit
     from kitlib.api import kernel
-    from kitlib.training.recipes import recipe
+    from kitlib.training import recipe
 
     root = tmp_path / "kaggle"
     monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(root))

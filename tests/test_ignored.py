@@ -1,106 +1,90 @@
 """Nothing is ignored in silence, and a sound recipe raises no alarm."""
 
-import sys
-from pathlib import Path
+import itertools
 
+import pandas as pd
 import pytest
-from runs import CASES, OWN_LOOP, PLAIN_LOOP, PLAIN_MODEL, plain, settings
+from runs import PLAIN_MODEL, plain, settings
 
 import kitlib as kit
-from kitlib.training.recipes.heeding import warn_of_the_ignored
-from kitlib.training.recipes.recipe import Recipe
 
-TESTS = Path(__file__).parent
 METHODS = {"mixup": 0.2, "cutmix": 1.0, "ema": 0.9, "freeze": 0.5, "lr": 1e-3, "weight_decay": 0.1}
-LOOP = "import torch\n" + PLAIN_LOOP
 NO_STEP = "fold.step(loss, optimizer)"
+USUAL_MODEL = kit.Config().model
 
 
 @pytest.fixture
-def said(capsys):
-    def said(text, defaults=None, **given):
-        warn_of_the_ignored(Recipe(text, defaults), kit.Config(**given))
-        return capsys.readouterr().err
+def warnings(digits, tmp_path, capsys):
+    numbers = itertools.count()
+    labels = pd.read_csv(digits / "train.csv", dtype=str).assign(age=range(42))
 
-    return said
+    def warnings(text, work=kit.train, **given):
+        given = {"model": USUAL_MODEL, "epochs": 1, "folds": 1, "workers": 0, "test": False, **given}
+        work(settings(digits, tmp_path / f"run{next(numbers)}", text, labels=labels, target="label", **given))
+        return capsys.readouterr().err.split("Warning: ")[1:]
 
-
-@pytest.mark.parametrize("name", METHODS)
-def test_a_setting_that_fit_never_reads(said, name):
-    assert f"{name}={METHODS[name]} has no effect" in said(LOOP, **{name: METHODS[name]})
-    assert not said(LOOP)
-    assert not said(LOOP.replace("# EACH STEP", f"if epoch > 5: print(fold.config.{name})"), **{name: METHODS[name]})
+    return warnings
 
 
-@pytest.mark.parametrize(
-    ("text", "given"),
-    [
-        (LOOP.replace("# EACH STEP", "kit.freeze(model, 0.1)  # not config.freeze"), {"freeze": 0.5}),
-        (PLAIN_MODEL, {"model": "resnet18"}),
-        ("def forward(model, batch):\n    return model(batch.images)", {"meta": "age"}),
-        (LOOP.replace("fold.task.loss", "torch.nn.functional.cross_entropy"), {"label_smoothing": 0.1}),
-        (LOOP.replace("fold.task.loss", "torch.nn.functional.cross_entropy"), {"balance": "weights"}),
-        (LOOP.replace(NO_STEP, "loss.backward(); optimizer.step()"), {"accumulate": 2}),
-        (LOOP.replace("fold.validate(model)", ""), {"patience": 2}),
-        (LOOP.replace("# EACH STEP", "loss *= fold.config.extra['margin']"), {"extra": {"margin": 1, "magrin": 2}}),
-    ],
-)
-def test_other_settings_that_have_no_effect(said, text, given):
-    (warning,) = said(text, **given).split("Warning: ")[1:]
-    assert warning.startswith(*given)
+def named(warnings):
+    assert all("has no effect" in warning for warning in warnings)
+    return {warning.split("=")[0].split()[0] for warning in warnings}
+
+
+@pytest.mark.parametrize("work", [kit.train, kit.doctor])
+def test_settings_that_fit_never_reads(work, warnings, monkeypatch):
+    monkeypatch.setattr("kitlib.training.doctor.UNIT", 0.01)
+    said = warnings(plain("fold.config.cutmix"), work, **METHODS)
+    assert named(said) == METHODS.keys() - {"cutmix"} and len(said) == 5
 
 
 @pytest.mark.parametrize(
-    "text",
+    ("text", "given", "unread"),
     [
-        "usual = fit\ndef fit(fold):\n    usual(fold)",
-        "from operator import call as fit",
-        "import copy\ndef fit(fold):\n    copy.copy(fold)",
-        "import dataclasses\ndef fit(f):\n    c, t = f.config, f.task\n    dataclasses.asdict(c)",
-        "def get(c, name):\n    return getattr(c, name)\ndef fit(fold):\n    get(fold.config, 'mix' + 'up')",
-        "class Loop:\n    def __init__(self, c):\n        self.all = vars(c)\ndef fit(fold):\n    Loop(fold.config)",
+        (plain(), {"model": "resnet18"}, {"model"}),
+        (
+            plain().replace("fold.task.loss", "nn.functional.cross_entropy"),
+            {"label_smoothing": 0.1, "balance": "weights"},
+            {"label_smoothing", "balance"},
+        ),
+        (plain().replace(NO_STEP, "loss.backward(); optimizer.step()"), {"accumulate": 2}, {"accumulate"}),
+        (plain().replace("fold.validate(model)", ""), {"patience": 2}, {"patience"}),
+        (plain("loss *= fold.config.extra['margin']"), {"extra": {"margin": 1, "magrin": 2}}, {"extra['magrin']"}),
+        (plain() + "def forward(model, batch):\n    return model(batch.images)", {"meta": "age"}, {"meta"}),
     ],
+    ids=["model", "loss", "step", "validate", "extra", "meta"],
 )
-def test_nothing_is_claimed_of_code_that_cannot_be_seen(said, text):
-    assert not said(text, **METHODS)
+def test_other_settings_that_have_no_effect(warnings, text, given, unread):
+    assert named(warnings(text, **given)) == unread
 
 
 @pytest.mark.parametrize(
-    ("line", "advice"),
+    "reading",
     [
-        ("transform = None", "recipe's `augment`"),
-        ("def build_modle(config, task): ...", "recipe's `build_model`"),
-        ("def train(fold): ...", "recipe's `fit`"),
-        ("val_transform = None", '"valid": ...'),
-        ("def loss_fn(outputs, targets): ...", "kit.Task"),
-        ("EPOCHS = 3", "kit.Config(epochs=...)"),
+        "import dataclasses; dataclasses.asdict(fold.config)",
+        "import pickle; assert pickle.loads(pickle.dumps(fold.config)).extra == {'margin': 1}",
+        "getattr(fold.config, 'mix' + 'up'), dict(**fold.config.extra)",
     ],
 )
-def test_a_name_that_looks_like_a_hook(said, line, advice):
-    warning = said(f"\n{line}")
-    assert "(line 2) has no effect" in warning and advice in warning
+def test_any_way_of_reading_counts(warnings, reading):
+    assert not warnings(plain(reading), mixup=0.2, extra={"margin": 1})
 
 
-def test_names_that_are_used_or_plainly_the_users_own_pass(said):
-    assert not said("transform = kit.Augment(hflip=0.5)\naugment = transform\ndef show_some(): ...\nCLASSES = 3")
-    assert not said("class Table(kit.Competition): ...")
+def test_the_default_recipe_reads_every_setting(warnings):
+    more = {"meta": "age", "label_smoothing": 0.1, "balance": "weights", "accumulate": 2, "clip": 3, "patience": 3}
+    assert not warnings(None, **METHODS, **more, model="test_efficientnet")
 
 
-def test_the_recipes_that_are_known_raise_no_alarm(said):
-    released = TESTS / "fixtures/version-1/run"
-    assert not said((released / "recipe.py").read_text(), (released / "recipe_defaults.py").read_text(), **METHODS)
-    assert not said(None, **METHODS, model="resnet18", meta="age", label_smoothing=0.1, accumulate=2, patience=3)
-    assert not said(OWN_LOOP)
-    for text, given in CASES.values():
-        assert not said(text, **given)
+def test_a_name_that_nearly_is_a_hooks(warnings):
+    own = "augments = None\naugment = augments\ndef show_some(): ...\nCLASSES = 3"
+    (warning,) = warnings(f"\ndef build_modle(config, task): ...\n{own}{PLAIN_MODEL}")
+    assert "`build_modle` (line 2) has no effect" in warning and "recipe's `build_model`" in warning
 
 
-def test_training_says_it_before_the_cache_is_built(digits, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("sys.stderr", sys.stdout)
-    kit.train(settings(digits, tmp_path / "run", plain(), mixup=0.2, session_steps=1))
-    said = capsys.readouterr().out
-    assert said.index("mixup=0.2 has no effect") < said.index("Caching")
-    assert "Chose the learning rate" not in said  # this recipe has its own
+@pytest.mark.parametrize(("text", "is_told"), [(PLAIN_MODEL, True), (plain(), False)], ids=["read", "own rate"])
+def test_the_chosen_rate_is_told_only_if_the_recipe_takes_it(text, is_told, digits, tmp_path, capsys):
+    kit.train(settings(digits, tmp_path / "run", text, epochs=1))
+    assert capsys.readouterr().out.count("Chose the learning rate") == is_told
 
 
 @pytest.mark.parametrize(("instead", "epochs"), [("pass", 1), ("loss.backward()", 9)])
@@ -109,7 +93,6 @@ def test_a_loop_that_never_steps_does_not_finish(digits, tmp_path, capsys, inste
         kit.train(settings(digits, tmp_path / "run", plain().replace(NO_STEP, instead), epochs=epochs))
     said = capsys.readouterr()
     assert "has not stepped in an epoch" in said.err and "epoch 3" not in said.out
-    assert ("computes a loss and never steps" in said.err) == (instead == "pass")
 
 
 def test_a_loop_that_updates_by_hand_passes_in_every_session(digits, tmp_path, capsys):

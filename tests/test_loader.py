@@ -27,7 +27,7 @@ from kitlib.loading.loader import Loader
 from kitlib.session import devices
 from kitlib.training.experiment import Experiment
 from kitlib.training.loaders import fold_loaders
-from kitlib.training.recipes.recipe import Recipe
+from kitlib.training.recipe import Recipe
 
 AUGMENT = Augment(scale=(0.5, 1), hflip=0.5, rotate=20, brightness=0.2, cutout=0.5)
 

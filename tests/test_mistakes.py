@@ -192,8 +192,14 @@ def test_a_competitions_method_is_blamed_by_the_cells_line(kernel):
     assert f"failed, at line {line_of('1 / 0', cell)} of the recipe" in error
 
 
+def test_an_interrupt_shows_where_the_recipe_was_and_no_traceback(kernel):
+    kernel.recipe(plain("import signal; signal.raise_signal(2); signal.raise_signal(2)"))
+    _place, line, said = kernel.train("interrupted").error.splitlines()
+    assert "raise_signal" in line and said.startswith("Interrupted.")
+
+
 def test_a_recipe_cell_that_was_not_run_or_lost_its_first_line_is_not_ignored_in_silence(kernel):
-    kernel.run("from kitlib.training.recipes import recipe; recipe._cell = None  # as in a new kernel")
+    kernel.run("from kitlib.training import recipe; recipe._cell = None  # as in a new kernel")
     kernel.run("augment = kit.Augment(rotate=5)\ndef fit(fold): pass")
     shown = kernel.train("forgotten", "model='test_resnet.r160_in1k', session_steps=1")
     kernel.run("del augment, fit")
@@ -207,6 +213,14 @@ def test_when_the_hours_are_used_up_the_advice_is_one_that_works(kernel):
     late = kernel.train("late", "hours=1e-6").out
     assert "restart it and run all cells" in late and "same cell" not in late
     assert "run the same cell" in kernel.train("late", "session_steps=1").out
+
+
+def test_the_data_is_summarised_once_and_a_finished_run_says_that_nothing_was_trained(kernel):
+    kernel.recipe(plain())
+    inspected = kernel.run(f"data = kit.inspect(kit.Config(data=DATA, name='once', {TINY}))")
+    first, again = kernel.train("once").out, kernel.train("once").out
+    assert "Classes:" in inspected.out and "Classes:" not in first and "Training on the CPU" in first
+    assert "Nothing was trained: this run had finished" in again and "Training on" not in again
 
 
 def test_one_split_is_called_validation(started):

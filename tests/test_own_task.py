@@ -18,7 +18,7 @@ from kitlib.base.host import Host
 from kitlib.data.tables import Sample
 from kitlib.tasks.submission import as_submitted
 from kitlib.training.experiment import Experiment
-from kitlib.training.recipes.recipe import Recipe
+from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 
 PAGE = (Path(__file__).parent.parent / "docs" / "tasks.md").read_text()

@@ -7,9 +7,9 @@ from runs import RANDOM_MODEL, plain, results, settings, write_digits
 
 import kitlib as kit
 from benchmarks.devices import step_counts
-from kitlib.training import side_by_side
 from kitlib.training.children.launch import Failed
-from kitlib.training.recipes.recipe import Recipe
+from kitlib.training.recipe import Recipe
+from kitlib.training.rounds import can_train_alone, rounds_of
 from kitlib.training.run import Run
 
 FIGURES = ["fold", "epoch", "step", "train_loss", "val_loss", "score"]
@@ -67,20 +67,20 @@ def test_an_error_in_the_second_fold_is_shown_and_its_work_is_on_record(digits, 
 def test_a_run_keeps_its_rounds_and_a_released_one_shares_every_fold(folds, rounds, digits, tmp_path, monkeypatch):
     run = kit.train(settings(digits, tmp_path / "run", plain(), session_steps=1))
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert side_by_side.rounds_of(run, folds, apart=True) == rounds
-    assert side_by_side.rounds_of(run, folds[-1:], apart=True) == rounds
+    assert rounds_of(run, folds, apart=True) == rounds
+    assert rounds_of(run, folds[-1:], apart=True) == rounds
     (run.folder / "rounds.json").unlink()
-    assert side_by_side.rounds_of(run, folds, apart=True) == [[fold] for fold in folds]
+    assert rounds_of(run, folds, apart=True) == [[fold] for fold in folds]
 
 
 @pytest.mark.parametrize("line", ["import torch.distributed as dist", "from torch.nn import SyncBatchNorm"])
 def test_a_recipe_that_talks_to_other_processes_shares_every_fold(line):
-    assert side_by_side.suits(Recipe(plain())) and not side_by_side.suits(Recipe(f"{line}\n{plain()}"))
+    assert can_train_alone(Recipe(plain())) and not can_train_alone(Recipe(f"{line}\n{plain()}"))
 
 
 @pytest.mark.parametrize("line", ["# evenly distributed", "'Not Distributed, RANK 1'", "distributed = True"])
 def test_a_word_in_a_comment_or_a_text_leaves_a_fold_for_each_device(line):
-    assert side_by_side.suits(Recipe(f"{line}\n{plain()}"))
+    assert can_train_alone(Recipe(f"{line}\n{plain()}"))
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ import kitlib as kit
 from kitlib.api import guard, hosting
 from kitlib.handover.account import GIB, Account, size_of
 from kitlib.training.children.launch import Hung
-from kitlib.training.recipes.recipe import default_text
+from kitlib.training.recipe import default_text
 
 WIDE_MODEL = """
 from torch import nn

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import kitlib as kit
 from kitlib.session import checkpoint, clock
 from kitlib.session.checkpoint import Checkpoints, Damaged, read_state, snapshot, write_state
-from kitlib.training.recipes.recipe import Recipe
+from kitlib.training.recipe import Recipe
 
 
 def test_state_comes_back_with_its_types(tmp_path):

@@ -10,7 +10,7 @@ from runs import settings
 import kitlib as kit
 from kitlib.data import rle
 from kitlib.inference.unwarp import Unwarp
-from kitlib.training.recipes.recipe import Recipe
+from kitlib.training.recipe import Recipe
 
 A = pytest.importorskip("albumentations")
 

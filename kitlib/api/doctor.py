@@ -25,8 +25,7 @@ from kitlib.training.children import launch
 from kitlib.training.continuing import open_run
 from kitlib.training.doctor import Examination, Report, describe, examine_own
 from kitlib.training.experiment import Experiment
-from kitlib.training.recipes import heeding
-from kitlib.training.recipes.recipe import Recipe
+from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 
 MOST_HOURS = 0.5
@@ -70,7 +69,7 @@ def _examine_run(config: Config, host: Host) -> Report:
         say("This run has begun, so the doctor spends no more of its time.")
         return {}
     experiment = open_experiment(config, host)
-    heeding.warn_of_the_ignored(experiment.recipe, experiment.settings)
+    experiment.recipe.warn_of_slips()
     session = hosting.start_clock(host, min(config.hours, host.hours), config.margin_minutes)
     hours = min(config.hours / 2, MOST_HOURS)
     if host.unattended:  # elsewhere the kernel may be old, and the training still to come in a new one

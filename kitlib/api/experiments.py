@@ -15,9 +15,10 @@ from kitlib.config import Config, as_given, changed
 from kitlib.feed.dataset import RULES
 from kitlib.handover import carrying, choosing
 from kitlib.handover.choosing import RENAME
+from kitlib.runs.source import difference
 from kitlib.training import changes, start_weights
 from kitlib.training.experiment import Experiment
-from kitlib.training.recipes.recipe import chosen_text, difference
+from kitlib.training.recipe import chosen_text
 from kitlib.training.run import Run
 
 NUMBERED = re.compile(r"(.+)-exp([2-9]|[1-9][0-9]+)")

@@ -23,11 +23,12 @@ from kitlib.loading.unreadable import Unreadable
 from kitlib.session import processes
 from kitlib.session.checkpoint import Checkpoints, Damaged, read_state
 from kitlib.session.clock import Clock
+from kitlib.tracebacks import describe
 from kitlib.training import hardware
+from kitlib.training.changes import trains_further
 from kitlib.training.children import launch
 from kitlib.training.continuing import open_run
 from kitlib.training.experiment import CACHES
-from kitlib.training.recipes.explaining import describe
 from kitlib.training.run import Run
 
 MORE_PATIENCE = 4  # after each hang, since the work may only have been slow
@@ -81,7 +82,7 @@ def _begin(config: Config, text: str | None, account: Account, source: Run | Non
     carrying.warn_if_not_kept(run.folder, host)
     carrying.carry_others(account, run.folder, run.name)
     blend_file.carry(host)
-    if config.epochs:
+    if config.epochs and (not run.has_trained() or trains_further(run, config)):
         expected = bool(host.output) or last.get("device", "cpu") != "cpu"
         hardware.warn_of_an_idle_accelerator(config, "trains", expected)
     if host.interactive:
@@ -96,11 +97,11 @@ def _work(run: Run, clock: Clock, count: int, lock: int | None) -> None:
     elif count > 1 or run.host.trains_apart:
         hardware.give_back_memory()
         patience = MORE_PATIENCE ** run.status.get("hangs", 0)
-        launch.supervise(launch.Order("kitlib.training.trainer", run.folder, clock, run.host, patience), count, lock)
+        launch.supervise(launch.Order("kitlib.api.worker", run.folder, clock, run.host, patience), count, lock)
     else:
-        from kitlib.training import trainer
+        from kitlib.api import worker
 
-        trainer.work(run.folder, clock, run.host)
+        worker.work(run.folder, clock, run.host)
 
 
 def _record_failure(run: Run, error: BaseException, before: dict[Path, bytes]) -> None:

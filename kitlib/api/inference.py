@@ -32,7 +32,7 @@ from kitlib.inference.blend_file import FILE, Part, SavedBlend
 from kitlib.inference.compare import comparison
 from kitlib.inference.member import Ensemble, Member, Request, lead_of
 from kitlib.training import hardware
-from kitlib.training.recipes.recipe import has_run
+from kitlib.training.recipe import has_run
 from kitlib.training.run import Run
 
 SUBMISSION = "submission.csv"

@@ -1,19 +1,23 @@
 """What importing kitlib adds to a notebook's kernel: the %%recipe cell, and short forms of a user's errors."""
 
 import ast
+import hashlib
 import inspect
+import os
 import re
 import sys
 import warnings
 from typing import Any
 
 import kitlib
+from kitlib import tracebacks
 from kitlib.base.checks import Location
 from kitlib.base.report import say, warn
-from kitlib.training.recipes import explaining, recipe
+from kitlib.runs.source import difference
+from kitlib.training import recipe
 
 MAGIC = re.compile(r"\s*%%recipe\b(?!\?)")
-HOOKS = ("build_model", "forward", "fit", "preprocess", "metric")
+SHOWN = "KITLIB_SHOWN"  # in the environment, which a process that trains for this notebook inherits
 
 _exported: dict[str, Any] = {}  # what %%recipe cells have put among the notebook's names
 
@@ -24,7 +28,8 @@ def current() -> Any:
 
 
 def install() -> None:
-    if (shell := current()) is None or _magic_first in shell.input_transformers_cleanup:
+    shell = current()
+    if shell is None or _magic_first in shell.input_transformers_cleanup:
         return
     warnings.filterwarnings("ignore", "IProgress not found")  # timm's imports want a widget that nothing here uses
     shell.input_transformers_cleanup.insert(0, _magic_first)
@@ -37,7 +42,8 @@ def _run_recipe_cell(line: str, cell: str) -> None:
     """Check this cell, and make it the recipe of the next kit.train."""
     recipe.set_cell(cell)  # first, so that a cell that fails is not quietly replaced by an older one
     names = recipe.Recipe(cell).names
-    _exported.update(public := {name: value for name, value in names.items() if not name.startswith("_")})
+    public = {name: value for name, value in names.items() if not name.startswith("_")}
+    _exported.update(public)
     current().user_ns.update(public)
 
 
@@ -57,7 +63,8 @@ def _take_up_an_earlier_cell(shell: Any) -> None:
     """Before kitlib was imported, IPython could only refuse a %%recipe cell."""
     for source in reversed(shell.history_manager.input_hist_raw):
         lines = source.splitlines(keepends=True)
-        if (moved := _magic_first(lines)) is not lines:
+        moved = _magic_first(lines)
+        if moved is not lines:
             recipe.set_cell("".join(moved[1:]))
             say("The %%recipe cell was run before kitlib was imported. It is the recipe now.")
             return
@@ -69,7 +76,8 @@ def _shorten_errors(shell: Any) -> None:
 
     def show(*arguments: Any, **options: Any) -> None:
         error: Any = sys.exception()  # there is none under %tb, which so shows the whole traceback
-        if not (text := error and explaining.short_form(error)):
+        text = error and tracebacks.short_form(error)
+        if not text:
             return usual(*arguments, **options)
         error._render_traceback_ = text.splitlines
         try:
@@ -80,6 +88,18 @@ def _shorten_errors(shell: Any) -> None:
     shell.showtraceback = show
 
 
+def say_and_remember(summary: str) -> None:
+    """In a notebook, the training cell does not repeat what the cell with kit.inspect shows."""
+    say(summary)
+    if current() is not None:
+        os.environ[SHOWN] = hashlib.sha256(summary.encode()).hexdigest()
+
+
+def say_unless_shown(summary: str) -> None:
+    if os.environ.get(SHOWN) != hashlib.sha256(summary.encode()).hexdigest():
+        say(summary)
+
+
 def which_recipe(path: Location | None) -> str:
     """`path` is the setting `recipe`."""
     cell = recipe.chosen_text(None)
@@ -87,15 +107,17 @@ def which_recipe(path: Location | None) -> str:
         return f"The recipe is {path}" + (", and not the %%recipe cell." if cell else ".")
     if cell is None:
         return "The recipe is the default one."
-    edited = recipe.difference(recipe.default_text(), cell)
+    edited = difference(recipe.default_text(), cell)
     return f"The recipe is the %%recipe cell as it last ran, {'with your edits' if edited else 'without edits'}."
 
 
 def warn_of_an_unseen_recipe() -> None:
     """A kernel knows only the cells that have run, so it cannot tell whether the notebook has a recipe."""
-    if (shell := current()) is None:
+    shell = current()
+    if shell is None:
         return
-    if strays := _defined_outside(shell.user_ns):
+    strays = _defined_outside(shell.user_ns)
+    if strays:
         warn(
             f"Training does not use the {', '.join(strays)} that you defined outside the recipe.\n"
             "Put that into the one cell whose first line is %%recipe, and run the cell."
@@ -110,9 +132,9 @@ def warn_of_an_unseen_recipe() -> None:
 def _defined_outside(names: dict[str, Any]) -> list[str]:
     """Parts of a recipe in ordinary cells, as when a cell has lost its line %%recipe."""
     own = {name: value for name, value in names.items() if getattr(value, "__module__", None) == "__main__"}
-    strays = [name for name in HOOKS if inspect.isfunction(own.get(name))]
+    strays = [name for name in recipe.HOOKS if inspect.isfunction(own.get(name))]
     bases = (kitlib.Competition, kitlib.Task)
     strays += [name for name, value in own.items() if inspect.isclass(value) and issubclass(value, bases)]
-    if "augment" in names and names["augment"] is not _exported.get("augment"):
+    if "augment" in names and "augment" not in strays and names["augment"] is not _exported.get("augment"):
         strays.append("augment")
     return strays

@@ -22,7 +22,7 @@ from kitlib.feed.dataset import Dataset
 from kitlib.handover import carrying, choosing
 from kitlib.handover.choosing import Standing
 from kitlib.training.experiment import Experiment, read_data
-from kitlib.training.recipes.recipe import Recipe, chosen_text
+from kitlib.training.recipe import Recipe, chosen_text
 from kitlib.training.run import Run
 
 

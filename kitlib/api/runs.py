@@ -13,7 +13,7 @@ from kitlib.config import Config, changed
 from kitlib.feed.dataset import Dataset
 from kitlib.session import devices
 from kitlib.training import hardware
-from kitlib.training.recipes.recipe import chosen_text
+from kitlib.training.recipe import chosen_text
 from kitlib.training.run import Run
 
 
@@ -25,7 +25,7 @@ def inspect(config: Config) -> Dataset:
     Example: data = kit.inspect(config)
     """
     experiment = open_experiment(config, hosting.current(), anew=True)
-    say(experiment.describe())
+    kernel.say_and_remember(experiment.describe())
     return experiment.data
 
 

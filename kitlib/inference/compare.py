@@ -15,7 +15,7 @@ from kitlib.base.errors import UserError
 from kitlib.base.report import say, warn
 from kitlib.config import USUAL_LR, Config
 from kitlib.loading.source import digest
-from kitlib.training.recipes.recipe_parts import definitions
+from kitlib.runs.source import definitions
 from kitlib.training.run import Run
 
 # Of the settings that may change between sessions, those that bear on a score. The others are about the machine.

@@ -31,7 +31,7 @@ from kitlib.tasks.submission import target_mismatch, write_submission
 from kitlib.tasks.tuning import Tuning
 from kitlib.training import hardware, predictions
 from kitlib.training.experiment import Experiment
-from kitlib.training.recipes.recipe import Recipe
+from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 
 if TYPE_CHECKING:

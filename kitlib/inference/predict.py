@@ -23,7 +23,7 @@ from kitlib.loading.shrinker import Example, Preprocess, Shrinker
 from kitlib.loading.unreadable import LIMIT, Unreadable, cause, most_passed_over
 from kitlib.models.normalise import Normalise
 from kitlib.session.devices import Device
-from kitlib.training.recipes.recipe import Recipe
+from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 from kitlib.training.trained import trained_model
 

@@ -10,10 +10,10 @@ from kitlib.base.host import Host
 from kitlib.config import USUAL_LR, Config, seed_of_folds
 from kitlib.feed.dataset import FIRST_RULES
 from kitlib.handover.choosing import RENAME
+from kitlib.runs.source import difference, without_methods, without_replaced
 from kitlib.session.checkpoint import Damaged, read_state
 from kitlib.training.experiment import Experiment
-from kitlib.training.recipes.recipe import Recipe, default_text, difference, is_default, without_replaced
-from kitlib.training.recipes.recipe_parts import without_methods
+from kitlib.training.recipe import Recipe, default_text, is_default
 from kitlib.training.record import FoldRecord
 from kitlib.training.run import Run
 

@@ -15,8 +15,9 @@ from kitlib.config import Config, as_given, changed
 from kitlib.data.tables import as_text
 from kitlib.handover import carrying, choosing
 from kitlib.handover.account import Account
+from kitlib.runs.source import difference
 from kitlib.training import changes
-from kitlib.training.recipes.recipe import Recipe, default_text, difference
+from kitlib.training.recipe import Recipe, default_text
 from kitlib.training.run import FOR_PREDICTION, VERSION, Run
 
 # What follows from the data and the settings, and is pinned only once the run has trained on it.

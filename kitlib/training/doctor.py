@@ -22,10 +22,11 @@ from kitlib.session import devices, processes
 from kitlib.session.batches import length_of
 from kitlib.session.clock import Clock
 from kitlib.session.devices import Device
-from kitlib.training import hardware, side_by_side
+from kitlib.training import hardware
 from kitlib.training.experiment import Experiment
-from kitlib.training.recipes.recipe import Recipe
+from kitlib.training.recipe import Recipe
 from kitlib.training.room import Room, first_model, measure_model
+from kitlib.training.rounds import can_train_alone
 from kitlib.training.run import Run
 from kitlib.training.trial import Pace, Paces, SampleCache, Trial, pace
 
@@ -108,7 +109,7 @@ class Examination:
         account = Account(experiment.host, self.config.output_gb)
         model_bytes = measure_model(first_model(experiment, pretrained=False))
         room = Room(experiment, account, model_bytes, experiment.chosen_folds)
-        self.may_be_alone = side_by_side.suits(experiment.recipe)
+        self.may_be_alone = can_train_alone(experiment.recipe)
         enough_folds = 1 < ranks.world() <= len(experiment.chosen_folds)
         self.apart = self.may_be_alone and enough_folds and room.fits(folds_at_once=ranks.world())
 

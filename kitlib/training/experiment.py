@@ -42,7 +42,7 @@ from kitlib.session.core import Checkpoint, SessionCore
 from kitlib.session.devices import Device
 from kitlib.tasks import many_labels
 from kitlib.tasks.kinds import Task, fit_task, keeps_all, make_task
-from kitlib.training.recipes.recipe import Recipe
+from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 from kitlib.training.split import new_split, trained_folds
 
@@ -55,6 +55,7 @@ class Experiment:
 
     def __init__(self, settings: Config, recipe: Recipe, host: Host, run: Run | None = None) -> None:
         self.settings, self.recipe, self.host, self.run = settings, recipe, host, run
+        self.rate_note: str | None = None  # why the learning rate was chosen, until a recipe has taken it
 
     @cached_property
     def data(self) -> Dataset:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +16,7 @@ from kitlib.base.compound import Size
 from kitlib.base.errors import UserError
 from kitlib.base.progress import Progress
 from kitlib.base.report import say, warn
-from kitlib.config import changed
+from kitlib.config import Config, changed
 from kitlib.loading.loader import Batch, Loader
 from kitlib.models.normalise import Normalise
 from kitlib.models.weight_files import write_weights
@@ -29,6 +29,7 @@ from kitlib.training.experiment import Experiment
 from kitlib.training.loaders import EpochLoaders
 from kitlib.training.meter import EpochMeter, TimedLoader
 from kitlib.training.record import Best, FoldRecord, Validated
+from kitlib.training.unread import Reads
 from kitlib.training.validation import Validator, eval_mode
 
 AFTER_VALIDATION = 2**31  # plus the step: a moment at which the generators are seeded
@@ -47,23 +48,26 @@ class Fold:
     ) -> None:
         self.index, self._experiment, self._session = index, experiment, session
         self._start = experiment.run.start_weights(index) if experiment.run else None
-        self.config = changed(experiment.config, pretrained=False) if self._start else experiment.config
-        self.steps_per_epoch = math.ceil(len(loaders[0]) / self.config.accumulate)
-        self.total_steps = self.steps_per_epoch * self.config.epochs
+        self._config = changed(experiment.config, pretrained=False) if self._start else experiment.config
+        self._reads = Reads(self._config)
+        self.config: Config = self._reads.config
+        self.steps_per_epoch = math.ceil(len(loaders[0]) / self._config.accumulate)
+        self.total_steps = self.steps_per_epoch * self._config.epochs
         self.train_rows, self.validation_rows = experiment.rows(index)
 
         self._task = experiment.task(index).to(session.device.where)
         self._valid: torch.Tensor | None = None  # of the training batch that the recipe holds
-        self.task = _TaskInFold(self._task, lambda: self._valid)
+        self.task = _TaskInFold(self._task, lambda: self._valid, self._reads.names)
 
         self._record = FoldRecord.of(session.found["loop"]) if session.found else FoldRecord()
         self._record.finished_at, self._record.stopped_early = None, False
         self._train = TimedLoader(loaders[0], self._record)
         self._epoch_loaders = EpochLoaders(experiment, index, loaders[0], self._record)
-        self._meter = EpochMeter(session, self._record, index, self.config, self._task.metric)
+        self._meter = EpochMeter(session, self._record, index, self._config, self._task.metric)
         self._validator = Validator(session, loaders[1], self._meter.titled("validation"))
         self._validated_last: torch.nn.Module | None = None
         self._first_weights: list[float] | None = None  # their sums, when this session's first epoch began
+        self._had_batches = False  # in this session
         session.extend = self._extend
         session.seed(OUTSIDE_THE_LOOP, epoch=0)  # code before the loop draws the same in every session
 
@@ -103,8 +107,11 @@ class Fold:
         """The numbers of the epochs that are left, from 0. Example: for epoch in fold.epochs(): ..."""
         if not (self._session.placed and self._session.kept.of_type(torch.nn.Module)):
             raise UserError("The model is not ready.\nCall fold.place(model) and fold.keep(model=...) before the loop.")
+        if self._experiment.rate_note and "lr" in self._reads.names:  # else the recipe has a rate of its own
+            say(self._experiment.rate_note)
+        self._experiment.rate_note = None
         self._meter.lap = time.monotonic()
-        for epoch in self._session.epochs(self.config.epochs, self._out_of_patience):
+        for epoch in self._session.epochs(self._config.epochs, self._out_of_patience):
             if not self._record.has_learned and self._first_weights is None:
                 self._first_weights = self._weight_sums()
             yield epoch
@@ -120,14 +127,15 @@ class Fold:
         Example: for batch in fold.batches(size=128 if epoch < 3 else 224): ...
         """
         self._train.loader = self._epoch_loaders.make(size, augment, weights)
-        first = (self._session.state.position or 0) * self.config.accumulate
+        first = (self._session.state.position or 0) * self._config.accumulate
         progress = Progress(self._meter.label, len(self._train), first)
-        batches = self._session.batches(self._train, self.config.accumulate)
+        batches = self._session.batches(self._train, self._config.accumulate)
         try:
             for number, batch in enumerate(batches, first):
                 if progress.due() and self._experiment.run:  # the doctor's trial is no run, and has no epochs
                     progress.update(number, self._meter.note())
                 self._valid = batch.valid.float()
+                self._had_batches = True
                 yield self._normalise(batch)
         finally:
             self._valid = None
@@ -146,6 +154,7 @@ class Fold:
         self._session.step(loss, optimizer, followers)
         self._meter.add_loss(loss, self._train.real_rows)
         self._record.has_learned = True
+        self._reads.names.update(("accumulate", "clip"))
 
     def log(self, **figures: Any) -> None:
         """Add figures of your own to the history and the curves, each as its mean over the epoch's calls.
@@ -167,10 +176,11 @@ class Fold:
         """
         session, experiment, rows = self._session, self._experiment, self._validator.loader.rows
         last = checks.choice("keep", experiment.default_keep if keep is None else keep, ("best", "last")) == "last"
+        self._reads.names.add("patience")
         self._validated_last = model
         self._record.validated_model = next((at for at, own in enumerate(self._models()) if own is model), None)
         processes.share(model.buffers(), session.device.group)
-        if not self.config.folds:  # all rows are trained on
+        if not self._config.folds:  # all rows are trained on
             self._keep_weights(model, math.nan, math.nan, np.zeros((0, 1), np.float32), last=True)
             return math.nan
         with eval_mode(model):
@@ -187,7 +197,7 @@ class Fold:
         batch = self._normalise(batch)
         assert batch.targets is not None
         with self.autocast():
-            outputs = self._experiment.recipe.forward(model, batch)
+            outputs = self._experiment.recipe.forward(model, self._reads.batch(batch))
         losses = self._task.validation_losses(outputs, batch.targets)
         record = self._experiment.scoring(self._task, batch.rows).record(outputs, batch.targets)
         return torch.cat([losses[:, None], record], 1)
@@ -221,10 +231,12 @@ class Fold:
         return dict(enumerate(self._models())).get(self._record.validated_model or 0, self._session.placed[0])
 
     def _out_of_patience(self) -> bool:
-        return 0 < self.config.patience <= self._record.stale
+        return 0 < self._config.patience <= self._record.stale
 
     def _end_epoch(self) -> None:
         self._session.leave_batches()
+        if self._session.state.epoch == 0 and self._had_batches and self.index == self._experiment.chosen_folds[0]:
+            self.warn_of_unread_settings()
         self._meter.end_epoch()
         self._validator.end_epoch()
         if self._session.state.epoch > 0:  # the first epoch may only gather statistics
@@ -260,6 +272,17 @@ class Fold:
         loop = checkpoint["loop"] | self._record.stored()
         return checkpoint | {"loop": loop, "partial": snapshot(self._validator.partial)}
 
+    def warn_of_unread_settings(self, unless: Collection[str] = ()) -> None:
+        """For the trainer and the doctor, not for recipes."""
+        experiment = self._experiment
+        given = changed(experiment.settings, lr=experiment.run.given_lr) if experiment.run else experiment.settings
+        unless = set(unless)
+        if self._record.validated is None:  # only a validation watches `forward`
+            unless.add("meta")
+        if given.model in experiment.recipe.text:  # the recipe builds that very model
+            unless.add("model")
+        self._reads.warn_of_unread(given, unless)
+
     def run_recipe(self) -> None:
         """For the trainer, not for recipes."""
         self._experiment.recipe.fit(self)
@@ -275,9 +298,9 @@ class Fold:
             session.end_epoch()
         self._require_learning()
         self._meter.end_fold()
-        early = self._out_of_patience() or session.state.epoch < self.config.epochs
+        early = self._out_of_patience() or session.state.epoch < self._config.epochs
         if record.best is None:
-            if self.config.folds:
+            if self._config.folds:
                 say("The recipe never called fold.validate, so its last model is validated now.")
             self.validate(session.placed[0])
         elif self._experiment.default_keep == "last" and not record.picks and record.best.step != session.state.steps:
@@ -285,7 +308,7 @@ class Fold:
             self.validate(self._last_model())
         session.clock.begin("save")
         self._validator.end_epoch()
-        record.finished_at, record.stopped_early = self.config.epochs, early
+        record.finished_at, record.stopped_early = self._config.epochs, early
         checkpoint = session.snapshot()
         if ranks.is_first():
             last = unwrap(self._last_model())
@@ -296,12 +319,15 @@ class Fold:
 class _TaskInFold:
     """The task as a recipe sees it: its loss leaves out the rows that only fill the batch at hand."""
 
-    def __init__(self, task: Task, valid: Callable[[], torch.Tensor | None]) -> None:
-        self._task, self._valid = task, valid
+    def __init__(self, task: Task, valid: Callable[[], torch.Tensor | None], read: set[str]) -> None:
+        self._task, self._valid, self._read = task, valid, read
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_task"), name)  # a copy is asked before it has a task
+        task = object.__getattribute__(self, "_task")  # a copy is asked before it has a task
+        self._read.add("label_smoothing" if name == "smoothing" else name)
+        return getattr(task, name)
 
     def loss(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         """The mean over the batch's real rows. Targets are hard, or soft as mixup makes them."""
+        self._read.update(("label_smoothing", "balance"))
         return self._task.loss(outputs, targets, self._valid())

@@ -50,7 +50,8 @@ class Results:
     def publish(self, index: int, checkpoint: Checkpoint, beside_others: bool = False) -> None:
         steps_before = self.folds[index].state.steps if index in self.folds else 0
         folder, saved = self.run.folder / f"fold{index}", SavedFold.of(checkpoint["loop"])
-        best, published = saved.record.best, self.folds[index].record.best if index in self.folds else None
+        best = saved.record.best
+        published = self.folds[index].record.best if index in self.folds else None
         if (
             best
             and best.weights is not None
@@ -63,7 +64,8 @@ class Results:
         validated = sum(map(len, checkpoint["partial"].values()))
         progress = f"fold {index}, step {saved.state.steps}, epoch {saved.state.epoch}, {validated} validated"
         if not beside_others:
-            return self.report(progress=progress)
+            self.report(progress=progress)
+            return
         # Other processes train other folds, of which only the files know. `report` follows when all have stopped.
         with locked(self.run.folder / f"fold{min(self.experiment.chosen_folds)}", waiting=lambda: None):
             others = self.run.history.query(f"fold != {index}").to_dict("records")

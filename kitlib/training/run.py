@@ -27,7 +27,7 @@ from kitlib.loading.normalize import Levels
 from kitlib.runs import migrate
 from kitlib.session.checkpoint import read_state, write_state
 from kitlib.training import oof, predictions
-from kitlib.training.recipes.recipe import Recipe, default_text, is_default
+from kitlib.training.recipe import Recipe, default_text, is_default
 from kitlib.training.record import HISTORY
 
 VERSION = 1

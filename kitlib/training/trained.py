@@ -16,7 +16,7 @@ from kitlib.session.checkpoint import Checkpoints, Damaged
 from kitlib.tasks.contract import Task
 from kitlib.tasks.kinds import make_task
 from kitlib.training.experiment import for_images
-from kitlib.training.recipes.recipe import Recipe
+from kitlib.training.recipe import Recipe
 
 if TYPE_CHECKING:
     from kitlib.training.run import Run

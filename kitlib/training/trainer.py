@@ -1,43 +1,29 @@
-"""One session's work on a run: check the data, get the cache, train the folds, record them, predict."""
+"""Training a run in one session: check the data, get the cache, and train the folds that are left."""
 
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from kitlib.base import ranks
 from kitlib.base.errors import UserError
-from kitlib.base.host import Host
-from kitlib.base.report import duration, say
+from kitlib.base.report import duration, say, warn
 from kitlib.config import USUAL_LR, changed
 from kitlib.handover.account import Account
-from kitlib.inference.submitter import Submitter
 from kitlib.loading.builder import stored_sizes
 from kitlib.loading.cache import Cache
+from kitlib.loading.unreadable import Unreadable
 from kitlib.models import rates
 from kitlib.session import processes
 from kitlib.session.clock import Clock, Paused
 from kitlib.session.processes import on_first
-from kitlib.training import changes, hardware, skipping, start_weights
+from kitlib.training import changes, hardware, start_weights
 from kitlib.training.experiment import Experiment
-from kitlib.training.folds import Folds
-from kitlib.training.recipes import heeding
-from kitlib.training.recipes.recipe_uses import Uses
 from kitlib.training.results import Results
 from kitlib.training.room import Room, first_model, measure_model
+from kitlib.training.rounds import FoldRunner
 from kitlib.training.run import Run
-
-
-def work(folder: Path, clock: Clock, host: Host) -> None:
-    """Leaves the run paused or finished, or raises."""
-    run = Run(folder, host)
-    trainer = Trainer(run, clock)
-    try:
-        with trainer.account.checking_writes(), hardware.advising_on_batch_size(run.config, trainer.device):
-            trainer.work()
-        trainer.note(state="finished", reason=None)
-    except Paused as pause:
-        trainer.note(state="paused", reason=str(pause))
 
 
 class Trainer:
@@ -59,36 +45,36 @@ class Trainer:
             learned = {"device": self.device.kind, "durations": self.clock.expected}
             self.run.note(**learned, compilations=self.device.compilations(), **fields)
 
-    def note_finished_folds(self) -> None:
+    def _note_finished_folds(self) -> None:
         """Their checkpoints may be given up for room."""
         self.note(finished_folds=[f"fold{index}" for index in self.results.folds if self.results.is_done(index)])
 
-    def work(self) -> None:
-        experiment = self.experiment
-        say(
-            f"Training on {self.device.describe()} in {self.device.precision}, "
-            f"with {duration(max(self.clock.left(), 0))} left in this session."
-        )
-        experiment.data  # noqa: B018  (every process reads it, side by side)
-        on_first(self.check_data)
-        submitter = Submitter(experiment, self.run) if ranks.is_first() else None  # now, not after hours of training
-        left = on_first(self.results.take_stock)
-        self.note_finished_folds()
-        if left:
-            heeding.warn_of_the_ignored(experiment.recipe, changed(experiment.settings, lr=self.run.given_lr))
-        if left or self.hands_on_cache():
-            cache = self.cache(left)
-        if experiment.config.epochs == 0:
-            raise Paused("epochs=0 only builds the cache")
-        if left and submitter:
-            submitter.set_aside_earlier()
-        if left:
-            Folds(self.results, self.clock, self.device, cache, self.note_finished_folds).train(left, self.has_room)
-        if submitter:
-            self.results.write_oof(self.clock)
-            submitter.finish(self.device, self.clock)
+    def check_data(self, show_summary: Callable[[str], None]) -> None:
+        """Store what a new run has read, and refuse other data for one that goes on."""
+        self.experiment.data  # noqa: B018  (every process reads it, side by side)
+        on_first(lambda: self._pin_data(show_summary))
 
-    def hands_on_cache(self) -> bool:
+    def prepare(self) -> tuple[list[int], Cache | None]:
+        """The folds that are left to train, and the cache for them."""
+        left = on_first(self.results.take_stock)
+        self._note_finished_folds()
+        if left:
+            time_left = duration(max(self.clock.left(), 0))
+            device = self.device
+            say(f"Training on {device.describe()} in {device.precision}, with {time_left} left in this session.")
+            self.experiment.recipe.warn_of_slips()
+        else:
+            say("Nothing was trained: this run had finished.")
+        cache = self._prepare_cache(left) if left or self._hands_on_cache() else None
+        if self.experiment.config.epochs == 0:
+            raise Paused("epochs=0 only builds the cache")
+        return left, cache
+
+    def train(self, left: list[int], cache: Cache) -> None:
+        runner = FoldRunner(self.results, self.clock, self.device, cache, self._note_finished_folds)
+        runner.train(left, self.has_room)
+
+    def _hands_on_cache(self) -> bool:
         """A finished run, too, copies its cache into the output, for the next experiment."""
         if self.host.output is None or self.host.scoring:
             return False
@@ -97,11 +83,11 @@ class Trainer:
             experiment.data, experiment.other_caches, experiment.recipe.preprocess
         )
 
-    def check_data(self) -> None:
+    def _pin_data(self, show_summary: Callable[[str], None]) -> None:
         experiment, run = self.experiment, self.run
         now = experiment.identity()
         if not run.has("data"):
-            say(experiment.describe())
+            show_summary(experiment.describe())
             form = experiment.surveyed.form
             run.store_split(experiment.split)
             run.write(
@@ -110,35 +96,20 @@ class Trainer:
             )
         if not run.has_trained():
             run.write("validation", {"keep": "last"})
-        if objection := changes.other_data(run, now, experiment.settings.data):
+        objection = changes.other_data(run, now, experiment.settings.data)
+        if objection:
             raise UserError(objection)
         start_weights.store(experiment, run, run.read("data")["start"])
         for index in experiment.chosen_folds:
             if not run.has(f"fold{index}/task"):
                 run.write(f"fold{index}/task", {"fitted": experiment.fit_task(index)})
 
-    def cache(self, left: list[int]) -> Cache:
+    def _prepare_cache(self, left: list[int]) -> Cache:
         experiment = self.experiment
-        budgets = on_first(lambda: self.share_out_room(left))
+        budgets = on_first(lambda: self._share_out_room(left))
         experiment.config = changed(experiment.config, lr=self.run.config.lr)  # it may have been chosen just now
-        began: list[tuple[float, int]] = []
-
-        def tick(done: int, total: int, kept: bool) -> None:
-            if not began:
-                began.append((self.clock.now(), done))
-            spent = self.clock.now() - began[0][0]
-            needed = spent / max(done - began[0][1], 1) * total
-            if not kept and spent > min(30, self.clock.limit / 20) and needed > self.clock.limit:
-                raise UserError(
-                    f"This run could never make progress: its cache is too large for the output, and building it takes "
-                    f'{duration(needed)}, more than a session.\nSet a smaller cache_size, or storage="source".'
-                )
-            if reason := self.clock.objection("cache"):
-                self.note(**({"progress": f"{done} images cached"} if kept else {}))
-                raise Paused(f"{reason}, with {done:,} of {total:,} images cached")
-
         built: list[Cache] = []
-        on_first(lambda: built.append(experiment.builder(tick=tick, **budgets).build()))
+        on_first(lambda: built.append(experiment.builder(tick=self._cache_timer(), **budgets).build()))
         self.clock.begin(None)
         cache = built[0] if built else experiment.builder(verify=False, **budgets).build()
         if not experiment.pinned:
@@ -147,15 +118,61 @@ class Trainer:
             )[0]
             on_first(lambda: self.run.write("cache-used", experiment.pinned))
             self.note(progress="all images cached")
-        if on_first(lambda: self.split_again(cache)):
+        if on_first(lambda: self._split_again(cache)):
             experiment.split = self.run.split
-        if skipped := on_first(lambda: skipping.settle(experiment, self.run, cache)):
+        skipped = on_first(lambda: self._rows_to_skip(cache))
+        if skipped:
             experiment.pinned |= {"skipped": skipped}
         experiment.surveyed.probes.clear()
         self.note(cached=True, cache=cache.folder and str(cache.folder.resolve()))
         return cache
 
-    def split_again(self, cache: Cache) -> bool:
+    def _cache_timer(self) -> Callable[[int, int, bool], None]:
+        """What the builder calls as it goes. `kept` is whether its work will outlast this session."""
+        clock = self.clock
+        first: tuple[float, int] | None = None
+
+        def tick(done: int, total: int, kept: bool) -> None:
+            nonlocal first
+            first = first or (clock.now(), done)
+            spent = clock.now() - first[0]
+            needed = spent / max(done - first[1], 1) * total
+            if not kept and spent > min(30, clock.limit / 20) and needed > clock.limit:
+                raise UserError(
+                    f"This run could never make progress: its cache is too large for the output, and building it takes "
+                    f'{duration(needed)}, more than a session.\nSet a smaller cache_size, or storage="source".'
+                )
+            reason = clock.objection("cache")
+            if reason:
+                if kept:
+                    self.note(progress=f"{done} images cached")
+                raise Paused(f"{reason}, with {done:,} of {total:,} images cached")
+
+        return tick
+
+    def _rows_to_skip(self, cache: Cache) -> list[int]:
+        """Those that cannot be read. They are stored, so a row that was left out once stays out in every session."""
+        experiment, run = self.experiment, self.run
+        earlier = experiment.pinned.get("skipped", [])
+        new = sorted(set(cache.unreadable) - set(earlier))
+        rows = sorted([*earlier, *new])
+        if new:
+            if run.folds_with("best.safetensors"):  # its validations are stored row by row
+                raise Unreadable(
+                    f"{cache.unreadable[new[0]]}\nThe run {run.name!r} has used that image, and cannot go on without "
+                    "it. Attach the data again, or choose another `name` (or `out`) for a new run."
+                )
+            _require_rows(experiment, rows)
+            if run.has_trained():
+                warn("The run has begun with those images in its order, so the rest of this epoch is dealt anew.")
+            run.write("cache-used", experiment.pinned | {"skipped": rows})
+        if rows:
+            total = len(experiment.data)
+            say(f"{len(rows):,} of {total:,} rows are skipped: they are neither trained on nor validated.")
+            run.note(skipped=len(rows))
+        return rows
+
+    def _split_again(self, cache: Cache) -> bool:
         """Before the first step, and only if the cache has shown more identical images."""
         experiment = self.experiment
         split = None if self.run.has_trained() else experiment.split_with_cached_copies(cache)
@@ -168,7 +185,7 @@ class Trainer:
             self.run.write(f"fold{index}/task", {"fitted": experiment.fit_task(index)})
         return True
 
-    def share_out_room(self, left: list[int]) -> dict[str, Any]:
+    def _share_out_room(self, left: list[int]) -> dict[str, Any]:
         """Returns the cache's budgets. Building the model this early also finds a wrong name or missing weights."""
         experiment, config = self.experiment, self.experiment.config
         model_bytes = self.run.status.get("model_bytes")
@@ -179,14 +196,23 @@ class Trainer:
             model_bytes = measure_model(model)
             self.note(model_bytes=model_bytes)
             if config.lr is USUAL_LR and config.epochs:
-                self.pin_rate(model, experiment.steps(first))
+                self._pin_rate(model, experiment.steps(first))
         room = Room(experiment, self.account, model_bytes, left)
         room.require()
         self.has_room = room.fits(folds_at_once=ranks.world())
         return room.for_cache()
 
-    def pin_rate(self, model: torch.nn.Module, steps: int) -> None:
+    def _pin_rate(self, model: torch.nn.Module, steps: int) -> None:
         lr, why = rates.choose(model, self.experiment.config, steps)
         self.run.write("rate", {"lr": lr})
-        if not Uses(self.experiment.recipe).none_of("config.lr"):
-            say(f"Chose the learning rate lr={lr:g}, because {why}. Set `lr` to use another.")
+        self.experiment.rate_note = f"Chose the learning rate lr={lr:g}, because {why}. Set `lr` to use another."
+
+
+def _require_rows(experiment: Experiment, skipped: list[int]) -> None:
+    folds = np.delete(experiment.folds, skipped)
+    for fold in experiment.chosen_folds:
+        if (folds == fold).all() or (experiment.settings.folds and not (folds == fold).any()):
+            raise UserError(
+                f"Without the images that cannot be read, fold {fold} has none to train on or none to validate.\n"
+                "Mend those files, or use fewer folds."
+            )

@@ -124,6 +124,7 @@ class Trial(Experiment):
         quick = {"pretrained": False, "weights": None, "accumulate": 1, "save_minutes": math.inf}
         settings = changed(real.config, epochs=max(real.config.epochs, 1), **quick, **changes)
         super().__init__(settings, real.recipe, real.host)
+        self.as_given = not changes
         self.data, self.pinned, self.surveyed = real.data, real.pinned, real.surveyed
         self.real, self.sample, self.device, self.fold = real, sample, device, real.chosen_folds[0]
 
@@ -150,12 +151,15 @@ class Trial(Experiment):
         watch: Any = Stopwatch(train, self.device, seconds / 2)
         with tempfile.TemporaryDirectory(prefix="kitlib-") as folder:
             session = self.session(self.fold, Path(folder), clock, self.device, lambda checkpoint: None)
+            fold = Fold(self, self.fold, session, (watch, validation))
             with contextlib.suppress(Paused):
-                self.recipe.fit(Fold(self, self.fold, session, (watch, validation)))
+                self.recipe.fit(fold)
         if len(watch.marks) < 2:
             raise UserError(
                 "The doctor could not time a step.\nThe recipe's fit must loop over fold.batches(), with time left."
             )
+        if self.as_given:
+            fold.warn_of_unread_settings(unless=["patience"])  # the loop was left before its first validation
         validation_step = self._forward(session.placed[0], watch.batch, train.levels, seconds / 4)
         start = max(watch.marks[0] - began - watch.warm * watch.step, 0)
         return Paces(self.settings.batch_size, loading, watch.step, validation_loading, validation_step, start)

@@ -26,8 +26,8 @@ from kitlib.base.progress import is_live
 from kitlib.base.report import warn
 from kitlib.loading.unreadable import Unreadable
 from kitlib.session.clock import Clock
+from kitlib.tracebacks import describe
 from kitlib.training.children.heartbeat import MEETING_SECONDS, Heartbeat
-from kitlib.training.recipes.explaining import describe
 
 # These keep their class on the way from a child; the first that fits counts.
 ERRORS = {"unreadable": Unreadable, "user": UserError}

@@ -1,4 +1,7 @@
-"""The recipe: the user's code, kept as text and run in a module of its own."""
+"""The recipe: the user's code, kept as text and run in a module of its own.
+
+A notebook imports this with kitlib itself, so whatever needs torch or pandas is imported where it is used.
+"""
 
 import ast
 import builtins
@@ -16,7 +19,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from kitlib.base.errors import UserError
 from kitlib.base.names import global_names
-from kitlib.training.recipes.explaining import DEFAULT_RECIPE, RECIPE, in_the_recipe
+from kitlib.base.report import warn
+from kitlib.runs.source import difference, name_set_by, not_python, parse, quoted_line
+from kitlib.tracebacks import DEFAULT_RECIPE, RECIPE, in_the_recipe
 
 if TYPE_CHECKING:
     from kitlib.competition.reading import Reader
@@ -26,6 +31,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 CALLED_WITH = {"build_model": ("config", "task"), "forward": ("model", "batch"), "fit": ("fold",)}
+HOOKS = ("augment", *CALLED_WITH, "preprocess", "metric")
 
 _cell: str | None = None  # the last %%recipe cell that ran in this kernel
 _run_here: set[str] = set()  # the texts that this process has run
@@ -73,20 +79,13 @@ class Recipe:
         self.names = vars(module)
         self.texts = {DEFAULT_RECIPE: self.defaults, RECIPE: self.text}
         for label, source in self.texts.items():
-            linecache.cache[label] = (len(source), None, source.splitlines(True), label)  # for tracebacks
-            try:
-                exec(compile(_parse(source), label, "exec"), self.names)
-            except SyntaxError as error:  # such as a `return` outside a function, which parses
-                raise _not_python(error, source) if error.filename == label else error from None
-            except NameError as error:
-                raise _undefined({error.name or str(error)}, source) from error
-            except UserError as error:
-                if place := in_the_recipe(error):
-                    error.add_note(place)
-                raise
+            self._execute(source, label)
+        # Found now rather than hours into training, when the line first runs.
         used, assigned = global_names(symtable.symtable(self.text, RECIPE, "exec"))
-        if unknown := used - assigned - self.names.keys() - vars(builtins).keys() - {"__annotations__"}:
+        unknown = used - assigned - self.names.keys() - vars(builtins).keys() - {"__annotations__"}
+        if unknown:
             raise _undefined(unknown, self.text)
+        self._used = used
         _require_arguments(self.names)
         _run_here.add(self.text)
         self.transforms = Transforms.of(self.names["augment"])
@@ -96,6 +95,46 @@ class Recipe:
         self.fit: Callable[..., Any] = self.names["fit"]
         self.metric: Callable[..., Any] | None = self.names.get("metric")
         self.preprocess = self._identified(self.names["preprocess"]) if self.names.get("preprocess") else None
+
+    def _execute(self, source: str, label: str) -> None:
+        linecache.cache[label] = (len(source), None, source.splitlines(True), label)  # for tracebacks
+        try:
+            exec(compile(parse(source), label, "exec"), self.names)
+        except SyntaxError as error:  # such as a `return` outside a function, which parses
+            raise not_python(error, source) if error.filename == label else error from None
+        except NameError as error:
+            raise _undefined({error.name or str(error)}, source) from error
+        except UserError as error:
+            place = in_the_recipe(error)
+            if place:
+                error.add_note(place)
+            raise
+
+    def warn_of_slips(self) -> None:
+        """A misspelt hook, and validation images that are not prepared like the others."""
+        from kitlib.loading.pipeline import steps_of
+
+        for statement in parse(self.text).body:
+            name = name_set_by(statement)
+            if not name or name in HOOKS or name in self._used:
+                continue
+            found_by_its_base = isinstance(statement, ast.ClassDef) and statement.bases
+            meant = difflib.get_close_matches(name.lower(), HOOKS, 1, cutoff=0.85)
+            if meant and not found_by_its_base:
+                warn(
+                    f"The recipe's `{name}` (line {statement.lineno}) has no effect: nothing uses that name.\n"
+                    f"For kitlib to use it, make it the recipe's `{meant[0]}`."
+                )
+        train, valid, _ = self.transforms
+        always = {type(step).__name__ for step in steps_of(train) if step.p == 1}
+        if "LongestMaxSize" in always and always & {"PadIfNeeded", "Pad"} and valid is None:
+            warn(
+                "augment pads the training images, while validation and test images are squashed to `size`.\n"
+                'Write augment = {"train": ..., "valid": A.Compose([A.LongestMaxSize(...), A.PadIfNeeded(...)])}.'
+            )
+        by_chance = [type(step).__name__ for step in steps_of(valid) if 0 < step.p < 1]
+        if by_chance:
+            warn(f'augment["valid"] applies {by_chance[0]} to only some images, by chance.\nGive it p=1, or remove it.')
 
     def subclass_of(self, base: type[T]) -> type[T] | None:
         """The recipe's own subclass, whatever its name. Of one that builds on another, the later."""
@@ -126,12 +165,9 @@ class Recipe:
 
     def _identified(self, preprocess: Callable[..., Any]) -> Callable[..., Any]:
         """Known to the cache as it is now, before training can change a value that it reads."""
-        from kitlib.loading import fingerprint
-        from kitlib.loading import fingerprint as released
+        from kitlib.loading.fingerprint import identify
 
-        identified = fingerprint.identify(preprocess, self.texts)
-        identified.released = released.recipe_identity(self.text)
-        return identified
+        return identify(preprocess, self.texts)
 
     @property
     def loader_augment(self) -> Any:
@@ -139,45 +175,6 @@ class Recipe:
         from kitlib.loading.pipeline import for_loader
 
         return for_loader(self.augment)
-
-
-def difference(old: str, new: str) -> str:
-    """What differs between two recipes, comments and layout aside; empty if nothing does."""
-    lines = difflib.unified_diff(_bare(old), _bare(new), "the run's recipe", "this recipe", n=1, lineterm="")
-    return "\n".join(lines)
-
-
-def without_replaced(defaults: str, text: str) -> str:
-    """What still counts of a default recipe beneath this text: not the names that the text sets without using them."""
-    own = _parse(text).body
-    # `default_fit = fit` keeps the default's function alive. A name inside a function is looked up only later.
-    evaluated = [statement for statement in own if not isinstance(statement, (ast.FunctionDef, ast.ClassDef))]
-    names = [node for statement in evaluated for node in ast.walk(statement) if isinstance(node, ast.Name)]
-    replaced = set(map(_name_set_by, own)) - {name.id for name in names if isinstance(name.ctx, ast.Load)} - {None}
-    return "\n".join(ast.unparse(part) for part in _parse(defaults).body if _name_set_by(part) not in replaced)
-
-
-def _name_set_by(statement: ast.stmt) -> str | None:
-    match statement:
-        case ast.FunctionDef(name) | ast.ClassDef(name) | ast.Assign([ast.Name(name)]):
-            return name
-    return None
-
-
-def _bare(text: str) -> list[str]:
-    tree = _parse(text)
-    for node in ast.walk(tree):
-        documented = isinstance(node, (ast.Module, ast.FunctionDef, ast.ClassDef)) and ast.get_docstring(node)
-        if documented:
-            node.body = node.body[1:] or [ast.Pass()]  # type: ignore[attr-defined]
-    return ast.unparse(tree).splitlines()
-
-
-def _parse(text: str) -> ast.Module:
-    try:
-        return ast.parse(text, RECIPE)
-    except SyntaxError as error:
-        raise _not_python(error, text) from None
 
 
 def _require_arguments(names: dict[str, Any]) -> None:
@@ -190,17 +187,9 @@ def _require_arguments(names: dict[str, Any]) -> None:
             ) from None
 
 
-def _not_python(error: SyntaxError, text: str) -> UserError:
-    return UserError(f"The recipe's line {error.lineno} is not plain Python ({error.msg}):{_line(text, error.lineno)}")
-
-
-def _line(text: str, number: int | None) -> str:
-    return "".join(f"\n    {line.strip()}" for at, line in enumerate(text.split("\n"), 1) if at == number)
-
-
 def _undefined(names: set[str], text: str) -> UserError:
-    uses = [node.lineno for node in ast.walk(_parse(text)) if isinstance(node, ast.Name) and node.id in names]
-    place = f", in line {min(uses)}:{_line(text, min(uses))}" if uses else "."
+    uses = [node.lineno for node in ast.walk(parse(text)) if isinstance(node, ast.Name) and node.id in names]
+    place = f", in line {min(uses)}:{quoted_line(text, min(uses))}" if uses else "."
     return UserError(
         f"The recipe uses {', '.join(sorted(names))}, which it does not define{place}\n"
         "A recipe runs alone in later sessions: define or import that inside the recipe."

@@ -1,0 +1,102 @@
+"""Comparing recipes without running them. Comments, docstrings and layout do not count."""
+
+import ast
+import difflib
+from collections.abc import Collection
+
+from kitlib.base.errors import UserError
+from kitlib.tracebacks import RECIPE
+
+
+def parse(text: str) -> ast.Module:
+    try:
+        return ast.parse(text, RECIPE)
+    except SyntaxError as error:
+        raise not_python(error, text) from None
+
+
+def not_python(error: SyntaxError, text: str) -> UserError:
+    line = quoted_line(text, error.lineno)
+    return UserError(f"The recipe's line {error.lineno} is not plain Python ({error.msg}):{line}")
+
+
+def quoted_line(text: str, number: int | None) -> str:
+    return "".join(f"\n    {line.strip()}" for at, line in enumerate(text.split("\n"), 1) if at == number)
+
+
+def normalised(text: str) -> ast.Module:
+    """The syntax tree without docstrings."""
+    tree = parse(text)
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.Module, ast.FunctionDef, ast.ClassDef)) and ast.get_docstring(node):
+            node.body = node.body[1:] or [ast.Pass()]
+    return tree
+
+
+def difference(old: str, new: str) -> str:
+    """What differs between two recipes; empty if nothing does."""
+    before, after = (ast.unparse(normalised(text)).splitlines() for text in (old, new))
+    return "\n".join(difflib.unified_diff(before, after, "the run's recipe", "this recipe", n=1, lineterm=""))
+
+
+def without_replaced(defaults: str, text: str) -> str:
+    """What still counts of a default recipe beneath this text: not the names that the text sets without using them."""
+    own = parse(text).body
+    # `default_fit = fit` keeps the default's function alive. A name inside a function is looked up only later.
+    evaluated = [statement for statement in own if not isinstance(statement, (ast.FunctionDef, ast.ClassDef))]
+    names = [node for statement in evaluated for node in ast.walk(statement) if isinstance(node, ast.Name)]
+    replaced = set(map(name_set_by, own)) - {name.id for name in names if isinstance(name.ctx, ast.Load)} - {None}
+    return "\n".join(ast.unparse(part) for part in parse(defaults).body if name_set_by(part) not in replaced)
+
+
+def name_set_by(statement: ast.stmt) -> str | None:
+    match statement:
+        case ast.FunctionDef(name) | ast.ClassDef(name) | ast.Assign([ast.Name(name)]):
+            return name
+    return None
+
+
+def definitions(text: str) -> dict[str, str]:
+    """The code of each name that the text sets, a class method by method. Other statements are under "other"."""
+    found: dict[str, str] = {}
+
+    def add(statements: list[ast.stmt], prefix: str) -> None:
+        for statement in statements:
+            match statement:
+                case ast.Import() | ast.ImportFrom():
+                    pass
+                case ast.ClassDef(name):
+                    found[prefix + name] = f"class {name}({', '.join(map(ast.unparse, statement.bases))})"
+                    add(statement.body, f"{prefix}{name}.")
+                case ast.FunctionDef(name):
+                    found[prefix + name] = ast.unparse(statement)
+                case ast.Assign([ast.Name(name)], value):
+                    found[prefix + name] = ast.unparse(value)
+                case _:
+                    found[f"{prefix}other"] = f"{found.get(f'{prefix}other', '')}\n{ast.unparse(statement)}".lstrip()
+
+    add(normalised(text).body, "")
+    return found
+
+
+def without_methods(text: str, names: Collection[str]) -> str:
+    """Without these methods of a kit.Competition or a kit.Task, and without the imports that only they use."""
+    kept: list[ast.stmt] = []
+    for statement in normalised(text).body:
+        if isinstance(statement, ast.ClassDef) and _is_hook(statement):
+            statement.body = [part for part in statement.body if getattr(part, "name", None) not in names]
+            kept += [statement] if statement.body else []
+        else:
+            kept.append(statement)
+    used = {node.id for statement in kept for node in ast.walk(statement) if isinstance(node, ast.Name)}
+    return "\n".join(ast.unparse(statement) for statement in kept if not _is_idle_import(statement, used))
+
+
+def _is_hook(kind: ast.ClassDef) -> bool:
+    return any(ast.unparse(base).rpartition(".")[2] in ("Competition", "Task") for base in kind.bases)
+
+
+def _is_idle_import(statement: ast.stmt, used: set[str]) -> bool:
+    if not isinstance(statement, (ast.Import, ast.ImportFrom)):
+        return False
+    return not {(alias.asname or alias.name).partition(".")[0] for alias in statement.names} & {*used, "*"}
