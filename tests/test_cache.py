@@ -22,12 +22,14 @@ from kitlib.api import hosting
 from kitlib.base import machine
 from kitlib.base.errors import UserError
 from kitlib.handover.account import GIB, Account
-from kitlib.loading.builder import Builder, prepare, stored_size_for, stored_sizes, stream
+from kitlib.loading.builder import Builder, prepare, stored_size_for, stream
+from kitlib.loading.reuse import stored_sizes
 from kitlib.training.experiment import Experiment
 from kitlib.training.recipe import Recipe
 from kitlib.training.room import Room
 
 STORED = ("raw", "jpeg")
+FILES = ["cache.json", "images.bin", "index.bin", "keys.bin"]
 
 
 @pytest.fixture
@@ -104,7 +106,7 @@ def test_each_image_is_decoded_once_and_the_bytes_do_not_depend_on_workers(data,
     assert sorted(data.source.fetched) == list(range(60))
     prepare(data, 48, tmp_path / "b", workers=5)
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
-    assert sorted(Path(name).name for name in contents(tmp_path / "a")) == ["cache.json", "images.bin", "index.bin"]
+    assert sorted(Path(name).name for name in contents(tmp_path / "a")) == FILES
 
 
 def test_reads_overlap_even_with_one_decoder(data, tmp_path):
@@ -192,6 +194,7 @@ def test_a_second_builder_waits_for_the_first_and_can_be_stopped_meanwhile(data,
         lambda folder: flip_bit(folder / "index.bin", 1_216),
         lambda folder: (folder / "index.bin").write_bytes(bytes(2_400)),
         lambda folder: (folder / "images.bin").unlink(),
+        lambda folder: flip_bit(folder / "keys.bin", 48),
         lambda folder: (folder / "cache.json").write_text("{"),
     ],
 )
@@ -293,7 +296,7 @@ def test_a_run_counts_other_caches_as_taken_room_and_links_as_none(data, digits,
     monkeypatch.setattr("kitlib.training.room.free_disk", lambda folder: 2_000_000)
     job = Experiment(kit.Config(data=digits, out=working / "run", output_gb=1e6 / GIB), Recipe(""), hosting.current())
     room = Room(job, Account(job.host, job.settings.output_gb), 0, [0])
-    expected = 1e6 - other.stat().st_size if on_kaggle else 2e6
+    expected = 1e6 - sum(path.stat().st_size for path in other.parent.iterdir()) if on_kaggle else 2e6
     assert room.for_cache()["disk"] == pytest.approx(expected, abs=30_000)
 
 
@@ -336,6 +339,38 @@ def test_an_attached_cache_is_carried_over_without_decoding(data, tmp_path):
     assert contents(tmp_path / "first") == attached
     no_room = build(data, 48, tmp_path / "fourth", reuse=[tmp_path / "third"], disk=0)
     assert no_room.folder.parent == tmp_path / "third"
+
+
+@pytest.mark.parametrize("storage", STORED)
+def test_a_cleaned_table_and_added_rows_decode_only_what_is_new(shared, tmp_path, storage):
+    paths, seen = flowers(shared, 100), []
+
+    def preprocess(image):
+        seen.append(1)
+        return image[1:]
+
+    def cached(chosen, folder="cache"):
+        seen.clear()
+        cache = prepare(dataset(chosen), 16, tmp_path / folder, storage=storage, preprocess=preprocess)
+        return cache, [cache.image(row).tobytes() for row in range(len(cache))]
+
+    _, expected = cached(paths, "apart")
+    first, _ = cached(paths[:90])
+    cleaned, pixels = cached(paths[80:3:-1])
+    assert cleaned.folder == first.folder and pixels == expected[80:3:-1] and len(seen) == 32  # the probes
+    _, pixels = cached(paths[5:])
+    assert pixels == expected[5:] and len(seen) <= 32 + 10 + 8
+
+
+def test_other_masks_keep_the_images_and_never_the_old_masks(tmp_path):
+    images = list(np.random.default_rng(0).integers(0, 256, (60, 8, 8, 3), np.uint8))
+    prepare(dataset(Pictures(images), masks=BrightMasks(images)), 8, tmp_path)
+    relabelled = dataset(Pictures(images), masks=BrightMasks(images[::-1]))
+    relabelled.masks.fingerprint = lambda: "reversed"
+    cache = prepare(relabelled, 8, tmp_path)
+    assert len(relabelled.source.fetched) == 32  # the probes
+    assert np.array_equal([cache.image(row) for row in range(60)], images)
+    assert np.array_equal([cache.mask(row) for row in range(60)], np.array(images[::-1]) > 127)
 
 
 def test_damage_is_not_carried_over(data, tmp_path):

@@ -1,5 +1,6 @@
 """The cache as a sequence, for a Dataset of the user's own."""
 
+import json
 import os
 import pickle
 import shutil
@@ -15,9 +16,12 @@ import pytest
 import torch
 from feed_helpers import dataset, flowers
 
+import kitlib as kit
 from kitlib.base.errors import UserError
-from kitlib.loading.builder import stream
+from kitlib.loading import decode, source
+from kitlib.loading.builder import Builder, stream
 from kitlib.loading.cached import cache_images
+from kitlib.loading.survey import Survey
 
 
 @pytest.fixture
@@ -31,7 +35,7 @@ def same(first, second):
 
 
 def stored_bytes(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.bin")}
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("i*.bin")}
 
 
 def after(count):
@@ -205,6 +209,107 @@ def test_a_change_that_only_pixels_show_gets_a_cache_beside_the_first(tmp_path, 
     results = [cached(seed) for seed in (1, 2, 1, 2)]
     assert same([images[0] for images in results], [noise(seed, dtype="f4") for seed in (1, 2, 1, 2)])
     assert capsys.readouterr().out.count("Caching") == 2
+
+
+def write_flat(folder, levels, dtype=np.uint16, suffix=".png"):
+    folder.mkdir(exist_ok=True)
+    paths = [folder / f"{row:04}{suffix}" for row in range(len(levels))]
+    for path, level in zip(paths, levels, strict=True):
+        cv2.imwrite(str(path), np.full((8, 8), level, dtype))
+    return paths
+
+
+def shades(images):
+    return [int(image.max()) for image in images]
+
+
+@pytest.mark.parametrize(
+    ("levels", "dtype", "suffix", "expected"),
+    [
+        ([100, 1000, 1030, 4000], np.uint16, ".png", [6, 62, 64, 249]),
+        ([-1000, 0, 3000], np.int16, ".tif", [1, 51, 200]),
+        ([0.5, 1.0, 1.2], np.float32, ".tif", [42, 85, 102]),
+    ],
+)
+def test_deep_files_share_one_scale(tmp_path, levels, dtype, suffix, expected):
+    assert shades(kit.cached(write_flat(tmp_path, levels, dtype, suffix), 8, tmp_path / "cache")) == expected
+
+
+def test_a_bright_file_that_no_probe_saw_sets_the_scale_for_all_and_for_later_calls(tmp_path, capsys):
+    paths = write_flat(tmp_path / "train", [1000] * 98 + [4000, 1000])
+    for _ in range(2):
+        assert shades(kit.cached(paths, 8, tmp_path / "cache")) == [62] * 98 + [249, 62]
+    assert len(list(tmp_path.rglob("images.bin"))) == 1
+    for others in paths[:3], write_flat(tmp_path / "test", [1000] * 3):
+        assert shades(kit.cached(others, 8, tmp_path / "cache")) == [62] * 3
+    assert not capsys.readouterr().err
+    kit.cached(write_flat(tmp_path / "bright", [60000]), 8, tmp_path / "cache")
+    assert "scaled from 0 to 4,095" in capsys.readouterr().err
+
+
+def test_a_cache_that_an_earlier_kitlib_began_keeps_its_pixels(tmp_path, capsys):
+    paths = write_flat(tmp_path, [1000, 1030, 1000, 4000])
+    folder = Builder(dataset(paths), 8, tmp_path / "old", surveyed=Survey(None, {})).build().folder
+    described = json.loads((folder / "cache.json").read_text())
+    released = {key: described[key] for key in ("version", "fingerprint", "images", "size", "storage")}
+    (folder / "cache.json").write_text(json.dumps(released))
+    (folder / "keys.bin").unlink()
+    os.truncate(folder / "index.bin", 80)
+    for earlier, later in ("old", "next"), ("next", "next"):
+        assert shades(cache_images(paths, 8, tmp_path / later, reuse=[tmp_path / earlier])) == [249, 64, 249, 249]
+        assert "scaled each 16-bit file by itself" in capsys.readouterr().err
+
+
+@pytest.fixture
+def sampled(monkeypatch, tmp_path):
+    """Files of one size, of which the fingerprint reads only the first and the last, as in a large data set."""
+    monkeypatch.setattr(source, "WHOLE_FILES", 0)
+    monkeypatch.setattr(source, "SAMPLED_FILES", 2)
+    return write_flat(tmp_path / "data", range(100), np.uint8, ".bmp")
+
+
+def read_grey(path):
+    return cv2.imread(str(path), cv2.IMREAD_GRAYSCALE)
+
+
+@pytest.mark.parametrize("load", [None, read_grey])
+def test_a_file_that_was_edited_in_place_is_noticed_even_under_its_old_time(sampled, tmp_path, load):
+    before, times = kit.cached(sampled, 8, tmp_path / "cache", load), sampled[2].stat()
+    cv2.imwrite(str(sampled[2]), np.full((8, 8), 200, np.uint8))
+    os.utime(sampled[2], ns=(times.st_atime_ns, times.st_mtime_ns))
+    for _ in range(2):
+        assert shades(kit.cached(sampled, 8, tmp_path / "cache", load)) == [0, 1, 200, *range(3, 100)]
+    assert shades(before) == list(range(100)) and len(list(tmp_path.rglob("images.bin"))) == 2
+
+
+def test_on_another_mount_an_attached_cache_is_used_and_an_edit_is_still_noticed(sampled, tmp_path, monkeypatch):
+    kit.cached(sampled, 8, tmp_path / "attached")
+    moved = sorted(shutil.copytree(tmp_path / "data", tmp_path / "mount", copy_function=shutil.copy).iterdir())
+    decoded, plain = [], decode.plain
+    monkeypatch.setattr(decode, "plain", lambda *given, **more: decoded.append(given[1]) or plain(*given, **more))
+
+    def cached(paths, folder):
+        decoded.clear()
+        return shades(cache_images(paths, 8, tmp_path / folder, reuse=[tmp_path / "attached"]))
+
+    assert cached(moved, "same") == list(range(100)) and not decoded
+    assert cached(moved[10:], "fewer") == list(range(10, 100)) and len(decoded) == 32  # the probes
+    cv2.imwrite(str(moved[2]), np.full((8, 8), 200, np.uint8))
+    assert cached(moved, "edited") == [0, 1, 200, *range(3, 100)] and len(decoded) == 33
+
+
+def test_an_image_is_found_by_its_path_in_any_spelling_also_in_a_worker(tmp_path, monkeypatch):
+    paths = write_flat(tmp_path / "data", [5, 6, 7], np.uint8)
+    monkeypatch.chdir(tmp_path)
+    kit.cached(paths, 8, "cache")
+    images = kit.cached(["data/0002.png", paths[1]], 8, "cache")
+    monkeypatch.chdir(tmp_path / "data")
+    for held in images, pickle.loads(pickle.dumps(images)):
+        assert shades([held[paths[2]], held["./data/0001.png"], held[np.str_(paths[1])], held[0]]) == [7, 6, 6, 7]
+    assert paths[1] in images and paths[0] not in images
+    with pytest.raises(KeyError, match=r"0000\.png is not among the 2 paths"):
+        images[paths[0]]
+    assert kit.cached(["b", "c"], 8, tmp_path, lambda key: np.full((8, 8), ord(key), "u1"))["c"].max() == 99
 
 
 def test_arrays_that_do_not_fit_are_refused_rather_than_compressed(tmp_path):

@@ -18,12 +18,12 @@ import kitlib as kit
 from kitlib.base.host import Host
 from kitlib.data import inspect
 from kitlib.data.export import export
-from kitlib.feed.dataset import FIRST_RULES
 from kitlib.loading.builder import Builder
+from kitlib.loading.cached import Loaded
 from kitlib.loading.loader import Batch
 from kitlib.loading.pipeline import for_loader
-from kitlib.loading.shrinker import Loaded
 from kitlib.loading.source import Joined, Subset
+from kitlib.loading.survey import Survey
 from kitlib.models.normalise import Normalise
 from kitlib.models.weights import load_start
 from kitlib.session.devices import Device
@@ -98,7 +98,7 @@ def test_values_that_float32_cannot_hold_are_refused(tmp_path):
 def test_the_cache_is_exact_and_as_small_as_planned(dtype, size, tmp_path):
     arrays = [(20 * np.abs(noise(3, 8, 8, 5, seed=row))).astype(dtype) for row in range(4)]
     builder = Builder(loaded(arrays), 8, tmp_path, memory=0)
-    assert builder.plan()[:2] == ("raw", 4 * (arrays[0].size * size + 40))
+    assert builder.plan()[:2] == ("raw", 4 * (arrays[0].size * size + 64))
     (batch,) = kit.Loader(builder.build(), 4, 8)
     np.testing.assert_array_equal(batch.images.movedim(2, -1), np.array(arrays, np.float32))
 
@@ -194,10 +194,20 @@ def test_preprocess_gets_bands_as_they_are_and_deep_grey_as_it_was_promised(tmp_
     assert "what preprocess takes" in capsys.readouterr().err
 
 
+def first_rules(data, folder):
+    """As a run of kitlib 0.1.0 asks for it."""
+    return Builder(data, 8, folder, surveyed=Survey(None, {})).build()
+
+
+def test_preprocess_gets_deep_files_on_one_scale(tmp_path):
+    data = dataset(Pictures([np.full((8, 8), level, np.uint16) for level in LEVELS]))
+    cache = kit.prepare(data, 8, tmp_path, preprocess=lambda image: image)
+    assert [cache.image(row).max() for row in range(4)] == [4, 16, 62, 249]
+
+
 def test_a_cache_of_the_first_rules_serves_only_those(tmp_path):
     old, new = (dataset(Pictures([np.full((8, 8), level, np.uint16) for level in LEVELS])) for _ in range(2))
-    old.schema.rules = FIRST_RULES
-    before, now, again = (kit.prepare(data, 8, tmp_path) for data in (old, new, old))
+    before, now, again = first_rules(old, tmp_path), kit.prepare(new, 8, tmp_path), first_rules(old, tmp_path)
     assert [now.example(row).pixels.max() for row in range(4)] == list(LEVELS)
     assert again.folder == before.folder and {again.image(row).max() for row in range(4)} == {249, 250}
     (batch,) = kit.Loader(now, 4, 8)  # as released programs expect it, but on one scale
@@ -206,8 +216,7 @@ def test_a_cache_of_the_first_rules_serves_only_those(tmp_path):
 
 def test_a_cache_of_photographs_is_shared_by_both_rules_and_left_alone(tmp_path):
     old, new = (dataset(Pictures([np.full((8, 8), 7, np.uint8)])) for _ in range(2))
-    old.schema.rules = FIRST_RULES
-    described = kit.prepare(old, 8, tmp_path).folder / "cache.json"
+    described = first_rules(old, tmp_path).folder / "cache.json"
     before = described.read_bytes()
     assert kit.prepare(new, 8, tmp_path).folder == described.parent and described.read_bytes() == before
 

@@ -1,12 +1,18 @@
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+from feed_helpers import dataset
 from PIL import Image
 from writers import write_dicom
 
+import kitlib as kit
 from kitlib.base.errors import UserError
+from kitlib.loading.builder import Builder
 from kitlib.loading.decode import decode
+from kitlib.loading.form import Form
+from kitlib.loading.survey import Survey
 
 pydicom = pytest.importorskip("pydicom")
 
@@ -36,14 +42,12 @@ def reference(path):
     return 255 - pixels if file.PhotometricInterpretation == "MONOCHROME1" else pixels
 
 
-def test_every_sample_file_matches_pydicom_or_names_the_missing_decoder(shared):
+def test_every_sample_file_matches_pydicom(shared):
     paths = sorted((shared / "formats/dicom").glob("*.dcm"))
     assert len(paths) == 13
     for path in paths:
         if not pydicom.pixels.get_decoder(pydicom.dcmread(path).file_meta.TransferSyntaxUID).is_available:
             assert path.name == "JPEG-LL.dcm"
-            with pytest.raises(UserError, match=r"(?s)JPEG-LL\.dcm .*JPEG Lossless.*pip install python-gdcm"):
-                shown(path)
             continue
         pixels, expected = shown(path), reference(path)
         assert pixels.shape == expected.shape and pixels.dtype == np.uint8
@@ -66,6 +70,65 @@ def test_every_sample_file_matches_pydicom_or_names_the_missing_decoder(shared):
 def test_signed_pixels_are_rescaled_windowed_and_inverted(tmp_path, tags, expected):
     path = write_dicom(tmp_path / "a.dcm", np.array([[-1000, 0], [200, 1500]], np.int16), **tags)
     assert shown(path).ravel().tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("padding", "tags", "expected"),
+    [
+        ([-32768, -32768], {0x00280120: ("SS", -32768)}, [0, 0, 0, 51, 255]),
+        ([-2000, -2000], {0x00280120: ("US", 63536)}, [0, 0, 0, 51, 255]),
+        ([9000, 9500], {0x00280120: ("SS", 9999), 0x00280121: ("SS", 9000)}, [0, 0, 0, 51, 255]),
+        (
+            [-900, -900],
+            {0x00280120: ("SS", -900), 0x00281052: ("DS", -1024), 0x00281053: ("DS", 2)},
+            [0, 0, 0, 51, 255],
+        ),
+        ([-900, -900], {0x00280120: ("SS", -900), 0x00280004: ("CS", "MONOCHROME1")}, [0, 0, 255, 204, 0]),
+    ],
+)
+def test_declared_padding_is_black_and_stays_out_of_the_range(tmp_path, padding, tags, expected):
+    path = padded(tmp_path, padding, tags)
+    assert kit.cached([path], 8, tmp_path / "own")[0][0, :, 0].tolist() == expected
+    assert kit.prepare(dataset([path]), 8, tmp_path / "run").image(0)[0, :, 0].tolist() == expected
+
+
+def padded(folder, padding, tags):
+    file = pydicom.dcmread(write_dicom(folder / "a.dcm", np.array([[*padding, 0, 400, 2000]], np.int16)))
+    for tag, (kind, value) in tags.items():
+        file.add_new(tag, kind, value)
+    file.save_as(folder / "a.dcm")
+    return folder / "a.dcm"
+
+
+@pytest.mark.parametrize("form", [None, Form(channels=3, slices=None, deep=False, white=None)])
+def test_a_stored_run_keeps_the_padding_that_it_began_with_beside_a_new_run(tmp_path, form):
+    data = dataset([padded(tmp_path, [-32768] * 2, {0x00280120: ("SS", -32768)})])
+    new = kit.prepare(data, 8, tmp_path / "cache")
+    old = Builder(data, 8, tmp_path / "cache", surveyed=Survey(form, {})).build()
+    assert old.image(0)[0, :, 0].tolist() == [0, 0, 240, 243, 255]
+    assert kit.prepare(data, 8, tmp_path / "cache").folder == new.folder != old.folder
+
+
+@pytest.mark.parametrize(
+    "tags", [{}, {"RescaleSlope": 2, "RescaleIntercept": -700}, {"PhotometricInterpretation": "MONOCHROME1"}]
+)
+def test_jpeg_ls_gives_what_the_uncompressed_file_gives(tmp_path, tags):
+    pytest.importorskip("SimpleITK")
+    for name in "MR_small.dcm", "MR_small_jpeg_ls_lossless.dcm":  # pydicom's wheel holds both
+        file = pydicom.dcmread(Path(pydicom.__file__).parent / "data/test_files" / name)
+        file.update(tags)
+        file.save_as(tmp_path / name)
+    assert np.array_equal(*kit.cached(sorted(tmp_path.iterdir()), 64, tmp_path / "cache"))
+
+
+def test_jpeg_lossless_is_read_through_simpleitk_or_names_it(shared, monkeypatch):
+    itk, path = pytest.importorskip("SimpleITK"), shared / "formats/dicom/JPEG-LL.dcm"
+    stored = itk.GetArrayFromImage(itk.ReadImage(path))[0]
+    assert np.abs(shown(path)[..., 0] - stored / stored.max() * 255).max() <= 0.51
+    if not pydicom.pixels.get_decoder(pydicom.uid.JPEGLosslessSV1).is_available:
+        monkeypatch.setitem(sys.modules, "SimpleITK", None)
+        with pytest.raises(UserError, match=r"(?s)JPEG-LL\.dcm .*JPEG Lossless.*pip install SimpleITK"):
+            shown(path)
 
 
 def test_a_photograph_is_rgb_and_decoded_at_reduced_scale(shared, tmp_path):

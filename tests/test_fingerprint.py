@@ -1,8 +1,9 @@
 """An edited `preprocess` or `load` never gets the old pixels, and other edits never cost the cache."""
 
+import json
+import linecache
 import os
 import shutil
-import sys
 import threading
 from pathlib import Path
 
@@ -13,9 +14,10 @@ from feed_helpers import Pictures, dataset, flowers
 
 import kitlib as kit
 from kitlib.base.errors import UserError
-from kitlib.loading.builder import Builder, prepare, stored_sizes, stream
+from kitlib.loading.builder import Builder, prepare, stream
 from kitlib.loading.cached import cache_images
 from kitlib.loading.fingerprint import identify
+from kitlib.loading.reuse import stored_sizes
 from kitlib.loading.store import Store, pack
 from kitlib.training.recipe import Recipe
 
@@ -92,7 +94,9 @@ def from_recipe(text):
 
 def from_cell(text):
     scope = {"__name__": "notebook"}
-    exec(text, scope)
+    name = f"<cell {hash(text)}>"
+    linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name  # as IPython keeps a cell
+    exec(compile(text, name, "exec"), scope)
     return scope["preprocess"]
 
 
@@ -110,7 +114,7 @@ def pixels(cache):
 
 
 def stored_bytes(folder):
-    return [path.read_bytes() for path in sorted(folder.rglob("*.bin"))]
+    return [path.read_bytes() for path in sorted(folder.rglob("i*.bin"))]
 
 
 @pytest.mark.parametrize("made_by", [from_recipe, from_cell])
@@ -120,8 +124,16 @@ def test_only_what_decides_the_pixels_changes_the_fingerprint(made_by, edit):
     assert (identity(made_by, TEXT.replace(*edit)) == identity(made_by, TEXT)) == (edit in HARMLESS)
 
 
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_shows_also_without_the_source(edit):
+    scopes = {}, {}
+    exec(TEXT, scopes[0])
+    exec(TEXT.replace(*edit), scopes[1])
+    assert identify(scopes[0]["preprocess"]).identity != identify(scopes[1]["preprocess"]).identity
+
+
 def test_a_recipe_has_this_fingerprint_under_every_python():
-    assert from_recipe(TEXT).identity == "beb27cab584b9946dd4b8487a99efb2a567489182b8a9a08d9e961567bdabba8"
+    assert from_recipe(TEXT).identity == "26f492c098e96714ef32260abf3212b8"
 
 
 def test_an_edit_gives_new_pixels_to_a_recipe_to_prepare_and_to_load(data, tmp_path):
@@ -157,7 +169,7 @@ def stop_at_20(done, total, kept):
 
 @pytest.mark.parametrize("storage", ["raw", "jpeg"])
 @pytest.mark.parametrize("made_by", [from_recipe, from_cell])
-def test_a_change_that_only_pixels_show_is_refused_or_rebuilt(data, tmp_path, monkeypatch, made_by, storage):
+def test_a_change_that_only_pixels_show_gets_a_new_cache(data, tmp_path, monkeypatch, made_by, storage):
     def builder(folder, **options):
         return Builder(data, 32, tmp_path / folder, storage, made_by(UNSEEN), **options)
 
@@ -168,8 +180,10 @@ def test_a_change_that_only_pixels_show_is_refused_or_rebuilt(data, tmp_path, mo
     monkeypatch.setenv("CORNER", "255")
     assert builder("new", reuse=[tmp_path / "old"]).build().image(1)[0, 0].min() > 200
     for folder in "old", "half":
-        with pytest.raises(UserError, match=r"preprocess no longer gives the pixels.*\n.*delete that folder"):
-            builder(folder, reuse=[tmp_path / "new"])
+        before = stored_bytes(next((tmp_path / folder).iterdir()))
+        cache = builder(folder).build()
+        assert pixels(cache)[:, 0, 0].min() > 200 and builder(folder, verify=False).build().folder == cache.folder
+        assert stored_bytes(min((tmp_path / folder).iterdir())) == before
     data.source.fetched.clear()
     builder("new", verify=False).build()
     assert not data.source.fetched
@@ -203,9 +217,7 @@ class Released:
 
     def __init__(self, made_by, folder):
         fixture, self.made_by = FIXTURES / "preprocess-0.1.0", made_by
-        part = "recipe" if made_by is from_recipe else "python-{}.{}".format(*sys.version_info)
-        if not (fixture / part).exists():
-            pytest.skip(f"there is no cache from {part}")
+        part = "recipe" if made_by is from_recipe else "python-3.11"
         self.folder = shutil.copytree(fixture / part, folder)
         self.text, self.data = (fixture / "recipe.txt").read_text(), kit.read(FIXTURES / "version-1/digits.csv")
         self.bytes = stored_bytes(folder)
@@ -249,12 +261,13 @@ def test_once_opened_a_released_cache_is_left_after_an_edit_that_its_pixels_do_n
 
 def test_a_released_cache_that_threads_spoiled_is_kept_with_a_warning_until_an_edit(data, tmp_path, capsys):
     text = "import cv2\nclahe = cv2.createCLAHE(2, (2, 2))\ndef preprocess(image): return clahe.apply(image[..., 0])"
-    builder = Builder(data, 32, tmp_path, "raw", from_recipe(text))
-    folder = tmp_path / builder.finder.name("raw", builder.shrinker.fingerprints(None)[-1])
+    sound, folder = stream(data, 32, from_recipe(text)), tmp_path / "32-raw-0123456789abcdef"
     folder.mkdir()
-    examples = [builder.shrinker.load(row if row % 2 else 0) for row in range(len(data))]
+    examples = [sound.example(row if row % 2 else 0) for row in range(len(data))]
     with Store(folder, "raw").appending() as append:
-        append([pack(example, "raw") for example in examples])
+        append([pack(example, "raw") for example in examples], [])
+    described = {"version": 1, "fingerprint": "of 0.1.0", "images": len(data), "size": 32, "storage": "raw"}
+    (folder / "cache.json").write_text(json.dumps(described))
     edited = from_recipe(text + "\nclahe.setClipLimit(8)")
     assert prepare(data, 32, tmp_path, preprocess=edited).folder != folder
     assert prepare(data, 32, tmp_path, preprocess=from_recipe(text)).folder == folder

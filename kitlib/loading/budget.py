@@ -11,22 +11,12 @@ from kitlib.base.errors import UserError
 from kitlib.base.machine import amount
 from kitlib.loading import order
 from kitlib.loading.form import PHOTOGRAPHS, Form
-from kitlib.loading.shrinker import Example
-from kitlib.loading.store import ENTRY, pack
+from kitlib.loading.shrinker import Shrunk
+from kitlib.loading.store import OVERHEAD, pack
 
 HEADROOM = 1.1  # sizes are estimates
 SMALL_PIXELS = 256 * 256  # a source image up to this decodes as fast as a cached JPEG
 BLOCK_BYTES = 1 << 20  # long enough for a disk to stream
-
-
-class Probe(NamedTuple):
-    example: Example
-    original: tuple[int, int]
-    source_bytes: int
-
-    @classmethod
-    def of(cls, example: Example, original: tuple[int, int], payload: bytes | np.ndarray) -> "Probe":
-        return cls(example, original, getattr(payload, "nbytes", len(payload)))
 
 
 class Plan(NamedTuple):
@@ -54,13 +44,13 @@ class Budget:
         return max(2, int(min(BLOCK_BYTES, self.memory / 4 / order.MOST_MIXED) * count / total))
 
 
-def estimate(probes: Sequence[Probe], count: int, storage: str) -> int:
+def estimate(probes: Sequence[Shrunk], count: int, storage: str) -> int:
     if storage == "source":
         return int(count * np.mean([probe.source_bytes for probe in probes]))
-    return int(count * (np.mean([len(pack(probe.example, storage).payload) for probe in probes]) + ENTRY.itemsize))
+    return int(count * (np.mean([len(pack(probe.example, storage).payload) for probe in probes]) + OVERHEAD))
 
 
-def choose(probes: Sequence[Probe], count: int, storage: str, budget: Budget, seekable: bool, form: Form) -> Plan:
+def choose(probes: Sequence[Shrunk], count: int, storage: str, budget: Budget, seekable: bool, form: Form) -> Plan:
     if storage != "auto":
         return Plan(storage, 0 if storage == "source" else estimate(probes, count, storage), "as asked")
     raw = estimate(probes, count, "raw")
@@ -78,7 +68,7 @@ def choose(probes: Sequence[Probe], count: int, storage: str, budget: Budget, se
         limit = f"{amount(budget.disk)} of disk" if in_memory else f"{amount(budget.memory)} of memory"
         return Plan("jpeg", jpeg, f"raw pixels would take {amount(raw)}, too much for {limit}")
     too_large = f"even JPEG would take {amount(jpeg)}, too much for {amount(budget.disk)} of disk"
-    if seekable and np.median([height * width for _, (height, width), _ in probes]) <= SMALL_PIXELS:
+    if seekable and np.median([np.prod(probe.original) for probe in probes]) <= SMALL_PIXELS:
         return Plan("source", 0, f"the images are small already, and {too_large}")
     if in_memory and budget.place(raw * HEADROOM):
         return Plan("raw", raw, too_large)

@@ -1,6 +1,7 @@
 """Find a cache, finish it, carry it over or build it."""
 
 import contextlib
+import dataclasses
 import math
 import numbers
 import time
@@ -9,29 +10,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from kitlib.base import checks, compound, files, machine, report
 from kitlib.base.checks import Location
 from kitlib.base.compound import Size, pair
 from kitlib.base.errors import UserError
-from kitlib.base.machine import amount
 from kitlib.base.progress import Progress
-from kitlib.feed.dataset import Dataset
-from kitlib.loading.budget import HEADROOM, Budget, Plan, Probe, choose, estimate, no_room
+from kitlib.loading.budget import HEADROOM, Budget, Plan, choose, estimate, no_room
 from kitlib.loading.cache import Cache
-from kitlib.loading.form import PHOTOGRAPHS
-from kitlib.loading.reuse import RECHECKED, Finder, Verdict, compare
-from kitlib.loading.shrinker import Preprocess, Shrinker, size_name
-from kitlib.loading.store import (
-    ENTRY,
-    GAP,
-    Checked,
-    Record,
-    Store,
-    is_intact,
-    matching,
-    pack,
-    write_description,
-)
+from kitlib.loading.form import FIRST_REVISION, PHOTOGRAPHS
+from kitlib.loading.pixels import Span
+from kitlib.loading.reuse import RECHECKED, Donor, Finder, Verdict, recheck
+from kitlib.loading.shrinker import Data, Preprocess, Shrinker, Shrunk, size_name
+from kitlib.loading.source import checksum
+from kitlib.loading.store import GAP, OVERHEAD, Checked, Description, Key, Record, Store, is_intact, pack, with_masks
 from kitlib.loading.survey import PROBES, Decoder, Survey, survey
 from kitlib.loading.unreadable import Unreadable, cause, most_passed_over, refusal
 
@@ -41,7 +34,7 @@ NAMED = 10  # skipped images that a warning names
 
 
 def prepare(
-    data: Dataset,
+    data: Data,
     size: Size = 256,
     folder: Location | None = None,
     *,
@@ -65,7 +58,7 @@ def prepare(
     return Builder(data, size, folder, storage, preprocess, workers, memory).build()
 
 
-def stream(data: Dataset, size: Size, preprocess: Preprocess | None = None, slices: int | None = None) -> Cache:
+def stream(data: Data, size: Size, preprocess: Preprocess | None = None, slices: int | None = None) -> Cache:
     """The pixels of a raw cache, decoded on demand. For data that is seen once."""
     shrinker = Shrinker(data, compound.size("size", size), preprocess)
     shrinker.form = survey(shrinker, (), machine.cores(), slices).form
@@ -78,25 +71,27 @@ def stored_size_for(size: Size) -> Size:
     return height if isinstance(size, int) else (height, width)
 
 
-def stored_sizes(data: Dataset, folders: Sequence[Path], preprocess: Preprocess | None = None) -> list[Size]:
-    """The sizes at which these folders hold this data."""
-    found = matching(Shrinker(data, 0, preprocess), folders)
-    return list(dict.fromkeys(cache.size for cache in found if cache.storage != "source"))
+class Brighter(Exception):
+    """A file lies outside the span that the others were scaled by. `kit.cached` begins again with a wider one."""
+
+    def __init__(self, span: Span) -> None:
+        self.span = span
 
 
 class Builder:
-    """What is behind `prepare`, with the further options that a run needs.
+    """What is behind `kit.cached` and `prepare`, with the further options that a run needs.
 
     disk: bytes that may still be written to `folder`. scratch: a folder and its budget, for a cache that exceeds that.
-    reuse: read-only folders whose matching cache is copied instead of decoding again.
+    reuse: read-only folders whose matching images are copied instead of being decoded again.
     tick(done, total, kept): called often; it may raise to stop the build. `kept` is false in scratch space.
+    verify: false in a process that only opens what another one has just built or rechecked.
     surveyed: the form of the rows, if that is settled already.
-    verify: false in a process that only opens what another one has just built or compared with `preprocess`.
+    pinned: whether that form is a run's own. Otherwise a cache that an earlier kitlib began keeps its rules.
     """
 
     def __init__(
         self,
-        data: Dataset,
+        data: Data,
         size: Size,
         folder: Location | None,
         storage: str = "auto",
@@ -110,75 +105,115 @@ class Builder:
         tick: Callable[[int, int, bool], None] = lambda done, total, kept: None,
         verify: bool = True,
         surveyed: Survey | None = None,
+        pinned: bool = True,
     ) -> None:
-        if not isinstance(data, Dataset):
-            raise UserError(f"A cache is made from a data set, not a {type(data).__name__}.\nCall kit.read(...) first.")
-        if not len(data):
-            raise UserError("The data has no images, so there is nothing to cache.\nCheck its path and its table.")
-        if preprocess is not None and (not callable(preprocess) or hasattr(preprocess, "set_random_state")):
-            raise UserError(
-                f"preprocess cannot be of the type {type(preprocess).__name__}.\n"
-                "Give a function from an image to an image. Random changes belong in `augment`."
-            )
+        _check_arguments(data, preprocess, memory)
+        self.count, self.missing, self.verify = len(data), data.missing, verify
+        self.storage = checks.choice("storage", storage, STORAGES)
+        self.workers = machine.cores() if workers is None else max(1, checks.whole("workers", workers))
+        home = Path(checks.path("folder", folder or "runs/cache"))
         if memory is None:
             memory = machine.memory() // 2  # the other half is the model's
-        elif not isinstance(memory, numbers.Real) or not memory >= 0:
-            raise UserError(f"memory={memory!r} cannot be used.\nGive a number of bytes, such as 8 * 2**30.")
-        self.shrinker, self.count = Shrinker(data, compound.size("size", size), preprocess), len(data)
-        self.missing = data.missing
-        self.storage = checks.choice("storage", storage, STORAGES)
-        workers = machine.cores() if workers is None else max(1, checks.whole("workers", workers))
-        home = Path(checks.path("folder", folder or "runs/cache"))
         self.budget = Budget(home, memory, int(machine.free_disk(home) * 0.9) if disk is None else disk, scratch)
-        self.own = [home, *([scratch[0]] if scratch else [])]
-        self.reuse, self.verify = [Path(parent) for parent in reuse], verify
-        surveyed = surveyed or survey(self.shrinker, [*self.own, *self.reuse], workers)
-        self.shrinker.form, self.form = surveyed.form, surveyed.form or PHOTOGRAPHS
-        if self.storage == "jpeg" and self.form != PHOTOGRAPHS:
-            raise UserError(
-                f'storage="jpeg" holds only 8-bit photographs, and {self.form.like} is {self.form}.\n'
-                'Leave `storage` out, or set it to "raw" or "source". A smaller size makes the cache smaller.'
-            )
-        self.finder = Finder(self.shrinker, self.storage, self.own, self.reuse, verify)
-        self.found = self.finder.found
-        if self.found is not None:  # what is in place already needs no more room
-            self.budget.disk += Store(self.finder.folder(home, self.found.storage), self.found.storage).bytes
+        self.own = [home, scratch[0]] if scratch else [home]
+        self.reuse = [Path(parent) for parent in reuse]
         self.done, self.kept = 0, True
         self.target: tuple[Path, str] | None = None  # the folder and storage that are being filled
         self.tick = lambda: tick(self.done, self.count, self.kept)
-        self.decoder = Decoder(self.shrinker, workers, self.tick, surveyed.probes)
+
+        shrinker = Shrinker(data, compound.size("size", size), preprocess)
+        self.pinned = pinned and surveyed is not None
+        surveyed = surveyed or survey(shrinker, [*self.own, *self.reuse], self.workers)
+        shrinker.form = surveyed.form
+        if self.storage == "jpeg" and shrinker.rules != PHOTOGRAPHS:
+            raise UserError(
+                f'storage="jpeg" holds only 8-bit photographs, and {shrinker.rules.like} is {shrinker.rules}.\n'
+                'Leave `storage` out, or set it to "raw" or "source". A smaller size makes the cache smaller.'
+            )
+        self._use(Decoder(shrinker, self.workers, self.tick, surveyed.probes))
+
+    def _use(self, decoder: Decoder) -> None:
+        self.decoder, self.shrinker, self.form = decoder, decoder.shrinker, decoder.shrinker.rules
+        self.finder = Finder(decoder, self.storage, self.own, self.reuse, self.verify)
 
     @cached_property
-    def _probes(self) -> list[Probe]:
+    def found(self) -> Store | None:
+        """The cache of this very data that has got furthest, if there is one."""
+        found = self.finder.furthest()
+        if found is None and not self.pinned:
+            found = self._begun_under_first_rules()
+        if found is not None:  # what is in place already needs no more room
+            in_place = self.finder.folder(self.budget.folder, found.storage, found)
+            self.budget.disk += Store(in_place, found.storage).bytes
+        return found
+
+    def _begun_under_first_rules(self) -> Store | None:
+        """A loop of the user's own may be paused on such a cache, and nothing here can tell. So its pixels stay."""
+        current = self.decoder
+        form = dataclasses.replace(self.form, revision=FIRST_REVISION, span=None)
+        decoder = Decoder(dataclasses.replace(self.shrinker, form=form), self.workers, self.tick)
+        found = Finder(decoder, self.storage, self.own, self.reuse, self.verify).furthest(same_rules=True)
+        if found is not None:
+            self._use(decoder)
+            if not self.shrinker.is_exclusive and recheck(current.shrinker, found, PROBES) is Verdict.STALE:
+                report.warn(
+                    f"{found.folder} is from an earlier kitlib, which scaled each 16-bit file by itself and counted "
+                    "DICOM's padding.\nIt is used, so that a paused run goes on unchanged. For a new run, delete or "
+                    "detach that folder."
+                )
+        return found
+
+    @cached_property
+    def _probes(self) -> dict[int, Shrunk]:
         probes, errors = self.decoder.probe()
         if not probes:
             raise refusal(errors, len(errors), self.count, self.missing)
-        return list(probes.values())
+        return probes
+
+    @cached_property
+    def _donors(self) -> dict[Donor, int]:
+        """Other caches that hold some of these images, each with its share of the probes. The largest comes first."""
+        donors = (Donor(store, self.finder.stamps["key"]) for store in self.finder.others(self.found))
+        shares = [(donor, donor.confirmed(self._probes)) for donor in donors]
+        return {donor: share for donor, share in sorted(shares, key=lambda pair: -pair[1]) if share}
+
+    @cached_property
+    def _ready(self) -> Store | None:
+        """What serves as it is: this data's whole cache, or the rows of a larger one, in a folder of our own."""
+        if self.found is not None:
+            return self.found if len(self.found) == self.count and self.found.folder.parent in self.own else None
+        for donor in self._donors if self.shrinker.data.masks is None else ():
+            store, rows = donor.store, donor.rows
+            has_masks = (store.entries["length"] != store.entries["image_length"]).any()
+            streams = store.bytes <= self.budget.memory or (np.diff(rows) >= 0).all()  # as a shuffle by blocks needs
+            if store.folder.parent in self.own and (rows >= 0).all() and streams and not has_masks:
+                return store.take(rows)
+        return None
 
     def plan(self) -> Plan:
         """What `build` will end with. Writes nothing."""
-        found = self.found
+        found = self._ready or self.found
         if found is not None and len(found) >= min(PROBES, self.count):
-            needed = int((found.bytes / len(found) + ENTRY.itemsize) * self.count)
+            needed = int((found.bytes / len(found) + OVERHEAD) * self.count)
             return Plan(found.storage, needed, f"{len(found):,} are taken from {found.folder}")
-        storage = self.storage if found is None else found.storage
-        return choose(self._probes, self.count, storage, self.budget, self.shrinker.data.source.seekable, self.form)
+        probes, storage = list(self._probes.values()), self.storage if found is None else found.storage
+        for donor, share in self._donors.items():
+            if storage in ("auto", donor.store.storage) and 2 * share > len(probes):
+                needed = estimate(probes, self.count, donor.store.storage)
+                if needed <= self.budget.disk:
+                    return Plan(donor.store.storage, needed, f"most are taken from {donor.store.folder}")
+        return choose(probes, self.count, storage, self.budget, self.shrinker.data.source.seekable, self.form)
 
     def build(self) -> Cache:
-        budget, found = self.budget, self.found
-        whole = found if found is not None and len(found) == self.count else None
-        if whole and whole.folder.parent in self.own:
-            return self._open(whole)
+        if self._ready is not None:
+            return self._open(self._ready)
         storage, needed, reason = self.plan()
         if storage == "source":
             report.say(f"Reading {self.count:,} images in place: {reason}.")
-            self._describe(folder := budget.folder / self.finder.name(storage), storage)
-            block = budget.block(estimate(self._probes, self.count, storage), self.count)
-            cache = Cache(self.shrinker, None, folder, block)
-            if self.missing == "skip":
-                cache.unreadable = self._still_unreadable(self._check_in_place(folder))
-            return cache
+            return self._in_place()
 
+        budget, found = self.budget, self.found
+        whole = found if found is not None and len(found) == self.count else None
         place = budget.place(needed * (1 if whole else HEADROOM)) or budget.place(needed)
         if place is None:
             if whole:
@@ -188,13 +223,18 @@ class Builder:
         self.kept = parent == budget.folder
         report.say(
             f"Caching {self.count:,} images at {size_name(self.shrinker.size)} px as {storage} "
-            f"(about {amount(needed)}{'' if self.kept else ', in scratch space'}): {reason}."
+            f"(about {machine.amount(needed)}{'' if self.kept else ', in scratch space'}): {reason}."
         )
-        self.target = self.finder.folder(parent, storage), storage
+        self.target = self.finder.folder(parent, storage, found), storage
         self._fill(*self.target, limit)
         store = Store(*self.target)
-        if self.verify and self.shrinker.preprocess and found is None:
-            self._check_new(store)
+        is_new = self.verify and self.shrinker.preprocess and found is None
+        if is_new and recheck(self.shrinker, store, RECHECKED) is Verdict.STALE:
+            raise UserError(
+                f"preprocess gave other pixels while {store.folder} was built than it gives now.\n"
+                "It runs in several threads: create the objects that it changes inside it, or set workers=1. "
+                "Then delete that folder."
+            )
         return self._open(store)
 
     def so_far(self) -> Cache:
@@ -202,23 +242,33 @@ class Builder:
         assert self.target is not None, "stopped before the storage was chosen"
         return Cache(self.shrinker, Store(*self.target), self.target[0])
 
-    def _check_new(self, store: Store) -> None:
-        if compare(self.shrinker, store, RECHECKED) is Verdict.STALE:
-            raise UserError(
-                f"preprocess gave other pixels while {store.folder} was built than it gives now.\n"
-                "It runs in several threads: create the objects that it changes inside it, or set workers=1. "
-                "Then delete that folder."
-            )
-
-    def _describe(self, folder: Path, storage: str, gaps: bool = False) -> None:
-        write_description(folder, self.shrinker, storage, gaps, self.tick)
+    def _in_place(self) -> Cache:
+        folder = self.budget.folder / self.finder.name("source")
+        with files.locked(folder, self.tick):
+            Description.of(folder, self.shrinker, "source", gaps=False).write()
+        block = self.budget.block(estimate(list(self._probes.values()), self.count, "source"), self.count)
+        cache = Cache(self.shrinker, None, folder, block)
+        if self.missing == "skip":
+            cache.unreadable = self._still_unreadable(self._check_in_place(folder))
+        return cache
 
     def _open(self, store: Store) -> Cache:
-        with contextlib.suppress(UserError):  # only for finding it; a read-only cache works without
-            self._describe(store.folder, store.storage, bool(store.gaps()))
+        if self.verify and store.rows is None and store.folder.parent in self.own:
+            with contextlib.suppress(UserError), files.locked(store.folder, self.tick):  # it works read-only too
+                self._label(store)
         cache = Cache(self.shrinker, store, store.folder, self.budget.block(store.bytes, self.count))
         cache.unreadable = self._still_unreadable(store.gaps())
         return cache
+
+    def _label(self, store: Store) -> None:
+        """Note whose images these are, so that later sessions need not read them again to know."""
+        gaps = bool(store.gaps() or (self.found and self.found.gaps()))
+        wanted, there = Description.of(store.folder, self.shrinker, store.storage, gaps), Description.read(store.folder)
+        if there and there.method and len(store):  # the rules that made it stay its own
+            wanted = there._replace(gaps=gaps)
+        if wanted != there or not len(store):
+            wanted.write()
+        store.restamp(self.finder.stamps["key"])
 
     def _still_unreadable(self, rows: list[int]) -> dict[int, str]:
         """They are tried again, because a read from a network may fail just once."""
@@ -228,7 +278,9 @@ class Builder:
         if not self._may_skip(list(errors.values())):
             raise refusal(list(errors.values()), self.count, self.count, self.missing)
         causes = {row: cause(error) for row, error in errors.items()}
-        shown = [*causes.values()][:NAMED] + [f"... and {len(causes) - NAMED:,} more."] * (len(causes) > NAMED)
+        shown = list(causes.values())[:NAMED]
+        if len(causes) > NAMED:
+            shown.append(f"... and {len(causes) - NAMED:,} more.")
         report.warn("\n".join([f"Skipping {len(causes):,} of {self.count:,} images, which cannot be read:", *shown]))
         return causes
 
@@ -261,39 +313,98 @@ class Builder:
         return checked.unreadable
 
     def _fill(self, folder: Path, storage: str, limit: int) -> None:
-        donor = self.found
-
-        def record(index: int) -> Record:
-            if donor is not None and index < len(donor) and is_intact(copy := donor.read(index, mapped=False)):
-                return copy  # a gap too: it is tried again when the cache is opened
-            return pack(self.decoder.decode(index).example, storage)
-
-        self._describe(folder, storage, donor is not None and bool(donor.gaps()))
+        make = self._maker(storage)
         with files.locked(folder, self.tick), files.writing(folder), contextlib.ExitStack() as stack:
             store = Store(folder, storage)  # another process may have gone on while we waited
+            self._label(store)
             self.done, gaps = len(store), len(store.gaps())
             skipped: list[UserError] = []
+            stack.push(lambda kind, *_: _discard(folder) if kind is Brighter else None)
             append = stack.enter_context(store.appending())
             progress = stack.enter_context(contextlib.closing(Progress("Caching", self.count, self.done)))
-            parts = stack.enter_context(contextlib.closing(self.decoder.results(record, range(self.done, self.count))))
+            parts = stack.enter_context(contextlib.closing(self.decoder.results(make, range(self.done, self.count))))
             for part in parts:
-                if errors := [result for result in part if isinstance(result, UserError)]:
-                    skipped += errors
-                    if not self._may_skip(skipped, gaps):
-                        raise self._all_unreadable(skipped, self.done + len(part), parts, store.gaps())
-                held = append([GAP if isinstance(result, UserError) else result for result in part])
+                errors = [result for result in part if isinstance(result, UserError)]
+                skipped += errors
+                if errors and not self._may_skip(skipped, gaps):
+                    raise self._all_unreadable(skipped, self.done + len(part), parts, store.gaps())
+                made = [(GAP, (0, 0, 0, 0)) if isinstance(result, UserError) else result for result in part]
+                held = append([record for record, _ in made], [key for _, key in made])
                 self.done += len(part)
                 if held > limit:
                     raise no_room(held * self.count / self.done, folder.parent, limit, self.form)
                 progress.update(self.done)
             self.tick()
 
+    def _maker(self, storage: str) -> Callable[[int], tuple[Record, Key]]:
+        """A function from a row to its record, by the cheapest way: a copy, a read and a copy, or decoding."""
+        found, stamps = self.found, self.finder.stamps["key"]
+        found_keys = found.keys() if found else None
+        is_whole = found is not None and len(found) == self.count
+        donors = [] if is_whole else [donor for donor in self._donors if donor.store.storage == storage]
+
+        def make(row: int) -> tuple[Record, Key]:
+            stamp = int(stamps[row])
+            if found is not None and found_keys is not None and row < len(found):
+                record = found.read(row, mapped=False)
+                if is_intact(record):  # a gap too: it is tried again when the cache is opened
+                    _, known, height, width = found_keys.item(row)
+                    return record, (stamp, known, height, width)
+            payload = None
+            borrowed = self._borrowed(donors, row, stamp)
+            if donors and not borrowed and row not in self.decoder.known:
+                payload = self.shrinker.fetch(row)
+                borrowed = self._borrowed(donors, row, stamp, checksum(payload))
+            if borrowed:
+                return borrowed
+            shrunk = self.decoder.decode(row, payload)
+            widest = Span.covering([self.form.span, shrunk.span])
+            if widest is not None and widest != self.form.span and self.form.as_rgb:
+                raise Brighter(widest)
+            return pack(shrunk.example, storage), (stamp, shrunk.checksum, *shrunk.original)
+
+        return make
+
+    def _borrowed(self, donors: list[Donor], row: int, stamp: int, file_checksum: int = 0) -> tuple[Record, Key] | None:
+        """Masks are labels, which may have changed, so they are always made anew."""
+        for donor in donors:
+            at = donor.find(row, file_checksum)
+            if at < 0:
+                continue
+            record, (_, known, height, width) = donor.store.read(at, mapped=False), donor.keys.item(at)
+            if is_intact(record) and (height or self.shrinker.data.masks is None):
+                masks = self.shrinker.masks(row, (height, width), (record.height, record.width))
+                return with_masks(record, masks), (stamp, known, height, width)
+        return None
+
     def _all_unreadable(
         self, errors: list[UserError], seen: int, rest: Generator[list[Any], None, None], gaps: list[int]
     ) -> UserError:
         deadline = time.monotonic() + LISTING_SECONDS
-        while time.monotonic() < deadline and (part := next(rest, None)):
+        for part in rest:
             errors += [result for result in part if isinstance(result, UserError)]
             seen += len(part)
+            if time.monotonic() > deadline:
+                break
         rest.close()
         return refusal([*self.decoder.errors(gaps).values(), *errors], seen, self.count, self.missing)
+
+
+def _check_arguments(data: Any, preprocess: Any, memory: Any) -> None:
+    if not isinstance(data, Data):
+        raise UserError(f"A cache is made from a data set, not a {type(data).__name__}.\nCall kit.read(...) first.")
+    if not len(data):
+        raise UserError("The data has no images, so there is nothing to cache.\nCheck its path and its table.")
+    if preprocess is not None and (not callable(preprocess) or hasattr(preprocess, "set_random_state")):
+        raise UserError(
+            f"preprocess cannot be of the type {type(preprocess).__name__}.\n"
+            "Give a function from an image to an image. Random changes belong in `augment`."
+        )
+    if memory is not None and not (isinstance(memory, numbers.Real) and float(memory) >= 0):
+        raise UserError(f"memory={memory!r} cannot be used.\nGive a number of bytes, such as 8 * 2**30.")
+
+
+def _discard(folder: Path) -> None:
+    """The folder itself stays, because another process may be waiting for its lock."""
+    for path in folder.iterdir():
+        path.unlink()

@@ -4,13 +4,13 @@ import contextlib
 import functools
 import mmap
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from kitlib.base import machine, report, threads
 from kitlib.base.errors import UserError
 from kitlib.loading import order
-from kitlib.loading.form import PHOTOGRAPHS
 from kitlib.loading.normalize import ChannelStats
 from kitlib.loading.shrinker import Example, Shrinker, rgb, size_name
 from kitlib.loading.store import GAP, Record, Store, is_intact, pack, unpack
@@ -30,8 +30,9 @@ class Cache:
     """What `prepare` returns. An image that no store holds is decoded from its source when it is asked for."""
 
     def __init__(self, shrinker: Shrinker, store: Store | None = None, folder: Path | None = None, block: int = 0):
-        self.data, self.size, self.folder = shrinker.data, shrinker.size, folder
-        self.form = shrinker.form or PHOTOGRAPHS
+        self.data: Any = shrinker.data  # the caller's own object, which may hold more than a cache needs
+        self.size, self.folder = shrinker.size, folder
+        self.form = shrinker.rules
         self.storage = "source" if store is None else store.storage
         self.block = block  # images per shuffled block; 0 when everything fits in memory
         self.unreadable: dict[int, str] = {}  # the rows that missing="skip" leaves out, and why
@@ -47,6 +48,11 @@ class Cache:
     def stored(self) -> int:
         """How many images need no more work: all of them, unless the build was stopped."""
         return len(self if self._store is None else self._store)
+
+    @property
+    def rows_of_store(self) -> np.ndarray | None:
+        """Where these images are only some of those in the folder."""
+        return None if self._store is None else self._store.rows
 
     def __repr__(self) -> str:
         return f"<Cache of {len(self):,} images at {size_name(self.size)} px, {self.storage}, in {self.folder}>"

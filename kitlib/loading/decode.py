@@ -16,15 +16,21 @@ from kitlib.loading.resize import shrink
 from kitlib.loading.source import Source
 
 
-def values(payload: bytes | np.ndarray, name: str, size: Size | None = None, keep_alpha: bool = False) -> Decoded:
+def values(
+    payload: bytes | np.ndarray,
+    name: str,
+    size: Size | None = None,
+    keep_alpha: bool = False,
+    skip_padding: bool = True,
+) -> Decoded:
     """HxWxC or a stack NxHxWxC, with the file's own bands and depth. For a photograph it is what `decode` gives.
 
-    With `size`, the pixels may come at a reduced scale that still covers it.
+    size: the pixels may come at a reduced scale that still covers it.
     keep_alpha: also where it looks like transparency, because in the other files it is a band.
     """
     if isinstance(payload, np.ndarray):
         pixels = codecs.arranged(payload, name)
-    elif image := _dicom_or_jpeg(payload, name, size):
+    elif image := _dicom_or_jpeg(payload, name, size, skip_padding):
         return image
     else:
         with _explained(payload, name):
@@ -46,23 +52,31 @@ def _stored(data: bytes, name: str, keep_alpha: bool) -> np.ndarray:
     return pixels if keep_alpha else without_transparency(pixels, name)
 
 
-def decode(
-    payload: bytes | np.ndarray, name: str, size: Size | None = None, span: tuple[float, float] | None = None
-) -> Decoded:
-    """8-bit grey or RGB, whatever the file holds. Runs under the first rules depend on these exact pixels."""
+def plain(payload: bytes | np.ndarray, name: str, size: Size | None = None, skip_padding: bool = True) -> Decoded:
+    """Grey or RGB at the file's own depth, whatever else it holds."""
     if isinstance(payload, np.ndarray):
-        pixels = channels(payload if span is None else to_uint8(payload, name, span), name)
-    elif image := _dicom_or_jpeg(payload, name, size):
+        pixels = channels(payload, name)
+    elif image := _dicom_or_jpeg(payload, name, size, skip_padding):
         return image
     else:
         pixels = stored_values(payload, name)
-    return Decoded(np.require(to_uint8(pixels, name), requirements=("C", "W")), (pixels.shape[0], pixels.shape[1]))
+    return Decoded(np.require(pixels, requirements=("C", "W")), (pixels.shape[0], pixels.shape[1]))
 
 
-def _dicom_or_jpeg(data: bytes, name: str, size: Size | None) -> Decoded | None:
+def decode(
+    payload: bytes | np.ndarray, name: str, size: Size | None = None, span: tuple[float, float] | None = None
+) -> Decoded:
+    """8-bit grey or RGB of one image on its own. span: the range of the array that an image was cut from."""
+    if span is not None and isinstance(payload, np.ndarray):
+        payload = to_uint8(payload, name, span)
+    pixels, original = plain(payload, name, size)
+    return Decoded(to_uint8(pixels, name), original)
+
+
+def _dicom_or_jpeg(data: bytes, name: str, size: Size | None, skip_padding: bool) -> Decoded | None:
     """None for other formats, and for the rare JPEG in CMYK."""
     if dicom.is_dicom(data):
-        return dicom.decode_dicom(data, name, size)
+        return dicom.decode_dicom(data, name, size, skip_padding=skip_padding)
     if data.startswith(codecs.START) and (header := codecs.jpeg_header(data, name)).channels in (1, 3):
         return codecs.decode_jpeg(data, header, name, size)
     return None

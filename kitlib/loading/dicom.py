@@ -1,6 +1,7 @@
 """DICOM as a viewer shows it: the first frame, rescaled, windowed, with white for dense tissue, in RGB if coloured."""
 
 import io
+import tempfile
 import zlib
 from typing import Any
 
@@ -12,6 +13,7 @@ from kitlib.loading import codecs, limits
 from kitlib.loading.pixels import Decoded, stretch
 
 DEFLATED = b"1.2.840.10008.1.2.1.99"
+LAYOUT_TAGS = ("Rows", "Columns", "SamplesPerPixel", "BitsAllocated", "BitsStored", "HighBit", "PixelRepresentation")
 META_START = 144  # after the preamble, the magic word and the element that holds the meta group's length
 
 
@@ -20,8 +22,11 @@ def is_dicom(data: bytes) -> bool:
     return data.startswith(b"DICM", 128) or (data.startswith((b"\2\0", b"\x08\0")) and data[3:4] == b"\0")
 
 
-def decode_dicom(data: bytes, name: str, size: Size | None, window: bool = True) -> Decoded:
-    """Without `window`, grey values stay as they are stored, at their own depth, as a mask needs them."""
+def decode_dicom(data: bytes, name: str, size: Size | None, window: bool = True, skip_padding: bool = True) -> Decoded:
+    """Without `window`, grey values stay as they are stored, at their own depth, as a mask needs them.
+
+    skip_padding: false only for a run that began when declared padding still counted towards an image's range.
+    """
     try:
         import pydicom
     except ImportError:
@@ -39,7 +44,7 @@ def decode_dicom(data: bytes, name: str, size: Size | None, window: bool = True)
             file.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian
         syntax, colours = file.file_meta.TransferSyntaxUID, file.PhotometricInterpretation
         if syntax == pydicom.uid.JPEGBaseline8Bit and colours.startswith("YBR_FULL"):  # photographs: the fast path
-            frame = pydicom.encaps.get_frame(file.PixelData, 0, number_of_frames=int(file.get("NumberOfFrames") or 1))
+            frame = _compressed_frame(file)
             return codecs.decode_jpeg(frame, codecs.jpeg_header(frame, name)._replace(turn=1), name, size)
 
         pixels = _first_frame(file, name)
@@ -50,8 +55,7 @@ def decode_dicom(data: bytes, name: str, size: Size | None, window: bool = True)
             pixels = stretch(pixels, 0, 2**file.BitsStored - 1)
         else:
             if window:
-                pixels = _window(pixels, file)
-                pixels = 255 - pixels if colours == "MONOCHROME1" else pixels
+                pixels = _shown(pixels, file, skip_padding)
             pixels = pixels[..., None]
         return Decoded(np.ascontiguousarray(pixels), (pixels.shape[0], pixels.shape[1]))
     except UserError:
@@ -70,32 +74,97 @@ def _check_deflated(data: bytes, name: str) -> None:
             limits.check_expansion(name, len(data), total)
 
 
+def _compressed_frame(file: Any) -> bytes:
+    from pydicom.encaps import get_frame
+
+    return get_frame(file.PixelData, 0, number_of_frames=int(file.get("NumberOfFrames") or 1))
+
+
 def _first_frame(file: Any, name: str) -> np.ndarray:
-    from pydicom.pixels import get_decoder, pixel_array
+    from pydicom.pixels import pixel_array
+
+    try:
+        return pixel_array(file, index=0)
+    except RuntimeError:  # no plugin is installed, or none could read it
+        if not file.file_meta.TransferSyntaxUID.is_compressed:
+            raise
+    return _with_simpleitk(file, name)
+
+
+def _with_simpleitk(file: Any, name: str) -> np.ndarray:
+    """For JPEG Lossless and JPEG-LS, for which Kaggle's images hold no plugin of pydicom."""
+    import pydicom
 
     syntax = file.file_meta.TransferSyntaxUID
     try:
-        return pixel_array(file, index=0)
-    except RuntimeError as error:  # no plugin is installed, or none could read it
-        missing = "; ".join(get_decoder(syntax).missing_dependencies) if get_decoder(syntax).is_encapsulated else ""
-        cause = "no installed decoder reads it" if get_decoder(syntax).is_available else "its decoder is missing"
+        import SimpleITK
+    except ImportError:
         raise UserError(
-            f"{name} is compressed as {syntax.name}, and {cause} ({missing}).\n"
-            "If the file is whole, run `pip install python-gdcm` or `pip install 'pylibjpeg[all]'`."
-        ) from error
+            f"{name} is compressed as {syntax.name}, and no installed decoder reads it.\n"
+            "If the file is whole, run `pip install SimpleITK`."
+        ) from None
+
+    # SimpleITK would rescale and invert the values, so it gets the first frame without the tags that ask for that.
+    bare = pydicom.Dataset()
+    bare.SOPClassUID, bare.SOPInstanceUID = pydicom.uid.SecondaryCaptureImageStorage, "1"
+    for tag in LAYOUT_TAGS:
+        setattr(bare, tag, file[tag].value)
+    bare.PhotometricInterpretation = "MONOCHROME2"
+    if file.SamplesPerPixel > 1:
+        bare.PhotometricInterpretation, bare.PlanarConfiguration = file.PhotometricInterpretation, 0
+    bare.PixelData = pydicom.encaps.encapsulate([_compressed_frame(file)])
+    bare.file_meta = pydicom.dataset.FileMetaDataset()
+    bare.file_meta.TransferSyntaxUID = syntax
+    with tempfile.NamedTemporaryFile(suffix=".dcm") as copy:  # it reads only files
+        bare.save_as(copy.name, enforce_file_format=True)
+        try:
+            image = SimpleITK.ReadImage(copy.name, imageIO="GDCMImageIO")
+        except RuntimeError as error:
+            raise ValueError(f"its pixels, compressed as {syntax.name}, cannot be read") from error
+    return SimpleITK.GetArrayFromImage(image)[0]
 
 
-def _window(stored: np.ndarray, file: Any) -> np.ndarray:
-    from pydicom.pixels import apply_modality_lut, apply_voi
+def _shown(stored: np.ndarray, file: Any, skip_padding: bool) -> np.ndarray:
+    """8-bit grey, through the file's window, or else stretched over the image's own range."""
+    from pydicom.pixels import apply_modality_lut
 
-    values = apply_modality_lut(stored, file)
+    values, padding = apply_modality_lut(stored, file), None
+    shown = _windowed(values, file)
+    if shown is None and values.dtype == np.uint8:
+        shown = values
+    elif shown is None:
+        padding = _padding(stored, file) if skip_padding else None
+        tissue = values if padding is None or padding.all() else values[~padding]
+        shown = stretch(values, float(tissue.min()), float(tissue.max()))
+    if file.PhotometricInterpretation == "MONOCHROME1":
+        shown = 255 - shown
+    if padding is not None:
+        shown[padding] = 0
+    return shown
+
+
+def _windowed(values: np.ndarray, file: Any) -> np.ndarray | None:
+    """None if the file has no window."""
+    from pydicom.pixels import apply_voi
+
     if file.get("VOILUTSequence"):
         shown = apply_voi(np.rint(values).astype(np.int64), file)
         return stretch(shown, 0, 2 ** file.VOILUTSequence[0].LUTDescriptor[2] - 1)
     centre, width = (np.ravel(file.get(key) or 0)[0].astype(float) for key in ("WindowCenter", "WindowWidth"))
     if width <= 0:
-        return values if values.dtype == np.uint8 else stretch(values, float(values.min()), float(values.max()))
+        return None
     function = file.get("VOILUTFunction")
     if function == "SIGMOID":
         return stretch(np.tanh(2 * (values - centre) / width), -1, 1)
     return stretch(values, centre - width / 2, centre + width / 2 - (function != "LINEAR_EXACT"))
+
+
+def _padding(stored: np.ndarray, file: Any) -> np.ndarray | None:
+    """Where the stored values are the declared padding: one value, or all from it to its range limit."""
+    for kind in "", "Float", "DoubleFloat":
+        value, limit = file.get(f"{kind}PixelPaddingValue"), file.get(f"{kind}PixelPaddingRangeLimit")
+        if value is not None:
+            # Scanners also write a negative value as unsigned, such as 63536 for -2000. The cast undoes that.
+            ends = np.array([value, value if limit is None else limit]).astype(stored.dtype)
+            return np.isnan(stored) | ((stored >= ends.min()) & (stored <= ends.max()))
+    return None

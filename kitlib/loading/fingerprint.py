@@ -1,24 +1,22 @@
-"""What tells one function of the user's from another: its code, the values that it reads, and the files they name.
+"""What tells one function of the user's from another: its source, and the values and files that the source names.
 
 Addresses, line numbers, comments and mount points are left out. So is the inside of most library objects, which is why
-`comparing.py` also looks at pixels.
+a cache is also rechecked on a few images.
 """
 
 import ast
 import contextlib
 import dataclasses
-import dis
-import enum
 import functools
 import hashlib
 import inspect
+import linecache
 import os
-import symtable
 import sys
 import sysconfig
 import threading
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,18 +24,15 @@ import cv2
 import numpy as np
 import pandas as pd
 
-import kitlib
-from kitlib.base import threads
-from kitlib.base.names import global_names
-from kitlib.loading.source import digest, fingerprint_files, is_junk
+from kitlib.loading.source import STAMP, digest, each_file, fingerprint_files, is_junk, number, stamp_files
 
-Step = tuple[str, Any]  # (".", attribute) or ("[]", key)
-
-DEEPEST = 60  # objects within objects
+DEEPEST = 40  # objects within objects
 MISSING = object()
-WRITES = ("append", "extend", "add")  # a log that a function only adds to decides nothing
-LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), kitlib.__path__[0] + os.sep, "<frozen")
 HEAP_TYPE = 1 << 9  # the flag of a class that a `class` statement made
+WRITES = ("append", "extend", "add")  # a log that a function only adds to decides nothing
+CALLED = ("__call__", "__getitem__")  # the special methods that work on images
+LOGS = ("", ".log", ".txt")  # suffixes of files that a function more likely writes than reads
+LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), f"{Path(__file__).parent.parent}{os.sep}", "<frozen")
 
 _one_at_a_time = threading.RLock()
 
@@ -49,7 +44,7 @@ class Identified:
     function: Callable[[Any], Any]
     identity: str
     exclusive: bool  # it shares an OpenCV object, such as a CLAHE, whose buffers two threads would both write to
-    released: Any = None  # see `released.py`
+    files: Sequence[str] = ()  # that it names
 
     def __call__(self, argument: Any) -> Any:
         with _one_at_a_time if self.exclusive else contextlib.nullcontext():
@@ -57,122 +52,153 @@ class Identified:
 
 
 def identify(function: Callable[[Any], Any], texts: Mapping[str, str] | None = None) -> Identified:
-    """`texts` holds source by file name. Code from there counts by its syntax, which outlasts Python's bytecode."""
-    walk = _Walk(NamedFiles(), texts or {})
-    return Identified(function, walk.fingerprint(function), walk.exclusive)
+    """texts: source by file name, for code that Python cannot find by itself, such as a recipe."""
+    describer = _Describer(texts or {})
+    description = ascii(describer.describe(function))
+    names = [name for name in describer.names if os.path.splitext(name)[1] not in LOGS]
+    files = [file for found in _files_by_name(names, folders=False).values() for file in found]
+    return Identified(function, digest(description, fingerprint_files(files)), describer.exclusive, files)
 
 
-def fingerprint_items(items: list[Any]) -> str:
-    """Of what a function will be given: ids by their value, files and folders by what they hold."""
-    return _Walk(NamedFiles(given=True), {}).fingerprint(items)
+class Items:
+    """What a function will be given: ids count by their value, files and folders by what they hold."""
+
+    def __init__(self, items: Sequence[Any]) -> None:
+        self.values = np.empty(len(items), np.uint64)
+        self.names: list[list[str]] = []
+        for index, item in enumerate(items):
+            describer = _Describer({})
+            self.values[index] = number(describer.describe(item))
+            self.names.append(describer.names)
+        self.files_by_name = _files_by_name([name for names in self.names for name in names], folders=True)
+        self.files = [file for found in self.files_by_name.values() for file in found]
+
+    def fingerprint(self) -> str:
+        return digest(self.values, fingerprint_files(self.files))
+
+    def stamps(self, function: Identified) -> np.ndarray:
+        """As `Source.stamps`, of what the function makes of each item."""
+        shared = number(function.identity, stamp_files(function.files).tolist())
+        of_file = dict(zip(self.files, stamp_files(self.files).tolist(), strict=True))
+        stamps = np.empty(len(self.values), STAMP)
+        for index, (value, names) in enumerate(zip(self.values.tolist(), self.names, strict=True)):
+            found = [of_file[file] for name in names for file in self.files_by_name.get(name, ())]
+            stamps[index] = number(shared, value, names, found), max((time for _, time in found), default=0)
+        return stamps
 
 
-class _Walk:
-    """Turns whatever a function can reach into nested lists of plain values."""
+def fingerprint_items(items: Sequence[Any]) -> str:
+    return Items(items).fingerprint()
 
-    def __init__(self, files: "NamedFiles", texts: Mapping[str, str]) -> None:
-        self.files = files
-        self.trees = {name: ast.parse(text) for name, text in texts.items()}
+
+def _files_by_name(names: Sequence[str], folders: bool) -> dict[str, list[str]]:
+    """The file that each text names, if any. With `folders`, also all the files in a folder that it names."""
+
+    def files(name: str) -> list[str]:
+        if os.path.isfile(name):
+            return [name]
+        if folders and name.strip("./") and os.path.isdir(name):
+            inside = (path for path in Path(name).rglob("*") if not is_junk(str(path.relative_to(name))))
+            return sorted(str(path) for path in inside if path.is_file())
+        return []
+
+    here = set(os.listdir()) if names else set()  # one look settles ids, which are seldom files
+    paths = [name for name in dict.fromkeys(names) if os.sep in name or name in here]
+    return dict(zip(paths, each_file(files, paths), strict=True))
+
+
+class _Describer:
+    """Turns a value into nested lists of plain values. Of the user's own functions it follows the names."""
+
+    def __init__(self, texts: Mapping[str, str]) -> None:
+        self.texts = texts
+        self.names: list[str] = []  # every text that was met, since any may be a path
         self.exclusive = False
-        self.seen: dict[int, tuple[int, Any]] = {}  # each object is held, so that no other gets its id
-        self.depth = 0
+        self._seen: dict[int, tuple[int, Any]] = {}  # each object is held, so that no other gets its id
 
-    def fingerprint(self, thing: Any) -> str:
-        description = self.describe(thing)
-        return hashlib.sha256(ascii((description, self.files.fingerprint())).encode()).hexdigest()
-
-    def describe(self, thing: Any) -> Any:
-        if isinstance(thing, enum.Enum):
-            return [thing.name, self.describe(thing.value)]
-        if isinstance(thing, np.generic):
-            thing = thing.item()
-        if isinstance(thing, (str, os.PathLike)):
-            return self.files.note(os.fsdecode(thing))
-        if isinstance(thing, (bytes, int, float, complex, range)) or thing is None:
-            return thing
-        if isinstance(thing, tuple):  # never noted as seen: whether equal tuples are one object is Python's choice
-            return ["tuple", *map(self.describe, thing)]
-        if isinstance(thing, (set, frozenset)):
-            return ["set", *map(self.describe, sorted(thing, key=repr))]
-        if id(thing) in self.seen:
-            return ["again", self.seen[id(thing)][0]]
-        if self.depth == DEEPEST:
+    def describe(self, value: Any, depth: int = 0) -> Any:
+        if isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, (str, os.PathLike)):
+            text = os.fsdecode(value)
+            self.names.append(text)
+            return os.path.basename(text.rstrip("/")) if os.path.isabs(text) else text
+        if value is None or isinstance(value, (bytes, int, float, complex, range)):
+            return value
+        if id(value) in self._seen:
+            return ["again", self._seen[id(value)][0]]
+        if depth == DEEPEST:
             return "deeper"
-        self.seen[id(thing)] = len(self.seen), thing
-        self.depth += 1
-        description = [self.describe(part) for part in self._parts(thing)]
-        self.depth -= 1
-        return description
+        if not isinstance(value, (tuple, frozenset)):  # whether equal constants are one object is Python's choice
+            self._seen[id(value)] = len(self._seen), value
+        return [self.describe(part, depth + 1) for part in self._parts(value)]
 
-    def _parts(self, thing: Any) -> list[Any]:
-        match thing:
-            case list():
-                return thing
+    def _parts(self, value: Any) -> Sequence[Any]:
+        match value:
+            case list() | tuple():
+                return value
             case dict():
-                return list(thing.items())
-            case np.memmap() if thing.filename:  # it may be far larger than memory
-                return [thing.shape, thing.dtype.str, thing.offset, thing.filename]
-            case np.ndarray() if thing.dtype.kind in "OUT":
-                return [thing.tolist()]
+                return list(value.items())
+            case set() | frozenset():
+                return sorted(value, key=repr)
+            case np.memmap() if value.filename:  # it may be far larger than memory
+                return [value.shape, value.dtype.str, value.offset, value.filename]
+            case np.ndarray() if value.dtype.kind in "OUT":
+                return [value.tolist()]
             case np.ndarray():
-                content = np.ascontiguousarray(thing).reshape(-1).view(np.uint8)
-                return [thing.shape, thing.dtype.str, hashlib.sha256(content.data).digest()]
+                return [value.shape, value.dtype.str, hashlib.sha256(value.tobytes()).digest()]
             case pd.DataFrame():
-                return [thing.index, *((name, column.to_numpy()) for name, column in thing.items())]
+                return [value.index.to_numpy(), *((name, column.to_numpy()) for name, column in value.items())]
             case pd.Series():
-                return [thing.index, thing.to_numpy()]
-            case pd.Index():
-                return [thing.to_numpy()]
-            case types.FunctionType() if not _is_library_file(thing.__code__.co_filename):
-                return self._function_parts(thing)
+                return [value.index.to_numpy(), value.to_numpy()]
+            case types.FunctionType() if not _is_library_file(value.__code__.co_filename):
+                return self._function_parts(value)
             case functools.partial():
-                return [thing.func, thing.args, thing.keywords]
+                return [value.func, value.args, value.keywords]
             case types.MethodType():
-                return [thing.__func__, thing.__self__]
-            case types.BuiltinMethodType() if not isinstance(thing.__self__, types.ModuleType):
-                return [thing.__name__, thing.__self__]
-            case staticmethod() | classmethod():
-                return [thing.__func__]
+                return [value.__func__, value.__self__]
             case property():
-                return [thing.fget]
-            case functools.cached_property():
-                return [thing.func]
-            case type() if _is_own_class(thing):
-                return [thing.__bases__, *_members(thing)]
+                return [value.fget]
+            case type() if _is_own_class(value):
+                # What Python adds to a class differs between its versions.
+                members = sorted(vars(value).items())
+                return [value.__bases__, *(pair for pair in members if pair[0][:2] != "__" or pair[0] in CALLED)]
             case type() | types.ModuleType():
-                return [thing.__name__]
-            case types.SimpleNamespace():
-                return [vars(thing)]
-        if _is_own_class(type(thing)):
-            return [type(thing), object.__getstate__(thing)]
-        return self._library_parts(thing)
+                return [value.__name__]
+            case cv2.Algorithm():
+                self.exclusive = True
+                return [type(value).__name__, *_opencv_settings(value)]
+        if _is_own_class(type(value)) or isinstance(value, types.SimpleNamespace):
+            return [type(value), object.__getstate__(value)]
+        if inspect.isroutine(value) or isinstance(value, np.ufunc):  # such as a function under functools.cache
+            return [getattr(value, "__name__", None), getattr(value, "__wrapped__", getattr(value, "__self__", None))]
+        with contextlib.suppress(Exception):  # an open HDF5 file or archive, or a part of one
+            return [os.fspath(getattr(value, "file", value).filename), getattr(value, "name", None)]
+        shown = repr(value)
+        return [type(value).__name__, None if " at 0x" in shown or value is os.environ else ascii(shown).encode()]
 
     def _function_parts(self, function: types.FunctionType) -> list[Any]:
         code = function.__code__
-        for constant in _constants(code):  # a file may be named in the code itself
-            if isinstance(constant, str) and constant != function.__doc__:
-                self.files.watch(constant)
-        tree = self.trees.get(code.co_filename)
-        syntax = [_syntax(node) for node in _definitions(tree, code)] if tree else None
-        text = ascii(syntax or _bytecode(code)).encode()
-        return [text, function.__defaults__, function.__kwdefaults__, *_values_read(function)]
+        codes = list(_nested(code))
+        constants = [item for inner in codes for item in inner.co_consts if not isinstance(item, types.CodeType)]
+        self.names += [item for item in constants if isinstance(item, str) and item != function.__doc__]
+        names = [name for inner in codes for name in inner.co_names]
+        variables = {name: function.__globals__[name] for name in names if name in function.__globals__}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # not set yet
+                variables[name] = cell.cell_contents
 
-    def _library_parts(self, thing: Any) -> list[Any]:
-        """What a library's object shows of itself."""
-        kind = type(thing).__name__
-        if thing is os.environ:
-            return [kind]
-        if isinstance(thing, cv2.Algorithm):
-            self.exclusive = True
-            return [kind, *_opencv_settings(thing)]
-        if inspect.isroutine(thing) or isinstance(thing, np.ufunc):
-            return [getattr(thing, "__name__", kind), getattr(thing, "__wrapped__", None)]
-        if hasattr(type(thing), "detach") and hasattr(type(thing), "numpy"):  # a tensor, whose repr is shortened
-            return [thing.detach().cpu().double().numpy()]
-        with contextlib.suppress(Exception):  # an open HDF5 file or archive, or a part of one
-            return [kind, os.fspath(getattr(thing, "file", thing).filename), getattr(thing, "name", None)]
-        shown = repr(thing)
-        return [kind, getattr(thing, "__dict__", None) if " at 0x" in shown else shown.encode(errors="replace")]
+        text = self.texts.get(code.co_filename) or "".join(linecache.getlines(code.co_filename))
+        definitions = _definitions(text, code)
+        if definitions:
+            source = ascii(_syntax(definitions)).encode()
+            reads = sorted({read for node in definitions for read in _reads(node)})
+        else:  # typed at a prompt, or made by `exec`
+            source = ascii(([inner.co_code for inner in codes], names)).encode()
+            reads = [(name,) for name in sorted(variables)]
+        outer = [read for read in reads if read[0] in variables and read[0] not in code.co_varnames]
+        values = [(read, _narrowed(variables[read[0]], read[1:])) for read in outer]
+        return [source, None if definitions else constants, function.__defaults__, function.__kwdefaults__, values]
 
 
 def _is_library_file(path: str) -> bool:
@@ -188,20 +214,6 @@ def _is_own_class(kind: type) -> bool:
     return kind.__module__ == "__main__" or not _is_library_file(getattr(package, "__file__", None) or "")
 
 
-def _members(kind: type) -> Iterator[tuple[str, Any]]:
-    """What the user wrote in a class. What Python adds differs between its versions."""
-    for name, member in sorted(vars(kind).items()):
-        if not name.startswith("__") or _is_own_method(member):
-            yield name, member
-
-
-def _is_own_method(member: Any) -> bool:
-    if not isinstance(member, types.FunctionType):
-        return False
-    from_dataclass = member.__code__.co_qualname.startswith("__create_fn__")
-    return not from_dataclass and not _is_library_file(member.__code__.co_filename)
-
-
 def _opencv_settings(algorithm: Any) -> Iterator[tuple[str, Any]]:
     for name in dir(algorithm):
         if name.startswith("set"):
@@ -209,88 +221,50 @@ def _opencv_settings(algorithm: Any) -> Iterator[tuple[str, Any]]:
                 yield name, getattr(algorithm, "get" + name.removeprefix("set"))()
 
 
-def _values_read(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    """The globals and enclosed variables that a function reads, each with the expression that reads it."""
-    variables = dict(function.__globals__)
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # not set yet
-            variables[name] = cell.cell_contents
-    for name, steps in sorted(set(_reads(function.__code__, function.__code__.co_freevars)), key=repr):
-        if name in variables:
-            yield name, _narrowed(variables[name], steps)
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _nested(constant)
 
 
-def _reads(code: types.CodeType, enclosed: tuple[str, ...]) -> Iterator[tuple[str, tuple[Step, ...]]]:
-    """Each outer name that the code reads, with the attributes and constant keys that follow it."""
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    for place, each in enumerate(instructions):
-        if each.opname in ("LOAD_GLOBAL", "LOAD_NAME") or (each.opname == "LOAD_DEREF" and each.argval in enclosed):
-            yield each.argval, tuple(_steps(iter(instructions[place + 1 :])))
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _reads(inner, enclosed)
+def _definitions(text: str, code: types.CodeType) -> list[ast.AST]:
+    """Where the text defines this code. Two lambdas on one line both count."""
+    found: list[ast.AST] = []
+    with contextlib.suppress(SyntaxError):
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, (ast.FunctionDef, ast.Lambda)):
+                first = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
+                if (first, getattr(node, "name", "<lambda>")) == (code.co_firstlineno, code.co_name):
+                    found.append(node)
+    return found
 
 
-def _steps(instructions: Iterator[dis.Instruction]) -> Iterator[Step]:
-    for each in instructions:
-        if each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            yield ".", each.argval
-        elif each.opname == "LOAD_CONST" and isinstance(each.argval, str) and _is_subscript(next(instructions)):
-            yield "[]", each.argval
-        else:
-            return
+def _reads(node: ast.AST, steps: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    """Each name in the code with the attributes and constant keys that follow it, such as ("CFG", "border")."""
+    match node:
+        case ast.Name():
+            yield node.id, *steps
+        case ast.Attribute(value=owner, attr=step) | ast.Subscript(value=owner, slice=ast.Constant(value=str(step))):
+            yield from _reads(owner, (step, *steps))
+        case _:
+            for child in ast.iter_child_nodes(node):
+                yield from _reads(child)
 
 
-def _is_subscript(instruction: dis.Instruction) -> bool:
-    return instruction.opname == "BINARY_SUBSCR" or instruction.argrepr == "[]"
-
-
-def _narrowed(value: Any, steps: tuple[Step, ...]) -> Any:
+def _narrowed(value: Any, steps: tuple[str, ...]) -> Any:
     """Of `CFG.border` only the border counts, so that `CFG.lr` may change. A method may read all of its object."""
-    for kind, name in steps:
-        if kind == "[]":
-            part = value.get(name, MISSING) if isinstance(value, dict) else MISSING
-        elif isinstance(value, (list, set)) and name in WRITES:
+    for step in steps:
+        if isinstance(value, (list, set)) and step in WRITES:
             return None
-        elif isinstance(value, types.ModuleType):
-            is_own = not _is_library_file(vars(value).get("__file__") or "<frozen")
-            part = vars(value).get(name, MISSING) if is_own else MISSING
-        else:
-            part = inspect.getattr_static(value, name, MISSING)
-            if hasattr(type(part), "__get__") and not isinstance(part, staticmethod):
-                part = MISSING
-        if part is MISSING:
+        if isinstance(value, types.ModuleType) and _is_library_file(vars(value).get("__file__") or "<frozen"):
+            break
+        part = value.get(step, MISSING) if isinstance(value, dict) else inspect.getattr_static(value, step, MISSING)
+        is_method = hasattr(type(part), "__get__") and not isinstance(value, (dict, types.ModuleType))
+        if part is MISSING or (is_method and not isinstance(part, staticmethod)):
             break
         value = part
     return value
-
-
-def _constants(code: types.CodeType) -> Iterator[Any]:
-    for constant in code.co_consts:
-        yield from _constants(constant) if isinstance(constant, types.CodeType) else [constant]
-
-
-def _bytecode(code: types.CodeType) -> list[Any]:
-    """The instructions with their arguments spelled out, so that a docstring among the constants shifts nothing."""
-    steps: list[Any] = [code.co_varnames, code.co_argcount, code.co_exceptiontable]
-    for each in dis.get_instructions(code):
-        argument = each.argval
-        if isinstance(argument, types.CodeType):
-            argument = _bytecode(argument)
-        elif isinstance(argument, frozenset):
-            argument = sorted(map(repr, argument))
-        elif each.opname == "KW_NAMES":  # Python 3.11 does not look these up
-            argument = code.co_consts[each.arg or 0]
-        steps.append((each.opname, argument))
-    return steps
-
-
-def _definitions(tree: ast.Module, code: types.CodeType) -> Iterator[ast.AST]:
-    for node in ast.walk(tree):
-        if isinstance(node, (ast.FunctionDef, ast.Lambda)):
-            first = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
-            if (first, getattr(node, "name", "<lambda>")) == (code.co_firstlineno, code.co_name):
-                yield node
 
 
 def _syntax(node: Any) -> Any:
@@ -309,109 +283,3 @@ def _syntax(node: Any) -> Any:
 
 def _is_docstring(node: Any) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-
-
-LOGS = ("", ".log", ".txt")  # suffixes of files that a function more likely writes than reads
-LONGEST = 4096  # characters of a path
-BATCH = 256  # paths that one thread looks at in a row
-
-
-class NamedFiles:
-    """With `given`, the names are the data itself: every file counts, and so does every file in a folder."""
-
-    def __init__(self, given: bool = False) -> None:
-        self.given = given
-        self.absolute: list[str] = []
-        self.candidates: set[str] = set()
-
-    def note(self, text: str) -> str:
-        """What stands for a text in a description. An absolute path is kept back, until its mount point is known."""
-        self.watch(text)
-        if not os.path.isabs(text):
-            return text
-        self.absolute.append(text)
-        return "/"
-
-    def watch(self, text: str) -> None:
-        if 0 < len(text) < LONGEST and (self.given or os.path.splitext(text)[1] not in LOGS):
-            self.candidates.add(text)
-
-    def fingerprint(self) -> str:
-        here = set(os.listdir()) if self.candidates else set()  # one look settles ids, which are seldom files
-        names = sorted(name for name in self.candidates if os.sep in name or name in here)
-        batches = [names[first : first + BATCH] for first in range(0, len(names), BATCH)]
-        found = threads.overlapped(lambda index: list(self._files(batches[index])), len(batches))
-        files = [file for batch in found for file in batch]
-        return digest(ascii(self._below_the_mount()), fingerprint_files(files) if files else "")
-
-    def _files(self, names: list[str]) -> Iterator[str]:
-        for name in names:
-            if os.path.isfile(name):
-                yield name
-            elif self.given and name.strip("./") and os.path.isdir(name):
-                inside = (path for path in Path(name).rglob("*") if not is_junk(str(path.relative_to(name))))
-                yield from sorted(str(path) for path in inside if path.is_file())
-
-    def _below_the_mount(self) -> list[str]:
-        """The absolute paths without the folder that they share. Other text that begins with a slash stays whole."""
-        if not self.absolute:
-            return []
-        shared = os.path.commonpath([os.path.dirname(path.rstrip("/")) or "/" for path in self.absolute])
-        return [path.removeprefix(shared) for path in self.absolute] if os.path.isdir(shared) else self.absolute
-
-
-def recipe_identity(text: str) -> str:
-    statements = [(ast.unparse(node), node) for node in ast.parse(text).body]
-    wanted: set[str] = {"preprocess"}
-    parts: set[str] = set()
-    for _ in statements:  # each pass follows the names one step further
-        for code, node in statements:
-            used, assigned = global_names(symtable.symtable(code, "<recipe>", "exec"))
-            if assigned & wanted and not isinstance(node, (ast.Import, ast.ImportFrom)):
-                wanted |= used
-                parts.add("".join(code.split()))
-    return hashlib.sha256("\n".join(sorted(parts)).encode()).hexdigest()
-
-
-def function_identity(function: Any) -> Any:
-    try:
-        return getattr(function, "identity", None) or _describe(function, set())
-    except (ValueError, RecursionError):  # 0.1.0 failed here too, and so made no cache
-        return None
-
-
-def _describe(thing: Any, seen: set[int]) -> Any:
-    """A function's code and the values that it uses, without addresses, file names or line numbers."""
-    if isinstance(thing, (np.ndarray, np.generic)):
-        return thing.shape, hashlib.sha256(thing.tobytes()).hexdigest()
-    if isinstance(thing, (str, bytes, int, float, slice, range)) or thing is None:
-        return thing
-    if isinstance(thing, (set, frozenset)):
-        return sorted(repr(_describe(part, seen)) for part in thing)
-    if id(thing) in seen:
-        return "recursion"
-    parts: Any
-    if isinstance(thing, (list, tuple, dict)):
-        parts = thing.items() if isinstance(thing, dict) else thing
-    elif isinstance(thing, types.CodeType):
-        parts = thing.co_code, thing.co_names, thing.co_consts
-    elif isinstance(thing, types.FunctionType):
-        # Helpers and constants of the function's own module count. Libraries count by name.
-        used = [thing.__globals__[name] for name in _names(thing.__code__) if name in thing.__globals__]
-        used = [part for part in used if not callable(part) or getattr(part, "__module__", 0) == thing.__module__]
-        cells = [cell.cell_contents for cell in thing.__closure__ or ()]
-        parts = thing.__code__, thing.__defaults__, thing.__kwdefaults__, cells, used
-    elif isinstance(thing, functools.partial):
-        parts = thing.func, thing.args, thing.keywords
-    elif isinstance(thing, types.MethodType):
-        parts = thing.__func__, thing.__self__
-    elif hasattr(thing, "__name__"):
-        return thing.__name__
-    else:
-        parts = type(thing), type(thing).__call__, getattr(thing, "__dict__", None)
-    return [_describe(part, seen | {id(thing)}) for part in parts]
-
-
-def _names(code: types.CodeType) -> list[str]:
-    inner = [name for part in code.co_consts if isinstance(part, types.CodeType) for name in _names(part)]
-    return [*code.co_names, *inner]

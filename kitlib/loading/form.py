@@ -6,17 +6,31 @@ from typing import Any
 import numpy as np
 
 from kitlib.base.errors import UserError
+from kitlib.loading.pixels import Span
 
 GREY_OR_COLOUR = (1, 3)
+# Of the rules by which files become pixels. Under the first, DICOM's padding counts towards an image's range, and each
+# file is brought to 8 bits by its own brightest value. A run keeps to those that it began with.
+FIRST_REVISION, REVISION = 1, 2
 
 
 @dataclass(frozen=True)
 class Form:
+    """Two forms are equal if their images make one batch. A run stores its form, and so pins its pixels."""
+
     channels: int = 3  # with 3, a grey image counts as three equal channels
     slices: int | None = None  # of a stack
     deep: bool = False  # whether the values are of any other type than uint8
     white: int | None = None  # of 16-bit image files: where 255 lies, for an 8-bit file among them
     like: str = field(default="each training image", compare=False)  # a row that has this form, for messages
+    # How files are read. The defaults are what a stored form without these fields means.
+    revision: int = field(default=FIRST_REVISION, compare=False)
+    span: Span | None = field(default=None, compare=False)  # of deeper files, where they are brought to 8 bits
+    as_rgb: bool = field(default=False, compare=False)  # every file becomes a photograph; `load` is only resized
+
+    def __post_init__(self) -> None:
+        if self.span is not None:  # JSON gives a list
+            object.__setattr__(self, "span", Span(*self.span))
 
     @classmethod
     def of(cls, pixels: np.ndarray) -> "Form":
@@ -45,20 +59,25 @@ class Form:
         same_channels = row.channels == self.channels or (row.channels, self.channels) == GREY_OR_COLOUR
         return same_channels and row.deep == self.deep and bool(row.slices) == bool(self.slices)
 
-    def stored(self) -> dict[str, Any]:
+    def layout(self) -> dict[str, Any]:
         return {"channels": self.channels, "slices": self.slices, "deep": self.deep, "white": self.white}
+
+    def stored(self) -> dict[str, Any]:
+        """For JSON. `Form(**stored)` reads it back."""
+        return self.layout() | {"revision": self.revision, "span": self.span and list(self.span), "as_rgb": self.as_rgb}
 
     def __str__(self) -> str:
         if self.photographic:
             image = "8-bit grey or colour"
         else:
-            values = "wide integers or floats" if self.deep else "8 bits"
-            image = f"{self.channels} channel{'s' * (self.channels > 1)} of {values}"
+            channels = "1 channel" if self.channels == 1 else f"{self.channels} channels"
+            image = f"{channels} of wide integers or floats" if self.deep else f"{channels} of 8 bits"
         return f"a stack of {self.slices} slices in {image}" if self.slices else f"one image in {image}"
 
 
 PHOTOGRAPHS = Form()
-UNSETTLED = Form(channels=0)  # for looking at rows as they are found
+FIRST_FORM = Form(as_rgb=True)  # of the runs of kitlib 0.1.0, which stored none
+UNSETTLED = Form(channels=0, revision=REVISION)  # for looking at rows as they are found
 
 
 SMALLEST, LARGEST = 1e-35, 1e35  # what float32 holds, with room to take differences and to divide

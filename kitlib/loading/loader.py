@@ -17,7 +17,6 @@ import torch
 from kitlib.base import checks, compound, machine, ranks, report, threads
 from kitlib.base.compound import Size, pair
 from kitlib.base.errors import UserError
-from kitlib.feed.label_sets import LabelSets
 from kitlib.loading import order
 from kitlib.loading.cache import Cache
 from kitlib.loading.form import Form
@@ -196,7 +195,8 @@ class Loader:
         if not positions:
             return
         rows = self.rows if self.weights is None else order.resample(self.rows, self.weights, seed)
-        filler, mixes = Filler(self.cache, self.augment, self.levels), self.shuffle or self.weights is not None
+        filler = Filler(self.cache, self.augment, self.levels, int(rows[0]))
+        mixes = self.shuffle or self.weights is not None
         filler.expect(images := len(positions) * self.batch_size // self.world)
         threads.quiet_opencv()
         with contextlib.ExitStack() as stack:
@@ -260,10 +260,10 @@ class Loader:
         self, filler: Filler, rows: np.ndarray, seeds: np.ndarray
     ) -> tuple[Share, torch.Tensor, torch.Tensor | None]:
         """Every batch has memory of its own: the user, or a copy to the device, may still hold the last one."""
-        data, masks = self.cache.data, None
+        masks = None
         images = self._empty(len(rows), *filler.stack, *self.size, filler.channels, dtype=filler.dtype)
-        if data.masks is not None:
-            masks = self._empty(len(rows), len(data.schema.classes) + data.schema.void, *self.size)
+        if filler.mask_planes:
+            masks = self._empty(len(rows), filler.mask_planes, *self.size)
         return Share(rows, seeds, images.numpy(), None if masks is None else masks.numpy()), images, masks
 
     def _empty(self, *shape: int, dtype: str = "uint8") -> torch.Tensor:
@@ -271,7 +271,7 @@ class Loader:
             return torch.empty(shape, dtype=getattr(torch, dtype), pin_memory=True)
         return torch.from_numpy(np.empty(shape, dtype))  # NumPy asks for huge pages, which fault far less often
 
-    def _take(self, values: np.ndarray | LabelSets | None, rows: np.ndarray) -> torch.Tensor | None:
+    def _take(self, values: Any, rows: np.ndarray) -> torch.Tensor | None:
         if values is None:
             return None
         tensor = torch.from_numpy(values[rows])

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import cv2
@@ -23,6 +24,43 @@ warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.TiffImageP
 class Decoded(NamedTuple):
     pixels: np.ndarray  # upright and contiguous: HxWxC, in RGB order if it has colours, or a stack NxHxWxC
     original: tuple[int, int]  # upright height and width at full size
+
+
+class Span(NamedTuple):
+    """The values that become black and white in 8 bits. Both are round, so that similar data gets the same."""
+
+    low: int
+    high: int
+    floats: bool
+
+    @classmethod
+    def of(cls, pixels: np.ndarray) -> "Span":
+        floats, finite = pixels.dtype.kind in "bf", np.isfinite(pixels)
+        least, greatest = float(pixels.min(initial=0, where=finite)), float(pixels.max(initial=0, where=finite))
+        # Steps of two bits, because 16-bit files often use only 10 or 12 of theirs.
+        high = 1 if floats else 255
+        while high < greatest:
+            high = (high + 1) * 4 - 1 if high > 1 else 3
+        low = 0
+        while low > least:
+            low = 4 * low or -1
+        return cls(low, high, floats)
+
+    @classmethod
+    def covering(cls, spans: Iterable["Span | None"]) -> "Span | None":
+        given = [span for span in spans if span is not None]
+        if not given:
+            return None
+        lows, highs, floats = zip(*given, strict=True)
+        return cls(min(lows), max(highs), any(floats))
+
+    def to_uint8(self, pixels: np.ndarray, name: str) -> np.ndarray:
+        if not np.isfinite(pixels).all():
+            raise _not_finite(name)
+        return stretch(pixels, self.low, self.high)
+
+    def __str__(self) -> str:
+        return f"{self.low:,} to {self.high:,}"
 
 
 def channels(pixels: np.ndarray, name: str) -> np.ndarray:
@@ -47,12 +85,12 @@ def channels(pixels: np.ndarray, name: str) -> np.ndarray:
 
 
 def to_uint8(pixels: np.ndarray, name: str, span: tuple[float, float] = (0, 0)) -> np.ndarray:
-    """Scale to 8 bits. `span` holds values of the rest of the data set, so that its images are scaled alike."""
+    """Scale to 8 bits by the values at hand, and those in `span`. A data set's files share a `Span` instead."""
     if pixels.dtype == np.uint8:
         return pixels
     low, high = min(float(pixels.min()), span[0]), max(float(pixels.max()), span[1])
     if not np.isfinite(high - low):
-        raise UserError(f"{name} has pixels that are blank, NaN or infinite.\nReplace them with numbers.")
+        raise _not_finite(name)
     if low < 0 or high >= 1 << 16:
         white = high
     elif high <= 1 and pixels.dtype.kind in "bf":
@@ -60,6 +98,10 @@ def to_uint8(pixels: np.ndarray, name: str, span: tuple[float, float] = (0, 0)) 
     else:  # 16-bit files often use only 10 or 12 of their bits
         white = next((1 << bits) - 1 for bits in (8, 10, 12, 14, 16) if high < 1 << bits)
     return stretch(pixels, low, white)
+
+
+def _not_finite(name: str) -> UserError:
+    return UserError(f"{name} has pixels that are blank, NaN or infinite.\nReplace them with numbers.")
 
 
 def stretch(pixels: np.ndarray, black: float, white: float) -> np.ndarray:

@@ -1,22 +1,29 @@
 """Images by position, whatever holds them, and the reading of files. Inputs may be on a network, so reads overlap."""
 
 import errno
+import functools
 import hashlib
 import os
 import re
 import zlib
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from kitlib.base.errors import UserError
 from kitlib.base.threads import READERS, overlapped
-from kitlib.loading import limits
+from kitlib.loading import limits, order
+
+Result = TypeVar("Result")
+
+# What is known of an image without reading it: a key that changes whenever it may have changed, and when it last did.
+STAMP = np.dtype([("key", "<u8"), ("time", "<i8")])
+CHECKSUM_PIECE = 4096  # bytes
 
 
 def digest(*parts: str | bytes | np.ndarray) -> str:
@@ -27,6 +34,20 @@ def digest(*parts: str | bytes | np.ndarray) -> str:
             part = part.encode(errors="surrogatepass")
         total.update(hashlib.sha256(part if isinstance(part, bytes) else np.ascontiguousarray(part).data).digest())
     return total.hexdigest()[:32]
+
+
+def number(*parts: object) -> int:
+    """64 bits that stand for some plain values."""
+    return int.from_bytes(hashlib.blake2b(ascii(parts).encode(), digest_size=8).digest())
+
+
+def checksum(payload: bytes | np.ndarray) -> int:
+    """Of an image's file, or 0 if it has none. A CRC is quick, and the piece from the middle keeps millions apart."""
+    if not isinstance(payload, bytes) or not payload:
+        return 0
+    middle = len(payload) // 2
+    piece = hashlib.blake2b(payload[middle : middle + CHECKSUM_PIECE], digest_size=4).digest()
+    return int.from_bytes(piece) << 32 | zlib.crc32(payload)
 
 
 class Source(ABC):
@@ -61,6 +82,12 @@ class Source(ABC):
     @abstractmethod
     def fingerprint(self) -> str:
         """Changes with the images or their order, but not with the mount point or modification times."""
+
+    def stamps(self) -> np.ndarray:
+        """A `STAMP` for each image. An image with the same key, in any source, is the same image."""
+        stamps = np.zeros(len(self), STAMP)
+        stamps["key"] = order.bits(order.key(self.fingerprint()), np.arange(len(self)))
+        return stamps
 
 
 class Masks(ABC):
@@ -103,6 +130,9 @@ class Subset(Source):
         self._fingerprint = self._fingerprint or digest(self.source.fingerprint(), self.rows)
         return self._fingerprint
 
+    def stamps(self) -> np.ndarray:
+        return self.source.stamps()[self.rows]
+
 
 class Joined(Source):
     """Several sources, one after another."""
@@ -142,6 +172,9 @@ class Joined(Source):
 
     def fingerprint(self) -> str:
         return digest(*(source.fingerprint() for source in self.sources))
+
+    def stamps(self) -> np.ndarray:
+        return np.concatenate([source.stamps() for source in self.sources])
 
 
 IMAGE_SUFFIXES = frozenset(
@@ -226,6 +259,27 @@ def spread(count: int, most: int) -> list[int]:
     return [step * (count - 1) // max(min(count, most) - 1, 1) for step in range(min(count, most))]
 
 
+def each_file(work: Callable[[str], Result], paths: Sequence[str]) -> Iterator[Result]:
+    """For quick work, such as asking for a size. The paths are dealt out in batches, so that the waits overlap."""
+    batch = min(256, len(paths) // READERS + 1)
+    starts = range(0, len(paths), batch)
+    for results in overlapped(lambda at: list(map(work, paths[starts[at] : starts[at] + batch])), len(starts)):
+        yield from results
+
+
+def stamp_files(paths: Sequence[str]) -> np.ndarray:
+    return np.fromiter(each_file(_stamp, paths), STAMP, len(paths))
+
+
+def _stamp(path: str) -> tuple[int, int]:
+    try:
+        found = os.stat(path)
+    except OSError:  # whoever wants its image reports it
+        return number(path), 0
+    # Any write changes ctime, also where a program sets the modification time back.
+    return number(path, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns), found.st_mtime_ns
+
+
 def _or_zero(measure: Callable[..., int], *arguments: Any) -> int:
     """A file that cannot be opened counts as empty. Whoever wants its image reports it, or skips it."""
     try:
@@ -246,13 +300,7 @@ def _checksum(path: str, offset: int, length: int) -> int:
 
 def fingerprint_files(paths: Sequence[str]) -> str:
     """Every file's name and size, and as much content as is cheap."""
-    batch = min(256, len(paths) // READERS + 1)
-    starts = range(0, len(paths), batch)
-    batches = overlapped(
-        lambda i: [_or_zero(_size, path) for path in paths[starts[i] : starts[i] + batch]], len(starts)
-    )
-    sizes = [size for found in batches for size in found]
-
+    sizes = list(each_file(functools.partial(_or_zero, _size), paths))
     if len(paths) <= WHOLE_FILES and sum(sizes) <= WHOLE_BYTES:
         pieces = [(path, 0, size) for path, size in zip(paths, sizes, strict=True)]
     else:
@@ -295,3 +343,6 @@ class Files(Source):
     def fingerprint(self) -> str:
         self._fingerprint = self._fingerprint or fingerprint_files(self.paths)
         return self._fingerprint
+
+    def stamps(self) -> np.ndarray:
+        return stamp_files(self.paths)

@@ -1,9 +1,10 @@
-"""The cache's files: records that are only ever appended, and an index of them. docs/speed.md gives the format.
+"""The cache's files: records that are only ever appended, and an index of them. docs/architecture.md gives the format.
 
 The index seals each entry, so a build that was killed and a file that was cut off look alike: a shorter cache.
 """
 
 import contextlib
+import copy
 import mmap
 import os
 import weakref
@@ -11,7 +12,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -20,14 +21,14 @@ from kitlib.base import compound, files
 from kitlib.base.compound import Size
 from kitlib.base.errors import UserError
 from kitlib.loading import order
-from kitlib.loading.form import PHOTOGRAPHS, Form
+from kitlib.loading.form import FIRST_FORM, PHOTOGRAPHS, Form
 from kitlib.loading.shrinker import DTYPES, Example, Shrinker
 
 VERSION = 1
 VERSION_WITH_GAPS = 2  # only of a cache that has any, so that all others stay as they were
 VERSION_WITH_VALUES = 3  # only of a run's or `prepare`'s cache that holds no photographs
 JPEG_QUALITY = 90
-PICTURES = (1, 3)  # the `channels` of 8-bit grey and RGB; see `_layout` for the others
+GREY_OR_RGB = (1, 3)  # the `channels` of 8-bit grey and RGB; see `_layout` for the others
 LONE_AXIS = 1 << 16
 SLICES_SHIFT = 17
 ENTRY = np.dtype(
@@ -35,6 +36,12 @@ ENTRY = np.dtype(
     + [(name, "<u4") for name in ("length", "image_length", "height", "width", "channels", "crc")]
     + [("seal", "<u8")]
 )
+# Which image each record holds: its stamp and its file's checksum, and its size before shrinking. 0 is unknown.
+KEY = np.dtype([("stamp", "<u8"), ("checksum", "<u8"), ("height", "<u4"), ("width", "<u4")])
+Key = tuple[int, int, int, int]
+OVERHEAD = ENTRY.itemsize + KEY.itemsize  # bytes of each image beside its record
+DESCRIPTION, CHECKED = "cache.json", "checked.json"
+KEYS_VERSION = CHECKED_VERSION = 1
 
 
 class Record(NamedTuple):
@@ -53,18 +60,25 @@ def pack(example: Example, storage: str) -> Record:
     image = example.pixels
     height, width = np.atleast_3d(image).shape[-3:-1]
     channels = _layout(image)
-    if storage == "jpeg" and channels in PICTURES and max(height, width) <= 65_000:
+    if storage == "jpeg" and channels in GREY_OR_RGB and max(height, width) <= 65_000:
         ordered = cv2.cvtColor(image, cv2.COLOR_RGB2BGR) if channels == 3 else image
         jpeg = cv2.imencode(".jpg", ordered, [cv2.IMWRITE_JPEG_QUALITY, JPEG_QUALITY])[1]
         image = jpeg if jpeg.size < image.size else image  # a tiny image is smaller than a JPEG's header
-    payload = image.tobytes() + (b"" if example.masks is None else zlib.compress(example.masks.data, 1))
-    return Record(payload, image.nbytes, height, width, channels, zlib.crc32(payload))
+    return with_masks(Record(image.tobytes(), image.nbytes, height, width, channels, 0), example.masks)
+
+
+def with_masks(record: Record, masks: np.ndarray | None) -> Record:
+    """The record's image with these masks, in place of any that it had."""
+    payload = bytes(record.payload[: record.image_length])
+    if masks is not None:
+        payload += zlib.compress(masks.data, 1)
+    return record._replace(payload=payload, crc=zlib.crc32(payload))
 
 
 def unpack(record: Record) -> Example:
     payload, length, height, width, channels, _ = record
     pixels = np.frombuffer(payload, np.uint8, length)
-    if channels not in PICTURES:
+    if channels not in GREY_OR_RGB:
         stack = (channels >> SLICES_SHIFT,) if channels >> SLICES_SHIFT else ()
         pixels = pixels.view(DTYPES[channels >> 8 & 0xFF]).reshape(*stack, height, width, channels & 0xFF)
         if pixels.shape[2:] == (1,) and not channels & LONE_AXIS:
@@ -94,6 +108,7 @@ class Store:
         self.folder, self.storage = folder, storage
         self.images, self.index = folder / "images.bin", folder / "index.bin"
         self.entries, self.bytes = np.empty(0, ENTRY), 0
+        self.rows: np.ndarray | None = None  # of the folder's records, if this is only some of them
         self._map: memoryview | None = None
         if not (os.path.isfile(self.images) and os.path.isfile(self.index)):
             return
@@ -110,6 +125,31 @@ class Store:
     def __len__(self) -> int:
         return len(self.entries)
 
+    def take(self, rows: np.ndarray) -> "Store":
+        """Some of the records in any order, read from the same files."""
+        part = copy.copy(self)
+        part.rows, part.entries = rows, self.entries[rows]
+        part.bytes = int(part.entries["length"].sum(dtype=np.int64))
+        if len(self):
+            part._file = os.dup(self._file)
+            weakref.finalize(part, os.close, part._file)
+        return part
+
+    def keys(self) -> np.ndarray:
+        """A `KEY` for each record. Caches from before kitlib 0.3.0 have none."""
+        keys = np.zeros(len(self), KEY)
+        with contextlib.suppress(OSError):
+            stored = np.fromfile(self.folder / "keys.bin", KEY, len(self))
+            keys[: len(stored)] = stored
+        return keys
+
+    def restamp(self, stamps: np.ndarray) -> None:
+        """Once the records are known to hold these images. The caller holds the folder's lock."""
+        keys = self.keys()
+        if not np.array_equal(keys["stamp"], stamps[: len(self)]):
+            keys["stamp"] = stamps[: len(self)]
+            files.write_whole(self.folder / "keys.bin", keys.tobytes())
+
     def gaps(self) -> list[int]:
         return np.flatnonzero(self.entries["length"] == 0).tolist()
 
@@ -124,14 +164,14 @@ class Store:
             file.write(record.payload)
 
     @contextlib.contextmanager
-    def appending(self) -> Iterator[Callable[[Sequence[Record]], int]]:
+    def appending(self) -> Iterator[Callable[[Sequence[Record], Sequence[Key]], int]]:
         """A function that adds records after the intact ones and returns the bytes held.
 
         It writes, and never maps: a full disk is then an error that can be handled, not a SIGBUS.
         """
         count, end = len(self), self.bytes
 
-        def append(records: Sequence[Record]) -> int:
+        def append(records: Sequence[Record], keys: Sequence[Key]) -> int:
             nonlocal count, end
             entries = np.empty(len(records), ENTRY)
             for number, record in enumerate(records):
@@ -139,13 +179,20 @@ class Store:
                 end += images.write(record.payload)
             entries["seal"] = _seals(entries, count)
             images.flush()
+            keys_file.write(np.array(keys, KEY).tobytes())
+            keys_file.flush()
             index.write(entries.tobytes())
             index.flush()
             count += len(records)
-            return end + count * ENTRY.itemsize
+            return end + count * OVERHEAD
 
-        with open(self.images, "ab") as images, open(self.index, "ab") as index:
+        with (
+            open(self.images, "ab") as images,
+            open(self.index, "ab") as index,
+            open(self.folder / "keys.bin", "ab") as keys_file,
+        ):
             index.truncate(count * ENTRY.itemsize)
+            keys_file.truncate(count * KEY.itemsize)
             images.truncate(end)
             yield append
 
@@ -162,50 +209,54 @@ def _seals(entries: np.ndarray, first: int) -> np.ndarray:
     return seals
 
 
-DESCRIPTION = "cache.json"
+class Description(NamedTuple):
+    """A cache's cache.json, by which it is found."""
 
-
-class Described(NamedTuple):
+    folder: Path
+    fingerprint: str
+    method: str | None  # None from before kitlib 0.3.0
+    images: int
     size: Size
     storage: str
-    form: Form | None  # None if it was made under the first rules, which read anything as a photograph
+    form: Form
+    gaps: bool
+
+    @classmethod
+    def of(cls, folder: Path, shrinker: Shrinker, storage: str, gaps: bool) -> "Description":
+        count, size = len(shrinker.data), shrinker.size
+        return cls(folder, shrinker.fingerprint(), shrinker.method, count, size, storage, shrinker.rules, gaps)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Description | None":
+        """None if it is absent, damaged or a newer kitlib's."""
+        try:
+            found = files.read_json(folder / DESCRIPTION, VERSION_WITH_VALUES)
+            files.require_version(folder, found.get("keys", KEYS_VERSION), KEYS_VERSION)
+            size, form = compound.size("size", found["size"]), Form(**found.get("form", FIRST_FORM.stored()))
+            fingerprint, method, gaps = found["fingerprint"], found.get("method"), found.get("gaps", False)
+            return cls(folder, fingerprint, method, found["images"], size, found["storage"], form, gaps)
+        except (UserError, KeyError, TypeError):
+            return None
+
+    def write(self) -> None:
+        content = self._asdict() | {"form": self.form.stored(), "keys": KEYS_VERSION}
+        del content["folder"]
+        version = VERSION_WITH_GAPS if self.gaps else VERSION
+        files.write_json(
+            self.folder / DESCRIPTION, content, version if self.form == PHOTOGRAPHS else VERSION_WITH_VALUES
+        )
 
 
-def read_description(folder: Path) -> dict[str, Any]:
-    """Empty if it is absent, damaged or a newer kitlib's."""
-    with contextlib.suppress(UserError):
-        return files.read_json(folder / DESCRIPTION, VERSION_WITH_VALUES)
-    return {}
-
-
-def write_description(folder: Path, shrinker: Shrinker, storage: str, gaps: bool, tick: Callable[[], None]) -> None:
-    size, form = shrinker.size if isinstance(shrinker.size, int) else list(shrinker.size), shrinker.form
-    content = {"fingerprint": shrinker.fingerprint, "images": len(shrinker.data), "size": size, "storage": storage}
-    content |= {"gaps": True} if gaps else {}
-    if {key: value for key, value in read_description(folder).items() if key != "form"} == content:
-        return
-    content |= {"form": form.stored()} if form else {}
-    version = VERSION_WITH_VALUES if form not in (None, PHOTOGRAPHS) else VERSION_WITH_GAPS if gaps else VERSION
-    with files.locked(folder, tick):
-        files.write_json(folder / DESCRIPTION, content, version)
-
-
-def matching(shrinker: Shrinker, parents: Sequence[Path]) -> Iterator[Described]:
-    """The caches of this data and `preprocess` within these folders, at any size and in any form."""
-    for path in (path for parent in parents for path in sorted(Path(parent).glob(f"*/{DESCRIPTION}"))):
-        found = read_description(path.parent)
-        with contextlib.suppress(UserError, KeyError, TypeError):
-            form = Form(**found["form"]) if "form" in found else None
-            if found["fingerprint"] in shrinker.fingerprints(form):
-                yield Described(compound.size("size", found["size"]), found["storage"], form)
-
-
-CHECKED_VERSION = 1
-CHECKED = "checked.json"
+def described_in(parents: Iterable[Path]) -> list[Description]:
+    """Every cache within these folders."""
+    paths = [path for parent in dict.fromkeys(parents) for path in sorted(Path(parent).glob(f"*/{DESCRIPTION}"))]
+    return list(filter(None, (Description.read(path.parent) for path in paths)))
 
 
 @dataclass
 class Checked:
+    """For images that are read in place: how far they have been tried, and which of them could not be read."""
+
     done: int = 0
     unreadable: list[int] = field(default_factory=list)
 

@@ -42,7 +42,7 @@ class Share(NamedTuple):
 class Filler:
     """`levels` are a run's own. Without them, what is merely grey or colour comes as 8-bit RGB, whatever its depth."""
 
-    def __init__(self, cache: Cache, augment: Augment | Pipeline, levels: ChannelStats | None) -> None:
+    def __init__(self, cache: Cache, augment: Augment | Pipeline, levels: ChannelStats | None, row: int) -> None:
         self.cache, self.augment, form = cache, augment, cache.form
         self.photographs = form == PHOTOGRAPHS
         reduces = form.plain and form.deep and levels is None
@@ -51,6 +51,8 @@ class Filler:
         self.dtype = "uint8" if self.levels is None else "float32"
         self.channels = 3 if self.levels is None else form.channels
         self.stack = (form.slices,) if form.slices else ()
+        masks = None if cache.data.masks is None else cache.example(row).masks
+        self.mask_planes = 0 if masks is None else len(masks)
 
     def expect(self, images: int) -> None:
         if isinstance(self.augment, Augment) and self.augment.warps and self.levels is None:

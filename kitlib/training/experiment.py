@@ -27,10 +27,11 @@ from kitlib.feed import label_sets
 from kitlib.feed.dataset import RULES, Dataset
 from kitlib.handover.carrying import attached_runs
 from kitlib.loading.augment import Augment
-from kitlib.loading.builder import Builder, stored_size_for, stored_sizes
+from kitlib.loading.builder import Builder, stored_size_for
 from kitlib.loading.cache import Cache
 from kitlib.loading.form import PHOTOGRAPHS, Form
 from kitlib.loading.normalize import Levels
+from kitlib.loading.reuse import stored_sizes
 from kitlib.loading.shrinker import Shrinker
 from kitlib.loading.survey import Survey, survey
 from kitlib.readers import reader

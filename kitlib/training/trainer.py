@@ -11,8 +11,8 @@ from kitlib.base.errors import UserError
 from kitlib.base.report import duration, say, warn
 from kitlib.config import USUAL_LR, changed
 from kitlib.handover.account import Account
-from kitlib.loading.builder import stored_sizes
 from kitlib.loading.cache import Cache
+from kitlib.loading.reuse import stored_sizes
 from kitlib.loading.unreadable import Unreadable
 from kitlib.models import rates
 from kitlib.session import processes
