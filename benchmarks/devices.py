@@ -26,11 +26,11 @@ def fit(fold):
     default_fit(counted(fold))
 """
 HOST_COLLECTIVES = ("all_reduce", "all_gather_object", "broadcast", "barrier")
-UNCOUNTED_STEPS = 4  # an epoch's first ones, in which the processes settle what to exchange and how long a step takes
+UNCOUNTED_STEPS = 4  # an epoch's first ones, in which the processes settle how long a step takes
 
 
 class Operations(TorchDispatchMode):
-    """Counts what a device would have to run, and notes the place of each exchange among it."""
+    """Counts what a device would have to run."""
 
     def __init__(self, counts):
         super().__init__()
@@ -38,8 +38,6 @@ class Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
         self.counts["operations"] += not operation.is_view
-        if "convolution_backward" in str(operation):
-            self.counts["overlapped"] += self.counts.pop("sent", 0)
         return operation(*arguments, **options or {})
 
 
@@ -51,7 +49,8 @@ def counted(fold):
         real = getattr(dist, name)
 
         def call(*arguments, **options):
-            counts["sent" if options.get("async_op") else "host collectives"] += 1
+            of_gradients = name == "all_reduce" and arguments[0].is_floating_point()
+            counts["exchanges" if of_gradients else "host collectives"] += 1
             return real(*arguments, **options)
 
         return mock.patch.object(dist, name, call)
@@ -67,7 +66,6 @@ def counted(fold):
                     stack.close()
                     for_each = {name: count / (number - UNCOUNTED_STEPS) for name, count in counts.items()}
                     Path(fold.config.out, f"counts-{os.environ.get('RANK', 0)}.json").write_text(json.dumps(for_each))
-                counts.pop("sent", 0)
                 yield batch
 
     fold.batches = counting
@@ -86,13 +84,13 @@ def finish(*processes):
 
 
 def step_counts(data, folder, *flags):
-    """For each step of a shared fold: host collectives, added operations, and overlapped exchanges."""
+    """For each step of a shared fold: host collectives, added operations, and exchanges of gradients."""
     (folder / "counting.py").write_text(COUNTING)
     flags = f"--recipe={folder / 'counting.py'}", "--folds=1", "--epochs=1", *flags
     for count in 1, 2:
         finish(started(data, folder / f"counted{count}", f"--processes={count}", *flags))
     one, two = (json.loads((folder / f"counted{count}" / "counts-0.json").read_text()) for count in (1, 2))
-    return two.get("host collectives", 0), two["operations"] - one["operations"], two.get("overlapped", 0)
+    return two.get("host collectives", 0), two["operations"] - one["operations"], two.get("exchanges", 0)
 
 
 def epochs_seconds(out):
@@ -115,7 +113,7 @@ def rows(data: Path, repeats: int) -> list[Row]:
             unrelated = max(epochs_seconds(out).max() for out in (first, second))
             turns.append([1 / epochs_seconds(one).sum(), 1 / epochs_seconds(two).max(), 1 / unrelated])
             same &= weights(one) == weights(two)
-        collectives, operations, overlapped = step_counts(flowers, folder, "--size=32", "--batch-size=8")
+        collectives, operations, exchanges = step_counts(flowers, folder, "--size=32", "--batch-size=8")
     alone, together, unrelated = zip(*turns, strict=True)
     return [
         times("two folds on two devices against one", together, alone, 1.9, ".2f"),
@@ -123,5 +121,5 @@ def rows(data: Path, repeats: int) -> list[Row]:
         ("their weights", "the same bytes" if same else "other bytes", "the same bytes", same),
         ("a shared fold: host collectives in 20 steps", f"{20 * collectives:.2f}", "at most 1", collectives <= 0.05),
         ("added device operations a step", f"{operations:.1f}", "at most 10", operations <= 10),
-        ("exchanges a step that begin before backward ends", f"{overlapped:.1f}", "some", overlapped > 0),
+        ("exchanges of gradients a step", f"{exchanges:.1f}", "one", exchanges == 1),
     ]

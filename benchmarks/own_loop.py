@@ -51,16 +51,20 @@ class Originals:
 
 
 class Switched(Dataset):
-    """Costs nothing until `real` is set, so that getting to a far batch for the first time takes seconds."""
+    """Costs nothing until `real` is set, so that getting to a far batch for the first time takes seconds.
+
+    The first batch is always real, because a session compares it with the stored run's.
+    """
 
     def __init__(self, pictures):
-        self.pictures, self.real = pictures, False
+        self.pictures, self.real, self.begun = pictures, False, False
 
     def __len__(self):
         return len(self.pictures)
 
     def __getitems__(self, indices):
-        return [self.pictures[index] for index in indices] if self.real else [0]
+        real, self.begun = self.real or not self.begun, True
+        return [self.pictures[index] for index in indices] if real else [0]
 
 
 def seconds_of(batches):

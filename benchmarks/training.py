@@ -8,7 +8,7 @@ from unittest import mock
 
 import kitlib as kit
 from benchmarks.common import quietly, spread
-from kitlib.session.batches import Portion
+from kitlib.session.dataloader import Portion
 from kitlib.training import loaders
 from kitlib.training import rounds as folds
 

@@ -36,15 +36,15 @@ import kitlib as kit  # kitlib
 
 # %%
 settings = dict(
-    name="first",  # the same name goes on with the same run, so choose a new one whenever you change the experiment
+    name="first",  # the same settings go on with the same run; a changed one starts first-exp2, first-exp3 and so on
     data=None,  # the folder with train.csv and test.csv; None takes the attached one
     picture="jpeg/{split}/{id}.jpg",  # where an image lies in that folder; split is train or test
     id="image_name",  # the column that names the image
     target="target",  # the column with its class
-    meta=["sex", "age_approx"],  # columns that the model sees beside the image
+    meta=["sex", "age_approx"],  # columns that the model sees beside the image; or None
     group="patient_id",  # rows that share this are never split between training and validation; or None
     model="tf_efficientnet_b0.aa_in1k",  # a timm model
-    pretrained=True,  # start from what the model has learned on other pictures
+    pretrained=True,  # start from what the model has learned on other images
     size=224,  # the model sees squares of this many pixels
     batch_size=32,  # images in one step; lower it if the GPU runs out of memory
     epochs=5,  # passes over the training images
@@ -56,8 +56,10 @@ settings = dict(
 )
 
 # %%
+import json
 import math
 import tempfile
+import zlib
 from pathlib import Path
 
 import albumentations as A
@@ -73,6 +75,7 @@ from sklearn.metrics import accuracy_score, roc_auc_score
 from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
+from tqdm import tqdm
 
 INPUT = Path("/kaggle/input")
 
@@ -108,9 +111,28 @@ if settings["data"] is None:
 
 # %%
 data, ID, TARGET = Path(settings["data"]), settings["id"], settings["target"]
-train = pd.read_csv(data / "train.csv", dtype={ID: str})  # as text, or the id 007 would become 7
-test = pd.read_csv(data / "test.csv", dtype={ID: str})
+META = [settings["meta"]] if isinstance(settings["meta"], str) else list(settings["meta"] or [])
+GROUP = [settings["group"]] if settings["group"] else []
+
+
+def read_table(name, **wanted):
+    if not (data / name).exists():
+        raise FileNotFoundError(f"There is no {name} in {data}. Set data to the folder that holds it.")
+    table = pd.read_csv(data / name, dtype={ID: str})  # as text, or the id 007 would become 7
+    for setting, columns in wanted.items():
+        for column in set(columns) - set(table):
+            raise ValueError(f"{name} has no column {column!r}. Change the setting {setting}: it has {list(table)}.")
+    return table
+
+
+train = read_table("train.csv", id=[ID], target=[TARGET], meta=META, group=GROUP)
+if (data / "test.csv").exists():
+    test = read_table("test.csv", id=[ID], meta=META)
+else:
+    test = train[:0]
+    print(f"There is no test.csv in {data}, so this trains and validates, and makes no submission.")
 classes, labels = np.unique(train[TARGET], return_inverse=True)
+METRIC = "AUC" if len(classes) == 2 else "accuracy"
 train.head()
 
 # %% [markdown]
@@ -118,8 +140,8 @@ train.head()
 # scale, and a blank becomes the average.
 
 # %%
-meta = pd.concat([train, test])[settings["meta"]]
-meta = pd.get_dummies(meta).astype(float) if settings["meta"] else meta
+meta = pd.concat([train, test])[META]
+meta = pd.get_dummies(meta).astype(float) if META else meta
 meta = ((meta - meta[: len(train)].mean()) / (meta[: len(train)].std() + 1e-6)).fillna(0).to_numpy(np.float32)
 train_meta, test_meta = meta[: len(train)], meta[len(train) :]
 
@@ -134,7 +156,8 @@ def load_images(table, split):
     return kit.cached(paths, size=settings["size"], folder=f"cache-{split}", hours=settings["hours"])  # kitlib
 
 
-train_images, test_images = load_images(train, "train"), load_images(test, "test")
+train_images = load_images(train, "train")
+test_images = load_images(test, "test") if len(test) else []
 
 # %% [markdown]
 # ## The Dataset
@@ -150,7 +173,7 @@ plain_transform = A.Compose([A.CenterCrop(size, size), *finish])
 
 
 # %%
-class Pictures(Dataset):
+class Images(Dataset):
     def __init__(self, rows, images, meta, labels, transform):
         self.rows, self.images, self.meta, self.labels, self.transform = rows, images, meta, labels, transform
 
@@ -224,8 +247,8 @@ def predict(model, dataset):
 
 
 def validate(model, rows):
-    chances = predict(model, Pictures(rows, train_images, train_meta, labels, plain_transform))
-    if len(classes) == 2:
+    chances = predict(model, Images(rows, train_images, train_meta, labels, plain_transform))
+    if METRIC == "AUC":
         return roc_auc_score(labels[rows], chances[:, 1])
     return accuracy_score(labels[rows], chances.argmax(1))
 
@@ -236,18 +259,20 @@ def validate(model, rows):
 # | Line | Why |
 # |---|---|
 # | `kit.Session(folder)` | Finds this folder in an attached output, and leaves the `with` block before time is up. |
+# | `settings`, `if_changed` | What differs from the stored run starts the next experiment, in a folder of its own. |
 # | `place` | Puts the model, and then each batch, on the GPU. |
-# | `keep` | Names all that a pause must not lose. A plain variable is lost, so the scores are in a list. |
+# | `keep` | Names all that a pause must not lose. A plain variable is lost, so scores and losses are in lists. |
 # | `epochs`, `batches` | Give only the epochs and batches that are left, and save every few minutes. |
 # | `autocast`, `step` | Mixed precision, for speed. `step` calls `backward`, the optimizer and the schedule. |
 #
-# Files that you write into the folder, such as the best weights, are carried from session to session too.
+# Files that you write into the folder are carried from session to session too. Each fold ends with its last weights,
+# because the best of several scores is partly luck. If you want the best ones, see `best` in kitlib's manual.
 
 
 # %%
 def prepare_fold(fold):
     torch.manual_seed(fold)  # the same first weights every time
-    dataset = Pictures(splits[fold][0], train_images, train_meta, labels, train_transform)
+    dataset = Images(splits[fold][0], train_images, train_meta, labels, train_transform)
     loader = DataLoader(dataset, settings["batch_size"], shuffle=True, drop_last=True, num_workers=2)
     return Net(settings["pretrained"]), loader
 
@@ -260,28 +285,35 @@ def optimizer_and_schedule(model, steps):
 
 
 # %%
-def train_fold(fold, folder):
+# All that makes this experiment what it is. Add to it whatever else you are going to vary.
+table_checksum = zlib.crc32(train.to_csv().encode())
+experiment = settings | dict(data=data, table=table_checksum, augmentation=str(changes))
+
+
+def train_fold(fold):
     model, loader = prepare_fold(fold)
     # Only the first fold is sure to have begun in an earlier session.
     resume = "auto" if fold > 0 and settings["resume"] == "require" else settings["resume"]
-    limits = dict(hours=settings["hours"], session_steps=settings["session_steps"])
-    scores = []
-    with kit.Session(folder, seed=fold, resume=resume, **limits) as session:  # kitlib
+    options = dict(hours=settings["hours"], session_steps=settings["session_steps"], seed=fold, resume=resume)
+    folder, scores, losses = Path(settings["name"], f"fold{fold}"), [], []
+    with kit.Session(folder, settings=experiment, if_changed="new_run", **options) as session:  # kitlib
         model = session.place(model)  # kitlib
         optimizer, schedule = optimizer_and_schedule(model, settings["epochs"] * len(loader))
-        session.keep(model=model, optimizer=optimizer, schedule=schedule, scores=scores)  # kitlib
+        session.keep(model=model, optimizer=optimizer, schedule=schedule, scores=scores, losses=losses)  # kitlib
         for epoch in session.epochs(settings["epochs"]):  # kitlib
             model.train()
-            for x, m, y in session.batches(loader):  # kitlib
+            title = f"Fold {fold}, epoch {epoch + 1}"
+            progress = tqdm(session.batches(loader), title, leave=False, mininterval=10, maxinterval=60)  # kitlib
+            for x, m, y in progress:
                 with session.autocast():  # kitlib
                     loss = nn.functional.cross_entropy(model(x, m), y)
                 session.step(loss, optimizer, schedule)  # kitlib
-            score = validate(model, splits[fold][1])
-            print(f"Fold {fold}, epoch {epoch + 1}: validation score {score:.4f}")
-            if not scores or score > max(scores):
-                torch.save(model.state_dict(), folder / "best.pt")
-            scores.append(score)
-    return scores, session.paused  # kitlib
+                losses.append(loss.item())
+                progress.set_postfix(loss=np.mean(losses[-100:]), refresh=False)
+            scores.append(validate(model, splits[fold][1]))
+            print(f"{title}: loss {np.mean(losses):.4f}, validation {METRIC} {scores[-1]:.4f}")
+            losses.clear()
+    return model, scores, session.folder, session.paused  # kitlib
 
 
 # %% [markdown]
@@ -289,14 +321,16 @@ def train_fold(fold, folder):
 # this session's training.
 
 # %%
-folders = [Path(settings["name"], f"fold{fold}") for fold in range(settings["folds"])]
-history, finished = {}, False
-for fold, folder in enumerate(folders):
-    history[fold], paused = train_fold(fold, folder)
-    if paused:
+history, finished_folders = {}, []
+for fold in range(settings["folds"]):
+    model, history[fold], folder, paused = train_fold(fold)
+    if paused or not history[fold]:
         break
-else:
-    finished = settings["epochs"] > 0
+    torch.save(model.cpu().state_dict(), folder / "model.pt")
+    result = experiment | dict(epochs=len(history[fold]), metric=METRIC, score=history[fold][-1])
+    (folder / "result.json").write_text(json.dumps(result, default=str))
+    finished_folders.append(folder)
+finished = len(finished_folders) == settings["folds"]
 
 # %% [markdown]
 # ## Results
@@ -308,26 +342,47 @@ else:
 for fold, scores in history.items():
     plt.plot(range(1, len(scores) + 1), scores, marker="o", label=f"fold {fold}")
 plt.xlabel("epoch")
-plt.ylabel("validation score")
+plt.ylabel(f"validation {METRIC}")
 plt.legend()
 plt.show()
 
 # %% [markdown]
 # ## The submission
 #
-# The average of the folds' best models is usually better than any one of them. This cell is not under the clock, so
-# leave it some time between `hours` and Kaggle's limit of 12.
+# The average of the folds' models is usually better than any one of them. This cell is not under the clock, so leave it
+# some time between `hours` and Kaggle's limit of 12.
 
 # %%
+Path("submission.csv").unlink(missing_ok=True)  # it may be an earlier experiment's, whose folder has a copy
 if finished:
-    model = Net(pretrained=False).to("cuda" if torch.cuda.is_available() else "cpu")
-    dataset = Pictures(range(len(test)), test_images, test_meta, np.zeros(len(test)), plain_transform)
-    chances = 0
-    for folder in folders:
-        model.load_state_dict(torch.load(folder / "best.pt", map_location="cpu"))
-        chances += predict(model, dataset) / len(folders)
-    answers = chances[:, 1] if len(classes) == 2 else classes[chances.argmax(1)]
-    pd.DataFrame({ID: test[ID], TARGET: answers}).to_csv("submission.csv", index=False)
-    print(f"Finished, with a mean best score of {np.mean([max(s) for s in history.values()]):.4f}: submission.csv")
+    print(f"{folder.parent} is finished, with a mean {METRIC} of {np.mean([s[-1] for s in history.values()]):.4f}.")
 else:
     print("Not finished, so there is no submission yet. The end of the training log says how to go on.")
+if finished and len(test):
+    model = Net(pretrained=False).to("cuda" if torch.cuda.is_available() else "cpu")
+    dataset = Images(range(len(test)), test_images, test_meta, np.zeros(len(test)), plain_transform)
+    chances = 0
+    for folder in finished_folders:
+        model.load_state_dict(torch.load(folder / "model.pt"))
+        chances += predict(model, dataset) / len(finished_folders)
+    answers = chances[:, 1] if len(classes) == 2 else classes[chances.argmax(1)]
+    for file in (folder.parent / "submission.csv", "submission.csv"):
+        pd.DataFrame({ID: test[ID], TARGET: answers}).to_csv(file, index=False)
+    print("Its predictions are in submission.csv.")
+
+# %% [markdown]
+# ## Your experiments
+#
+# Change a setting and run again: the next experiment starts, and this one stays in the output. The table has each one's
+# mean score over its finished folds, the main settings, and all others that differ.
+
+# %%
+results = pd.DataFrame(
+    json.loads(file.read_text()) | {"experiment": file.parts[0]} for file in sorted(Path().glob("*/fold*/result.json"))
+)
+if len(results):
+    by_experiment = results.groupby("experiment")
+    table = by_experiment.first().assign(score=by_experiment["score"].mean(), finished_folds=by_experiment.size())
+    main = ["metric", "score", "finished_folds", "model", "size", "epochs", "lr"]
+    others = table.drop(columns=[*main, "data", "hours", "session_steps", "resume"]).astype(str)
+    print(table[main].join(others.loc[:, others.nunique() > 1]).to_string())

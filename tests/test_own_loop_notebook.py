@@ -10,6 +10,7 @@ import timm
 import torch
 from conftest import ROOT
 from kaggle_tools import command, pictures, sets, shown
+from PIL import Image
 
 from kitlib.kaggle import bundle, rehearse
 from kitlib.kaggle.notebook import Notebook
@@ -69,7 +70,7 @@ def test_two_folds_over_three_saved_versions_end_with_the_bytes_of_one(melanoma,
     code, versions = rehearsed(melanoma, tmp_path / "cut", "--set=session_steps=5", "--set=resume=require")  # as relay
     assert (code, [len(steps(version)) for version in versions]) == (0, [5, 3 + 5, 3])
     assert [step for version in versions for step in steps(version)] == steps(whole)
-    for name in ("submission.csv", "first/fold0/best.pt", "first/fold1/best.pt"):
+    for name in ("submission.csv", "first/fold0/model.pt", "first/fold1/model.pt"):
         assert (versions[-1] / "output" / name).read_bytes() == (whole / "output" / name).read_bytes(), name
 
     for version in versions:
@@ -80,6 +81,56 @@ def test_two_folds_over_three_saved_versions_end_with_the_bytes_of_one(melanoma,
     submission = pd.read_csv(whole / "output/submission.csv")
     assert list(submission.columns) == ["image_name", "target"]
     assert list(submission["image_name"]) == list(pd.read_csv(melanoma / "siim/test.csv")["image_name"])
+
+
+@pytest.mark.slow
+def test_after_a_pause_a_finish_and_another_rate_the_output_holds_two_experiments(melanoma, tmp_path):
+    code, versions = rehearsed(melanoma, tmp_path, "--set=session_steps=7", "--set=folds=1", "--set=meta=None")
+    assert (code, [len(steps(version)) for version in versions]) == (0, [7, 5])
+    first = versions[-1] / "output"
+    changed = ["--set=lr=0.01", "--set=folds=1", "--set=meta=None", f"--input=last={first}"]
+    code, (version,) = rehearsed(melanoma, tmp_path / "changed", *changed)
+    second, text = version / "output", shown(version / "notebook.ipynb")
+    assert (code, len(steps(version))) == (0, 12) and "lr was 0.003, and is now 0.01" in text
+    for name in ("first/fold0/model.pt", "first/submission.csv"):
+        assert (second / name).read_bytes() == (first / name).read_bytes()
+    assert (second / "submission.csv").read_bytes() == (second / "first-exp2/submission.csv").read_bytes()
+    assert (second / "submission.csv").read_bytes() != (first / "submission.csv").read_bytes()
+    assert re.search(r"first +AUC .* 0\.003\nfirst-exp2 +AUC .* 0\.010", text)
+    assert re.search(r"Fold 0, epoch 2: loss \d", text)
+
+
+def run_cells(folder, **changes):
+    """The notebook's code in this process, on a few small images. Returns its variables."""
+    rows = pd.DataFrame({"image_name": list("abcdefghijkl"), "target": [0, 1] * 6, "age": range(12)})
+    rows.to_csv(folder / "train.csv", index=False)
+    for name, target in zip(rows["image_name"], rows["target"], strict=True):
+        Image.new("RGB", (32, 32), (200 * target, 50, 50)).save(folder / f"{name}.png")
+    own = {"data": folder, "picture": "{id}.png", "meta": "age", "group": None, "pretrained": False}
+    variables = {}
+    for cell in Notebook(ROOT / "notebooks/own_loop.ipynb").code():
+        exec(cell["source"].replace("num_workers=2", "num_workers=0").replace("plt.show()", "plt.close()"), variables)
+        if cell["source"].startswith("settings = "):
+            variables["settings"] |= SETTINGS | own | {"batch_size": 3, "epochs": 1} | changes
+    return variables
+
+
+def test_without_test_data_it_trains_and_a_changed_setting_starts_the_next_experiment(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    run_cells(tmp_path, meta=None)
+    table = run_cells(tmp_path, meta=None, folds=3)["table"]
+    assert table["finished_folds"].to_dict() == {"first": 2, "first-exp2": 3}
+    assert "makes no submission" in capsys.readouterr().out and not (tmp_path / "submission.csv").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "told"),
+    [({"target": "label"}, "setting target"), ({"meta": ["sex"]}, "setting meta"), ({"batch_size": 64}, "batch_size")],
+)
+def test_a_wrong_setting_is_named(changes, told, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=told):
+        run_cells(tmp_path, **changes)
 
 
 @pytest.mark.slow
@@ -97,7 +148,7 @@ def test_it_runs_as_it_stands_with_nothing_attached(tmp_path):
     version = tmp_path / "session-1"
     text = shown(version / "notebook.ipynb")
     assert "PRACTISING on scikit-learn's digits, at 32 pixels and from scratch" in text
-    assert float(re.search(r"mean best score of ([\d.]+\d)", text)[1]) > 0.4
+    assert float(re.search(r"mean accuracy of ([\d.]+\d)", text)[1]) > 0.4
     assert pictures(version / "notebook.ipynb") == 2
     assert len(pd.read_csv(version / "output/submission.csv")) == 297
     assert json.loads((version / "output/practice/fold0/kitlib-status.json").read_text())["state"] == "finished"

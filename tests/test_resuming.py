@@ -194,7 +194,7 @@ def test_a_hand_written_model_may_use_view(digits, tmp_path):
 
 @pytest.mark.parametrize(("capability", "precision"), [((7, 5), "fp16"), ((8, 0), "bf16")])
 def test_a_t4_gets_fp16_although_it_claims_bf16(capability, precision, monkeypatch):
-    from kitlib.session.cuda import Cuda
+    from kitlib.session.devices import Cuda
 
     answers = {"device_count": 1, "get_device_capability": capability, "is_bf16_supported": True}
     for name in (*answers, "set_device", "Stream"):

@@ -154,11 +154,11 @@ def test_a_session_works_without_its_block_as_released_but_not_again_after_a_pau
 
 
 def test_folds_that_share_a_session_or_a_folder_are_told_that_nothing_is_trained(tmp_path, capsys):
-    run(lambda session, model: [adversaries(session, network()) for _ in range(2)], tmp_path / "session")
-    assert "epochs(2) trains nothing" in capsys.readouterr().err
+    with pytest.raises(kit.UserError, match=r"epochs\(2\) trains nothing"):
+        run(lambda session, model: [adversaries(session, network()) for _ in range(2)], tmp_path / "session")
     for told in (False, True):
         run(adversaries, tmp_path / "folder")
-        assert ("is only restored" in capsys.readouterr().out) == told
+        assert ("Nothing was trained" in capsys.readouterr().out) == told
 
 
 @pytest.mark.parametrize(("forgotten", "told"), [("head", "trains weights"), ("schedule", "schedule would begin")])
@@ -176,7 +176,7 @@ def test_what_was_forgotten_in_keep_is_named_once(forgotten, told, tmp_path, cap
 
 def test_another_batch_size_in_the_middle_of_an_epoch_is_pointed_out(tmp_path, capsys):
     for size in (8, 4):
-        with kit.Session(tmp_path, session_steps=1) as session:
+        with kit.Session(tmp_path, session_steps=1, if_changed="go_on") as session:
             session.keep(notes={})
             for _ in session.epochs(1):
                 list(session.batches(DataLoader(Points(), size)))

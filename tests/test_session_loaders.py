@@ -80,7 +80,7 @@ def test_random_transforms_of_real_images_resume_and_never_repeat(library, share
     assert len(set(whole.inputs)) == len(whole.inputs)
 
 
-def test_resuming_loads_no_row_that_was_trained_on(tmp_path):
+def test_resuming_loads_only_one_batch_that_was_trained_on(tmp_path):
     loaded = []
 
     class Counted(Points):
@@ -89,8 +89,8 @@ def test_resuming_loads_no_row_that_was_trained_on(tmp_path):
             return super().__getitem__(index)
 
     cut = to_the_end(tmp_path, lambda number: DataLoader(Counted(), 4, shuffle=True), 4)
-    assert loaded == [row for rows in cut.seen for row in rows]
-    assert collections.Counter(loaded) == dict.fromkeys(range(ROWS), 3)
+    assert collections.Counter(row for rows in cut.seen for row in rows) == dict.fromkeys(range(ROWS), 3)
+    assert len(loaded) == 3 * ROWS + 4 * cut.sessions  # to compare the data: at each resumption, and at the end
 
 
 @pytest.mark.parametrize(("persistent", "starts"), [(False, 3), (True, 1)])
@@ -242,9 +242,47 @@ def test_any_other_iterable_is_read_again_and_says_so(make, tmp_path, capsys):
     assert "cannot seek" in capsys.readouterr().out
 
 
-def test_a_generator_that_is_used_up_is_said(tmp_path, capsys):
-    train(tmp_path, iter(DataLoader(Points(), 4)), epochs=2)
-    assert "gave no batch in epoch 2" in capsys.readouterr().err
+def test_a_generator_that_is_used_up_is_refused(tmp_path):
+    with pytest.raises(kit.UserError, match="gave no batch in epoch 2"):
+        train(tmp_path, iter(DataLoader(Points(), 4)), epochs=2)
+
+
+def test_a_batch_larger_than_the_data_is_refused(tmp_path):
+    with pytest.raises(kit.UserError, match="lower batch_size"):
+        train(tmp_path, DataLoader(Points(), 64, drop_last=True))
+
+
+@pytest.mark.parametrize("stateful", [False, True])
+def test_accelerates_loaders_resume_exactly(stateful, tmp_path, monkeypatch):
+    monkeypatch.setenv("USE_TORCH_XLA", "0")
+    accelerate = pytest.importorskip("accelerate")
+    options = accelerate.DataLoaderConfiguration(use_stateful_dataloader=stateful)
+    accelerator, ends = accelerate.Accelerator(cpu=True, dataloader_config=options), []
+
+    def loader(number):
+        return accelerator.prepare(DataLoader(Noisy(), 4, shuffle=True))
+
+    def noting_the_end(batch):
+        ends.append(accelerator.gradient_state.end_of_dataloader)
+        return batch
+
+    assert_same(to_the_end(tmp_path / "cut", loader, 4, unpack=noting_the_end), train(tmp_path / "whole", loader(0)))
+    assert ends == ([False] * 5 + [True]) * 3
+
+
+def test_batches_have_a_length_and_numbers_that_go_on_after_a_pause(tmp_path):
+    lengths, numbers, paused = [], [], True
+    while paused:
+        with kit.Session(tmp_path, session_steps=2) as session:
+            session.keep(notes={})
+            for _ in session.epochs(2):
+                batches = session.batches(DataLoader(Points(), 4), accumulate=2, numbered=True)
+                lengths.append(len(batches))
+                for number, (_, rows) in batches:
+                    numbers.append((number, int(rows[0]) // 4))
+        paused = session.paused
+    assert numbers == [(number, number) for number in range(6)] * 2
+    assert lengths == [6, 2, 6, 4, 0]
 
 
 def test_what_is_no_loader_is_refused(tmp_path):

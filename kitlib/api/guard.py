@@ -20,7 +20,7 @@ from kitlib.handover.account import Account, size_of
 from kitlib.inference import blend_file
 from kitlib.kaggle.cells import shield_later_cells
 from kitlib.loading.unreadable import Unreadable
-from kitlib.session import processes
+from kitlib.session import distributed as processes
 from kitlib.session.checkpoint import Checkpoints, Damaged, read_state
 from kitlib.session.clock import Clock
 from kitlib.tracebacks import describe

@@ -23,7 +23,7 @@ from kitlib.loading.form import Form
 from kitlib.loading.normalize import ChannelStats
 from kitlib.loading.pipeline import Pipeline, for_loader, normalisation, normalize_step
 from kitlib.loading.workers import Filler, Share, Spread, helped
-from kitlib.session.batches import Portion, Stretch
+from kitlib.session.dataloader import Portion, Stretch
 
 VERSION = 1
 MOST_WORKERS = 32  # by default; more would only queue for the batches' one reader

@@ -24,7 +24,7 @@ from kitlib.loading.form import PHOTOGRAPHS
 from kitlib.loading.normalize import ChannelStats
 from kitlib.loading.pipeline import Pipeline
 from kitlib.loading.shrinker import Example
-from kitlib.session.randomness import seed_globals
+from kitlib.session.seeds import seed_globals
 
 
 class Share(NamedTuple):

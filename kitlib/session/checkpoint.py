@@ -1,9 +1,12 @@
 """Stored state: nested plain values and tensors, with a checksum, on no particular device, and never pickled."""
 
 import collections
+import copy
+import dataclasses
 import hashlib
 import json
 import re
+from collections.abc import Callable, MutableMapping
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +19,33 @@ from kitlib.base.errors import UserError
 from kitlib.base.files import require_version, write_whole
 from kitlib.base.report import warn
 
+Checkpoint = dict[str, Any]  # as it is stored; docs/architecture.md lists its keys
+
 MAGIC, VERSION = b"kitlib\r\n", 1
 _CONTAINERS: dict[str, type] = {"list": list, "tuple": tuple, "set": set}
 
 
 class Damaged(UserError):
     """The file is not what was written."""
+
+
+def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    """A copy of the same shape and types, with each tensor changed. What holds none is passed on as it is."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*(map_tensors(item, change) for item in value))
+    if isinstance(value, (list, tuple)):
+        return type(value)(map_tensors(item, change) for item in value)
+    if isinstance(value, MutableMapping):
+        changed = copy.copy(value)
+        for key, item in value.items():
+            changed[key] = map_tensors(item, change)
+        return changed
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = [field.name for field in dataclasses.fields(value) if field.init]
+        return dataclasses.replace(value, **{name: map_tensors(getattr(value, name), change) for name in fields})
+    return value
 
 
 def snapshot(value: Any, where: str = "state") -> Any:
@@ -112,7 +136,7 @@ class Checkpoints:
         matches = (re.fullmatch(r"checkpoint-(\d+)\.ckpt", path.name) for path in self.folder.glob("*.ckpt"))
         return sorted(((int(match[1]), self.folder / match[0]) for match in matches if match), reverse=True)
 
-    def latest(self) -> dict[str, Any] | None:
+    def latest(self) -> Checkpoint | None:
         damage = []
         for _, path in self.numbered():
             try:
@@ -131,7 +155,7 @@ class Checkpoints:
             )
         return None
 
-    def save(self, state: dict[str, Any], keep_previous: bool = True) -> None:
+    def save(self, state: Checkpoint, keep_previous: bool = True) -> None:
         older = self.numbered()
         path = self.folder / f"checkpoint-{older[0][0] + 1 if older else 1}.ckpt"
         write_state(path, state)

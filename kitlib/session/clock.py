@@ -13,6 +13,7 @@ from kitlib.base.report import say
 RING_AGAIN_SECONDS = 1  # the alarm may come during a save, or be swallowed by a bare `except`
 MOST_FREE_STEPS, MOST_FREE_SECONDS = 49, 20  # for which several processes may leave an interrupt unanswered
 FAR_SECONDS = 10**8  # the system's timer takes no infinite limit
+OUT_OF_TIME = "the session's time is nearly up"
 OUT_OF_STEPS = "session_steps was reached"
 _IMPORTED = time.time()
 
@@ -67,13 +68,15 @@ class Clock:
         if self.steps_left is not None:
             self.steps_left -= 1
 
+    def learn(self, work: str, seconds: float) -> None:
+        """A slow piece of work is believed at once, and a fast one only by degrees."""
+        self.expected[work] = max(seconds, 0.8 * self.expected.get(work, 0) + 0.2 * seconds)
+
     def begin(self, work: str | None) -> None:
         """The piece of work before has ended, and one of this kind begins."""
         now = self.now()
         if self._work is not None:
-            took = now - self._began
-            # Believe a slow piece at once, and a fast one only by degrees.
-            self.expected[self._work] = max(took, 0.8 * self.expected.get(self._work, 0) + 0.2 * took)
+            self.learn(self._work, now - self._began)
         self._work, self._began = work, now
         if self.on_begin:
             self.on_begin(work)
@@ -88,9 +91,17 @@ class Clock:
         unmeasured = self.expected.get("first step", 0)  # the slowest piece as a rule: it includes compilation
         needed = self.expected.get(work, unmeasured) + (self.expected.get(then, 0) if then else 0)
         if self.left() <= 1.5 * needed + 2 * self.expected.get("save", 0):
-            return "the session's time is nearly up"
+            return OUT_OF_TIME
         self.begin(work)
         return None
+
+    def lacks_time_for_an_epoch(self) -> bool:
+        """Whether a short epoch would be cut. A long one is begun anyway, or much of the session would go unused."""
+        epoch = self.expected.get("epoch", 0)
+        reserve = sum(self.expected.get(work, 0) for work in ("step", "epoch end")) / 2 + 2 * self.expected.get(
+            "save", 0
+        )
+        return 0 < epoch < self.limit / 4 and self.left() <= 1.1 * epoch + reserve
 
     def safe_steps(self, seconds: float) -> int:
         """How many steps may follow this one without a look at the clock, if they are to end within `seconds`."""

@@ -1,34 +1,74 @@
-"""The user's DataLoader as a source that can be sought.
+"""The user's loader as a source of batches that can go on in the middle of an epoch. `open_source` chooses how."""
 
-Its sampler is run here, under the epoch's seed, and the batches that are done are skipped as lists of indices. A twin
-DataLoader with the user's workers loads the rest. Each batch is loaded under a seed of its own, by whichever worker.
-"""
-
+import contextlib
 import functools
 import itertools
 import signal
-from collections.abc import Callable, Generator, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
 
 from kitlib.base import ranks
 from kitlib.base.errors import UserError
-from kitlib.session.batches import LOADING, ORDERING, Portion, Stretch, length_of
-from kitlib.session.randomness import Generators
+from kitlib.base.report import say
+from kitlib.session.checkpoint import map_tensors
+from kitlib.session.seeds import Generators, seed_at, seed_globals
+from kitlib.session.state import has_state
 
+LOADING, ORDERING = 1, 2  # these end a seed's place, so that it differs from every seed of the loop itself
 STEPS_AT_ONCE = 256  # drawn from the sampler under one seed; it may be endless, so it is never listed whole
-_OPTIONS = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers")
+_OPTIONS = ("pin_memory", "timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers")
 
 
-class Order(NamedTuple):
-    """A batch for a worker to load."""
+class EpochSlice(NamedTuple):
+    """What is left of an epoch."""
 
-    indices: Any
-    place: tuple[int, ...]  # decides its seed
-    share: float
-    updates: bool
+    seed: tuple[int, ...]
+    epoch: int
+    first: int  # the number of the first batch that is wanted
+    accumulate: int  # batches in an optimizer step
+
+
+class MicroBatch(NamedTuple):
+    """This process's part of one of the batches in an optimizer step."""
+
+    batch: Any
+    share: float  # of its optimizer step's loss, over all processes
+    updates: bool  # whether it is the last of its optimizer step
+    exhausts: bool = False  # whether the loader was read to its end for it, and must not be asked again
+
+
+Portion = MicroBatch
+Stretch = EpochSlice
+
+
+class Source(Protocol):
+    """`kit.Loader` is one as it stands. The classes below make one of any other loader."""
+
+    def portions(self, part: EpochSlice, /) -> Generator[MicroBatch, None, None]: ...
+
+
+def open_source(loader: Any, earlier: Source | None, keep_time: Callable[[], None]) -> Source:
+    """`earlier` is the source of the epoch before. `keep_time` is called while batches are replayed, and may pause."""
+    if hasattr(loader, "portions"):
+        return loader
+    from_accelerate = type(loader).__module__ == "accelerate.data_loader"
+    if type(loader).__name__ == "DataLoaderShard" and not isinstance(loader.dataset, IterableDataset):
+        return AccelerateLoader(loader, earlier)
+    if has_state(loader) and not from_accelerate:  # Accelerate's have the methods also where those do not work
+        return StatefulLoader(loader)
+    if can_seek(loader):
+        return SeekableLoader(loader, earlier)
+    source = ReplayedLoader(loader, keep_time)
+    if earlier is None:
+        say(
+            f"This {type(loader).__name__} cannot seek. After a pause, its epoch is read again up to that batch, "
+            "without training. That is exact only if it draws from no random generator but the global ones. If it "
+            "wraps a DataLoader, as tqdm or enumerate does, wrap session.batches(loader) instead."
+        )
+    return source
 
 
 def can_seek(loader: Any) -> bool:
@@ -37,95 +77,153 @@ def can_seek(loader: Any) -> bool:
     return plain and not isinstance(loader.dataset, IterableDataset)
 
 
-class Sought:
-    """`earlier` is the source of the epoch before."""
+def length_of(loader: Any) -> int | None:
+    with contextlib.suppress(TypeError, NotImplementedError):  # a DataLoader has __len__ also where its data has none
+        return len(loader)
+    return None
+
+
+def peek(source: Source, part: EpochSlice) -> MicroBatch | None:
+    """Load an epoch's first batch on the side. None if there is none, or if that would change the batches to come."""
+    if isinstance(source, SeekableLoader):
+        return source.peek(part._replace(first=0))
+    if isinstance(source, StatefulLoader) or isinstance(getattr(source, "loader", None), Iterator):
+        return None
+    with contextlib.closing(source.portions(part._replace(first=0))) as batches:
+        return next(batches, None)
+
+
+class _Order(NamedTuple):
+    """A batch for a worker to load."""
+
+    indices: Any
+    place: tuple[int, ...]  # decides its seed
+    share: float
+    updates: bool
+
+
+class SeekableLoader:
+    """A DataLoader over a map-style Dataset.
+
+    Its sampler is run here, under the epoch's seed, and the batches that are done are skipped as lists of indices. A
+    twin DataLoader with the user's workers loads the rest, each under a seed of its own, by whichever worker.
+    """
 
     def __init__(self, loader: DataLoader[Any], earlier: object = None) -> None:
         self.loader = loader
-        self.batched = loader.batch_sampler is not None
-        self.sampler: Any = loader.batch_sampler if self.batched else loader.sampler
-        self.samplers: list[Any] = [
-            self.sampler,
-            getattr(self.sampler, "sampler", None),
-        ]  # a batch sampler wraps another
-        self.sharded = any(isinstance(sampler, DistributedSampler) for sampler in self.samplers)
-        if ranks.world() > 1 and not (self.batched or self.sharded):
+        self._batched = loader.batch_sampler is not None
+        self._sampler: Any = loader.batch_sampler if self._batched else loader.sampler
+        self._samplers: list[Any] = [self._sampler]  # a batch sampler wraps another, and Accelerate's wraps that
+        for name in ("batch_sampler", "sampler"):
+            if getattr(self._samplers[-1], name, None) is not None:
+                self._samplers.append(getattr(self._samplers[-1], name))
+        self._sharded = any(
+            isinstance(sampler, DistributedSampler) or type(sampler).__name__ == "BatchSamplerShard"
+            for sampler in self._samplers
+        )
+        if ranks.world() > 1 and not (self._batched or self._sharded):
             raise UserError("With batch_size=None, batches cannot be cut between processes.\nUse a DistributedSampler.")
-        self.orders = _Orders()
-        self.twin: DataLoader[Any] | None = None
-        self.next_epoch = 0  # the one that the sampler would give next
+        # A hand-written sampler may count its passes or shuffle in place, so it makes each pass exactly once.
+        self._hand_written = not all(
+            type(item).__module__.startswith(("torch.", "builtins")) for item in self._samplers
+        )
+        self._orders = _Orders()
+        self._twin: DataLoader[Any] | None = None
+        self._next_epoch = 0  # the one that the sampler would give next
+        self._peeked: Iterator[_Order] | None = None  # the pass before that one, if `peek` has begun it
         # A loop may make a new DataLoader for each epoch, round the same sampler.
-        if isinstance(earlier, Sought) and (
-            loader.sampler is earlier.loader.sampler or self.sampler is earlier.sampler
+        if isinstance(earlier, SeekableLoader) and (
+            loader.sampler is earlier.loader.sampler or self._sampler is earlier._sampler
         ):
-            self.next_epoch = earlier.next_epoch
+            self._next_epoch, self._peeked = earlier._next_epoch, earlier._peeked
 
-    def portions(self, stretch: Stretch) -> Generator[Portion, None, None]:
-        self._catch_up(stretch)
-        self.orders.make = functools.partial(self._orders, stretch)
-        if self.twin is None or not self.loader.persistent_workers:
-            self.twin = DataLoader(
-                _Seeded(self.loader.dataset, self.loader.collate_fn, self.batched),
-                batch_size=None,
-                sampler=self.orders,
-                collate_fn=_unchanged,
-                worker_init_fn=functools.partial(_start_worker, self.loader.worker_init_fn),
-                generator=torch.Generator(),
-                **{name: getattr(self.loader, name) for name in _OPTIONS},
-            )
-        yield from self.twin
+    def portions(self, part: EpochSlice) -> Generator[MicroBatch, None, None]:
+        self._orders.pending = itertools.islice(self._begin_pass(part), part.first, None)
+        if self._twin is None or not self.loader.persistent_workers:
+            self._twin = self._make_twin(self._orders, self.loader.num_workers)
+        yield from self._twin
 
-    def _catch_up(self, stretch: Stretch) -> None:
-        """A hand-written sampler may count its passes or shuffle in place, so it first makes those that it missed."""
-        modules = [type(sampler).__module__ for sampler in self.samplers if sampler is not None]
-        length = length_of(self.sampler)
-        if length is not None and not all(module.startswith(("torch.", "builtins")) for module in modules):
-            for epoch in range(self.next_epoch, stretch.epoch):
-                for _ in itertools.islice(self._steps(stretch._replace(epoch=epoch)), length + 1):
+    def peek(self, part: EpochSlice) -> MicroBatch | None:
+        passed = part.epoch < self._next_epoch - (self._peeked is not None)
+        if isinstance(self._sampler, Iterator) or (self._hand_written and passed):
+            return None
+        orders = self._begin_pass(part)
+        first = list(itertools.islice(orders, 1))
+        self._peeked = itertools.chain(first, orders) if self._hand_written else None
+        loaded = list(self._make_twin(first, workers=min(self.loader.num_workers, 1)))
+        return loaded[0] if loaded else None
+
+    def close(self) -> None:
+        """Persistent workers end with the last reference to their DataLoader."""
+        self._twin = None
+
+    def _make_twin(self, orders: Iterable[_Order], workers: int) -> DataLoader[Any]:
+        return DataLoader(
+            _SeededDataset(self.loader.dataset, self.loader.collate_fn, self._batched),
+            batch_size=None,
+            sampler=orders,
+            num_workers=workers,
+            collate_fn=_unchanged,
+            worker_init_fn=functools.partial(_start_worker, self.loader.worker_init_fn),
+            generator=torch.Generator(),
+            **{name: getattr(self.loader, name) for name in _OPTIONS},
+        )
+
+    def _begin_pass(self, part: EpochSlice) -> Iterator[_Order]:
+        """All of the epoch's batches. A hand-written sampler first makes the passes that it missed."""
+        peeked, self._peeked = self._peeked, None
+        if peeked and part.epoch == self._next_epoch - 1:
+            return peeked
+        length = length_of(self._sampler)
+        if self._hand_written and length is not None:
+            missed = (self._draw(part._replace(epoch=epoch)) for epoch in range(self._next_epoch, part.epoch))
+            for orders in (peeked or (), *missed):
+                for _ in itertools.islice(orders, length + 1):
                     pass
-        self.next_epoch = stretch.epoch + 1
+        self._next_epoch = part.epoch + 1
+        return self._draw(part)
 
-    def _steps(self, stretch: Stretch) -> Iterator[list[Any]]:
-        """The epoch's batches of indices, in groups of one optimizer step."""
-        for sampler in self.samplers:
-            if hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(stretch.epoch)
-        generators, batches = Generators(self.sampler), None
-        for turn in itertools.count():
-            generators.seed(*stretch.seed, stretch.epoch, turn, 0, ORDERING)
-            batches = iter(self.sampler) if batches is None else batches
-            # Copied, because a sampler may fill the same list again.
-            wanted = itertools.islice(batches, STEPS_AT_ONCE * stretch.accumulate)
-            drawn = [list(indices) if self.batched else indices for indices in wanted]
-            if not drawn:
-                return
-            for start in range(0, len(drawn), stretch.accumulate):
-                yield drawn[start : start + stretch.accumulate]
-
-    def _orders(self, stretch: Stretch) -> Iterator[Order]:
-        rank, world, number = ranks.rank(), ranks.world(), stretch.first
-        for group in itertools.islice(self._steps(stretch), stretch.first // stretch.accumulate, None):
-            sizes = [len(indices) if self.batched else 1 for indices in group]
-            for count, (indices, size) in enumerate(zip(group, sizes, strict=True), 1):
+    def _draw(self, part: EpochSlice) -> Iterator[_Order]:
+        rank, world, number = ranks.rank(), ranks.world(), 0
+        for step in self._steps(part):
+            sizes = [len(indices) if self._batched else 1 for indices in step]
+            for count, (indices, size) in enumerate(zip(step, sizes, strict=True), 1):
                 share = size / sum(sizes) / world
-                if world > 1 and not self.sharded:
+                if world > 1 and not self._sharded:
                     own = indices[rank::world]
                     share = len(own) / sum(sizes)
                     indices = own or indices[:2]  # every process must step; at a share of 0 this changes nothing
-                yield Order(indices, (*stretch.seed, stretch.epoch, number, rank, LOADING), share, count == len(group))
+                yield _Order(indices, (*part.seed, part.epoch, number, rank, LOADING), share, count == len(step))
                 number += 1
+
+    def _steps(self, part: EpochSlice) -> Iterator[list[Any]]:
+        """The epoch's batches of indices, in groups of one optimizer step."""
+        for sampler in self._samplers:
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(part.epoch)
+        generators, batches = Generators(self._sampler), None
+        for turn in itertools.count():
+            generators.seed(*part.seed, part.epoch, turn, 0, ORDERING)
+            batches = iter(self._sampler) if batches is None else batches
+            wanted = itertools.islice(batches, STEPS_AT_ONCE * part.accumulate)
+            # Copied, because a sampler may fill the same list again.
+            drawn = [list(indices) if self._batched else indices for indices in wanted]
+            if not drawn:
+                return
+            for start in range(0, len(drawn), part.accumulate):
+                yield drawn[start : start + part.accumulate]
 
 
 class _Orders:
     """The twin's sampler. It stays the same object from epoch to epoch, as persistent workers need."""
 
-    make: Callable[[], Iterator[Order]]
+    pending: Iterator[_Order]
 
-    def __iter__(self) -> Iterator[Order]:
-        yield from self.make()
+    def __iter__(self) -> Iterator[_Order]:
+        yield from self.pending
 
 
-class _Seeded(torch.utils.data.Dataset[Portion]):
+class _SeededDataset(torch.utils.data.Dataset[MicroBatch]):
     """The twin's data set. An item is a whole batch, loaded and collated as the user's DataLoader would."""
 
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], batched: bool) -> None:
@@ -136,7 +234,7 @@ class _Seeded(torch.utils.data.Dataset[Portion]):
         """Searched for in each worker, after the user's worker_init_fn."""
         return Generators(self.dataset, self.collate)
 
-    def __getitem__(self, order: Order) -> Portion:
+    def __getitem__(self, order: _Order) -> MicroBatch:
         self.generators.seed(*order.place)
         if not self.batched:
             items = self.dataset[order.indices]
@@ -144,7 +242,7 @@ class _Seeded(torch.utils.data.Dataset[Portion]):
             items = self.dataset.__getitems__(order.indices)
         else:
             items = [self.dataset[index] for index in order.indices]
-        return Portion(self.collate(items), order.share, order.updates)
+        return MicroBatch(self.collate(items), order.share, order.updates)
 
 
 def _start_worker(users_init: Callable[[int], None] | None, worker: int) -> None:
@@ -155,5 +253,74 @@ def _start_worker(users_init: Callable[[int], None] | None, worker: int) -> None
         users_init(worker)
 
 
-def _unchanged(portion: Any) -> Any:
-    return portion
+def _unchanged(micro_batch: Any) -> Any:
+    return micro_batch
+
+
+class AccelerateLoader(SeekableLoader):
+    """What `Accelerator.prepare` made of a DataLoader. The inner one is sought, and the wrapper's work done here."""
+
+    def __init__(self, wrapper: Any, earlier: object) -> None:
+        super().__init__(getattr(wrapper, "base_dataloader", wrapper), earlier)
+        self._wrapper = wrapper
+
+    def portions(self, part: EpochSlice) -> Generator[MicroBatch, None, None]:
+        wrapper = self._wrapper
+        wrapper.set_epoch(part.epoch)
+        wrapper.begin()
+        try:
+            for number, micro_batch in enumerate(super().portions(part), part.first + 1):
+                wrapper.end_of_dataloader = number == length_of(wrapper)  # `accelerator.accumulate` then updates
+                batch = map_tensors(micro_batch.batch, lambda tensor: tensor.to(wrapper.device))
+                yield micro_batch._replace(batch=batch)
+        finally:
+            wrapper.end()
+
+
+class StatefulLoader:
+    """A loader with its own state_dict. The loop has put it back where it was, and it is simply read on."""
+
+    def __init__(self, loader: Any) -> None:
+        _require_one_process(loader)
+        self.loader = loader
+
+    def portions(self, part: EpochSlice) -> Generator[MicroBatch, None, None]:
+        return _read_in_steps(self.loader, part)
+
+
+class ReplayedLoader:
+    """Any other iterable. It can only be read again up to the place, which `keep_time` may cut short."""
+
+    def __init__(self, loader: Iterable[Any], keep_time: Callable[[], None]) -> None:
+        if not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
+            raise UserError(f"batches() got a {type(loader).__name__}.\nPass a DataLoader, or any iterable of batches.")
+        _require_one_process(loader)
+        self.loader, self._keep_time = loader, keep_time
+
+    def portions(self, part: EpochSlice) -> Generator[MicroBatch, None, None]:
+        with contextlib.closing(_read_in_steps(self.loader, part._replace(first=0))) as micro_batches:
+            for _ in itertools.islice(micro_batches, part.first):
+                self._keep_time()
+            yield from micro_batches
+
+
+def _read_in_steps(loader: Iterable[Any], part: EpochSlice) -> Generator[MicroBatch, None, None]:
+    """A step's batches are read together: only so is a short last step known without a length."""
+    batches = None
+    for number in itertools.count(part.first, part.accumulate):
+        seed_globals(seed_at(*part.seed, part.epoch, number, 0, LOADING))
+        batches = iter(loader) if batches is None else batches
+        step = list(itertools.islice(batches, part.accumulate))
+        short = len(step) < part.accumulate
+        for count, batch in enumerate(step, 1):
+            yield MicroBatch(batch, 1 / len(step), updates=count == len(step), exhausts=short and count == len(step))
+        if short:
+            return
+
+
+def _require_one_process(loader: Any) -> None:
+    if ranks.world() > 1:
+        raise UserError(
+            f"The batches of this {type(loader).__name__} cannot be shared out among {ranks.world()} processes.\n"
+            "Pass a plain DataLoader over a map-style Dataset, or a kit.Loader."
+        )

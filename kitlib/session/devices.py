@@ -1,4 +1,4 @@
-"""What differs between devices, behind one small interface. This is the CPU; cuda.py and xla.py add the others."""
+"""What differs between devices, behind one small interface. The CPU and GPUs are here, the TPU in xla.py."""
 
 import contextlib
 import importlib.util
@@ -6,11 +6,13 @@ import os
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from kitlib.base import ranks
 from kitlib.base.errors import UserError
-from kitlib.session.nested import map_tensors
-from kitlib.session.randomness import seed_globals
+from kitlib.session.checkpoint import map_tensors
+from kitlib.session.distributed import PATIENCE
+from kitlib.session.seeds import seed_globals
 
 KINDS = ("auto", "cpu", "cuda", "xla")
 PRECISIONS = ("auto", "fp32", "fp16", "bf16")
@@ -49,8 +51,6 @@ def select(kind: str = "auto", precision: str = "auto", compile: bool = False) -
 
         return Xla(precision, compile)
     if kind == "cuda":
-        from kitlib.session.cuda import Cuda
-
         return Cuda(precision, compile)
     return Device(precision, compile)
 
@@ -128,3 +128,41 @@ class Device:
 
     def compilations(self) -> int | None:
         return None
+
+
+class Cuda(Device):
+    """A GPU, or one of several."""
+
+    kind = "cuda"
+
+    def __init__(self, precision: str = "auto", compile: bool = False) -> None:
+        super().__init__(precision, compile)
+        index = int(os.environ.get("LOCAL_RANK", "0"))  # which of this machine's GPUs the launcher meant
+        if index >= torch.cuda.device_count():
+            raise UserError(f"There are more processes than GPUs.\nSet processes={torch.cuda.device_count()}.")
+        self.where = torch.device("cuda", index)
+        torch.cuda.set_device(self.where)
+        if precision == "auto":  # a T4 claims bf16 too, but only emulates it
+            self.precision = "bf16" if torch.cuda.get_device_capability(self.where)[0] >= 8 else "fp16"
+        self.copies = torch.cuda.Stream(self.where)
+        if self.shards > 1:
+            self.group = dist.new_group(backend="nccl", timeout=PATIENCE)
+
+    def describe(self) -> str:
+        return f"{self.shards} x {torch.cuda.get_device_name(self.where)}"
+
+    def put_rows(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_cuda:  # the loader has done it
+            return self.put(tensor)
+        with torch.cuda.stream(self.copies):  # the copy overlaps the step that is still running
+            copy = self.put(tensor if tensor.is_pinned() else tensor.pin_memory())
+        torch.cuda.current_stream().wait_stream(self.copies)
+        copy.record_stream(torch.cuda.current_stream())
+        return copy
+
+    def seed(self, seed: int) -> None:
+        seed_globals(seed)
+        torch.cuda.manual_seed(seed)
+
+    def wait(self) -> None:
+        torch.cuda.synchronize(self.where)

@@ -18,9 +18,10 @@ from kitlib.base.report import duration, say
 from kitlib.config import Config
 from kitlib.handover.account import Account
 from kitlib.loading.loader import Batch
-from kitlib.session import devices, processes
-from kitlib.session.batches import length_of
+from kitlib.session import devices
+from kitlib.session import distributed as processes
 from kitlib.session.clock import Clock
+from kitlib.session.dataloader import length_of
 from kitlib.session.devices import Device
 from kitlib.training import hardware
 from kitlib.training.experiment import Experiment

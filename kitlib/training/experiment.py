@@ -37,10 +37,10 @@ from kitlib.loading.survey import Survey, survey
 from kitlib.readers import reader
 from kitlib.readers.finding import layout
 from kitlib.readers.skeleton.advice import advice
-from kitlib.session.checkpoint import Checkpoints
+from kitlib.session.checkpoint import Checkpoint, Checkpoints
 from kitlib.session.clock import Clock
-from kitlib.session.core import Checkpoint, SessionCore
 from kitlib.session.devices import Device
+from kitlib.session.loop import SessionCore
 from kitlib.tasks import many_labels
 from kitlib.tasks.kinds import Task, fit_task, keeps_all, make_task
 from kitlib.training.recipe import Recipe

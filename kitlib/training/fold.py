@@ -21,9 +21,9 @@ from kitlib.loading.loader import Batch, Loader
 from kitlib.models.normalise import Normalise
 from kitlib.models.weight_files import write_weights
 from kitlib.models.weights import load_start, unwrap
-from kitlib.session import processes
-from kitlib.session.checkpoint import snapshot
-from kitlib.session.core import OUTSIDE_THE_LOOP, Checkpoint, SessionCore
+from kitlib.session import distributed as processes
+from kitlib.session.checkpoint import Checkpoint, snapshot
+from kitlib.session.loop import OUTSIDE_THE_LOOP, SessionCore
 from kitlib.tasks.contract import Task
 from kitlib.training.experiment import Experiment
 from kitlib.training.loaders import EpochLoaders

@@ -13,7 +13,8 @@ from kitlib.base import ranks
 from kitlib.base.errors import UserError
 from kitlib.base.report import warn
 from kitlib.config import Config
-from kitlib.session import devices, processes
+from kitlib.session import devices
+from kitlib.session import distributed as processes
 from kitlib.session.devices import Device
 from kitlib.training.run import Run
 

@@ -16,7 +16,7 @@ from kitlib.base.report import warn
 from kitlib.loading.cache import Cache
 from kitlib.loading.loader import Loader
 from kitlib.loading.pipeline import for_loader, require_same_normalize
-from kitlib.session import processes
+from kitlib.session import distributed as processes
 from kitlib.session.devices import Device
 from kitlib.training.experiment import Experiment
 from kitlib.training.record import FoldRecord

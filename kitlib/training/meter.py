@@ -15,9 +15,9 @@ from kitlib.base.errors import UserError
 from kitlib.base.report import duration, say, warn
 from kitlib.config import Config
 from kitlib.loading.loader import Loader
-from kitlib.session import processes
-from kitlib.session.batches import Portion, Stretch
-from kitlib.session.core import SessionCore
+from kitlib.session import distributed as processes
+from kitlib.session.dataloader import Portion, Stretch
+from kitlib.session.loop import SessionCore
 from kitlib.training.record import HISTORY, FoldRecord, Sums, Validated
 
 READ_SECONDS = 5  # between reads from the device, each of which makes it wait

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from kitlib.session.core import LoopState
+from kitlib.session.loop import LoopState
 
 # The columns of history.csv, before those that a recipe logs.
 HISTORY = ["fold", "epoch", "step", "train_loss", "val_loss", "score", "lr", "seconds", "data_wait"]

@@ -9,9 +9,8 @@ from kitlib.base.errors import UserError
 from kitlib.base.files import locked
 from kitlib.base.report import warn
 from kitlib.models.weight_files import read_own_weights, write_weights
-from kitlib.session.checkpoint import Checkpoints, Damaged, read_state, write_state
+from kitlib.session.checkpoint import Checkpoint, Checkpoints, Damaged, read_state, write_state
 from kitlib.session.clock import Clock
-from kitlib.session.core import Checkpoint
 from kitlib.training import oof
 from kitlib.training.experiment import Experiment
 from kitlib.training.record import HISTORY, SavedFold

@@ -19,9 +19,10 @@ from kitlib.base import ranks
 from kitlib.base.progress import Progress, is_live
 from kitlib.base.report import say, warn
 from kitlib.loading.cache import Cache
-from kitlib.session import devices, processes
+from kitlib.session import devices
+from kitlib.session import distributed as processes
+from kitlib.session.checkpoint import Checkpoint
 from kitlib.session.clock import OUT_OF_STEPS, Clock, Paused
-from kitlib.session.core import Checkpoint
 from kitlib.session.devices import Device
 from kitlib.training.fold import Fold
 from kitlib.training.loaders import fold_loaders

@@ -11,7 +11,7 @@ from kitlib.base.report import warn
 from kitlib.config import changed
 from kitlib.models.weight_files import read_own_weights
 from kitlib.models.weights import named_for
-from kitlib.session import restoring
+from kitlib.session import state as restoring
 from kitlib.session.checkpoint import Checkpoints, Damaged
 from kitlib.tasks.contract import Task
 from kitlib.tasks.kinds import make_task

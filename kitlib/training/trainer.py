@@ -15,9 +15,9 @@ from kitlib.loading.cache import Cache
 from kitlib.loading.reuse import stored_sizes
 from kitlib.loading.unreadable import Unreadable
 from kitlib.models import rates
-from kitlib.session import processes
+from kitlib.session import distributed as processes
 from kitlib.session.clock import Clock, Paused
-from kitlib.session.processes import on_first
+from kitlib.session.distributed import on_first
 from kitlib.training import changes, hardware, start_weights
 from kitlib.training.experiment import Experiment
 from kitlib.training.results import Results

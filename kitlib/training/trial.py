@@ -26,9 +26,9 @@ from kitlib.loading.shrinker import Example, Shrinker
 from kitlib.loading.store import pack, unpack
 from kitlib.loading.unreadable import Unreadable, refusal
 from kitlib.models.normalise import Normalise
-from kitlib.session import processes
-from kitlib.session.batches import Portion, Stretch
+from kitlib.session import distributed as processes
 from kitlib.session.clock import Clock, Paused
+from kitlib.session.dataloader import Portion, Stretch
 from kitlib.session.devices import Device
 from kitlib.training.experiment import Experiment
 from kitlib.training.fold import Fold

@@ -8,9 +8,9 @@ import torch
 
 from kitlib.base.progress import Progress
 from kitlib.loading.loader import Batch, Loader
-from kitlib.session import processes
+from kitlib.session import distributed as processes
 from kitlib.session.checkpoint import snapshot
-from kitlib.session.core import SessionCore
+from kitlib.session.loop import SessionCore
 
 COLLECT_EVERY = 64  # batches whose results wait on the device
 

@@ -14,7 +14,7 @@ import torch
 
 # A search looks at no more than these. What is larger is data rather than a transform.
 MOST_ITEMS, MOST_OBJECTS = 256, 20_000
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _PLAIN = (str, bytes, int, float, np.ndarray, np.generic, torch.Tensor, type(None))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
@@ -55,7 +55,7 @@ def _search(owners: Iterable[Any]) -> Iterator[Any]:
     for item in itertools.islice(queue, MOST_OBJECTS):  # grows while it is read
         if id(item) not in seen:
             seen.add(id(item))
-            if isinstance(item, _GENERATORS) or hasattr(type(item), "set_random_state"):
+            if isinstance(item, GENERATORS) or hasattr(type(item), "set_random_state"):
                 yield item
             else:
                 queue += [part for part in _parts(item) if not isinstance(part, _PLAIN)]

@@ -1,7 +1,8 @@
 """The loop that saves itself and goes on where it stopped. `kit.Session`, a recipe's fold and the doctor each hold one.
 
 The user's code runs between the yields of `epochs` and `batches`. Before each piece of it, `_before` asks the clock
-whether there is time, and saves or pauses. State is saved only between optimizer steps.
+whether there is time, and saves or pauses. State is saved only between optimizer steps. No random state is stored: the
+generators are seeded from the place in the run.
 """
 
 import contextlib
@@ -14,21 +15,20 @@ from collections.abc import Callable, Collection, Generator, Iterator
 from typing import Any, NoReturn
 
 import torch
+from torch.nn import Module
+from torch.optim import Optimizer
 
 from kitlib.base import checks, ranks
 from kitlib.base.errors import UserError
 from kitlib.base.report import warn
-from kitlib.session import processes
-from kitlib.session.batches import Portion, Stretch, length_of
-from kitlib.session.checkpoint import Checkpoints
+from kitlib.session import distributed
+from kitlib.session.amp import Stepper, require_plain_step
+from kitlib.session.checkpoint import Checkpoint, Checkpoints, snapshot
 from kitlib.session.clock import Clock, Paused
+from kitlib.session.dataloader import EpochSlice, MicroBatch, Source, StatefulLoader, length_of, open_source
 from kitlib.session.devices import Device
-from kitlib.session.kept import Kept, first_not_finite, has_state
-from kitlib.session.randomness import seed_at
-from kitlib.session.sources import Sources
-from kitlib.session.stepping import Stepper, require_plain_step
-
-Checkpoint = dict[str, Any]  # as it is stored; docs/architecture.md lists its keys
+from kitlib.session.seeds import seed_at
+from kitlib.session.state import Kept, first_not_finite, has_state, is_schedule, unwrapped
 
 # The moments of an epoch at which the generators are seeded. Batch n is moment FIRST_BATCH + n.
 EPOCH_START, AFTER_BATCHES, FIRST_BATCH = 0, 1, 2
@@ -61,7 +61,7 @@ class LoopState:
         return cls(**{field.name: loop[field.name] for field in dataclasses.fields(cls) if field.name in loop})
 
 
-class SessionCore:
+class TrainLoop:
     """`caller` is the user's name for its holder, for messages. `written` is told of each checkpoint that is saved."""
 
     def __init__(
@@ -76,40 +76,46 @@ class SessionCore:
         caller: str,
         written: Callable[[Checkpoint], None] = lambda checkpoint: None,
     ) -> None:
-        self.checkpoints, self.clock, self.device = checkpoints, clock, device
-        self._save_seconds, self._caller = save_minutes * 60, caller
+        self.clock, self.device = clock, device
+        self._seed, self._save_seconds, self._clip, self._caller = seed, save_minutes * 60, clip, caller
         self._written = written
         self.extend: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint  # adds the holder's entries
-
-        self.found = checkpoints.latest()  # what this session goes on from; let go once all is restored
-        found = self.found or {}
-        self.state = LoopState.of(found.get("loop", {"seed": seed}))
-        self.kept = Kept(checkpoints.folder)
-        self.placed: list[torch.nn.Module] = []
-        self.stepper = Stepper(device, clip, found.get("scaler", {}))
-        self.sources = Sources(found.get("loader"), self._keep_time_while_replaying)
+        self.kept = Kept()
+        self.placed: list[Module] = []
 
         self.loops_begun = 0  # over epochs, in this session
         self.asked_for_batches = False  # in this epoch
         self.saving = False  # a file is being written, which the alarm must not interrupt
         self.fallback: Checkpoint | None = None  # a state to save if the user's code is cut short before the next one
         self.raised: Paused | None = None  # remembered, because a bare `except` may swallow it
-        self._unsaved = not self.found  # whether the state may differ from the last checkpoint
         self._saved_at = clock.now()
         self._steps_here = 0  # in this session
         self._free_steps = 0  # that several processes have agreed to take before they decide anything again
-        self._portion: Portion | None = None  # the batch that the user's loop holds
+        self._loader: Any = None  # the last one that was passed to `batches`
+        self._source: Source | None = None  # which reads it
+        self._micro_batch: MicroBatch | None = None  # the one that the user's loop holds
         self._stepped = False  # on that batch
         self._open_batches: Callable[[], Generator[Any, None, None] | None] = lambda: None
+        self.load_checkpoint(checkpoints)
+
+    def load_checkpoint(self, checkpoints: Checkpoints) -> None:
+        """Go on from the newest in this folder, if any. The kept objects get their state when the loop begins."""
+        self.checkpoints = checkpoints
+        self.found = checkpoints.latest()  # let go once all is restored
+        found = self.found or {}
+        self.state = LoopState.of(found.get("loop", {"seed": self._seed}))
+        self.stepper = Stepper(self.device, self._clip, found.get("scaler", {}))
+        self._loader_state = found.get("loader")  # until a loader takes it
+        self._unsaved = not self.found  # whether the state may differ from the last checkpoint
 
     def use(self, device: Device) -> None:
         """Change the device, before the first step."""
         self.device = device
-        self.stepper = Stepper(device, self.stepper.clip, self.stepper.scaler_state())
+        self.stepper = Stepper(device, self._clip, self.stepper.scaler_state())
 
-    def place(self, model: torch.nn.Module) -> torch.nn.Module:
+    def place(self, model: Module) -> Module:
         self.device.place(model)
-        processes.share(model.state_dict().values(), self.device.group)
+        distributed.share(model.state_dict().values(), self.device.group)
         self.placed.append(model)
         return model
 
@@ -118,20 +124,25 @@ class SessionCore:
         replaced = {name for name, item in objects.items() if self.kept.objects.get(name, item) is not item}
         self.kept.add(objects)
         if not self.loops_begun:  # notes may be read before the loop. The rest waits: a schedule changes its optimizer
-            self._restore([name for name, item in objects.items() if not has_state(item)])
+            self._restore(
+                [name for name, item in objects.items() if isinstance(item, (dict, list)) and not has_state(item)]
+            )
         else:  # what is stored under a replaced name may be its predecessor's state
             self._restore([name for name in objects if name not in replaced])
+
+    def seed(self, moment: int, epoch: int | None = None) -> None:
+        self.device.seed(seed_at(*self.state.seed, self.state.epoch if epoch is None else epoch, moment, ranks.rank()))
+
+    # Epochs
 
     def epochs(self, count: int, stop: Callable[[], bool] = lambda: False) -> Iterator[int]:
         if not self.kept.objects:
             raise UserError("Nothing would be saved.\nCall keep(model=..., optimizer=...) before the loop over epochs.")
         self._begin_loop(idle=self.state.epoch >= count)
-        first = self.state.epoch
         while self.state.epoch < count and not stop():
-            self._before("epoch start")
-            if self.state.epoch > first and self._unsaved and not self.sources.used:
-                self.fallback = self.snapshot()  # a loop without `batches` can be saved nowhere but here
+            self._before_epoch()
             self._unsaved = True
+            self.kept.begin_epoch()
             self.seed(EPOCH_START)
             yield self.state.epoch
             self.end_epoch()
@@ -140,14 +151,18 @@ class SessionCore:
 
     def _begin_loop(self, idle: bool) -> None:
         if not self.loops_begun:
-            self.kept.note_trainable()
+            self.kept.begin_loop()
         self.loops_begun += 1
         if idle and self.state.loop > self.loops_begun:  # a later stage was saved, with optimizers of its own
-            self._restore([name for name in self.kept.objects if not self.kept.drives_training(name)])
+            objects = self.kept.objects.items()
+            self._restore([name for name, item in objects if not (isinstance(item, Optimizer) or is_schedule(item))])
             return
-        self._restore(self.kept.objects)
+        self._restore(self.kept.objects, whole=self.state.position is None)
         if self.state.loop or not idle:  # a checkpoint that names no loop may belong to any that follows
             self.state.loop = self.loops_begun
+
+    def _before_epoch(self) -> None:
+        self._before("epoch start")
 
     def end_epoch(self) -> None:
         self.repeat_pause()
@@ -157,7 +172,9 @@ class SessionCore:
         self.state = dataclasses.replace(self.state, epoch=self.state.epoch + 1, position=None, exhausted=False)
         self.asked_for_batches = False
         self.found = None
-        self.stepper.exchanges.clear()
+        self.stepper.end_epoch()
+
+    # Batches
 
     def batches(self, loader: Any, accumulate: int) -> Generator[Any, None, None]:
         batches = self._batches(loader, checks.whole("accumulate", accumulate, 1))
@@ -174,21 +191,37 @@ class SessionCore:
             raise UserError("batches() was called outside epochs(), or twice in one.\nCall it once in each epoch.")
         self.asked_for_batches = True
         self._finish_restoring()
-        source, length = self.sources.open(loader), length_of(loader)
-        self._note_length(None if length is None else math.ceil(length / accumulate))
+        source, length = self._open(loader), length_of(loader)
         self.state.position = self.state.position or 0
-        stretch = Stretch(self.state.seed, self.state.epoch, self.state.position * accumulate, accumulate)
-        if not self.state.exhausted:
-            with contextlib.closing(source.portions(stretch)) as portions, self._watching_optimizers():
-                yield from self._hand_out(portions, stretch, length)
-        if not self.state.position:
-            warn(f"The loader gave no batch in epoch {self.state.epoch + 1}. Make a generator anew in each.")
+        part = EpochSlice(self.state.seed, self.state.epoch, self.state.position * accumulate, accumulate)
+        with self._reading(source, part, length) as micro_batches, self._watching_optimizers():
+            self._note_length(None if length is None else math.ceil(length / accumulate))
+            if not self.state.exhausted:
+                yield from self._hand_out(micro_batches, part, length)
+            if not self.state.position:
+                raise UserError(
+                    f"The loader gave no batch in epoch {self.state.epoch + 1}, so nothing would be trained.\nWith "
+                    "drop_last=True, lower batch_size to the number of rows or less. Make a generator anew each epoch."
+                )
         self.state.exhausted = True
         for model in self.placed:  # each process has BatchNorm statistics of its own, and all must validate alike
-            processes.share(model.buffers(), self.device.group)
+            distributed.share(model.buffers(), self.device.group)
         self._before("epoch end")
         self.seed(AFTER_BATCHES)
         self.fallback = self.snapshot()
+
+    def _open(self, loader: Any) -> Source:
+        if self._source is None or loader is not self._loader:
+            self._loader, self._source = loader, open_source(loader, self._source, self._keep_time_while_replaying)
+            if isinstance(self._source, StatefulLoader) and self._loader_state is not None:
+                loader.load_state_dict(self._loader_state)
+            self._loader_state = None
+        return self._source
+
+    def _reading(
+        self, source: Source, part: EpochSlice, length: int | None
+    ) -> contextlib.AbstractContextManager[Iterator[MicroBatch]]:
+        return contextlib.closing(source.portions(part))
 
     def _note_length(self, steps: int | None) -> None:
         if self.state.position and not self.state.exhausted and self.state.epoch_steps not in (None, steps):
@@ -198,43 +231,39 @@ class SessionCore:
             )
         self.state.epoch_steps = steps
 
-    def _hand_out(self, portions: Iterator[Portion], stretch: Stretch, length: int | None) -> Iterator[Any]:
+    def _hand_out(self, micro_batches: Iterator[MicroBatch], part: EpochSlice, length: int | None) -> Iterator[Any]:
         between_steps = True
-        for number in itertools.count(stretch.first):
-            left = None if length is None else length - number
-            if between_steps and (left is None or left > 0):
+        for number in itertools.count(part.first):
+            left = math.inf if length is None else length - number
+            if between_steps and left > 0:
                 # Rather pause before the last step than after it: code after the loop may read what the loop has set.
-                last = left is not None and left <= stretch.accumulate and self._steps_here > 0
+                last = left <= part.accumulate and self._steps_here > 0
                 self._before("step" if self._steps_here >= WARM_AFTER else "first step", "epoch end" if last else None)
-            portion = next(portions, None)
-            if portion is None:
+            micro_batch = next(micro_batches, None)
+            if micro_batch is None:
                 return
-            batch = self.device.send(portion.batch) if self.placed else portion.batch
+            batch = self.device.send(micro_batch.batch) if self.placed else micro_batch.batch
             self.seed(FIRST_BATCH + number)
-            self._portion, self._stepped, between_steps = portion, False, portion.updates
+            self._micro_batch, self._stepped, between_steps = micro_batch, False, micro_batch.updates
             try:
                 yield batch
-            except GeneratorExit:
-                self._after_break(portion)
+            except GeneratorExit:  # the loop was left by `break`
+                if self._stepped and micro_batch.updates:
+                    self._count_step()
+                else:
+                    self.stepper.abandon_step(self.kept.of_type(Optimizer))
                 raise
             finally:
-                self._portion = None
+                self._micro_batch = None
             if ranks.world() > 1 and not self._stepped and not self._wrapped_in_ddp():
                 raise UserError(
                     f"A batch passed without {self._caller}.step.\nSeveral processes share their gradients there."
                 )
             self.device.flush()
-            if portion.updates:
+            if micro_batch.updates:
                 self._count_step()
-            if portion.exhausts:
+            if micro_batch.exhausts:
                 return
-
-    def _after_break(self, portion: Portion) -> None:
-        if self._stepped and portion.updates:
-            self._count_step()
-        else:  # no checkpoint holds the gradients of half a step, so no session may use them
-            for optimizer in self.kept.of_type(torch.optim.Optimizer):
-                optimizer.zero_grad()
 
     @contextlib.contextmanager
     def _watching_optimizers(self) -> Iterator[None]:
@@ -245,7 +274,7 @@ class SessionCore:
 
         with contextlib.ExitStack() as hooks:
             if ranks.world() == 1 or self._wrapped_in_ddp():  # else such a step would leave the processes apart
-                for optimizer in self.kept.of_type(torch.optim.Optimizer):
+                for optimizer in map(unwrapped, self.kept.of_type(Optimizer)):
                     if hasattr(optimizer, "_optimizer_step_post_hooks"):  # wrappers often skip Optimizer.__init__
                         hooks.enter_context(optimizer.register_step_post_hook(note))
             yield
@@ -253,35 +282,26 @@ class SessionCore:
     def _wrapped_in_ddp(self) -> bool:
         return bool(self.kept.of_type(torch.nn.parallel.DistributedDataParallel))
 
-    def _count_step(self) -> None:
-        self.stepper.clear_stray_gradients()
-        if self.state.position is not None:
-            self.state.position += 1
-        self.state.steps += 1
-        self._steps_here += 1
-        self.clock.count_step()
+    # Steps
 
-    def step(self, loss: torch.Tensor, optimizer: torch.optim.Optimizer, followers: tuple[Any, ...]) -> None:
+    def step(self, loss: torch.Tensor, optimizer: Optimizer, followers: tuple[Any, ...]) -> None:
         followers = tuple(follower for follower in followers if follower is not None)
         self._check_step(loss, optimizer, followers)
-        portion = self._portion or Portion(None, 1 / ranks.world(), updates=True)  # the loop has batches of its own
+        micro_batch = self._micro_batch or MicroBatch(None, 1 / ranks.world(), updates=True)
         self._stepped = True
-        if portion.updates:
-            models = [*self.placed, *self.kept.of_type(torch.nn.Module)]
-            self.stepper.update(loss, portion.share, (optimizer, *followers), models)
-        else:
-            self.stepper.backward(loss, portion.share)
-        if not (self.asked_for_batches or self.sources.used):
+        self.stepper.train_step(loss, micro_batch.share, micro_batch.updates, (optimizer, *followers))
+        if self._source is None:  # the loop has batches of its own
             self.device.flush()
             self._count_step()
 
-    def _check_step(self, loss: torch.Tensor, optimizer: torch.optim.Optimizer, followers: tuple[Any, ...]) -> None:
+    def _check_step(self, loss: torch.Tensor, optimizer: Optimizer, followers: tuple[Any, ...]) -> None:
         caller = self._caller
         for item in (optimizer, *followers):
             if not self.kept.holds(item):
                 raise UserError(f"The {type(item).__name__} would be lost in a pause.\nPass it to {caller}.keep too.")
-        for follower in () if self._steps_here else followers:
-            require_plain_step(follower, caller)
+        if not self._steps_here:
+            for follower in followers:
+                require_plain_step(follower, caller)
         if loss.device.type != self.device.kind:
             raise UserError(
                 f"The loss is on {loss.device}, not on {self.device.describe()}.\nUse {caller}.place(model)."
@@ -289,23 +309,15 @@ class SessionCore:
         if ranks.world() > 1 and not (self.placed or self._wrapped_in_ddp()):
             raise UserError(f"Each process may have begun with other weights.\nUse {caller}.place(model).")
 
-    def seed(self, moment: int, epoch: int | None = None) -> None:
-        self.device.seed(seed_at(*self.state.seed, self.state.epoch if epoch is None else epoch, moment, ranks.rank()))
+    def _count_step(self) -> None:
+        self.stepper.end_step()
+        if self.state.position is not None:
+            self.state.position += 1
+        self.state.steps += 1
+        self._steps_here += 1
+        self.clock.count_step()
 
-    def _restore(self, names: Collection[str]) -> None:
-        if self.found:
-            from kitlib.session.restoring import restore
-
-            restore(self.kept, names, self.found, self.device.where)
-
-    def _finish_restoring(self) -> None:
-        if self.state.position is not None:  # again, to undo what the top of the epoch has just repeated
-            self._restore(self.kept.objects)
-        if self.found and (odd := self.found["kept"].keys() ^ self.kept.objects.keys()):
-            warn(f"{', '.join(sorted(odd))}: in the checkpoint or in keep(), but not in both, and so not restored.")
-        if not self.sources.used:
-            self.kept.warn_of_omissions(self._caller)
-        self.found = None
+    # When to save and to pause
 
     def _before(self, work: str, then: str | None = None) -> None:
         """Save if it is due. Pause unless there is time for `work` and `then`. All processes do the same."""
@@ -313,20 +325,28 @@ class SessionCore:
         plain_step = work == "step" and not then
         if plain_step and self._free_steps:
             self._free_steps -= 1
-            return self.clock.begin(work)
+            self.clock.begin(work)
+            return
         reason = self.clock.objection(work, then)
-        to_save = self._saved_at + self._save_seconds - self.clock.now()
-        free = self.clock.safe_steps(to_save) if plain_step and ranks.world() > 1 else 0
-        urgency = self.agree(Urgency.PAUSE if reason else Urgency.SAVE if to_save <= 0 else Urgency.GO_ON, free)
+        urgency = self._decide(reason, ahead=plain_step)
         if urgency == Urgency.GO_ON:
             return
-        self.save()
+        self.save_checkpoint()
         if urgency == Urgency.PAUSE:
-            self.pause(processes.shared_pause(reason))
+            self.pause(distributed.shared_pause(reason))
         self.clock.begin(work)
 
+    def _decide(self, reason_to_pause: str | None, ahead: bool = False) -> Urgency:
+        """With `ahead`, several processes also settle how many steps may follow without another decision."""
+        until_save = self._saved_at + self._save_seconds - self.clock.now()
+        if reason_to_pause:
+            return self.agree(Urgency.PAUSE)
+        if until_save <= 0:
+            return self.agree(Urgency.SAVE)
+        return self.agree(Urgency.GO_ON, self.clock.safe_steps(until_save) if ahead and ranks.world() > 1 else 0)
+
     def agree(self, urgency: Urgency, free_steps: int = 0) -> Urgency:
-        highest = processes.agree(urgency or -free_steps)  # one number tells both: any urgency, else the fewest steps
+        highest = distributed.agree(urgency or -free_steps)  # one number tells both: any urgency, else the fewest steps
         shared, self._free_steps = Urgency(max(highest, 0)), max(-highest, 0)
         if shared == Urgency.OVERDUE != urgency:
             self.pause(Paused("the session's time is up"))
@@ -350,7 +370,9 @@ class SessionCore:
         """Whether the code between the batch loop and the epoch's end is running. `fallback` is the state before it."""
         return self.asked_for_batches and self.state.exhausted and self.fallback is not None
 
-    def save(self, taken: Checkpoint | None = None) -> None:
+    # Checkpoints
+
+    def save_checkpoint(self, taken: Checkpoint | None = None) -> None:
         """Write a snapshot that was `taken`, or else the present state, unless the last checkpoint holds it."""
         if taken or self._unsaved:
             self.clock.begin("save")
@@ -364,11 +386,15 @@ class SessionCore:
         checkpoint = {
             "loop": dataclasses.asdict(self.state),
             "scaler": self.stepper.scaler_state(),
-            **self.kept.stored(),
+            **self.kept.save(in_epoch=self.state.position is not None),
         }
-        checkpoint = self.extend(checkpoint | self.sources.stored())
+        if isinstance(self._source, StatefulLoader):
+            checkpoint["loader"] = snapshot(self._loader.state_dict(), "The loader's state_dict")
+        elif self._loader_state is not None:
+            checkpoint["loader"] = self._loader_state
+        checkpoint = self.extend(checkpoint)
         for name, item in self.kept.objects.items():
-            if isinstance(item, torch.nn.Module):
+            if isinstance(item, Module):
                 self.require_finite(name, checkpoint["kept"][name])
         return checkpoint
 
@@ -382,6 +408,20 @@ class SessionCore:
             self.saving = False
         self._saved_at = self.clock.now()
 
+    def _restore(self, names: Collection[str], whole: bool = True) -> None:
+        if self.found:
+            self.kept.restore(names, self.found, self.device.where, whole)
+
+    def _finish_restoring(self) -> None:
+        if self.state.position is not None:  # again, to undo what the top of the epoch has just repeated
+            self._restore(self.kept.objects)
+        odd = self.found["kept"].keys() ^ self.kept.objects.keys() if self.found else ()
+        if odd:
+            warn(f"{', '.join(sorted(odd))}: in the checkpoint or in keep(), but not in both, and so not restored.")
+        if self._source is None:
+            self.kept.warn_of_omissions(self._caller)
+        self.found = None
+
     def require_finite(self, name: str, weights: dict[str, Any]) -> None:
         if key := first_not_finite(weights):
             raise self.diverged(f"{name}.{key} holds NaN or infinity")
@@ -392,3 +432,6 @@ class SessionCore:
             'checkpoint is intact.\nIf fp16 overflowed, go on with precision="fp32". Otherwise check the loss and the '
             "targets, or start a new run with a lower lr."
         )
+
+
+SessionCore = TrainLoop
