@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from kitlib.feed.dataset import Dataset, Schema
+from kitlib.data.dataset import Dataset, Schema
 from kitlib.loading.source import Source
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -11,9 +11,9 @@ __version__ = "0.3.0"
 _PUBLIC = {
     "Config": "config",
     "UserError": "base.errors",
-    "Competition": "competition.contract",
+    "Competition": "data.competition",
     "Task": "tasks.own.public",
-    "read": "readers.reader",
+    "read": "data.reader",
     "prepare": "loading.builder",
     "Loader": "loading.loader",
     "Augment": "loading.augment",

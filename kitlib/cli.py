@@ -138,9 +138,8 @@ def _demo(args: argparse.Namespace) -> None:
 
 
 def _inspect(args: argparse.Namespace) -> None:
-    from kitlib.data import inspect
-    from kitlib.readers.finding import layout
-    from kitlib.readers.skeleton.advice import advice
+    from kitlib.data import inspect, layout
+    from kitlib.data.layout import advice
 
     def make() -> dict[str, Any]:
         config = Config(**_settings(args))

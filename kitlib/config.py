@@ -12,7 +12,7 @@ from kitlib.base import checks, compound
 from kitlib.base.checks import Location
 from kitlib.base.compound import Size
 from kitlib.base.errors import UserError
-from kitlib.feed.kinds import TASKS
+from kitlib.data.kinds import TASKS
 
 METRICS = metric_names.spelled(metric_names.FAMILIES)
 # An `lr` that was left out holds this very object: programs can compute with it, and `is` tells it from a given 2e-3.

@@ -18,8 +18,7 @@ from kitlib.base import report
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.config import Config, changed
-from kitlib.feed.dataset import Dataset, Schema
-from kitlib.feed.targets import class_counts, plain
+from kitlib.data.dataset import Dataset, Schema, class_counts, plain
 from kitlib.loading.builder import stream
 from kitlib.loading.cache import Cache
 from kitlib.loading.form import with_depth

@@ -5,7 +5,7 @@ import threading
 import numpy as np
 import pandas as pd
 
-from kitlib.feed.dataset import Dataset, Schema
+from kitlib.data.dataset import Dataset, Schema
 from kitlib.loading.source import Files, Masks, Source
 
 

@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 from writers import encoded
 
-from kitlib.feed.dataset import FIRST_RULES
-from kitlib.readers.parts import Given
-from kitlib.readers.reader import read_given
+import kitlib as kit
+from kitlib.data import reader
+from kitlib.data.dataset import FIRST_RULES
+from kitlib.data.split import Options
 
 
 def pixels(name):
@@ -46,5 +47,16 @@ def names(data):
     return [data.schema.classes[at] for at in data.targets]
 
 
-def under_first_rules(root):
-    return read_given(root, Given(None, (), None, None, FIRST_RULES), None, None, (), "error")
+def under_rules(rules, root, **options):
+    """As a run of an earlier release reads it."""
+    return reader.read_training(Options(data=root, rules=rules, **options))
+
+
+def under_first_rules(root, targets=()):
+    return under_rules(FIRST_RULES, root, targets=targets)
+
+
+def read_test(path, schema, sample=None, like=None, rows=None):
+    """`like` is the setting `images`, and `rows` the test table of a Competition."""
+    own = None if rows is None else type("Own", (kit.Competition,), {"table": lambda self, split: rows})
+    return reader.read_test(Options(images=like, competition=own), path, schema, sample)

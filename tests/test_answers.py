@@ -8,8 +8,8 @@ from stand_ins import LAYOUTS
 from test_tasks import score, task_for
 
 import kitlib as kit
+from kitlib.data.dataset import FIRST_RULES, Dataset, Schema
 from kitlib.data.tables import Sample
-from kitlib.feed.dataset import FIRST_RULES, Dataset, Schema
 from kitlib.tasks import submission
 from kitlib.tasks.kinds import fit_task, make_task
 

@@ -121,6 +121,28 @@ def test_a_mistake_in_the_class_is_named(data, method, message):
         kit.inspect(config(data, method))
 
 
+def test_a_helper_may_be_called_in_any_way(data):
+    methods = """
+def mask_path(self, name):
+    return name
+def table(self, split):
+    table = super().table(split)
+    return table.assign(id=table.id.map(lambda name: self.mask_path(name)))
+"""
+    assert len(kit.inspect(config(data, methods))) == 42
+
+
+def test_the_class_may_state_the_target_and_the_task_and_the_settings_come_first(data):
+    table = pd.read_csv(data / "train.csv", dtype=str)
+    table.assign(age=range(42)).to_csv(data / "train.csv", index=False)
+    stated = 'target = "age"\ntask = "regression"\n'
+    schema = kit.inspect(config(data, stated)).schema
+    assert (schema.targets, schema.task) == (["age"], "regression")
+    assert kit.inspect(config(data, stated, target="label", task="multiclass")).schema.targets == ["label"]
+    with pytest.raises(kit.UserError, match=r"Mine\.task"):
+        kit.inspect(config(data, 'task = "boxes"\n'))
+
+
 def test_a_recipe_has_one_competition_which_may_build_on_another(data):
     two = settings(data, data.parent / "run", recipe(LOAD) + "class Other(kit.Competition):\n    pass\n")
     with pytest.raises(kit.UserError, match="Mine and Other"):
@@ -147,7 +169,7 @@ def test_labels_that_the_table_would_pass_over_are_refused(data):
 
 def test_mask_gives_the_targets_for_the_built_in_pictures(data):
     mask = 'def mask(self, row):\n    return super().load(row, "train")[..., 0] > 100\n'
-    found = kit.inspect(config(data, mask))
+    found = kit.inspect(config(data, mask, rle_order="columns"))
     assert (found.schema.task, len(found.schema.classes)) == ("segmentation", 1)
     batch = next(iter(kit.Loader(kit.prepare(found, 40), 8, 40)))
     assert (batch.targets[:, 0].bool() == (batch.images[:, 0] > 100)).all()
@@ -181,14 +203,18 @@ def test_the_manuals_polygons_fill_a_sample_that_names_its_classes(data):
     (data / "train.csv").unlink()
     sample = "id,class,rle\n042,water,1 1\n042,building,1 1\n050,water,1 1\n050,building,1 1\n"
     (data / "sample_submission.csv").write_text(sample)
-    with pytest.raises(kit.UserError, match=r'"parts": list\(data.values\(\)\)'):
+    with pytest.raises(kit.UserError, match=r"(?s)train_polygons\.json.*class MyData"):
         kit.inspect(settings(data, data.parent / "none"))
 
     manual = (ROOT / "docs/competitions.md").read_text()
     text = manual.partition("### `mask`")[2].partition("```py\n")[2].partition("```")[0].replace("512", "40")
     with pytest.raises(kit.UserError, match="names the classes otherwise: water, building"):
-        kit.train(settings(data, data.parent / "unnamed", text.partition("    def submission")[0], epochs=0))
-    run = kit.train(settings(data, data.parent / "run", text, epochs=3, folds=1))
+        kit.train(
+            settings(
+                data, data.parent / "unnamed", text.partition("    def submission")[0], epochs=0, rle_order="columns"
+            )
+        )
+    run = kit.train(settings(data, data.parent / "run", text, epochs=3, folds=1, rle_order="columns"))
     written = pd.read_csv(run.folder / "submission.csv", dtype=str, keep_default_na=False)
     assert written.iloc[:, :2].equals(pd.read_csv(data / "sample_submission.csv", dtype=str).iloc[:, :2])
     areas = [sum(map(int, cell.split()[1::2])) for cell in written["rle"]]

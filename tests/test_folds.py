@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kitlib.base.errors import UserError
+from kitlib.data.dataset import TRAIN_ONLY, VALIDATION, Dataset, Schema
 from kitlib.data.folds import assign_folds
-from kitlib.feed.dataset import TRAIN_ONLY, VALIDATION, Dataset, Schema
-from kitlib.readers.reader import read
+from kitlib.data.reader import read
 
 
 def dataset(targets, task="multiclass", groups=None, roles=None, **columns):

@@ -13,14 +13,13 @@ from PIL import Image
 from writers import bson_document, encoded, example, framed, write_dicom
 
 from kitlib.base.errors import UserError
-from kitlib.data import rle
+from kitlib.data import rle, tree
 from kitlib.data.formats.arrays import read_npy
 from kitlib.data.formats.bson import read_bson
 from kitlib.data.formats.tfrecord import read_tfrecords
 from kitlib.data.mask_files import mask_files
 from kitlib.loading.decode import decode, load
 from kitlib.loading.source import Files
-from kitlib.readers.formats import archive
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ROUNDS = int(os.environ.get("KITLIB_FUZZ", "150"))
@@ -69,7 +68,7 @@ def read_framed(path):
         pytest.param(gzip.compress(framed(RECORD), mtime=0), lambda path: read_tfrecords([path])[1], id="gzip"),
         pytest.param(RECORD, read_framed, id="example"),
         pytest.param(PRODUCT * 2, lambda path: read_bson(path)[1], id="bson"),
-        pytest.param(zipped(), lambda path: archive.Archive(path, archive.members(path).values()), id="zip"),
+        pytest.param(zipped(), lambda path: tree.Archive(path, tree.members(path)), id="zip"),
         pytest.param(saved(np.ones((2, 2, 2), np.float32)), read_npy, id="npy"),
     ],
 )

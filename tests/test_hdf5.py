@@ -7,12 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from laying import content, files, lay, pixels
+from laying import content, files, lay, pixels, read_test
 
 import kitlib as kit
 from kitlib.data.formats.hdf5 import Datasets
 from kitlib.loading import source as disk
-from kitlib.readers.testset import read_test
 
 h5py = pytest.importorskip("h5py")
 

@@ -8,6 +8,7 @@ import competitions
 import numpy as np
 import pandas as pd
 import pytest
+from laying import read_test
 from PIL import Image
 from sklearn.datasets import load_digits
 from sklearn.neighbors import KNeighborsClassifier
@@ -17,9 +18,8 @@ from kitlib.data.digits import write_practice_data
 from kitlib.data.export import export
 from kitlib.data.inspect import describe, examine, summarise
 from kitlib.data.meta import check_meta, encode_meta, fit_meta, meta_width
+from kitlib.data.reader import read
 from kitlib.loading.decode import load
-from kitlib.readers.reader import read
-from kitlib.readers.testset import read_test
 
 
 def test_metadata_is_fitted_on_the_training_rows_with_blanks_and_unseen_values():

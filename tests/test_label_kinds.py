@@ -18,9 +18,9 @@ from torch.nn import functional
 import kitlib as kit
 from kitlib import UserError
 from kitlib.data import export, inspect
+from kitlib.data.dataset import FIRST_RULES
 from kitlib.data.folds import assign_folds
-from kitlib.feed.dataset import FIRST_RULES
-from kitlib.feed.kinds import TASKS
+from kitlib.data.kinds import TASKS
 from kitlib.tasks.kinds import fit_task, make_task
 from kitlib.training.experiment import read_data
 

@@ -3,13 +3,16 @@
 import json
 import shutil
 
+import numpy as np
 import pandas as pd
 import pytest
-from laying import files, lay, names, under_first_rules
+from laying import files, lay, names, pixels, read_test, under_first_rules, under_rules
+from writers import encoded
 
 import kitlib as kit
-from kitlib.feed.dataset import VALIDATION, Schema
-from kitlib.readers.testset import read_test
+from kitlib.cli import main
+from kitlib.data.dataset import SECOND_RULES, VALIDATION, Schema
+from kitlib.data.testset import NoTestImages
 
 
 def both_ways(root, data, like=None):
@@ -183,24 +186,173 @@ def test_nested_folders_beside_a_document_of_labels_are_not_taken_for_classes(ro
 
 
 @pytest.mark.parametrize(
-    ("pictures", "name", "text", "said"),
+    ("images", "name", "text", "said"),
     [
         (NESTED, "notes.md", "", "there are folders inside them"),
-        (FLAT, "train.txt", "a/ax.png 1\nb/by.png 1\n", "train.txt may hold the labels"),
-        (FLAT, "train.jsonl", '{"pair": 1, "changed": 0}\n', "train.jsonl may hold the labels"),
-        (FLAT, "data.csv", "file,y\nax,0\nay,1\nbx,0\nby,1\n", "data.csv may hold the labels"),
-        (FLAT, "cases.csv", "case,ill\na,0\nb,1\n", "cases.csv may hold the labels"),
+        (FLAT, "train.txt", "a/ax.png 1\nb/by.png 1\n", "train.txt describes the images"),
+        (FLAT, "train.jsonl", '{"pair": 1, "changed": 0}\n', "train.jsonl describes the images"),
+        (FLAT, "labels.xlsx", "PK", "labels.xlsx describes the images"),
+        (FLAT, "data.csv", "file,y\nax,0\nay,1\nbx,0\nby,1\n", 'labels="data.csv", target="y"'),
+        (FLAT, "meta/all.csv", "file,y\nax,0\nay,1\nbx,0\nby,1\n", 'labels="meta/all.csv", target="y"'),
+        (FLAT, "data.csv", "file,site,dx\nax,p,0\nay,p,1\nbx,q,0\nby,q,1\n", "Its columns are: site, dx"),
+        (FLAT, "cases.csv", "case,ill\na,0\nb,1\n", "cases.csv describes the images"),
         ([f"train/{number}/scan.png" for number in range(11)], "notes.md", "", "as if they were ids"),
-        (FLAT, "data.csv", "file,y\nax,p\nay,p\nbx,q\nby,q\n", None),
-        (FLAT, "labels.txt", "a\nb\n", None),
-        (FLAT, "LICENSE.txt", "ax.png by someone\nby.png by another\n", None),
+        (["a/1.png", "b/1.png", "masks/1.png"], "notes.md", "", "one seems to hold masks"),
+        (["a/1.png", "b/1.png", "Test/1.png"], "notes.md", "", 'set test=".*/Test"'),
     ],
 )
-def test_doubtful_class_folders_draw_a_warning(root, pictures, name, text, said):
-    lay(root, *pictures, sample_submission="case,ill\n")
+def test_doubtful_class_folders_are_asked_about(root, images, name, text, said):
+    lay(root, *images, name, sample_submission="case,ill\n")
     (root / name).write_text(text)
-    assert [said in problem for problem in kit.read(root).problems] == ([True] if said else [])
-    assert kit.read(root, target="label").problems == []
+    with pytest.raises(kit.UserError, match=said) as asked:
+        kit.read(root)
+    assert 'set target="label"' in str(asked.value) and "class MyData(kit.Competition)" in str(asked.value)
+    folders = sorted(image.removeprefix("train/").partition("/")[0] for image in images)
+    assert sorted(names(kit.read(root, target="label"))) == sorted(names(under_rules(SECOND_RULES, root))) == folders
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("data.csv", "file,y\nax,p\nay,p\nbx,q\nby,q\n"),
+        ("data.csv", "file,label,width\nax,p,1\nay,p,2\nbx,q,3\nby,q,4\n"),
+        ("labels.txt", "a\nb\n"),
+        ("LICENSE.txt", "ax.png by someone\nby.png by another\n"),
+    ],
+)
+def test_a_file_that_does_not_contradict_the_folders_is_no_question(root, name, text):
+    (lay(root, *FLAT) / name).write_text(text)
+    data = kit.read(root)
+    assert (names(data), data.problems) == (list("aabb"), [])
+
+
+def test_a_table_beside_part_folders_gives_the_target_or_only_its_other_columns(root):
+    lay(root, "part_1/p.png", "part_1/q.png", "part_2/r.png", means="a,b\n1,2\n")
+    lay(root, info="patient,image,dx\nA,r,nv\nB,q,mel\nA,p,nv\n")
+    assert names(kit.read(root, target="dx")) == ["nv", "mel", "nv"]
+    data = kit.read(root, target="label")
+    assert (names(data), data.table["patient"].tolist()) == (["part_1", "part_1", "part_2"], ["A", "B", "A"])
+
+
+@pytest.mark.parametrize("folder", ["Test", "unknown", "b/new"])
+def test_a_folder_that_is_given_as_other_data_is_no_class(root, folder):
+    lay(root, "a/1.png", "a/2.png", "b/3.png", "b/4.png", f"{folder}/5.png")
+    data = kit.inspect(kit.Config(data=root, test=root / folder, folds=2, out=root.with_suffix(".run")))
+    assert names(data) == list("aabb")
+
+
+# A table in each split's folder
+
+
+@pytest.mark.parametrize("labels", [None, "train/_classes.csv"])
+@pytest.mark.parametrize("target", [None, ["x", "y", "z"]])
+def test_a_table_inside_each_split(root, labels, target):
+    for split, count in ("train", 6), ("valid", 3), ("test", 2):
+        rows = [f"{at}.png, {at % 3 == 0:d}, {at % 3 == 1:d}, {at % 3 == 2:d}\n" for at in range(count)]
+        lay(root, *(f"{split}/{at}.png" for at in range(count)))
+        (root / split / "_classes.csv").write_text("filename, x, y, z\n" + "".join(rows))
+    data = kit.read(root, labels, target=target)
+    assert (data.schema.classes, data.roles.tolist(), data.problems) == (list("xyz"), [0] * 6 + [VALIDATION] * 3, [])
+    assert files(both_ways(root, data), root) == ["test/0.png", "test/1.png"]
+
+
+def test_the_table_in_the_test_folder_gives_its_columns(root):
+    lay(root, "train/a.png", "train/b.png", "test/c.png")
+    lay(root, **{"train/info": "id,age,y\na,1,0\nb,2,1\n", "test/info": "id,age\nc,3\n"})
+    assert both_ways(root, kit.read(root, target="y")).table["age"].tolist() == ["3"]
+
+
+# Masks beside their images
+
+
+def lay_masks(root, **rows):
+    """A 5 x 6 mask with one white row at each name."""
+    for name, row in rows.items():
+        (root / name).parent.mkdir(exist_ok=True)
+        (root / f"{name}.png").write_bytes(encoded(np.uint8(255) * (np.indices((5, 6))[0] == row)))
+
+
+def masked_rows(data):
+    return [np.flatnonzero(data.masks.load(at, (5, 6), (5, 6))[:, 0, 0]).tolist() for at in range(len(data))]
+
+
+@pytest.mark.parametrize("images, masks", [("train/", "train/"), ("", ""), ("images/", "masks/")])
+def test_each_image_gets_its_mask_and_any_second_one(root, images, masks):
+    lay(root, *(f"{images}scan ({at}).png" for at in (1, 2, 3)))
+    lay_masks(root, **{f"{masks}scan ({at})_mask": at for at in (1, 2, 3)}, **{f"{masks}scan (2)_mask_1": 4})
+    data = kit.read(root)
+    assert (masked_rows(data), data.problems) == ([[1], [2, 4], [3]], [])
+
+
+def test_a_second_mask_for_every_image_may_be_a_second_class(root):
+    lay_masks(lay(root, "a.png", "b.png"), a_mask_1=0, a_mask_2=1, b_mask_1=2, b_mask_2=3)
+    with pytest.raises(kit.UserError, match='set mask_classes="one"'):
+        kit.read(root)
+    assert masked_rows(kit.read(root, mask_classes="one")) == [[0, 1], [2, 3]]
+
+
+def test_masks_in_class_folders_are_asked_about_and_never_images_of_a_class(root):
+    lay_masks(lay(root, "a/1.png", "b/2.png"), **{"a/1_mask": 1, "b/2_mask": 2})
+    with pytest.raises(kit.UserError, match=r'task="segmentation".*target="label"'):
+        kit.read(root)
+    assert masked_rows(kit.read(root, task="segmentation")) == [[1], [2]]
+    assert files(kit.read(root, target="label"), root) == ["a/1.png", "b/2.png"]
+    assert len(under_rules(SECOND_RULES, root)) == 4
+
+
+def test_a_file_with_a_row_of_its_own_is_no_mask(root):
+    assert names(kit.read(lay(root, "a.png", "a_mask.png", train="id,y\na,bare\na_mask,masked\n"))) == [
+        "bare",
+        "masked",
+    ]
+
+
+# Samples, and test images that are not there
+
+
+def test_a_sample_that_cannot_be_opened_or_has_a_rival_is_named(root):
+    lay(root, "train/a1.png", "train/b1.png", "test/c1.png", train=TABLES["train"])
+    (root / "sample_submission.csv.7z").write_bytes(b"7z")
+    data = kit.read(root)
+    with pytest.raises(kit.UserError, match=r"sample_submission\.csv\.7z cannot be opened"):
+        read_test(data.test, data.schema)
+    assert both_ways(root, kit.read(lay(root, **TABLES))).ids.tolist() == ["c1"]
+    with pytest.raises(kit.UserError, match="several samples"):
+        both_ways(root, kit.read(lay(root, stage2_sample_submission="id,y\nd1,0\n")))
+
+
+@pytest.mark.parametrize("tables", [{}, {"test": "id,age\nc,1\ngone,2\nd,3\n"}])
+def test_a_missing_test_image_is_a_row_that_cannot_be_read(root, tables):
+    lay(root, "test/c.png", "test/d.png", sample_submission="id,y\nc,0\ngone,0\nd,0\n", **tables)
+    test = read_test(root, Schema("binary", "id"))
+    assert test.ids.tolist() == ["c", "gone", "d"] and test.source.fetch(2) == (root / "test/d.png").read_bytes()
+    with pytest.raises(kit.UserError, match="test/gone is missing"):
+        test.source.fetch(1)
+
+
+@pytest.mark.parametrize("folder", ["train", "images"])
+def test_a_sample_without_any_test_image_is_told_from_images_that_cannot_be_read(root, folder):
+    data = kit.read(lay(root, f"{folder}/a1.png", f"{folder}/b1.png", "test/readme.txt", **TABLES))
+    with pytest.raises(NoTestImages):
+        read_test(root, data.schema)
+    with pytest.raises(kit.UserError) as refusal:
+        read_test(lay(root, "test.7z"), data.schema)
+    assert not isinstance(refusal.value, NoTestImages)
+
+
+# When the reader gives up
+
+
+def test_the_files_are_listed_with_a_template_that_runs(root, capsys):
+    lay(root, "train/a/b/1.png", "train/a/b/2.png", "extra.tar.7z")
+    assert main(["inspect", str(root)]) == 0
+    said = capsys.readouterr().out
+    assert "has no labels" in said and "train/a/b/: 1.png, 2.png" in said and "Unpack extra.tar.7z first" in said
+    recipe = root / "recipe.py"
+    recipe.write_text(said.partition("(docs/data.md):\n")[2])
+    lay(root, *(f"train/{at}.png" for at in range(4)), train="id,label,age\n0,x,1\n1,y,2\n2,x,3\n3,y,4\n")
+    data = kit.inspect(kit.Config(data=root, recipe=recipe, folds=2, out=root.with_suffix(".run")))
+    assert names(data) == list("xyxy") and (data.source.load(1)[..., 0] == pixels("train/1.png")).all()
 
 
 # Several test folders

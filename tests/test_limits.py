@@ -14,10 +14,10 @@ from PIL import Image
 from writers import encoded, example, framed, with_checksum, write_dicom
 
 from kitlib.base.errors import UserError
+from kitlib.data import tree
 from kitlib.data.formats.tfrecord import read_tfrecords
 from kitlib.loading import limits
 from kitlib.loading.decode import decode
-from kitlib.readers.finding import tree
 
 CAPPED = """
 import os, pathlib, resource, sys

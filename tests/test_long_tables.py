@@ -8,14 +8,11 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from laying import read_test, under_first_rules
 from PIL import Image
 
 import kitlib as kit
 from kitlib.data.tables import read_table
-from kitlib.feed.dataset import FIRST_RULES
-from kitlib.readers.parts import Given
-from kitlib.readers.reader import read_given
-from kitlib.readers.testset import read_test
 
 IMAGES, TESTS, PARTS = ["im_1", "im_2", "im_3", "im_4"], ["t_1", "t_2"], ["dry_mass_g", "height"]
 VALUES = [[0.5, 10.5], [1.5, 11.5], [2.5, 12.5], [3.5, 13.5]]
@@ -37,7 +34,7 @@ def long(header, line, images=IMAGES):
 
 
 def as_released(root, *targets):
-    return read_given(root, Given(None, targets, None, None, FIRST_RULES), None, None, (), "error")
+    return under_first_rules(root, targets)
 
 
 PLAIN = long("image,what,y", "{image},{part},{value}")
@@ -72,10 +69,10 @@ def test_a_released_run_keeps_its_row_for_each_value(tmp_path):
 
 
 def test_annotators_and_labels_with_a_measure_are_no_targets(tmp_path):
-    assert len(kit.read(write(tmp_path, train=PLAIN), target="y")) == 8
+    assert len(kit.read(write(tmp_path, train=PLAIN), target="y", task="multiclass")) == 8
     rows = ["image,label,area", "im_1,a,1.5", "im_1,b,2.5", "im_2,a,3.5", "im_3,b,4.5", "im_4,b,5.5"]
     write(tmp_path, train=rows, sample_submission=["image,a,b", "t_1,0,0"])
-    assert kit.read(tmp_path).schema.targets == ["label"]
+    assert kit.read(tmp_path, task="multiclass").schema.targets == ["label"]
 
 
 def test_two_values_for_one_target_are_refused(tmp_path):

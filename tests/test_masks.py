@@ -10,12 +10,11 @@ from PIL import Image
 from writers import encoded, write_dicom
 
 from kitlib.base.errors import UserError
-from kitlib.data import rle
+from kitlib.data import rle, tree
 from kitlib.data.mask_files import mask_files
 from kitlib.data.masks import RleMasks
 from kitlib.loading.decode import decode
 from kitlib.loading.source import Files
-from kitlib.readers.finding import tree
 
 LABELS = np.array([[0, 1, 1], [7, 0, 200]], np.uint8).repeat(20, 0).repeat(20, 1)
 

@@ -5,17 +5,17 @@ import competitions
 import numpy as np
 import pandas as pd
 import pytest
+from laying import read_test
 from PIL import Image
 from writers import encoded, write_tfrecord
 
 from kitlib.base.errors import UserError
 from kitlib.config import Config
+from kitlib.data.dataset import TRAIN_ONLY, VALIDATION, Schema
 from kitlib.data.folds import assign_folds
 from kitlib.data.inspect import describe, summarise
-from kitlib.feed.dataset import TRAIN_ONLY, VALIDATION, Schema
+from kitlib.data.reader import fingerprint, read
 from kitlib.loading.decode import load
-from kitlib.readers.reader import fingerprint, read
-from kitlib.readers.testset import read_test
 
 
 @pytest.fixture
@@ -119,17 +119,9 @@ def test_a_test_folder_is_read_whole_though_a_class_is_named_like_it(lay):
     assert read_test(data.test, data.schema).ids.tolist() == ["test tube/1.jpg", "vase/1.jpg"]
 
 
-@pytest.mark.parametrize(
-    ("extra", "said"),
-    [
-        ("b/1/2/3/4/5.jpg", "1 folders are over 4 levels deep and are left out (first: b/1/2/3/4/)"),
-        ("b/1_mask.png", "looks like masks is read as images of a class (first: b/1_mask)"),
-        ("masks/1.png", "looks like masks is read as images of a class (first: masks)"),
-    ],
-)
-def test_what_is_odd_among_class_folders_is_said(lay, extra, said):
-    (problem,) = read(lay("a/1.jpg", "b/1.jpg", extra)).problems
-    assert said in problem
+def test_a_folder_that_lies_too_deep_is_named(lay):
+    (problem,) = read(lay("a/1.jpg", "b/1.jpg", "b/1/2/3/4/5.jpg")).problems
+    assert "1 folders are over 4 levels deep and are left out (first: b/1/2/3/4/)" in problem
 
 
 def test_settings_are_relative_to_the_given_folder_though_it_only_wraps_another(lay):
@@ -251,8 +243,10 @@ def test_an_image_in_the_training_and_the_validation_table_stays_in_one_fold(lay
 
 
 def test_validation_classes_that_training_lacks_are_named(lay):
-    data = read(lay("train/cat/1.jpg", "train/dog/1.jpg", "val/0/1.jpg", "val/dog/1.jpg"))
-    assert data.problems == ["Only the validation data has these classes: 0."]
+    root = lay("train/cat/1.jpg", "train/dog/1.jpg", "val/0/1.jpg", "val/dog/1.jpg")
+    with pytest.raises(UserError, match=r"set classes=\['0', 'cat', 'dog'\]"):
+        read(root)
+    assert read(root, classes=["0", "cat", "dog"]).problems == ["Only the validation data has these classes: 0."]
 
 
 def test_test_ids_never_find_training_images(lay):
@@ -322,13 +316,13 @@ def test_gaps_and_repeats_are_refused_or_counted(lay):
         UserError, match=r'train.csv: 1 of 5 ids have no image in train \(first: gone, row 4\).\n.*"skip"'
     ):
         read(root)
-    data = read(root, missing="skip")
+    data = read(root, missing="skip", task="binary")
     assert data.ids.tolist() == ["a", "b", "a.jpg"] and data.groups.tolist() == [0, 1, 0]
     said = [
         "1 of 5 ids have no image",
-        "1 of 4 images have no row",
         "no value for y (first: c, row 5)",
         "1 with another",
+        "1 of 4 images have no row",
     ]
     assert all(part in problem for part, problem in zip(said, data.problems, strict=True))
 
@@ -432,11 +426,6 @@ def test_labels_that_are_all_empty_are_refused(labelled):
         labelled("y", "[]", "[]", task="multilabel")
     with pytest.raises(UserError, match="every mask in rle is empty"):
         labelled("ClassId,rle", ",", ",", target="rle")
-
-
-def test_classes_that_look_like_typos_are_named(labelled):
-    problems = labelled("y", "Cat", "cat", "N/A").problems
-    assert "kept apart: Cat, cat" in problems[0] and "N/A in y counts as a class" in problems[1]
 
 
 def test_mask_files_in_a_zip_pair_by_name(shared):
@@ -590,7 +579,10 @@ def test_pixel_tables_count_their_ids_as_the_sample_does(tmp_path, greys, first)
 def test_external_data_in_any_layout(lay):
     root = lay("main/train/a.jpg", "main/train/b.jpg", "folders/dog/c.jpg", "folders/fox/a", "one/cat/d.jpg")
     (root / "main/train.csv").write_text("id,age,kind\na,3,cat\nb,4,dog\n")
-    data = read(root / "main", target="kind", external=[root / "folders", root / "one"])
+    settings = {"target": "kind", "external": [root / "folders", root / "one"]}
+    with pytest.raises(UserError, match="Only the external data has these classes: fox"):
+        read(root / "main", **settings)
+    data = read(root / "main", classes=["cat", "dog", "fox"], **settings)
     assert names(data) == ["cat", "dog", "dog", "fox", "cat"] and contents(data) == list(lay.bytes.values())
     assert data.roles.tolist() == [0, 0] + [TRAIN_ONLY] * 3 and data.table.age.tolist() == ["3", "4", "", "", ""]
     assert data.problems == ["Only the external data has these classes: fox."]
@@ -618,13 +610,13 @@ def test_a_sample_may_go_by_another_column_of_the_test_table(lay):
 
 def test_the_sample_decides_the_test_ids(lay):
     root = lay(
-        "test/007.jpg", "test/1e5.jpg", "test/spare.jpg", form="y,id\n0,1e5\n0,007\n", wrong="id,y\n7,0\n007,0\n"
+        "test/007.jpg", "test/1e5.jpg", "test/spare.jpg", form="y,id\n0,1e5\n0,007\n", wrong="id,y\n7,0\n8,0\n007,0\n"
     )
     schema = Schema("binary", "id", suffixed=False)
     assert read_test(root / "test", schema).ids.tolist() == ["007", "1e5", "spare"]
     test = read_test(root / "test", schema, root / "form.csv")
     assert test.ids.tolist() == ["1e5", "007"] and contents(test)[0] == lay.bytes["test/1e5.jpg"]
-    with pytest.raises(UserError, match=r"wrong\.csv: 1 of 2 ids have no image .*first: 7, row 2"):
+    with pytest.raises(UserError, match=r"wrong\.csv: 2 of 3 ids have no image .*first: 7, row 2"):
         read_test(root / "test", schema, root / "wrong.csv")
 
 
@@ -672,7 +664,7 @@ def test_siim_isic_in_each_of_its_forms(shared, tmp_path, images, place):
 
 
 def test_only_the_chosen_images_are_listed_in_full(shared, tmp_path, monkeypatch):
-    from kitlib.readers.finding import tree
+    from kitlib.data import tree
 
     competitions.siim_isic(shared, tmp_path, 12, 8)
     listed, entries = set(), tree.entries

@@ -10,8 +10,8 @@ from writers import encoded, write_bson, write_tfrecord
 
 from benchmarks import inputs
 from kitlib.base import listings
+from kitlib.data import tree
 from kitlib.data.formats import bson, gzipped, indexes, tfrecord
-from kitlib.readers.finding import tree
 
 PICTURES = [encoded(np.full((4, 4, 3), shade, np.uint8)) for shade in range(6)]
 

@@ -12,8 +12,8 @@ from stand_ins import LAYOUTS
 
 import kitlib as kit
 from kitlib.data import rle
+from kitlib.data.dataset import FIRST_RULES, SECOND_RULES, Schema
 from kitlib.data.tables import Sample
-from kitlib.feed.dataset import FIRST_RULES, SECOND_RULES, Schema
 from kitlib.tasks.kinds import make_task
 from kitlib.tasks.submission import as_submitted
 from kitlib.training.experiment import read_data

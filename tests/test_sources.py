@@ -12,13 +12,12 @@ from sklearn.datasets import load_digits
 from writers import encoded, write_bson
 
 from kitlib.base.errors import UserError
+from kitlib.data import tree
 from kitlib.data.formats import arrays, indexes
 from kitlib.data.formats.bson import read_bson
 from kitlib.loading import source as disk
 from kitlib.loading.decode import decode
 from kitlib.loading.source import Files, Joined, Subset
-from kitlib.readers.finding import tree
-from kitlib.readers.formats import archive
 
 
 @pytest.fixture
@@ -47,7 +46,7 @@ def write_zip(path, contents, method=zipfile.ZIP_DEFLATED):
 
 
 def opened(path):
-    return archive.Archive(path, archive.members(path).values())
+    return tree.Archive(path, tree.members(path))
 
 
 def test_junk_is_recognised_at_any_depth():
@@ -117,7 +116,7 @@ def test_a_zip_is_read_by_threads_without_its_junk(photos, tmp_path, method):
     contents = {f"set/daisy/é{path.name}": path.read_bytes() for path in photos}
     junk = dict.fromkeys(["set/", "__MACOSX/set/._a.jpg", "set\\.ipynb_checkpoints\\a.jpg", "set/daisy/Thumbs.db"], b"")
     path = write_zip(tmp_path / "a.zip", junk | contents, method)
-    assert list(archive.members(path)) == list(contents)
+    assert tree.members(path) == list(contents)
     assert fetched(tree.open_files(path, list(contents) * 3)) == list(contents.values()) * 3
 
 
@@ -133,13 +132,13 @@ def test_a_zip_is_listed_once_however_many_members_are_looked_into(photos, tmp_p
     path = write_zip(tmp_path / "a.zip", {path.stem: path.read_bytes() for path in photos})
     listings, infolist = [], zipfile.ZipFile.infolist
     monkeypatch.setattr(zipfile.ZipFile, "infolist", lambda file: listings.append(file) or infolist(file))
-    assert all(tree.is_picture(path, photo.stem) for photo in photos) and len(listings) == 1
+    assert all(tree.is_image(path, photo.stem) for photo in photos) and len(listings) == 1
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP", "JPEG2000", "AVIF"])
 def test_a_picture_without_an_extension_is_known_by_its_content(tmp_path, format):
     (tmp_path / "a").write_bytes(encoded(np.zeros((16, 16, 3), np.uint8), format))
-    assert tree.is_picture(tmp_path, "a")
+    assert tree.is_image(tmp_path, "a")
 
 
 @pytest.mark.parametrize(
@@ -147,7 +146,7 @@ def test_a_picture_without_an_extension_is_known_by_its_content(tmp_path, format
 )
 def test_other_content_is_no_picture(tmp_path, content):
     (tmp_path / "a").write_bytes(content)
-    assert not tree.is_picture(tmp_path, "a")
+    assert not tree.is_image(tmp_path, "a")
 
 
 def test_a_zip_fingerprint_follows_the_members(tmp_path):
@@ -167,11 +166,14 @@ def test_zip_faults_are_named(photos, tmp_path):
         tree.read_bytes(path / "y.jpg")
     path.write_bytes(path.read_bytes()[:1000])
     with pytest.raises(UserError, match=r"a\.zip is not a whole zip"):
-        archive.members(path)
+        tree.members(path)
     with pytest.raises(UserError, match="two different files named a/b"):
-        archive.members(write_zip(path, {"a/b": b"1", "a\\b": b"2"}))
+        tree.members(write_zip(path, {"a/b": b"1", "a\\b": b"2"}))
+    with zipfile.ZipFile(path, "w") as file:
+        file.writestr("a", b"1")
+        file.getinfo("a").compress_type = 9  # Deflate64, which Windows writes
     with pytest.raises(UserError, match="Unpack the archive yourself"):
-        opened(write_zip(path, {"a": b"1"}, zipfile.ZIP_LZMA)).fetch(0)
+        opened(path).fetch(0)
 
 
 def test_bson_gives_a_row_for_each_picture(photos, tmp_path, monkeypatch):

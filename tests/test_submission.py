@@ -3,8 +3,8 @@ import pytest
 from test_tasks import task_for
 
 from kitlib import UserError
+from kitlib.data.dataset import Schema
 from kitlib.data.tables import Sample
-from kitlib.feed.dataset import Schema
 from kitlib.tasks.submission import as_submitted, write_submission
 
 

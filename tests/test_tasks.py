@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from kitlib import Config, UserError
 from kitlib.data import rle
-from kitlib.feed.dataset import Dataset, Schema
+from kitlib.data.dataset import Dataset, Schema
 from kitlib.tasks.kinds import fit_task, make_task
 
 

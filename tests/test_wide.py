@@ -15,12 +15,10 @@ from kitlib import plots
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
 from kitlib.config import changed
-from kitlib.data import inspect
+from kitlib.data import inspect, label_sets, reader
 from kitlib.data.folds import Split, assign_folds
-from kitlib.feed import label_sets
-from kitlib.feed.label_sets import LabelSets
+from kitlib.data.label_sets import LabelSets
 from kitlib.handover.account import GIB, size_of
-from kitlib.readers import reader
 from kitlib.session.checkpoint import read_state, write_state
 from kitlib.tasks.kinds import ManyLabels, fit_task, make_task
 from kitlib.training import oof

@@ -12,7 +12,7 @@ from kitlib.base.errors import UserError
 from kitlib.base.host import Host
 from kitlib.base.report import warn
 from kitlib.config import Config, as_given, changed
-from kitlib.feed.dataset import RULES
+from kitlib.data.dataset import RULES
 from kitlib.handover import carrying, choosing
 from kitlib.handover.choosing import RENAME
 from kitlib.runs.source import difference

@@ -17,8 +17,8 @@ from kitlib.base.host import Host
 from kitlib.base.report import say, warn
 from kitlib.base.status import PRACTICE_DATA
 from kitlib.config import Config, as_given, changed
+from kitlib.data.dataset import Dataset
 from kitlib.data.digits import write_practice_data
-from kitlib.feed.dataset import Dataset
 from kitlib.handover import carrying, choosing
 from kitlib.handover.choosing import Standing
 from kitlib.training.experiment import Experiment, read_data

@@ -10,7 +10,7 @@ from kitlib.base.checks import Location
 from kitlib.base.host import Host
 from kitlib.base.report import say
 from kitlib.config import Config, changed
-from kitlib.feed.dataset import Dataset
+from kitlib.data.dataset import Dataset
 from kitlib.session import devices
 from kitlib.training import hardware
 from kitlib.training.recipe import chosen_text

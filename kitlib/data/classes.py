@@ -11,8 +11,8 @@ import pandas as pd
 
 from kitlib.base.errors import UserError, brief
 from kitlib.data import naming
+from kitlib.data.dataset import FIRST_RULES, SECOND_RULES
 from kitlib.data.tables import BLANKS, listed, natural, numbers, stray
-from kitlib.feed.dataset import FIRST_RULES, SECOND_RULES
 
 _TRUTH = {"true": "1", "yes": "1", "y": "1", "false": "0", "no": "0", "n": "0"}
 ALPHABET = 3  # so many single letters in both cases may be an alphabet, and not slips of the hand

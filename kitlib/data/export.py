@@ -16,12 +16,11 @@ from kitlib.base.files import write_whole, writing
 from kitlib.base.progress import Progress
 from kitlib.base.report import warn
 from kitlib.base.threads import READERS, overlapped
-from kitlib.feed.dataset import VALIDATION, Dataset
-from kitlib.feed.targets import is_soft
+from kitlib.data.dataset import VALIDATION, Dataset, is_soft
+from kitlib.data.matching import stem
 from kitlib.loading.builder import stream
 from kitlib.loading.cache import Cache
 from kitlib.loading.shrinker import Shrinker
-from kitlib.readers.finding.matching import stem
 
 SUFFIXES = {"jpeg": ".jpg", "png": ".png", "npy": ".npy"}
 

@@ -11,9 +11,8 @@ import pandas as pd
 from kitlib.base.errors import UserError, brief
 from kitlib.data import groups as kinships
 from kitlib.data import tables
-from kitlib.feed.dataset import TRAIN_ONLY, VALIDATION, Dataset
-from kitlib.feed.label_sets import LabelSets
-from kitlib.feed.targets import plain
+from kitlib.data.dataset import TRAIN_ONLY, VALIDATION, Dataset, plain
+from kitlib.data.label_sets import LabelSets
 
 NEVER = -1  # the fold of a row that is only trained on
 FREE = -2  # of one that has no fold yet

@@ -16,8 +16,8 @@ from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole
 from kitlib.base.progress import Progress
 from kitlib.base.threads import READERS, overlapped
+from kitlib.data.dataset import Dataset
 from kitlib.data.tables import BLANKS, words
-from kitlib.feed.dataset import Dataset
 from kitlib.loading import decode
 from kitlib.loading.source import Source
 

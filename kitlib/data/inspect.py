@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 
 from kitlib.base.errors import UserError, brief
+from kitlib.data.dataset import TRAIN_ONLY, VALIDATION, Dataset, class_counts
 from kitlib.data.folds import Split, Splitter
 from kitlib.data.groups import UNKNOWN, identical_images, patient_columns
 from kitlib.data.meta import gives_away
 from kitlib.data.tables import listed
-from kitlib.feed.dataset import TRAIN_ONLY, VALIDATION, Dataset
-from kitlib.feed.targets import class_counts
 
 
 def examine(

@@ -6,13 +6,12 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.data import label_sets
 from kitlib.data.classes import Classes, Vocabulary, are_probabilities, as_digits, as_values, split_cell, whole
+from kitlib.data.dataset import FIRST_RULES, NO_CLASS, SECOND_RULES, Dataset, Schema
+from kitlib.data.label_sets import LabelSets
+from kitlib.data.split import Split
 from kitlib.data.tables import BLANKS, listed, numbers
-from kitlib.feed import label_sets
-from kitlib.feed.dataset import FIRST_RULES, SECOND_RULES, Dataset, Schema
-from kitlib.feed.label_sets import LabelSets
-from kitlib.feed.targets import NO_CLASS
-from kitlib.readers.parts import Part
 
 FEW = 20  # whole numbers within this span are classes
 ROUNDING = 0.03  # shares sum to 1 within this
@@ -42,7 +41,7 @@ def unlabelled(table: pd.DataFrame, schema: Schema, vocabulary: Vocabulary, skip
     return np.asarray(wholly & (skip or np.array_equal(partly, wholly)))
 
 
-def encode_labels(data: Dataset, main: Part, vocabulary: Vocabulary, named_task: bool) -> None:
+def encode_labels(data: Dataset, main: Split, vocabulary: Vocabulary, named_task: bool) -> None:
     """Fill in the targets and the classes. Two classes make a binary task, unless the user has named the task."""
     schema, where = data.schema, main.where
     cells = data.table[schema.targets[0]]
@@ -242,25 +241,25 @@ def _tell_of_gaps(data: Dataset, blank: np.ndarray, unsure: np.ndarray, where: s
 # Soft labels in other data, such as pseudo-labels, beside the training data's hard ones.
 
 
-def with_shares(part: Part, main: Part, schema: Schema, vocabulary: Vocabulary) -> Part:
+def with_shares(split: Split, main: Split, schema: Schema, vocabulary: Vocabulary) -> Split:
     """If the labels of `part` are soft, it gets a hard one too, and is then read like any other."""
     if schema.rules == FIRST_RULES or not (schema.kind.one_class or schema.kind.labels):
-        return part
-    table, target = part.table, schema.targets[0]
+        return split
+    table, target = split.table, schema.targets[0]
     if _in_columns(schema):  # probabilities may stand where the 0 and 1 would
         names = {f"prob_{name}": name for name in schema.targets if name not in table}
-        return dataclasses.replace(part, table=table.rename(columns=names))
+        return dataclasses.replace(split, table=table.rename(columns=names))
     if are_probabilities(main.table[target]):
-        return part
+        return split
     codes, cells = pd.factorize(main.table[target])
     lists = [split_cell(str(cell), schema.separator) if cell else [] for cell in cells]
     labels = _commonest_first(lists, codes, schema.rules)
     classes = vocabulary.classes(labels, target, main.where, positive=schema.kind.one_class).names
-    columns = _share_columns(part, classes, target, schema.kind.one_class)
+    columns = _share_columns(split, classes, target, schema.kind.one_class)
     if not columns:
-        return part
+        return split
 
-    shares = as_values(table[columns], schema.task, part.where)
+    shares = as_values(table[columns], schema.task, split.where)
     if len(columns) < len(classes):
         shares = np.hstack([1 - shares, shares])
     sound, fix = ((shares >= 0) & (shares <= 1)).all(axis=1), "Give numbers from 0 to 1"
@@ -269,25 +268,25 @@ def with_shares(part: Part, main: Part, schema: Schema, vocabulary: Vocabulary) 
         fix += " that sum to 1"
     if not sound.all():
         raise UserError(
-            f"{part.where}: row {table.index[sound.argmin()]} of {listed(columns, 3)} holds no probabilities.\n{fix}."
+            f"{split.where}: row {table.index[sound.argmin()]} of {listed(columns, 3)} holds no probabilities.\n{fix}."
         )
     named = np.array(classes, object)
     hard = [schema.separator.join(named[row >= 0.5]) for row in shares] if schema.separator else named[shares.argmax(1)]
     added = pd.DataFrame(shares, table.index, [SHARE + vocabulary.key(name) for name in classes])
     table = pd.concat([table.drop(columns=columns).assign(**{target: hard}), added], axis=1)
-    return dataclasses.replace(part, table=table)
+    return dataclasses.replace(split, table=table)
 
 
-def soften(data: Dataset, parts: list[Part], vocabulary: Vocabulary) -> None:
+def soften(data: Dataset, splits: list[Split], vocabulary: Vocabulary) -> None:
     """Put in the shares that `with_shares` found."""
     schema, end = data.schema, 0
     columns = [SHARE + vocabulary.key(name) for name in schema.classes]
-    for part in parts:
-        end += len(part.table)
-        if not any(name.startswith(SHARE) for name in part.table.columns):
+    for split in splits:
+        end += len(split.table)
+        if not any(name.startswith(SHARE) for name in split.table.columns):
             continue
         assert data.targets is not None
-        targets, shares = data.targets[:], part.table.reindex(columns=columns, fill_value=0).to_numpy(np.float32)
+        targets, shares = data.targets[:], split.table.reindex(columns=columns, fill_value=0).to_numpy(np.float32)
         if schema.task == "binary":
             shares = shares[:, 1]
         elif targets.ndim == 1:
@@ -295,12 +294,12 @@ def soften(data: Dataset, parts: list[Part], vocabulary: Vocabulary) -> None:
         data.targets = targets.astype(np.float32)
         data.targets[end - len(shares) : end] = shares
         meaning = f", as probabilities of {brief(schema.classes[1])}" if shares.ndim == 1 else ""
-        data.notes.append(f"{part.where}: its {len(shares):,} labels are soft{meaning}.")
+        data.notes.append(f"{split.where}: its {len(shares):,} labels are soft{meaning}.")
 
 
-def _share_columns(part: Part, classes: list[str], target: str, one_class: bool) -> list[str]:
+def _share_columns(split: Split, classes: list[str], target: str, one_class: bool) -> list[str]:
     """One for each class, as a submission or a prediction has them, or of two classes one for the second."""
-    table, others = part.table, [name for name in part.table.columns if name != part.id]
+    table, others = split.table, [name for name in split.table.columns if name != split.id]
     for prefix in "prob_", "":
         if {prefix + name for name in classes} <= set(others):
             return [prefix + name for name in classes]
@@ -314,7 +313,7 @@ def _share_columns(part: Part, classes: list[str], target: str, one_class: bool)
         return []
     if not two:
         raise UserError(
-            f"{part.where}: {brief(name)} holds probabilities, and the classes are {listed(classes, 4)}.\n"
+            f"{split.where}: {brief(name)} holds probabilities, and the classes are {listed(classes, 4)}.\n"
             f"Give soft labels in a column for each class, as in prob_{brief(classes[0])}."
         )
     return [name]

@@ -4,43 +4,44 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.data import layout
+from kitlib.data.dataset import FIRST_RULES, Schema
 from kitlib.data.rle import is_rle
+from kitlib.data.split import CLASS, Options, Split
 from kitlib.data.tables import listed, natural, read_table
-from kitlib.feed.dataset import FIRST_RULES, Schema
-from kitlib.readers.finding import layout
-from kitlib.readers.parts import CLASS, Given, Part, Reading
 
 PROBE = 200  # rows that show what a column holds
 SPARSEST = 0.25  # of the pairs of an image and a target, at least this share has a row
 VALUES = ("target", "label", "value")
 
 
-def widened(part: Part, given: Given, reading: Reading) -> tuple[Part, Given]:
+def widened(split: Split, options: Options) -> tuple[Split, Options]:
     """A row for each image and a column for each target, and those targets. Any other table stays as it is."""
-    if given.rules == FIRST_RULES or given.task == "segmentation" or part.masks is not None:
-        return part, given
-    table, images = part.table, _images(part)
+    if options.rules == FIRST_RULES or options.task == "segmentation" or split.masks is not None:
+        return split, options
+    table, images = split.table, _images(split)
     if images.max() + 1 == len(images):
-        return part, given
+        return split, options
     first = ~pd.Series(images).duplicated().to_numpy()
     varying = [name for name in table if (table[name].to_numpy() != table[name].to_numpy()[first][images]).any()]
-    names = next((name for name in varying if _names_targets(table, name, first.sum(), given, reading)), None)
-    value = names and _value_column(table[varying], names, first.sum(), given, reading)
-    if not names or not value or is_rle(table[value], given.rules):
-        return part, given
+    names = next((name for name in varying if _names_targets(table, name, first.sum(), options, split.root)), None)
+    value = names and _value_column(table[varying], names, first.sum(), options)
+    if not names or not value or is_rle(table[value], options.rules):
+        return split, options
 
     targets = sorted(table[names].unique(), key=natural)
-    cells = _cells(part, images, pd.Index(targets).get_indexer(table[names]), value)
-    wide = part.rows(first)
-    kept = wide.table.drop(columns=[name for name in table if name != part.id and name in {*varying, *targets}])
+    cells = _cells(split, images, pd.Index(targets).get_indexer(table[names]), value)
+    wide = split.rows(first)
+    kept = wide.table.drop(columns=[name for name in table if name != split.id and name in {*varying, *targets}])
     wide.table = pd.concat([kept, pd.DataFrame(cells, kept.index, targets)], axis=1)
-    reading.notes.append(f"{part.where} has a row for each image and target. The targets are: {listed(targets, 8)}.")
-    return wide, given if _chooses_among(targets, given) else dataclasses.replace(given, targets=tuple(targets))
+    split.notes.append(f"{split.where} has a row for each image and target. The targets are: {listed(targets, 8)}.")
+    return wide, options if _chooses_among(targets, options) else dataclasses.replace(options, targets=tuple(targets))
 
 
 def questions(table: pd.DataFrame, id: str, asked: pd.Series, schema: Schema) -> pd.DataFrame | None:
@@ -66,31 +67,31 @@ def examples_in(ids: pd.Series, names: Sequence[str]) -> pd.Series:
     return ids
 
 
-def _images(part: Part) -> np.ndarray:
+def _images(split: Split) -> np.ndarray:
     """A number for each row's image, by first appearance. A recipe's own `load` gives every row its own picture."""
-    images = pd.factorize(part.found)[0]
-    return images if images.max() + 1 < len(images) else pd.factorize(part.table[part.id])[0]
+    images = pd.factorize(split.found)[0]
+    return images if images.max() + 1 < len(images) else pd.factorize(split.table[split.id])[0]
 
 
-def _names_targets(table: pd.DataFrame, name: str, images: int, given: Given, reading: Reading) -> bool:
+def _names_targets(table: pd.DataFrame, name: str, images: int, options: Options, root: Path) -> bool:
     """Only where something says so, for a column of annotators looks just the same."""
     targets = set(table[name].unique())
-    if name in given.targets or "" in targets or len(table) < SPARSEST * images * len(targets):
+    if name in options.targets or "" in targets or len(table) < SPARSEST * images * len(targets):
         return False
-    if name == CLASS or targets <= set(reading.asked) or _chooses_among(list(targets), given):
+    if name == CLASS or targets <= set(options.asked) or _chooses_among(list(targets), options):
         return True
     if any(_is_key(table, other, name) for other in table):
         return True
     with contextlib.suppress(UserError):  # what is wrong with these files is said when they are needed
-        for path in filter(None, [layout.find_sample(reading.root), *layout.find_tables(reading.root, "test")[0]]):
+        for path in filter(None, [layout.find_sample(root), *layout.find_tables(root, "test")[0]]):
             test, endings = read_table(path), tuple(f"_{target}" for target in targets)
             if set(test.get(name, ())) == targets or (len(test) and test.iloc[:, 0].str.endswith(endings).all()):
                 return True
     return False
 
 
-def _chooses_among(targets: list[str], given: Given) -> bool:
-    return bool(given.targets) and set(given.targets) <= set(targets)
+def _chooses_among(targets: list[str], options: Options) -> bool:
+    return bool(options.targets) and set(options.targets) <= set(targets)
 
 
 def _is_key(table: pd.DataFrame, column: str, names: str) -> bool:
@@ -99,30 +100,30 @@ def _is_key(table: pd.DataFrame, column: str, names: str) -> bool:
     return all(str(cell).endswith(f"_{name}") for cell, name in zip(rows[column], rows[names], strict=True))
 
 
-def _value_column(varying: pd.DataFrame, names: str, images: int, given: Given, reading: Reading) -> str | None:
+def _value_column(varying: pd.DataFrame, names: str, images: int, options: Options) -> str | None:
     """Among the columns that differ between the rows of an image."""
-    free = [name for name in varying if name not in (names, *reading.asked[:1]) and not _is_key(varying, name, names)]
+    free = [name for name in varying if name not in (names, *options.asked[:1]) and not _is_key(varying, name, names)]
     targets = list(varying[names].unique())
-    if given.targets and not _chooses_among(targets, given):
-        chosen = [name for name in free if [name.casefold()] == [target.casefold() for target in given.targets]]
+    if options.targets and not _chooses_among(targets, options):
+        chosen = [name for name in free if [name.casefold()] == [target.casefold() for target in options.targets]]
         return chosen[0] if chosen else None
-    sampled = [name for name in free if name.casefold() in map(str.casefold, reading.asked)]
+    sampled = [name for name in free if name.casefold() in map(str.casefold, options.asked)]
     usual = [name for name in free if name.casefold() in VALUES]
     # With gaps, the last column may as well describe each of an image's labels, as a box's area does.
     complete = names == CLASS or len(varying) >= images * len(targets)
     return next((found[0] for found in (sampled, usual, free if complete else []) if len(found) == 1), None)
 
 
-def _cells(part: Part, images: np.ndarray, targets: np.ndarray, value: str) -> np.ndarray:
+def _cells(split: Split, images: np.ndarray, targets: np.ndarray, value: str) -> np.ndarray:
     """Each image's value for each target, blank where it has no row. A row may be there twice."""
-    values = part.table[value].to_numpy(object)
+    values = split.table[value].to_numpy(object)
     cells = np.full((images.max() + 1, targets.max() + 1), "", object)
     cells[images, targets] = values
     if (differs := cells[images, targets] != values).any():
         at = differs.argmax()
-        rows = part.table.index[(images == images[at]) & (targets == targets[at])]
+        rows = split.table.index[(images == images[at]) & (targets == targets[at])]
         raise UserError(
-            f"{part.where}: rows {listed(rows, 4)} give {brief(part.table[part.id].iloc[at])} different values "
+            f"{split.where}: rows {listed(rows, 4)} give {brief(split.table[split.id].iloc[at])} different values "
             f"in {brief(value)!r} for the same target.\nKeep one row for each image and target."
         )
     return cells

@@ -13,8 +13,8 @@ import cv2
 import numpy as np
 
 from kitlib.data import rle
+from kitlib.data.dataset import RLE_ORDERS, Dataset
 from kitlib.data.mask_files import FileMasks, read_mask, sample
-from kitlib.feed.dataset import RLE_ORDERS, Dataset
 from kitlib.loading.form import UNSETTLED
 from kitlib.loading.order import key, shuffled
 from kitlib.loading.shrinker import Shrinker

@@ -9,19 +9,17 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
-from kitlib.data import rle
+from kitlib.data import layout, rle
 from kitlib.data.classes import Vocabulary, whole
+from kitlib.data.dataset import FIRST_RULES, SECOND_RULES, Dataset
 from kitlib.data.mask_evidence import EITHER_WAY, find_order, number_objects
 from kitlib.data.mask_files import mask_files, sample, value_name
+from kitlib.data.matching import open_images, stem
 from kitlib.data.rle import NO_MASK
+from kitlib.data.split import CLASS, MASK, Options, Split, join, with_masks
 from kitlib.data.tables import listed, natural, numbers, read_table, words
-from kitlib.feed.dataset import FIRST_RULES, SECOND_RULES, Dataset
 from kitlib.loading import limits
 from kitlib.loading.source import Masks, Source, digest
-from kitlib.readers import parts
-from kitlib.readers.finding import layout
-from kitlib.readers.finding.matching import stem
-from kitlib.readers.parts import CLASS, MASK, Given, Part, Reading
 
 PHRASES = {"columns": "down the columns", "rows": "along the rows"}
 FEWEST_MASKS = 4  # nothing is learned from fewer, so doubts about them are not worth a question
@@ -59,15 +57,21 @@ class RleMasks(Masks):
         return self._fingerprint
 
 
-def attach_files(data: Dataset, source: Source, main: Part, given: Given, reading: Reading, submits: bool) -> None:
+def attach_files(data: Dataset, source: Source, main: Split, options: Options, submits: bool) -> None:
     """Give the data a mask file or array for each row. `submits` says whether a sample asks for run lengths."""
     schema = data.schema
-    masks, schema.classes = mask_files(source, data.missing, given.mask_classes, schema.rules)
+    masks, schema.classes = mask_files(source, data.missing, options.mask_classes, schema.rules)
     data.masks, schema.void = masks, masks.void is not None
     if schema.rules == FIRST_RULES:
         return
     asking = schema.rules > SECOND_RULES
-    if asking and given.mask_classes is None and not masks.planes and not masks.merged and number_objects(data, masks):
+    if (
+        asking
+        and options.mask_classes is None
+        and not masks.planes
+        and not masks.merged
+        and number_objects(data, masks)
+    ):
         raise UserError(
             f"The masks, such as {source.name(0)}, seem to number the objects of each image 1, 2, 3.\n"
             f'For one class, set mask_classes="one". If they are {len(schema.classes)} classes, set '
@@ -85,110 +89,106 @@ def attach_files(data: Dataset, source: Source, main: Part, given: Given, readin
             "Their light half counts as the object."
         )
 
-    if runs := _runs_beside(main, given, reading):
-        _follow(data, runs, source, given)
+    if runs := _runs_beside(main, options):
+        _follow(data, runs, source, options)
         return
-    schema.rle_order = given.rle_order or "columns"
-    if asking and submits and not given.rle_order:
+    schema.rle_order = options.rle_order or "columns"
+    if asking and submits and not options.rle_order:
         raise UserError(
             f"The sample submission asks for run lengths, and mask files do not show how those count.\n{ORDER_QUESTION}"
         )
-    if not given.rle_order:
+    if not options.rle_order:
         data.notes.append('Predicted run lengths count down the columns. For the other way, set rle_order="rows".')
 
 
-def attach_runs(data: Dataset, runs: Sequence[Runs], main: Part, given: Given, reading: Reading) -> None:
+def attach_runs(data: Dataset, runs: Sequence[Runs], main: Split, options: Options) -> None:
     """The first of `runs` is that of `main`, the training table."""
-    schema, cells = data.schema, pd.concat([part.cells for part in runs]).fillna("")
+    schema, cells = data.schema, pd.concat([split.cells for split in runs]).fillna("")
     if cells.empty:
         raise UserError(f"{main.where}: every mask in {listed(schema.targets)} is empty.\nFill in the run lengths.")
-    if given.mask_classes == "one" and list(cells.columns) != schema.targets[:1]:
+    if options.mask_classes == "one" and list(cells.columns) != schema.targets[:1]:
         raise UserError(
             f'mask_classes="one" is for mask files, and {main.where} holds run lengths by class.\n'
             "Leave it out, and for one class give a table without the column of classes."
         )
     schema.classes = sorted(cells.columns, key=natural)
     if schema.rules != FIRST_RULES:
-        _follow(data, runs[0], _files_beside(main, reading), given)
-    if schema.rules != FIRST_RULES and not given.rle_order:
+        _follow(data, runs[0], _files_beside(main), options)
+    if schema.rules != FIRST_RULES and not options.rle_order:
         _require_one_order(data, runs)
     data.masks = RleMasks(cells[schema.classes].to_numpy().tolist(), data.ids.tolist(), schema.rle_order)
     data.present = (cells[schema.classes] != "").to_numpy()
 
 
-def one_row_per_image(part: Part, targets: list[str], given: Given, asked: Sequence[str]) -> tuple[Part, Runs]:
+def one_row_per_image(split: Split, targets: list[str], options: Options, asked: Sequence[str]) -> tuple[Split, Runs]:
     """Run lengths come in a column per class, or in a row per class or object. `asked` are the sample's columns."""
-    by = _class_column(part, targets[0], given, asked) if len(targets) == 1 else None
-    written = pd.concat([part.table[target] for target in targets])
-    relative = given.rules != FIRST_RULES and rle.are_relative(written)
-    no_mask = {""} if given.rules == FIRST_RULES else NO_MASK
+    by = _class_column(split, targets[0], options, asked) if len(targets) == 1 else None
+    written = pd.concat([split.table[target] for target in targets])
+    relative = options.rules != FIRST_RULES and rle.are_relative(written)
+    no_mask = {""} if options.rules == FIRST_RULES else NO_MASK
     gathered: dict[str, dict[int, list[str]]] = {}
     for target in targets:
-        classes = _one_spelling(part.table[by], given.rules) if by else [target] * len(part.table)
-        for image, label, cell in zip(part.found, classes, part.table[target], strict=True):
+        classes = _one_spelling(split.table[by], options.rules) if by else [target] * len(split.table)
+        for image, label, cell in zip(split.found, classes, split.table[target], strict=True):
             if label or cell.lower() not in no_mask:
                 own = gathered.setdefault(label or target, {}).setdefault(image, [])
                 own.append(rle.from_relative(cell) if relative else cell)
-    split = sum(len(set(rows) - NO_MASK) > 1 for own in gathered.values() for rows in own.values())
-    part = part.rows(~pd.Series(part.found).duplicated().to_numpy())
-    cells = {label: [rle.merge_runs(own.get(at, ())) for at in part.found] for label, own in gathered.items()}
-    part.table = part.table.drop(columns=[*targets, by] if by else targets)
-    table = pd.DataFrame(cells, index=range(len(part.table)), dtype=object)
-    return part, Runs(part.where, targets, table, relative, rle.empty_mark(written), split)
+    several = sum(len(set(rows) - NO_MASK) > 1 for own in gathered.values() for rows in own.values())
+    split = split.rows(~pd.Series(split.found).duplicated().to_numpy())
+    cells = {label: [rle.merge_runs(own.get(at, ())) for at in split.found] for label, own in gathered.items()}
+    split.table = split.table.drop(columns=[*targets, by] if by else targets)
+    table = pd.DataFrame(cells, index=range(len(split.table)), dtype=object)
+    return split, Runs(split.where, targets, table, relative, rle.empty_mark(written), several)
 
 
-def with_unlisted(part: Part, targets: list[str], reading: Reading) -> Part:
-    """A table in which no mask is empty lists only what was found: the other training pictures have nothing in them."""
-    pictures, place = part.pictures, layout.short(part.pictures.place, reading.root)
-    if reading.rules == FIRST_RULES or reading.own_labels or pictures.names is None:
-        return part
-    has_row = np.bincount(part.found, minlength=len(pictures)) > 0
-    # The warning reads otherwise if another split shares the folder.
-    left_out = [text for text in parts.unused(pictures.names, has_row, place, part.where) if text in reading.problems]
+def with_unlisted(split: Split, targets: list[str], options: Options) -> Split:
+    """A table in which no mask is empty lists only what was found: the other training images have nothing in them."""
+    images, place, unlisted = split.images, split.images.where, split.unlisted
+    if options.rules == FIRST_RULES or split.own_labels or images.names is None or split.listed_in:
+        return split
     for_training = any(layout.split_of(folder) == "train" for folder in place.split("/")[-2:])
-    is_empty = part.table[targets].map(lambda cell: len(cell) < 10 and cell.lower() in NO_MASK).all(axis=1)
-    if not left_out or not for_training or is_empty.any():
-        return part
-    unlisted, suffixed = np.flatnonzero(~has_row), parts.is_suffixed(part)
-    ids = [pictures.names[at] if suffixed else stem(pictures.names[at]) for at in unlisted]
-    added = pd.DataFrame({part.id: ids}, index=part.table.index.max() + 1 + np.arange(len(ids)), dtype=object)
-    reading.problems.remove(left_out[0])
-    reading.problems.append(
-        f"{place}: {len(ids):,} of {len(pictures):,} images have no row in {part.where} (first: {brief(ids[0])}). "
+    is_empty = split.table[targets].map(lambda cell: len(cell) < 10 and cell.lower() in NO_MASK).all(axis=1)
+    if not len(unlisted) or not for_training or is_empty.any():
+        return split
+    suffixed = split.suffixed
+    ids = [images.names[at] if suffixed else stem(images.names[at]) for at in unlisted]
+    added = pd.DataFrame({split.id: ids}, index=split.table.index.max() + 1 + np.arange(len(ids)), dtype=object)
+    split.problems.append(
+        f"{place}: {len(ids):,} of {len(images):,} images have no row in {split.where} (first: {brief(ids[0])}). "
         "No mask there is empty, so they count as images with empty masks. "
         "If they are only not labelled, give the table as a DataFrame in labels=, and they are left out."
     )
-    table = pd.concat([part.table, added.reindex(columns=part.table.columns, fill_value="")])
-    return dataclasses.replace(part, table=table, found=np.append(part.found, unlisted))
+    table = pd.concat([split.table, added.reindex(columns=split.table.columns, fill_value="")])
+    return dataclasses.replace(split, table=table, found=np.append(split.found, unlisted), unlisted=unlisted[:0])
 
 
-def _class_column(part: Part, target: str, given: Given, asked: Sequence[str]) -> str | None:
+def _class_column(split: Split, target: str, options: Options, asked: Sequence[str]) -> str | None:
     """The column that says of which class a row's mask is."""
-    others = [name for name in part.table.columns if name != target]
+    others = [name for name in split.table.columns if name != target]
     for name in others:
         if name == CLASS or {"class", "category"} & set(words(name)):
             return name
-    if given.rules <= SECOND_RULES or given.mask_classes == "one":
+    if options.rules <= SECOND_RULES or options.mask_classes == "one":
         return None
     for name in others:
-        if name == part.id or not _tells_rows_apart(part, name):
+        if name == split.id or not _tells_rows_apart(split, name):
             continue
-        if name in asked or given.mask_classes == "each":
+        if name in asked or options.mask_classes == "each":
             return name
         raise UserError(
-            f"{part.where}: an image has a row for each {brief(name)} ({listed(part.table[name].unique(), 4)}). "
+            f"{split.where}: an image has a row for each {brief(name)} ({listed(split.table[name].unique(), 4)}). "
             'Are those classes?\nIf so, set mask_classes="each". To join the rows as one class, set mask_classes="one".'
         )
     return None
 
 
-def _tells_rows_apart(part: Part, name: str) -> bool:
+def _tells_rows_apart(split: Split, name: str) -> bool:
     """As organs do, and readers. Numbers count only if each image has them all, since objects are numbered too."""
-    cells, images = part.table[name], len(np.unique(part.found))
+    cells, images = split.table[name], len(np.unique(split.found))
     count = cells.nunique()
     if images == len(cells) or not 2 <= count <= min(limits.MAX_MASK_CLASSES, len(cells) / 2):
         return False
-    if pd.MultiIndex.from_arrays([part.found, cells]).has_duplicates:
+    if pd.MultiIndex.from_arrays([split.found, cells]).has_duplicates:
         return False
     return numbers(cells) is None or len(cells) == images * count
 
@@ -205,11 +205,11 @@ def _one_spelling(labels: pd.Series, rules: int) -> list[str]:
     return labels.map(spelled).tolist()
 
 
-def _follow(data: Dataset, runs: Runs, files: Source | None, given: Given) -> None:
+def _follow(data: Dataset, runs: Runs, files: Source | None, options: Options) -> None:
     """Read and write run lengths as the table does."""
     schema, cells = data.schema, _whole_masks(runs)
     schema.rle_relative, schema.rle_empty = runs.relative, runs.empty
-    schema.rle_order = given.rle_order or _order_shown(data, runs, files)
+    schema.rle_order = options.rle_order or _order_shown(data, runs, files)
     if runs.relative:
         data.notes.append(f"{runs.where}: each run starts from the end of the last, and so do the submission's.")
     if runs.split:
@@ -252,23 +252,25 @@ def _whole_masks(runs: Runs) -> dict[int, str]:
     return {row: " ".join(cells) for row, cells in enumerate(runs.cells.to_numpy().tolist()) if any(cells)}
 
 
-def _runs_beside(part: Part, given: Given, reading: Reading) -> Runs | None:
+def _runs_beside(split: Split, options: Options) -> Runs | None:
     """The run lengths that a competition gives as well as mask files, in the order of the part's rows."""
-    for path in layout.find_tables(reading.root, "train")[0]:
+    for path in layout.find_tables(split.root, "train")[0]:
         with contextlib.suppress(UserError):  # a table of something else
             rows = read_table(path, rows=ROWS_BESIDE, numbered=True)
-            if targets := [name for name in rows.columns if rle.is_rle(rows[name], given.rules)]:
-                joined = parts.join(rows, part.pictures, path.name, Reading(reading.root, missing="skip"))
-                joined, runs = one_row_per_image(joined, targets, dataclasses.replace(given, mask_classes="each"), ())
-                cells = runs.cells.set_axis(joined.found).reindex(part.found, fill_value="")
+            if targets := [name for name in rows.columns if rle.is_rle(rows[name], options.rules)]:
+                joined = join(rows, path.name, split.images, Options(missing="skip"))
+                joined, runs = one_row_per_image(joined, targets, dataclasses.replace(options, mask_classes="each"), ())
+                cells = runs.cells.set_axis(joined.found).reindex(split.found, fill_value="")
                 return runs._replace(cells=cells.reset_index(drop=True))
     return None
 
 
-def _files_beside(part: Part, reading: Reading) -> Source | None:
+def _files_beside(split: Split) -> Source | None:
     """The mask files that a competition gives as well as run lengths, if every row has one."""
     with contextlib.suppress(UserError):
-        if place := layout.find_masks(reading.root, part.pictures.place):
-            paired = parts.with_masks(dataclasses.replace(part), place, Reading(reading.root))
+        if place := layout.find_masks(split.root, split.images.place):
+            paired = with_masks(
+                dataclasses.replace(split, problems=[]), open_images(split.root, place, "train"), Options()
+            )
             return paired.masks.take(paired.table[MASK].to_numpy()) if paired.masks else None
     return None

@@ -8,10 +8,9 @@ import pandas as pd
 
 from kitlib.base import report
 from kitlib.base.errors import UserError, brief
+from kitlib.data.dataset import TRAIN_ONLY, Dataset, plain
+from kitlib.data.label_sets import LabelSets, take
 from kitlib.data.tables import BLANKS, column, natural, numbers, stray
-from kitlib.feed.dataset import TRAIN_ONLY, Dataset
-from kitlib.feed.label_sets import LabelSets, take
-from kitlib.feed.targets import plain
 
 MOST_CATEGORIES = 64
 MOST_LABELS = 50  # the commonest, of very many, that a column is compared with

@@ -8,11 +8,10 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.data.dataset import NO_CLASS, SECOND_RULES, Dataset, Schema
 from kitlib.data.labels import ROUNDING
+from kitlib.data.split import OwnTargets
 from kitlib.data.tables import as_text, numbers
-from kitlib.feed.dataset import SECOND_RULES, Dataset, Schema
-from kitlib.feed.targets import NO_CLASS
-from kitlib.readers.parts import OwnTargets
 
 MOST_CLASSES = 2**20
 WHO = "The targets of the recipe's task"

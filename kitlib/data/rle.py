@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.data.dataset import RULES, SECOND_RULES
 from kitlib.data.tables import BLANKS, natural, words
-from kitlib.feed.dataset import RULES, SECOND_RULES
 from kitlib.loading import limits
 
 EMPTY = ("", "-1", "nan")

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.data import layout
 from kitlib.data.classes import Vocabulary, are_probabilities, as_digits, as_values, find_separator, split_cell, whole
+from kitlib.data.dataset import FIRST_RULES, SECOND_RULES, Schema
 from kitlib.data.labels import FEW, UNSURE, sum_to_one
 from kitlib.data.rle import is_rle
+from kitlib.data.split import CLASS, MASK, Options, Split
 from kitlib.data.tables import column, listed, numbers, read_table, stray, words
-from kitlib.feed.dataset import FIRST_RULES, SECOND_RULES, Schema
-from kitlib.readers.finding import layout
-from kitlib.readers.parts import CLASS, MASK, Given, Part, is_suffixed
 
 # Words in a column's name.
 _USUAL = ("target", "label", "labels", "class")
@@ -39,27 +39,27 @@ _CORNERS = (
 )
 
 
-def choose_schema(main: Part, given: Given, vocabulary: Vocabulary, root: Path) -> Schema:
+def choose_schema(main: Split, options: Options, vocabulary: Vocabulary, root: Path) -> Schema:
     """All but the classes. The task is None without labels, and where a recipe's own targets will tell it."""
-    schema = Schema(given.task, main.id, suffixed=is_suffixed(main), rules=given.rules)
-    if given.own_targets and (main.masks is not None or schema.kind.masks):
+    schema = Schema(options.task, main.id, suffixed=main.suffixed, rules=options.rules)
+    if options.own_targets and (main.masks is not None or schema.kind.masks):
         raise UserError(
             f"{main.where} has masks, and the recipe's task defines targets.\n"
             "Make masks in the mask method of a kit.Competition, or set task= to what those targets are."
         )
     if main.masks is not None:
-        if given.task not in (None, "segmentation"):
+        if options.task not in (None, "segmentation"):
             raise UserError(f"{main.where} has masks and no other labels.\nSet labels= to a table, or leave task out.")
         schema.task, schema.targets = "segmentation", [MASK]
         return schema
 
     sample = vocabulary.sample
-    group = column(main.table, given.group, main.where) if given.group else None
+    group = column(main.table, options.group, main.where) if options.group else None
     free = _candidates(main.table, [main.id, group, CLASS], sample)
-    schema.targets = _stated(main, given, free, sample)
-    if given.own_targets:
+    schema.targets = _stated(main, options, free, sample)
+    if options.own_targets:
         return schema
-    if given.rules != FIRST_RULES:
+    if options.rules != FIRST_RULES:
         _refuse_detection(main, schema.targets, sample)
     schema.targets = schema.targets or _inferred(main.table, free, sample, root, main.where)
     if main.id in schema.targets:
@@ -68,7 +68,7 @@ def choose_schema(main: Part, given: Given, vocabulary: Vocabulary, root: Path) 
         )
     if schema.targets:
         _choose_task(main, schema, vocabulary)
-    elif given.task:
+    elif options.task:
         raise UserError(f"{main.where} has no labels.\nSet labels= to a table or to a folder of masks.")
     if CLASS in main.table.columns and not schema.kind.masks:
         raise UserError(
@@ -94,20 +94,20 @@ def _candidates(table: pd.DataFrame, taken: Sequence[str | None], sample: pd.Dat
     ]
 
 
-def _stated(main: Part, given: Given, free: list[str], sample: pd.DataFrame) -> list[str]:
+def _stated(main: Split, options: Options, free: list[str], sample: pd.DataFrame) -> list[str]:
     """Those that the user names, that the sample submission asks for by name, or that hold run lengths."""
-    if given.targets:
-        return list(dict.fromkeys(column(main.table, name, main.where) for name in given.targets))
+    if options.targets:
+        return list(dict.fromkeys(column(main.table, name, main.where) for name in options.targets))
     by_name = {name.casefold(): name for name in free}
     sampled = [by_name[name.casefold()] for name in sample.columns if name.casefold() in by_name]
     complete = bool(sampled) and len(sampled) >= sample.shape[1] - 1
-    masks = [name for name in free if is_rle(main.table[name], given.rules)]
+    masks = [name for name in free if is_rle(main.table[name], options.rules)]
     if sampled_masks := [name for name in sampled if name in masks]:
         return sampled_masks
     if complete:
         return sampled
     # The sample may share only its column of classes with the table, and call the run lengths otherwise.
-    return [] if sampled and given.rules <= SECOND_RULES else masks
+    return [] if sampled and options.rules <= SECOND_RULES else masks
 
 
 def _inferred(table: pd.DataFrame, free: list[str], sample: pd.DataFrame, root: Path, where: str) -> list[str]:
@@ -164,7 +164,7 @@ def _header(path: Path) -> list[str]:
 # The task.
 
 
-def _choose_task(main: Part, schema: Schema, vocabulary: Vocabulary) -> None:
+def _choose_task(main: Split, schema: Schema, vocabulary: Vocabulary) -> None:
     """Fill in the task, unless the user gave it, and the separator. Binary is told apart once the classes are known."""
     name = schema.targets[0]
     if not schema.task and is_rle(main.table[name], schema.rules):
@@ -330,19 +330,19 @@ def _unclear(where: str, name: str, cause: str, *tasks: str) -> UserError:
 # Object detection is recognised only to be refused: read as labels, boxes would train something else.
 
 
-def _refuse_detection(part: Part, stated: list[str], sample: pd.DataFrame) -> None:
+def _refuse_detection(split: Split, stated: list[str], sample: pd.DataFrame) -> None:
     """`stated` are the targets that the user or the sample submission names."""
-    table = part.table
+    table = split.table
     corners = _corners(list(table.columns))
-    cells = [name for name in stated or table.columns.drop(part.id) if _holds_boxes(table[name])]
+    cells = [name for name in stated or table.columns.drop(split.id) if _holds_boxes(table[name])]
     if stated and not set(stated) & {*corners, *cells}:
         return
-    several = pd.Series(part.found).duplicated().any() or any(_several_in_a_cell(table[name]) for name in cells)
+    several = pd.Series(split.found).duplicated().any() or any(_several_in_a_cell(table[name]) for name in cells)
     asked = not stated and _asks_for_boxes(sample)
-    only_boxes = set(stated or table.columns.drop(part.id)) <= set(cells)  # no one would mean these as labels
+    only_boxes = set(stated or table.columns.drop(split.id)) <= set(cells)  # no one would mean these as labels
     if not (asked or ((corners or cells) and several) or (cells and only_boxes)):
         return
-    sign = f"{part.where} has boxes in {listed(cells or corners)}"
+    sign = f"{split.where} has boxes in {listed(cells or corners)}"
     if not corners and not cells:
         sign = f"The sample submission asks for boxes in {brief(sample.columns[-1])}"
     raise UserError(

@@ -21,10 +21,11 @@ import pandas as pd
 
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
+from kitlib.data import tree
 from kitlib.loading import limits
-from kitlib.readers.finding import tree
-from kitlib.readers.formats import archive
 
+# Only what a number gives back as it was written: 007 and a 19-digit id stay text.
+PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+([eE][-+]?\d+)?|[eE][-+]\d+)?")
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".csv.zip")
 ENCODINGS = {"utf_8": "UTF-8", "utf_16": "UTF-16", "cp1252": "Windows-1252"}
 MOST_CHAOS = 0.05  # almost any bytes are valid Windows-1252, but Cyrillic and Chinese come out as a mess
@@ -77,6 +78,12 @@ def as_text(frame: pd.DataFrame, where: str) -> pd.DataFrame:
     frame = frame.reset_index(drop=frame.index.name is None or frame.index.name in frame.columns)
     cells = pd.DataFrame({place: frame.iloc[:, place].astype(object).map(_cell) for place in range(frame.shape[1])})
     return _tidy(cells.astype(object), [str(name) for name in frame.columns], where)
+
+
+def typed(text: pd.DataFrame, id: str | None) -> pd.DataFrame:
+    """From a table of text. Columns of plain numbers become numbers, with NaN for a blank. The id stays text."""
+    columns = {name: cells if name == id else _numbers_or_text(cells) for name, cells in text.items()}
+    return pd.DataFrame(columns).reset_index(drop=True)
 
 
 def column(table: pd.DataFrame, name: str, where: str) -> str:
@@ -146,9 +153,9 @@ def ends_in_total(table: pd.DataFrame) -> bool:
 
 
 def _unpacked(path: Path) -> bytes:
-    if path.name.lower().endswith(".csv.zip") and (members := archive.members(path)):
+    if path.name.lower().endswith(".csv.zip") and (members := tree.members(path)):
         name = min(members, key=lambda name: (not name.lower().endswith(".csv"), name))  # a README may come first
-        return archive.Archive(path, [members[name]]).fetch(0)
+        return tree.Archive(path, [name]).fetch(0)
     content = tree.read_bytes(path)
     if not content.startswith(b"\x1f\x8b"):
         return content
@@ -322,6 +329,13 @@ def _number(cell: str, point: str) -> float:
         if other in cell or "_" in cell:
             raise ValueError(cell)
     return float(cell.replace(",", "."))
+
+
+def _numbers_or_text(cells: pd.Series) -> pd.Series:
+    distinct = [cell for cell in cells.unique() if cell != ""]
+    if distinct and all(PLAIN_NUMBER.fullmatch(cell) for cell in distinct):
+        return pd.to_numeric(cells, errors="coerce")
+    return cells
 
 
 def _plain(name: str) -> str:

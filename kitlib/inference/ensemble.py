@@ -11,8 +11,8 @@ import torch
 
 from kitlib.base.errors import UserError, brief
 from kitlib.base.report import say
+from kitlib.data.dataset import Dataset
 from kitlib.data.tables import Sample
-from kitlib.feed.dataset import Dataset
 from kitlib.tasks.contract import Task
 from kitlib.tasks.submission import as_submitted, task_for, write_submission
 from kitlib.tasks.tuning import Tuning

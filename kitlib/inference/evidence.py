@@ -13,8 +13,8 @@ from kitlib.base.compound import pair
 from kitlib.base.errors import UserError
 from kitlib.base.report import say, warn
 from kitlib.config import changed
+from kitlib.data import label_sets
 from kitlib.data.tables import listed
-from kitlib.feed import label_sets
 from kitlib.inference.ensemble import resized
 from kitlib.inference.member import Member, unlike
 from kitlib.tasks import metrics

@@ -17,12 +17,12 @@ from kitlib.base.progress import Progress
 from kitlib.base.report import shout, warn
 from kitlib.competition.reading import Reader
 from kitlib.config import Config, changed
+from kitlib.data import layout
+from kitlib.data.dataset import FIRST_RULES, Dataset, Schema
 from kitlib.data.tables import Sample, listed
-from kitlib.feed.dataset import FIRST_RULES, Dataset, Schema
+from kitlib.data.testset import NoTestImages
 from kitlib.inference import truth
 from kitlib.inference.ensemble import Chunk, Groups, StoredStream, Stream, Writer, chunks, weighted_mean
-from kitlib.readers.finding import layout
-from kitlib.readers.testset import NoTestImages
 from kitlib.session.checkpoint import read_state
 from kitlib.tasks import kinds
 from kitlib.tasks.contract import Task

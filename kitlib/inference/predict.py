@@ -12,7 +12,7 @@ from kitlib.base.compound import Size, pair
 from kitlib.base.errors import UserError, brief
 from kitlib.base.report import say, warn
 from kitlib.config import Config
-from kitlib.feed.dataset import Dataset
+from kitlib.data.dataset import Dataset
 from kitlib.inference.ensemble import Chunk
 from kitlib.inference.unwarp import Unwarp
 from kitlib.loading.cache import Cache

@@ -13,8 +13,10 @@ from kitlib.base.errors import UserError
 from kitlib.base.progress import Progress
 from kitlib.base.report import warn
 from kitlib.base.threads import overlapped
+from kitlib.data import testset
+from kitlib.data.dataset import Dataset
 from kitlib.data.tables import Sample, listed
-from kitlib.feed.dataset import Dataset
+from kitlib.data.testset import NoTestImages
 from kitlib.inference import truth
 from kitlib.inference.ensemble import Groups, Writer, chunks
 from kitlib.inference.member import copy_sample, read_test
@@ -23,8 +25,6 @@ from kitlib.inference.unwarp import Unwarp
 from kitlib.loading.loader import Batch
 from kitlib.loading.pipeline import steps_of
 from kitlib.loading.source import digest, spread
-from kitlib.readers import testset
-from kitlib.readers.testset import NoTestImages
 from kitlib.session import checkpoint
 from kitlib.session.checkpoint import Damaged
 from kitlib.session.clock import Clock, Paused

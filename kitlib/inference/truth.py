@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.files import require_version
-from kitlib.feed.label_sets import LabelSets
+from kitlib.data.label_sets import LabelSets
 from kitlib.handover.account import Account
 from kitlib.session.checkpoint import Damaged, read_state, write_state
 from kitlib.training.experiment import Experiment

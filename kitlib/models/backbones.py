@@ -16,7 +16,7 @@ from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole
 from kitlib.base.host import Host
 from kitlib.config import Config
-from kitlib.feed.kinds import kind_of
+from kitlib.data.kinds import kind_of
 from kitlib.models import hub
 from kitlib.models.hub import Named
 from kitlib.models.unet import UNet

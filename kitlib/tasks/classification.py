@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from kitlib.config import Config
-from kitlib.feed.dataset import Dataset
-from kitlib.feed.label_sets import LabelSets, take
-from kitlib.feed.targets import likeliest
+from kitlib.data.dataset import Dataset, likeliest
+from kitlib.data.label_sets import LabelSets, take
 from kitlib.metric_names import F_BETA, parse
 from kitlib.tasks import many_labels, metrics, tuning
 from kitlib.tasks.answers import labels as label_answers

@@ -16,10 +16,9 @@ from kitlib import metric_names
 from kitlib.base.errors import UserError
 from kitlib.config import Config
 from kitlib.data import naming
+from kitlib.data.dataset import FIRST_RULES, SECOND_RULES, Dataset, Schema, likeliest
+from kitlib.data.label_sets import LabelSets
 from kitlib.data.meta import encode_meta, fit_meta, meta_width
-from kitlib.feed.dataset import FIRST_RULES, SECOND_RULES, Dataset, Schema
-from kitlib.feed.label_sets import LabelSets
-from kitlib.feed.targets import likeliest
 from kitlib.tasks import metrics
 from kitlib.tasks.answers.cells import Cells, Ranking
 from kitlib.tasks.tuning import Tuner

@@ -8,7 +8,7 @@ import pandas as pd
 
 from kitlib.base.errors import brief
 from kitlib.base.report import warn
-from kitlib.feed.dataset import Schema
+from kitlib.data.dataset import Schema
 
 _START = re.compile(r"\s*[=+\-@].", re.DOTALL)
 _NUMBERS = re.compile(r"[+\-]\d*[.,]?\d+(e[+\-]?\d+)?", re.IGNORECASE)

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from kitlib.base.errors import UserError
 from kitlib.config import Config
+from kitlib.data.dataset import NO_CLASS, Dataset, Schema, of_heads
 from kitlib.data.tables import listed
-from kitlib.feed.dataset import Dataset, Schema
-from kitlib.feed.targets import NO_CLASS, of_heads
 from kitlib.tasks import metrics, tuning
 from kitlib.tasks.classification import Multiclass, even_weights
 from kitlib.tasks.contract import Metric, Sizes, Task

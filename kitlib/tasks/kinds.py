@@ -7,8 +7,8 @@ import numpy as np
 from kitlib.base.errors import UserError
 from kitlib.config import Config
 from kitlib.data import naming
+from kitlib.data.dataset import SECOND_RULES, Dataset, Schema
 from kitlib.data.tables import listed
-from kitlib.feed.dataset import SECOND_RULES, Dataset, Schema
 from kitlib.metric_names import F_BETA, on_labels, parse
 from kitlib.tasks.answers.labels import which_is_positive
 from kitlib.tasks.classification import Binary, ManyClasses, ManyLabels, Multiclass, Multilabel

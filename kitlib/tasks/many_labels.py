@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from kitlib.config import Config
-from kitlib.feed.dataset import Dataset
-from kitlib.feed.label_sets import LabelSets
+from kitlib.data.dataset import Dataset
+from kitlib.data.label_sets import LabelSets
 from kitlib.metric_names import F_BETA, MAP, parse
 from kitlib.tasks import metrics
 

@@ -7,7 +7,7 @@ import pandas as pd
 from torch import Tensor
 
 from kitlib.config import Config
-from kitlib.feed.dataset import SECOND_RULES, Dataset
+from kitlib.data.dataset import SECOND_RULES, Dataset
 from kitlib.tasks import metrics, tuning
 from kitlib.tasks.answers.cells import Cells
 from kitlib.tasks.contract import Sizes, Task

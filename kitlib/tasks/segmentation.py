@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from kitlib.base.errors import UserError
 from kitlib.config import Config
-from kitlib.feed.dataset import Schema
+from kitlib.data.dataset import Schema
 from kitlib.tasks import metrics, tuning
 from kitlib.tasks.answers import masks as mask_answers
 from kitlib.tasks.answers.cells import Cells

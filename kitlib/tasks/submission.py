@@ -11,8 +11,8 @@ from kitlib.base.errors import UserError, brief
 from kitlib.base.files import write_whole
 from kitlib.base.report import warn
 from kitlib.data import naming
+from kitlib.data.dataset import Schema
 from kitlib.data.tables import Sample, listed
-from kitlib.feed.dataset import Schema
 from kitlib.tasks.answers import masks as mask_answers
 from kitlib.tasks.answers.cells import Cells, Ranking
 from kitlib.tasks.answers.places import Places, Rows, named_columns

@@ -8,7 +8,7 @@ from kitlib.base.checks import Location
 from kitlib.base.errors import brief
 from kitlib.base.host import Host
 from kitlib.config import USUAL_LR, Config, seed_of_folds
-from kitlib.feed.dataset import FIRST_RULES
+from kitlib.data.dataset import FIRST_RULES
 from kitlib.handover.choosing import RENAME
 from kitlib.runs.source import difference, without_methods, without_replaced
 from kitlib.session.checkpoint import Damaged, read_state

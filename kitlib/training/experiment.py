@@ -16,15 +16,14 @@ from kitlib.base.compound import Size, pair
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
 from kitlib.competition.reading import Reader
-from kitlib.competition.rows import typed
 from kitlib.config import Config, changed
-from kitlib.data import groups, inspect
+from kitlib.data import groups, inspect, label_sets, layout, reader
+from kitlib.data.dataset import RULES, Dataset
 from kitlib.data.folds import Split
 from kitlib.data.formats import indexes
+from kitlib.data.layout import advice
 from kitlib.data.meta import check_meta
-from kitlib.data.tables import column
-from kitlib.feed import label_sets
-from kitlib.feed.dataset import RULES, Dataset
+from kitlib.data.tables import column, typed
 from kitlib.handover.carrying import attached_runs
 from kitlib.loading.augment import Augment
 from kitlib.loading.builder import Builder, stored_size_for
@@ -34,9 +33,6 @@ from kitlib.loading.normalize import Levels
 from kitlib.loading.reuse import stored_sizes
 from kitlib.loading.shrinker import Shrinker
 from kitlib.loading.survey import Survey, survey
-from kitlib.readers import reader
-from kitlib.readers.finding import layout
-from kitlib.readers.skeleton.advice import advice
 from kitlib.session.checkpoint import Checkpoint, Checkpoints
 from kitlib.session.clock import Clock
 from kitlib.session.devices import Device

@@ -11,7 +11,7 @@ import pandas as pd
 from kitlib.base.files import require_version
 from kitlib.base.report import say
 from kitlib.config import changed
-from kitlib.feed.label_sets import LabelSets, take
+from kitlib.data.label_sets import LabelSets, take
 from kitlib.handover.account import Account, OutputFull
 from kitlib.session.checkpoint import Damaged, read_state, write_state
 from kitlib.session.clock import Clock

@@ -16,7 +16,7 @@ from kitlib.base.files import require_version
 from kitlib.base.machine import amount
 from kitlib.base.report import say
 from kitlib.config import changed
-from kitlib.feed.dataset import Dataset
+from kitlib.data.dataset import Dataset
 from kitlib.handover.account import Account
 from kitlib.session.checkpoint import Damaged, read_state, write_state
 from kitlib.tasks import kinds

@@ -157,8 +157,8 @@ class Recipe:
 
     def reader(self, config: "Config") -> "Reader":
         """For the data that these settings name, through the recipe's Competition if it has one."""
-        from kitlib.competition.contract import Competition
         from kitlib.competition.reading import Reader
+        from kitlib.data.competition import Competition
         from kitlib.tasks.own.around import own_targets
 
         return Reader(config, self.subclass_of(Competition), self.texts, own_targets(self.task, config))

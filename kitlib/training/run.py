@@ -20,8 +20,8 @@ from kitlib.base.files import write_json, write_whole
 from kitlib.base.host import Host
 from kitlib.base.report import say
 from kitlib.config import Config
+from kitlib.data.dataset import Schema
 from kitlib.data.folds import Split
-from kitlib.feed.dataset import Schema
 from kitlib.loading.form import Form
 from kitlib.loading.normalize import Levels
 from kitlib.runs import migrate

@@ -9,8 +9,8 @@ from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.base.report import warn
 from kitlib.data import naming
+from kitlib.data.dataset import FIRST_RULES, SECOND_RULES, Schema
 from kitlib.data.tables import listed, read_table
-from kitlib.feed.dataset import FIRST_RULES, SECOND_RULES, Schema
 from kitlib.metric_names import MOST_RANKS
 from kitlib.tasks.answers.cells import PROBE, Cells, Ranking, are_plain, split, strangers
 from kitlib.tasks.contract import Task

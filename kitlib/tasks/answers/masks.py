@@ -9,9 +9,9 @@ import pandas as pd
 
 from kitlib.base.report import warn
 from kitlib.data import rle
+from kitlib.data.dataset import FIRST_RULES, Schema
 from kitlib.data.rle import empty_mark
 from kitlib.data.tables import Sample
-from kitlib.feed.dataset import FIRST_RULES, Schema
 
 WHOLE, OBJECTS = "rle_", "objects_"  # before the name of each class
 

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
+from kitlib.data.dataset import Schema
 from kitlib.data.tables import Sample, listed
-from kitlib.feed.dataset import Schema
 
 
 class Rows(NamedTuple):

@@ -14,8 +14,8 @@ from torch import Tensor
 from kitlib.base.errors import UserError, brief
 from kitlib.base.report import warn
 from kitlib.config import Config
-from kitlib.feed.dataset import Dataset, Schema
-from kitlib.readers.parts import OwnTargets
+from kitlib.data.dataset import Dataset, Schema
+from kitlib.data.split import OwnTargets
 from kitlib.tasks import metrics
 from kitlib.tasks.contract import Metric, Sizes, Task
 from kitlib.tasks.metrics import Guess

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kitlib.base.errors import UserError
-from kitlib.feed.kinds import Kind
+from kitlib.data.kinds import Kind
 from kitlib.tasks import contract
 from kitlib.tasks.metrics import Guess
 

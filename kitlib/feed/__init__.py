@@ -1,1 +1,0 @@
-"""From a Dataset to batches: the cache, augmentation and the loader."""

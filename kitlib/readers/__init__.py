@@ -1,1 +1,0 @@
-"""The built-in reading of a competition: layouts, tables, labels and folds."""

@@ -1,1 +1,0 @@
-"""Where a data set's pictures lie, and which of them each id names."""

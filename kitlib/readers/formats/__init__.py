@@ -1,1 +1,0 @@
-"""A module for each format that packs many pictures or masks together."""

@@ -1,1 +1,0 @@
-"""From a table's columns, or from the names of files, to targets and metadata."""
