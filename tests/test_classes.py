@@ -1,10 +1,14 @@
 """Which classes a table's cells make, and in which order."""
 
+import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
 
 import kitlib as kit
+from kitlib.cli import main
+from kitlib.feed.dataset import FIRST_RULES, SECOND_RULES
+from kitlib.training.experiment import read_data
 
 
 def read(root, columns, sample=None, **settings):
@@ -51,3 +55,96 @@ def test_a_label_outside_the_given_classes_is_named(tmp_path):
 def test_classes_are_a_list_of_different_names(classes):
     with pytest.raises(kit.UserError, match="two or more different classes"):
         kit.Config(classes=classes)
+
+
+def labels_of(data):
+    return [data.schema.classes[at] for at in data.targets]
+
+
+def test_spellings_of_a_class_are_one_class_in_its_commonest_spelling(tmp_path):
+    data = read(tmp_path, ["CAT", "cat", "cat ", "Sea  lion", "Sea lion", "Sea lion", "sea\xa0lion"])
+    assert labels_of(data) == ["cat"] * 3 + ["Sea lion"] * 4
+    assert data.schema.task == "binary" and "CAT as cat" in data.notes[0] and not data.problems
+
+
+@pytest.mark.parametrize("sample", [{"id": ["t"], "label": "Cat"}, {"id": ["t"], "Cat": 0.5, "dog": 0.5}])
+def test_the_sample_decides_the_spelling(tmp_path, sample):
+    assert read(tmp_path, ["cat", "cat", "dog"], sample).schema.classes == ["Cat", "dog"]
+
+
+def test_spellings_are_one_in_lists_heads_and_folders(tmp_path):
+    lists = read(tmp_path, ["rust", "scab", "Scab rust", "scab"])
+    assert lists.schema.classes == ["rust", "scab"] and lists.targets.tolist() == [[1, 0], [0, 1], [1, 1], [0, 1]]
+    heads = read(tmp_path, {"a": ["x", "X", "y", "x"], "b": ["u", "N/A", "v", "V"]}, target=["a", "b"])
+    assert heads.targets.tolist() == [[0, 0], [0, -1], [1, 1], [0, 1]]
+    for name in "cat/1", "cat/2", "Cat/3", "NA/4":
+        (path := tmp_path / "folders" / f"{name}.png").parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (8, 8)).save(path)
+    assert sorted(labels_of(kit.read(tmp_path / "folders"))) == ["NA", "cat", "cat", "cat"]
+
+
+def test_an_alphabet_in_both_cases_is_asked_about(tmp_path):
+    with pytest.raises(kit.UserError, match=r"classes=\['A', 'B', 'C', 'a', 'b', 'c'\]"):
+        read(tmp_path, list("aAbBcC"))
+    assert labels_of(read(tmp_path, list("aAbBcC"), classes=list("ABCabc"))) == list("aAbBcC")
+    assert labels_of(read(tmp_path, list("aAbBcC"), classes=list("abc"))) == list("aabbcc")
+
+
+@pytest.mark.parametrize("mark", ["N/A", "n/a", "NA", "#N/A", "NaN", "NULL", "<NA>", "?", "-"])
+@pytest.mark.parametrize("labels", [["cat", "none"], ["0", "1"], ["a|b", "a"]])
+def test_a_mark_for_no_label_is_no_class(tmp_path, mark, labels):
+    columns = {"id": ["NA", "None", "p"], "label": [*labels, mark]}
+    with pytest.raises(kit.UserError, match=r"1 of 3 ids have no value for label \(first: p, row 4\)"):
+        read(tmp_path, columns)
+    data = read(tmp_path, columns, missing="skip")
+    assert data.ids.tolist() == ["NA", "None"] and len(data.schema.classes) == 2
+
+
+def test_such_a_mark_is_a_class_where_something_says_so(tmp_path):
+    assert labels_of(read(tmp_path, ["+", "-"])) == ["+", "-"]
+    assert labels_of(read(tmp_path, ["EU", "NA"], classes=["EU", "NA"])) == ["EU", "NA"]
+    assert labels_of(read(tmp_path, ["EU", "NA"], {"id": ["t"], "EU": 0.5, "NA": 0.5})) == ["EU", "NA"]
+
+
+def test_an_image_with_two_classes_is_asked_about(tmp_path):
+    columns = {"id": ["p", "p", "q", "r"], "label": ["cat", "dog", "cat", "bird"]}
+    with pytest.raises(kit.UserError, match=r'(?s)first: p, row 3.*task="multilabel"'):
+        read(tmp_path, columns)
+    assert read(tmp_path, columns, task="multilabel").targets.tolist() == [[0, 1, 1], [0, 1, 0], [1, 0, 0]]
+    assert len(read(tmp_path, columns, task="multiclass")) == 4
+
+
+def organs(column):
+    rows = [(f"p{at}", organ, "10 2 18 2" if at % 2 else "") for at in range(4) for organ in ("liver", "colon")]
+    rows[0] = "p0", "Liver", "10 2 18 2"
+    return pd.DataFrame(rows, columns=["id", column, "segmentation"]).to_dict("list")
+
+
+@pytest.mark.parametrize("column", ["class", "organ"])
+def test_run_lengths_are_the_target_whatever_the_sample_calls_them(tmp_path, column):
+    data = read(tmp_path, organs(column), {"id": "t", column: ["liver", "colon"], "predicted": "1 1"})
+    assert (data.schema.task, data.schema.classes) == ("segmentation", ["colon", "liver"])
+    assert data.present.tolist() == [[False, True], [True, True], [False, False], [True, True]]
+
+
+def test_a_column_that_may_hold_the_classes_of_masks_is_asked_about(tmp_path):
+    with pytest.raises(kit.UserError, match=r'(?s)a row for each organ.*mask_classes="each"'):
+        read(tmp_path, organs("organ"))
+    assert read(tmp_path, organs("organ"), mask_classes="each").schema.classes == ["colon", "liver"]
+    assert read(tmp_path, organs("organ"), mask_classes="one").schema.classes == ["segmentation"]
+
+
+@pytest.mark.parametrize("rules", [FIRST_RULES, SECOND_RULES])
+def test_a_released_run_keeps_the_classes_that_it_began_with(tmp_path, rules):
+    read(tmp_path, ["cat", "Cat", "N/A", "dog"], missing="skip")
+    assert labels_of(read_data(kit.Config(data=tmp_path), rules)) == ["cat", "Cat", "N/A", "dog"]
+
+
+def test_the_command_line_exports_arrays(tmp_path):
+    (root := tmp_path / "data").mkdir()
+    read(root, ["cat", "dog"])
+    values = np.arange(64, dtype=np.uint16).reshape(8, 8) * 1000
+    for name in "p0", "p1":
+        Image.fromarray(values).save(root / "train" / f"{name}.png")
+    main(["export", str(root), "--size", "8", "--out", str(tmp_path / "small"), "--format", "npy"])
+    assert np.array_equal(np.load(tmp_path / "small/dog/p1.npy").squeeze(), values)
