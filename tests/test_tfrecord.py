@@ -91,7 +91,7 @@ def test_bare_pixels_with_their_shape_are_read(jpeg, tmp_path):
         (lambda record: record + b"x" + record[1:], "record 2 has a bad header"),
         (lambda record: gzip.compress(record)[:-3], "damaged gzip"),
         (lambda record: record + framed(b"plain text"), "record 2 is not a tf.train.Example"),
-        (lambda record: record + framed(example({"id": "a"})), "record 2 has no picture"),
+        (lambda record: record + framed(example({"id": "a"})), "record 2 has no image"),
         (lambda record: framed(example({"id": "a"})), "no features that hold an image"),
         (lambda record: b"", "no records"),
     ],

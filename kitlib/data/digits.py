@@ -3,7 +3,6 @@
 They are the UCI "Optical Recognition of Handwritten Digits" data, by E. Alpaydin and C. Kaynak.
 """
 
-import io
 from pathlib import Path
 
 import numpy as np
@@ -27,11 +26,10 @@ def write_practice_data(folder: str | Path) -> Path:
     rows = {"train": ["id,digit\n"], "test": ["id,digit\n"]}
     for index, (ink, digit) in enumerate(zip(digits.images, digits.target, strict=True)):
         split, name = "train" if index % TEST_EVERY else "test", f"digit_{index:04}"
-        picture = Image.fromarray(np.round(ink * 255 / 16).astype(np.uint8))
-        picture.resize((SIDE, SIDE), Image.Resampling.BILINEAR).save(content := io.BytesIO(), "PNG")
+        image = Image.fromarray(np.round(ink * 255 / 16).astype(np.uint8))
         with writing(folder):
             (folder / split).mkdir(parents=True, exist_ok=True)
-            (folder / split / f"{name}.png").write_bytes(content.getvalue())
+            image.resize((SIDE, SIDE), Image.Resampling.BILINEAR).save(folder / split / f"{name}.png")
         rows[split].append(f"{name},{digit if split == 'train' else 0}\n")
     write_whole(folder / "train.csv", "".join(rows["train"]).encode())
     write_whole(last, "".join(rows["test"]).encode())

@@ -43,11 +43,11 @@ class _Look(NamedTuple):
     coherence_vote: int
     symmetric: bool  # whether both readings give the same mask
     outline: np.ndarray  # that of the reading by columns, less that of the reading by rows
-    edges: np.ndarray  # the picture's
+    edges: np.ndarray  # the image's
 
 
 class Glance(NamedTuple):
-    pixels: np.ndarray  # small, HxWx3 float32, in deviations from the picture's mean
+    pixels: np.ndarray  # small, HxWx3 float32, in deviations from the image's mean
     original: tuple[int, int]
 
 
@@ -56,7 +56,8 @@ def find_order(data: Dataset, cells: dict[int, str], files: Source | None) -> Ve
     looks = []
     for look in _looks(data, cells, files):
         looks.append(look)
-        if len(looks) % AT_A_TIME == 0 and (verdict := _judge(looks)):
+        verdict = _judge(looks) if len(looks) % AT_A_TIME == 0 else None
+        if verdict:
             return verdict
     if all(look.symmetric for look in looks):  # also if none can be read, which is for the cache to report
         return EITHER_WAY
@@ -80,7 +81,7 @@ def _looks(data: Dataset, cells: dict[int, str], files: Source | None) -> Iterat
             pixels, original = _glance(data, row)
             with reading():
                 down, along = (rle.decode(cells[row], original, order=order) for order in RLE_ORDERS)
-            # A band across the whole picture is in one piece either way, and shorter round if it is read wrongly.
+            # A band across the whole image is in one piece either way, and shorter round if it is read wrongly.
             band = rle.pairs(cells[row])[:, 1].max(initial=0) >= max(original)
             coherence = 0 if band else _vote(_perimeter(along), _perimeter(down), factor=1.5)
             outline = _edges(down * np.uint8(255)) - _edges(along * np.uint8(255))
@@ -93,8 +94,8 @@ def _judge(looks: list[_Look]) -> Verdict | None:
         return Verdict(order, "only then do they match the mask files")
     if order := _majority([look.coherence_vote for look in looks]):
         return Verdict(order, "the other way scatters the masks")
-    # In a square picture each reading is the other's transpose. Edges that all pictures share, such as those of
-    # the ribs in radiographs, could favour either, so only what is a picture's own counts.
+    # In a square image each reading is the other's transpose. Edges that all images share, such as those of
+    # the ribs in radiographs, could favour either, so only what is an image's own counts.
     usual = np.mean([look.edges for look in looks], axis=0)
     leads = np.array([(look.outline * (look.edges - usual)).sum() for look in looks])
     leads = np.sign(leads) * np.sqrt(np.abs(leads))  # a few very clear masks must not count as noise
@@ -129,7 +130,7 @@ def _perimeter(mask: np.ndarray) -> int:
 
 
 def _edges(pixels: np.ndarray) -> np.ndarray:
-    """Where the values change, on a grid that is the same for all pictures. It sums to 1."""
+    """Where the values change, on a grid that is the same for all images. It sums to 1."""
     small = cv2.resize(pixels, (SIDE, SIDE), interpolation=cv2.INTER_AREA).astype(np.float32)
     down, across = np.gradient(np.atleast_3d(cv2.GaussianBlur(small, (0, 0), 1)), axis=(0, 1))
     strength = np.hypot(down, across).sum(axis=2, dtype=np.float64)

@@ -119,7 +119,8 @@ def read_mask(payload: bytes | np.ndarray, name: str) -> Mask:
     lossy = isinstance(payload, bytes) and payload.startswith(codecs.START)
     if isinstance(payload, np.ndarray):
         pixels = _checked(payload, name)
-        if pixels.shape[2] > 1 and (values := _values_of_planes(pixels, name)) is not None:
+        values = _values_of_planes(pixels, name) if pixels.shape[2] > 1 else None
+        if values is not None:
             return Mask(pixels, values)
     elif dicom.is_dicom(payload):
         pixels = dicom.decode_dicom(payload, name, None, window=False).pixels

@@ -83,7 +83,8 @@ def _checked(returned: Any, data: Dataset) -> np.ndarray:
         raise UserError(f"{WHO} have the shape {values.shape}, and the table has {len(data):,} rows.\n{fix}")
     values = values.reshape(len(values), -1) if values.ndim > 1 else values
     rows = values.reshape(len(values), -1)
-    if (bad := np.isinf(rows).any(axis=1) | np.isnan(rows).all(axis=1)).any():
+    bad = np.isinf(rows).any(axis=1) | np.isnan(rows).all(axis=1)
+    if bad.any():
         raise UserError(
             f"{WHO} are infinite or all NaN in {bad.sum():,} rows (first: {brief(data.ids.iloc[bad.argmax()])}).\n"
             "Give each row a value, or leave those rows out of the labels."

@@ -1,4 +1,4 @@
-"""Pictures that are already numbers: a .npy file, or a table with a column for each pixel."""
+"""Images that are already numbers: a .npy file, or a table with a column for each pixel."""
 
 import math
 import os
@@ -22,27 +22,27 @@ SPAN_BYTES = 128 << 20  # how much of an array is read to find the range of its 
 
 
 class Arrays(Source):
-    def __init__(self, pictures: np.ndarray, name: str, fingerprint: str) -> None:
-        self.pictures, self.where, self._fingerprint = pictures, name, fingerprint
-        arranged(pictures[0], self.name(0))
+    def __init__(self, images: np.ndarray, name: str, fingerprint: str) -> None:
+        self.images, self.where, self._fingerprint = images, name, fingerprint
+        arranged(images[0], self.name(0))
 
     def __len__(self) -> int:
-        return len(self.pictures)
+        return len(self.images)
 
     def fetch(self, index: int) -> np.ndarray:
-        return np.array(self.pictures[index])
+        return np.array(self.images[index])
 
     def span(self, index: int) -> tuple[float, float] | None:
-        return None if self.pictures.dtype == np.uint8 else self._span
+        return None if self.images.dtype == np.uint8 else self._span
 
     @cached_property
     def _span(self) -> tuple[float, float]:
-        sample = self.pictures[spread(len(self), SPAN_BYTES // self.pictures[0].nbytes + 1)]
-        finite = np.isfinite(sample)  # `to_uint8` names the picture that is not
+        sample = self.images[spread(len(self), SPAN_BYTES // self.images[0].nbytes + 1)]
+        finite = np.isfinite(sample)  # `to_uint8` names the image that is not
         return float(sample.min(initial=0, where=finite)), float(sample.max(initial=0, where=finite))
 
     def name(self, index: int) -> str:
-        return f"{self.where}, picture {index + 1}"
+        return f"{self.where}, image {index + 1}"
 
     def fingerprint(self) -> str:
         return self._fingerprint
@@ -51,17 +51,17 @@ class Arrays(Source):
 def read_npy(path: str | Path) -> Source:
     path = os.fspath(path)
     try:
-        pictures = np.lib.format.open_memmap(path, mode="r")
+        images = np.lib.format.open_memmap(path, mode="r")
     except OSError as error:
         raise unreadable(path, error) from error
     except (ValueError, OverflowError, SyntaxError, TypeError, tokenize.TokenError) as error:
         raise UserError(
             f"{path} is damaged, or is not an array of numbers ({brief(error)}).\n"
-            "Save the pictures as one array of one size, with numpy.save."
+            "Save the images as one array of one size, with numpy.save."
         ) from error
-    if pictures.ndim < 2 or not pictures.size:
-        raise UserError(f"{path} has shape {pictures.shape}.\nGive an array of pictures, such as N x height x width.")
-    return Arrays(_unflatten(pictures, path) if pictures.ndim == 2 else pictures, path, fingerprint_files([path]))
+    if images.ndim < 2 or not images.size:
+        raise UserError(f"{path} has shape {images.shape}.\nGive an array of images, such as N x height x width.")
+    return Arrays(_unflatten(images, path) if images.ndim == 2 else images, path, fingerprint_files([path]))
 
 
 def read_labels(path: Path, one_hot: bool) -> pd.DataFrame:
@@ -96,7 +96,7 @@ def pixel_columns(columns: Iterable[str]) -> list[str]:
 def from_pixels(table: pd.DataFrame, columns: Sequence[str], name: str, eight_bits: bool = False) -> Source:
     """Whole numbers from 0 to 255 are photographs. Others keep their values, unless they must have `eight_bits`."""
     if table.empty:
-        raise UserError(f"{name} has no rows.\nGive a table with one picture in each row.")
+        raise UserError(f"{name} has no rows.\nGive a table with one image in each row.")
     values = np.empty((len(columns), len(table)), np.float32)
     for numbers, column in zip(values, columns, strict=True):
         codes, cells = pd.factorize(table[column], use_na_sentinel=False)  # so that each text is parsed once
@@ -110,8 +110,8 @@ def from_pixels(table: pd.DataFrame, columns: Sequence[str], name: str, eight_bi
             )
     scaled = to_uint8(values, name)
     kept = scaled if eight_bits or np.array_equal(scaled, values) else values
-    pictures = _unflatten(np.ascontiguousarray(kept.T), name)
-    return Arrays(pictures, name, digest(str(pictures.shape), pictures))
+    images = _unflatten(np.ascontiguousarray(kept.T), name)
+    return Arrays(images, name, digest(str(images.shape), images))
 
 
 def _unflatten(rows: np.ndarray, name: str) -> np.ndarray:
@@ -120,6 +120,6 @@ def _unflatten(rows: np.ndarray, name: str) -> np.ndarray:
         if side * side * depth == rows.shape[1]:
             return rows.reshape(len(rows), side, side, depth)
     raise UserError(
-        f"{name} has {rows.shape[1]:,} values in each row, which make no square grey or RGB picture.\n"
-        "Save the pictures as a .npy array of N x height x width."
+        f"{name} has {rows.shape[1]:,} values in each row, which make no square grey or RGB image.\n"
+        "Save the images as a .npy array of N x height x width."
     )

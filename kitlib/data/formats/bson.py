@@ -24,7 +24,7 @@ length_at = struct.Struct("<I").unpack_from
 
 
 def read_bson(path: str | Path) -> tuple[pd.DataFrame, Source]:
-    """One row a picture, with its product's `_id` and `category_id` as text."""
+    """One row an image, with its product's `_id` and `category_id` as text."""
     table, source = index_once(_scan, _read, path)
     return table.copy(), source
 
@@ -34,16 +34,16 @@ def _scan(path: str) -> Scan:
     known: dict[str, str] = {}  # one string a category, not one a product
     for offset, document in _documents(path):
         try:
-            product, category, pictures = _parse_product(document)
+            product, category, images = _parse_product(document)
         except (ValueError, KeyError, IndexError, struct.error):
             raise UserError(
                 f"{path}: the document at byte {offset - 4:,} is damaged, or lacks `_id` or a `picture` in `imgs`.\n"
-                "Copy or download the file again, and check that it holds products with pictures."
+                "Copy or download the file again, and check that it holds products with images."
             ) from None
         ids.append(product)
         categories.append(known.setdefault(category, category))
-        counts.append(len(pictures))
-        for start, end in pictures:
+        counts.append(len(images))
+        for start, end in images:
             offsets.append(offset + start)
             lengths.append(end - start)
     if not ids:
@@ -79,16 +79,16 @@ def _documents(path: str) -> Iterator[tuple[int, bytes]]:
 def _parse_product(document: bytes) -> tuple[str, str, list[tuple[int, int]]]:
     fields = _fields(document, 0, len(document))
     kind, start, end = fields[b"imgs"]
-    pictures = []
+    images = []
     for inner, first, last in _fields(document, start + 4, end).values():
         if inner == DOCUMENT:
             inner, first, last = _fields(document, first + 4, last)[b"picture"]
         if inner != BINARY:
-            raise ValueError("not a picture")
-        pictures.append((first + EXTRA_BYTES[BINARY], last))
-    if kind != LIST or not pictures:
-        raise ValueError("no pictures")
-    return _text(document, *fields[b"_id"]), _text(document, *fields.get(b"category_id", (NULL, 0, 0))), pictures
+            raise ValueError("not an image")
+        images.append((first + EXTRA_BYTES[BINARY], last))
+    if kind != LIST or not images:
+        raise ValueError("no images")
+    return _text(document, *fields[b"_id"]), _text(document, *fields.get(b"category_id", (NULL, 0, 0))), images
 
 
 def _fields(document: bytes, at: int, stop: int) -> dict[bytes, tuple[int, int, int]]:
@@ -117,7 +117,7 @@ def _text(document: bytes, kind: int, start: int, end: int) -> str:
 
 
 class Products(Source):
-    """Training reads from here, so the file stays open and a picture costs one system call."""
+    """Training reads from here, so the file stays open and an image costs one system call."""
 
     def __init__(self, path: str, offsets: np.ndarray, lengths: np.ndarray) -> None:
         self.path, self.offsets, self.lengths = path, offsets, lengths
@@ -135,7 +135,7 @@ class Products(Source):
             raise unreadable(self.path, error) from error
 
     def name(self, index: int) -> str:
-        return f"{self.path}, picture {index + 1} at byte {self.offsets[index]}"
+        return f"{self.path}, image {index + 1} at byte {self.offsets[index]}"
 
     def fingerprint(self) -> str:
         self._fingerprint = self._fingerprint or digest(fingerprint_files([self.path]), self.offsets)

@@ -28,7 +28,8 @@ class Gzipped:
 
     def scan(self) -> Generator[bytes, None, None]:
         for number in itertools.count():
-            yield (block := self.inflate(number))
+            block = self.inflate(number)
+            yield block
             if len(block) < BLOCK_BYTES:
                 return
 

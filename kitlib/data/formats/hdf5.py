@@ -1,4 +1,4 @@
-"""An HDF5 file with a dataset for each picture, named by its id. A dataset holds an image file's bytes, or pixels."""
+"""An HDF5 file with a dataset for each image, named by its id. A dataset holds an image file's bytes, or pixels."""
 
 import contextlib
 import os
@@ -24,7 +24,8 @@ class Datasets(Source):
         self._opened: dict[int, Any] = {}  # by process id, as a handle does not survive a fork
         with _explained(str(path)), _h5py(path).File(path, "r") as group:
             for _ in range(DEPTH):
-                if len(group) != 1 or not hasattr(only := self._member(group, next(iter(group))), "keys"):
+                only = self._member(group, next(iter(group))) if len(group) == 1 else None
+                if not hasattr(only, "keys"):
                     break
                 group = only
             self.inside, self.keys = group.name.rstrip("/"), [key for key in group if isinstance(key, str)]
@@ -43,8 +44,8 @@ class Datasets(Source):
             dataset = self._member(self._opened[os.getpid()], self.keys[index])
             if hasattr(dataset, "keys"):
                 raise UserError(
-                    f"{name} is a group, not one picture.\n"
-                    "Define load(self, row, split) in a kit.Competition, and return the picture from it."
+                    f"{name} is a group, not one image.\n"
+                    "Define load(self, row, split) in a kit.Competition, and return the image from it."
                 )
             if dataset.external or dataset.is_virtual:
                 raise _elsewhere(name)
@@ -70,7 +71,7 @@ class Datasets(Source):
 
 
 def _elsewhere(name: str) -> UserError:
-    return UserError(f"{name} only points to data elsewhere, which is not followed.\nStore the picture itself there.")
+    return UserError(f"{name} only points to data elsewhere, which is not followed.\nStore the image itself there.")
 
 
 def _h5py(path: Path) -> Any:

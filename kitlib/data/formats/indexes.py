@@ -65,14 +65,20 @@ def _remembered(scan: Callable[..., Scan], read: Callable[..., Any], paths: tupl
 def _kept(scan: Callable[..., Scan], paths: tuple[str, ...], places: Places) -> Scan:
     name = Path("indexes", f"kitlib-{fingerprint_files(paths)[:16]}.npz")
     own, times = places.own / name, [stat(path).st_mtime_ns for path in paths]
+
+    def fits(index: Scan) -> bool:
+        return index["scanned"] == times or places.goes_on()
+
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(UserError):  # a folder that cannot be written is named below
             stack.enter_context(locked(own.parent, waiting=lambda: None))  # one process scans for all
-        if (found := _load(own)) and found["times"] == times and (found["scanned"] == times or places.goes_on()):
+        found = _load(own)
+        if found and found["times"] == times and fits(found):
             return found
-        attached = () if found else filter(None, (_load(folder / name) for folder in places.others()))
-        fitting = (other for other in attached if other["scanned"] == times or places.goes_on())
-        found = next(fitting, None) or scan(*paths) | {"scanned": times}
+        # An index of our own that no longer fits shows an edit, and then no attached one is borrowed.
+        attached = [] if found else [folder / name for folder in places.others()]
+        borrowed = next((other for other in map(_load, attached) if other and fits(other)), None)
+        found = borrowed or scan(*paths) | {"scanned": times}
         try:
             write_whole(own, _encoded(found | {"version": VERSION, "times": times}))
         except UserError as error:

@@ -32,7 +32,7 @@ Features = dict[str, list]  # of ints, of floats, or of slices where the record 
 
 
 def read_tfrecords(paths: Sequence[str | Path]) -> tuple[pd.DataFrame, Source]:
-    """The features other than the image, one row a record, and the pictures."""
+    """The features other than the image, one row a record, and the images."""
     table, source = index_once(_scan, _read, *paths)
     return table.copy(), source
 
@@ -50,7 +50,7 @@ def _scan(*paths: str) -> Scan:
             found = features.pop(image, [])
             if len(found) != 1 or not isinstance(found[0], slice):
                 raise UserError(
-                    f"{where} has no picture in {brief(image)!r}.\nGive shards with one picture in each record."
+                    f"{where} has no image in {brief(image)!r}.\nGive shards with one image in each record."
                 )
             row = {key: _cell(values, record) for key, values in features.items()}
             unused.update(key for key, cell in row.items() if cell is None)
@@ -61,7 +61,7 @@ def _scan(*paths: str) -> Scan:
             progress.update(part)
     progress.close()
     if not rows:
-        raise UserError(f"{', '.join(paths[:3])}: there are no records.\nGive shards that hold pictures.")
+        raise UserError(f"{', '.join(paths[:3])}: there are no records.\nGive shards that hold images.")
     # A blank is "", as in a CSV. NaN would turn the long integer ids beside it into floats.
     columns = sorted({key for row in rows for key in row} - unused)
     return {
@@ -76,7 +76,7 @@ def _scan(*paths: str) -> Scan:
 def _read(found: Scan, *paths: str) -> tuple[pd.DataFrame, Source]:
     if found["unused"]:
         image, unused = brief(found["image"]), brief(found["unused"])
-        report.warn(f"{paths[0]}: the picture is {image!r}; other binary features are not used: {unused}.")
+        report.warn(f"{paths[0]}: the image is {image!r}; other binary features are not used: {unused}.")
     table = pd.DataFrame(found["columns"], index=range(len(found["places"])))
     return table, Records([Shard(path) for path in paths], found["places"], found["fingerprint"])
 
@@ -145,13 +145,13 @@ def _image_feature(features: Features, record: bytes, where: str) -> str:
     if len(found) != 1:
         raise UserError(
             f"{where} has {len(found) or 'no'} features that hold an image, among {brief(sorted(features))}.\n"
-            "Write the records with the encoded picture in a feature named 'image'."
+            "Write the records with the encoded image in a feature named 'image'."
         )
     return found[0]
 
 
 def _raw_shape(row: dict, length: int) -> tuple[int, int]:
-    """Height and width if the picture can be bare uint8 pixels, else zeros."""
+    """Height and width if the image can be bare uint8 pixels, else zeros."""
     height, width = (row.get(key, row.get(f"image/{key}")) for key in ("height", "width"))
     if isinstance(height, int) and isinstance(width, int) and height > 0 and width > 0:
         return (height, width) if length in (height * width, 3 * height * width, 4 * height * width) else (0, 0)
