@@ -24,7 +24,7 @@ import timm
 import torch
 
 import kitlib as kit
-from kitlib.api.runs import train as train_run  # now, so that the import is not timed
+from kitlib.api.train import train as train_run  # now, so that the import is not timed
 from kitlib.base.machine import cores
 from kitlib.data.folds import assign_folds
 

@@ -23,7 +23,7 @@ import timm
 import torch
 
 import kitlib as kit
-from kitlib.api.runs import train
+from kitlib.api.train import train
 from kitlib.training.recipe import default_text
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -15,8 +15,7 @@ from kitlib.base.errors import UserError
 from kitlib.data.kinds import TASKS
 
 METRICS = metric_names.spelled(metric_names.FAMILIES)
-# An `lr` that was left out holds this very object: programs can compute with it, and `is` tells it from a given 2e-3.
-USUAL_LR = 2e-3
+USUAL_LR = 2e-3  # what a recipe gets for an `lr` that was left out, until one is chosen for its model
 FOREMOST = (
     "data",
     "target",
@@ -82,7 +81,9 @@ class Config:
     batch_size: int = _setting(32, "int", "images in a batch, over all devices together", low=1)
     accumulate: int = _setting(1, "int", "batches in one optimizer step", low=1)
     epochs: int = _setting(10, "int", "passes over the data; 0 only builds the cache", free=True, low=0)
-    lr: float = _setting(None, "float", "peak learning rate; chosen for the model and the run when left out", low=1e-12)
+    lr: float | None = _setting(
+        None, "float", "peak learning rate; chosen for the model and the run when left out", low=1e-12
+    )
     weight_decay: float = _setting(0.01, "float", "AdamW's weight decay", low=0)
     clip: float = _setting(1.0, "float", "largest gradient norm; 0 turns clipping off", low=0)
     label_smoothing: float = _setting(0.0, "float", "share of each label spread over all classes", low=0, high=1)
@@ -142,7 +143,7 @@ class Config:
             value = getattr(self, field.name)
             if value is not None or field.default is not None:
                 setattr(self, field.name, _checked(field, value))
-        self.lr, self.extra = self.lr or USUAL_LR, self.extra or {}
+        self.extra = self.extra or {}
         if self.name is not None and not re.fullmatch(r"\w[\w .+-]*", self.name):
             raise UserError(f"name={self.name!r} cannot name a folder.\nUse letters, digits, spaces and . _ + -")
         if self.folds == 0 and (self.patience or self.only_folds not in (None, (0,))):
@@ -155,14 +156,6 @@ class Config:
         if not (hasattr(self, "__dict__") or hasattr(Config, name)):  # a user's subclass may hold more
             raise spelling.unknown("kit.Config", name, self.__dataclass_fields__)
         object.__setattr__(self, name, value)
-
-    def __getstate__(self) -> tuple[None, dict[str, Any]]:
-        return None, as_given(self)
-
-    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        """A pickled number comes back as another object, so an `lr` that was left out travels as None."""
-        for name, value in state[1].items():
-            setattr(self, name, USUAL_LR if name == "lr" and value is None else value)
 
 
 def _document() -> None:
@@ -185,9 +178,8 @@ _document()
 
 
 def as_given(config: Config) -> dict[str, Any]:
-    """Each setting's value, with None for an `lr` that was left out."""
-    values = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
-    return values | {"lr": None} if config.lr is USUAL_LR else values
+    """Each setting's value. Unlike `dataclasses.asdict`, it copies no table."""
+    return {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
 
 
 def seed_of_folds(config: Config) -> int:

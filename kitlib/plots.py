@@ -13,7 +13,7 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
 from kitlib.api import hosting
-from kitlib.api.locating import chosen_run, open_experiment, runs_at
+from kitlib.api.places import chosen_run, open_experiment, runs_at
 from kitlib.base import report
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError

@@ -35,8 +35,8 @@ from traitlets.config import Config
 
 import kitlib as kit
 from kitlib.api import hosting
-from kitlib.handover.account import GIB, size_of
 from kitlib.kaggle.host import OUTPUT_VARIABLE, ROOT_VARIABLE
+from kitlib.runs.quota import GIB, size_of
 from kitlib.session.checkpoint import Checkpoints
 from kitlib.session.clock import Clock
 
@@ -226,7 +226,7 @@ def prepare(folder):
         kit.train(settings(folder / "data", folder / "warm/run", RECIPE, workers=0))
         InteractiveShell.instance().run_cell("1 / 0")
     for module in pkgutil.walk_packages(kit.__path__, "kitlib."):
-        if module.name.startswith(("kitlib.api", "kitlib.handover", "kitlib.kaggle")):
+        if module.name.startswith(("kitlib.api", "kitlib.runs", "kitlib.kaggle")):
             importlib.import_module(module.name)
     gc.freeze()
     Chain.folder, Chain.expected = folder, {}

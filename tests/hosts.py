@@ -4,8 +4,8 @@ import shutil
 
 from runs import plain, settings
 
-from kitlib.handover.account import GIB
 from kitlib.kaggle.host import OUTPUT_VARIABLE, ROOT_VARIABLE, Kaggle
+from kitlib.runs.quota import GIB
 
 
 class Simulated(Kaggle):

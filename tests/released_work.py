@@ -104,7 +104,7 @@ def own_loop(data, folder, out, epochs=3, **options):
 def pausing_before(kind, time):
     """0.1.0 takes no clock from outside."""
     try:
-        from kitlib.training.clock import Clock
+        from kitlib.session.clock import Clock
     except ImportError:
         from kitlib.session.clock import Clock
 

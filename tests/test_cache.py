@@ -21,9 +21,9 @@ import kitlib as kit
 from kitlib.api import hosting
 from kitlib.base import machine
 from kitlib.base.errors import UserError
-from kitlib.handover.account import GIB, Account
 from kitlib.loading.builder import Builder, prepare, stored_size_for, stream
 from kitlib.loading.reuse import stored_sizes
+from kitlib.runs.quota import GIB, DiskQuota
 from kitlib.training.experiment import Experiment
 from kitlib.training.recipe import Recipe
 from kitlib.training.room import Room
@@ -295,7 +295,7 @@ def test_a_run_counts_other_caches_as_taken_room_and_links_as_none(data, digits,
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive" if on_kaggle else "")
     monkeypatch.setattr("kitlib.training.room.free_disk", lambda folder: 2_000_000)
     job = Experiment(kit.Config(data=digits, out=working / "run", output_gb=1e6 / GIB), Recipe(""), hosting.current())
-    room = Room(job, Account(job.host, job.settings.output_gb), 0, [0])
+    room = Room(job, DiskQuota(job.host, job.settings.output_gb), 0, [0])
     expected = 1e6 - sum(path.stat().st_size for path in other.parent.iterdir()) if on_kaggle else 2e6
     assert room.for_cache()["disk"] == pytest.approx(expected, abs=30_000)
 

@@ -10,7 +10,7 @@ from runs import flags, plain, settings
 
 import kitlib as kit
 from kitlib.cli import main
-from kitlib.training.children import launch
+from kitlib.runs import launcher
 
 
 @pytest.fixture(scope="module")
@@ -69,9 +69,9 @@ def test_a_wrong_flag_is_explained(arguments, told, capsys):
 
 def test_a_killed_training_process_is_one_message_and_status_1(digits, tmp_path, monkeypatch, capsys):
     def supervise(*arguments):
-        raise launch.Failed("The training process was ended by SIGKILL.")
+        raise launcher.Failed("The training process was ended by SIGKILL.")
 
-    monkeypatch.setattr(launch, "supervise", supervise)
+    monkeypatch.setattr(launcher, "supervise", supervise)
     assert main(["train", *flags(settings(digits, tmp_path / "run", processes=2))]) == 1
     assert capsys.readouterr().err == "The training process was ended by SIGKILL.\n"
 

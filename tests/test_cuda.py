@@ -20,11 +20,10 @@ from runs import RANDOM_MODEL, WINNERS, plain, settings
 from torch.utils.data import DataLoader, TensorDataset
 
 import kitlib as kit
-from kitlib.base.host import Host
 from kitlib.kaggle.host import ROOT_VARIABLE, Kaggle
+from kitlib.runs import launcher
 from kitlib.session.clock import Clock
-from kitlib.training import doctor
-from kitlib.training.children import launch
+from kitlib.training import doctor, hardware
 from kitlib.training.hardware import Flags, flags_restored
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -85,7 +84,7 @@ def test_an_earlier_cells_memory_is_given_back_before_children_start(work, digit
     def start_children(*_):
         raise InterruptedError(torch.cuda.memory_reserved())
 
-    monkeypatch.setattr(launch, "supervise", start_children)
+    monkeypatch.setattr(launcher, "supervise", start_children)
     cycle = [torch.empty(size := 2**28, dtype=torch.uint8, device="cuda")]
     cycle.append(cycle)  # as a model and its optimizer may refer to each other
     gc.collect()  # now it is old, and Python is in no hurry to look at it again
@@ -107,7 +106,7 @@ def test_a_session_resumes_bit_for_bit_and_no_step_waits_for_the_gpu(tmp_path):
 @two_gpus
 def test_two_ranks_resume_bit_for_bit_and_no_step_waits_for_the_gpu(digits, tmp_path):
     run = kit.train(settings(digits, tmp_path / "run", plain(), session_steps=1, **ONE))  # ranks meet on its device
-    launch.supervise(launch.Order("cuda_steps", run.folder, Clock(0.2, 0, Clock.now()), Host()), 2)
+    hardware.work_apart("cuda_steps", run, Clock(0.2, 0, Clock.now()), 2)
     assert len(list(tmp_path.glob("done-*"))) == 2
 
 

@@ -111,7 +111,7 @@ def test_a_mistake_deep_in_kitlib_fails_its_cell_and_keeps_its_traceback_for_tho
     shown = kernel.run("kit.inspect(kit.Config(data=DATA, target='lable'))")
     assert not shown.ok
     assert shown.error == kernel.run("import sys; print(sys.last_value, end='')").out
-    assert "api/runs.py" in kernel.run("%tb").error
+    assert "api/train.py" in kernel.run("%tb").error
 
 
 def test_a_fault_of_kitlib_and_an_error_that_is_none_of_its_business_keep_their_tracebacks(kernel):

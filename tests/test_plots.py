@@ -6,10 +6,9 @@ import pytest
 from runs import plain, settings
 
 import kitlib as kit
-from kitlib.base.host import Host
 from kitlib.loading import decode
-from kitlib.training.continuing import open_run
 from kitlib.training.run import Run
+from kitlib.training.settings import open_run
 
 TINY = dict(model="test_resnet", pretrained=False, size=32, batch_size=16, epochs=2, folds=1, workers=1)
 
@@ -101,7 +100,7 @@ def test_every_task_has_its_four_pictures(shared, tmp_path, drawn, make, changes
 @pytest.fixture
 def stopped(tmp_path):
     config = kit.Config(name="stopped", out=tmp_path)
-    open_run(config, None, Host())
+    open_run(config, None)
     return Run(tmp_path)
 
 

@@ -14,9 +14,10 @@ import torch
 from runs import PLAIN_MODEL, plain, results, settings
 
 import kitlib as kit
-from kitlib.api import guard, hosting
-from kitlib.handover.account import GIB, Account, size_of
-from kitlib.training.children.launch import Hung
+from kitlib.api import hosting
+from kitlib.kaggle import cells
+from kitlib.runs.launcher import Hung
+from kitlib.runs.quota import GIB, DiskQuota, size_of
 from kitlib.training.recipe import default_text
 
 WIDE_MODEL = """
@@ -159,13 +160,13 @@ def test_a_file_that_leaves_no_reserve_still_pushes_the_cache_out(notebook):
     kit.train(notebook.config(session_steps=1))
     cap = 10**7
     (notebook.working / "mine.bin").write_bytes(bytes(cap - size_of(notebook.working) + 1000))
-    Account(hosting.current(), cap / GIB).settle()
+    DiskQuota(hosting.current(), cap / GIB).settle()
     assert size_of(notebook.working) <= cap
 
 
 def test_a_version_that_only_builds_the_cache_shields_its_later_cells(notebook, monkeypatch):
     shields = []
-    monkeypatch.setattr(guard, "shield_later_cells", shields.append)  # test_slips_rehearsed.py has a real kernel
+    monkeypatch.setattr(cells, "shield_later_cells", shields.append)  # test_slips_rehearsed.py has a real kernel
     kit.train(notebook.config(epochs=0, storage="raw"))
     assert shields
 

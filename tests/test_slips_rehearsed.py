@@ -8,8 +8,8 @@ from runs import results, settings, write_flowers
 from test_slips import MODEL_BYTES, WIDE_MODEL
 
 import kitlib as kit
-from kitlib.handover.account import GIB
 from kitlib.kaggle import bundle, rehearse
+from kitlib.runs.quota import GIB
 
 pytestmark = pytest.mark.slow
 

@@ -13,7 +13,7 @@ from runs import PLAIN_LOOP, plain, results, settings
 
 import kitlib as kit
 from kitlib import plots
-from kitlib.api.locating import open_experiment
+from kitlib.api.places import open_experiment
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
 from kitlib.config import changed

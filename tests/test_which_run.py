@@ -1,6 +1,7 @@
 """Which run goes on, and which changes it accepts."""
 
 import re
+import shlex
 import shutil
 
 import numpy as np
@@ -158,6 +159,16 @@ def test_a_run_starts_from_each_fold_of_another_at_a_larger_size(digits, tmp_pat
     shutil.rmtree(small.folder)
     now = safetensors.torch.load_file(kit.resume(tmp_path / "large").folder / "fold1" / "last.safetensors")
     torch.testing.assert_close(now["conv_stem.weight"], then["conv_stem.weight"], atol=1e-6, rtol=0)
+
+
+def test_a_run_that_is_named_like_a_folder_is_found_and_its_command_is_quoted(digits, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my data").mkdir()
+    run = kit.train(settings(digits, tmp_path / "runs/my data", plain(), folds=1, session_steps=1))
+    assert shlex.split(run.summary().splitlines()[-1])[-2:] == ["resume", str(run.folder)]
+    assert kit.resume("my data").state == "finished" and list(kit.compare("my data")["name"]) == ["my data"]
+    following = kit.train(settings(digits, tmp_path / "runs/next", plain(), folds=1, epochs=0, weights="my data"))
+    assert following.config.weights == str(run.folder)
 
 
 def test_a_folder_with_the_users_own_files_is_not_written_over(digits, tmp_path):

@@ -18,7 +18,7 @@ from kitlib.config import changed
 from kitlib.data import inspect, label_sets, reader
 from kitlib.data.folds import Split, assign_folds
 from kitlib.data.label_sets import LabelSets
-from kitlib.handover.account import GIB, size_of
+from kitlib.runs.quota import GIB, size_of
 from kitlib.session.checkpoint import read_state, write_state
 from kitlib.tasks.kinds import ManyLabels, fit_task, make_task
 from kitlib.training import oof

@@ -13,8 +13,8 @@ from kitlib.base import checks, ranks, status
 from kitlib.base.checks import Location
 from kitlib.base.compound import Size
 from kitlib.base.report import say
-from kitlib.handover.account import GIB, Account
 from kitlib.loading.cached import CachedImages, cache_images
+from kitlib.runs.quota import GIB, DiskQuota
 
 CACHES = "kitlib-cache"
 SCRATCH_GB = 55  # what Kaggle allows there
@@ -45,7 +45,7 @@ def cached(
     def stop(done: int, total: int) -> bool:
         return clock.interrupted or clock.left() <= 0
 
-    account = Account(host, host.output_gb)
+    account = DiskQuota(host, host.output_gb)
     room: dict[str, Any] = {}
     if host.keeps(folder):  # checkpoints push a cache out of the output when they need its room
         room = {"disk": int(max(account.free(), 0)), "scratch": (host.scratch() / CACHES, SCRATCH_GB * GIB)}

@@ -11,22 +11,23 @@ import numpy as np
 import torch
 
 from kitlib.api import hosting
-from kitlib.api.experiments import foreseen
-from kitlib.api.guard import release_last_error
-from kitlib.api.locating import open_experiment
+from kitlib.api.places import open_experiment
+from kitlib.api.series import foreseen
+from kitlib.api.train import release_last_error
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
 from kitlib.base.report import say, warn
 from kitlib.config import Config, changed
-from kitlib.handover.carrying import attached_runs
+from kitlib.runs.launcher import Failed
+from kitlib.runs.store import attached_runs
 from kitlib.session.clock import Clock
-from kitlib.training import changes, hardware
-from kitlib.training.children import launch
-from kitlib.training.continuing import open_run
+from kitlib.training import hardware
+from kitlib.training.diff import trains_further
 from kitlib.training.doctor import Examination, Report, describe, examine_own
 from kitlib.training.experiment import Experiment
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
+from kitlib.training.settings import open_run
 
 MOST_HOURS = 0.5
 
@@ -62,10 +63,10 @@ def _random_state_kept() -> Iterator[None]:
 def _examine_run(config: Config, host: Host) -> Report:
     chosen = foreseen(config, host)
     name = chosen.config.name
-    if chosen.run and not changes.trains_further(chosen.run, chosen.config):
+    if chosen.run and not trains_further(chosen.run, chosen.config):
         say(f"The run {name!r} has nothing left to train, so the doctor has nothing to time.")
         return {}
-    if host.unattended and any(run.name == name and run.trained for run in attached_runs(host, name)):
+    if host.unattended and any(run.name == name and run.has_trained() for run in attached_runs(host, name)):
         say("This run has begun, so the doctor spends no more of its time.")
         return {}
     experiment = open_experiment(config, host)
@@ -84,17 +85,16 @@ def _examine_run(config: Config, host: Host) -> Report:
             experiment.settings, out=folder, name="doctor", resume="never", cache=experiment.cache_folder
         )
         with contextlib.redirect_stdout(io.StringIO()):
-            open_run(settings, experiment.recipe.text, Host())
+            open_run(settings, experiment.recipe.text)
         run = Run(folder, host)
         if count == 1 and not host.trains_apart:
             device = hardware.device_for(run.config)
             inside = Experiment(run.config, Recipe(run.recipe), host, run)
             inside.data = experiment.data
             return list(Examination(inside, device, clock).reports())[-1]
-        hardware.give_back_memory()
         try:  # apart from the notebook, which must stay alive and must leave the TPU free
-            launch.supervise(launch.Order(Examination.__module__, run.folder, clock, host), count)
-        except (launch.Failed, UserError) as error:
+            hardware.work_apart(Examination.__module__, run, clock, count)
+        except (Failed, UserError) as error:
             if not (host.unattended or run.has("report")):
                 raise
             warn(f"The doctor could not finish: {error}")

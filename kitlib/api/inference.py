@@ -16,7 +16,7 @@ import pandas as pd
 
 from kitlib import metric_names
 from kitlib.api import hosting
-from kitlib.api.locating import absolute, chosen_run, known_runs, located, relocated, runs_at, runs_folder
+from kitlib.api.places import absolute, chosen_run, located, relocated, runs_at
 from kitlib.base import status
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
@@ -24,13 +24,15 @@ from kitlib.base.files import write_whole
 from kitlib.base.host import Host
 from kitlib.base.report import say, warn
 from kitlib.config import Config
-from kitlib.handover import carrying, choosing
-from kitlib.handover.account import Account
 from kitlib.inference import blend_file, selection
 from kitlib.inference.blend import fit
 from kitlib.inference.blend_file import FILE, Part, SavedBlend
 from kitlib.inference.compare import comparison
 from kitlib.inference.member import Ensemble, Member, Request, lead_of
+from kitlib.runs.claim import warn_if_not_kept
+from kitlib.runs.handover import carry_others
+from kitlib.runs.quota import DiskQuota
+from kitlib.runs.store import RunFolder, furthest, known_runs, runs_folder
 from kitlib.training import hardware
 from kitlib.training.recipe import has_run
 from kitlib.training.run import Run
@@ -156,10 +158,11 @@ def blend(
     lead = lead_of(members)
     with hardware.flags_restored():
         fitted = fit(members, lead, metric and metric_names.known("metric", metric), tune)
-    account = Account(host, lead.run.config.output_gb)
+    account = DiskQuota(host, lead.run.config.output_gb)
     if host.output:  # the inference notebook will see this output alone
-        carrying.carry_others(account, path, "")
-        carrying.warn_if_not_kept(path, host)
+        if not host.scoring:
+            carry_others(path, "", account)
+        warn_if_not_kept(path, host)
         blend_file.carry(host)
     parts = [
         Part(member.name, str(absolute(member.run.folder)), member.run_id, member.run.status["step"], weight, score)
@@ -201,7 +204,7 @@ def compare(runs: Run | Location | Iterable[Run | Location] | None = None) -> pd
     return comparison(chosen)
 
 
-def put_best_on_top(account: Account, present: Run | None = None) -> str | None:
+def put_best_on_top(account: DiskQuota, present: Run | None = None) -> str | None:
     """Write what kit.predict() would to where Kaggle looks for a submission. Returns whose it is, if there is one.
 
     `present` is the run that this session has worked on. Other runs' models predict only while a submission is scored:
@@ -231,7 +234,7 @@ def put_best_on_top(account: Account, present: Run | None = None) -> str | None:
     return None
 
 
-def _write_on_top(ensemble: Ensemble, top: Path, account: Account, present: Run | None) -> None:
+def _write_on_top(ensemble: Ensemble, top: Path, account: DiskQuota, present: Run | None) -> None:
     run = ensemble.lead.run
     if present and run.folder.resolve() == present.folder.resolve():
         is_current = True
@@ -248,7 +251,7 @@ def _write_on_top(ensemble: Ensemble, top: Path, account: Account, present: Run 
         ensemble.submit(top)
 
 
-def _copy_on_top(own: Path, top: Path, account: Account) -> None:
+def _copy_on_top(own: Path, top: Path, account: DiskQuota) -> None:
     """No other run is left out for the sake of a second copy."""
     if own.resolve() == top.resolve():
         return
@@ -288,10 +291,10 @@ def _request(host: Host, **asked: Any) -> Request:
 
 def _begun_runs(host: Host) -> list[Run]:
     """The furthest copy of each run that has read its data, here or attached."""
-    copies: dict[str | None, list[choosing.Standing]] = {}
+    copies: dict[str | None, list[RunFolder]] = {}
     for copy in known_runs(host):
         copies.setdefault(copy.run_id, []).append(copy)
-    runs = [Run(choosing.furthest(same).folder, host) for same in copies.values()]
+    runs = [Run(furthest(same).folder, host) for same in copies.values()]
     return [run for run in runs if run.folds_with("task.json")]
 
 
@@ -379,14 +382,14 @@ def _blend_ensemble(blend: Blend, request: Request) -> Ensemble:
 def _run_of(part: Part, path: Path, host: Host) -> Run:
     """The copy that the blend in `path` was fitted on, or else the furthest."""
     folders = (path.parent / Path(part.folder).name, host.locate(Path(part.folder)))
-    copies = [*(choosing.of_run(folder) for folder in folders if status.is_run(folder)), *known_runs(host)]
+    copies = [*(RunFolder(folder) for folder in folders if status.is_run(folder)), *known_runs(host)]
     copies = [copy for copy in copies if copy.run_id == part.run_id]
     if not copies:
         raise UserError(
             f"{path} needs the run {part.name!r}, which is not in {part.folder} or among the inputs.\n"
             "Attach the output that holds it, or blend the runs that are here."
         )
-    best = next((copy for copy in copies if copy.step == part.step), choosing.furthest(copies))
+    best = next((copy for copy in copies if copy.step == part.step), furthest(copies))
     return Run(best.folder, host)
 
 

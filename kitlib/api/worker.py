@@ -17,7 +17,7 @@ def work(folder: Path, clock: Clock, host: Host) -> None:
     run = Run(folder, host)
     trainer = Trainer(run, clock)
     try:
-        with trainer.account.checking_writes(), hardware.advising_on_batch_size(run.config, trainer.device):
+        with trainer.quota.checking_writes(), hardware.advising_on_batch_size(run.config, trainer.device):
             _train_and_submit(trainer)
         trainer.note(state="finished", reason=None)
     except Paused as pause:

@@ -1,6 +1,5 @@
 """Runs side by side: their scores, what differs between them, and which scores are not alike. No recipe is run."""
 
-import dataclasses
 import difflib
 import math
 from collections.abc import Sequence
@@ -13,23 +12,12 @@ import pandas as pd
 from kitlib import metric_names
 from kitlib.base.errors import UserError
 from kitlib.base.report import say, warn
-from kitlib.config import USUAL_LR, Config
+from kitlib.config import Config
 from kitlib.loading.source import digest
 from kitlib.runs.source import definitions
+from kitlib.training.diff import result_settings
 from kitlib.training.run import Run
 
-# Of the settings that may change between sessions, those that bear on a score. The others are about the machine.
-SHOWN_ALTHOUGH_FREE = (
-    "epochs",
-    "folds",
-    "only_folds",
-    "weights",
-    "task",
-    "target",
-    "missing",
-    "channels",
-    "cache_size",
-)
 # The same data lies elsewhere in each session, so these are shown only if what they lead to differs.
 PLACES = ("data", "labels", "images", "external")
 
@@ -135,15 +123,13 @@ def _entry(run: Run) -> Entry:
 
 def _settings(config: Config) -> dict[str, Any]:
     settings: dict[str, Any] = {}
-    for field in dataclasses.fields(Config):
-        value = getattr(config, field.name)
+    for name, value in result_settings(config).items():
         if isinstance(value, dict):
-            settings |= {f"{field.name}.{key}": part for key, part in value.items()}
-        elif field.name in SHOWN_ALTHOUGH_FREE or not (field.metadata["free"] or field.name == "metric"):
-            settings[field.name] = value
+            settings |= {f"{name}.{key}": part for key, part in value.items()}
+        elif name != "metric":  # it has a column of its own
+            settings[name] = value
     start = Path(config.weights) if config.weights else None
     return settings | {
-        "lr": None if config.lr is USUAL_LR else config.lr,  # one that is yet to be chosen
         "weights": start and (start.name if not start.suffix else f"{start.parent.name}/{start.name}"),
     }
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from kitlib.base.files import require_version
 from kitlib.data.label_sets import LabelSets
-from kitlib.handover.account import Account
+from kitlib.runs.quota import DiskQuota
 from kitlib.session.checkpoint import Damaged, read_state, write_state
 from kitlib.training.experiment import Experiment
 from kitlib.training.run import Run
@@ -61,7 +61,7 @@ def store(experiment: Experiment, run: Run) -> None:
     targets = vars(truth.targets) if isinstance(truth.targets, LabelSets) else truth.targets
     (run.folder / FILE).unlink(missing_ok=True)
     size = BYTES_A_ROW * len(truth.rows) + getattr(getattr(truth.targets, "labels", targets), "nbytes", 0)
-    if size < Account(run.host, run.config.output_gb).free() / 3:
+    if size < DiskQuota(run.host, run.config.output_gb).free() / 3:
         write_state(run.folder / FILE, {"version": VERSION, "truth": vars(truth) | {"targets": targets}})
 
 

@@ -19,6 +19,11 @@ INTERACTIVE = "An interactive session ends when idle and cannot be attached. For
 FAILED = "TRAINING FAILED. The notebook goes on only so that its output is kept."
 
 
+def warn_if_not_kept(path: Path, host: Host) -> None:
+    if host.output and not host.keeps(path):
+        warn(f"{path} is not in {host.output}, so it is gone when this session ends.\nChoose a folder in there.")
+
+
 class Claim:
     """Locks the folder, brings the furthest copy of its run there, carries the other runs, and shields the output.
 
@@ -50,11 +55,7 @@ class Claim:
                 stack.enter_context(self.quota.checking_writes())
             if self.host.interactive:
                 warn(INTERACTIVE)
-            if self.host.output and not self.host.keeps(self.folder):
-                warn(
-                    f"{self.folder} is not in {self.host.output}, so it is gone when this session ends.\n"
-                    "Choose a folder in there."
-                )
+            warn_if_not_kept(self.folder, self.host)
             yield self
 
     def bring(self, resume: str, source: Path | None = None) -> None:

@@ -3,7 +3,7 @@
 import filecmp
 import os
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from kitlib.base import status
@@ -188,10 +188,21 @@ def _carry_files_beside(run: RunFolder, quota: DiskQuota) -> None:
             warn(f"There is no room in the output for {place}. {ELSEWHERE}")
 
 
-def carry_caches(quota: DiskQuota, names: Collection[str], into: Path, has_time: Callable[[], bool]) -> None:
-    """Copy these attached caches, as far as room and time allow. A cache that is cut off is only a shorter one."""
-    present = {path.parent.name: path.parent for path in Path(quota.host.output or into).rglob("images.bin")}
-    for source in (folder / name for folder in quota.host.caches() for name in names):
+def carry_caches(own: RunFolder, quota: DiskQuota, into: Path, has_time: Callable[[], bool]) -> None:
+    """Copy the attached caches of the run at work and of unfinished ones, as far as room and time allow.
+
+    A session that started late or failed early has not copied its own. A cache that is cut off is only a shorter one.
+    """
+    host = quota.host
+    if host.output is None or host.scoring:
+        return
+    others = [RunFolder(path.parent).status for path in host.output.rglob("recipe_defaults.py")]
+    wanting = [own.status, *(other for other in others if other["state"] != "finished")]
+    names = {Path(found["cache"]).name for found in wanting if isinstance(found.get("cache"), str)}
+    if not own.status.get("cache"):  # it has yet to choose one, so any that is attached may serve
+        names |= {path.parent.name for folder in host.caches() for path in folder.glob("*/cache.json")}
+    present = {path.parent.name: path.parent for path in host.output.rglob("images.bin")}
+    for source in (folder / name for folder in host.caches() for name in sorted(names)):
         out = present.get(source.name, into / source.name)  # `out` and `cache` may have put it elsewhere
         more = size_of(source) - size_of(out)
         if not (source / "images.bin").is_file() or not 0 < more <= quota.free():

@@ -28,6 +28,7 @@ from kitlib.base.progress import is_live
 from kitlib.base.report import warn
 from kitlib.loading.unreadable import Unreadable
 from kitlib.session.clock import Clock
+from kitlib.tracebacks import describe
 
 # These keep their class on the way from a child; the first that fits counts.
 ERRORS = {"unreadable": Unreadable, "user": UserError}
@@ -63,7 +64,6 @@ class Order(NamedTuple):
     host: Host
     prepare: Callable[[], None]  # gives a child what its parent has set in its libraries
     meet: Callable[[Path], None]  # raises unless several children can exchange a tensor
-    describe: Callable[[BaseException], str]  # a child's error, for the user
     patience: float = 1  # multiplies the time that a child may be silent
 
 
@@ -243,7 +243,7 @@ def _child(notes: Path) -> None:
             importlib.import_module(order.module).work(order.folder, order.clock, order.host)
     except BaseException as error:
         kind = next((name for name, known in ERRORS.items() if isinstance(error, known)), None)
-        note = {"rank": rank, "at": time.time(), "kind": kind, "text": order.describe(error)}
+        note = {"rank": rank, "at": time.time(), "kind": kind, "text": describe(error)}
         Path(notes, f"error-{rank}.tmp").write_text(json.dumps(note))
         Path(notes, f"error-{rank}.tmp").rename(Path(notes, f"error-{rank}.json"))
         code = 1

@@ -7,8 +7,6 @@ from typing import Any
 from kitlib.base import files
 
 VERSION = 1  # of the JSON files in a run's folder
-# For each setting that is newer than some stored runs: the value that does what kitlib did without it.
-FORMER_SETTINGS: dict[str, Any] = {}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -28,15 +26,9 @@ def may_have_left_lr_out(lr: float | None, rules: int) -> bool:
     return lr == 2e-3 and rules == 1
 
 
-def _settings(content: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(content.get("config"), dict):
-        content["config"] = FORMER_SETTINGS | content["config"]
-    return content
-
-
 def _data(content: dict[str, Any]) -> dict[str, Any]:
     content["schema"].setdefault("rules", 1)  # 0.1.0 had only one way of reading
     return content
 
 
-_UPGRADES: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {"settings.json": _settings, "data.json": _data}
+_UPGRADES: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {"data.json": _data}

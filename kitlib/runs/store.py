@@ -94,6 +94,10 @@ class RunFolder:
         return self.status["state"]
 
     @property
+    def step(self) -> int:
+        return self.status["step"]
+
+    @property
     def carried(self) -> bool:
         """Whether the session that left this copy only carried it forward."""
         return self.status.get("carried", False)
@@ -119,7 +123,7 @@ class RunFolder:
         return self.has_trained() and not (self.folder / COPYING).exists()
 
     def standing(self) -> str:
-        return f"{self.state}, step {self.status['step']:,}"
+        return f"{self.state}, step {self.step:,}"
 
 
 def runs_folder(host: Host) -> Path:

@@ -16,8 +16,8 @@ from kitlib.base.host import Host
 from kitlib.base.machine import amount
 from kitlib.base.report import duration, say
 from kitlib.config import Config
-from kitlib.handover.account import Account
 from kitlib.loading.loader import Batch
+from kitlib.runs.quota import DiskQuota
 from kitlib.session import devices
 from kitlib.session import distributed as processes
 from kitlib.session.clock import Clock
@@ -107,9 +107,9 @@ class Examination:
     def __init__(self, experiment: Experiment, device: Device, clock: Clock) -> None:
         say("The doctor times the loader and some steps of the model.")
         self.experiment, self.config, self.device, self.clock = experiment, experiment.config, device, clock
-        account = Account(experiment.host, self.config.output_gb)
+        quota = DiskQuota(experiment.host, self.config.output_gb)
         model_bytes = measure_model(first_model(experiment, pretrained=False))
-        room = Room(experiment, account, model_bytes, experiment.chosen_folds)
+        room = Room(experiment, quota, model_bytes, experiment.chosen_folds)
         self.may_be_alone = can_train_alone(experiment.recipe)
         enough_folds = 1 < ranks.world() <= len(experiment.chosen_folds)
         self.apart = self.may_be_alone and enough_folds and room.fits(folds_at_once=ranks.world())

@@ -16,7 +16,7 @@ from kitlib.base.compound import Size, pair
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
 from kitlib.competition.reading import Reader
-from kitlib.config import Config, changed
+from kitlib.config import USUAL_LR, Config, changed
 from kitlib.data import groups, inspect, label_sets, layout, reader
 from kitlib.data.dataset import RULES, Dataset
 from kitlib.data.folds import Split
@@ -24,7 +24,6 @@ from kitlib.data.formats import indexes
 from kitlib.data.layout import advice
 from kitlib.data.meta import check_meta
 from kitlib.data.tables import column, typed
-from kitlib.handover.carrying import attached_runs
 from kitlib.loading.augment import Augment
 from kitlib.loading.builder import Builder, stored_size_for
 from kitlib.loading.cache import Cache
@@ -33,6 +32,7 @@ from kitlib.loading.normalize import Levels
 from kitlib.loading.reuse import stored_sizes
 from kitlib.loading.shrinker import Shrinker
 from kitlib.loading.survey import Survey, survey
+from kitlib.runs.store import attached_runs
 from kitlib.session.checkpoint import Checkpoint, Checkpoints
 from kitlib.session.clock import Clock
 from kitlib.session.devices import Device
@@ -238,7 +238,7 @@ class Experiment:
 
 
 def for_images(config: Config, form: Form | None) -> Config:
-    """With the channels and slices that a model must take."""
+    """As recipes get them: with the channels and slices that a model must take, and a number for `lr`."""
     form = form or PHOTOGRAPHS
     for name, found in ("channels", form.model_channels), ("slices", form.slices):
         if getattr(config, name) not in (None, found):
@@ -246,7 +246,7 @@ def for_images(config: Config, form: Form | None) -> Config:
                 f"{name}={getattr(config, name)} does not fit the data: {form.like} is {form}.\n"
                 f"Leave `{name}` out. What a row holds is decided by its file, or by the `load` of a kit.Competition."
             )
-    return changed(config, channels=form.model_channels, slices=form.slices)
+    return changed(config, channels=form.model_channels, slices=form.slices, lr=config.lr or USUAL_LR)
 
 
 def read_data(given: Config, rules: int = RULES, recipe: Recipe | None = None) -> Dataset:

@@ -13,8 +13,10 @@ from kitlib.base import ranks
 from kitlib.base.errors import UserError
 from kitlib.base.report import warn
 from kitlib.config import Config
+from kitlib.runs import launcher
 from kitlib.session import devices
 from kitlib.session import distributed as processes
+from kitlib.session.clock import Clock
 from kitlib.session.devices import Device
 from kitlib.training.run import Run
 
@@ -83,11 +85,14 @@ def warn_of_an_idle_accelerator(config: Config, does: str, expected: bool) -> No
         warn(f"The accelerator is off, so this {does} on the CPU, many times slower.\n{clicks}")
 
 
-def give_back_memory() -> None:
-    """Before child processes train: PyTorch holds on to the GPU memory that an earlier cell has freed."""
+def work_apart(module: str, run: Run, clock: Clock, count: int, lock: int | None = None, patience: float = 1) -> None:
+    """Have `module.work` done by `count` child processes, with this one's flags."""
+    # PyTorch holds on to the GPU memory that an earlier cell has freed.
     if torch.cuda.is_initialized():
         gc.collect()
         torch.cuda.empty_cache()
+    order = launcher.Order(module, run.folder, clock, run.host, Flags.now().apply, meet, patience)
+    launcher.supervise(order, count, lock)
 
 
 def meet(folder: Path) -> None:

@@ -12,7 +12,7 @@ from kitlib.base.files import require_version
 from kitlib.base.report import say
 from kitlib.config import changed
 from kitlib.data.label_sets import LabelSets, take
-from kitlib.handover.account import Account, OutputFull
+from kitlib.runs.quota import DiskQuota, OutputFull
 from kitlib.session.checkpoint import Damaged, read_state, write_state
 from kitlib.session.clock import Clock
 from kitlib.tasks import kinds
@@ -85,7 +85,7 @@ def write(run: Run, parts: list[Part], clock: Clock) -> None:
         _left_out(f"it would hold {cells:,} numbers, and the limit is {MOST_CELLS:,}")
     elif clock.left() < cells * SECONDS_A_CELL:
         _left_out("the session has too little time left to write it")
-    elif cells * BYTES_A_CELL > Account(run.host, run.config.output_gb).free():  # nothing is given up for a copy
+    elif cells * BYTES_A_CELL > DiskQuota(run.host, run.config.output_gb).free():  # nothing is given up for a copy
         _left_out(NO_ROOM)
     else:
         clock.begin(None)  # or the work before would be thought to take this long

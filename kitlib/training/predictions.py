@@ -17,7 +17,7 @@ from kitlib.base.machine import amount
 from kitlib.base.report import say
 from kitlib.config import changed
 from kitlib.data.dataset import Dataset
-from kitlib.handover.account import Account
+from kitlib.runs.quota import DiskQuota
 from kitlib.session.checkpoint import Damaged, read_state, write_state
 from kitlib.tasks import kinds
 
@@ -118,7 +118,7 @@ class Collector:
 
 def room_in(run: Run) -> float:
     """Nothing is given up for them. A pause keeps them too, and the old file stays while the new one is written."""
-    return min(MOST_BYTES, Account(run.host, run.config.output_gb).free() / 3)
+    return min(MOST_BYTES, DiskQuota(run.host, run.config.output_gb).free() / 3)
 
 
 def store(run: Run, raw: Raw | None) -> None:

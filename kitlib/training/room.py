@@ -9,7 +9,7 @@ from kitlib.base.errors import UserError
 from kitlib.base.machine import amount, free_disk
 from kitlib.base.report import warn
 from kitlib.config import changed
-from kitlib.handover.account import GIB, Account, OutputFull, size_of
+from kitlib.runs.quota import GIB, DiskQuota, OutputFull, size_of
 from kitlib.session.checkpoint import Checkpoints
 from kitlib.training.experiment import CACHES, Experiment
 
@@ -44,8 +44,8 @@ def _counted_files(fold: Path) -> list[Path]:
 class Room:
     """For the folds that are `left` to train, of a model of `model_bytes`. All sizes are in bytes."""
 
-    def __init__(self, experiment: Experiment, account: Account, model_bytes: int, left: list[int]) -> None:
-        self.experiment, self.account, self.model_bytes, self.left = experiment, account, model_bytes, left
+    def __init__(self, experiment: Experiment, quota: DiskQuota, model_bytes: int, left: list[int]) -> None:
+        self.experiment, self.quota, self.model_bytes, self.left = experiment, quota, model_bytes, left
         given, run = experiment.settings, experiment.run
         records = [measure_records(experiment, fold) for fold in left]
         most_records = max(records, default=0)
@@ -70,14 +70,14 @@ class Room:
     def fits(self, folds_at_once: int = 1) -> bool:
         """Each further fold at work may be saving too, with its old checkpoint beside the new one."""
         others = 2 * self.checkpoint * (folds_at_once - 1)
-        return self.needed(self.checkpoint) + others <= self.account.most_free(drop_runs=folds_at_once == 1)
+        return self.needed(self.checkpoint) + others <= self.quota.most_free(drop_runs=folds_at_once == 1)
 
     def require(self) -> None:
         """Before training: refuse what cannot fit, and warn of what probably will not."""
         needed = self.needed(self.checkpoint)
-        if needed <= self.account.most_free(drop_runs=False):
+        if needed <= self.quota.most_free(drop_runs=False):
             return
-        most = self.account.most_free(drop_runs=True)
+        most = self.quota.most_free(drop_runs=True)
         if needed <= most:
             warn(
                 "The output will probably not hold this run and all those that were carried forward. When it is full, "
@@ -86,7 +86,7 @@ class Room:
             return
         problem = (
             f"The folds that are left need about {amount(needed)} for weights, checkpoints and the submission, "
-            f"and the output's {self.account.output_gb:g} GiB have room for {amount(max(most, 0))}."
+            f"and the output's {self.quota.output_gb:g} GiB have room for {amount(max(most, 0))}."
         )
         advice = "Train fewer folds in one run (`only_folds`, under another `name` for the rest), or a smaller model."
         if self.needed(self.smallest_checkpoint) > most:
@@ -95,11 +95,11 @@ class Room:
 
     def for_cache(self) -> dict[str, Any]:
         """What the cache may take without pushing anything out. These are options of `Experiment.builder`."""
-        experiment, host = self.experiment, self.account.host
+        experiment, host = self.experiment, self.quota.host
         given, folder = experiment.settings, experiment.cache_folder.resolve()
         # Each fold keeps a checkpoint too, and during a save the one at work has three.
         comfortable = self.finished_folds + (len(self.left) + 2) * self.checkpoint + self.model_bytes
-        free = min(free_disk(folder), self.account.free()) if host.keeps(folder) else free_disk(folder)
+        free = min(free_disk(folder), self.quota.free()) if host.keeps(folder) else free_disk(folder)
         return {
             "memory": None if given.memory_gb is None else int(given.memory_gb * GIB),
             "disk": max(int(free) - max(comfortable - self.stored, 0), 0),

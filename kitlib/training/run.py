@@ -1,10 +1,9 @@
-"""A run's folder: what it holds, and how it stands."""
+"""A recipe's run, as the user gets it: its settings, recipe, results and models, and how it stands."""
 
 import ast
 import dataclasses
 import difflib
 import io
-import re
 import shlex
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ import torch
 from kitlib.base import status
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
-from kitlib.base.files import write_json, write_whole
+from kitlib.base.files import write_whole
 from kitlib.base.host import Host
 from kitlib.base.report import say
 from kitlib.config import Config
@@ -24,33 +23,23 @@ from kitlib.data.dataset import Schema
 from kitlib.data.folds import Split
 from kitlib.loading.form import Form
 from kitlib.loading.normalize import Levels
-from kitlib.runs import migrate
+from kitlib.runs.store import RunFolder
 from kitlib.session.checkpoint import read_state, write_state
 from kitlib.training import oof, predictions
 from kitlib.training.recipe import Recipe, default_text, is_default
 from kitlib.training.record import HISTORY
 
-VERSION = 1
 FIRST_ROWS = 5  # of the submission, that a run shows
 FOR_PREDICTION = "recipe_for_prediction.py"  # an edit that was accepted when nothing was left to train
 
 
-class Run:
+class Run(RunFolder):
     """Reads the folder anew each time, so it stays true while training goes on."""
 
     def __init__(self, folder: Location, host: Host | None = None) -> None:
-        self.folder, self.host = Path(folder), host or Host()
-        if not (self.folder / "settings.json").is_file():
+        super().__init__(folder, host)
+        if not self.exists():
             raise UserError(f"{self.folder} holds no run: it has no settings.json.\nGive the folder that was `out`.")
-
-    def read(self, name: str) -> dict[str, Any]:
-        return migrate.read_json(self.folder / f"{name}.json")
-
-    def write(self, name: str, content: dict[str, Any]) -> None:
-        write_json(self.folder / f"{name}.json", content, VERSION)
-
-    def has(self, name: str) -> bool:
-        return (self.folder / f"{name}.json").is_file()
 
     @property
     def config(self) -> Config:
@@ -72,24 +61,6 @@ class Run:
     def given_lr(self) -> float | None:
         """None if the rate was left to kitlib. `config.lr` is the one that the run trains at."""
         return self.read("settings")["config"]["lr"]
-
-    @property
-    def name(self) -> str:
-        """The name that tells this experiment from others."""
-        return self.read("settings")["config"]["name"]
-
-    @property
-    def status(self) -> dict[str, Any]:
-        """How the run stands: `state`, `step`, `total_steps`, `sessions`, `metric`, `score`, `error` and more."""
-        return status.read(self.folder / status.OF_RUN)
-
-    def note(self, **changes: Any) -> None:
-        status.note(self.folder / status.OF_RUN, **changes)
-
-    @property
-    def state(self) -> str:
-        """One of "running", "paused", "failed" and "finished"."""
-        return self.status["state"]
 
     @property
     def recipe(self) -> str:
@@ -120,12 +91,6 @@ class Run:
     def load_recipe(self) -> Recipe:
         """Runs the stored code, on the default recipe that the run began with."""
         return Recipe(self.predicting_recipe, self.text("recipe_defaults.py"))
-
-    def text(self, name: str) -> str:
-        try:
-            return (self.folder / name).read_text(encoding="utf-8")
-        except (OSError, UnicodeDecodeError) as error:
-            raise UserError(f"{self.folder / name} is missing or damaged.\nRestore it from an earlier copy.") from error
 
     @property
     def schema(self) -> Schema:
@@ -195,14 +160,6 @@ class Run:
     def stored_folds(self) -> np.ndarray | None:
         return self.split.folds if self.has("data") else None
 
-    def folds_with(self, pattern: str) -> list[int]:
-        names = {path.parent.name for path in self.folder.glob(f"fold*/{pattern}")}
-        return sorted(int(name[4:]) for name in names if re.fullmatch(r"fold\d+", name))
-
-    def has_trained(self) -> bool:
-        """Until then there is nothing to lose, and any setting may change."""
-        return bool(self.folds_with("*.ckpt"))
-
     def start_weights(self, fold: int) -> Path | None:
         found = (self.folder / f"fold{fold}" / "start.safetensors", self.folder / "start.safetensors")
         return next((path for path in found if path.is_file()), None)
@@ -210,38 +167,44 @@ class Run:
     def summary(self) -> str:
         """How the run stands and what to do next, in words. Example: print(run.summary())"""
         now = self.status
-        score = f"{now['metric']} {now['score']:.4f}" if now.get("score") is not None else ""
-        if now["state"] == "finished":
-            submission = self.folder / "submission.csv"
-            rows = "out-of-fold" if self.read("settings")["config"]["folds"] > 1 else "validation"
-            lines = [f"The run {self.name!r} is finished{score and f', with {rows} {score}'}."]
-            if now.get("picked_epochs"):
-                lines.append(self._picked(now["picked_epochs"]))
-            if earlier := self.earlier_recipes():
-                lines.append(f"Its recipe was edited midway, so {' and '.join(earlier)} trained a part of it.")
-            if self.predicting_recipe != self.recipe:
-                lines.append(f"recipe.py trained it. The edits in {FOR_PREDICTION} trained nothing, and only predict.")
-            lines.append(f"Its files are in {self.folder}.")
-            if now.get("no_submission") and not submission.is_file():
-                lines.append(f"There is no submission, because {now['no_submission']}")
-            if self.submission_note():
-                lines.append(self.submission_note())
-            return "\n".join(lines)
+        score = None if now.get("score") is None else f"{now['metric']} {now['score']:.4f}"
+        lines = self._finished(now, score) if now["state"] == "finished" else self._unfinished(now, score)
+        return "\n".join(lines)
+
+    def _finished(self, now: dict[str, Any], score: str | None) -> list[str]:
+        rows = "out-of-fold" if self.read("settings")["config"]["folds"] > 1 else "validation"
+        with_score = f", with {rows} {score}" if score else ""
+        lines = [f"The run {self.name!r} is finished{with_score}."]
+        if now.get("picked_epochs"):
+            lines.append(self._picked(now["picked_epochs"]))
+        if self.earlier_recipes():
+            earlier = " and ".join(self.earlier_recipes())
+            lines.append(f"Its recipe was edited midway, so {earlier} trained a part of it.")
+        if self.predicting_recipe != self.recipe:
+            lines.append(f"recipe.py trained it. The edits in {FOR_PREDICTION} trained nothing, and only predict.")
+        lines.append(f"Its files are in {self.folder}.")
+        if now.get("no_submission") and not (self.folder / "submission.csv").is_file():
+            lines.append(f"There is no submission, because {now['no_submission']}")
+        if self.submission_note():
+            lines.append(self.submission_note())
+        return lines
+
+    def _unfinished(self, now: dict[str, Any], score: str | None) -> list[str]:
         stands = "failed" if now["state"] == "failed" else f"is {now['state']}"
         steps = f"step {now['step']:,}" + (f" of {now['total_steps']:,}" if now["total_steps"] else "")
-        so_far = score and f", with {score} so far"
+        so_far = f", with {score} so far" if score else ""
         lines = [f"The run {self.name!r} {stands} at {steps} in session {now['sessions']}{so_far}."]
         if now["state"] == "failed":
             lines.append(now["error"] or "")
             if not self.has_trained():
-                return "\n".join(lines)
+                return lines
             lines.append(
                 "The last checkpoint is intact. To go on from it with a mended recipe, edit that where the run began "
                 "(the starter's cell, or the file), and set accept_edits=True there."
             )
         elif now["state"] == "paused" and now.get("reason"):
             lines.append(f"It stopped because {now['reason']}.")
-        return "\n".join([*lines, self._how_to_go_on(now)])
+        return [*lines, self._how_to_go_on(now)]
 
     def _picked(self, epochs: dict[str, int]) -> str:
         several = self.read("settings")["config"]["folds"] > 1
@@ -253,10 +216,11 @@ class Run:
 
     def _how_to_go_on(self, now: dict[str, Any]) -> str:
         out_of_time = now["state"] == "paused" and "session's time" in (now.get("reason") or "")
-        if clicks := status.next_steps(self.name, now, self.host):
-            return (
-                "To go on here, run the training cell again.\n" * (self.host.interactive and not out_of_time) + clicks
-            )
+        clicks = status.next_steps(self.name, now, self.host)
+        if clicks and self.host.interactive and not out_of_time:
+            return f"To go on here, run the training cell again.\n{clicks}"
+        if clicks:
+            return clicks
         restart = "raise `hours`, or, as they count from the kernel's start, restart it and run all cells"
         again = restart if out_of_time else "run the same cell again"
         return f"To go on, {again}.\nFrom a terminal: python -m kitlib resume {shlex.quote(str(self.folder))}"

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
-from kitlib.handover.choosing import RENAME
 from kitlib.models.weight_files import write_weights
 from kitlib.models.weights import read_weights
 from kitlib.session.checkpoint import snapshot
@@ -17,29 +16,16 @@ def identity(weights: Location | None) -> str | None:
     if not weights:
         return None
     if Path(weights).is_dir():
-        return Run(weights).read("settings")["run_id"]
+        return Run(weights).run_id
     if not Path(weights).is_file():
         raise UserError(f"weights={weights!r} does not exist.\nGive a weights file, or the folder of another run.")
     with open(weights, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def objection(given: Location | None, run: Run) -> str | None:
-    """Weights that are no longer attached pass, since the run has its copy."""
-    began_with = run.read("data")["start"]
-    if given and (Path(given).exists() or not began_with) and identity(given) != began_with:
-        return (
-            f"weights={given!r} are not what the run {run.name!r} began with.\n"
-            f"To go on with it, set that back. {RENAME}"
-        )
-    return None
-
-
 def store(experiment: Experiment, run: Run, began_with: str | None) -> None:
     """`began_with` is the identity of the first session's weights."""
     given = experiment.settings.weights
-    if refusal := objection(given, run):
-        raise UserError(refusal)
     unseen = experiment.split.only_fold
     if unseen is not None and experiment.chosen_folds != [unseen]:
         raise UserError(

@@ -10,15 +10,15 @@ from kitlib.base import ranks
 from kitlib.base.errors import UserError
 from kitlib.base.report import duration, say, warn
 from kitlib.config import USUAL_LR, changed
-from kitlib.handover.account import Account
 from kitlib.loading.cache import Cache
 from kitlib.loading.reuse import stored_sizes
 from kitlib.loading.unreadable import Unreadable
 from kitlib.models import rates
+from kitlib.runs.quota import DiskQuota
 from kitlib.session import distributed as processes
 from kitlib.session.clock import Clock, Paused
 from kitlib.session.distributed import on_first
-from kitlib.training import changes, hardware, start_weights
+from kitlib.training import diff, hardware, start_weights
 from kitlib.training.experiment import Experiment
 from kitlib.training.results import Results
 from kitlib.training.room import Room, first_model, measure_model
@@ -31,7 +31,7 @@ class Trainer:
         self.run, self.clock, self.host = run, clock, run.host
         self.device = hardware.device_for(run.config, [run])
         self.experiment = Experiment(run.config, run.load_recipe(), run.host, run)
-        self.account = Account(run.host, run.config.output_gb, run.folder)
+        self.quota = DiskQuota(run.host, run.config.output_gb, run.folder)
         self.results = Results(self.experiment, run)
         self.has_room = False  # for a fold in each process; only the first one knows
         status = run.status
@@ -96,7 +96,7 @@ class Trainer:
             )
         if not run.has_trained():
             run.write("validation", {"keep": "last"})
-        objection = changes.other_data(run, now, experiment.settings.data)
+        objection = diff.other_data(run, now, experiment.settings.data)
         if objection:
             raise UserError(objection)
         start_weights.store(experiment, run, run.read("data")["start"])
@@ -107,7 +107,7 @@ class Trainer:
     def _prepare_cache(self, left: list[int]) -> Cache:
         experiment = self.experiment
         budgets = on_first(lambda: self._share_out_room(left))
-        experiment.config = changed(experiment.config, lr=self.run.config.lr)  # it may have been chosen just now
+        experiment.config = changed(experiment.config, lr=self.run.config.lr or USUAL_LR)  # it may be chosen just now
         built: list[Cache] = []
         on_first(lambda: built.append(experiment.builder(tick=self._cache_timer(), **budgets).build()))
         self.clock.begin(None)
@@ -195,9 +195,9 @@ class Trainer:
             model = first_model(experiment, pretrained)
             model_bytes = measure_model(model)
             self.note(model_bytes=model_bytes)
-            if config.lr is USUAL_LR and config.epochs:
+            if experiment.settings.lr is None and config.epochs:
                 self._pin_rate(model, experiment.steps(first))
-        room = Room(experiment, self.account, model_bytes, left)
+        room = Room(experiment, self.quota, model_bytes, left)
         room.require()
         self.has_room = room.fits(folds_at_once=ranks.world())
         return room.for_cache()

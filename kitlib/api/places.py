@@ -1,4 +1,4 @@
-"""From what the user wrote to places on this machine: the data, the output folder, and runs among Kaggle's inputs."""
+"""From what the user wrote to places on this machine: the data, the run's folder, and other runs."""
 
 import dataclasses
 import functools
@@ -10,28 +10,32 @@ from pathlib import Path
 from typing import Any
 
 from kitlib.api import hosting
-from kitlib.base import status
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.base.host import Host
-from kitlib.base.report import say, warn
+from kitlib.base.report import say
 from kitlib.base.status import PRACTICE_DATA
 from kitlib.config import Config, as_given, changed
 from kitlib.data.dataset import Dataset
 from kitlib.data.digits import write_practice_data
-from kitlib.handover import carrying, choosing
-from kitlib.handover.choosing import Standing
+from kitlib.runs.store import RunFolder, attached_runs, each_once, furthest, known_runs, runs_folder, runs_in
 from kitlib.training.experiment import Experiment, read_data
 from kitlib.training.recipe import Recipe, chosen_text
 from kitlib.training.run import Run
 
+PATHS = [field.name for field in dataclasses.fields(Config) if field.metadata["kind"] in ("path", "table")]
+
 
 def open_experiment(config: Config, host: Host, anew: bool = False) -> Experiment:
     """For cells that only look at the data. Unless `anew`, they share one reading of it."""
-    config = resolved(config, host, quiet=not anew)
-    experiment = Experiment(config, Recipe(chosen_text(config.recipe)), host)
     if anew:
         _data_of.cache_clear()
+    return experiment_of(resolved(config, host, quiet=not anew), host)
+
+
+def experiment_of(config: Config, host: Host) -> Experiment:
+    """Of settings that are resolved."""
+    experiment = Experiment(config, Recipe(chosen_text(config.recipe)), host)
     tables = config.labels, *(config.external or ())
     if not any(hasattr(table, "to_csv") for table in tables):  # a DataFrame may have been changed in place
         with experiment.keeping_indexes():
@@ -50,16 +54,21 @@ def resolved(config: Config, host: Host, quiet: bool = False) -> Config:
         raise UserError(f"Expected settings, but got a {type(config).__name__}.\nPass kit.Config(data=..., out=...).")
     config = changed(config)  # fields may have been assigned since
     out = absolute(config.out or runs_folder(host) / (config.name or "run"))
-    from_folder = re.sub(r"[^\w .+-]", "_", out.resolve().name).lstrip(" .+-") or "run"
-    name = config.name or (Run(out).name if (out / "settings.json").is_file() else from_folder)
-    config = changed(config, name=name, out=out, data=config.data or host.data())
-    if config.data is None:
+    name = config.name or _name_of(out)
+    found: dict[str, Any] = {"name": name, "out": out, "data": config.data or host.data()}
+    if found["data"] is None:
         _require_no_earlier_data(name, out, host)
         if not quiet:
             say("No data is set or attached, so this uses the built-in sample of digits: at 32 px, from scratch.")
         folder = host.scratch() if host.output else out.parent
-        config = changed(config, data=folder / PRACTICE_DATA, pretrained=False, size=32)
-    return located(config, host)
+        found |= {"data": folder / PRACTICE_DATA, "pretrained": False, "size": 32}
+    return located(changed(config, **found), host)
+
+
+def _name_of(out: Path) -> str:
+    if RunFolder(out).exists():
+        return RunFolder(out).name
+    return re.sub(r"[^\w .+-]", "_", out.resolve().name).lstrip(" .+-") or "run"
 
 
 def located(config: Config, host: Host) -> Config:
@@ -69,17 +78,17 @@ def located(config: Config, host: Host) -> Config:
         found = absolute(host.locate(Path(path)))
         return found if found.exists() else path  # else it may lie inside the data, or be a name
 
-    fields = [field.name for field in dataclasses.fields(config) if field.metadata["kind"] in ("path", "table")]
-    paths = {name: whole(value) for name in fields if isinstance(value := getattr(config, name), str)}
-    paths |= {name: absolute(value) for name in ("out", "cache") if (value := getattr(config, name))}
-    external = [whole(path) if isinstance(path, str) else path for path in config.external or ()]
-    config = changed(config, **paths, external=external)
+    given = {name: getattr(config, name) for name in PATHS}
+    paths = {name: whole(path) for name, path in given.items() if isinstance(path, str)}
+    paths |= {name: absolute(given[name]) for name in ("out", "cache") if given[name]}
     if config.data and Path(config.data).name == PRACTICE_DATA:  # in every session, because scratch space does not last
-        write_practice_data(Path(config.data))
-    by_name = config.weights and not Path(config.weights).exists()
-    if by_name and (named := [run for run in known_runs(host) if run.name == config.weights]):
-        return changed(config, weights=absolute(choosing.furthest(named).folder))
-    return config
+        write_practice_data(Path(paths["data"]))
+    if config.weights and not (Path(paths["weights"]).is_file() or RunFolder(paths["weights"]).exists()):
+        named = [run for run in known_runs(host) if run.name == config.weights]
+        if named:
+            paths["weights"] = absolute(furthest(named).folder)
+    external = [whole(path) if isinstance(path, str) else path for path in config.external or ()]
+    return changed(config, **paths, external=external)
 
 
 def relocated(stored: Config, host: Host) -> Config:
@@ -109,10 +118,12 @@ def relocated(stored: Config, host: Host) -> Config:
 
 def _require_no_earlier_data(name: str, out: Path, host: Host) -> None:
     """A run that began on real data must not be compared with the built-in sample."""
-    here = [choosing.of_run(out)] if (out / "settings.json").is_file() else []
-    for run in here + carrying.attached_runs(host, name):
-        if run.name == name and run.trained and (data := Path(Run(run.folder).config.data or "")).name != PRACTICE_DATA:
-            raise _detached(name, data)
+    here = [RunFolder(out)] if RunFolder(out).exists() else []
+    for run in here + attached_runs(host, name):
+        if run.name == name and run.has_trained():
+            data = Path(Run(run.folder).config.data or "")
+            if data.name != PRACTICE_DATA:
+                raise _detached(name, data)
 
 
 def _detached(name: str | None, data: Path) -> UserError:
@@ -136,12 +147,10 @@ def find_run(name: str | None = None) -> Run:
     """
     host = hosting.current()
     runs = known_runs(host)
-    fitting = [run for run in runs if run.name == name] if name else _worked_on(runs)
-    if not name and len(unfinished := _unfinished(fitting)) == 1:
-        fitting = [run for run in fitting if run.name in unfinished]
+    fitting = [run for run in runs if run.name == name] if name else _likeliest(runs)
     if len({run.name for run in fitting}) == 1:
-        return Run(choosing.furthest(fitting).folder, host)
-    listing = "".join(f"\n    {run.name!r}: {run.state}, step {run.step:,}, in {run.folder}" for run in runs)
+        return Run(furthest(fitting).folder, host)
+    listing = "".join(f"\n    {run.name!r}: {run.standing()}, in {run.folder}" for run in runs)
     if fitting:
         example = f"kit.find_run({fitting[0].name!r})"
         raise UserError(f"There are several runs:{listing}\nChoose one by its name, as in {example}.")
@@ -160,7 +169,9 @@ def chosen_run(run: Run | Location | None, host: Host) -> Run:
     if not isinstance(run, (str, os.PathLike)):
         raise UserError(f"Expected a run, but got a {type(run).__name__}.\nPass a run, its folder or its name.")
     folder = host.locate(Path(run).expanduser())
-    return Run(folder, host) if folder.exists() or len(folder.parts) > 1 else find_run(str(run))
+    is_a_path = len(folder.parts) != 1 or folder.name == ".."
+    # A folder that merely has a run's name, as the data's may, does not hide that run.
+    return Run(folder, host) if is_a_path or RunFolder(folder).exists() else find_run(str(run))
 
 
 def runs_at(given: Any, host: Host) -> list[Run]:
@@ -171,43 +182,21 @@ def runs_at(given: Any, host: Host) -> list[Run]:
         return list({run.folder.resolve(): run for part in given for run in runs_at(part, host)}.values())
     folder = absolute(host.locate(Path(given))) if isinstance(given, (str, os.PathLike)) else None
     if given is None or folder == absolute(runs_folder(host)):
-        return _each_once(known_runs(host), host) or [find_run()]
-    return (folder and _each_once(runs_in(folder), host)) or [chosen_run(given, host)]
+        copies = known_runs(host)
+    else:
+        copies = runs_in(folder) if folder else []
+    if copies:
+        return [Run(run.folder, host) for run in each_once(copies)]
+    return [find_run() if folder == absolute(runs_folder(host)) else chosen_run(given, host)]
 
 
-def _each_once(runs: list[Standing], host: Host) -> list[Run]:
-    copies: dict[str | None, list[Standing]] = {}
-    for run in runs:
-        copies.setdefault(run.run_id, []).append(run)
-    return [Run(choosing.furthest(same).folder, host) for same in copies.values()]
-
-
-def _unfinished(runs: list[Standing]) -> set[str]:
-    """The names of those that could go on. One that failed before it trained was a mistake in the settings."""
-    latest = {run.name: run for run in sorted(runs, key=lambda run: run.reach)}
-    return {name for name, run in latest.items() if run.state == "paused" or (run.trained and run.state != "finished")}
-
-
-def _worked_on(runs: list[Standing]) -> list[Standing]:
-    """Without the runs that a session only carried forward beside its own."""
-    names = {run.name for run in runs if not run.carried}
-    return [run for run in runs if run.name in names] or runs
-
-
-def known_runs(host: Host) -> list[Standing]:
-    return runs_in(runs_folder(host), "**/" if host.output else "*/") + carrying.attached_runs(host)
-
-
-def runs_in(folder: Path, pattern: str = "*/") -> list[Standing]:
-    """One that is damaged does not hide the others."""
-    found = []
-    for place in sorted(filter(status.is_run, folder.glob(pattern))):
-        try:
-            found.append(choosing.of_run(place))
-        except UserError as error:
-            warn(f"A run is passed over: {error}")
-    return found
-
-
-def runs_folder(host: Host) -> Path:
-    return host.output or Path("runs")
+def _likeliest(runs: list[RunFolder]) -> list[RunFolder]:
+    """Not those that a session only carried forward beside its own. Of several, the only one that could go on."""
+    worked_on = {run.name for run in runs if not run.carried}
+    runs = [run for run in runs if run.name in worked_on] or runs
+    latest = {run.name: run for run in sorted(runs, key=lambda run: run.progress)}
+    # One that failed before it trained was a mistake in the settings.
+    unfinished = [
+        name for name, run in latest.items() if run.state == "paused" or (run.has_trained() and run.state != "finished")
+    ]
+    return [run for run in runs if run.name in unfinished] if len(unfinished) == 1 else runs

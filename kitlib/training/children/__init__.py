@@ -1,1 +1,0 @@
-"""Training in child processes, and watching over them."""
