@@ -19,7 +19,7 @@ TINY = {"model": "test_efficientnet", "pretrained": False, "size": 32, "folds": 
 
 def filled(task, predictions, rows, questions=None, schema=None):
     """The cells after the first column, for the images a and b and a sample given as its rows."""
-    schema = schema or Schema(task.name, "id", ["label"], task.classes, task.separator)
+    schema = schema or Schema(task.name, "id", ["label"], task.classes, task.schema.separator)
     sample, ids = Sample("sample.csv", pd.DataFrame(rows[1:], columns=rows[0]), questions), pd.Series(["a", "b"])
     task = submission.task_for(task, schema, ids, sample)
     table = task.table(np.array(predictions, np.float32))

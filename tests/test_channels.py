@@ -24,7 +24,7 @@ from kitlib.loading.loader import Batch
 from kitlib.loading.pipeline import for_loader
 from kitlib.loading.source import Joined, Subset
 from kitlib.loading.survey import Survey
-from kitlib.models.normalise import Normalise
+from kitlib.models.backbones import Normalise
 from kitlib.models.weights import load_start
 from kitlib.session.devices import Device
 

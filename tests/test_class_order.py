@@ -9,6 +9,7 @@ from sklearn.metrics import cohen_kappa_score, f1_score
 from test_tasks import score, task_for
 
 import kitlib as kit
+from kitlib.tasks.thresholds import tuner_for
 
 ROWS = np.arange(24)
 ILL = ROWS % 2
@@ -124,7 +125,7 @@ def test_tuned_cut_points_go_by_the_grades_values():
     classes, truth = ["0", "1", "9", "2"], np.arange(400) % 4
     task = task_for("multiclass", classes, truth, metric="kappa", ordered=False)
     timid = 0.1 * np.eye(4)[truth] + [0.9, 0, 0, 0]
-    tuner = task.tuner()
+    tuner = tuner_for(task)
     tuned = tuner.apply(timid, tuner.fit(timid, truth))
     assert score(task, np.log(timid + 1e-9), truth) == 0
     assert score(task, np.log(tuned + 1e-9), truth) > 0.98

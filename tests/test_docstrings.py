@@ -9,9 +9,10 @@ import pytest
 from test_compatibility import public_items
 
 import kitlib as kit
+from kitlib.tasks.task import HOOKS
 
 ITEMS = {name: item for name, item in public_items() if item is not kit.UserError and not inspect.ismodule(item)}
-ITEMS |= {f"Task.{name}": item for name, item in vars(kit.Task).items() if not name.startswith("_")}
+ITEMS |= {f"Task.{name}": item for name, item in vars(kit.Task).items() if name in HOOKS}
 CALLABLES = [name for name, item in ITEMS.items() if callable(item)]
 
 

@@ -22,6 +22,7 @@ from kitlib.data.dataset import FIRST_RULES
 from kitlib.data.folds import assign_folds
 from kitlib.data.kinds import TASKS
 from kitlib.tasks.kinds import fit_task, make_task
+from kitlib.tasks.oof import oof_table
 from kitlib.training.experiment import read_data
 
 NAN = np.nan
@@ -88,7 +89,7 @@ def test_a_column_of_probabilities_is_a_soft_binary_target(new):
     assert task.loss(logits, torch.tensor(data.targets)) == pytest.approx(expected.item())
     assert task.score(logits.numpy(), data.targets) == 0.75
     assert task.sampling_weights(data.targets).tolist() == [0.5] * 4
-    assert list(task.oof(logits.numpy(), data.targets)) == ["target", "true_1", "prediction", "prob_1"]
+    assert list(oof_table(task, logits.numpy(), data.targets)) == ["target", "true_1", "prediction", "prob_1"]
 
 
 def test_shares_and_votes_are_soft_classes(new):
@@ -163,7 +164,7 @@ def test_columns_of_classes_are_heads(new):
     records = task.soft(targets).numpy() * 9
     records[0, 3:] = 0, 9
     assert task.score(records, data.targets) == pytest.approx((1 + 4 / 5) / 2)
-    table = task.oof(records, data.targets)
+    table = oof_table(task, records, data.targets)
     assert list(table)[:5] == ["target_root", "target_side", "prediction_root", "prediction_side", "prob_root_0"]
     assert table.prediction_root.tolist() == list("052205") and table.target_side.isna().sum() == 1
 

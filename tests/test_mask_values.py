@@ -13,6 +13,7 @@ from kitlib.data.export import export
 from kitlib.data.mask_files import mask_files
 from kitlib.loading.loader import Batch
 from kitlib.tasks.kinds import make_task
+from kitlib.tasks.oof import oof_table
 from kitlib.training.experiment import read_data
 
 SHAPE = (24, 48)
@@ -144,7 +145,7 @@ def test_iou_is_a_mean_over_images_and_global_dice_is_of_all_pixels():
         records = task.record(outputs, targets).numpy()
         assert task.score(records, None) == pytest.approx(score) and records.shape[1] == task.record_width()
         assert task.score(task.record(-outputs.abs(), targets * 0).numpy(), None) == 1
-    assert list(task.oof(records)) == ["dice_a", "dice_b", "pixels_a", "pixels_b"]
+    assert list(oof_table(task, records)) == ["dice_a", "dice_b", "pixels_a", "pixels_b"]
 
 
 @pytest.mark.parametrize("most", [2, 3, 6])

@@ -10,7 +10,7 @@ from test_tasks import score, task_for
 
 from kitlib import Config, UserError, cli
 from kitlib.data.label_sets import LabelSets
-from kitlib.tasks import many_labels, metrics
+from kitlib.tasks import metrics, wide
 
 ROWS, CLASSES = 60, "abcdef"
 RNG = np.random.default_rng(0)
@@ -143,11 +143,12 @@ def test_missing_labels_are_left_out():
 
 
 def test_what_is_kept_of_very_many_labels_gives_the_same_scores():
-    keeper = many_labels.Keeper(6, int(SEVERAL.sum(1).max()))
-    records = keeper.record(torch.tensor(LOGITS), torch.tensor(SEVERAL)).numpy()
     expected = expected_of_labels(SEVERAL, LOGITS > 0, SIGMOID) | {"kl": two_sided_kl(SEVERAL, SIGMOID)}
     for name in expected.keys() - {"pauc", "pf1"}:
-        assert keeper.score(name, records, LabelSets.of_table(SEVERAL), False) == pytest.approx(expected[name]), name
+        whole = task_for("multilabel", CLASSES, SEVERAL * 0, metric=name)
+        task = wide.ManyLabels(whole.schema, whole.config, whole.fitted | {"most_labels": int(SEVERAL.sum(1).max())})
+        records = task.record(torch.tensor(LOGITS), torch.tensor(SEVERAL)).numpy()
+        assert task.score(records, LabelSets.of_table(SEVERAL)) == pytest.approx(expected[name]), name
 
 
 def test_names_are_checked_in_config_and_on_the_command_line():

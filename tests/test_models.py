@@ -11,7 +11,7 @@ import torch
 import kitlib as kit
 from kitlib.base.host import Host
 from kitlib.kaggle.host import ROOT_VARIABLE, Kaggle
-from kitlib.models import backbones, unet
+from kitlib.models import backbones
 from kitlib.models.weights import load_start, read_weights
 
 SMALL = "test_efficientnet.r160_in1k"
@@ -91,7 +91,9 @@ def test_the_unet_fits_any_encoder_at_an_odd_size(name, arguments):
 
 def test_the_resize_for_xla_equals_interpolation():
     x = torch.randn(1, 2, 5, 7)
-    torch.testing.assert_close(unet._blend(5, 9, x) @ x @ unet._blend(7, 14, x).T, unet._resize(x, (9, 14)))
+    torch.testing.assert_close(
+        backbones._blend(5, 9, x) @ x @ backbones._blend(7, 14, x).T, backbones._resize(x, (9, 14))
+    )
 
 
 def test_a_model_is_normalised_as_it_was_pretrained():
@@ -139,6 +141,14 @@ def test_without_weights_or_internet_it_stops_at_once_with_the_clicks(monkeypatc
     monkeypatch.setattr("time.sleep", lambda seconds: pytest.fail("waited to try again"))
     with pytest.raises(kit.UserError, match=r"(?s)could not be downloaded.*Add Input.*tf-efficientnet-b0"):
         kit.backbone(config("tf_efficientnet_b0.aa_in1k", pretrained=True), 2)
+
+
+def test_an_attached_file_of_the_other_tag_is_named(inject, tmp_path):
+    (folder := tmp_path / "input/models/timm/tf-efficientnet/pytorch/tf-efficientnet-b3/1").mkdir(parents=True)
+    (folder / "tf_efficientnet_b3_aa-84b4657e.pth").touch()
+    inject(host=Kaggle({ROOT_VARIABLE: str(tmp_path)}))
+    with pytest.raises(kit.UserError, match=r'b3_aa-84b4657e.pth .* model="tf_efficientnet_b3.aa_in1k"'):
+        kit.backbone(config("tf_efficientnet_b3", pretrained=True), 2)
 
 
 @pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.module.", "model.backbone."])

@@ -11,7 +11,7 @@ from runs import plain, settings
 import kitlib as kit
 from kitlib.base.errors import UserError
 from kitlib.data.dataset import Schema
-from kitlib.tasks.formulas import warn_of_formulas
+from kitlib.tasks.submission import warn_of_formulas
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ import kitlib as kit
 from kitlib import UserError
 from kitlib.base.host import Host
 from kitlib.data.tables import Sample
+from kitlib.tasks.oof import oof_table
 from kitlib.tasks.submission import as_submitted
 from kitlib.training.experiment import Experiment
 from kitlib.training.recipe import Recipe
@@ -58,15 +59,15 @@ def task(experiment):
 )
 def test_either_loss_counts_in_training_and_in_validation_and_leaves_out_padding(task, body):
     own = task(body)
-    assert own.loss(LOGITS, TARGETS, torch.tensor([1.0, 1, 1, 0])) == pytest.approx(2 * ENTROPY[:3].mean().item())
+    assert own.step_loss(LOGITS, TARGETS, torch.tensor([1.0, 1, 1, 0])) == pytest.approx(2 * ENTROPY[:3].mean().item())
     losses = own.validation_losses(LOGITS, TARGETS)
     assert losses.shape == (4,) and losses.mean() == pytest.approx(2 * ENTROPY.mean().item())
-    assert (own.name, own.classes, own.outputs, own.metric) == ("multiclass", SHADES, 3, "accuracy")
+    assert (own.name, own.classes, own.outputs, own.metric_name) == ("multiclass", SHADES, 3, "accuracy")
 
 
 def test_a_loss_knows_whether_it_trains(task):
     own = task("def losses(self, outputs, targets): return super().losses(outputs, targets) * self.training")
-    assert own.validation_losses(LOGITS, TARGETS).sum() == 0 < own.loss(LOGITS, TARGETS)
+    assert own.validation_losses(LOGITS, TARGETS).sum() == 0 < own.step_loss(LOGITS, TARGETS)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_own_predictions_are_what_is_scored_and_tabulated(task):
         own = task(body)
         records = own.record({"logits": LOGITS[:2]}, TARGETS[:2]).numpy()
         assert (own.score(records, TARGETS[:2].numpy()), own.higher_is_better) == (score, not score)
-        assert own.oof(records, TARGETS[:2].numpy()).loc[0, ["target", "prediction"]].tolist() == ["dark", said]
+        assert oof_table(own, records, TARGETS[:2].numpy()).loc[0, ["target", "prediction"]].tolist() == ["dark", said]
 
 
 def test_averaging_the_embeddings_of_several_folds_draws_a_warning(task, capsys):
@@ -102,11 +103,11 @@ def test_an_own_loss_of_a_regression_is_in_the_targets_units(task):
     for body, expected in (
         (error, value - 2),
         (error + "def loss(self, o, t): return self.losses(o, t) + super().loss(o, t)", 2 * (value - 2)),
-        ("def losses(self, o, t): return super().losses(o, t)", plain.loss(outputs, targets).item()),
+        ("def losses(self, o, t): return super().losses(o, t)", plain.step_loss(outputs, targets).item()),
         (error + "def predictions(self, o): return super().predictions(o)", 1),
     ):
         own = task(body, **given)
-        assert own.loss(outputs, targets).item() == pytest.approx(expected)
+        assert own.step_loss(outputs, targets).item() == pytest.approx(expected)
         assert own.validation_losses(outputs, targets).item() == pytest.approx(expected)
         assert own.predictions(outputs).item() == (3 if "predictions" in body else value)
 
@@ -183,13 +184,13 @@ def test_own_targets_see_the_settings_and_a_code_as_it_is_written(tmp_path):
 def test_what_would_pass_unnoticed_is_refused(task, body, message):
     with pytest.raises(UserError, match=message):
         own = task(body)
-        own.loss(LOGITS, TARGETS)
+        own.step_loss(LOGITS, TARGETS)
         own.score(own.record(LOGITS, TARGETS).numpy(), TARGETS.numpy())
 
 
 def test_a_helper_may_have_a_name_like_a_method_and_a_tuple_needs_a_task(task):
     own = task("def my_loss(self, o): return o[:, 0]\ndef losses(self, o, t): return self.my_loss(o[0])")
-    assert own.loss((LOGITS, None), TARGETS) == 0.75
+    assert own.step_loss((LOGITS, None), TARGETS) == 0.75
     with pytest.raises(UserError, match=r"(?s)tuple.*predictions"):
         own.record((LOGITS, None), TARGETS)
 

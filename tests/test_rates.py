@@ -12,7 +12,7 @@ from runs import PLAIN_LOOP, PLAIN_MODEL, settings
 
 import kitlib as kit
 from kitlib.config import as_given
-from kitlib.models import rates
+from kitlib.models import optim
 
 # Whatever `model` says, this builds a small network with a LayerNorm that has learned something.
 OWN_TRANSFORMER = """
@@ -40,43 +40,43 @@ def start(digits, out, **changes):
 @pytest.mark.parametrize(
     ("name", "family"),
     [
-        ("resnet18", rates.RESNETS),
-        ("seresnext26d_32x4d", rates.RESNETS),
-        ("tf_efficientnet_b0", rates.MOBILE),
-        ("mobilenetv3_small_050", rates.MOBILE),
-        ("test_convnext", rates.CONVNEXTS),
-        ("convnextv2_atto", rates.CONVNEXTS),
-        ("pvt_v2_b0", rates.TRANSFORMERS),  # it has a ConvNeXt's depthwise convolutions and norms
-        ("test_vit", rates.TRANSFORMERS),
-        ("swin_tiny_patch4_window7_224", rates.TRANSFORMERS),
-        ("vit_small_patch14_dinov2", rates.DINO),
+        ("resnet18", optim.RESNETS),
+        ("seresnext26d_32x4d", optim.RESNETS),
+        ("tf_efficientnet_b0", optim.MOBILE),
+        ("mobilenetv3_small_050", optim.MOBILE),
+        ("test_convnext", optim.CONVNEXTS),
+        ("convnextv2_atto", optim.CONVNEXTS),
+        ("pvt_v2_b0", optim.TRANSFORMERS),  # it has a ConvNeXt's depthwise convolutions and norms
+        ("test_vit", optim.TRANSFORMERS),
+        ("swin_tiny_patch4_window7_224", optim.TRANSFORMERS),
+        ("vit_small_patch14_dinov2", optim.DINO),
         ("test_nfnet", None),
     ],
 )
 def test_the_family_is_told_from_the_layers(name, family):
     with torch.device("meta"):
-        assert rates.family_of(timm.create_model(name)) == family
+        assert optim.family_of(timm.create_model(name)) == family
 
 
 def test_a_new_decoder_does_not_change_the_family():
     config = kit.Config(model="test_convnext", task="segmentation", pretrained=False)
-    assert rates.family_of(kit.backbone(config, 1)) == rates.CONVNEXTS
+    assert optim.family_of(kit.backbone(config, 1)) == optim.CONVNEXTS
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_convnext", "test_vit"])
 def test_only_layers_that_have_learned_get_a_lower_rate(name):
     new, old = timm.create_model(name), learned(name)
-    assert rates.choose(new, kit.Config(), 5000) == (2e-3, "the model starts from scratch")
-    assert rates.choose(old, kit.Config(freeze=1), 5000)[0] == 2e-3
-    assert rates.choose(new, kit.Config(weights="start.pth"), 5000) == rates.choose(old, kit.Config(), 5000)
-    assert rates.choose(old, kit.Config(), 5000)[0] < 2e-3
+    assert optim.default_lr(new, kit.Config(), 5000) == (2e-3, "the model starts from scratch")
+    assert optim.default_lr(old, kit.Config(freeze=1), 5000)[0] == 2e-3
+    assert optim.default_lr(new, kit.Config(weights="start.pth"), 5000) == optim.default_lr(old, kit.Config(), 5000)
+    assert optim.default_lr(old, kit.Config(), 5000)[0] < 2e-3
 
 
 def test_the_rate_falls_with_the_length_and_rises_with_the_batch_within_bounds():
     model = learned("test_efficientnet")
 
     def rate(steps, **changes):
-        return rates.choose(model, kit.Config(**changes), steps)[0]
+        return optim.default_lr(model, kit.Config(**changes), steps)[0]
 
     assert 2e-3 == rate(1) > rate(500) > rate(3000) == rate(10**7) > 1e-4
     assert rate(2000, batch_size=8) < rate(2000) == rate(2000, batch_size=8, accumulate=4)

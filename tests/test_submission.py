@@ -17,7 +17,7 @@ def submit(tmp_path):
         table.insert(0, "id", list(ids))
         if sample:
             (tmp_path / "sample.csv").write_text(sample.replace(";", "\n") + "\n")
-        schema = Schema(task.name, "id", list(targets), task.classes, task.separator)
+        schema = Schema(task.name, "id", list(targets), task.classes, task.schema.separator)
         form = Sample.read(sample and tmp_path / "sample.csv")
         write_submission(tmp_path / "out.csv", as_submitted(task, schema, table, form))
         return ";".join((tmp_path / "out.csv").read_text().splitlines())

@@ -14,6 +14,7 @@ from kitlib import Config, UserError
 from kitlib.data import rle
 from kitlib.data.dataset import Dataset, Schema
 from kitlib.tasks.kinds import fit_task, make_task
+from kitlib.tasks.oof import oof_table
 
 
 def task_for(kind, classes, targets=None, *, own=None, separator=None, columns=None, rows=None, **settings):
@@ -48,7 +49,7 @@ def test_each_task_has_its_outputs_and_default_metric():
         task_for("regression", "a", [[1]]),
         task_for("segmentation", "abcd"),
     ]
-    assert [(task.outputs, task.metric, task.higher_is_better) for task in tasks] == [
+    assert [(task.outputs, task.metric_name, task.higher_is_better) for task in tasks] == [
         (1, "auc", True),
         (3, "accuracy", True),
         (2, "auc", True),
@@ -85,9 +86,9 @@ def test_padding_rows_add_nothing_to_the_loss_or_its_gradient(rng):
     task, labels = task_for("multiclass", "abc", [0, 1, 2]), torch.tensor([0, 1, 2, 0])
     logits = torch.randn(4, 3, requires_grad=True)
     expected = task.loss(logits[:3], labels[:3]).item()
-    (loss := task.loss(logits, labels, torch.tensor([1.0, 1, 1, 0]))).backward()
+    (loss := task.step_loss(logits, labels, torch.tensor([1.0, 1, 1, 0]))).backward()
     assert loss.item() == pytest.approx(expected) and not logits.grad[3].any()
-    assert task.loss(logits, labels, torch.zeros(4)) == 0
+    assert task.step_loss(logits, labels, torch.zeros(4)) == 0
 
 
 def test_outputs_of_the_wrong_width_size_or_kind_are_refused():
@@ -188,7 +189,7 @@ def test_regression_is_standardised_by_the_training_rows_and_reported_in_its_own
     outputs, targets = torch.tensor([[-1.0], [0.5]]), torch.tensor([[1000.0], [3000]])
     assert task.losses(outputs, targets).tolist() == [0, 0.25]
     assert score(task, outputs, targets) == pytest.approx(500 / 2**0.5)
-    table = task.oof(task.record(outputs, targets).numpy(), targets.numpy())
+    table = oof_table(task, task.record(outputs, targets).numpy(), targets.numpy())
     assert table.to_dict("list") == {"target": [1000, 3000], "prediction": [1000, 2500]}
     assert task_for("regression", "y", [[5], [5]]).loss(torch.zeros(1, 1), torch.tensor([[5.0]])) == 0
 
@@ -215,7 +216,7 @@ def test_the_recipes_metric_gives_its_name_and_direction():
 
     brier.higher_is_better = False
     task = task_for("binary", "ab", [0, 1], own=brier)
-    assert (task.metric, task.higher_is_better, score(task, [[0.0], [0.0]], [0, 1])) == ("brier", False, 0.25)
+    assert (task.metric_name, task.higher_is_better, score(task, [[0.0], [0.0]], [0, 1])) == ("brier", False, 0.25)
 
 
 def test_thousands_of_classes_keep_small_records_and_still_average_by_product():
@@ -226,15 +227,15 @@ def test_thousands_of_classes_keep_small_records_and_still_average_by_product():
     assert records.shape == (3, 10)
     assert task.score(records, truth) == pytest.approx(1 / 3)
     assert task.score(records, truth, np.array([0, 0, 1])) == 1
-    assert task.oof(records, truth).prediction.tolist() == ["c5269", "c9", "c3"]
+    assert oof_table(task, records, truth).prediction.tolist() == ["c5269", "c9", "c3"]
     assert list(task.table(task.predictions(logits).numpy())) == ["prediction", "confidence"]
 
 
 def test_out_of_fold_rows_name_the_classes():
-    table = task_for("binary", ["cat", "dog"], [0, 1]).oof(np.array([[0.0], [99]]), np.array([1, 1]))
+    table = oof_table(task_for("binary", ["cat", "dog"], [0, 1]), np.array([[0.0], [99]]), np.array([1, 1]))
     assert table.to_dict("list") == {"target": ["dog", "dog"], "prediction": ["cat", "dog"], "prob_dog": [0.5, 1]}
     task = task_for("multilabel", ["rust", "scab"], [[1, 1]], separator=" ")
-    table = task.oof(np.array([[1.0, 1], [-2, -1]]), np.array([[1, 1], [1, 0]]))
+    table = oof_table(task, np.array([[1.0, 1], [-2, -1]]), np.array([[1, 1], [1, 0]]))
     assert table.target.tolist() == ["rust scab", "rust"]
     assert table.prediction.tolist() == ["rust scab", "scab"]  # no training image was without a label
 

@@ -5,7 +5,7 @@ import pytest
 from sklearn.metrics import cohen_kappa_score, fbeta_score
 
 from kitlib.metric_names import parse
-from kitlib.tasks.tuning import CutPoints, Thresholds
+from kitlib.tasks.thresholds import CutPoints, Thresholds
 
 SCORES = {
     "f2": lambda true, said: fbeta_score(true, said, beta=2),

@@ -20,7 +20,8 @@ from kitlib.data.folds import Split, assign_folds
 from kitlib.data.label_sets import LabelSets
 from kitlib.runs.quota import GIB, size_of
 from kitlib.session.checkpoint import read_state, write_state
-from kitlib.tasks.kinds import ManyLabels, fit_task, make_task
+from kitlib.tasks.kinds import fit_task, make_task
+from kitlib.tasks.wide import ManyLabels
 from kitlib.training import oof
 
 

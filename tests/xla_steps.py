@@ -12,7 +12,7 @@ from test_tasks import task_for
 from torch import nn
 
 import kitlib as kit
-from kitlib.models.unet import UNet
+from kitlib.models.backbones import UNet
 
 STEPS = 40
 
@@ -50,7 +50,7 @@ def train(kind, device):
         batch = batch_of(torch.randn(8, 3, 10, 14).to(device), targets.to(device))
         valid = (torch.arange(8) < 8 - step % 3).float().to(device)
         mixed = kit.mix(batch, task, mixup=0.4, cutmix=1.0)
-        loss = task.loss(model(mixed.images), mixed.targets, valid)
+        loss = task.step_loss(model(mixed.images), mixed.targets, valid)
         loss.backward()
         for thing in (optimizer, schedule, ema):
             thing.step()

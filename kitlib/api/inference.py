@@ -171,7 +171,7 @@ def blend(
     SavedBlend(
         runs=parts,
         lead=members.index(lead),
-        metric=fitted.task.metric,
+        metric=fitted.task.metric_name,
         built_in_metric=fitted.task.fitted["metric"],
         score=fitted.score,
         untuned=fitted.untuned,

@@ -12,8 +12,8 @@ from kitlib.inference.ensemble import weighted_mean
 from kitlib.inference.evidence import Evidence, gather
 from kitlib.inference.member import Member
 from kitlib.tasks import kinds
-from kitlib.tasks.contract import Task
-from kitlib.tasks.tuning import Tuner, Tuning
+from kitlib.tasks.task import Task
+from kitlib.tasks.thresholds import Tuner, Tuning, tuner_for
 
 PARTS = 5
 LEAST_WEIGHT = 0.01  # a run with less is not worth its time at inference
@@ -41,7 +41,7 @@ def fit(members: list[Member], lead: Member, metric: str | None, tune: bool) -> 
     """A blend that does not beat its best member becomes that member."""
     task, tuner, higher_is_better = _scoring(members, lead, metric)
     evidence = gather(members, lead, task)
-    say(f"Fitting a blend for {task.metric} on {len(evidence.units):,} validation rows.")
+    say(f"Fitting a blend for {task.metric_name} on {len(evidence.units):,} validation rows.")
     sign = 1 if higher_is_better else -1
     fitted = _cross_fit(evidence, tuner if tune else None, sign)
     merits = np.nan_to_num(sign * np.array(fitted.scores), nan=-np.inf)
@@ -51,7 +51,7 @@ def fit(members: list[Member], lead: Member, metric: str | None, tune: bool) -> 
         return fitted
     score = fitted.scores[best]
     say(
-        f"The blend's {task.metric} of {fitted.score:.4f} does not beat the {score:.4f} of {members[best].name!r}, "
+        f"The blend's {task.metric_name} of {fitted.score:.4f} does not beat the {score:.4f} of {members[best].name!r}, "
         "so it becomes that run alone."
     )
     weights = [float(at == best) for at in range(len(members))]
@@ -73,11 +73,13 @@ def _scoring(members: list[Member], lead: Member, metric: str | None) -> Scoring
         if metric:
             kinds.require_order(lead.schema, metric)
         task = lead.task(chosen and metric_names.choose(kind, chosen), kinds.BUILT_IN[kind])
-        found = Scoring(task, task.tuner() if lead.truth.kind else None, task.higher_is_better)
+        found = Scoring(task, tuner_for(task) if lead.truth.kind else None, task.higher_is_better)
     metrics = {member.name: member.run.status["metric"] for member in members}
-    others = [f"{own} of {name!r}" for name, own in metrics.items() if own != task.metric]
+    others = [f"{own} of {name!r}" for name, own in metrics.items() if own != task.metric_name]
     if others and metric is None:
-        warn(f"The blend is fitted for {task.metric}, not for the {' or the '.join(others)}. `metric` sets another.")
+        warn(
+            f"The blend is fitted for {task.metric_name}, not for the {' or the '.join(others)}. `metric` sets another."
+        )
     return found
 
 
@@ -109,7 +111,7 @@ def _weights(evidence: Evidence, rows: np.ndarray, sign: int) -> list[float]:
         return [1.0]
     products, shape = evidence.error_products, evidence.predictions[0].shape
     weights = np.full(count, 1 / count) if products is None else _least_squares(products[rows].mean(axis=0))
-    counts_decisions = task.own_metric is None and (task.ranks or metric_names.on_labels(task.metric))
+    counts_decisions = task.own_metric is None and (task.ranks or metric_names.on_labels(task.metric_name))
     if products is None or (len(shape) == 2 and shape[1] <= SEARCH_WIDTH and not counts_decisions):
         some = rows[np.argsort(evidence.units[rows], kind="stable")[: SEARCH_NUMBERS // shape[1]]]
         weights = _searched(evidence, np.sort(some), weights, sign)

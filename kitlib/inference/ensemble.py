@@ -13,9 +13,9 @@ from kitlib.base.errors import UserError, brief
 from kitlib.base.report import say
 from kitlib.data.dataset import Dataset
 from kitlib.data.tables import Sample
-from kitlib.tasks.contract import Task
 from kitlib.tasks.submission import as_submitted, task_for, write_submission
-from kitlib.tasks.tuning import Tuning
+from kitlib.tasks.task import Task
+from kitlib.tasks.thresholds import Tuning, tuner_for
 from kitlib.training.experiment import averaging_groups
 from kitlib.training.predictions import Raw
 
@@ -163,7 +163,7 @@ class Writer:
         return as_submitted(self.task, self.test.schema, table, sample)
 
     def _answers(self, values: np.ndarray, sizes: Sequence[tuple[int, int]] | None = None) -> dict[Any, list[Any]]:
-        tuner = self.task.tuner() if self.tuning else None
+        tuner = tuner_for(self.task) if self.tuning else None
         if tuner and self.tuning:
             values = tuner.apply(values, self.tuning)
         return self.task.table(values, sizes).to_dict("list")

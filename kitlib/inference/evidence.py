@@ -18,7 +18,7 @@ from kitlib.data.tables import listed
 from kitlib.inference.ensemble import resized
 from kitlib.inference.member import Member, unlike
 from kitlib.tasks import metrics
-from kitlib.tasks.contract import Task
+from kitlib.tasks.task import Task
 
 FEWEST_ROWS = 5
 MOST_NUMBERS, MOST_PIXELS = 2**25, 2**26  # of one run's predictions; beyond them a sample of the rows is taken

@@ -25,10 +25,9 @@ from kitlib.inference import truth
 from kitlib.inference.ensemble import Chunk, Groups, StoredStream, Stream, Writer, chunks, weighted_mean
 from kitlib.session.checkpoint import read_state
 from kitlib.tasks import kinds
-from kitlib.tasks.contract import Task
-from kitlib.tasks.formulas import warn_of_formulas
-from kitlib.tasks.submission import target_mismatch, write_submission
-from kitlib.tasks.tuning import Tuning
+from kitlib.tasks.submission import target_mismatch, warn_of_formulas, write_submission
+from kitlib.tasks.task import Task
+from kitlib.tasks.thresholds import Tuning
 from kitlib.training import hardware, predictions
 from kitlib.training.experiment import Experiment
 from kitlib.training.recipe import Recipe

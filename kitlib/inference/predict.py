@@ -21,7 +21,7 @@ from kitlib.loading.loader import Batch, Loader
 from kitlib.loading.pipeline import for_loader, steps_of
 from kitlib.loading.shrinker import Example, Preprocess, Shrinker
 from kitlib.loading.unreadable import LIMIT, Unreadable, cause, most_passed_over
-from kitlib.models.normalise import Normalise
+from kitlib.models.backbones import Normalise
 from kitlib.session.devices import Device
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
@@ -101,7 +101,7 @@ class FoldModel:
         flips, transposed = FLIPS[view % 4], view >= 4
         images = self.normalise.laid_out(batch.images.mT) if transposed else batch.images
         images = images.flip(flips) if flips else images
-        result = self.task.predictions(self.forward(self.model, dataclasses.replace(batch, images=images)))
+        result = self.task.checked_predictions(self.forward(self.model, dataclasses.replace(batch, images=images)))
         if result.dim() == 4:  # a mask turns back
             result = result.flip(flips) if flips else result
             result = result.mT if transposed else result

@@ -29,8 +29,7 @@ from kitlib.session import checkpoint
 from kitlib.session.checkpoint import Damaged
 from kitlib.session.clock import Clock, Paused
 from kitlib.session.devices import Device
-from kitlib.tasks.formulas import warn_of_formulas
-from kitlib.tasks.submission import target_mismatch
+from kitlib.tasks.submission import target_mismatch, warn_of_formulas
 from kitlib.training import predictions, room
 from kitlib.training.experiment import Experiment
 from kitlib.training.run import Run
@@ -159,7 +158,7 @@ class Submitter:
         meta_rows = None if meta is None else torch.from_numpy(meta)
         batch = Batch(images, None, [test.ids.iloc[0]], meta_rows, np.zeros(1, int), torch.ones(1, dtype=torch.bool))
         try:
-            return task.predictions(experiment.recipe.forward(model, batch)).nan_to_num().cpu().numpy()
+            return task.checked_predictions(experiment.recipe.forward(model, batch)).nan_to_num().cpu().numpy()
         except RuntimeError:  # a fault of any other cause shows at the first step
             return None
 

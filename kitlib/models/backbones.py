@@ -1,31 +1,32 @@
-"""Any timm model, alone or with a metadata head or a U-Net decoder, and where its pretrained weights come from."""
+"""Any timm model, alone or with a metadata head or a U-Net decoder, and the scale of pixels that it expects."""
 
-import functools
-import re
-from collections.abc import Callable
-from pathlib import Path
+import dataclasses
 from typing import Any
 
-import safetensors.torch
-import timm
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from kitlib.base.compound import pair
 from kitlib.base.errors import UserError
-from kitlib.base.files import write_whole
 from kitlib.base.host import Host
 from kitlib.config import Config
 from kitlib.data.kinds import kind_of
-from kitlib.models import hub
-from kitlib.models.hub import Named
-from kitlib.models.unet import UNet
-from kitlib.models.weights import Weights, body, classifier, read_weights, timm_parts
+from kitlib.loading import pipeline
+from kitlib.loading.loader import Batch
+from kitlib.loading.normalize import Levels
+from kitlib.models import pretrained
+from kitlib.models.weights import classifier, timm_parts
+from kitlib.session.devices import Device
+
+WIDTHS = (16, 32, 64, 128)  # of the U-Net decoder's stages, from the finest
+UNSAID = 255  # albumentations' own max_pixel_value
 
 
 def backbone(config: Config, outputs: int, host: Host, meta: int, timm_arguments: dict[str, Any]) -> nn.Module:
     """The model that `config` names. With `meta` features it is called as model(images, meta)."""
-    named = hub.named(config, host)
+    named = pretrained.named(config, host)
     if named.card.fixed_input_size:
         timm_arguments.setdefault("img_size", pair(config.size))
     if config.channels not in (None, 3):
@@ -38,24 +39,18 @@ def backbone(config: Config, outputs: int, host: Host, meta: int, timm_arguments
             )
         if meta:
             raise UserError("The U-Net takes no metadata.\nLeave meta out, or build your own model in the recipe.")
-        encoder = _create(config, named, host, features_only=True, **timm_arguments)
+        encoder = pretrained.create(config, named, host, features_only=True, **timm_arguments)
         return UNet(encoder, outputs, timm_arguments.get("in_chans", 3))
     if meta or config.slices:
-        encoder = _create(config, named, host, num_classes=0, **timm_arguments)
+        encoder = pretrained.create(config, named, host, num_classes=0, **timm_arguments)
         encoder = OverSlices(encoder) if config.slices else encoder
         return WithMeta(encoder, meta, outputs) if meta else nn.Sequential(encoder, nn.Linear(_width(encoder), outputs))
-    model = _create(config, named, host, num_classes=outputs, **timm_arguments)
+    model = pretrained.create(config, named, host, num_classes=outputs, **timm_arguments)
     for layer in classifier(model):
         if isinstance(layer, nn.Linear | nn.Conv2d):
             # timm scales EfficientNet's head by the number of classes, so a few classes start with huge logits.
             nn.init.normal_(layer.weight, std=0.01)
     return model
-
-
-def normalisation(model: nn.Module) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """The mean and deviation that the model was pretrained with; ImageNet's for a model that does not say."""
-    card: dict[str, Any] = next((part.pretrained_cfg for part in timm_parts(model)), {})
-    return tuple(card.get("mean", (0.485, 0.456, 0.406))), tuple(card.get("std", (0.229, 0.224, 0.225)))
 
 
 class WithMeta(nn.Module):
@@ -89,60 +84,98 @@ def _width(encoder: Any) -> int:
     return getattr(encoder, "head_hidden_size", encoder.num_features)
 
 
-def _create(config: Config, named: Named, host: Host, **arguments: Any) -> Any:
-    create = functools.partial(timm.create_model, named.architecture, **named.arguments | arguments)
-    # The user's own weights replace the whole body.
-    pretrained = config.pretrained and not config.weights
-    model: Any = _pretrained(config, named, host, create) if pretrained else create(pretrained=False)
-    for layer in model.modules():
-        if getattr(layer, "dynamic_img_size", False):  # such a ViT refuses sizes that its patches do not divide
-            layer.patch_embed.dynamic_img_pad = True
-    return model
+class UNet(nn.Module):
+    """`encoder` is a timm model made with features_only. The logits have the input's height and width."""
+
+    def __init__(self, encoder: Any, outputs: int, inputs: int = 3) -> None:
+        super().__init__()
+        self.encoder = encoder
+        channels = list(encoder.feature_info.channels())
+        self.channels_last = getattr(encoder, "output_fmt", None) == "NHWC"
+        # A plain ViT sees nothing finer than its patches, so the outline comes from the image itself.
+        self.detail = _block(inputs, WIDTHS[0], stride=2) if encoder.feature_info.reduction()[0] > 4 else None
+        if self.detail is not None:
+            channels.insert(0, WIDTHS[0])
+        self.stages = nn.ModuleList()
+        below = channels.pop()
+        for level in reversed(range(len(channels))):
+            width = WIDTHS[min(level, len(WIDTHS) - 1)]
+            self.stages.append(_block(below + channels[level], width))
+            below = width
+        self.head = nn.Conv2d(below, outputs, 1)
+        nn.init.constant_(self.head.bias, -2.0)  # type: ignore[arg-type]  # most pixels are background
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = [level.permute(0, 3, 1, 2) if self.channels_last else level for level in self.encoder(images)]
+        if self.detail is not None:
+            features.insert(0, self.detail(images))
+        x = features.pop()
+        for stage, skip in zip(self.stages, reversed(features), strict=True):
+            x = stage(torch.cat([_resize(x, skip.shape[2:]), skip], dim=1))
+        return _resize(self.head(x), images.shape[2:])
 
 
-def _pretrained(config: Config, named: Named, host: Host, create: Callable[..., Any]) -> Any:
-    kept = Path(config.out or "", "pretrained", re.sub("[/@]", "--", named.name) + ".safetensors")
-    path = kept if config.out and kept.is_file() else host.weights(named.name)
-    path = path or hub.downloaded(named.card.hf_hub_id, hub.WEIGHTS)
-    weights = read_weights(path) if path else _download(named, host)
-    model = _create_from(create, weights, f"{path or 'The download'} does not hold the weights of {config.model}")
-    if path != kept and hub.is_run(config):
-        tensors = {key: value.contiguous().clone() for key, value in weights.items()}
-        with hub.writing_turn(config):
-            write_whole(kept, safetensors.torch.save(tensors))
-    return model
+def _block(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
+    return nn.Sequential(
+        *(nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(True)),
+        *(nn.Conv2d(outputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(True)),
+    )
 
 
-def _create_from(create: Callable[..., Any], weights: Weights, complaint: str) -> Any:
-    """timm converts and resizes the weights, but says nothing if they do not match. That is checked here."""
-    fix = "Use the file that belongs to this model, or change model."
-    seed = torch.get_rng_state()
-    try:
-        model = create(pretrained=True, pretrained_cfg_overlay={"state_dict": dict(weights), "custom_load": False})
-    except (RuntimeError, KeyError) as error:
-        create(pretrained=False)  # raises by itself if the weights are not to blame
-        raise UserError(f"{complaint} ({' '.join(str(error).split())[:200]}).\n{fix}") from None
-    kernels = {id(p) for layer in body(model) for p in layer.parameters(recurse=False) if p.ndim > 1}
-    if unsure := {name: p for name, p in model.named_parameters() if id(p) in kernels and name not in weights}:
-        with torch.random.fork_rng(devices=[]):  # timm may have renamed them: see whether they are still as drawn
-            torch.set_rng_state(seed)
-            drawn = create(pretrained=False).state_dict()
-        if lacking := [name for name, parameter in unsure.items() if torch.equal(parameter, drawn[name])]:
-            raise UserError(f"{complaint}: {len(lacking)} layers are not in it (first: {lacking[0]}).\n{fix}")
-    return model
+def _resize(x: Tensor, size: torch.Size) -> Tensor:
+    if x.device.type != "xla":
+        return functional.interpolate(x, size, mode="bilinear")
+    # The same as two matrix products: XLA does not have the gradient of interpolate on every device.
+    return _blend(x.shape[2], size[0], x) @ x @ _blend(x.shape[3], size[1], x).T
 
 
-def _download(named: Named, host: Host) -> Weights:
-    name, card = named.name, named.card
-    if not card.has_weights:
-        raise UserError(f"timm has no pretrained weights for {name}.\nChoose another model, or set pretrained=False.")
-    try:
-        if card.hf_hub_id:
-            hub.require_answer(card.hf_hub_id, hub.WEIGHTS)
-        with torch.random.fork_rng(devices=[]):  # a new head is the same wherever the weights came from
-            return timm.create_model(named.for_download, pretrained=True).state_dict()
-    except Exception as error:
-        raise UserError(
-            f"The pretrained weights of {name} are not attached and could not be downloaded "
-            f"({type(error).__name__}).\n{host.how_to_get_weights(name)}"
-        ) from error
+def _blend(old: int, new: int, like: Tensor) -> Tensor:
+    centres = ((torch.arange(new, device=like.device) + 0.5) * (old / new) - 0.5).clamp(0, old - 1)
+    return (1 - (centres[:, None] - torch.arange(old, device=like.device)).abs()).clamp(min=0).to(like.dtype)
+
+
+def normalisation(model: nn.Module) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The mean and deviation that the model was pretrained with; ImageNet's for a model that does not say."""
+    card: dict[str, Any] = next((part.pretrained_cfg for part in timm_parts(model)), {})
+    return tuple(card.get("mean", (0.485, 0.456, 0.406))), tuple(card.get("std", (0.229, 0.224, 0.225)))
+
+
+class Normalise:
+    """Photographs get the pretrained model's mean and deviation, and other data those of its `levels`."""
+
+    def __init__(self, model: torch.nn.Module, augment: Any, device: Device, levels: Levels | None = None) -> None:
+        self.layout, self.limits = device.layout(model), None
+        if levels is None:
+            mean, std = map(_per_channel, pipeline.normalisation(augment) or normalisation(model))
+            self.scale, self.shift = device.put(1 / (255 * std)), device.put(-mean / std)
+        else:
+            centre, spread = _centre_and_spread(levels, pipeline.normalize_step(augment))
+            self.scale, self.shift = device.put(_per_channel(1 / spread)), device.put(_per_channel(-centre / spread))
+            self.limits = [device.put(_per_channel((limit - centre) / spread)) for limit in levels.limits]
+
+    def __call__(self, batch: Batch) -> Batch:
+        images = batch.images.flatten(0, -4)  # the slices of stacks, one after another
+        if self.limits is None:
+            images = images.to(torch.float32, memory_format=self.layout).mul_(self.scale).add_(self.shift)
+        else:  # never in place: the folds of a prediction share their batch
+            images = (images * self.scale).add_(self.shift).nan_to_num_().clamp_(*self.limits)
+            images = images.contiguous(memory_format=self.layout)
+        return dataclasses.replace(batch, images=images.unflatten(0, batch.images.shape[:-3]))
+
+    def laid_out(self, images: torch.Tensor) -> torch.Tensor:
+        return images.flatten(0, -4).contiguous(memory_format=self.layout).unflatten(0, images.shape[:-3])
+
+
+def _centre_and_spread(levels: Levels, step: Any) -> tuple[np.ndarray, np.ndarray]:
+    """In the files' own values. A pipeline's `Normalize` means those too, if it says where they end."""
+    if step is None:
+        return levels.mean, levels.std
+    mean, std = pipeline.mean_and_std(step, 3 if len(levels.mean) == 1 else len(levels.mean))
+    start, width = levels.window if step.max_pixel_value == UNSAID else (0, step.max_pixel_value)
+    return start + mean * width, std * width
+
+
+def _per_channel(values: Any) -> torch.Tensor:
+    """Grey gets three, and so comes out as three channels."""
+    values = np.broadcast_to(values, 3 if np.size(values) == 1 else np.size(values))
+    return torch.tensor(values.tolist(), dtype=torch.float32).view(1, -1, 1, 1)

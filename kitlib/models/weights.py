@@ -1,14 +1,16 @@
-"""Weights from other places, and which part of a model they are for."""
+"""Files of weights, a run's own and those from other places, and which part of a model they are for."""
 
 import argparse
 import collections
 import contextlib
+import hashlib
 import pickle
 import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors
 import safetensors.torch
 import torch
 from timm.models import adapt_input_conv
@@ -17,9 +19,12 @@ from torch import Tensor, nn
 from kitlib.base import report
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
+from kitlib.base.files import write_whole
 from kitlib.data.tables import listed
+from kitlib.session.checkpoint import Damaged
 
 Weights = dict[str, Tensor]
+VERSION = 1  # of the checksum in a run's own files
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel, torch.optim.swa_utils.AveragedModel)
 _HOLDERS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model_state", "model", "net", "weights")
 # Harmless values that checkpoints often hold beside the weights: timm's arguments, and a score from NumPy.
@@ -56,6 +61,23 @@ def body(model: nn.Module) -> list[nn.Module]:
     return [layer for layer in layers if layer not in heads] if parts else layers[:-1]
 
 
+def write_weights(path: Path, weights: Weights) -> None:
+    """A plain safetensors file that any tool loads. Its checksum is in its metadata."""
+    write_whole(path, safetensors.torch.save(weights, metadata={"kitlib": _digest(weights)}))
+
+
+def read_own_weights(path: Path) -> Weights:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            written = (file.metadata() or {}).get("kitlib")  # a file that the user put here has none
+            weights = {name: file.get_tensor(name).clone() for name in list(file.keys())}
+    except (OSError, safetensors.SafetensorError) as error:
+        raise Damaged(f"{path} is missing or damaged ({error}).") from error
+    if written not in (None, _digest(weights)):
+        raise Damaged(f"{path} is damaged: its checksum does not match.")
+    return weights
+
+
 def read_weights(path: Location) -> Weights:
     """The tensors of a safetensors or PyTorch file, under plain names. No code in the file is run."""
     try:
@@ -75,10 +97,7 @@ def read_weights(path: Location) -> Weights:
         ) from None
     except Exception as error:
         raise UserError(f"{path} is damaged or is no weights file ({error}).\nCopy or download it again.") from None
-    while isinstance(content, dict) and (inner := [key for key in _HOLDERS if isinstance(content.get(key), dict)]):
-        content = content[inner[0]]
-    items = content.items() if isinstance(content, dict) else ()
-    weights = {_plain(key): value for key, value in items if isinstance(key, str) and isinstance(value, Tensor)}
+    weights = _tensors_in(content)
     if not weights:
         raise UserError(f"{path} holds no weights.\nSave them with torch.save(model.state_dict(), path).")
     return weights
@@ -98,7 +117,8 @@ def load_start(model: nn.Module, path: Location) -> None:
     fitting = {name: value for name, value in fitting.items() if value.shape == own[name].shape}
     left = [name for name in own if name not in fitting and not name.endswith("num_batches_tracked")]
     needed = {id(parameter) for layer in body(model) for parameter in layer.parameters(recurse=False)}
-    if lacking := [name for name in left if id(own[name]) in needed or not fitting]:
+    lacking = [name for name in left if id(own[name]) in needed or not fitting]
+    if lacking:
         raise UserError(
             f"{path} does not fit the model: {len(lacking)} of its {len(own)} tensors are absent or have another "
             f"shape (first: {lacking[0]}; the file begins with {next(iter(weights))}).\n"
@@ -119,11 +139,29 @@ def named_for(model: nn.Module, weights: Weights) -> Weights:
     return {names.get(_plain(name), name): value for name, value in weights.items() if name != "n_averaged"}
 
 
+def _digest(weights: Weights) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(name.encode())
+        digest.update(weights[name].reshape(-1).view(torch.uint8).numpy().data)
+    return f"{VERSION}:{digest.hexdigest()}"
+
+
 def _plain(name: str) -> str:
     name = name.replace("_orig_mod.", "")
     while name.startswith("module."):
         name = name.removeprefix("module.")
     return name
+
+
+def _tensors_in(content: Any) -> Weights:
+    """A training script's checkpoint holds them under a key of its own."""
+    if not isinstance(content, dict):
+        return {}
+    for key in _HOLDERS:
+        if isinstance(content.get(key), dict):
+            return _tensors_in(content[key])
+    return {_plain(key): value for key, value in content.items() if isinstance(key, str) and isinstance(value, Tensor)}
 
 
 def _match(model: nn.Module, weights: Weights) -> Weights:
@@ -133,7 +171,8 @@ def _match(model: nn.Module, weights: Weights) -> Weights:
     for key, value in weights.items():
         words = key.split(".")
         for cut in range(len(words)):
-            if name := names.get(".".join(words[cut:]).replace("_", ".")):
+            name = names.get(".".join(words[cut:]).replace("_", "."))
+            if name:
                 by_prefix[".".join(words[:cut])][name] = value
     return max(by_prefix.values(), key=len, default={})
 

@@ -1,1 +1,1 @@
-"""What is predicted: targets, the loss, the metric, and the form of the answers."""
+"""Tasks: the loss, the score and the answers for each kind of label."""

@@ -1,26 +1,30 @@
-"""Which task the data calls for, and what it learns from a fold's training rows."""
+"""Making a task: the built-in one that the data calls for, with the recipe's subclass of kit.Task on top."""
 
+import difflib
+import inspect
+import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from torch import nn
 
-from kitlib.base.errors import UserError
+from kitlib import metric_names
+from kitlib.base.errors import UserError, brief
 from kitlib.config import Config
 from kitlib.data import naming
-from kitlib.data.dataset import SECOND_RULES, Dataset, Schema
+from kitlib.data.dataset import FIRST_RULES, SECOND_RULES, Dataset, Schema
+from kitlib.data.label_sets import LabelSets
+from kitlib.data.meta import fit_meta
 from kitlib.data.tables import listed
-from kitlib.metric_names import F_BETA, on_labels, parse
-from kitlib.tasks.answers.labels import which_is_positive
-from kitlib.tasks.classification import Binary, ManyClasses, ManyLabels, Multiclass, Multilabel
-from kitlib.tasks.contract import Metric, Task
-from kitlib.tasks.heads import Heads
-from kitlib.tasks.own.around import combined, defines
+from kitlib.tasks import cells, wide
+from kitlib.tasks.classification import Binary, Heads, Multiclass, Multilabel
 from kitlib.tasks.regression import Regression
 from kitlib.tasks.segmentation import Segmentation
+from kitlib.tasks.task import HOOKS, Metric, Task, own_members
 
 MANY_CLASSES = 300  # above this, an image's record holds only its likeliest classes
-
-
 BUILT_IN: dict[str | None, type[Task]] = {
     "binary": Binary,
     "multiclass": Multiclass,
@@ -29,31 +33,31 @@ BUILT_IN: dict[str | None, type[Task]] = {
     "regression": Regression,
     "segmentation": Segmentation,
 }
-BY_NAME = {kind.__name__: kind for kind in (*BUILT_IN.values(), ManyClasses, ManyLabels)}  # as oof.ckpt names them
+# oof.ckpt and truth.ckpt store these names, so a class that is renamed must keep its entry.
+BY_NAME = {kind.__name__: kind for kind in (*BUILT_IN.values(), wide.ManyClasses, wide.ManyLabels)}
 
 
 def fit_task(data: Dataset, train_rows: np.ndarray, config: Config, own: type[Task] | None = None) -> dict[str, Any]:
     """What a task needs to know of the training rows, as JSON. Validation rows never enter it."""
-    fitted = combined(own, BUILT_IN[data.schema.task]).fitted_to(data, train_rows, config)
-    require_order(data.schema, fitted["metric"])
-    return fitted
-
-
-def require_order(schema: Schema, metric: str) -> None:
-    """Ask for `classes` where the metric depends on their order, and the data does not tell it."""
-    if schema.ordered or schema.rules <= SECOND_RULES:
-        return
-    name = parse(metric)
-    for classes in schema.heads or ([schema.classes] if schema.kind.one_class else []):
-        if name.family == "kappa" and len(classes) > 2 and not naming.are_numbers(classes):
-            raise UserError(
-                f'metric="kappa" needs the order of the grades {listed(classes, 8)}.\n'
-                f"List them from low to high in `classes`. In alphabetical order, that is classes={classes[:30]}."
-            )
-    of_one_class = name.family in ("pauc", "pf1") or (name.family == F_BETA and name.average is None)
-    two_classes = BUILT_IN[schema.task] is Binary
-    if of_one_class and two_classes and naming.yes_of(schema.classes) is None:
-        raise which_is_positive(f"metric={metric!r} scores one of two classes", schema.classes)
+    schema, kind = data.schema, BUILT_IN[data.schema.task]
+    fitted: dict[str, Any] = {"metric": _metric_name(data, config)}
+    require_order(schema, fitted["metric"])
+    if config.balance != "none" and not kind.balances:
+        raise UserError(
+            f"balance={config.balance!r} needs a class for each image, and this is {schema.task}.\nLeave it out."
+        )
+    if not own_members(own).keys() & {"targets", "answers"}:  # otherwise the recipe decides what a sample gets
+        fitted["columns"] = [column for column in data.table if column != schema.id]
+    if config.meta:
+        fitted["meta"] = fit_meta(data.table.iloc[train_rows], list(config.meta))
+    if isinstance(data.targets, np.ndarray) and schema.rules != FIRST_RULES:
+        if not schema.kind.numbers and (data.targets % 1 > 0).any():
+            fitted["soft"] = True
+        if np.isnan(data.targets).any():
+            fitted["gaps"] = True
+    if isinstance(data.targets, LabelSets) and wide.applies(data, config):
+        fitted["most_labels"] = int(data.targets.sizes().max())
+    return fitted | _on_top(own, kind).fitted_to(data, train_rows, config)
 
 
 def make_task(
@@ -61,18 +65,139 @@ def make_task(
 ) -> Task:
     """`metric` and `own` are the recipe's function and its subclass of kit.Task."""
     kind = BUILT_IN[schema.task] if keeps_all(metric, own) else _sparing(schema, fitted)
-    return combined(own, kind)(schema, config, fitted, metric)
+    task = _on_top(own, kind)(schema, config, fitted, metric)
+    if own:
+        _check_made(task, kind(schema, config, fitted, metric))
+    return task
 
 
 def keeps_all(metric: Metric | None, own: type[Task] | None) -> bool:
     """Whether the recipe is handed a validation's predictions, so that none can be spared."""
-    return metric is not None or defines(own, "metric", "answers")
+    return metric is not None or bool(own_members(own).keys() & {"metric", "answers"})
+
+
+def own_targets(own: type[Task] | None, config: Config) -> Callable[..., Any] | None:
+    """For the reader. They decide the kind of task, so they are asked of an object that knows only the settings."""
+    if own is None or "targets" not in own_members(own):
+        return None
+
+    def targets(table: pd.DataFrame, built_in: Callable[[pd.DataFrame], np.ndarray]) -> Any:
+        task = object.__new__(own)
+        task.config, task._read_targets = config, built_in
+        return task.targets(table)
+
+    return targets
+
+
+def require_order(schema: Schema, metric: str) -> None:
+    """Ask for `classes` where the metric depends on their order, and the data does not tell it."""
+    if schema.ordered or schema.rules <= SECOND_RULES:
+        return
+    name = metric_names.parse(metric)
+    for classes in [schema.classes] if schema.kind.one_class else schema.heads:
+        if name.family == "kappa" and len(classes) > 2 and not naming.are_numbers(classes):
+            raise UserError(
+                f'metric="kappa" needs the order of the grades {listed(classes, 8)}.\n'
+                f"List them from low to high in `classes`. In alphabetical order, that is classes={classes[:30]}."
+            )
+    of_one_class = name.family in ("pauc", "pf1") or (name.family == metric_names.F_BETA and name.average is None)
+    if of_one_class and BUILT_IN[schema.task] is Binary and naming.yes_of(schema.classes) is None:
+        raise cells.which_is_positive(f"metric={metric!r} scores one of two classes", schema.classes)
+
+
+def check_subclass(own: type[Task], recipe: str) -> None:
+    """Refuse a hook that kitlib could not call, and a near miss of a hook's name that the recipe does not use."""
+    for name, value in own_members(own).items():
+        if name in HOOKS:
+            _require_callable(own, name, value)
+            continue
+        within = ["losses"] if "loss" in name else [hook for hook in HOOKS if hook in name]
+        meant = within or difflib.get_close_matches(name, HOOKS, 1, 0.7)
+        if meant and not name.startswith("_") and not re.search(rf"\.{name}\b", recipe):
+            raise UserError(
+                f"kitlib would never use {own.__name__}.{name}.\n"
+                f"Name it {meant[0]!r}, or begin its name with _ if it is a helper of your own."
+            )
+    if not _accepts(own, 4):
+        raise _lost_arguments(own)
+
+
+def _on_top(own: type[Task] | None, built_in: type[Task]) -> type[Task]:
+    return type(own.__name__, (own, built_in), {"__module__": own.__module__}) if own else built_in
+
+
+def _metric_name(data: Dataset, config: Config) -> str:
+    """Unless it is set, a sample that ranks several classes calls for map@k."""
+    sample, schema = config.sample or data.sample, data.schema
+    if sample and not config.metric and BUILT_IN[schema.task] is Multiclass and schema.rules != FIRST_RULES:
+        count = cells.ranks_in_sample(sample, schema.classes)
+        if count:
+            return f"map@{min(count, metric_names.MOST_RANKS)}"
+    return metric_names.choose(str(schema.task), config.metric)
 
 
 def _sparing(schema: Schema, fitted: dict[str, Any]) -> type[Task]:
     """With very many classes, the kind that keeps no more of a validation than the named metric needs."""
     kind = BUILT_IN[schema.task]
-    likeliest_suffice = on_labels(fitted["metric"]) or parse(fitted["metric"]).k
+    likeliest_suffice = metric_names.on_labels(fitted["metric"]) or metric_names.parse(fitted["metric"]).k
     if kind is Multiclass and len(schema.classes) > MANY_CLASSES and likeliest_suffice:
-        return ManyClasses
-    return ManyLabels if "most_labels" in fitted else kind
+        return wide.ManyClasses
+    return wide.ManyLabels if "most_labels" in fitted else kind
+
+
+def _check_made(task: Task, built_in: Task) -> None:
+    """What would pass unnoticed in a recipe's task."""
+    name, members = type(task).__name__, own_members(type(task))
+    if not hasattr(task, "fitted"):
+        raise _lost_arguments(type(task))
+    taken = [member for member in members if member in dir(built_in) and member not in HOOKS]
+    if taken:
+        raise UserError(
+            f"{name}.{taken[0]} has a name that kitlib uses itself.\n"
+            f"Rename it. What a task may define is: {', '.join(HOOKS)}."
+        )
+    if "metric" in members and built_in.own_metric is not None:
+        raise UserError(f"The recipe has a metric, and so has {name}.\nKeep one.")
+    if "higher_is_better" in members and task.own_metric is None:
+        raise UserError(f"{name}.higher_is_better is set, without a metric.\nDefine one, or leave it out.")
+    if "answers" in members and task.schema.kind.masks:
+        raise UserError(f"{name}.answers cannot take masks.\nDefine submission in a kit.Competition.")
+    for member, value in (members | vars(task)).items():
+        parameters = value.parameters() if isinstance(value, nn.Module) else [value]
+        if any(isinstance(one, nn.Parameter) and one.requires_grad for one in parameters):
+            raise UserError(
+                f"{name}.{member} has weights, which a task neither trains nor saves.\n"
+                "Make it a part of the model, and let the model return what the loss needs."
+            )
+    outputs = task.outputs() if callable(task.outputs) else task.outputs
+    if not isinstance(outputs, int | np.integer) or outputs < 1:
+        raise UserError(f"{name}.outputs is {brief(outputs)}.\nGive the number of the model's outputs.")
+    vars(task)["outputs"] = int(outputs)
+
+
+def _require_callable(own: type[Task], name: str, value: Any) -> None:
+    hook = getattr(Task, name, None)
+    if not inspect.isfunction(hook):  # `outputs` and `higher_is_better` are values
+        return
+    parameters = list(inspect.signature(hook).parameters)
+    fix = f"Write: def {name}({', '.join(parameters)}):"
+    if not callable(value):
+        raise UserError(f"{own.__name__}.{name} is not a method.\n{fix}")
+    method, count = getattr(object.__new__(own), name), len(parameters) - 1
+    if not _accepts(method, count) and not (name == "metric" and _accepts(method, count + 1)):  # with the table's rows
+        raise UserError(f"{own.__name__}.{name} does not take what kitlib gives it.\n{fix}")
+
+
+def _accepts(function: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    return True
+
+
+def _lost_arguments(own: type[Task]) -> UserError:
+    return UserError(
+        f"{own.__name__}.__init__ does not pass its arguments on.\n"
+        "Write def __init__(self, *arguments), and begin it with super().__init__(*arguments)."
+    )

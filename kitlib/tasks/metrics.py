@@ -9,6 +9,7 @@ import numpy as np
 
 from kitlib.metric_names import MAP, Name, parse
 
+MOST_GRADES = 30  # with more, a column holds amounts
 PARTIAL = 0.2  # pauc is the area above a true-positive rate of 80%, and at most this
 
 
@@ -23,11 +24,8 @@ class Guess(NamedTuple):
         return Guess(*(array[index] for array in self))
 
 
-def compute(name: str, truth: np.ndarray, guess: Guess, grades: np.ndarray | None = None) -> float:
-    """NaN where the metric is undefined, such as AUC on a fold with one class. A NaN in `truth` is left out.
-
-    `grades` are the values of the classes, for kappa.
-    """
+def compute(name: str, truth: np.ndarray, guess: Guess) -> float:
+    """NaN where the metric is undefined, such as AUC on a fold with one class. A NaN in `truth` is left out."""
     metric, missing = parse(name), np.isnan(truth)
     exclusive = guess.labels.ndim < guess.values.ndim  # one class out of several, or the shares of each
     if missing.any():
@@ -35,9 +33,6 @@ def compute(name: str, truth: np.ndarray, guess: Guess, grades: np.ndarray | Non
         truth, guess, missing = truth[rows], guess.part(rows), missing[rows]
     if not len(truth):
         return math.nan
-    if metric.family == "kappa" and grades is not None:
-        classes = truth.astype(np.int64) if truth.ndim == 1 else np.nan_to_num(truth).argmax(axis=1)
-        return quadratic_kappa(grades[classes], grades[guess.labels])
     if exclusive or not missing.any():
         return _complete(metric, np.nan_to_num(truth), guess, exclusive)
     if metric.family == MAP or metric.average in ("micro", "samples"):  # a missing label is neither true nor said

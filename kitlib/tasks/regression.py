@@ -8,49 +8,50 @@ from torch import Tensor
 
 from kitlib.config import Config
 from kitlib.data.dataset import SECOND_RULES, Dataset
-from kitlib.tasks import metrics, tuning
-from kitlib.tasks.answers.cells import Cells
-from kitlib.tasks.contract import Sizes, Task
+from kitlib.tasks import metrics
 from kitlib.tasks.metrics import Guess
+from kitlib.tasks.task import Task, own_members
 
 
 class Regression(Task):
-    """The model learns standardised targets; everything that leaves the task is in the targets' own units."""
+    """The model learns standardised targets. Records, and all that leaves the task, are in the targets' own units."""
 
     @classmethod
     def fitted_to(cls, data: Dataset, rows: np.ndarray, config: Config) -> dict[str, Any]:
         assert data.targets is not None
         values = data.targets[rows].astype(np.float64)
         values[:, np.isnan(values).all(axis=0)] = 0  # a column that only validation rows have
-        deviation = np.nanstd(values, axis=0)
-        fitted = super().fitted_to(data, rows, config)
-        if config.metric == "kappa" and data.schema.rules > SECOND_RULES and (values % 1 > 0).any():
-            grades = [np.unique(column[~np.isnan(column)]).tolist() for column in values.T]
-            if max(map(len, grades)) <= tuning.MOST_GRADES:
-                fitted["grades"] = grades
-        return fitted | {
-            "mean": np.nanmean(values, axis=0).tolist(),
+        mean, deviation = np.nanmean(values, axis=0), np.nanstd(values, axis=0)
+        if "predictions" in own_members(cls):  # the recipe says what the outputs mean
+            mean, deviation = np.zeros_like(mean), np.ones_like(mean)
+        fitted = {
+            "mean": mean.tolist(),
             "std": np.where(deviation > 0, deviation, 1).tolist(),
             "low": np.nanmin(values, axis=0).tolist(),
             "high": np.nanmax(values, axis=0).tolist(),
         }
+        if config.metric == "kappa" and data.schema.rules > SECOND_RULES and (values % 1 > 0).any():
+            grades = [np.unique(column[~np.isnan(column)]).tolist() for column in values.T]
+            if max(map(len, grades)) <= metrics.MOST_GRADES:
+                fitted["grades"] = grades
+        return fitted
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        outputs = self._checked(outputs)
+        outputs = self._checked(self.outputs_for(outputs) if self._loss_in_units else outputs)
         standardised = (self.soft(targets) - self.constants["mean"]) / self.constants["std"]
-        return self._mean_loss(lambda known: (outputs - known).square(), standardised)
+        return self._mean_of_known(lambda known: (outputs - known).square(), standardised)
 
     def predictions(self, outputs: Tensor) -> Tensor:
-        return self._checked(outputs) * self.constants["std"] + self.constants["mean"]
+        return self._in_units(outputs)
+
+    def answers(self, predictions: np.ndarray) -> pd.DataFrame:
+        return self.as_columns("prediction", predictions)
+
+    def as_columns(self, word: str, values: np.ndarray) -> pd.DataFrame:
+        return pd.DataFrame(values, columns=[f"{word}_{name}" if self.width > 1 else word for name in self.classes])
 
     def outputs_for(self, predictions: Tensor) -> Tensor:
         return (predictions - self.constants["mean"].to(predictions)) / self.constants["std"].to(predictions)
-
-    def record(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return self.predictions(outputs)
-
-    def records_of(self, predictions: np.ndarray) -> np.ndarray:
-        return predictions
 
     def decide(self, values: np.ndarray) -> np.ndarray:
         """Whole numbers within the range of the training targets, or the nearest of grades such as 1.5."""
@@ -59,32 +60,26 @@ class Regression(Task):
             return np.column_stack([own[np.abs(column[:, None] - own).argmin(axis=1)] for column, own in columns])
         return np.rint(values.clip(self.fitted["low"], self.fitted["high"])).astype(np.int64)
 
-    def tuner(self) -> tuning.Tuner | None:
-        low, high = (np.rint(self.fitted[end]).astype(np.int64) for end in ("low", "high"))
-        if self.fitted["metric"] != "kappa" or ("grades" not in self.fitted and max(high - low) >= tuning.MOST_GRADES):
-            return None
-        grades = self.fitted.get("grades") or list(map(range, low, high + 1))
-        return tuning.CutPoints([np.array(own) for own in grades]) if min(map(len, grades)) > 1 else None
-
-    def table(self, predictions: np.ndarray, mask_sizes: Sizes = None) -> pd.DataFrame:
-        return self._columns("prediction", predictions)
-
-    def truth(self, targets: np.ndarray) -> pd.DataFrame:
-        return self._columns("target", targets)
-
-    def by_class(self, table: pd.DataFrame, cells: Cells) -> np.ndarray:
-        values = super().by_class(table, cells)
-        return self.decide(values) if self._wants_labels(cells) else values
-
-    def oof(self, records: np.ndarray, targets: np.ndarray) -> pd.DataFrame:
-        return self.truth(targets).join(self.table(records))
-
-    def _columns(self, word: str, values: np.ndarray) -> pd.DataFrame:
-        return pd.DataFrame(values, columns=[f"{word}_{name}" if self.width > 1 else word for name in self.classes])
-
     def pool_targets(self, targets: np.ndarray, groups: np.ndarray) -> np.ndarray:
         known = metrics.pool((~np.isnan(targets)).astype(np.float64), groups)
         return metrics.pool(np.nan_to_num(targets), groups) / np.where(known > 0, known, np.nan)
+
+    @property
+    def _loss_in_units(self) -> bool:
+        """A recipe's loss compares the outputs with the targets, and need not know that they were standardised."""
+        return bool(self.own_hooks & {"losses", "loss"}) and "predictions" not in self.own_hooks
+
+    def _loss_input(self, outputs: Any) -> Any:
+        return self._in_units(outputs) if self._loss_in_units else outputs
+
+    def _in_units(self, outputs: Tensor) -> Tensor:
+        return self._checked(outputs) * self.constants["std"] + self.constants["mean"]
+
+    def _record(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self._in_units(outputs)
+
+    def _records_from(self, predictions: np.ndarray) -> np.ndarray:
+        return predictions
 
     def _guess(self, records: np.ndarray, groups: np.ndarray | None) -> Guess:
         values = records if groups is None else metrics.pool_mean(records, groups)

@@ -18,13 +18,12 @@ from kitlib.base.progress import Progress
 from kitlib.base.report import say, warn
 from kitlib.config import Config, changed
 from kitlib.loading.loader import Batch, Loader
-from kitlib.models.normalise import Normalise
-from kitlib.models.weight_files import write_weights
-from kitlib.models.weights import load_start, unwrap
+from kitlib.models.backbones import Normalise
+from kitlib.models.weights import load_start, unwrap, write_weights
 from kitlib.session import distributed as processes
 from kitlib.session.checkpoint import Checkpoint, snapshot
 from kitlib.session.loop import OUTSIDE_THE_LOOP, SessionCore
-from kitlib.tasks.contract import Task
+from kitlib.tasks.task import Task
 from kitlib.training.experiment import Experiment
 from kitlib.training.loaders import EpochLoaders
 from kitlib.training.meter import EpochMeter, TimedLoader
@@ -63,7 +62,7 @@ class Fold:
         self._record.finished_at, self._record.stopped_early = None, False
         self._train = TimedLoader(loaders[0], self._record)
         self._epoch_loaders = EpochLoaders(experiment, index, loaders[0], self._record)
-        self._meter = EpochMeter(session, self._record, index, self._config, self._task.metric)
+        self._meter = EpochMeter(session, self._record, index, self._config, self._task.metric_name)
         self._validator = Validator(session, loaders[1], self._meter.titled("validation"))
         self._validated_last: torch.nn.Module | None = None
         self._first_weights: list[float] | None = None  # their sums, when this session's first epoch began
@@ -330,4 +329,4 @@ class _TaskInFold:
     def loss(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         """The mean over the batch's real rows. Targets are hard, or soft as mixup makes them."""
         self._read.update(("label_smoothing", "balance"))
-        return self._task.loss(outputs, targets, self._valid())
+        return self._task.step_loss(outputs, targets, self._valid())

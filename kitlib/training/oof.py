@@ -17,7 +17,8 @@ from kitlib.session.checkpoint import Damaged, read_state, write_state
 from kitlib.session.clock import Clock
 from kitlib.tasks import kinds
 from kitlib.tasks.classification import Classification
-from kitlib.tasks.contract import Task
+from kitlib.tasks.oof import oof_table
+from kitlib.tasks.task import Task
 
 if TYPE_CHECKING:
     from kitlib.training.run import Run
@@ -45,7 +46,7 @@ class Part(NamedTuple):
 def table(parts: list[Part], id_column: str) -> pd.DataFrame:
     tables = []
     for fold, task, rows, ids, targets, records in parts:
-        own = targets if isinstance(targets, pd.DataFrame) else task.oof(records[:, 1:], targets)
+        own = targets if isinstance(targets, pd.DataFrame) else oof_table(task, records[:, 1:], targets)
         own = own.set_axis(rows).assign(loss=records[:, 0])
         own.insert(0, "fold", fold, allow_duplicates=True)
         own.insert(0, id_column, ids, allow_duplicates=True)
@@ -98,13 +99,15 @@ def write(run: Run, parts: list[Part], clock: Clock) -> None:
 def _without_recipe(part: Part) -> Part:
     if task := part.task.without_recipe():
         return part._replace(task=task)
-    return part._replace(targets=part.task.oof(part.records[:, 1:], part.targets))
+    return part._replace(targets=oof_table(part.task, part.records[:, 1:], part.targets))
 
 
 def _columns(part: Part) -> int:
     if isinstance(part.targets, pd.DataFrame):
         return part.targets.shape[1]
-    return part.task.oof(part.records[:1, 1:], None if part.targets is None else take(part.targets, [0])).shape[1]
+    return oof_table(part.task, part.records[:1, 1:], None if part.targets is None else take(part.targets, [0])).shape[
+        1
+    ]
 
 
 def _left_out(reason: str) -> None:
@@ -131,7 +134,7 @@ def _stored(part: Part) -> dict[str, Any]:
         return stored | {"table": [[name, _storable(cells)] for name, cells in part.targets.items()]}
     targets = part.task.stored_targets(part.targets)
     targets = vars(targets) if isinstance(targets, LabelSets) else targets
-    task = {"kind": type(part.task).__name__, "metric": part.task.metric}  # a recipe's own metric decides both
+    task = {"kind": type(part.task).__name__, "metric": part.task.metric_name}  # a recipe's own metric decides both
     return stored | {"targets": targets, **task}
 
 
@@ -147,7 +150,7 @@ def _restored(run: Run, stored: dict[str, Any], probabilities: bool) -> Part:
         made = pd.concat([pd.Series(cells, name=name) for name, cells in stored["table"]], axis=1).copy()  # one block
         return Part(fold, Task(schema, config, fitted), stored["rows"], ids, made, records)
     task, targets = kinds.BY_NAME[stored["kind"]](schema, config, fitted), stored["targets"]
-    task.metric = stored["metric"]
+    task.metric_name = stored["metric"]
     if isinstance(task, Classification) and not probabilities:
         task.each_class = False
     targets = LabelSets(**targets) if isinstance(targets, dict) else targets

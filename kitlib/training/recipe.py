@@ -26,7 +26,7 @@ from kitlib.tracebacks import DEFAULT_RECIPE, RECIPE, in_the_recipe
 if TYPE_CHECKING:
     from kitlib.competition.reading import Reader
     from kitlib.config import Config
-    from kitlib.tasks.contract import Task
+    from kitlib.tasks.task import Task
 
 T = TypeVar("T")
 
@@ -149,17 +149,18 @@ class Recipe:
     @cached_property
     def task(self) -> "type[Task] | None":
         """The recipe's subclass of kit.Task, if it has one."""
-        from kitlib.tasks.own import hooks, public
+        from kitlib.tasks.kinds import check_subclass
+        from kitlib.tasks.task import Task
 
-        if own := self.subclass_of(public.Task):
-            hooks.check(own, self.text)
+        own = self.subclass_of(Task)
+        if own:
+            check_subclass(own, self.text)
         return own
 
     def reader(self, config: "Config") -> "Reader":
         """For the data that these settings name, through the recipe's Competition if it has one."""
         from kitlib.competition.reading import Reader
-        from kitlib.data.competition import Competition
-        from kitlib.tasks.own.around import own_targets
+        from kitlib.tasks.kinds import own_targets
 
         return Reader(config, self.subclass_of(Competition), self.texts, own_targets(self.task, config))
 

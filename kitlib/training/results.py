@@ -8,7 +8,7 @@ import pandas as pd
 from kitlib.base.errors import UserError
 from kitlib.base.files import locked
 from kitlib.base.report import warn
-from kitlib.models.weight_files import read_own_weights, write_weights
+from kitlib.models.weights import read_own_weights, write_weights
 from kitlib.session.checkpoint import Checkpoint, Checkpoints, Damaged, read_state, write_state
 from kitlib.session.clock import Clock
 from kitlib.training import oof
@@ -83,7 +83,7 @@ class Results:
             task = experiment.task(min(folds))
             picked = {str(index): fold.record.picked_epoch() for index, fold in folds.items()}
             changes |= {
-                "metric": task.metric,
+                "metric": task.metric_name,
                 "higher_is_better": task.higher_is_better,
                 "score": float(np.mean(scores)),
                 "picked_epochs": {index: epoch for index, epoch in picked.items() if epoch},
@@ -102,6 +102,6 @@ class Results:
                 parts.append(oof.Part(index, task, rows, ids[rows], experiment.targets(rows), fold.record.best.records))
         task, rows = parts[0].task, np.concatenate([part.rows for part in parts])
         records = np.concatenate([part.records[:, 1:] for part in parts])
-        self.run.note(metric=task.metric, score=experiment.score(task, records, rows))
+        self.run.note(metric=task.metric_name, score=experiment.score(task, records, rows))
         del records  # the table needs the memory
         oof.write(self.run, parts, clock)

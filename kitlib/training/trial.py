@@ -25,7 +25,7 @@ from kitlib.loading.normalize import Levels
 from kitlib.loading.shrinker import Example, Shrinker
 from kitlib.loading.store import pack, unpack
 from kitlib.loading.unreadable import Unreadable, refusal
-from kitlib.models.normalise import Normalise
+from kitlib.models.backbones import Normalise
 from kitlib.session import distributed as processes
 from kitlib.session.clock import Clock, Paused
 from kitlib.session.dataloader import Portion, Stretch
@@ -173,7 +173,7 @@ class Trial(Experiment):
             began = time.perf_counter()
             with device.autocast():
                 outputs = self.recipe.forward(model, normalise(device.send(batch)))
-            outputs = device.whole(task.predictions(outputs).mean(0))
+            outputs = device.whole(task.checked_predictions(outputs).mean(0))
             device.flush()
             outputs.cpu()
             took.append(time.perf_counter() - began)

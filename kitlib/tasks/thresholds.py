@@ -1,20 +1,22 @@
-"""Where a metric's decisions are best drawn. `Task.tuner` says which of these a task and its metric need.
+"""Where a metric's decisions are best drawn. `tuner_for` says which of these a task and its metric need.
 
 A tuner moves the predictions so that the task's usual decision, at one half or by rounding, becomes the tuned one. So
 scores and submissions, a recipe's too, need to know nothing of it.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from kitlib.metric_names import Name
+from kitlib.metric_names import F_BETA, Name, parse
 from kitlib.tasks import metrics
+from kitlib.tasks.classification import Binary, Heads, Multiclass, YesOrNo, grades_of
+from kitlib.tasks.regression import Regression
+from kitlib.tasks.segmentation import TINY, Segmentation
+from kitlib.tasks.task import Task
 
 Tuning = dict[str, Any]  # as JSON
 FEW_POSITIVES = 10  # a label with fewer takes the threshold that suits all labels together
-MOST_GRADES = 30
 GRID = np.array(sorted(np.arange(1, 20) / 20, key=lambda value: abs(value - 0.5)))  # of equals, the nearest to 0.5 wins
 AREA_QUANTILES = np.linspace(0, 0.95, 20)
 
@@ -23,6 +25,28 @@ class Tuner(Protocol):
     def fit(self, predictions: np.ndarray, targets: np.ndarray) -> Tuning: ...
 
     def apply(self, predictions: np.ndarray, tuning: Tuning) -> np.ndarray: ...
+
+
+def tuner_for(task: Task) -> Tuner | None:
+    """What a blend tunes for the task's built-in metric."""
+    metric = parse(task.fitted["metric"])
+    if isinstance(task, Segmentation):
+        return MaskCuts("global_dice" if task.pools_pixels else task.metric_name)
+    if isinstance(task, Heads):
+        heads = {column: (task.head_spans[column], tuner_for(head)) for column, head in task.heads.items()}
+        return EachHead(heads) if any(tuner for _, tuner in heads.values()) else None
+    if isinstance(task, YesOrNo) and metric.family in (F_BETA, "kappa"):
+        return Thresholds(metric, two_sided=isinstance(task, Binary))
+    if isinstance(task, Multiclass) and metric.family == F_BETA:
+        return ClassThresholds(metric) if metric.average in (None, "macro") else None  # the others are the accuracy
+    if isinstance(task, Multiclass) and metric.family == "kappa":
+        return Grades(grades_of(task.schema)) if 1 < task.width <= metrics.MOST_GRADES else None
+    if isinstance(task, Regression) and metric.family == "kappa":
+        ends = zip(task.fitted["low"], task.fitted["high"], strict=True)
+        grades = task.fitted.get("grades") or [range(round(low), round(high) + 1) for low, high in ends]
+        if all(1 < len(own) <= metrics.MOST_GRADES for own in grades):
+            return CutPoints([np.array(own) for own in grades])
+    return None
 
 
 class Thresholds(NamedTuple):
@@ -187,9 +211,7 @@ class EachHead(NamedTuple):
 class MaskCuts(NamedTuple):
     """For each class a threshold, and the share of the image below which a mask is left empty."""
 
-    score: Callable[
-        [np.ndarray, np.ndarray], np.ndarray
-    ]  # of each image's common pixels, and those of both masks added
+    metric: str
 
     def fit(self, predictions: np.ndarray, targets: np.ndarray) -> Tuning:
         """A plane of `targets` beyond those of the classes marks pixels that are not labelled."""
@@ -212,6 +234,13 @@ class MaskCuts(NamedTuple):
             hits, areas = (np.count_nonzero(mask, axis=(1, 2))[:, None] for mask in (said & true, said))
             least = np.append(0, np.quantile(shares[shares > 0], AREA_QUANTILES) if shares.any() else [])
             kept = shares[:, None] >= least
-            for area, score in zip(least.tolist(), self.score(hits * kept, areas * kept + wanted), strict=True):
+            for area, score in zip(least.tolist(), self._score(hits * kept, areas * kept + wanted), strict=True):
                 scores[threshold, area] = score
         return max(scores, key=lambda pair: scores[pair])
+
+    def _score(self, common: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+        """From each image's common pixels, and those of both its masks added."""
+        if self.metric == "global_dice":
+            common, pixels = common.sum(axis=0, keepdims=True), pixels.sum(axis=0, keepdims=True)
+        dice = (2 * common + TINY) / (pixels + TINY)
+        return (dice / (2 - dice) if self.metric == "iou" else dice).mean(axis=0)

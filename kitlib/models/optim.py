@@ -1,10 +1,13 @@
-"""What winning solutions add to a plain loop. Each resumes exactly, and none changes XLA's graph between steps."""
+"""How a model is optimised: its learning rate and schedule, and what winning solutions add to a plain loop.
+
+Each method resumes exactly, and none changes XLA's graph between steps.
+"""
 
 import copy
 import dataclasses
 import importlib
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,13 +15,69 @@ from timm.optim import param_groups_layer_decay
 from torch import nn
 
 from kitlib.base import checks
+from kitlib.config import USUAL_LR, Config
 from kitlib.models.weights import body, timm_parts, unwrap
 
 if TYPE_CHECKING:
     from kitlib.loading.loader import Batch
-    from kitlib.tasks.contract import Task
+    from kitlib.tasks.task import Task
 
 BLOCKS = 12  # of a body whose own are not known: as many as a usual transformer has
+
+
+class Family(NamedTuple):
+    name: str
+    rate: float  # for STEPS steps of BATCH images
+
+
+# The measurements behind these rates are in benchmarks/README.md.
+RESNETS = Family("a ResNet or its like", 1.6e-3)
+MOBILE = Family("an EfficientNet, a MobileNet or their like", 1.1e-3)
+CONVNEXTS = Family("a ConvNeXt", 3e-4)
+TRANSFORMERS = Family("a transformer or its like", 1.2e-4)
+DINO = Family("a DINO", 1.2e-5)  # it loses what it knows at rates that other transformers are given
+STEPS, BATCH = 100, 16
+# Beyond these the rate stays as it is, so that it never lies far from one that was measured.
+FEWEST_STEPS, MOST_STEPS, LARGEST_BATCH = 10, 3000, 256
+
+
+def family_of(model: nn.Module) -> Family | None:
+    """Told from the model itself, not from the `model` setting, since a recipe may build any."""
+    parts = timm_parts(model)
+    layers = [layer for part in parts or [model] for layer in part.modules()]
+    kinds = [type(layer).__name__.lower() for layer in layers]
+    batch_norms = sum(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in layers)
+    if sum("layernorm" in kind or "rmsnorm" in kind for kind in kinds) > batch_norms:
+        names = kinds + [part.pretrained_cfg.get("architecture", "") for part in parts]
+        if any("dinov" in name for name in names):
+            return DINO
+        return CONVNEXTS if any("convnext" in name for name in names) else TRANSFORMERS
+    if batch_norms:
+        depthwise = any(isinstance(layer, nn.Conv2d) and 1 < layer.groups == layer.in_channels for layer in layers)
+        return MOBILE if depthwise else RESNETS
+    return None
+
+
+def _has_learned(model: nn.Module) -> bool:
+    """A new norm layer scales all channels alike, and a trained one does not."""
+    scales = (getattr(layer, "weight", None) for layer in body(model))
+    return any(isinstance(scale, nn.Parameter) and scale.ndim == 1 and scale.min() < scale.max() for scale in scales)
+
+
+def default_lr(model: nn.Module, config: Config, steps: int) -> tuple[float, str]:
+    """The peak rate for a fold of `steps` optimizer steps, and why. `model` is as the recipe's build_model left it."""
+    family, batch = family_of(model), config.batch_size * config.accumulate
+    if config.freeze == 1:
+        return USUAL_LR, "only new layers are trained"
+    if family is None:
+        return USUAL_LR, "the model is of no family that kitlib knows"
+    if not (config.weights or _has_learned(model)):
+        return USUAL_LR, "the model starts from scratch"
+    # A longer run has time for smaller moves, and a larger batch has a steadier gradient.
+    length = min(max(steps, FEWEST_STEPS), MOST_STEPS) / STEPS
+    rate = family.rate * (min(batch, LARGEST_BATCH) / BATCH / length) ** (1 / 3)
+    why = f"the model is {family.name}, pretrained, and takes {steps:,} steps of {batch} images"
+    return float(f"{min(rate, USUAL_LR):.1e}"), why
 
 
 def adamw(
@@ -59,7 +118,8 @@ def adamw(
 
 def _layer_scales(model: nn.Module, decay: float) -> dict[int, float]:
     """By each parameter's id. timm knows the blocks of its whole models. Any other body is cut into equal parts."""
-    if (parts := timm_parts(model)) and all(hasattr(part, "group_matcher") for part in parts):
+    parts = timm_parts(model)
+    if parts and all(hasattr(part, "group_matcher") for part in parts):
         groups = [group for part in parts for group in param_groups_layer_decay(part, layer_decay=decay)]
         return {id(parameter): group["lr_scale"] for group in groups for parameter in group["params"]}
     layers = body(model)[::-1]

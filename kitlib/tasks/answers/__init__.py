@@ -1,1 +1,0 @@
-"""How predictions are spelled in a sample submission's rows and cells."""
