@@ -19,7 +19,7 @@ from kitlib.base.files import write_whole
 from kitlib.base.report import say, warn
 from kitlib.config import Config, seed_of_folds
 from kitlib.kaggle import bundle, rehearse, relay
-from kitlib.runs.launcher import Failed
+from kitlib.training.launcher import Failed
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 READING = (

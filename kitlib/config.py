@@ -7,10 +7,9 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from kitlib import metric_names, spelling
-from kitlib.base import checks, compound
-from kitlib.base.checks import Location
-from kitlib.base.compound import Size
+from kitlib import metric_names
+from kitlib.base import checks, spelling
+from kitlib.base.checks import Location, Size
 from kitlib.base.errors import UserError
 from kitlib.data.kinds import TASKS
 
@@ -223,12 +222,12 @@ _CHECKS: dict[str, Callable[..., Any]] = {
     "int": checks.whole,
     "float": checks.number,
     "path": checks.path,
-    "table": compound.table,
-    "paths": compound.paths,
-    "names": compound.columns,
-    "classes": compound.classes,
-    "ints": compound.wholes,
+    "table": checks.table,
+    "paths": checks.paths,
+    "names": checks.columns,
+    "classes": checks.classes,
+    "ints": checks.wholes,
     "values": _named_values,
-    "size": compound.size,
+    "size": checks.size,
     "metric": metric_names.known,
 }

@@ -12,13 +12,13 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from kitlib.api import hosting
 from kitlib.api.places import chosen_run, open_experiment, runs_at
 from kitlib.base import report
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.config import Config, changed
 from kitlib.data.dataset import Dataset, Schema, class_counts, plain
+from kitlib.host.current import current_host
 from kitlib.loading.builder import stream
 from kitlib.loading.cache import Cache
 from kitlib.loading.form import with_depth
@@ -55,7 +55,7 @@ def _picture(after_training: bool = False) -> Iterator[None]:
             before = set(plt.get_fignums())
     except Exception as error:
         # An error after training would cost a saved version its whole output, and no picture is worth that.
-        if not (after_training and hosting.current().unattended):
+        if not (after_training and current_host().unattended):
             raise
         report.warn(f"This picture could not be drawn ({type(error).__name__}: {error}).")
     finally:
@@ -72,7 +72,7 @@ def samples(config: Config, count: int = COLUMNS) -> None:
 
     Example: kit.plots.samples(config, count=4)
     """
-    experiment = open_experiment(config, hosting.current())
+    experiment = open_experiment(config, current_host())
     data, rows = experiment.data, _spread(len(experiment.data), _counted(count))
     images = stream(data, experiment.cache_size, experiment.recipe.preprocess, config.slices)
     if not len(rows := _readable(images, rows)):
@@ -105,7 +105,7 @@ def balance(config: Config) -> None:
 
     Example: kit.plots.balance(config)
     """
-    data = open_experiment(config, hosting.current()).data
+    data = open_experiment(config, current_host()).data
     classes, label = data.schema.classes, "images"
     if data.targets is None:
         images, rows = stream(data, 128), _spread(len(data), MASKS_COUNTED)
@@ -140,7 +140,7 @@ def curves(run: Run | Location | Iterable[Run | Location] | pd.DataFrame) -> Non
 
     Example: kit.plots.curves(kit.compare())
     """
-    runs = runs_at(run, hosting.current())
+    runs = runs_at(run, current_host())
     begun = [one for one in runs if not one.history.empty]
     if not begun:
         return report.say("The curves begin when the first epoch is complete.")
@@ -203,14 +203,14 @@ def mistakes(run: Run, count: int = 2 * COLUMNS) -> None:
 
     Example: kit.plots.mistakes(run, count=18)
     """
-    run = chosen_run(run, hosting.current())
+    run = chosen_run(run, current_host())
     if not run.config.folds:
         return report.say("This run trained on all rows, so it has no validation images to show.")
     # A paused session has no time left to read the images.
     oof = read_oof(run, probabilities=False) if run.state == "finished" else None
     if oof is None:
         return report.say("The worst mistakes are shown when the run is finished.")
-    if hosting.current().unattended and len(oof) > MAX_REREAD:
+    if current_host().unattended and len(oof) > MAX_REREAD:
         return report.say("The worst mistakes are the rows of run.oof with the highest loss.")
     needed = READS_THE_DATA.search(run.recipe)
     if needed and not has_run(run.recipe):  # it may be a stranger's code

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 import kitlib
-from kitlib import spelling
+from kitlib.base import spelling
 from kitlib.base.errors import UserError
 
 RECIPE, DEFAULT_RECIPE = "<recipe>", "<default recipe>"  # the file names that their code is compiled under

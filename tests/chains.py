@@ -23,6 +23,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
+import hosting
 import hypothesis
 import torch
 from clocks import Late
@@ -34,10 +35,9 @@ from runs import PLAIN_LOOP, results, settings, write_digits
 from traitlets.config import Config
 
 import kitlib as kit
-from kitlib.api import hosting
-from kitlib.kaggle.host import OUTPUT_VARIABLE, ROOT_VARIABLE
+from kitlib.host.kaggle import OUTPUT_VARIABLE, ROOT_VARIABLE
+from kitlib.runs.checkpoint import Checkpoints
 from kitlib.runs.quota import GIB, size_of
-from kitlib.session.checkpoint import Checkpoints
 from kitlib.session.clock import Clock
 
 MODEL_BYTES = 4 * 3 * 32 * 32 * 3
@@ -100,7 +100,7 @@ def run_cells(root, cells, slip, cap, **names):
 
 def saved_steps(output):
     """Of each fold, from the checkpoints and results themselves."""
-    from kitlib.session.checkpoint import read_state
+    from kitlib.runs.checkpoint import read_state
 
     steps = {}
     for fold in output.glob("*/fold*"):

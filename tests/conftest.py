@@ -2,10 +2,9 @@ import contextlib
 import os
 from pathlib import Path
 
+import hosting
 import pytest
 from hypothesis import settings
-
-from kitlib.api import hosting
 
 # Nothing in the tests may look for an update, a TPU or a metadata server.
 os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1", CPU_NUM_DEVICES="8")

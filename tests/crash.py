@@ -31,7 +31,7 @@ from runs import CASES, results, settings, write_digits
 
 import kitlib as kit
 from kitlib.inference.submitter import Submitter
-from kitlib.session import checkpoint
+from kitlib.runs import checkpoint
 from kitlib.training import fold, trainer
 
 PHASES = ["other", "cache", "training", "validation", "save", "fold end to record", "prediction"]

@@ -11,9 +11,9 @@ from runs import results, settings
 
 import kitlib as kit
 from kitlib.base import ranks
+from kitlib.runs.checkpoint import Checkpoints
 from kitlib.session import devices
 from kitlib.session import distributed as processes
-from kitlib.session.checkpoint import Checkpoints
 from kitlib.training.hardware import Flags
 from kitlib.training.run import Run
 

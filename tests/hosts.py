@@ -4,7 +4,7 @@ import shutil
 
 from runs import plain, settings
 
-from kitlib.kaggle.host import OUTPUT_VARIABLE, ROOT_VARIABLE, Kaggle
+from kitlib.host.kaggle import OUTPUT_VARIABLE, ROOT_VARIABLE, Kaggle
 from kitlib.runs.quota import GIB
 
 

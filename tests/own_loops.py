@@ -112,8 +112,7 @@ def assert_same(cut, whole):
 
 def under_torchrun(folder):
     import clocks
-
-    from kitlib.api import hosting
+    import hosting
 
     rank = int(os.environ["RANK"])
 

@@ -18,9 +18,9 @@ from feed_helpers import BrightMasks, Pictures, dataset, flowers, our_threads, p
 from PIL import Image
 
 import kitlib as kit
-from kitlib.api import hosting
 from kitlib.base import machine
 from kitlib.base.errors import UserError
+from kitlib.host.current import current_host
 from kitlib.loading.builder import Builder, prepare, stored_size_for, stream
 from kitlib.loading.reuse import stored_sizes
 from kitlib.runs.quota import GIB, DiskQuota
@@ -294,7 +294,7 @@ def test_a_run_counts_other_caches_as_taken_room_and_links_as_none(data, digits,
     monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(tmp_path))
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive" if on_kaggle else "")
     monkeypatch.setattr("kitlib.training.room.free_disk", lambda folder: 2_000_000)
-    job = Experiment(kit.Config(data=digits, out=working / "run", output_gb=1e6 / GIB), Recipe(""), hosting.current())
+    job = Experiment(kit.Config(data=digits, out=working / "run", output_gb=1e6 / GIB), Recipe(""), current_host())
     room = Room(job, DiskQuota(job.host, job.settings.output_gb), 0, [0])
     expected = 1e6 - sum(path.stat().st_size for path in other.parent.iterdir()) if on_kaggle else 2e6
     assert room.for_cache()["disk"] == pytest.approx(expected, abs=30_000)

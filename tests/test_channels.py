@@ -15,9 +15,9 @@ from PIL import Image
 from runs import results, settings
 
 import kitlib as kit
-from kitlib.base.host import Host
 from kitlib.data import inspect
 from kitlib.data.export import export
+from kitlib.host.local import Host
 from kitlib.loading.builder import Builder
 from kitlib.loading.cached import Loaded
 from kitlib.loading.loader import Batch

@@ -10,7 +10,7 @@ from runs import flags, plain, settings
 
 import kitlib as kit
 from kitlib.cli import main
-from kitlib.runs import launcher
+from kitlib.training import launcher
 
 
 @pytest.fixture(scope="module")

@@ -20,10 +20,9 @@ from runs import RANDOM_MODEL, WINNERS, plain, settings
 from torch.utils.data import DataLoader, TensorDataset
 
 import kitlib as kit
-from kitlib.kaggle.host import ROOT_VARIABLE, Kaggle
-from kitlib.runs import launcher
+from kitlib.host.kaggle import ROOT_VARIABLE, Kaggle
 from kitlib.session.clock import Clock
-from kitlib.training import doctor, hardware
+from kitlib.training import doctor, hardware, launcher
 from kitlib.training.hardware import Flags, flags_restored
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]

@@ -149,7 +149,7 @@ def test_the_doctor_is_skipped_for_a_finished_experiment(digits, here, capsys):
 
 @pytest.mark.slow
 def test_the_doctor_shows_its_own_progress_for_the_next_experiment(digits, here, capsys, monkeypatch):
-    monkeypatch.setattr("kitlib.base.progress.LOG_SECONDS", 0)
+    monkeypatch.setattr("kitlib.base.report.LOG_SECONDS", 0)
     assert kit.doctor(starter(digits, here, seed=1, hours=0.01))["sessions"] >= 1
     shown = capsys.readouterr().out
     assert "The doctor times" in shown and "epoch 1 of" not in shown

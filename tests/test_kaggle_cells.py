@@ -13,8 +13,8 @@ from PIL import Image
 from runs import plain, settings
 
 import kitlib as kit
-from kitlib.base.progress import Progress
-from kitlib.kaggle.host import ROOT_VARIABLE
+from kitlib.base.report import Progress
+from kitlib.host.kaggle import ROOT_VARIABLE
 from kitlib.training import doctor
 
 

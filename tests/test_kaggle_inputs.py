@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from kitlib.api import hosting
 from kitlib.base.errors import UserError
-from kitlib.kaggle import inputs, mounts
-from kitlib.kaggle.host import ROOT_VARIABLE
+from kitlib.host import inputs, mounts
+from kitlib.host.current import current_host
+from kitlib.host.kaggle import ROOT_VARIABLE
 from kitlib.kaggle.outcome import read_status
 
 B0, B0_FILE = "tf_efficientnet_b0.aa_in1k", "tf_efficientnet_b0_aa-827b6e33.pth"
@@ -26,7 +26,7 @@ LAYOUTS = {
 
 
 def runs():
-    return [attached.folder for attached in hosting.current().runs()]
+    return [attached.folder for attached in current_host().runs()]
 
 
 @pytest.fixture
@@ -55,25 +55,25 @@ def test_finds_data_runs_caches_and_weights(attach, layout, zipped):
     data = attach(LAYOUTS[layout][0], "train.csv", "jpeg/train/a.jpg")
     attach(LAYOUTS[layout][1], *OUTPUT, zipped=zipped)
     model = attach(LAYOUTS[layout][2], f"pytorch/tf-efficientnet-b0/1/{B0_FILE}")
-    (run,), (caches,) = runs(), hosting.current().caches()
+    (run,), (caches,) = runs(), current_host().caches()
     assert run.name == "run"
     assert (run / "fold0/best.safetensors").read_text() == "content of run/fold0/best.safetensors"
     assert (caches / "0a1b/cache.json").is_file()
     assert runs() == [run]
-    assert hosting.current().data() == data
-    assert hosting.current().weights(B0) == model / "pytorch/tf-efficientnet-b0/1" / B0_FILE
+    assert current_host().data() == data
+    assert current_host().weights(B0) == model / "pytorch/tf-efficientnet-b0/1" / B0_FILE
 
 
 def test_nothing_is_found_off_kaggle(attach, monkeypatch):
     attach("starter", *OUTPUT, B0_FILE)
     attach("flowers", "daisy/a.jpg")
     monkeypatch.delenv("KAGGLE_KERNEL_RUN_TYPE")
-    assert (runs(), hosting.current().caches(), hosting.current().data()) == ([], [], None)
-    assert hosting.current().weights(B0) is None
+    assert (runs(), current_host().caches(), current_host().data()) == ([], [], None)
+    assert current_host().weights(B0) is None
 
 
 def test_a_notebook_without_inputs_finds_nothing(attach):
-    assert (runs(), hosting.current().data(), hosting.current().weights(B0)) == ([], None, None)
+    assert (runs(), current_host().data(), current_host().weights(B0)) == ([], None, None)
     assert "tf-efficientnet-b0" in inputs.weights_clicks(B0)
     assert "resnet18.a1_in1k.safetensors" in inputs.weights_clicks("resnet18.a1_in1k")
 
@@ -92,21 +92,21 @@ def test_a_notebook_without_inputs_finds_nothing(attach):
 )
 def test_only_the_very_weights_of_a_model_are_taken(attach, model, file, fits):
     folder = attach("models", "README.md", file)  # a dataset may be named like a folder of the newer layout
-    assert hosting.current().weights(model) == (folder / file if fits else None)
+    assert current_host().weights(model) == (folder / file if fits else None)
 
 
 def test_several_data_sets_are_listed_and_an_empty_output_is_none(attach):
     attach("notebooks/ada/quick-saved", "__results__.html", "custom.css")
-    assert hosting.current().data() is None
+    assert current_host().data() is None
     first, second = attach("competitions/a", "train.csv"), attach("datasets/ada/b", "daisy/a.jpg")
     with pytest.raises(UserError, match=f'2 inputs.*\n.*\n    data="{first}"\n    data="{second}"'):
-        hosting.current().data()
+        current_host().data()
 
 
 def test_data_that_comes_with_a_weights_file_is_still_data(attach):
     attach("hub-copy", "model.safetensors", "config.json", "README.md", "figure.png")
     data = attach("flowers", "baseline.pth", *[f"daisy/{number}.jpg" for number in range(30)])
-    assert hosting.current().data() == data
+    assert current_host().data() == data
 
 
 def test_another_programs_status_is_not_a_runs(tmp_path):
@@ -125,8 +125,8 @@ def test_another_programs_status_is_not_a_runs(tmp_path):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_path_written_for_either_layout_is_found(attach, layout, written):
     data = attach(LAYOUTS[layout][0], "train.csv")
-    assert hosting.current().locate(Path(written)) == data / "train.csv"
-    assert str(hosting.current().locate(Path("/kaggle/input/other/train.csv"))) == "/kaggle/input/other/train.csv"
+    assert current_host().locate(Path(written)) == data / "train.csv"
+    assert str(current_host().locate(Path("/kaggle/input/other/train.csv"))) == "/kaggle/input/other/train.csv"
 
 
 def test_a_large_input_is_not_walked(attach, monkeypatch):
@@ -169,8 +169,8 @@ def test_a_bad_zip_is_named_and_leaves_nothing_half_unpacked(attach, tmp_path, m
 
 
 def test_restarting_the_kernel_does_not_restart_an_interactive_sessions_limit(attach, tmp_path, monkeypatch):
-    assert [hosting.current().session_start(start) for start in (100.0, 200.0)] == [100.0, 200.0]
+    assert [current_host().session_start(start) for start in (100.0, 200.0)] == [100.0, 200.0]
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
-    assert [hosting.current().session_start(start) for start in (100.0, 200.0)] == [100.0, 100.0]
+    assert [current_host().session_start(start) for start in (100.0, 200.0)] == [100.0, 100.0]
     shutil.rmtree(tmp_path / "temp")  # a new session
-    assert hosting.current().session_start(300.0) == 300.0
+    assert current_host().session_start(300.0) == 300.0

@@ -14,7 +14,7 @@ from kitlib.kaggle import bundle, rehearse
 PROBE = """
 import glob, json, os, subprocess, sys
 from pathlib import Path
-from kitlib.api import hosting
+from kitlib.host.current import current_host
 
 def refused(action):
     try:
@@ -26,7 +26,7 @@ child = lambda **more: subprocess.run([sys.executable, "-c", "import kitlib"], e
 library = os.path.dirname(os.path.dirname(sys.modules["kitlib"].__file__))
 seen = {
     "working": os.listdir("/kaggle/working"),
-    "batch": hosting.current().unattended,
+    "batch": current_host().unattended,
     "data": open("/kaggle/input/competitions/toy/train.csv").read(),
     "read-only": refused(lambda: open("/kaggle/input/competitions/toy/new.txt", "w")),
     "offline": refused(lambda: sys.audit("socket.getaddrinfo", "hub.invalid", 443, 0, 0, 0)),  # the event alone
@@ -34,7 +34,7 @@ seen = {
     "children": child(PYTHONPATH=library + os.pathsep + os.environ["PYTHONPATH"]) == 0,
     "zipped": bool(glob.glob("/kaggle/input/notebooks/*/*/_output_.zip")),
 }
-step = sum(json.loads((run.folder / "status.json").read_text())["step"] for run in hosting.current().runs()) + 1
+step = sum(json.loads((run.folder / "status.json").read_text())["step"] for run in current_host().runs()) + 1
 os.mkdir("run")
 Path("run/recipe_defaults.py").touch()
 Path("run/settings.json").write_text(json.dumps(seen))

@@ -19,7 +19,7 @@ from PIL import Image
 import kitlib as kit
 from kitlib.base import machine
 from kitlib.base.errors import UserError
-from kitlib.base.host import Host
+from kitlib.host.local import Host
 from kitlib.loading import order
 from kitlib.loading.augment import Augment
 from kitlib.loading.builder import prepare, stream

@@ -13,7 +13,7 @@ from test_tasks import task_for
 
 import kitlib as kit
 from kitlib.loading.loader import Batch
-from kitlib.session.checkpoint import snapshot
+from kitlib.runs.checkpoint import snapshot
 
 
 def small(task="multiclass", **more):

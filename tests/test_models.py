@@ -9,8 +9,8 @@ import timm
 import torch
 
 import kitlib as kit
-from kitlib.base.host import Host
-from kitlib.kaggle.host import ROOT_VARIABLE, Kaggle
+from kitlib.host.kaggle import ROOT_VARIABLE, Kaggle
+from kitlib.host.local import Host
 from kitlib.models import backbones
 from kitlib.models.weights import load_start, read_weights
 

@@ -61,7 +61,7 @@ ON_THE_SHARED_CLOCK = """
 import sys
 sys.path.append({folder!r})
 import clocks
-from kitlib.api import hosting
+import hosting
 
 with hosting.injected(clock=clocks.Shared):
     run = kit.resume(run, save_minutes=0, hours=9)

@@ -14,8 +14,8 @@ from torch.nn import functional
 
 import kitlib as kit
 from kitlib import UserError
-from kitlib.base.host import Host
 from kitlib.data.tables import Sample
+from kitlib.host.local import Host
 from kitlib.tasks.oof import oof_table
 from kitlib.tasks.submission import as_submitted
 from kitlib.training.experiment import Experiment

@@ -14,7 +14,7 @@ import torch
 from runs import RANDOM_MODEL, flags, plain, results, settings, torchrun
 
 import kitlib as kit
-from kitlib.runs.launcher import Failed
+from kitlib.training.launcher import Failed
 from kitlib.training.run import Run
 
 pytestmark = pytest.mark.slow

@@ -26,7 +26,7 @@ from released_work import (
 from runs import results
 
 import kitlib as kit
-from kitlib.kaggle.host import ROOT_VARIABLE, Kaggle
+from kitlib.host.kaggle import ROOT_VARIABLE, Kaggle
 from kitlib.training.run import Run
 
 pytestmark = pytest.mark.slow

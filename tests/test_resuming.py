@@ -13,7 +13,7 @@ from runs import CASES, PLAIN_MODEL, plain, results, settings, write_flowers
 
 import kitlib as kit
 from kitlib.loading.cache import Cache
-from kitlib.session.checkpoint import Checkpoints
+from kitlib.runs.checkpoint import Checkpoints
 from kitlib.session.devices import Device
 
 

@@ -15,7 +15,7 @@ from runs import torchrun
 from torch.utils.data import DataLoader
 
 import kitlib as kit
-from kitlib.session.checkpoint import Checkpoints
+from kitlib.runs.checkpoint import Checkpoints
 from kitlib.session.clock import Clock
 
 

@@ -7,7 +7,7 @@ from runs import RANDOM_MODEL, plain, results, settings, write_digits
 
 import kitlib as kit
 from benchmarks.devices import step_counts
-from kitlib.runs.launcher import Failed
+from kitlib.training.launcher import Failed
 from kitlib.training.recipe import Recipe
 from kitlib.training.rounds import can_train_alone, rounds_of
 from kitlib.training.run import Run

@@ -14,10 +14,10 @@ import torch
 from runs import PLAIN_MODEL, plain, results, settings
 
 import kitlib as kit
-from kitlib.api import hosting
-from kitlib.kaggle import cells
-from kitlib.runs.launcher import Hung
+from kitlib.host import cells
+from kitlib.host.current import current_host
 from kitlib.runs.quota import GIB, DiskQuota, size_of
+from kitlib.training.launcher import Hung
 from kitlib.training.recipe import default_text
 
 WIDE_MODEL = """
@@ -160,7 +160,7 @@ def test_a_file_that_leaves_no_reserve_still_pushes_the_cache_out(notebook):
     kit.train(notebook.config(session_steps=1))
     cap = 10**7
     (notebook.working / "mine.bin").write_bytes(bytes(cap - size_of(notebook.working) + 1000))
-    DiskQuota(hosting.current(), cap / GIB).settle()
+    DiskQuota(current_host(), cap / GIB).settle()
     assert size_of(notebook.working) <= cap
 
 

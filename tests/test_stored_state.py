@@ -13,8 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kitlib as kit
-from kitlib.session import checkpoint, clock
-from kitlib.session.checkpoint import Checkpoints, Damaged, read_state, snapshot, write_state
+from kitlib.runs import checkpoint
+from kitlib.runs.checkpoint import Checkpoints, Damaged, read_state, snapshot, write_state
+from kitlib.session import clock
 from kitlib.training.recipe import Recipe
 
 

@@ -15,8 +15,8 @@ import kitlib as kit
 from kitlib import plots
 from kitlib.api.places import open_experiment
 from kitlib.base.errors import UserError
-from kitlib.base.host import Host
 from kitlib.config import changed
+from kitlib.host.local import Host
 from kitlib.loading.source import Files
 from kitlib.loading.unreadable import Unreadable
 from kitlib.training.trial import SampleCache

@@ -13,13 +13,13 @@ import kitlib as kit
 from benchmarks.wide import write_data
 from kitlib import plots
 from kitlib.base.errors import UserError
-from kitlib.base.host import Host
 from kitlib.config import changed
 from kitlib.data import inspect, label_sets, reader
 from kitlib.data.folds import Split, assign_folds
 from kitlib.data.label_sets import LabelSets
+from kitlib.host.local import Host
+from kitlib.runs.checkpoint import read_state, write_state
 from kitlib.runs.quota import GIB, size_of
-from kitlib.session.checkpoint import read_state, write_state
 from kitlib.tasks.kinds import fit_task, make_task
 from kitlib.tasks.wide import ManyLabels
 from kitlib.training import oof

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from kitlib.api import hosting
 from kitlib.config import Config
+from kitlib.host.current import current_host
 from kitlib.models import backbones
 
 
@@ -19,4 +19,4 @@ def backbone(config: Config, outputs: int, *, meta: int = 0, **timm_arguments: A
 
     Example: model = kit.backbone(config, task.outputs, drop_rate=0.2)
     """
-    return backbones.backbone(config, outputs, hosting.current(), meta, timm_arguments)
+    return backbones.backbone(config, outputs, current_host(), meta, timm_arguments)

@@ -10,21 +10,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from kitlib.api import hosting
 from kitlib.api.places import open_experiment
 from kitlib.api.series import foreseen
 from kitlib.api.train import release_last_error
 from kitlib.base.errors import UserError
-from kitlib.base.host import Host
 from kitlib.base.report import say, warn
 from kitlib.config import Config, changed
-from kitlib.runs.launcher import Failed
+from kitlib.host.current import current_host
+from kitlib.host.local import Host
 from kitlib.runs.store import attached_runs
-from kitlib.session.clock import Clock
+from kitlib.session.clock import Clock, start_clock
 from kitlib.training import hardware
 from kitlib.training.diff import trains_further
 from kitlib.training.doctor import Examination, Report, describe, examine_own
 from kitlib.training.experiment import Experiment
+from kitlib.training.launcher import Failed
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 from kitlib.training.settings import open_run
@@ -46,7 +46,7 @@ def doctor(config: Config | None = None, *, loader: Any = None, model: torch.nn.
         raise UserError("The doctor compares a loader with a model.\nPass both, or only the settings.")
     release_last_error()
     with _random_state_kept(), hardware.flags_restored():
-        report = _examine_run(config, hosting.current()) if model is None else examine_own(loader, model, config)
+        report = _examine_run(config, current_host()) if model is None else examine_own(loader, model, config)
     if report:
         say(describe(report))
     return report
@@ -71,7 +71,7 @@ def _examine_run(config: Config, host: Host) -> Report:
         return {}
     experiment = open_experiment(config, host)
     experiment.recipe.warn_of_slips()
-    session = hosting.start_clock(host, min(config.hours, host.hours), config.margin_minutes)
+    session = start_clock(host, min(config.hours, host.hours), config.margin_minutes)
     hours = min(config.hours / 2, MOST_HOURS)
     if host.unattended:  # elsewhere the kernel may be old, and the training still to come in a new one
         hours = min(hours, session.left() / 3600 / 2)

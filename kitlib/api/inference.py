@@ -15,15 +15,15 @@ import numpy as np
 import pandas as pd
 
 from kitlib import metric_names
-from kitlib.api import hosting
 from kitlib.api.places import absolute, chosen_run, located, relocated, runs_at
-from kitlib.base import status
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole
-from kitlib.base.host import Host
 from kitlib.base.report import say, warn
 from kitlib.config import Config
+from kitlib.host import status
+from kitlib.host.current import current_host
+from kitlib.host.local import Host
 from kitlib.inference import blend_file, selection
 from kitlib.inference.blend import fit
 from kitlib.inference.blend_file import FILE, Part, SavedBlend
@@ -69,7 +69,7 @@ class Blend:
         Example:
             kit.blend(["a", "b"]).write("submission.csv")
         """
-        host, out = hosting.current(), _file_to_write(path)
+        host, out = current_host(), _file_to_write(path)
         request = _request(host, stored=not host.scoring)  # scoring swaps the images
         _blend_ensemble(self, request).submit(out)
         return _as_written(out)
@@ -110,7 +110,7 @@ def predict(
     Example:
         kit.predict({"large": 0.7, "small": 0.3}, out="submission.csv")
     """
-    host, out = hosting.current(), _file_to_write(out)
+    host, out = current_host(), _file_to_write(out)
     request = _request(host, data=data, sample=sample, weights=weights, tta=tta, device=device)
     named_blend = _named_blend(runs, host)
     choice = _best(request) if runs is None else None
@@ -150,7 +150,7 @@ def blend(
         blend = kit.blend(["resnet", "convnext", "vit"])
         blend.write("submission.csv")
     """
-    host = hosting.current()
+    host = current_host()
     path = absolute(save or runs_folder(host) / FILE)
     if not path.name.endswith(FILE):
         raise UserError(f"save={str(save)!r} would not be found again.\nLet its name end in {FILE}, as in wide.{FILE}.")
@@ -198,7 +198,7 @@ def compare(runs: Run | Location | Iterable[Run | Location] | None = None) -> pd
 
     Example: kit.compare(["first", "first-exp2"])
     """
-    chosen = runs_at(runs, hosting.current())
+    chosen = runs_at(runs, current_host())
     if not chosen:
         raise UserError(NO_RUNS)
     return comparison(chosen)

@@ -9,15 +9,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from kitlib.api import hosting
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
-from kitlib.base.host import Host
 from kitlib.base.report import say
-from kitlib.base.status import PRACTICE_DATA
 from kitlib.config import Config, as_given, changed
 from kitlib.data.dataset import Dataset
 from kitlib.data.digits import write_practice_data
+from kitlib.host.current import current_host
+from kitlib.host.local import Host
+from kitlib.host.status import PRACTICE_DATA
 from kitlib.runs.store import RunFolder, attached_runs, each_once, furthest, known_runs, runs_folder, runs_in
 from kitlib.training.experiment import Experiment, read_data
 from kitlib.training.recipe import Recipe, chosen_text
@@ -145,7 +145,7 @@ def find_run(name: str | None = None) -> Run:
 
     Example: run = kit.find_run("first")
     """
-    host = hosting.current()
+    host = current_host()
     runs = known_runs(host)
     fitting = [run for run in runs if run.name == name] if name else _likeliest(runs)
     if len({run.name for run in fitting}) == 1:

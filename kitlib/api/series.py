@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kitlib.api.places import experiment_of, resolved
-from kitlib.base import status
 from kitlib.base.errors import UserError
-from kitlib.base.host import Host
 from kitlib.base.report import warn
 from kitlib.config import Config, changed
 from kitlib.data.dataset import RULES
+from kitlib.host import status
+from kitlib.host.local import Host
 from kitlib.runs.store import attached_runs, furthest, not_found, runs_in
 from kitlib.training.diff import Diff, other_data
 from kitlib.training.experiment import Experiment

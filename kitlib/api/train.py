@@ -7,7 +7,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from kitlib.api import hosting, kernel
+from kitlib.api import kernel
 from kitlib.api.inference import put_best_on_top
 from kitlib.api.places import absolute, chosen_run, located, open_experiment, relocated
 from kitlib.api.series import chosen_experiment
@@ -15,21 +15,22 @@ from kitlib.base import ranks
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole
-from kitlib.base.host import Host
 from kitlib.base.report import say, shout
 from kitlib.config import Config, changed
 from kitlib.data.dataset import Dataset
+from kitlib.host.current import current_host
+from kitlib.host.local import Host
 from kitlib.inference import blend_file
 from kitlib.loading.unreadable import Unreadable
-from kitlib.runs import handover, launcher
+from kitlib.runs import handover
+from kitlib.runs.checkpoint import Checkpoints, Damaged, read_state
 from kitlib.runs.claim import FAILED, Claim
 from kitlib.runs.quota import size_of
 from kitlib.session import devices
 from kitlib.session import distributed as processes
-from kitlib.session.checkpoint import Checkpoints, Damaged, read_state
-from kitlib.session.clock import Clock
+from kitlib.session.clock import Clock, start_clock
 from kitlib.tracebacks import describe
-from kitlib.training import hardware
+from kitlib.training import hardware, launcher
 from kitlib.training.diff import trains_further
 from kitlib.training.experiment import CACHES
 from kitlib.training.recipe import chosen_text
@@ -46,7 +47,7 @@ def inspect(config: Config) -> Dataset:
 
     Example: data = kit.inspect(config)
     """
-    experiment = open_experiment(config, hosting.current(), anew=True)
+    experiment = open_experiment(config, current_host(), anew=True)
     kernel.say_and_remember(experiment.describe())
     return experiment.data
 
@@ -58,7 +59,7 @@ def train(config: Config) -> Run:
 
     Example: run = kit.train(kit.Config(data="images", epochs=10, folds=1))
     """
-    host = hosting.current()
+    host = current_host()
     if isinstance(config, Config) and not config.recipe:  # first, as a cell that was not run may explain a refusal
         kernel.warn_of_an_unseen_recipe()
     config, _, words = chosen_experiment(config, host)
@@ -76,7 +77,7 @@ def resume(run: Run | Location | None = None, out: Location | None = None, **set
 
     Example: run = kit.resume("first", epochs=20)
     """
-    host = hosting.current()
+    host = current_host()
     source = chosen_run(run, host)
     old = source.config if settings.get("data") else relocated(source.config, host)
     if out is None:
@@ -112,7 +113,7 @@ def _machine(old: Config, host: Host) -> dict[str, Any]:
 def _run_session(config: Config, text: str | None, host: Host, source: Run | None = None) -> Run:
     """`text` is the recipe, and `source` the run that the user chose to resume."""
     release_last_error()
-    clock = hosting.start_clock(host, config.hours, config.margin_minutes, config.session_steps)
+    clock = start_clock(host, config.hours, config.margin_minutes, config.session_steps)
     count = hardware.process_count(config)
     processes.join()
     with Claim(Path(config.out or ""), host, config.name, config.output_gb).held() as claim:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from kitlib.api import kernel
 from kitlib.base import ranks
-from kitlib.base.host import Host
+from kitlib.host.local import Host
 from kitlib.inference.submitter import Submitter
 from kitlib.session.clock import Clock, Paused
 from kitlib.training import hardware

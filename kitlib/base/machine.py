@@ -28,11 +28,6 @@ def free_disk(folder: Path) -> int:
     return shutil.disk_usage(next(path for path in (folder, *folder.parents) if os.path.exists(path))).free
 
 
-def amount(count: float) -> str:
-    unit, name = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
-    return f"{count / unit:.1f} {name}"
-
-
 def _limits(controller: str, *names: str) -> Iterator[list[int]]:
     """The numbers in the named files, for our control group and each one above it. Version 2 names no controller."""
     lines = MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else []

@@ -9,12 +9,10 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from kitlib.base.checks import Location
-from kitlib.base.compound import Size
+from kitlib.base.checks import Location, Size
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole, writing
-from kitlib.base.progress import Progress
-from kitlib.base.report import warn
+from kitlib.base.report import Progress, warn
 from kitlib.base.threads import READERS, overlapped
 from kitlib.data.dataset import VALIDATION, Dataset, is_soft
 from kitlib.data.matching import stem

@@ -14,7 +14,7 @@ import pandas as pd
 
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole
-from kitlib.base.progress import Progress
+from kitlib.base.report import Progress
 from kitlib.base.threads import READERS, overlapped
 from kitlib.data.dataset import Dataset
 from kitlib.data.tables import BLANKS, words

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kitlib.base import checks, compound
+from kitlib.base import checks
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.data import layout, testset, trainset, tree
@@ -52,7 +52,7 @@ def with_class_settings(options: Options) -> Options:
     target, task = (None if callable(value) else value for value in (kind.target, kind.task))
     if target is None and task is None and not defines(options, *HOOKS):
         raise UserError(f"{kind.__name__} changes nothing.\nGive it at least one of: {', '.join(HOOKS)}, target, task.")
-    targets = () if target is None else compound.columns(f"{kind.__name__}.target", target) or ()
+    targets = () if target is None else checks.columns(f"{kind.__name__}.target", target) or ()
     task = None if task is None else checks.choice(f"{kind.__name__}.task", task, TASKS)
     return dataclasses.replace(options, targets=options.targets or targets, task=options.task or task)
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 from kitlib.base import machine
 from kitlib.base.errors import UserError
-from kitlib.base.progress import Progress
+from kitlib.base.report import Progress
 from kitlib.base.threads import overlapped
 from kitlib.data.dataset import FIRST_RULES, RULES, SECOND_RULES
 from kitlib.loading import codecs, dicom, limits

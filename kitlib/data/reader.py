@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 import pandas as pd
 
-from kitlib.base import checks, compound
+from kitlib.base import checks
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.data import hooks, layout, testset, trainset, tree
@@ -74,14 +74,14 @@ def read(
     """
     options = Options(
         data=path,
-        labels=_optional(compound.table, "labels", labels),
+        labels=_optional(checks.table, "labels", labels),
         images=images,
-        external=_optional(compound.paths, "external", external) or (),
+        external=_optional(checks.paths, "external", external) or (),
         id=_optional(checks.text, "id", id),
-        targets=_optional(compound.columns, "target", target) or (),
+        targets=_optional(checks.columns, "target", target) or (),
         group=None if group is False else _optional(checks.text, "group", group),
         task=None if task is None else checks.choice("task", task, TASKS),
-        classes=_optional(compound.classes, "classes", classes) or (),
+        classes=_optional(checks.classes, "classes", classes) or (),
         missing=checks.choice("missing", missing, ("error", "skip")),
         rle_order=None if rle_order is None else checks.choice("rle_order", rle_order, RLE_ORDERS),
         mask_classes=None if mask_classes is None else checks.choice("mask_classes", mask_classes, MASK_CLASSES),

@@ -51,7 +51,8 @@ def fit(members: list[Member], lead: Member, metric: str | None, tune: bool) -> 
         return fitted
     score = fitted.scores[best]
     say(
-        f"The blend's {task.metric_name} of {fitted.score:.4f} does not beat the {score:.4f} of {members[best].name!r}, "
+        f"The blend's {task.metric_name} of {fitted.score:.4f} does not beat the {score:.4f} "
+        f"of {members[best].name!r}, "
         "so it becomes that run alone."
     )
     weights = [float(at == best) for at in range(len(members))]

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from kitlib.base.errors import UserError
 from kitlib.base.files import read_json, write_json, write_whole
-from kitlib.base.host import Host
 from kitlib.base.report import say, warn
+from kitlib.host.local import Host
 
 VERSION, FILE = 1, "blend.json"
 

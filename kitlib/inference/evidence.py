@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from kitlib.base.compound import pair
+from kitlib.base.checks import pair
 from kitlib.base.errors import UserError
 from kitlib.base.report import say, warn
 from kitlib.config import changed

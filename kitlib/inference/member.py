@@ -12,24 +12,23 @@ import pandas as pd
 
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
-from kitlib.base.host import Host
-from kitlib.base.progress import Progress
-from kitlib.base.report import shout, warn
-from kitlib.competition.reading import Reader
+from kitlib.base.report import Progress, shout, warn
 from kitlib.config import Config, changed
 from kitlib.data import layout
 from kitlib.data.dataset import FIRST_RULES, Dataset, Schema
 from kitlib.data.tables import Sample, listed
 from kitlib.data.testset import NoTestImages
+from kitlib.host.local import Host
 from kitlib.inference import truth
 from kitlib.inference.ensemble import Chunk, Groups, StoredStream, Stream, Writer, chunks, weighted_mean
-from kitlib.session.checkpoint import read_state
+from kitlib.runs.checkpoint import read_state
 from kitlib.tasks import kinds
 from kitlib.tasks.submission import target_mismatch, warn_of_formulas, write_submission
 from kitlib.tasks.task import Task
 from kitlib.tasks.thresholds import Tuning
 from kitlib.training import hardware, predictions
 from kitlib.training.experiment import Experiment
+from kitlib.training.reading import Reader
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 

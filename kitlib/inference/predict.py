@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 import numpy as np
 import torch
 
-from kitlib.base.compound import Size, pair
+from kitlib.base.checks import Size, pair
 from kitlib.base.errors import UserError, brief
 from kitlib.base.report import say, warn
 from kitlib.config import Config

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from kitlib import metric_names
 from kitlib.base.errors import UserError
-from kitlib.base.status import PRACTICE_DATA
 from kitlib.data.tables import Sample, listed
+from kitlib.host.status import PRACTICE_DATA
 from kitlib.inference.blend_file import SavedBlend
 from kitlib.inference.compare import age_of, metric_of
 from kitlib.inference.member import Ensemble, Member

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 
 from kitlib.base import machine
-from kitlib.base.compound import pair
+from kitlib.base.checks import pair
 from kitlib.base.errors import UserError
-from kitlib.base.progress import Progress
-from kitlib.base.report import warn
+from kitlib.base.report import Progress, warn
 from kitlib.base.threads import overlapped
 from kitlib.data import testset
 from kitlib.data.dataset import Dataset
@@ -25,8 +24,8 @@ from kitlib.inference.unwarp import Unwarp
 from kitlib.loading.loader import Batch
 from kitlib.loading.pipeline import steps_of
 from kitlib.loading.source import digest, spread
-from kitlib.session import checkpoint
-from kitlib.session.checkpoint import Damaged
+from kitlib.runs import checkpoint
+from kitlib.runs.checkpoint import Damaged
 from kitlib.session.clock import Clock, Paused
 from kitlib.session.devices import Device
 from kitlib.tasks.submission import target_mismatch, warn_of_formulas

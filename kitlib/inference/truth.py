@@ -8,8 +8,8 @@ import pandas as pd
 
 from kitlib.base.files import require_version
 from kitlib.data.label_sets import LabelSets
+from kitlib.runs.checkpoint import Damaged, read_state, write_state
 from kitlib.runs.quota import DiskQuota
-from kitlib.session.checkpoint import Damaged, read_state, write_state
 from kitlib.training.experiment import Experiment
 from kitlib.training.run import Run
 

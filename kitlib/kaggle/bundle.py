@@ -16,7 +16,7 @@ import kitlib
 from kitlib.base import report
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole
-from kitlib.kaggle.inputs import HOSTED
+from kitlib.host.inputs import HOSTED
 from kitlib.kaggle.notebook import METADATA, Notebook, add_set_argument
 
 PACKAGE = Path(kitlib.__file__).parent

@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from kitlib.base import status
-from kitlib.kaggle.mounts import listing
+from kitlib.host import status
+from kitlib.host.mounts import listing
 
 STATES = ("failed", "running", "paused", "finished")
 

@@ -20,8 +20,8 @@ from typing import Any
 from kitlib.base import checks, report
 from kitlib.base.errors import UserError
 from kitlib.base.files import locked, write_whole, writing
-from kitlib.kaggle.host import HOURS_VARIABLE, OUTPUT_VARIABLE, REHEARSAL_ROOT, ROOT_VARIABLE
-from kitlib.kaggle.mounts import OUTPUT_ZIP
+from kitlib.host.kaggle import HOURS_VARIABLE, OUTPUT_VARIABLE, REHEARSAL_ROOT, ROOT_VARIABLE
+from kitlib.host.mounts import OUTPUT_ZIP
 from kitlib.kaggle.notebook import Notebook, add_set_argument, at_least
 from kitlib.kaggle.outcome import is_done, made_progress, read_status
 

@@ -9,11 +9,11 @@ import cv2
 import numpy as np
 
 from kitlib.base.errors import UserError
+from kitlib.base.spelling import suggesting
 from kitlib.loading import order
 from kitlib.loading.normalize import ChannelStats, rescaled
 from kitlib.loading.shrinker import Example
 from kitlib.loading.warp import Bends, resize_image, resize_masks, warp
-from kitlib.spelling import suggesting
 
 LUMA = np.array([0.299, 0.587, 0.114])
 TILES = (8, 8)  # that CLAHE equalises apart

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kitlib.base.errors import UserError
-from kitlib.base.machine import amount
+from kitlib.base.report import amount
 from kitlib.loading import order
 from kitlib.loading.form import PHOTOGRAPHS, Form
 from kitlib.loading.shrinker import Shrunk

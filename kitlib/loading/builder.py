@@ -12,11 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from kitlib.base import checks, compound, files, machine, report
-from kitlib.base.checks import Location
-from kitlib.base.compound import Size, pair
+from kitlib.base import checks, files, machine, report
+from kitlib.base.checks import Location, Size, pair
 from kitlib.base.errors import UserError
-from kitlib.base.progress import Progress
+from kitlib.base.report import Progress, amount
 from kitlib.loading.budget import HEADROOM, Budget, Plan, choose, estimate, no_room
 from kitlib.loading.cache import Cache
 from kitlib.loading.form import FIRST_REVISION, PHOTOGRAPHS
@@ -60,7 +59,7 @@ def prepare(
 
 def stream(data: Data, size: Size, preprocess: Preprocess | None = None, slices: int | None = None) -> Cache:
     """The pixels of a raw cache, decoded on demand. For data that is seen once."""
-    shrinker = Shrinker(data, compound.size("size", size), preprocess)
+    shrinker = Shrinker(data, checks.size("size", size), preprocess)
     shrinker.form = survey(shrinker, (), machine.cores(), slices).form
     return Cache(shrinker)
 
@@ -121,7 +120,7 @@ class Builder:
         self.target: tuple[Path, str] | None = None  # the folder and storage that are being filled
         self.tick = lambda: tick(self.done, self.count, self.kept)
 
-        shrinker = Shrinker(data, compound.size("size", size), preprocess)
+        shrinker = Shrinker(data, checks.size("size", size), preprocess)
         self.pinned = pinned and surveyed is not None
         surveyed = surveyed or survey(shrinker, [*self.own, *self.reuse], self.workers)
         shrinker.form = surveyed.form
@@ -223,7 +222,7 @@ class Builder:
         self.kept = parent == budget.folder
         report.say(
             f"Caching {self.count:,} images at {size_name(self.shrinker.size)} px as {storage} "
-            f"(about {machine.amount(needed)}{'' if self.kept else ', in scratch space'}): {reason}."
+            f"(about {amount(needed)}{'' if self.kept else ', in scratch space'}): {reason}."
         )
         self.target = self.finder.folder(parent, storage, found), storage
         self._fill(*self.target, limit)

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kitlib.base import checks, compound, machine, report
-from kitlib.base.compound import Size
+from kitlib.base import checks, machine, report
+from kitlib.base.checks import Size
 from kitlib.base.errors import UserError, brief
 from kitlib.loading.budget import NoRoom
 from kitlib.loading.builder import Brighter, Builder
@@ -122,7 +122,7 @@ def cache_images(
     stop(done, total): asked often. Once it is true the build ends, though not before a cache in `reuse` is copied.
     options: the `disk`, `scratch`, `reuse` and `memory` of `Builder`.
     """
-    size = compound.size("size", size)
+    size = checks.size("size", size)
     folder = Path(checks.path("folder", folder)).absolute()  # workers may have another working directory
     items = _checked_items(paths, load)
     data = _Images(Files([Path(item).absolute() for item in items]) if load is None else Loaded(items, load))

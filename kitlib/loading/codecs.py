@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from kitlib.base.compound import Size
+from kitlib.base.checks import Size
 from kitlib.base.errors import UserError
 from kitlib.loading import limits
 from kitlib.loading.pixels import Decoded, orientation, upright

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from kitlib.base.compound import Size
+from kitlib.base.checks import Size
 from kitlib.base.errors import UserError, brief
 from kitlib.loading import codecs, dicom, limits, tiff
 from kitlib.loading.pixels import Decoded, channels, to_uint8, upright, without_transparency

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kitlib.base.compound import Size
+from kitlib.base.checks import Size
 from kitlib.base.errors import UserError, brief
 from kitlib.loading import codecs, limits
 from kitlib.loading.pixels import Decoded, stretch

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from kitlib.base import checks, compound, machine, ranks, report, threads
-from kitlib.base.compound import Size, pair
+from kitlib.base import checks, machine, ranks, report, threads
+from kitlib.base.checks import Size, pair
 from kitlib.base.errors import UserError
 from kitlib.loading import order
 from kitlib.loading.cache import Cache
@@ -83,7 +83,7 @@ class Loader:
     ) -> None:
         if not isinstance(cache, Cache):
             raise UserError(f"A loader reads a cache, not a {type(cache).__name__}.\nCall kit.prepare(data) first.")
-        size, batch_size = compound.size("size", size), checks.whole("batch_size", batch_size, low=1)
+        size, batch_size = checks.size("size", size), checks.whole("batch_size", batch_size, low=1)
         workers = None if workers is None else checks.whole("workers", workers)
         for name, value, least in ("pad", pad, 1), ("world", world, 1), ("rank", rank, 0):
             if not isinstance(value, numbers.Integral) or value < least:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from kitlib.base.compound import Size
+from kitlib.base.checks import Size
 
 
 class Filtering(NamedTuple):

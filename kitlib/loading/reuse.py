@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from kitlib.base import report
-from kitlib.base.compound import Size
+from kitlib.base.checks import Size
 from kitlib.loading import order
 from kitlib.loading.form import FIRST_REVISION
 from kitlib.loading.shrinker import Data, Example, Preprocess, Shrinker, Shrunk, size_name

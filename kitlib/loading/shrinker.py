@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from kitlib.base import report
-from kitlib.base.compound import Size
+from kitlib.base.checks import Size
 from kitlib.base.errors import UserError
 from kitlib.loading import codecs, decode
 from kitlib.loading.fingerprint import Identified, identify

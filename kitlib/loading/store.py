@@ -17,8 +17,8 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from kitlib.base import compound, files
-from kitlib.base.compound import Size
+from kitlib.base import checks, files
+from kitlib.base.checks import Size
 from kitlib.base.errors import UserError
 from kitlib.loading import order
 from kitlib.loading.form import FIRST_FORM, PHOTOGRAPHS, Form
@@ -232,7 +232,7 @@ class Description(NamedTuple):
         try:
             found = files.read_json(folder / DESCRIPTION, VERSION_WITH_VALUES)
             files.require_version(folder, found.get("keys", KEYS_VERSION), KEYS_VERSION)
-            size, form = compound.size("size", found["size"]), Form(**found.get("form", FIRST_FORM.stored()))
+            size, form = checks.size("size", found["size"]), Form(**found.get("form", FIRST_FORM.stored()))
             fingerprint, method, gaps = found["fingerprint"], found.get("method"), found.get("gaps", False)
             return cls(folder, fingerprint, method, found["images"], size, found["storage"], form, gaps)
         except (UserError, KeyError, TypeError):

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image, TiffImagePlugin
 from PIL.ExifTags import Base as Tag
 
-from kitlib.base.compound import Size
+from kitlib.base.checks import Size
 from kitlib.base.errors import UserError
 from kitlib.loading import codecs, limits
 from kitlib.loading.pixels import Decoded, without_transparency

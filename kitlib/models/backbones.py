@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from kitlib.base.compound import pair
+from kitlib.base.checks import pair
 from kitlib.base.errors import UserError
-from kitlib.base.host import Host
 from kitlib.config import Config
 from kitlib.data.kinds import kind_of
+from kitlib.host.local import Host
 from kitlib.loading import pipeline
 from kitlib.loading.loader import Batch
 from kitlib.loading.normalize import Levels

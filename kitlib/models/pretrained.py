@@ -24,9 +24,9 @@ from timm.models import PretrainedCfg, parse_model_name
 from kitlib.base import ranks
 from kitlib.base.errors import UserError
 from kitlib.base.files import locked, read_json, write_json, write_whole
-from kitlib.base.host import Host
 from kitlib.base.report import say
 from kitlib.config import Config
+from kitlib.host.local import Host
 from kitlib.models.weights import Weights, body, read_weights
 
 WEIGHTS, DESCRIPTION = "model.safetensors", "config.json"

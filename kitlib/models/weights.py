@@ -21,7 +21,7 @@ from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole
 from kitlib.data.tables import listed
-from kitlib.session.checkpoint import Damaged
+from kitlib.runs.checkpoint import Damaged
 
 Weights = dict[str, Tensor]
 VERSION = 1  # of the checksum in a run's own files

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from kitlib.base import ranks
 from kitlib.base.files import locked
-from kitlib.base.host import Host
 from kitlib.base.report import shout, warn
+from kitlib.host.local import Host
 
 if TYPE_CHECKING:
     from kitlib.runs.quota import DiskQuota

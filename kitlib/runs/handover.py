@@ -6,11 +6,11 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
-from kitlib.base import status
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole, writing
-from kitlib.base.host import Host, is_submission
 from kitlib.base.report import say, warn
+from kitlib.host import status
+from kitlib.host.local import Host, is_submission
 from kitlib.runs import store
 from kitlib.runs.quota import ELSEWHERE, DiskQuota, OutputFull, older_checkpoints, size_of, spare_of_run
 from kitlib.runs.store import COPYING, DERIVED, RunFolder

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from kitlib.base import files, status
+from kitlib.base import files
 from kitlib.base.errors import UserError
-from kitlib.base.host import Host
-from kitlib.base.machine import amount
-from kitlib.base.report import say, warn
+from kitlib.base.report import amount, say, warn
+from kitlib.host import status
+from kitlib.host.local import Host
 from kitlib.runs import migrate
-from kitlib.session.checkpoint import Checkpoints, Damaged, read_state
+from kitlib.runs.checkpoint import Checkpoints, Damaged, read_state
 
 GIB = 2**30
 # Kept free for status files, which are written whatever happens, and for what Kaggle adds: the notebook and its page.

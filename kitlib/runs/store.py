@@ -4,14 +4,14 @@ import re
 from pathlib import Path
 from typing import Any
 
-from kitlib.base import status
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_json
-from kitlib.base.host import Host
 from kitlib.base.report import warn
+from kitlib.host import status
+from kitlib.host.local import Host
 from kitlib.runs import migrate
-from kitlib.session.checkpoint import Checkpoints
+from kitlib.runs.checkpoint import Checkpoints
 
 RENAME = "For a new experiment, give the starter or `train` another `name` (or `out`)."
 COPYING = ".copying"  # marks a folder while a run is copied into it

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, ge
 from kitlib.base import ranks
 from kitlib.base.errors import UserError
 from kitlib.base.report import say
-from kitlib.session.checkpoint import map_tensors
+from kitlib.runs.checkpoint import map_tensors
 from kitlib.session.seeds import Generators, seed_at, seed_globals
 from kitlib.session.state import has_state
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from kitlib.base import ranks
 from kitlib.base.errors import UserError
-from kitlib.session.checkpoint import map_tensors
+from kitlib.runs.checkpoint import map_tensors
 from kitlib.session.distributed import PATIENCE
 from kitlib.session.seeds import seed_globals
 

@@ -21,7 +21,7 @@ import torch
 
 from kitlib.base import ranks
 from kitlib.base.errors import UserError, brief
-from kitlib.session.checkpoint import Checkpoint
+from kitlib.runs.checkpoint import Checkpoint
 from kitlib.session.state import KERNEL_OPTIONS, LENGTHS, is_schedule, plain_name, save_object, unwrapped
 
 Section = dict[tuple[Any, ...], Any]

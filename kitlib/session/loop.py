@@ -21,9 +21,9 @@ from torch.optim import Optimizer
 from kitlib.base import checks, ranks
 from kitlib.base.errors import UserError
 from kitlib.base.report import warn
+from kitlib.runs.checkpoint import Checkpoint, Checkpoints, snapshot
 from kitlib.session import distributed
 from kitlib.session.amp import Stepper, require_plain_step
-from kitlib.session.checkpoint import Checkpoint, Checkpoints, snapshot
 from kitlib.session.clock import Clock, Paused
 from kitlib.session.dataloader import EpochSlice, MicroBatch, Source, StatefulLoader, length_of, open_source
 from kitlib.session.devices import Device

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from kitlib.base import status
 from kitlib.base.errors import UserError
+from kitlib.host import status
 
 _FOLD = re.compile(r"fold[-_ =]?\d+|^f?\d{1,2}$", re.IGNORECASE)
 

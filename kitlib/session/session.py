@@ -15,8 +15,8 @@ import torch
 
 from kitlib.base.errors import UserError
 from kitlib.base.report import say
+from kitlib.runs.checkpoint import Checkpoint, Checkpoints, snapshot
 from kitlib.session import distributed
-from kitlib.session.checkpoint import Checkpoint, Checkpoints, snapshot
 from kitlib.session.clock import OUT_OF_TIME, Clock
 from kitlib.session.dataloader import EpochSlice, MicroBatch, SeekableLoader, Source, StatefulLoader, peek
 from kitlib.session.devices import Device

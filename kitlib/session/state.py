@@ -21,7 +21,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from kitlib.base.errors import UserError, brief
 from kitlib.base.report import warn
-from kitlib.session.checkpoint import Checkpoint, map_tensors, snapshot
+from kitlib.runs.checkpoint import Checkpoint, map_tensors, snapshot
 from kitlib.session.seeds import GENERATORS
 
 # Where PyTorch's schedules hold their length. A run that is given more epochs needs the new one.

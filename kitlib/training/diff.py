@@ -8,14 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kitlib.base import compound
+from kitlib.base import checks
 from kitlib.base.checks import Location
 from kitlib.base.errors import brief
 from kitlib.config import Config, seed_of_folds
 from kitlib.runs import migrate
+from kitlib.runs.checkpoint import Damaged, read_state
 from kitlib.runs.source import difference, without_methods, without_replaced
 from kitlib.runs.store import RENAME
-from kitlib.session.checkpoint import Damaged, read_state
 from kitlib.training import start_weights
 from kitlib.training.recipe import default_text, is_default
 from kitlib.training.record import FoldRecord
@@ -89,7 +89,7 @@ class Diff:
         """What was left to kitlib may be spelled out later, as the run has pinned it."""
         if now not in (None, "auto") and self.run.has("cache-used"):
             used = self.run.read("cache-used")
-            pinned = used["storage"] if name == "storage" else compound.size(name, used["size"])
+            pinned = used["storage"] if name == "storage" else checks.size(name, used["size"])
             if pinned != now:
                 return Change(pinned, now, True)
         return Change(was, now, False, futile=name == "cache_size")

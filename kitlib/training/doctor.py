@@ -12,10 +12,9 @@ import torch
 
 from kitlib.base import machine, ranks
 from kitlib.base.errors import UserError
-from kitlib.base.host import Host
-from kitlib.base.machine import amount
-from kitlib.base.report import duration, say
+from kitlib.base.report import amount, duration, say
 from kitlib.config import Config
+from kitlib.host.local import Host
 from kitlib.loading.loader import Batch
 from kitlib.runs.quota import DiskQuota
 from kitlib.session import devices

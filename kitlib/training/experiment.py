@@ -12,10 +12,8 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base import machine
-from kitlib.base.compound import Size, pair
+from kitlib.base.checks import Size, pair
 from kitlib.base.errors import UserError
-from kitlib.base.host import Host
-from kitlib.competition.reading import Reader
 from kitlib.config import USUAL_LR, Config, changed
 from kitlib.data import groups, inspect, label_sets, layout, reader
 from kitlib.data.dataset import RULES, Dataset
@@ -24,6 +22,7 @@ from kitlib.data.formats import indexes
 from kitlib.data.layout import advice
 from kitlib.data.meta import check_meta
 from kitlib.data.tables import column, typed
+from kitlib.host.local import Host
 from kitlib.loading.augment import Augment
 from kitlib.loading.builder import Builder, stored_size_for
 from kitlib.loading.cache import Cache
@@ -32,13 +31,14 @@ from kitlib.loading.normalize import Levels
 from kitlib.loading.reuse import stored_sizes
 from kitlib.loading.shrinker import Shrinker
 from kitlib.loading.survey import Survey, survey
+from kitlib.runs.checkpoint import Checkpoint, Checkpoints
 from kitlib.runs.store import attached_runs
-from kitlib.session.checkpoint import Checkpoint, Checkpoints
 from kitlib.session.clock import Clock
 from kitlib.session.devices import Device
 from kitlib.session.loop import SessionCore
-from kitlib.tasks import many_labels
+from kitlib.tasks import wide
 from kitlib.tasks.kinds import Task, fit_task, keeps_all, make_task
+from kitlib.training.reading import Reader
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 from kitlib.training.split import new_split, trained_folds
@@ -121,8 +121,8 @@ class Experiment:
         summary = inspect.summarise(self.data, split if self.settings.folds else None)
         if not self.settings.folds:
             summary["notes"].append(ALL_ROWS)
-        if many_labels.applies(self.data, self.settings) and not keeps_all(self.recipe.metric, self.recipe.task):
-            summary["notes"].append(many_labels.NOTE)
+        if wide.applies(self.data, self.settings) and not keeps_all(self.recipe.metric, self.recipe.task):
+            summary["notes"].append(wide.NOTE)
         return inspect.describe(summary)
 
     def rows(self, fold: int) -> tuple[np.ndarray, np.ndarray]:

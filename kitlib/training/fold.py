@@ -12,16 +12,15 @@ import pandas as pd
 import torch
 
 from kitlib.base import checks, ranks
-from kitlib.base.compound import Size
+from kitlib.base.checks import Size
 from kitlib.base.errors import UserError
-from kitlib.base.progress import Progress
-from kitlib.base.report import say, warn
+from kitlib.base.report import Progress, say, warn
 from kitlib.config import Config, changed
 from kitlib.loading.loader import Batch, Loader
 from kitlib.models.backbones import Normalise
 from kitlib.models.weights import load_start, unwrap, write_weights
+from kitlib.runs.checkpoint import Checkpoint, snapshot
 from kitlib.session import distributed as processes
-from kitlib.session.checkpoint import Checkpoint, snapshot
 from kitlib.session.loop import OUTSIDE_THE_LOOP, SessionCore
 from kitlib.tasks.task import Task
 from kitlib.training.experiment import Experiment

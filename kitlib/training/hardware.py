@@ -13,11 +13,11 @@ from kitlib.base import ranks
 from kitlib.base.errors import UserError
 from kitlib.base.report import warn
 from kitlib.config import Config
-from kitlib.runs import launcher
 from kitlib.session import devices
 from kitlib.session import distributed as processes
 from kitlib.session.clock import Clock
 from kitlib.session.devices import Device
+from kitlib.training import launcher
 from kitlib.training.run import Run
 
 

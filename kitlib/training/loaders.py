@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from kitlib.base import compound, ranks
-from kitlib.base.compound import pair
+from kitlib.base import checks, ranks
+from kitlib.base.checks import pair
 from kitlib.base.errors import UserError
 from kitlib.base.report import warn
 from kitlib.loading.cache import Cache
@@ -88,7 +88,7 @@ class EpochLoaders:
         return loader
 
     def _size(self, size: Any) -> tuple[int, int]:
-        sides, stored = pair(compound.size("size", size)), self.experiment.cache_size
+        sides, stored = pair(checks.size("size", size)), self.experiment.cache_size
         enough = np.maximum(pair(stored), pair(self.experiment.config.size))
         if (sides > enough).any() and not self._warned:
             self._warned = True

@@ -12,8 +12,8 @@ from kitlib.base.files import require_version
 from kitlib.base.report import say
 from kitlib.config import changed
 from kitlib.data.label_sets import LabelSets, take
+from kitlib.runs.checkpoint import Damaged, read_state, write_state
 from kitlib.runs.quota import DiskQuota, OutputFull
-from kitlib.session.checkpoint import Damaged, read_state, write_state
 from kitlib.session.clock import Clock
 from kitlib.tasks import kinds
 from kitlib.tasks.classification import Classification

@@ -13,12 +13,11 @@ import pandas as pd
 
 from kitlib.base.errors import UserError
 from kitlib.base.files import require_version
-from kitlib.base.machine import amount
-from kitlib.base.report import say
+from kitlib.base.report import amount, say
 from kitlib.config import changed
 from kitlib.data.dataset import Dataset
+from kitlib.runs.checkpoint import Damaged, read_state, write_state
 from kitlib.runs.quota import DiskQuota
-from kitlib.session.checkpoint import Damaged, read_state, write_state
 from kitlib.tasks import kinds
 
 if TYPE_CHECKING:

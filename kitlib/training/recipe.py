@@ -20,13 +20,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from kitlib.base.errors import UserError
 from kitlib.base.names import global_names
 from kitlib.base.report import warn
+from kitlib.data.competition import Competition
 from kitlib.runs.source import difference, name_set_by, not_python, parse, quoted_line
 from kitlib.tracebacks import DEFAULT_RECIPE, RECIPE, in_the_recipe
 
 if TYPE_CHECKING:
-    from kitlib.competition.reading import Reader
     from kitlib.config import Config
     from kitlib.tasks.task import Task
+    from kitlib.training.reading import Reader
 
 T = TypeVar("T")
 
@@ -159,8 +160,8 @@ class Recipe:
 
     def reader(self, config: "Config") -> "Reader":
         """For the data that these settings name, through the recipe's Competition if it has one."""
-        from kitlib.competition.reading import Reader
         from kitlib.tasks.kinds import own_targets
+        from kitlib.training.reading import Reader
 
         return Reader(config, self.subclass_of(Competition), self.texts, own_targets(self.task, config))
 

@@ -9,7 +9,7 @@ from kitlib.base.errors import UserError
 from kitlib.base.files import locked
 from kitlib.base.report import warn
 from kitlib.models.weights import read_own_weights, write_weights
-from kitlib.session.checkpoint import Checkpoint, Checkpoints, Damaged, read_state, write_state
+from kitlib.runs.checkpoint import Checkpoint, Checkpoints, Damaged, read_state, write_state
 from kitlib.session.clock import Clock
 from kitlib.training import oof
 from kitlib.training.experiment import Experiment

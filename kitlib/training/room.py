@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from kitlib.base.errors import UserError
-from kitlib.base.machine import amount, free_disk
-from kitlib.base.report import warn
+from kitlib.base.machine import free_disk
+from kitlib.base.report import amount, warn
 from kitlib.config import changed
+from kitlib.runs.checkpoint import Checkpoints
 from kitlib.runs.quota import GIB, DiskQuota, OutputFull, size_of
-from kitlib.session.checkpoint import Checkpoints
 from kitlib.training.experiment import CACHES, Experiment
 
 # As multiples of the model. A checkpoint holds the weights and the best weights, and as a rule Adam's two moments.

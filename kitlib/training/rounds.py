@@ -16,12 +16,11 @@ from typing import NamedTuple, TextIO
 import torch
 
 from kitlib.base import ranks
-from kitlib.base.progress import Progress, is_live
-from kitlib.base.report import say, warn
+from kitlib.base.report import Progress, is_live, say, warn
 from kitlib.loading.cache import Cache
+from kitlib.runs.checkpoint import Checkpoint
 from kitlib.session import devices
 from kitlib.session import distributed as processes
-from kitlib.session.checkpoint import Checkpoint
 from kitlib.session.clock import OUT_OF_STEPS, Clock, Paused
 from kitlib.session.devices import Device
 from kitlib.training.fold import Fold

@@ -12,19 +12,19 @@ import numpy as np
 import pandas as pd
 import torch
 
-from kitlib.base import status
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole
-from kitlib.base.host import Host
 from kitlib.base.report import say
 from kitlib.config import Config
 from kitlib.data.dataset import Schema
 from kitlib.data.folds import Split
+from kitlib.host import status
+from kitlib.host.local import Host
 from kitlib.loading.form import Form
 from kitlib.loading.normalize import Levels
+from kitlib.runs.checkpoint import read_state, write_state
 from kitlib.runs.store import RunFolder
-from kitlib.session.checkpoint import read_state, write_state
 from kitlib.training import oof, predictions
 from kitlib.training.recipe import Recipe, default_text, is_default
 from kitlib.training.record import HISTORY

@@ -6,12 +6,12 @@ from typing import Any
 
 import pandas as pd
 
-from kitlib.base import status
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_json, write_whole
 from kitlib.base.report import say, warn
 from kitlib.config import Config, as_given
 from kitlib.data.tables import as_text
+from kitlib.host import status
 from kitlib.runs.store import DERIVED, RunFolder
 from kitlib.training.diff import Diff, trains_further
 from kitlib.training.recipe import Recipe, default_text

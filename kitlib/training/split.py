@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from kitlib.base import status
 from kitlib.base.errors import UserError
-from kitlib.base.host import Host
 from kitlib.config import Config, seed_of_folds
 from kitlib.data import folds, groups
 from kitlib.data.dataset import TRAIN_ONLY, Dataset
 from kitlib.data.folds import FREE, NEVER, Places, Split, Splitter
 from kitlib.data.reader import fingerprint
+from kitlib.host import status
+from kitlib.host.local import Host
 from kitlib.training.run import Run
 
 

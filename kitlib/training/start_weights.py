@@ -6,7 +6,7 @@ from pathlib import Path
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.models.weights import read_weights, write_weights
-from kitlib.session.checkpoint import snapshot
+from kitlib.runs.checkpoint import snapshot
 from kitlib.training.experiment import Experiment
 from kitlib.training.run import Run
 

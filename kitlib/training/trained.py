@@ -10,8 +10,8 @@ from kitlib.base.errors import UserError
 from kitlib.base.report import warn
 from kitlib.config import changed
 from kitlib.models.weights import named_for, read_own_weights
+from kitlib.runs.checkpoint import Checkpoints, Damaged
 from kitlib.session import state as restoring
-from kitlib.session.checkpoint import Checkpoints, Damaged
 from kitlib.tasks.kinds import make_task
 from kitlib.tasks.task import Task
 from kitlib.training.experiment import for_images

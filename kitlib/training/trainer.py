@@ -13,7 +13,7 @@ from kitlib.config import USUAL_LR, changed
 from kitlib.loading.cache import Cache
 from kitlib.loading.reuse import stored_sizes
 from kitlib.loading.unreadable import Unreadable
-from kitlib.models import rates
+from kitlib.models.optim import default_lr
 from kitlib.runs.quota import DiskQuota
 from kitlib.session import distributed as processes
 from kitlib.session.clock import Clock, Paused
@@ -203,7 +203,7 @@ class Trainer:
         return room.for_cache()
 
     def _pin_rate(self, model: torch.nn.Module, steps: int) -> None:
-        lr, why = rates.choose(model, self.experiment.config, steps)
+        lr, why = default_lr(model, self.experiment.config, steps)
         self.run.write("rate", {"lr": lr})
         self.experiment.rate_note = f"Chose the learning rate lr={lr:g}, because {why}. Set `lr` to use another."
 

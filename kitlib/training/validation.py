@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from kitlib.base.progress import Progress
+from kitlib.base.report import Progress
 from kitlib.loading.loader import Batch, Loader
+from kitlib.runs.checkpoint import snapshot
 from kitlib.session import distributed as processes
-from kitlib.session.checkpoint import snapshot
 from kitlib.session.loop import SessionCore
 
 COLLECT_EVERY = 64  # batches whose results wait on the device

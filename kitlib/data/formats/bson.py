@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError
-from kitlib.base.progress import Progress
+from kitlib.base.report import Progress
 from kitlib.data.formats.indexes import Scan, index_once
 from kitlib.loading import limits
 from kitlib.loading.source import Source, Stream, chunks, digest, fingerprint_files, stat, unreadable

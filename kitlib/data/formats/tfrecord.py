@@ -9,7 +9,7 @@ import pandas as pd
 
 from kitlib.base import report
 from kitlib.base.errors import UserError, brief
-from kitlib.base.progress import Progress
+from kitlib.base.report import Progress
 from kitlib.data.formats.gzipped import Gzipped
 from kitlib.data.formats.indexes import Scan, index_once
 from kitlib.loading import limits

@@ -9,9 +9,9 @@ from pathlib import Path, PurePosixPath
 
 from kitlib.base.errors import UserError
 from kitlib.base.files import read_json, write_json
-from kitlib.base.host import Attached, Host
-from kitlib.base.status import is_run
-from kitlib.kaggle import cells, inputs, mounts
+from kitlib.host import cells, inputs, mounts
+from kitlib.host.local import Attached, Host
+from kitlib.host.status import is_run
 
 # rehearse sets these: /kaggle is then a temporary folder of this name, and the limits may be lower.
 ROOT_VARIABLE, HOURS_VARIABLE, OUTPUT_VARIABLE = "KITLIB_KAGGLE_ROOT", "KITLIB_KAGGLE_HOURS", "KITLIB_KAGGLE_OUTPUT_GB"

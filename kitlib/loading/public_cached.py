@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from kitlib.api import hosting
-from kitlib.api.own_loop import open_clock
-from kitlib.base import checks, ranks, status
-from kitlib.base.checks import Location
-from kitlib.base.compound import Size
+from kitlib.base import checks, ranks
+from kitlib.base.checks import Location, Size
 from kitlib.base.report import say
+from kitlib.host import status
+from kitlib.host.current import current_host
 from kitlib.loading.cached import CachedImages, cache_images
 from kitlib.runs.quota import GIB, DiskQuota
+from kitlib.session.clock import start_clock
+from kitlib.session.own_loop import open_clock
 
 CACHES = "kitlib-cache"
 SCRATCH_GB = 55  # what Kaggle allows there
@@ -39,8 +40,8 @@ def cached(
 
     Example: images = kit.cached(table["path"], size=256, folder="cache")
     """
-    host, folder = hosting.current(), Path(checks.path("folder", folder)).expanduser()
-    clock = open_clock.get() or hosting.start_clock(host, min(checks.number("hours", hours, 1e-9), host.hours))
+    host, folder = current_host(), Path(checks.path("folder", folder)).expanduser()
+    clock = open_clock.get() or start_clock(host, min(checks.number("hours", hours, 1e-9), host.hours))
 
     def stop(done: int, total: int) -> bool:
         return clock.interrupted or clock.left() <= 0

@@ -22,10 +22,9 @@ from typing import NamedTuple
 import kitlib
 from kitlib.base import listings, ranks
 from kitlib.base.errors import UserError
-from kitlib.base.host import Host
 from kitlib.base.machine import cores
-from kitlib.base.progress import is_live
-from kitlib.base.report import warn
+from kitlib.base.report import is_live, warn
+from kitlib.host.local import Host
 from kitlib.loading.unreadable import Unreadable
 from kitlib.session.clock import Clock
 from kitlib.tracebacks import describe

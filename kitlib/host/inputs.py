@@ -5,10 +5,11 @@ import contextlib
 import re
 from pathlib import Path, PurePosixPath
 
-from kitlib.base import listings, status
-from kitlib.base.host import is_submission
+from kitlib.base import listings
 from kitlib.base.report import warn
-from kitlib.kaggle.mounts import MAX_ENTRIES, OUTPUT_ZIP, listing, members
+from kitlib.host import status
+from kitlib.host.local import is_submission
+from kitlib.host.mounts import MAX_ENTRIES, OUTPUT_ZIP, listing, members
 
 Files = list[PurePosixPath]
 WEIGHTS = (".safetensors", ".pth", ".pt", ".bin")

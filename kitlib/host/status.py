@@ -6,7 +6,7 @@ from typing import Any
 
 from kitlib.base.errors import UserError
 from kitlib.base.files import read_json, write_json
-from kitlib.base.host import Host
+from kitlib.host.local import Host
 
 VERSION = 1
 OF_RUN = "status.json"

@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from kitlib.base import listings, report
 from kitlib.base.errors import UserError
 from kitlib.base.files import writing
-from kitlib.base.host import Attached
+from kitlib.host.local import Attached
 
 # The newer layout sorts inputs by kind. The number is how many levels below that an input begins.
 KINDS = {"competitions": 1, "datasets": 2, "notebooks": 2, "models": 2}

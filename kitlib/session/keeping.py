@@ -3,8 +3,8 @@
 import contextlib
 from pathlib import Path
 
-from kitlib.base.host import Host
 from kitlib.base.report import warn
+from kitlib.host.local import Host
 from kitlib.runs.claim import FAILED, INTERACTIVE, Claim  # noqa: F401
 
 

@@ -10,15 +10,16 @@ from typing import Any, TypeVar
 
 import torch
 
-from kitlib.api import hosting
-from kitlib.base import checks, ranks, status
+from kitlib.base import checks, ranks
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.base.report import say, warn
+from kitlib.host import status
+from kitlib.host.current import current_host
+from kitlib.runs.checkpoint import Checkpoint, Checkpoints
 from kitlib.runs.claim import Claim
 from kitlib.session import devices, distributed
-from kitlib.session.checkpoint import Checkpoint, Checkpoints
-from kitlib.session.clock import Clock, Overdue, Paused
+from kitlib.session.clock import Clock, Overdue, Paused, start_clock
 from kitlib.session.dataloader import length_of
 from kitlib.session.experiment import SESSION, SETTINGS, Experiment, describe_settings, listing
 from kitlib.session.loop import Urgency
@@ -127,12 +128,12 @@ class Session:
         experiment = Experiment({SESSION: {("seed",): seed, ("clip",): clip}}, processes=ranks.world())
         if settings is not None:
             experiment.sections[SETTINGS] = describe_settings(settings)
-        self._host = hosting.current()
+        self._host = current_host()
         self._expects_accelerator = device == "auto" and self._host.output is not None
         self._device_line: str | None = None  # said when the first epoch begins, since a finished run trains on nothing
         self._block = _Block.OUTSIDE
         self._held, self._held_folder = contextlib.ExitStack(), contextlib.ExitStack()
-        clock = hosting.start_clock(self._host, checks.number("hours", hours, 1e-9), steps=steps)
+        clock = start_clock(self._host, checks.number("hours", hours, 1e-9), steps=steps)
 
         distributed.join()
         distributed.gather(None)  # nobody reads a checkpoint while the first process still writes the last session's

@@ -1,1 +1,0 @@
-"""kit.Competition: what the reader cannot work out, said in the recipe."""

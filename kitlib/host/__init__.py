@@ -1,0 +1,1 @@
+"""Where kitlib runs: your own machine, or Kaggle with its limits and its attached inputs."""

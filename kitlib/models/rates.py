@@ -1,3 +1,0 @@
-from kitlib.models.optim import default_lr as choose
-
-__all__ = ["choose"]

@@ -1,3 +1,0 @@
-from kitlib.tasks.wide import NOTE, applies
-
-__all__ = ["NOTE", "applies"]
