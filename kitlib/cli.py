@@ -14,12 +14,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import kitlib as kit
-from kitlib.base.errors import UserError
+from kitlib.base.errors import Failed, UserError
 from kitlib.base.files import write_whole
 from kitlib.base.report import say, warn
 from kitlib.config import Config, seed_of_folds
 from kitlib.kaggle import bundle, rehearse, relay
-from kitlib.training.launcher import Failed
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 READING = (

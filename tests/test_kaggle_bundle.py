@@ -39,7 +39,7 @@ def test_the_pairs_agree_and_hold_no_output(name):
 @pytest.mark.parametrize("name", STARTERS)
 def test_a_starters_one_recipe_cell_is_the_default_recipe(name):
     sources = [cell["source"] for cell in Notebook(ROOT / "notebooks" / f"{name}.ipynb").code()]
-    default = (ROOT / "kitlib/training/recipes/default_recipe.py").read_text()
+    default = (ROOT / "kitlib/training/default_recipe.py").read_text()
     assert [source for source in sources if "%%recipe" in source] == ["%%recipe\n" + default.strip()]
     assert sum("kit.Config(" in source for source in sources) == 1
 

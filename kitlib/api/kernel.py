@@ -10,7 +10,7 @@ import warnings
 from typing import Any
 
 import kitlib
-from kitlib import tracebacks
+from kitlib.base import tracebacks
 from kitlib.base.checks import Location
 from kitlib.base.report import say, warn
 from kitlib.runs.source import difference

@@ -16,6 +16,7 @@ from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole
 from kitlib.base.report import say, shout
+from kitlib.base.tracebacks import describe
 from kitlib.config import Config, changed
 from kitlib.data.dataset import Dataset
 from kitlib.host.current import current_host
@@ -29,7 +30,6 @@ from kitlib.runs.quota import size_of
 from kitlib.session import devices
 from kitlib.session import distributed as processes
 from kitlib.session.clock import Clock, start_clock
-from kitlib.tracebacks import describe
 from kitlib.training import hardware, launcher
 from kitlib.training.diff import trains_further
 from kitlib.training.experiment import CACHES

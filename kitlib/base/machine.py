@@ -1,6 +1,7 @@
 """What this process may use. In a container the usual calls report the host."""
 
 import contextlib
+import importlib.util
 import math
 import os
 import shutil
@@ -20,6 +21,12 @@ def cores() -> int:
 def memory() -> int:
     limits = [*_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *(limit for (limit,) in limits)])
+
+
+def has_tpu() -> bool:
+    """Looks at installed packages only: importing torch_xla would claim the TPU for this process."""
+    installed = all(importlib.util.find_spec(name) for name in ("torch_xla", "libtpu"))
+    return installed and os.environ.get("PJRT_DEVICE", "TPU") == "TPU"
 
 
 def free_disk(folder: Path) -> int:

@@ -43,10 +43,6 @@ OTHER_NAMES = {
 }
 
 
-class UnknownName(UserError, TypeError, AttributeError):
-    """Also what Python itself raises for an unknown argument or attribute, which programs may be catching."""
-
-
 def closest(name: str, known: Iterable[str]) -> str | None:
     """The one of `known` that `name` most likely stands for."""
     by_lower = {word.lower(): word for word in known}
@@ -59,11 +55,11 @@ def closest(name: str, known: Iterable[str]) -> str | None:
     return next((by_lower[word] for word in candidates if word in by_lower), None)
 
 
-def unknown(owner: str, name: str, known: Iterable[str], kind: str = "setting") -> UnknownName:
+def unknown(owner: str, name: str, known: Iterable[str], kind: str = "setting") -> UserError:
     known = [word for word in known if not word.startswith("_")]
     meant = closest(name, known)
     advice = f"Did you mean {meant!r}?" if meant else f"It has: {', '.join(known) or 'none'}."
-    return UnknownName(f"{owner} has no {kind} {name!r}.\n{advice}")
+    return UserError(f"{owner} has no {kind} {name!r}.\n{advice}")
 
 
 def suggesting(settings: type[T]) -> type[T]:
@@ -74,7 +70,7 @@ def suggesting(settings: type[T]) -> type[T]:
     @functools.wraps(original)
     def checked(self: T, *unnamed: Any, **values: Any) -> None:
         if unnamed:
-            raise UnknownName(f"{owner} takes its settings by name.\nWrite them as in {owner}({names[0]}=...).")
+            raise UserError(f"{owner} takes its settings by name.\nWrite them as in {owner}({names[0]}=...).")
         for name in values:
             if name not in names:
                 raise unknown(owner, name, names)

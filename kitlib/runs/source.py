@@ -5,7 +5,7 @@ import difflib
 from collections.abc import Collection
 
 from kitlib.base.errors import UserError
-from kitlib.tracebacks import RECIPE
+from kitlib.base.tracebacks import RECIPE
 
 
 def parse(text: str) -> ast.Module:

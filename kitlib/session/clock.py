@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from kitlib.base.machine import has_tpu
 from kitlib.base.report import say, warn
 from kitlib.host.local import Host
-from kitlib.session import devices
 
 RING_AGAIN_SECONDS = 1  # the alarm may come during a save, or be swallowed by a bare `except`
 MOST_FREE_STEPS, MOST_FREE_SECONDS = 49, 20  # for which several processes may leave an interrupt unanswered
@@ -146,7 +146,7 @@ class Clock:
 
 
 def start_clock(host: Host, hours: float, margin_minutes: float = 10.0, steps: int | None = None) -> Clock:
-    most = host.tpu_hours if devices.has_tpu() else host.hours
+    most = host.tpu_hours if has_tpu() else host.hours
     if hours > most:
         warn(f"hours={hours:g}, but this session ends after {most:g}. The run pauses before that.")
     return Clock(min(hours, most), margin_minutes, host.session_start(process_start()), steps)

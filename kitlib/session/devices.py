@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from kitlib.base import ranks
 from kitlib.base.errors import UserError
+from kitlib.base.machine import has_tpu
 from kitlib.runs.checkpoint import map_tensors
 from kitlib.session.distributed import PATIENCE
 from kitlib.session.seeds import seed_globals
@@ -18,12 +19,6 @@ KINDS = ("auto", "cpu", "cuda", "xla")
 PRECISIONS = ("auto", "fp32", "fp16", "bf16")
 CLICKS = "On Kaggle, open the notebook's editor and choose Settings > Accelerator > {}, then run it again."
 COMPILE_SECONDS = 180.0
-
-
-def has_tpu() -> bool:
-    """Looks at installed packages only: importing torch_xla would claim the TPU for this process."""
-    installed = all(importlib.util.find_spec(name) for name in ("torch_xla", "libtpu"))
-    return installed and os.environ.get("PJRT_DEVICE", "TPU") == "TPU"
 
 
 def available(kind: str) -> bool:

@@ -21,13 +21,13 @@ from typing import NamedTuple
 
 import kitlib
 from kitlib.base import listings, ranks
-from kitlib.base.errors import UserError
+from kitlib.base.errors import Failed, UserError
 from kitlib.base.machine import cores
 from kitlib.base.report import is_live, warn
+from kitlib.base.tracebacks import describe
 from kitlib.host.local import Host
 from kitlib.loading.unreadable import Unreadable
 from kitlib.session.clock import Clock
-from kitlib.tracebacks import describe
 
 # These keep their class on the way from a child; the first that fits counts.
 ERRORS = {"unreadable": Unreadable, "user": UserError}
@@ -36,14 +36,6 @@ ERRORS = {"unreadable": Unreadable, "user": UserError}
 TIMED, UNTIMED = (1 / 18, 45), (1 / 6, 120)
 SLOWER_THAN_USUAL = 10
 MEETING_SECONDS = 300  # for several processes to start and exchange a first tensor
-
-
-class Failed(RuntimeError):
-    """A child process raised, was killed or hung."""
-
-    def _render_traceback_(self) -> list[str]:
-        """What a notebook shows. The traceback that matters is the child's, and the text holds it."""
-        return str(self).splitlines()
 
 
 class Hung(Failed):

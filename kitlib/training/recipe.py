@@ -20,9 +20,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from kitlib.base.errors import UserError
 from kitlib.base.names import global_names
 from kitlib.base.report import warn
+from kitlib.base.tracebacks import DEFAULT_RECIPE, RECIPE, in_the_recipe
 from kitlib.data.competition import Competition
 from kitlib.runs.source import difference, name_set_by, not_python, parse, quoted_line
-from kitlib.tracebacks import DEFAULT_RECIPE, RECIPE, in_the_recipe
 
 if TYPE_CHECKING:
     from kitlib.config import Config
