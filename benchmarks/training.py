@@ -8,7 +8,7 @@ from unittest import mock
 
 import kitlib as kit
 from benchmarks.common import quietly, spread
-from kitlib.session.dataloader import Portion
+from kitlib.session.dataloader import MicroBatch
 from kitlib.training import loaders
 from kitlib.training import rounds as folds
 
@@ -30,8 +30,8 @@ class Repeating:
     def batches_from(self, epoch, first):
         return (self.batch for _ in range(first, len(self)))
 
-    def portions(self, stretch):
-        return (Portion(batch, 1.0, updates=True) for batch in self.batches_from(stretch.epoch, stretch.first))
+    def micro_batches(self, stretch):
+        return (MicroBatch(batch, 1.0, updates=True) for batch in self.batches_from(stretch.epoch, stretch.first))
 
 
 def epoch_seconds(config, from_memory):

@@ -168,7 +168,7 @@ ON_BOTH_IMAGES |= {"safetensors", "scipy", "sklearn", "timm", "torch", "torchvis
 # Those that one of the images may lack, and the modules that import them when they are needed.
 OPTIONAL = {
     "pydicom": {"pictures/dicom.py"},
-    "torch_xla": {"session/xla.py", "session/xla_ops/batch_norm.py", "session/xla_ops/updating.py"},
+    "torch_xla": {"session/xla.py", "session/xla_ops.py"},
     "numba": {"feed/compiled_warp.py"},
     "tifffile": {"pictures/tiff.py"},
     "h5py": {"readers/formats/hdf5.py"},

@@ -23,7 +23,7 @@ from kitlib.loading.form import Form
 from kitlib.loading.normalize import ChannelStats
 from kitlib.loading.pipeline import Pipeline, for_loader, normalisation, normalize_step
 from kitlib.loading.workers import Filler, Share, Spread, helped
-from kitlib.session.dataloader import Portion, Stretch
+from kitlib.session.dataloader import EpochSlice, MicroBatch
 
 VERSION = 1
 MOST_WORKERS = 32  # by default; more would only queue for the batches' one reader
@@ -155,14 +155,14 @@ class Loader:
         self.load_state_dict({"version": VERSION, "epoch": epoch, "position": min(first, len(self))})
         return iter(self)
 
-    def portions(self, stretch: Stretch) -> Generator[Portion, None, None]:
+    def micro_batches(self, stretch: EpochSlice) -> Generator[MicroBatch, None, None]:
         """What a session reads. A batch's share follows its real rows, also in a short last step."""
         loader, size, accumulate = self._own_part(), self.batch_size, stretch.accumulate
         with contextlib.closing(loader.batches_from(stretch.epoch, stretch.first)) as batches:
             for number, batch in enumerate(batches, stretch.first):
                 rows_of_step = min(accumulate * size, len(self.rows) - (number - number % accumulate) * size)
                 updates = (number + 1) % accumulate == 0 or number + 1 == len(self)
-                yield Portion(batch, int(batch.valid.sum()) / rows_of_step, updates)
+                yield MicroBatch(batch, int(batch.valid.sum()) / rows_of_step, updates)
 
     def _own_part(self) -> "Loader":
         """Among several processes, a loader that was not told its part takes that of its process."""

@@ -14,8 +14,7 @@ from kitlib.host import status
 from kitlib.host.current import current_host
 from kitlib.loading.cached import CachedImages, cache_images
 from kitlib.runs.quota import GIB, DiskQuota
-from kitlib.session.clock import start_clock
-from kitlib.session.own_loop import open_clock
+from kitlib.session.clock import open_clock, start_clock
 
 CACHES = "kitlib-cache"
 SCRATCH_GB = 55  # what Kaggle allows there

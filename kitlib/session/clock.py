@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 from kitlib.base.machine import has_tpu
@@ -143,6 +144,10 @@ class Clock:
                 before = signal.setitimer(signal.ITIMER_REAL, seconds, RING_AGAIN_SECONDS)
                 stack.callback(signal.setitimer, signal.ITIMER_REAL, *before)
             yield
+
+
+# The clock of the `with kit.Session(...)` block that is running, if any. `kit.cached` keeps to it.
+open_clock: ContextVar[Clock | None] = ContextVar("open_clock", default=None)
 
 
 def start_clock(host: Host, hours: float, margin_minutes: float = 10.0, steps: int | None = None) -> Clock:

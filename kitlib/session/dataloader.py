@@ -40,19 +40,15 @@ class MicroBatch(NamedTuple):
     exhausts: bool = False  # whether the loader was read to its end for it, and must not be asked again
 
 
-Portion = MicroBatch
-Stretch = EpochSlice
-
-
 class Source(Protocol):
     """`kit.Loader` is one as it stands. The classes below make one of any other loader."""
 
-    def portions(self, part: EpochSlice, /) -> Generator[MicroBatch, None, None]: ...
+    def micro_batches(self, part: EpochSlice, /) -> Generator[MicroBatch, None, None]: ...
 
 
 def open_source(loader: Any, earlier: Source | None, keep_time: Callable[[], None]) -> Source:
     """`earlier` is the source of the epoch before. `keep_time` is called while batches are replayed, and may pause."""
-    if hasattr(loader, "portions"):
+    if hasattr(loader, "micro_batches"):
         return loader
     from_accelerate = type(loader).__module__ == "accelerate.data_loader"
     if type(loader).__name__ == "DataLoaderShard" and not isinstance(loader.dataset, IterableDataset):
@@ -89,7 +85,7 @@ def peek(source: Source, part: EpochSlice) -> MicroBatch | None:
         return source.peek(part._replace(first=0))
     if isinstance(source, StatefulLoader) or isinstance(getattr(source, "loader", None), Iterator):
         return None
-    with contextlib.closing(source.portions(part._replace(first=0))) as batches:
+    with contextlib.closing(source.micro_batches(part._replace(first=0))) as batches:
         return next(batches, None)
 
 
@@ -137,7 +133,7 @@ class SeekableLoader:
         ):
             self._next_epoch, self._peeked = earlier._next_epoch, earlier._peeked
 
-    def portions(self, part: EpochSlice) -> Generator[MicroBatch, None, None]:
+    def micro_batches(self, part: EpochSlice) -> Generator[MicroBatch, None, None]:
         self._orders.pending = itertools.islice(self._begin_pass(part), part.first, None)
         if self._twin is None or not self.loader.persistent_workers:
             self._twin = self._make_twin(self._orders, self.loader.num_workers)
@@ -264,12 +260,12 @@ class AccelerateLoader(SeekableLoader):
         super().__init__(getattr(wrapper, "base_dataloader", wrapper), earlier)
         self._wrapper = wrapper
 
-    def portions(self, part: EpochSlice) -> Generator[MicroBatch, None, None]:
+    def micro_batches(self, part: EpochSlice) -> Generator[MicroBatch, None, None]:
         wrapper = self._wrapper
         wrapper.set_epoch(part.epoch)
         wrapper.begin()
         try:
-            for number, micro_batch in enumerate(super().portions(part), part.first + 1):
+            for number, micro_batch in enumerate(super().micro_batches(part), part.first + 1):
                 wrapper.end_of_dataloader = number == length_of(wrapper)  # `accelerator.accumulate` then updates
                 batch = map_tensors(micro_batch.batch, lambda tensor: tensor.to(wrapper.device))
                 yield micro_batch._replace(batch=batch)
@@ -284,7 +280,7 @@ class StatefulLoader:
         _require_one_process(loader)
         self.loader = loader
 
-    def portions(self, part: EpochSlice) -> Generator[MicroBatch, None, None]:
+    def micro_batches(self, part: EpochSlice) -> Generator[MicroBatch, None, None]:
         return _read_in_steps(self.loader, part)
 
 
@@ -297,7 +293,7 @@ class ReplayedLoader:
         _require_one_process(loader)
         self.loader, self._keep_time = loader, keep_time
 
-    def portions(self, part: EpochSlice) -> Generator[MicroBatch, None, None]:
+    def micro_batches(self, part: EpochSlice) -> Generator[MicroBatch, None, None]:
         with contextlib.closing(_read_in_steps(self.loader, part._replace(first=0))) as micro_batches:
             for _ in itertools.islice(micro_batches, part.first):
                 self._keep_time()

@@ -221,7 +221,7 @@ class TrainLoop:
     def _reading(
         self, source: Source, part: EpochSlice, length: int | None
     ) -> contextlib.AbstractContextManager[Iterator[MicroBatch]]:
-        return contextlib.closing(source.portions(part))
+        return contextlib.closing(source.micro_batches(part))
 
     def _note_length(self, steps: int | None) -> None:
         if self.state.position and not self.state.exhausted and self.state.epoch_steps not in (None, steps):
@@ -432,6 +432,3 @@ class TrainLoop:
             'checkpoint is intact.\nIf fp16 overflowed, go on with precision="fp32". Otherwise check the loss and the '
             "targets, or start a new run with a lower lr."
         )
-
-
-SessionCore = TrainLoop

@@ -4,7 +4,6 @@ import contextlib
 import enum
 import uuid
 from collections.abc import Generator, Iterator
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +18,7 @@ from kitlib.host.current import current_host
 from kitlib.runs.checkpoint import Checkpoint, Checkpoints
 from kitlib.runs.claim import Claim
 from kitlib.session import devices, distributed
-from kitlib.session.clock import Clock, Overdue, Paused, start_clock
+from kitlib.session.clock import Overdue, Paused, open_clock, start_clock
 from kitlib.session.dataloader import length_of
 from kitlib.session.experiment import SESSION, SETTINGS, Experiment, describe_settings, listing
 from kitlib.session.loop import Urgency
@@ -28,7 +27,6 @@ from kitlib.session.series import Series
 from kitlib.session.session import SessionLoop
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-open_clock: ContextVar[Clock | None] = ContextVar("open_clock", default=None)  # for kit.cached inside a `with` block
 
 
 class _Block(enum.Enum):

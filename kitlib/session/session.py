@@ -233,7 +233,7 @@ class SessionLoop(TrainLoop):
         if self._data_unchecked and self._data and self._data["loop"] == self.loops_begun:
             self._check_data(self._data, source, part, length)
         self._data_unchecked = False
-        with contextlib.closing(source.portions(part)) as micro_batches:
+        with contextlib.closing(source.micro_batches(part)) as micro_batches:
             first = []
             if not part.first:
                 if not isinstance(source, StatefulLoader):  # its own state must not get ahead of the checkpoint's

@@ -21,7 +21,7 @@ import torch_xla.debug.metrics as counters
 import torch_xla.distributed.spmd as spmd
 import torch_xla.runtime as runtime
 
-from kitlib.session.xla_ops import USABLE, batch_norm, updating
+from kitlib.session import xla_ops
 
 
 class Xla(Device):
@@ -33,8 +33,8 @@ class Xla(Device):
             raise UserError('A TPU trains from one process, in bf16 or fp32.\nSet processes=1 and precision="auto".')
         if os.environ.get("PJRT_DEVICE") != "CPU":  # the doctor's graphs then serve training. A CPU cannot reload any
             os.environ.setdefault("XLA_PERSISTENT_CACHE_PATH", str(Path(tempfile.gettempdir(), "kitlib-xla")))
-        if USABLE:
-            batch_norm.install()
+        if xla_ops.USABLE:
+            xla_ops.install_batch_norm()
         if not runtime.is_spmd():
             runtime.use_spmd()
         self.where = torch_xla.device()
@@ -60,7 +60,10 @@ class Xla(Device):
         return xm.send_cpu_data_to_device([tensor.contiguous()], self.where, sharding)[0]
 
     def clip(self, parameters: list[torch.Tensor], limit: float) -> None:
-        (updating.clip if USABLE else super().clip)(parameters, limit)
+        if xla_ops.USABLE:
+            xla_ops.clip(parameters, limit)
+        else:
+            super().clip(parameters, limit)
 
     def seed(self, seed: int) -> None:
         super().seed(seed)
@@ -76,7 +79,8 @@ class Xla(Device):
         torch_xla.sync()
 
     def wait(self) -> None:
-        torch_xla.sync(wait=True)
+        torch_xla.sync(wait=True)  # this waits only until the step is dispatched
+        xm.wait_device_ops()
 
     def compilations(self) -> int:
         data = counters.metric_data("CompileTime")

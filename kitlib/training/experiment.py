@@ -35,7 +35,7 @@ from kitlib.runs.checkpoint import Checkpoint, Checkpoints
 from kitlib.runs.store import attached_runs
 from kitlib.session.clock import Clock
 from kitlib.session.devices import Device
-from kitlib.session.loop import SessionCore
+from kitlib.session.loop import TrainLoop
 from kitlib.tasks import wide
 from kitlib.tasks.kinds import Task, fit_task, keeps_all, make_task
 from kitlib.training.reading import Reader
@@ -215,10 +215,10 @@ class Experiment:
 
     def session(
         self, fold: int, folder: Path, clock: Clock, device: Device, written: Callable[[Checkpoint], None]
-    ) -> SessionCore:
+    ) -> TrainLoop:
         given = self.settings
         options: dict[str, Any] = {"save_minutes": given.save_minutes, "clip": given.clip, "written": written}
-        return SessionCore(Checkpoints(folder), clock, device, seed=(given.seed, fold), caller="fold", **options)
+        return TrainLoop(Checkpoints(folder), clock, device, seed=(given.seed, fold), caller="fold", **options)
 
     def augment(self) -> Any:
         """For the training loader. Version 0.2.0 took the flip out of its default where classes mirrored each other."""

@@ -21,7 +21,7 @@ from kitlib.models.backbones import Normalise
 from kitlib.models.weights import load_start, unwrap, write_weights
 from kitlib.runs.checkpoint import Checkpoint, snapshot
 from kitlib.session import distributed as processes
-from kitlib.session.loop import OUTSIDE_THE_LOOP, SessionCore
+from kitlib.session.loop import OUTSIDE_THE_LOOP, TrainLoop
 from kitlib.tasks.task import Task
 from kitlib.training.experiment import Experiment
 from kitlib.training.loaders import EpochLoaders
@@ -41,9 +41,7 @@ class Fold:
     positions in its `table`.
     """
 
-    def __init__(
-        self, experiment: Experiment, index: int, session: SessionCore, loaders: tuple[Loader, Loader]
-    ) -> None:
+    def __init__(self, experiment: Experiment, index: int, session: TrainLoop, loaders: tuple[Loader, Loader]) -> None:
         self.index, self._experiment, self._session = index, experiment, session
         self._start = experiment.run.start_weights(index) if experiment.run else None
         self._config = changed(experiment.config, pretrained=False) if self._start else experiment.config

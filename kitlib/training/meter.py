@@ -16,8 +16,8 @@ from kitlib.base.report import duration, say, warn
 from kitlib.config import Config
 from kitlib.loading.loader import Loader
 from kitlib.session import distributed as processes
-from kitlib.session.dataloader import Portion, Stretch
-from kitlib.session.loop import SessionCore
+from kitlib.session.dataloader import EpochSlice, MicroBatch
+from kitlib.session.loop import TrainLoop
 from kitlib.training.record import HISTORY, FoldRecord, Sums, Validated
 
 READ_SECONDS = 5  # between reads from the device, each of which makes it wait
@@ -27,7 +27,7 @@ READ_EVERY = 256  # logged values that may wait on the device
 class EpochMeter:
     """Measures one epoch after another, and gives each its row in the history."""
 
-    def __init__(self, session: SessionCore, record: FoldRecord, fold: int, config: Config, metric: str) -> None:
+    def __init__(self, session: TrainLoop, record: FoldRecord, fold: int, config: Config, metric: str) -> None:
         self.session, self.record, self.fold = session, record, fold
         self.epochs, self.metric = config.epochs, metric
         self.one_of_several = config.folds > 1
@@ -187,8 +187,8 @@ class TimedLoader:
     def __len__(self) -> int:
         return len(self.loader)
 
-    def portions(self, stretch: Stretch) -> Generator[Portion, None, None]:
-        with contextlib.closing(self.loader.portions(stretch)) as portions:
+    def micro_batches(self, stretch: EpochSlice) -> Generator[MicroBatch, None, None]:
+        with contextlib.closing(self.loader.micro_batches(stretch)) as portions:
             asked = time.monotonic()
             for portion in portions:
                 self.record.sums.wait += time.monotonic() - asked

@@ -28,7 +28,7 @@ from kitlib.loading.unreadable import Unreadable, refusal
 from kitlib.models.backbones import Normalise
 from kitlib.session import distributed as processes
 from kitlib.session.clock import Clock, Paused
-from kitlib.session.dataloader import Portion, Stretch
+from kitlib.session.dataloader import EpochSlice, MicroBatch
 from kitlib.session.devices import Device
 from kitlib.training.experiment import Experiment
 from kitlib.training.fold import Fold
@@ -195,8 +195,8 @@ class Stopwatch:
     def step(self) -> float:
         return (self.marks[-1] - self.marks[0]) / 2 ** (len(self.marks) - 2)
 
-    def portions(self, stretch: Stretch) -> Generator[Portion, None, None]:
-        portion, self.marks = Portion(self.batch, 1 / ranks.world(), updates=True), []
+    def micro_batches(self, stretch: EpochSlice) -> Generator[MicroBatch, None, None]:
+        portion, self.marks = MicroBatch(self.batch, 1 / ranks.world(), updates=True), []
         for count in (self.warm, 1, 1, 2, 4, 8, 16, 32, 64):
             yield from itertools.repeat(portion, count)
             self.device.wait()

@@ -10,7 +10,7 @@ from kitlib.base.report import Progress
 from kitlib.loading.loader import Batch, Loader
 from kitlib.runs.checkpoint import snapshot
 from kitlib.session import distributed as processes
-from kitlib.session.loop import SessionCore
+from kitlib.session.loop import TrainLoop
 
 COLLECT_EVERY = 64  # batches whose results wait on the device
 
@@ -19,7 +19,7 @@ Partial = dict[tuple[int, int], list[np.ndarray]]
 
 
 class Validator:
-    def __init__(self, session: SessionCore, loader: Loader, label: str) -> None:
+    def __init__(self, session: TrainLoop, loader: Loader, label: str) -> None:
         self.session, self.loader, self.label = session, loader, label
         self.partial: Partial = session.found.get("partial", {}) if session.found else {}
         self._passes = 0  # since this epoch's batches
