@@ -80,6 +80,9 @@ class Config:
     batch_size: int = _setting(32, "int", "images in a batch, over all devices together", low=1)
     accumulate: int = _setting(1, "int", "batches in one optimizer step", low=1)
     epochs: int = _setting(10, "int", "passes over the data; 0 only builds the cache", free=True, low=0)
+    budget_hours: float | None = _setting(
+        None, "float", "in place of epochs: as many as let the whole run take this long; chosen once", low=1e-9
+    )
     lr: float | None = _setting(
         None, "float", "peak learning rate; chosen for the model and the run when left out", low=1e-12
     )
