@@ -76,6 +76,11 @@ def keeps_all(metric: Metric | None, own: type[Task] | None) -> bool:
     return metric is not None or bool(own_members(own).keys() & {"metric", "answers"})
 
 
+def validation_note(data: Dataset, config: Config, metric: Metric | None, own: type[Task] | None) -> str | None:
+    """What the summary of the data says where validation cannot keep every output."""
+    return wide.NOTE if wide.applies(data, config) and not keeps_all(metric, own) else None
+
+
 def own_targets(own: type[Task] | None, config: Config) -> Callable[..., Any] | None:
     """For the reader. They decide the kind of task, so they are asked of an object that knows only the settings."""
     if own is None or "targets" not in own_members(own):

@@ -36,8 +36,7 @@ from kitlib.runs.store import attached_runs
 from kitlib.session.clock import Clock
 from kitlib.session.devices import Device
 from kitlib.session.loop import TrainLoop
-from kitlib.tasks import wide
-from kitlib.tasks.kinds import Task, fit_task, keeps_all, make_task
+from kitlib.tasks.kinds import Task, fit_task, make_task, validation_note
 from kitlib.training.reading import Reader
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
@@ -121,8 +120,9 @@ class Experiment:
         summary = inspect.summarise(self.data, split if self.settings.folds else None)
         if not self.settings.folds:
             summary["notes"].append(ALL_ROWS)
-        if wide.applies(self.data, self.settings) and not keeps_all(self.recipe.metric, self.recipe.task):
-            summary["notes"].append(wide.NOTE)
+        note = validation_note(self.data, self.settings, self.recipe.metric, self.recipe.task)
+        if note:
+            summary["notes"].append(note)
         return inspect.describe(summary)
 
     def rows(self, fold: int) -> tuple[np.ndarray, np.ndarray]:
