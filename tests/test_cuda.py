@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import kitlib as kit
 from kitlib.host.kaggle import ROOT_VARIABLE, Kaggle
 from kitlib.session.clock import Clock
-from kitlib.training import doctor, hardware, launcher
+from kitlib.training import doctor, launcher
 from kitlib.training.hardware import Flags, flags_restored
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -105,7 +105,7 @@ def test_a_session_resumes_bit_for_bit_and_no_step_waits_for_the_gpu(tmp_path):
 @two_gpus
 def test_two_ranks_resume_bit_for_bit_and_no_step_waits_for_the_gpu(digits, tmp_path):
     run = kit.train(settings(digits, tmp_path / "run", plain(), session_steps=1, **ONE))  # ranks meet on its device
-    hardware.work_apart("cuda_steps", run, Clock(0.2, 0, Clock.now()), 2)
+    launcher.work_apart("cuda_steps", run, Clock(0.2, 0, Clock.now()), 2)
     assert len(list(tmp_path.glob("done-*"))) == 2
 
 

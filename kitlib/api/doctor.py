@@ -20,7 +20,7 @@ from kitlib.host.current import current_host
 from kitlib.host.local import Host
 from kitlib.runs.store import attached_runs
 from kitlib.session.clock import Clock, start_clock
-from kitlib.training import hardware
+from kitlib.training import hardware, launcher
 from kitlib.training.diff import trains_further
 from kitlib.training.doctor import Examination, Report, describe, examine_own
 from kitlib.training.experiment import Experiment
@@ -93,7 +93,7 @@ def _examine_run(config: Config, host: Host) -> Report:
             inside.data = experiment.data
             return list(Examination(inside, device, clock).reports())[-1]
         try:  # apart from the notebook, which must stay alive and must leave the TPU free
-            hardware.work_apart(Examination.__module__, run, clock, count)
+            launcher.work_apart(Examination.__module__, run, clock, count)
         except (Failed, UserError) as error:
             if not (host.unattended or run.has("report")):
                 raise

@@ -169,7 +169,7 @@ def _work(run: Run, clock: Clock, count: int, lock: int | None) -> None:
         processes.on_first(lambda: run.note(state="paused", reason="the session's time is used up"))
     elif count > 1 or run.host.trains_apart:
         patience = MORE_PATIENCE ** run.status.get("hangs", 0)
-        hardware.work_apart("kitlib.api.worker", run, clock, count, lock, patience)
+        launcher.work_apart("kitlib.api.worker", run, clock, count, lock, patience)
     else:
         from kitlib.api import worker  # it imports timm, which a process that only supervises can do without
 

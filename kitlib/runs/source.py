@@ -1,4 +1,4 @@
-"""Comparing recipes without running them. Comments, docstrings and layout do not count."""
+"""Comparing recipes as syntax trees, without running them. Comments, docstrings and layout do not count."""
 
 import ast
 import difflib
@@ -33,27 +33,33 @@ def normalised(text: str) -> ast.Module:
     return tree
 
 
+def name_set_by(statement: ast.stmt) -> str | None:
+    match statement:
+        case ast.FunctionDef(name) | ast.ClassDef(name) | ast.Assign([ast.Name(name)]):
+            return name
+    return None
+
+
 def difference(old: str, new: str) -> str:
     """What differs between two recipes; empty if nothing does."""
     before, after = (ast.unparse(normalised(text)).splitlines() for text in (old, new))
     return "\n".join(difflib.unified_diff(before, after, "the run's recipe", "this recipe", n=1, lineterm=""))
 
 
-def without_replaced(defaults: str, text: str) -> str:
-    """What still counts of a default recipe beneath this text: not the names that the text sets without using them."""
-    own = parse(text).body
-    # `default_fit = fit` keeps the default's function alive. A name inside a function is looked up only later.
-    evaluated = [statement for statement in own if not isinstance(statement, (ast.FunctionDef, ast.ClassDef))]
-    names = [node for statement in evaluated for node in ast.walk(statement) if isinstance(node, ast.Name)]
-    replaced = set(map(name_set_by, own)) - {name.id for name in names if isinstance(name.ctx, ast.Load)} - {None}
-    return "\n".join(ast.unparse(part) for part in parse(defaults).body if name_set_by(part) not in replaced)
-
-
-def name_set_by(statement: ast.stmt) -> str | None:
-    match statement:
-        case ast.FunctionDef(name) | ast.ClassDef(name) | ast.Assign([ast.Name(name)]):
-            return name
-    return None
+def additions(usual: str, text: str) -> list[str]:
+    """Each statement of `text` that `usual` does not have. Of an edited function, the lines that differ."""
+    known = {name_set_by(statement): ast.unparse(statement) for statement in parse(usual).body}
+    parts = []
+    for statement in parse(text).body:
+        code = ast.unparse(statement)
+        if code in known.values():
+            continue
+        if isinstance(statement, ast.FunctionDef) and statement.name in known:
+            lines = difflib.unified_diff(known[statement.name].splitlines(), code.splitlines(), n=1, lineterm="")
+            edits = "\n".join([f"In {statement.name}:", *list(lines)[3:]])
+            code = min(code, edits, key=len)
+        parts.append(code)
+    return parts
 
 
 def definitions(text: str) -> dict[str, str]:
@@ -79,17 +85,31 @@ def definitions(text: str) -> dict[str, str]:
     return found
 
 
+def without_replaced(defaults: str, text: str) -> str:
+    """What still counts of a default recipe beneath this text: not the names that the text sets without using them."""
+    own = parse(text).body
+    # `default_fit = fit` keeps the default's function alive. A name inside a function is looked up only later.
+    evaluated = [statement for statement in own if not isinstance(statement, (ast.FunctionDef, ast.ClassDef))]
+    replaced = set(map(name_set_by, own)) - _names_read(evaluated) - {None}
+    return "\n".join(ast.unparse(part) for part in parse(defaults).body if name_set_by(part) not in replaced)
+
+
 def without_methods(text: str, names: Collection[str]) -> str:
     """Without these methods of a kit.Competition or a kit.Task, and without the imports that only they use."""
     kept: list[ast.stmt] = []
     for statement in normalised(text).body:
         if isinstance(statement, ast.ClassDef) and _is_hook(statement):
             statement.body = [part for part in statement.body if getattr(part, "name", None) not in names]
-            kept += [statement] if statement.body else []
-        else:
-            kept.append(statement)
-    used = {node.id for statement in kept for node in ast.walk(statement) if isinstance(node, ast.Name)}
+            if not statement.body:
+                continue
+        kept.append(statement)
+    used = _names_read(kept)
     return "\n".join(ast.unparse(statement) for statement in kept if not _is_idle_import(statement, used))
+
+
+def _names_read(statements: list[ast.stmt]) -> set[str]:
+    nodes = (node for statement in statements for node in ast.walk(statement))
+    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
 
 
 def _is_hook(kind: ast.ClassDef) -> bool:

@@ -21,6 +21,7 @@ DERIVED = (
     "folds.ckpt",
     "cache-used.json",
     "rate.json",
+    "budget.json",
     "augment.json",
     "validation.json",
     "start.safetensors",

@@ -1,7 +1,6 @@
 """The device that a run's settings ask for, its flags and its memory, and advice when the batch does not suit it."""
 
 import contextlib
-import gc
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,9 +14,7 @@ from kitlib.base.report import warn
 from kitlib.config import Config
 from kitlib.session import devices
 from kitlib.session import distributed as processes
-from kitlib.session.clock import Clock
 from kitlib.session.devices import Device
-from kitlib.training import launcher
 from kitlib.training.run import Run
 
 
@@ -83,16 +80,6 @@ def warn_of_an_idle_accelerator(config: Config, does: str, expected: bool) -> No
     elif config.device == "auto" and devices.resolve("auto") == "cpu" and expected:
         clicks = devices.CLICKS.format("GPU T4 x2")
         warn(f"The accelerator is off, so this {does} on the CPU, many times slower.\n{clicks}")
-
-
-def work_apart(module: str, run: Run, clock: Clock, count: int, lock: int | None = None, patience: float = 1) -> None:
-    """Have `module.work` done by `count` child processes, with this one's flags."""
-    # PyTorch holds on to the GPU memory that an earlier cell has freed.
-    if torch.cuda.is_initialized():
-        gc.collect()
-        torch.cuda.empty_cache()
-    order = launcher.Order(module, run.folder, clock, run.host, Flags.now().apply, meet, patience)
-    launcher.supervise(order, count, lock)
 
 
 def meet(folder: Path) -> None:
