@@ -24,8 +24,8 @@ lint: .venv/.dev
 notebooks: .venv/.dev  # after editing one half of a pair, update the other
 	$(BIN)/jupytext --sync notebooks/*.py
 
-bundle: .venv/.runtime  # the notebooks to import into Kaggle
-	$(BIN)/python -m kitlib bundle --out dist/kaggle
+bundle:  # the notebooks to import into Kaggle; this needs nothing installed
+	$(PYTHON) -m kitlib bundle --out dist/kaggle
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Needs Python 3.11+: make PYTHON=python3.12")'

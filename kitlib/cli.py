@@ -41,7 +41,7 @@ SWITCHED_OFF = {"group": "split rows singly, although a column looks like a pati
 FOLDING = ("folds", "fold_column", "seed", "fold_seed")
 DEMO_RECIPE = b"""import kitlib as kit
 
-augment = kit.Augment(scale=(0.8, 1.0), rotate=10)  # digits have no mirror image
+augment = kit.Augment(scale=(0.8, 1.0), rotate=10)
 """
 
 

@@ -1,6 +1,7 @@
-"""The notebooks' pictures: what the model is given, and what it learned."""
+"""The notebooks' plots: what the model is given, and what it learned."""
 
 import contextlib
+import io
 import math
 import re
 import textwrap
@@ -10,7 +11,10 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from sklearn import metrics
+from sklearn.preprocessing import MultiLabelBinarizer
 
 from kitlib.api.places import chosen_run, open_experiment, runs_at
 from kitlib.base import report
@@ -31,39 +35,53 @@ from kitlib.training.recipe import has_run
 from kitlib.training.record import HISTORY
 from kitlib.training.run import Run
 
-__all__ = ["balance", "curves", "mistakes", "samples"]
+__all__ = ["balance", "confusion", "curves", "mistakes", "samples"]
 
 COLUMNS = 6
 MAX_BARS = 30
 MAX_NAMED = 10  # runs with a colour of their own
 MAX_SLICES = 9
+MAX_CONFUSED = 15  # classes in a confusion matrix
+MAX_TARGETS = 6  # columns to predict, each with its own axes
 MASKS_COUNTED = 32  # counting masks means decoding them
 MAX_REREAD = 200_000  # indexing larger data again could outlast the session's margin
 READS_THE_DATA = re.compile(r"def (table|load|mask|targets)\(\s*self")  # in a Competition or a Task
 
 
 @contextlib.contextmanager
-def _picture(after_training: bool = False) -> Iterator[None]:
+def _figure(after_training: bool = False) -> Iterator[None]:
     """Show the figure that is drawn inside, and leave none open."""
     before = set(plt.get_fignums())
     try:
         with plt.rc_context({"text.parse_math": False}):  # a label with dollar signs is no formula
             yield
             if set(plt.get_fignums()) - before:
-                plt.show()
+                _display(plt.gcf())
         if plt.isinteractive():  # the window or widget is now the user's to close
             before = set(plt.get_fignums())
     except Exception as error:
-        # An error after training would cost a saved version its whole output, and no picture is worth that.
+        # An error after training would cost a saved version its whole output, and no plot is worth that.
         if not (after_training and current_host().unattended):
             raise
-        report.warn(f"This picture could not be drawn ({type(error).__name__}: {error}).")
+        report.warn(f"This plot could not be drawn ({type(error).__name__}: {error}).")
     finally:
         for number in set(plt.get_fignums()) - before:
             plt.close(number)
 
 
-@_picture()
+def _display(figure: Figure) -> None:
+    """A notebook gets photographs as JPEG: as PNG they would take it past Kaggle's limit of a megabyte."""
+    if not ("inline" in plt.get_backend() and any(axes.images for axes in figure.axes)):
+        return plt.show()
+    from IPython.display import Image, display
+
+    jpeg = io.BytesIO()
+    figure.savefig(jpeg, format="jpeg", dpi=90)
+    plt.close(figure)
+    display(Image(jpeg.getvalue()))
+
+
+@_figure()
 def samples(config: Config, count: int = COLUMNS) -> None:
     """Some training images, each as it is and as three epochs would augment it. Builds no cache.
 
@@ -97,7 +115,7 @@ def samples(config: Config, count: int = COLUMNS) -> None:
         axes.set_title(_short(_label(data, row)), fontsize=9)
 
 
-@_picture()
+@_figure()
 def balance(config: Config) -> None:
     """How many images each class has, or how the values to predict are spread.
 
@@ -132,7 +150,7 @@ def balance(config: Config) -> None:
     axes.invert_yaxis()
 
 
-@_picture(after_training=True)
+@_figure(after_training=True)
 def curves(run: Run | Location | Iterable[Run | Location] | pd.DataFrame) -> None:
     """The losses and the score after each epoch: a colour for each fold, or with several runs for each run.
 
@@ -171,11 +189,11 @@ def _curves_of_folds(run: Run) -> None:
 
 def _curves_of_runs(runs: list[Run]) -> None:
     """Each run's mean over its folds. Each metric has its own axes."""
-    metrics = [f"validation {run.status.get('metric') or 'score'}" for run in runs]
-    titles = ["training loss", "validation loss", *dict.fromkeys(metrics)]
+    scores = [f"validation {run.status.get('metric') or 'score'}" for run in runs]
+    titles = ["training loss", "validation loss", *dict.fromkeys(scores)]
     figure, row = plt.subplots(1, len(titles), figsize=(1.5 + 3.3 * len(titles), 3.5), layout="constrained")
     panels, named = dict(zip(titles, row, strict=True)), []
-    for number, (run, metric) in enumerate(zip(runs, metrics, strict=True)):
+    for number, (run, metric) in enumerate(zip(runs, scores, strict=True)):
         history = run.history
         means = history.groupby(history.groupby("fold").cumcount() + 1)[["train_loss", "val_loss", "score"]].mean()
         style: dict[str, Any] = {"color": f"C{number}"} if number < MAX_NAMED else {"color": "0.8", "zorder": 1}
@@ -194,7 +212,112 @@ def _by_epoch(axes: Any, title: str) -> None:
     axes.grid(alpha=0.3)
 
 
-@_picture(after_training=True)
+@_figure(after_training=True)
+def confusion(run: Run | Location) -> None:
+    """Which classes are taken for which, with a score for each class, once the run is finished.
+
+    Labels and masks get a score each, and numbers are drawn against their true values.
+
+    run: what `kit.train` returned, or a run's name or folder.
+
+    Example: kit.plots.confusion(run)
+    """
+    run = chosen_run(run, current_host())
+    oof = _validated(run, "scores of the classes")
+    if oof is None:
+        return None
+    kind, answers = run.schema.kind, oof.iloc[:, 2:].drop(columns="loss")
+    if kind.masks:
+        scores = answers.drop(columns=answers.filter(regex="^pixels_")).astype(float).mean()
+        return _score_bars(scores, "mean over the validation images")
+    # Each column of the truth, such as `target` or `target_age`, beside its prediction.
+    names = {column: column.replace("target", "prediction", 1) for column in answers.filter(regex="^target")}
+    pairs = {column: answers[[column, said]].dropna() for column, said in names.items() if said in answers}
+    if not pairs:
+        return report.say("This run's task gives answers of its own kind. They are in run.oof.")
+    if kind.labels:
+        return _score_bars(_label_scores(answers, run.schema), "F1")
+    shown = list(pairs.items())[:MAX_TARGETS]
+    grid = plt.subplots(len(shown), squeeze=False, figsize=(7.5, 5.5 * len(shown)), layout="constrained")[1]
+    for axes, (column, pair) in zip(grid.flat, shown, strict=True):
+        true, said = pair.iloc[:, 0], pair.iloc[:, 1]
+        axes.set_title(column.partition("_")[2], loc="left")
+        if kind.numbers:
+            axes.scatter(true, said, s=8, alpha=0.5)
+            axes.axline((true.mean(), true.mean()), slope=1, color="0.5")
+            axes.set(xlabel="true", ylabel="predicted")
+        else:
+            _confusion_matrix(axes, true.astype(str), said.astype(str), run.schema.classes)
+    return None
+
+
+def _confusion_matrix(axes: Any, true: pd.Series, said: pd.Series, order: list[str]) -> None:
+    """Of many classes, those with the most mistakes."""
+    present = {*true, *said}
+    classes = [name for name in order if name in present] + sorted(present - set(order))
+    scores = pd.Series(metrics.f1_score(true, said, labels=classes, average=None, zero_division=0), classes)
+    wrong = true[true != said].value_counts().reindex(classes, fill_value=0)
+    worst = wrong.nlargest(MAX_CONFUSED).index
+    shown = [name for name in classes if name in worst]
+    counts = metrics.confusion_matrix(true, said, labels=shown)
+    shares = counts / true.value_counts().reindex(shown, fill_value=1).to_numpy()[:, None]
+    axes.pcolormesh(shares, cmap="Blues", vmin=0, vmax=1)
+    for (row, column), count in np.ndenumerate(counts):
+        colour = "white" if shares[row, column] > 0.6 else "black"
+        axes.text(column + 0.5, row + 0.5, count or "", ha="center", va="center", color=colour, fontsize=9)
+    centres = np.arange(len(shown)) + 0.5
+    axes.set_xticks(centres, [_short(name) for name in shown], rotation=45, ha="right")
+    axes.set_yticks(centres, [f"{_short(name)}, F1 {scores[name]:.2f}" for name in shown])
+    axes.set(xlabel="predicted", ylabel="true")
+    axes.invert_yaxis()
+    if len(shown) < len(classes):
+        axes.set_title(f"The {len(shown)} of {len(classes):,} classes with the most mistakes", loc="right")
+
+
+def _label_scores(answers: pd.DataFrame, schema: Schema) -> pd.Series:
+    """The F1 of each label that occurs, over the rows in which it is known."""
+    encoder = MultiLabelBinarizer(classes=schema.classes, sparse_output=True)
+    true, said = (
+        encoder.fit_transform(_labels_in(cell, schema) for cell in answers[column]).tocsc()
+        for column in ("target", "prediction")
+    )
+    for column, name in enumerate(schema.classes):
+        if f"true_{name}" in answers:  # there only if some labels are missing or soft
+            cells = slice(*said.indptr[column : column + 2])
+            said.data[cells] *= answers[f"true_{name}"].notna().to_numpy()[said.indices[cells]]
+    said.eliminate_zeros()
+    scores = metrics.f1_score(true, said, average=None, zero_division=np.nan)
+    return pd.Series(scores, schema.classes).dropna()
+
+
+def _labels_in(cell: Any, schema: Schema) -> set[str]:
+    return set(str(cell).split(schema.separator or "|")) - {""}
+
+
+def _score_bars(scores: pd.Series, label: str) -> None:
+    if len(scores) > MAX_BARS:
+        label += f" (the lowest of {len(scores):,})"
+        scores = scores.nsmallest(MAX_BARS)
+    _, axes = plt.subplots(figsize=(8, 1 + 0.25 * len(scores)), layout="constrained")
+    bars = axes.barh(range(len(scores)), scores, tick_label=[_short(name, 40) for name in scores.index])
+    axes.bar_label(bars, fmt="{:.2f}", padding=3)
+    axes.set(xlabel=label, xlim=(0, 1.08))
+    axes.invert_yaxis()
+
+
+def _validated(run: Run, what: str) -> pd.DataFrame | None:
+    """The out-of-fold table, or a line that says why there is none."""
+    if not run.config.folds:
+        report.say("This run trained on all rows, so it has no validation images to show.")
+        return None
+    # A paused session has no time left to read the images.
+    oof = read_oof(run, probabilities=False) if run.state == "finished" else None
+    if oof is None:
+        report.say(f"The {what} are shown when the run is finished.")
+    return oof
+
+
+@_figure(after_training=True)
 def mistakes(run: Run, count: int = 2 * COLUMNS) -> None:
     """The validation images with the highest loss, once the run is finished.
 
@@ -204,18 +327,15 @@ def mistakes(run: Run, count: int = 2 * COLUMNS) -> None:
     Example: kit.plots.mistakes(run, count=18)
     """
     run = chosen_run(run, current_host())
-    if not run.config.folds:
-        return report.say("This run trained on all rows, so it has no validation images to show.")
-    # A paused session has no time left to read the images.
-    oof = read_oof(run, probabilities=False) if run.state == "finished" else None
+    oof = _validated(run, "worst mistakes")
     if oof is None:
-        return report.say("The worst mistakes are shown when the run is finished.")
+        return None
     if current_host().unattended and len(oof) > MAX_REREAD:
         return report.say("The worst mistakes are the rows of run.oof with the highest loss.")
     needed = READS_THE_DATA.search(run.recipe)
     if needed and not has_run(run.recipe):  # it may be a stranger's code
         return report.say(
-            "This run's images are read by its recipe, and a picture never runs a saved one. Run that recipe's cell "
+            "This run's images are read by its recipe, and a plot never runs a saved one. Run that recipe's cell "
             "first, or look at the rows of run.oof with the highest loss."
         )
     data = open_experiment(changed(run.config, recipe=run.folder / "recipe.py" if needed else None), run.host).data
@@ -227,7 +347,7 @@ def mistakes(run: Run, count: int = 2 * COLUMNS) -> None:
     levels = _levels(images, rows.index.to_numpy())
     for axes, (position, entry) in zip(cells, worst.iterrows(), strict=False):
         name = ids[position]
-        row = int(rows.index[rows == name][(ids.loc[:position] == name).sum() - 1])  # a product has several pictures
+        row = int(rows.index[rows == name][(ids.loc[:position] == name).sum() - 1])  # a product has several images
         pixels, masks = images.example(row)
         _show(axes, pixels, levels)
         if masks is not None:
@@ -244,7 +364,7 @@ def _verdict(entry: pd.Series, schema: Schema) -> str:
     if schema.kind.masks:
         lines = {name: [round(score, 2)] for name, score in entry.drop("loss").astype(float).nsmallest(3).items()}
     elif schema.kind.labels:
-        true, said = (set(str(cell.iloc[0]).split(schema.separator or "|")) - {""} for cell in lines.values())
+        true, said = (_labels_in(cell.iloc[0], schema) for cell in lines.values())
         unknown = {name.removeprefix("true_") for name in entry.index[entry.isna()]}
         lines = {"missed": sorted(true - said), "added": sorted(said - true - unknown)}
     words = {key: [f"{v:.4g}" if isinstance(v, float) else str(v) for v in values] for key, values in lines.items()}
@@ -283,7 +403,7 @@ def _readable(images: Cache, rows: np.ndarray) -> np.ndarray:
             images.example(row)
             kept.append(row)
         except Unreadable as error:
-            report.warn(f"{cause(error)} It is left out of this picture.")
+            report.warn(f"{cause(error)} It is left out of this plot.")
     return np.array(kept, np.int64)
 
 

@@ -22,7 +22,8 @@
 #
 # 1. **Add Input**: your competition or dataset, and the model `timm/tf-efficientnet` (variation `tf-efficientnet-b0`).
 #    With no data attached it practises on a small built-in sample of digits.
-# 2. **Settings > Accelerator > GPU T4 x2**. Both GPUs are used, and the internet can stay off.
+# 2. **Settings > Accelerator > GPU T4 x2**. Both GPUs are used, and the internet can stay off. Kaggle gives GPUs only
+#    to an account that is verified by phone.
 # 3. **Save Version > Save & Run All**. You can close the browser; the last cell says what to do next.
 #
 # It also runs on your own computer, with or without a GPU.
@@ -44,18 +45,18 @@ config = kit.Config(
     if_changed="new_run",  # a change after a finished run starts the next experiment: first-exp2, first-exp3, ...
     data=None,  # None takes the attached data; or a path such as "/kaggle/input/my-data"
     target=None,  # the column to predict; None works it out
-    group=None,  # a column such as "patient_id", whose rows must not be split between training and validation
+    group=None,  # a column whose rows stay together in training or in validation; None finds a patient column
     meta=None,  # columns such as ["age", "sex"] that the model sees beside the image; the test table needs them too
     metric=None,  # the competition's score, such as "auc", "f1", "kappa" or "rmse"; None chooses one for the task
     model="tf_efficientnet_b0.aa_in1k",  # any timm model
-    pretrained=True,  # start from what the model has learned on other pictures
+    pretrained=True,  # start from what the model has learned on other images
     size=224,  # the model sees squares of this many pixels; larger is slower and often better
     batch_size=64,  # images in one step; lower it if the GPU runs out of memory
     epochs=10,  # passes over the training images
     lr=None,  # the learning rate: how far each step moves the model; None chooses it, or give one such as 5e-4
     folds=1,  # 1 holds back a fifth of the images for validation; 5 trains five models and averages them
     hours=9,  # this session's limit; training pauses before it
-    device="auto",  # the GPUs if there are any, else the CPU
+    device="auto",  # "cuda" insists on GPUs; "auto" takes the CPU if there are none
 )
 
 # %% [markdown]
@@ -105,8 +106,7 @@ def fit(fold):
 # ## The data
 #
 # Check what was understood: the images, the column to predict and the kind of task. If something is wrong, set `data`
-# or `target` above. Data that is laid out in its own way gets a `kit.Competition` in the recipe; the message here then
-# prints one to start from.
+# or `target` above. If the data can be read in two ways, this cell asks which, with the line to add to the settings.
 
 # %%
 data = kit.inspect(config)
@@ -156,6 +156,12 @@ run = kit.train(config)
 kit.plots.curves(run)
 
 # %% [markdown]
+# Which classes does the model mix up? Each row is a true class, and its F1 score is 1 when nothing goes wrong with it.
+
+# %%
+kit.plots.confusion(run)
+
+# %% [markdown]
 # These are the validation images that the model got most wrong. They often reveal wrong labels, or a kind of image that
 # the training data lacks.
 
@@ -172,8 +178,8 @@ kit.plots.mistakes(run)
 # attached. That trains the next experiment, and this cell shows them all: their scores, what differs, and their curves.
 # More `epochs` train the same run further.
 #
-# Unlike models often score better together than any of them alone. To submit their blend, add a cell with
-# `kit.blend().write("submission.csv")`.
+# `submission.csv` always comes from your best run. Different models often score better together than any of them alone:
+# to submit their blend, add a cell with `kit.blend().write("submission.csv")`.
 
 # %%
 runs = kit.compare(run.folder.parent)

@@ -66,6 +66,12 @@ run = kit.resume(run, **settings)
 kit.plots.curves(run)
 
 # %% [markdown]
+# Which classes does the model mix up? Each row is a true class, and its F1 score is 1 when nothing goes wrong with it.
+
+# %%
+kit.plots.confusion(run)
+
+# %% [markdown]
 # These are the validation images that the model got most wrong. They often reveal wrong labels, or a kind of image that
 # the training data lacks.
 

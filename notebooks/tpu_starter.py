@@ -42,11 +42,11 @@ config = kit.Config(
     if_changed="new_run",  # a change after a finished run starts the next experiment: first-exp2, first-exp3, ...
     data=None,  # None takes the attached data; or a path such as "/kaggle/input/my-data"
     target=None,  # the column to predict; None works it out
-    group=None,  # a column such as "patient_id", whose rows must not be split between training and validation
+    group=None,  # a column whose rows stay together in training or in validation; None finds a patient column
     meta=None,  # columns such as ["age", "sex"] that the model sees beside the image; the test table needs them too
     metric=None,  # the competition's score, such as "auc", "f1", "kappa" or "rmse"; None chooses one for the task
     model="tf_efficientnet_b0.aa_in1k",  # any timm model
-    pretrained=True,  # start from what the model has learned on other pictures
+    pretrained=True,  # start from what the model has learned on other images
     size=224,  # the model sees squares of this many pixels; larger is slower and often better
     batch_size=256,  # images in one step, over all 8 chips
     epochs=10,  # passes over the training images
@@ -106,8 +106,7 @@ def fit(fold):
 # ## The data
 #
 # Check what was understood: the images, the column to predict and the kind of task. If something is wrong, set `data`
-# or `target` above. Data that is laid out in its own way gets a `kit.Competition` in the recipe; the message here then
-# prints one to start from.
+# or `target` above. If the data can be read in two ways, this cell asks which, with the line to add to the settings.
 
 # %%
 data = kit.inspect(config)
@@ -164,6 +163,12 @@ print("Compilations in this session:", run.status.get("compilations"))
 kit.plots.curves(run)
 
 # %% [markdown]
+# Which classes does the model mix up? Each row is a true class, and its F1 score is 1 when nothing goes wrong with it.
+
+# %%
+kit.plots.confusion(run)
+
+# %% [markdown]
 # These are the validation images that the model got most wrong. They often reveal wrong labels, or a kind of image that
 # the training data lacks.
 
@@ -180,8 +185,8 @@ kit.plots.mistakes(run)
 # attached. That trains the next experiment, and this cell shows them all: their scores, what differs, and their curves.
 # More `epochs` train the same run further.
 #
-# Unlike models often score better together than any of them alone. To submit their blend, add a cell with
-# `kit.blend().write("submission.csv")`.
+# `submission.csv` always comes from your best run. Different models often score better together than any of them alone:
+# to submit their blend, add a cell with `kit.blend().write("submission.csv")`.
 
 # %%
 runs = kit.compare(run.folder.parent)

@@ -39,5 +39,5 @@ def text_of(output):
     return "".join(output.get("data", {}).get("text/plain") or output.get("evalue", "")) + "\n"
 
 
-def pictures(path):
-    return sum("image/png" in output.get("data", {}) for output in outputs(path))
+def pictures(path, kinds=("image/png", "image/jpeg")):
+    return sum(kind in output.get("data", {}) for output in outputs(path) for kind in kinds)

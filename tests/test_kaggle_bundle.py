@@ -66,6 +66,10 @@ def test_a_bundled_notebook_is_valid_small_private_and_offline(bundled, name):
         assert metadata["kernel_sources"] == ["ada/kitlib-gpu-starter"] * (name != "comparison")
 
 
+def test_a_starter_that_asks_for_gpus_insists_on_them(bundled):
+    assert [Notebook(bundled / name).settings()["device"] for name in STARTERS] == ["cuda", "xla"]
+
+
 def test_the_library_cell_unpacks_every_module_outside_the_output(bundled, tmp_path):
     (tmp_path / "working").mkdir()
     code = Notebook(bundled / "resume").code()[0]["source"] + "\nprint(kitlib.__path__[0])"
@@ -165,28 +169,20 @@ def test_a_setting_stays_a_literal_and_the_rest_of_the_cell_stays(tmp_path_facto
 # Kaggle/docker-python's lists for both images, and what those packages themselves require.
 ON_BOTH_IMAGES = {"albumentations", "cv2", "huggingface_hub", "IPython", "matplotlib", "numpy", "pandas", "PIL"}
 ON_BOTH_IMAGES |= {"safetensors", "scipy", "sklearn", "timm", "torch", "torchvision", "tqdm", "charset_normalizer"}
-# Those that one of the images may lack, and the modules that import them when they are needed.
-OPTIONAL = {
-    "pydicom": {"pictures/dicom.py"},
-    "torch_xla": {"session/xla.py", "session/xla_ops.py"},
-    "numba": {"feed/compiled_warp.py"},
-    "tifffile": {"pictures/tiff.py"},
-    "h5py": {"readers/formats/hdf5.py"},
-    "pyarrow": {"pictures/arrays.py", "readers/formats/parquet.py"},
-}
+# One of the images lacks these, so they are imported only when needed, which the last test holds.
+OPTIONAL = {"pydicom", "SimpleITK", "torch_xla", "numba", "tifffile", "h5py", "pyarrow"}
 
 
 def test_kitlib_imports_nothing_that_kaggles_images_lack():
     removed_in_python_3_13 = {"cgi", "chunk", "crypt", "distutils", "imghdr", "imp", "pipes", "sndhdr", "uu", "xdrlib"}
-    allowed = (sys.stdlib_module_names - removed_in_python_3_13) | ON_BOTH_IMAGES | {"kitlib"}
+    allowed = (sys.stdlib_module_names - removed_in_python_3_13) | ON_BOTH_IMAGES | OPTIONAL | {"kitlib"}
     for file in (ROOT / "kitlib").rglob("*.py"):
         text, part = file.read_text(), file.relative_to(ROOT / "kitlib").as_posix()
         nodes = list(ast.walk(ast.parse(text)))
         names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
         names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
         names += re.findall(r'import_module\("([\w.]+)"', text)
-        for top in {name.split(".")[0] for name in names} - allowed:
-            assert part in OPTIONAL.get(top, ()), f"{part} imports {top}"
+        assert not {name.split(".")[0] for name in names} - allowed, part
 
 
 @pytest.mark.slow

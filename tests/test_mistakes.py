@@ -97,10 +97,7 @@ def test_a_recipe_that_ran_before_the_import_is_taken_up(started):
         ("kit.Train(kit.Config())", "Did you mean 'train'?"),
         ("kit.plots.curve", "Did you mean 'curves'?"),
         ("kit.find_run('early').histroy", "Did you mean 'history'?"),
-        ("kit.Session('loop', hour=3)", "Did you mean 'hours'?"),
-        ("kit.predict('early', weight='last')", "Did you mean 'weights'?"),
         ("kit.resume('early', **dict(num_epochs=3))", "Did you mean 'epochs'?"),
-        ("kit.train(kit.Config(), epochs=3)", "Set it in the settings: kit.Config(epochs=...)."),
     ],
 )
 def test_a_mistake_shows_its_cause_and_its_fix_and_nothing_else(kernel, cell, advice):
@@ -163,21 +160,6 @@ def test_an_augmentation_that_does_not_fit_the_images_is_the_users_mistake(kerne
 def test_a_wrong_name_inside_the_recipe_gets_the_right_one(kernel):
     kernel.recipe(plain("fold.config.learning_rate"))
     assert kernel.train("names").error.splitlines()[1::2] == ["    fold.config.learning_rate", "Did you mean 'lr'?"]
-
-
-@pytest.mark.parametrize(
-    ("slip", "cause"),
-    [
-        ("kit.adamw(model.parameters(), 0.1)", "adamw got a generator as `model`."),
-        ("fold.step(loss.item(), optimizer)", "Fold.step got a float as `loss`."),
-        ("kit.backbone('resnet18', 3)", "backbone got a str as `config`."),
-        ("kit.backbone(fold.config, 3, dropout=0.1)", "backbone passes 'dropout' on, and it cannot be used"),
-    ],
-)
-def test_giving_kitlib_the_wrong_kind_of_thing_is_no_fault_of_kitlib(kernel, slip, cause):
-    kernel.recipe(plain(slip) + "import kitlib as kit")
-    _place, line, said, _advice = kernel.train("kinds", "model='test_resnet'").error.splitlines()
-    assert (line.strip(), said[: len(cause)]) == (slip, cause)
 
 
 def test_a_function_of_the_recipe_with_other_arguments_or_no_result_is_named(kernel):

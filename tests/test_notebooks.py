@@ -10,6 +10,7 @@ from pathlib import Path
 
 import clocks
 import competitions
+import hosting
 import pandas as pd
 import pytest
 from kaggle_tools import command, pictures, sets, shown
@@ -161,7 +162,8 @@ def test_the_gpu_starter_runs_as_it_stands_with_nothing_attached(tmp_path):
     assert "is finished, with validation accuracy" in shown(executed)
     assert status(executed.parent)["device"] == "cuda" or "The accelerator is off" in shown(executed)
     assert "could not be drawn" not in shown(executed)
-    assert pictures(executed) == 4
+    assert (pictures(executed), pictures(executed, ["image/jpeg"])) == (5, 2)
+    assert executed.stat().st_size < 1_000_000
     assert {path.name for path in executed.parent.glob("output/*")} == {"first", "kitlib-cache", "submission.csv"}
 
 
@@ -211,6 +213,7 @@ def test_a_recipe_that_raises_is_killed_or_hangs_loses_only_its_last_step(
     monkeypatch.setenv("HOURS_FILE", str(tmp_path / "hours"))
     (tmp_path / "hours").touch()
     shutil.copy(clocks.__file__, tmp_path)
+    shutil.copy(hosting.__file__, tmp_path)
     notebook = Notebook(kaggle.folder / "resume")
     (training,) = (cell for cell in notebook.code() if cell["source"].startswith("run = kit.resume("))
     training["source"] = ON_THE_SHARED_CLOCK.format(folder=str(tmp_path))

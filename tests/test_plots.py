@@ -80,7 +80,7 @@ def test_a_picture_never_runs_a_saved_recipe(digits, tmp_path, drawn):
     ids=["binary", "regression", "multiclass", "multilabel", "segmentation"],
 )
 @pytest.mark.slow
-def test_every_task_has_its_four_pictures(shared, tmp_path, drawn, make, changes, word):
+def test_every_task_has_its_plots(shared, tmp_path, drawn, make, changes, word):
     competition = make(shared, tmp_path / "data")
     config = kit.Config(out=tmp_path / "run", **{**TINY, **competition.settings, **changes})
     assert len(drawn(kit.plots.samples, config)) == 24
@@ -90,11 +90,36 @@ def test_every_task_has_its_four_pictures(shared, tmp_path, drawn, make, changes
     assert list(losses.lines[1].get_ydata()) == list(run.history["val_loss"])
     assert list(scores.lines[0].get_ydata()) == list(run.history["score"])
 
+    (axes,) = drawn(kit.plots.confusion, run)
+    assert axes.patches or axes.collections
+
     cells, data = drawn(kit.plots.mistakes, run), kit.inspect(config)
     worst = run.oof["loss"].idxmax()
     row = np.flatnonzero(run.stored_folds() == 0)[worst]
     assert word in cells[0].get_title()
     assert (np.atleast_3d(cells[0].images[0].get_array()) == decode.load(data.source, row, 256)).all()
+
+
+def finished_with(run, **columns):
+    oof = pd.DataFrame(columns)
+    oof.insert(0, "id", range(len(oof)))
+    oof.insert(1, "fold", 0)
+    oof.assign(loss=0.0).to_csv(run.folder / "oof.csv", index=False)
+    return run
+
+
+def test_confusion_counts_each_pair_and_scores_each_class(digits, tmp_path, drawn, monkeypatch):
+    run = kit.train(settings(digits, tmp_path / "run", plain(), folds=1, epochs=1))
+    (axes,) = drawn(kit.plots.confusion, run)
+    assert sum(int(text.get_text() or 0) for text in axes.texts) == len(run.oof)
+
+    a, b, c = run.schema.classes[:3]
+    finished_with(run, target=[a, a, a, b, b, c], prediction=[a, a, b, b, b, c])
+    (axes,) = drawn(kit.plots.confusion, run)
+    assert [text.get_text() for text in axes.texts] == ["2", "1", "", "", "2", "", "", "", "1"]
+    assert [name.get_text() for name in axes.get_yticklabels()] == [f"{a}, F1 0.80", f"{b}, F1 0.80", f"{c}, F1 1.00"]
+    monkeypatch.setattr(kit.plots, "MAX_CONFUSED", 2)
+    assert len(drawn(kit.plots.confusion, run)[0].texts) == 4
 
 
 @pytest.fixture
@@ -109,7 +134,8 @@ def test_a_run_that_stopped_early_gives_a_line_in_place_of_a_picture(stopped, dr
     stopped.note(state=state)
     capsys.readouterr()
     assert drawn(kit.plots.curves, stopped) == drawn(kit.plots.mistakes, stopped) == []
-    assert len(capsys.readouterr().out.splitlines()) == 2
+    assert drawn(kit.plots.confusion, stopped) == []
+    assert len(capsys.readouterr().out.splitlines()) == 3
 
 
 def test_a_picture_cannot_fail_a_saved_version(stopped, monkeypatch, capsys):

@@ -60,6 +60,8 @@ def main(args: argparse.Namespace) -> int:
     for notebook in notebooks:  # all are checked before the first is written
         _apply_settings(notebook, args)
         notebook.check()
+        if notebook.is_starter() and _machine(notebook) == GPU:
+            notebook.set("device", "cuda")  # Kaggle silently gives some accounts a CPU, where it would train for hours
         if args.recipe and notebook.is_starter():
             _set_recipe(notebook, args.recipe)
     library = _library_cell()  # it takes a second, so mistakes are told first
@@ -143,12 +145,8 @@ def _set_recipe(notebook: Notebook, recipe: Path) -> None:
 
 
 def _metadata(notebook: Notebook, args: argparse.Namespace) -> dict[str, Any]:
-    settings = notebook.settings()
     slug = "kitlib-" + re.sub(r"[^a-z0-9]+", "-", notebook.path.stem.lower()).strip("-")
-    needs_none = settings["device"] == "cpu" or settings["epochs"] == 0  # building the cache should cost no quota
-    machine = "" if needs_none else TPU if settings["device"] == "xla" else GPU
-    names_a_model = notebook.is_starter() or (notebook.is_own_loop() and notebook.takes("model"))
-    hosted = names_a_model and settings["pretrained"] and settings["model"] in HOSTED
+    machine = _machine(notebook)
     return {
         "id": f"{args.user}/{slug}",
         "title": slug.replace("-", " "),  # Kaggle derives the slug from the title
@@ -163,5 +161,23 @@ def _metadata(notebook: Notebook, args: argparse.Namespace) -> dict[str, Any]:
         "dataset_sources": args.dataset,
         "competition_sources": args.competition,
         "kernel_sources": [f"{args.user}/kitlib-gpu-starter"] if notebook.path.stem in ("resume", "inference") else [],
-        "model_sources": [HOSTED[settings["model"]]] if hosted else [],
+        "model_sources": _model_sources(notebook),
     }
+
+
+def _machine(notebook: Notebook) -> str:
+    settings = notebook.settings()
+    if settings["device"] == "cpu" or settings["epochs"] == 0:  # building the cache should cost no quota
+        return ""
+    return TPU if settings["device"] == "xla" else GPU
+
+
+def _model_sources(notebook: Notebook) -> list[str]:
+    """The Kaggle Models with the weights of the models that the notebook names, in its settings or in a sweep."""
+    settings = notebook.settings()
+    names_a_model = notebook.is_starter() or (notebook.is_own_loop() and notebook.takes("model"))
+    if not (names_a_model and settings["pretrained"]):
+        return []
+    code = "\n".join(cell["source"] for cell in notebook.code())
+    named = [name for name in HOSTED if name == settings["model"] or f'"{name}"' in code]
+    return list(dict.fromkeys(HOSTED[name] for name in named))

@@ -79,6 +79,9 @@ def main(args: argparse.Namespace, execute: Execute | None = None, now: Callable
     if odd := re.search(r"""['"\\{}:\n]""", str(out)):  # this path goes into the notebook's code and PYTHONPATH
         raise UserError(f"--out {out} holds the character {odd[0]}.\nChoose a folder with a plainer path.")
     hours: dict[str, Any] = {} if args.hours is None else {"hours": checks.number("hours", args.hours, 1e-9)}
+    if notebook.settings()["device"] == "cuda" and "device" not in dict(args.set):
+        report.say("On Kaggle this notebook stops if it gets no GPU. The rehearsal takes what this machine has.")
+        notebook.set("device", "auto")
     for name, value in [*args.set, *(hours.items() if notebook.takes("hours") else ())]:
         notebook.set(name, value)
     root, limits = out / REHEARSAL_ROOT, notebook.settings() | hours
