@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from kitlib.data.dataset import Dataset, Schema
+from kitlib.data.image_table import ImageTable
+from kitlib.data.schema import Schema
 from kitlib.loading.source import Source
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -36,7 +37,7 @@ class Repeated(Source):
 
 def dataset(source):
     table = pd.DataFrame({"id": [str(row) for row in range(len(source))]})
-    return Dataset(table, source, Schema("binary", "id", ["label"], ["0", "1"]), np.arange(len(source)) % 2)
+    return ImageTable(table, source, Schema("binary", "id", ["label"], ["0", "1"]), np.arange(len(source)) % 2)
 
 
 def repeated(pictures, count):

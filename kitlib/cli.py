@@ -137,8 +137,8 @@ def _demo(args: argparse.Namespace) -> None:
 
 
 def _inspect(args: argparse.Namespace) -> None:
-    from kitlib.data import inspect, layout
-    from kitlib.data.layout import advice
+    from kitlib.data import inspect
+    from kitlib.data.reader import advice
 
     def make() -> dict[str, Any]:
         config = Config(**_settings(args))
@@ -147,7 +147,7 @@ def _inspect(args: argparse.Namespace) -> None:
         summary = inspect.examine(data, config.folds, seed_of_folds(config), config.fold_column, config.group is None)
         say(inspect.describe(summary))
         if data.schema.task is None:
-            say(advice(layout.start(config.data or "", "data")[0]))
+            say(advice(config.data or ""))
         return summary
 
     _print_report(args, make)

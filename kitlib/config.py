@@ -11,7 +11,7 @@ from kitlib import metric_names
 from kitlib.base import checks, spelling
 from kitlib.base.checks import Location, Size
 from kitlib.base.errors import UserError
-from kitlib.data.kinds import TASKS
+from kitlib.data.schema import TASKS
 
 METRICS = metric_names.spelled(metric_names.FAMILIES)
 USUAL_LR = 2e-3  # what a recipe gets for an `lr` that was left out, until one is chosen for its model
@@ -59,7 +59,10 @@ class Config:
         None, "paths", "more data, for the training folds only: paths, or DataFrames in Python", free=True
     )
     missing: str = _setting(
-        "error", ("error", "skip"), "what to do with rows without a label or a readable image", free=True
+        "error",
+        ("error", "skip", "empty"),
+        "skip rows that lack a label or an image, or take absent run lengths as empty",
+        free=True,
     )
     rle_order: str | None = _setting(None, ("columns", "rows"), "direction of run lengths; worked out when left out")
     mask_classes: str | None = _setting(None, ("each", "one"), "in mask files, each value is a class, or all are one")

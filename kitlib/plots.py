@@ -21,7 +21,8 @@ from kitlib.base import report
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.config import Config, changed
-from kitlib.data.dataset import Dataset, Schema, class_counts, plain
+from kitlib.data.image_table import ImageTable, class_counts, plain
+from kitlib.data.schema import Schema
 from kitlib.host.current import current_host
 from kitlib.loading.builder import stream
 from kitlib.loading.cache import Cache
@@ -371,7 +372,7 @@ def _verdict(entry: pd.Series, schema: Schema) -> str:
     return "\n".join(_short(f"{key} {', '.join(values) or 'nothing'}") for key, values in words.items())
 
 
-def _label(data: Dataset, row: int) -> str:
+def _label(data: ImageTable, row: int) -> str:
     if data.targets is None:
         return str(data.ids.iloc[row])
     target, classes = plain(data, np.array([row]))[:][0], data.schema.classes

@@ -5,7 +5,8 @@ import threading
 import numpy as np
 import pandas as pd
 
-from kitlib.data.dataset import Dataset, Schema
+from kitlib.data.image_table import ImageTable
+from kitlib.data.schema import Schema
 from kitlib.loading.source import Files, Masks, Source
 
 
@@ -47,7 +48,7 @@ def dataset(source, **more):
     source = source if isinstance(source, Source) else Files(source)
     table = pd.DataFrame({"id": [f"{row:03}" for row in range(len(source))]})
     schema = Schema("multiclass", "id", ["label"], ["a", "b", "c"])
-    return Dataset(table, source, schema, **(more or {"targets": np.arange(len(source)) % 3}))
+    return ImageTable(table, source, schema, **(more or {"targets": np.arange(len(source)) % 3}))
 
 
 def flowers(shared, count=20):

@@ -9,7 +9,7 @@ from writers import encoded
 
 import kitlib as kit
 from kitlib.data import reader
-from kitlib.data.dataset import FIRST_RULES
+from kitlib.data.schema import FIRST_RULES
 from kitlib.data.split import Options
 
 

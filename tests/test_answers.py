@@ -8,7 +8,8 @@ from stand_ins import LAYOUTS
 from test_tasks import score, task_for
 
 import kitlib as kit
-from kitlib.data.dataset import FIRST_RULES, Dataset, Schema
+from kitlib.data.image_table import ImageTable
+from kitlib.data.schema import FIRST_RULES, Schema
 from kitlib.data.tables import Sample
 from kitlib.tasks import submission
 from kitlib.tasks.kinds import fit_task, make_task
@@ -106,7 +107,7 @@ def test_the_default_metric_of_a_new_run_follows_a_ranked_sample(tmp_path):
     def metric(cell, given=None, **schema):
         (tmp_path / "s.csv").write_text(f"id,label\na,{cell}\n")
         schema = Schema("multiclass", "id", ["label"], list("wxyz"), **schema)
-        data = Dataset(pd.DataFrame({"id": ["a"]}), None, schema, np.array([0]), sample=tmp_path / "s.csv")
+        data = ImageTable(pd.DataFrame({"id": ["a"]}), None, schema, np.array([0]), sample=tmp_path / "s.csv")
         return fit_task(data, np.array([0]), kit.Config(metric=given))["metric"]
 
     assert metric("w x y") == "map@3"
@@ -128,7 +129,7 @@ def test_heads_fill_rows_or_columns():
     flat = [f"{head}_{name}" for head, names in heads.items() for name in names]
     schema, config = Schema("multihead", "id", list(heads), flat, heads=list(heads.values())), kit.Config()
     schema.ordered = True
-    data = Dataset(pd.DataFrame({"id": ["a"]}), None, schema, np.array([[0, 0]]))
+    data = ImageTable(pd.DataFrame({"id": ["a"]}), None, schema, np.array([[0, 0]]))
     task = make_task(schema, config, fit_task(data, np.array([0]), config))
 
     def cells(*rows):

@@ -7,7 +7,7 @@ from PIL import Image
 
 import kitlib as kit
 from kitlib.cli import main
-from kitlib.data.dataset import FIRST_RULES, SECOND_RULES
+from kitlib.data.schema import FIRST_RULES, SECOND_RULES
 from kitlib.training.experiment import read_data
 
 

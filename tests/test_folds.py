@@ -5,15 +5,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kitlib.base.errors import UserError
-from kitlib.data.dataset import TRAIN_ONLY, VALIDATION, Dataset, Schema
 from kitlib.data.folds import assign_folds
+from kitlib.data.image_table import TRAIN_ONLY, VALIDATION, ImageTable
 from kitlib.data.reader import read
+from kitlib.data.schema import Schema
 
 
 def dataset(targets, task="multiclass", groups=None, roles=None, **columns):
     table = pd.DataFrame({"id": np.arange(len(targets)), **columns})
     groups, roles = (None if values is None else np.array(values) for values in (groups, roles))
-    return Dataset(table, None, Schema(task, "id"), np.array(targets), groups=groups, roles=roles)
+    return ImageTable(table, None, Schema(task, "id"), np.array(targets), groups=groups, roles=roles)
 
 
 def spread(folds, rows):

@@ -18,9 +18,8 @@ from torch.nn import functional
 import kitlib as kit
 from kitlib import UserError
 from kitlib.data import export, inspect
-from kitlib.data.dataset import FIRST_RULES
 from kitlib.data.folds import assign_folds
-from kitlib.data.kinds import TASKS
+from kitlib.data.schema import FIRST_RULES, TASKS
 from kitlib.tasks.kinds import fit_task, make_task
 from kitlib.tasks.oof import oof_table
 from kitlib.training.experiment import read_data

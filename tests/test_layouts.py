@@ -11,7 +11,8 @@ from writers import encoded
 
 import kitlib as kit
 from kitlib.cli import main
-from kitlib.data.dataset import SECOND_RULES, VALIDATION, Schema
+from kitlib.data.image_table import VALIDATION
+from kitlib.data.schema import SECOND_RULES, Schema
 from kitlib.data.testset import NoTestImages
 
 

@@ -8,9 +8,9 @@ from PIL import Image
 from sklearn.metrics import f1_score, jaccard_score
 
 import kitlib as kit
-from kitlib.data.dataset import FIRST_RULES, SECOND_RULES, Schema
 from kitlib.data.export import export
 from kitlib.data.mask_files import mask_files
+from kitlib.data.schema import FIRST_RULES, SECOND_RULES, Schema
 from kitlib.loading.loader import Batch
 from kitlib.tasks.kinds import make_task
 from kitlib.tasks.oof import oof_table

@@ -10,7 +10,7 @@ from runs import plain, settings
 
 import kitlib as kit
 from kitlib.base.errors import UserError
-from kitlib.data.dataset import Schema
+from kitlib.data.schema import Schema
 from kitlib.tasks.submission import warn_of_formulas
 
 

@@ -11,10 +11,11 @@ from writers import encoded, write_tfrecord
 
 from kitlib.base.errors import UserError
 from kitlib.config import Config
-from kitlib.data.dataset import TRAIN_ONLY, VALIDATION, Schema
 from kitlib.data.folds import assign_folds
+from kitlib.data.image_table import TRAIN_ONLY, VALIDATION
 from kitlib.data.inspect import describe, summarise
 from kitlib.data.reader import fingerprint, read
+from kitlib.data.schema import Schema
 from kitlib.loading.decode import load
 
 

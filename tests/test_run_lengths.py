@@ -12,7 +12,7 @@ from stand_ins import LAYOUTS
 
 import kitlib as kit
 from kitlib.data import rle
-from kitlib.data.dataset import FIRST_RULES, SECOND_RULES, Schema
+from kitlib.data.schema import FIRST_RULES, SECOND_RULES, Schema
 from kitlib.data.tables import Sample
 from kitlib.tasks.kinds import make_task
 from kitlib.tasks.submission import as_submitted

@@ -3,7 +3,7 @@ import pytest
 from test_tasks import task_for
 
 from kitlib import UserError
-from kitlib.data.dataset import Schema
+from kitlib.data.schema import Schema
 from kitlib.data.tables import Sample
 from kitlib.tasks.submission import as_submitted, write_submission
 

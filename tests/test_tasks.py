@@ -12,7 +12,8 @@ from torch.nn import functional
 
 from kitlib import Config, UserError
 from kitlib.data import rle
-from kitlib.data.dataset import Dataset, Schema
+from kitlib.data.image_table import ImageTable
+from kitlib.data.schema import Schema
 from kitlib.tasks.kinds import fit_task, make_task
 from kitlib.tasks.oof import oof_table
 
@@ -24,7 +25,7 @@ def task_for(kind, classes, targets=None, *, own=None, separator=None, columns=N
     count = 1 if targets is None else len(targets)
     schema = Schema(kind, "id", ["label"], list(classes), separator)
     schema.ordered, schema.rules = settings.pop("ordered", True), settings.pop("rules", schema.rules)
-    data = Dataset(pd.DataFrame({"id": list(map(str, range(count))), **(columns or {})}), None, schema, targets)
+    data = ImageTable(pd.DataFrame({"id": list(map(str, range(count))), **(columns or {})}), None, schema, targets)
     config = Config(task=kind, **settings)
     fitted = json.loads(json.dumps(fit_task(data, np.arange(count) if rows is None else rows, config)))
     return make_task(schema, config, fitted, own)

@@ -13,8 +13,8 @@ from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.base.report import say
 from kitlib.config import Config, as_given, changed
-from kitlib.data.dataset import Dataset
 from kitlib.data.digits import write_practice_data
+from kitlib.data.image_table import ImageTable
 from kitlib.host.current import current_host
 from kitlib.host.local import Host
 from kitlib.host.status import PRACTICE_DATA
@@ -44,7 +44,7 @@ def experiment_of(config: Config, host: Host) -> Experiment:
 
 
 @functools.lru_cache(maxsize=1)
-def _data_of(settings: str, recipe: str) -> Dataset:
+def _data_of(settings: str, recipe: str) -> ImageTable:
     return read_data(Config(**json.loads(settings)), recipe=Recipe(recipe))
 
 

@@ -9,7 +9,7 @@ from kitlib.api.places import experiment_of, resolved
 from kitlib.base.errors import UserError
 from kitlib.base.report import warn
 from kitlib.config import Config, changed
-from kitlib.data.dataset import RULES
+from kitlib.data.schema import RULES
 from kitlib.host import status
 from kitlib.host.local import Host
 from kitlib.runs.store import attached_runs, furthest, not_found, runs_in

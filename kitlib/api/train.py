@@ -18,7 +18,7 @@ from kitlib.base.files import write_whole
 from kitlib.base.report import say, shout
 from kitlib.base.tracebacks import describe
 from kitlib.config import Config, changed
-from kitlib.data.dataset import Dataset
+from kitlib.data.image_table import ImageTable
 from kitlib.host.current import current_host
 from kitlib.host.local import Host
 from kitlib.inference import blend_file
@@ -40,7 +40,7 @@ from kitlib.training.settings import open_run
 MORE_PATIENCE = 4  # after each hang, since the work may only have been slow
 
 
-def inspect(config: Config) -> Dataset:
+def inspect(config: Config) -> ImageTable:
     """Print what was understood of the data and what looks wrong with it. Returns the data, with its `table`.
 
     config: the settings that name the data.

@@ -11,7 +11,7 @@ import pandas as pd
 
 from kitlib.base.errors import UserError, brief
 from kitlib.data import naming
-from kitlib.data.dataset import FIRST_RULES, SECOND_RULES
+from kitlib.data.schema import FIRST_RULES, SECOND_RULES
 from kitlib.data.tables import BLANKS, listed, natural, numbers, stray
 
 _TRUTH = {"true": "1", "yes": "1", "y": "1", "false": "0", "no": "0", "n": "0"}

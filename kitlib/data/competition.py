@@ -12,8 +12,9 @@ import pandas as pd
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.data import layout, testset, trainset
-from kitlib.data.dataset import Dataset, Schema
+from kitlib.data.image_table import ImageTable
 from kitlib.data.long_tables import examples_in
+from kitlib.data.schema import Schema
 from kitlib.data.split import MASK, Options, named_id
 from kitlib.data.tables import Sample, as_text, column, read_table, typed
 from kitlib.data.targets import read_targets
@@ -126,7 +127,7 @@ class Context:
         self.fill: Fill | None = None  # once there are predictions
         self.filled_sample: Sample | None = None
         self._lock = threading.Lock()
-        self._indexes: dict[str, tuple[Dataset, str, dict[str, int]]] = {}
+        self._indexes: dict[str, tuple[ImageTable, str, dict[str, int]]] = {}
 
     @cached_property
     def sample_key(self) -> str | None:
@@ -166,7 +167,7 @@ class Context:
             table[self.schema.id] = table[id]
         return table
 
-    def locate(self, row: pd.Series, what: str) -> tuple[Dataset, int]:
+    def locate(self, row: pd.Series, what: str) -> tuple[ImageTable, int]:
         """The built-in reading of "train", "test" or "masks", and the row's position in it."""
         with self._lock:
             if what not in self._indexes:
@@ -178,7 +179,7 @@ class Context:
             raise UserError(f"No image in {self.root} has the id {brief(cell)}.")
         return data, positions[cell]
 
-    def _read(self, what: str) -> tuple[Dataset, str]:
+    def _read(self, what: str) -> tuple[ImageTable, str]:
         """Also gives the column of a row that names its image."""
         if what == "test":
             found = self.find_table("test") if self.own_table is None else (self.own_table, "")
@@ -192,12 +193,12 @@ class Context:
             return data, data.schema.id
         labels = self.options.labels if self.own_table is None else self.own_table
         split = trainset.find_training(dataclasses.replace(self.options, labels=labels))
-        return Dataset(split.table, split.source(), Schema(None, split.id)), split.id
+        return ImageTable(split.table, split.source(), Schema(None, split.id)), split.id
 
     def _without_file(self) -> pd.DataFrame:
         split = trainset.find_training(self.options)
         return split.table if split.masks is None else split.table.drop(columns=MASK)
 
-    def _read_test(self, rows: pd.DataFrame | None) -> Dataset:
+    def _read_test(self, rows: pd.DataFrame | None) -> ImageTable:
         split = testset.find_test_split(self.root, self.schema, self.options.images, rows, None)
         return testset.as_data(split, self.schema, None, None)

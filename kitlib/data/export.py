@@ -14,7 +14,7 @@ from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole, writing
 from kitlib.base.report import Progress, warn
 from kitlib.base.threads import READERS, overlapped
-from kitlib.data.dataset import VALIDATION, Dataset, is_soft
+from kitlib.data.image_table import VALIDATION, ImageTable, is_soft
 from kitlib.data.matching import stem
 from kitlib.loading.builder import stream
 from kitlib.loading.cache import Cache
@@ -23,7 +23,7 @@ from kitlib.loading.shrinker import Shrinker
 SUFFIXES = {"jpeg": ".jpg", "png": ".png", "npy": ".npy"}
 
 
-def export(data: Dataset, size: Size, out: Location, format: str = "jpeg", workers: int | None = None) -> int:
+def export(data: ImageTable, size: Size, out: Location, format: str = "jpeg", workers: int | None = None) -> int:
     """Write class folders, or for other tasks images/ with labels.csv or masks/. Returns the number of images."""
     out, by_class = Path(out), data.schema.kind.one_class and not is_soft(data)
     classes = np.array(_file_names(data.schema.classes), object)
@@ -36,7 +36,9 @@ def export(data: Dataset, size: Size, out: Location, format: str = "jpeg", worke
     return len(data)
 
 
-def export_test(data: Dataset, test: Dataset, size: Size, out: Location, format: str, workers: int | None) -> Path:
+def export_test(
+    data: ImageTable, test: ImageTable, size: Size, out: Location, format: str, workers: int | None
+) -> Path:
     """After `export` of the training `data`. Returns the folder, where files.csv tells the id of each file."""
     out = Path(out).resolve()
     split = data.roles is not None and VALIDATION in data.roles
@@ -49,7 +51,7 @@ def export_test(data: Dataset, test: Dataset, size: Size, out: Location, format:
 
 
 def _write_images(
-    data: Dataset, training: Cache, out: Path, folders: np.ndarray, format: str, workers: int | None
+    data: ImageTable, training: Cache, out: Path, folders: np.ndarray, format: str, workers: int | None
 ) -> pd.Series:
     """Each into its folder within `out`, with any masks, in the form and on the scale of `training`.
 
@@ -96,7 +98,7 @@ def _write_images(
     return pd.Series([name + SUFFIXES[format] for name in names])
 
 
-def _labels(data: Dataset) -> pd.DataFrame:
+def _labels(data: ImageTable) -> pd.DataFrame:
     """The table. Where soft labels stood beside a column of classes, all are now shares."""
     schema = data.schema
     if not is_soft(data) or len(schema.targets) > 1:

@@ -11,7 +11,7 @@ import pandas as pd
 from kitlib.base.errors import UserError, brief
 from kitlib.data import groups as kinships
 from kitlib.data import tables
-from kitlib.data.dataset import TRAIN_ONLY, VALIDATION, Dataset, plain
+from kitlib.data.image_table import TRAIN_ONLY, VALIDATION, ImageTable, plain
 from kitlib.data.label_sets import LabelSets
 
 NEVER = -1  # the fold of a row that is only trained on
@@ -84,7 +84,7 @@ class Split:
 class Splitter:
     """Makes the split of some data. `copies` is the kinship of its identical images."""
 
-    def __init__(self, data: Dataset, copies: np.ndarray | None = None, find_patients: bool = True) -> None:
+    def __init__(self, data: ImageTable, copies: np.ndarray | None = None, find_patients: bool = True) -> None:
         self.data, self.notes = data, list[str]()
         self.roles = np.zeros(len(data), np.int8) if data.roles is None else data.roles
         self.patients = kinships.patient_columns(data) if find_patients else []
@@ -177,7 +177,7 @@ class Splitter:
             )
 
 
-def assign_folds(data: Dataset, folds: int, seed: int, column: str | None = None) -> np.ndarray:
+def assign_folds(data: ImageTable, folds: int, seed: int, column: str | None = None) -> np.ndarray:
     """From the table alone: no image is read."""
     return Splitter(data).assign(folds, seed, column)
 
@@ -217,7 +217,7 @@ def _rarity(strata: np.ndarray) -> np.ndarray:
     return np.argsort(np.argsort(np.bincount(strata), kind="stable"))
 
 
-def _strata(data: Dataset, rows: np.ndarray, folds: int) -> np.ndarray:
+def _strata(data: ImageTable, rows: np.ndarray, folds: int) -> np.ndarray:
     """One label per row to spread evenly: its class, its band of values, or the rarest of its labels."""
     targets = plain(data, rows)
     if targets is None:

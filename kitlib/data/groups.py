@@ -16,7 +16,7 @@ from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole
 from kitlib.base.report import Progress
 from kitlib.base.threads import READERS, overlapped
-from kitlib.data.dataset import Dataset
+from kitlib.data.image_table import ImageTable
 from kitlib.data.tables import BLANKS, words
 from kitlib.loading import decode
 from kitlib.loading.source import Source
@@ -30,7 +30,7 @@ STORED_FROM_ROWS = 10_000  # fewer images are quick to look at again
 CHECKED_FOR_BLANKS = 200  # of the images that are repeated most often
 
 
-def patient_columns(data: Dataset) -> list[str]:
+def patient_columns(data: ImageTable) -> list[str]:
     """The columns that name a patient, a subject or an examination, going by their names."""
     found = []
     for name in data.table.columns.drop([data.schema.id, *data.schema.targets], errors="ignore"):

@@ -21,10 +21,10 @@ from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.data import layout, testset, trainset, tree
 from kitlib.data.competition import Competition, Context, Fill
-from kitlib.data.dataset import Dataset, Schema
-from kitlib.data.kinds import TASKS
+from kitlib.data.image_table import ImageTable
 from kitlib.data.matching import ImageSet
 from kitlib.data.rle import is_rle
+from kitlib.data.schema import TASKS, Schema
 from kitlib.data.split import MASK, Options, Split
 from kitlib.data.tables import Sample, as_text, listed, typed
 from kitlib.data.testset import NoTestImages
@@ -80,7 +80,7 @@ def training_split(options: Options) -> Split:
 
 def test_data(
     options: Options, path: Location, schema: Schema, asked: pd.DataFrame | None, is_empty: bool
-) -> Dataset | None:
+) -> ImageTable | None:
     """`asked` are the ids of `options.sample`. `is_empty` says that no file of the data is named for the test."""
     competition = _open(options, schema)
     sample = Path(options.sample) if options.sample else None
@@ -98,7 +98,7 @@ def test_data(
             raise NoTestImages(sample) from error
         raise
 
-    def read(asked: pd.DataFrame | None) -> Dataset:
+    def read(asked: pd.DataFrame | None) -> ImageTable:
         place, rows = (path, None) if own is None else (options.data, competition._context.own_table)
         split = loaded or testset.find_test_split(place, schema, options.images, rows, asked)
         return testset.as_data(split, schema, sample, asked)

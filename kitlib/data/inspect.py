@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 
 from kitlib.base.errors import UserError, brief
-from kitlib.data.dataset import TRAIN_ONLY, VALIDATION, Dataset, class_counts
 from kitlib.data.folds import Split, Splitter
 from kitlib.data.groups import UNKNOWN, identical_images, patient_columns
+from kitlib.data.image_table import TRAIN_ONLY, VALIDATION, ImageTable, class_counts
 from kitlib.data.meta import gives_away
 from kitlib.data.tables import listed
 
 
 def examine(
-    data: Dataset, folds: int = 5, seed: int = 0, column: str | None = None, find_patients: bool = True
+    data: ImageTable, folds: int = 5, seed: int = 0, column: str | None = None, find_patients: bool = True
 ) -> dict[str, Any]:
     """The summary after a look at every image. What would stop training is listed among the problems."""
     keys, copies = identical_images(data.source, load=True)
@@ -31,7 +31,7 @@ def examine(
     return summary
 
 
-def summarise(data: Dataset, split: Split | None = None) -> dict[str, Any]:
+def summarise(data: ImageTable, split: Split | None = None) -> dict[str, Any]:
     """A summary that JSON can hold."""
     schema, notes = data.schema, list(data.notes)
     problems = [*data.problems, *_leaking_columns(data)]
@@ -85,7 +85,7 @@ def describe(summary: dict[str, Any]) -> str:
     return "\n".join(shown + summary["notes"] + [f"Warning: {problem}" for problem in summary["problems"]])
 
 
-def _class_counts(data: Dataset, rows: Any = slice(None)) -> dict[str, int | None]:
+def _class_counts(data: ImageTable, rows: Any = slice(None)) -> dict[str, int | None]:
     """Images per class; None for mask files, which would all have to be decoded."""
     if data.schema.kind.numbers:
         return {}
@@ -93,7 +93,7 @@ def _class_counts(data: Dataset, rows: Any = slice(None)) -> dict[str, int | Non
     return dict.fromkeys(classes) if counts is None else dict(zip(classes, counts.tolist(), strict=True))
 
 
-def _ranges(data: Dataset) -> dict[str, list[float]]:
+def _ranges(data: ImageTable) -> dict[str, list[float]]:
     if not data.schema.kind.numbers or data.targets is None:
         return {}
     return {
@@ -102,13 +102,13 @@ def _ranges(data: Dataset) -> dict[str, list[float]]:
     }
 
 
-def _leaking_columns(data: Dataset) -> list[str]:
+def _leaking_columns(data: ImageTable) -> list[str]:
     others = data.table.columns.drop([data.schema.id, *data.schema.targets, *patient_columns(data)], errors="ignore")
     leaks = [name for name in others if gives_away(data, name)]
     return [f"{brief(name)} gives the label away. Do not use it as metadata." for name in leaks]
 
 
-def _absent_classes(data: Dataset, folds: np.ndarray) -> list[str]:
+def _absent_classes(data: ImageTable, folds: np.ndarray) -> list[str]:
     counts = [_class_counts(data, folds == fold) for fold in range(folds.max() + 1)]
     absent = [name for name in counts[0] if any(count[name] == 0 for count in counts)]
     if not absent:
@@ -117,7 +117,7 @@ def _absent_classes(data: Dataset, folds: np.ndarray) -> list[str]:
     return [f"{who} no image of these classes: {listed(absent, 8)}. The score then varies more."]
 
 
-def _unreadable_images(data: Dataset, keys: np.ndarray) -> list[str]:
+def _unreadable_images(data: ImageTable, keys: np.ndarray) -> list[str]:
     rows = np.flatnonzero(keys == UNKNOWN)
     if not len(rows):
         return []

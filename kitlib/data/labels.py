@@ -8,8 +8,9 @@ import pandas as pd
 from kitlib.base.errors import UserError, brief
 from kitlib.data import label_sets
 from kitlib.data.classes import Classes, Vocabulary, are_probabilities, as_digits, as_values, split_cell, whole
-from kitlib.data.dataset import FIRST_RULES, NO_CLASS, SECOND_RULES, Dataset, Schema
+from kitlib.data.image_table import ImageTable
 from kitlib.data.label_sets import LabelSets
+from kitlib.data.schema import FIRST_RULES, NO_CLASS, SECOND_RULES, Schema
 from kitlib.data.split import Split
 from kitlib.data.tables import BLANKS, listed, numbers
 
@@ -41,7 +42,7 @@ def unlabelled(table: pd.DataFrame, schema: Schema, vocabulary: Vocabulary, skip
     return np.asarray(wholly & (skip or np.array_equal(partly, wholly)))
 
 
-def encode_labels(data: Dataset, main: Split, vocabulary: Vocabulary, named_task: bool) -> None:
+def encode_labels(data: ImageTable, main: Split, vocabulary: Vocabulary, named_task: bool) -> None:
     """Fill in the targets and the classes. Two classes make a binary task, unless the user has named the task."""
     schema, where = data.schema, main.where
     cells = data.table[schema.targets[0]]
@@ -75,7 +76,7 @@ def _in_columns(schema: Schema) -> bool:
 # One column of names.
 
 
-def _encode_names(data: Dataset, own_rows: int, vocabulary: Vocabulary, where: str) -> np.ndarray | LabelSets:
+def _encode_names(data: ImageTable, own_rows: int, vocabulary: Vocabulary, where: str) -> np.ndarray | LabelSets:
     """The first `own_rows` are the training data's, whose spelling counts before that of other data."""
     schema, name = data.schema, data.schema.targets[0]
     codes, cells = pd.factorize(data.table[name])
@@ -119,7 +120,7 @@ def _require_classes(name: str, classes: list[str], schema: Schema, where: str) 
         )
 
 
-def _note_spellings(data: Dataset, classes: Classes, where: str) -> None:
+def _note_spellings(data: ImageTable, classes: Classes, where: str) -> None:
     respelled = [
         f"{label} as {classes.names[at]}" for label, at in classes.position.items() if label != classes.names[at]
     ]
@@ -130,7 +131,7 @@ def _note_spellings(data: Dataset, classes: Classes, where: str) -> None:
 # Several columns.
 
 
-def _encode_columns(data: Dataset, vocabulary: Vocabulary, where: str) -> np.ndarray:
+def _encode_columns(data: ImageTable, vocabulary: Vocabulary, where: str) -> np.ndarray:
     schema = data.schema
     schema.targets = vocabulary.columns_in_order(schema.targets, where)
     schema.classes = list(schema.targets)
@@ -162,7 +163,7 @@ def _stands_apart(values: np.ndarray) -> bool:
     return bool(len(others) and others.min() >= 0 and ((others % 1 != 0).any() or others.max() > FEW))
 
 
-def _one_class(data: Dataset, values: np.ndarray, where: str) -> np.ndarray:
+def _one_class(data: ImageTable, values: np.ndarray, where: str) -> np.ndarray:
     """The class that has the 1, or else each class's share of the row."""
     schema, totals = data.schema, values.sum(axis=1, keepdims=True)
     if schema.task == "binary" and values.shape[1] != 2:
@@ -184,7 +185,7 @@ def _one_class(data: Dataset, values: np.ndarray, where: str) -> np.ndarray:
     return shares[:, 1] if schema.task == "binary" else shares
 
 
-def _encode_heads(data: Dataset, vocabulary: Vocabulary, where: str) -> np.ndarray:
+def _encode_heads(data: ImageTable, vocabulary: Vocabulary, where: str) -> np.ndarray:
     schema, columns, unsure = data.schema, [], []
     for name in schema.targets:
         codes, cells = pd.factorize(data.table[name])
@@ -219,7 +220,7 @@ def _absent_in_head(cells: list[str], vocabulary: Vocabulary, name: str, where: 
     return absent - set(vocabulary.stated)
 
 
-def _tell_of_gaps(data: Dataset, blank: np.ndarray, unsure: np.ndarray, where: str) -> None:
+def _tell_of_gaps(data: ImageTable, blank: np.ndarray, unsure: np.ndarray, where: str) -> None:
     gaps = blank | unsure
     if not gaps.any():
         return
@@ -277,7 +278,7 @@ def with_shares(split: Split, main: Split, schema: Schema, vocabulary: Vocabular
     return dataclasses.replace(split, table=table)
 
 
-def soften(data: Dataset, splits: list[Split], vocabulary: Vocabulary) -> None:
+def soften(data: ImageTable, splits: list[Split], vocabulary: Vocabulary) -> None:
     """Put in the shares that `with_shares` found."""
     schema, end = data.schema, 0
     columns = [SHARE + vocabulary.key(name) for name in schema.classes]

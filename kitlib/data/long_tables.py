@@ -11,8 +11,8 @@ import pandas as pd
 
 from kitlib.base.errors import UserError, brief
 from kitlib.data import layout
-from kitlib.data.dataset import FIRST_RULES, Schema
 from kitlib.data.rle import is_rle
+from kitlib.data.schema import FIRST_RULES, Schema
 from kitlib.data.split import CLASS, Options, Split
 from kitlib.data.tables import listed, natural, read_table
 

@@ -13,8 +13,9 @@ import cv2
 import numpy as np
 
 from kitlib.data import rle
-from kitlib.data.dataset import RLE_ORDERS, Dataset
+from kitlib.data.image_table import ImageTable
 from kitlib.data.mask_files import FileMasks, read_mask, sample
+from kitlib.data.schema import RLE_ORDERS
 from kitlib.loading.form import UNSETTLED
 from kitlib.loading.order import key, shuffled
 from kitlib.loading.shrinker import Shrinker
@@ -51,7 +52,7 @@ class Glance(NamedTuple):
     original: tuple[int, int]
 
 
-def find_order(data: Dataset, cells: dict[int, str], files: Source | None) -> Verdict | None:
+def find_order(data: ImageTable, cells: dict[int, str], files: Source | None) -> Verdict | None:
     """`cells` are the run lengths of those rows of the data that have some, and `files` all rows' mask files."""
     looks = []
     for look in _looks(data, cells, files):
@@ -64,7 +65,7 @@ def find_order(data: Dataset, cells: dict[int, str], files: Source | None) -> Ve
     return _judge(looks)
 
 
-def number_objects(data: Dataset, masks: FileMasks) -> bool:
+def number_objects(data: ImageTable, masks: FileMasks) -> bool:
     """Whether each mask counts from 1 without a gap, and not for the reason that class 2 needs class 1."""
     found = {row: [value for value in survey.values if value != masks.void] for row, survey in masks.surveys.items()}
     counts = {row: len(values) for row, values in found.items() if values and values[-1] == len(values)}
@@ -75,7 +76,7 @@ def number_objects(data: Dataset, masks: FileMasks) -> bool:
     return different >= MANY_COUNTS or _second_is_like_first(data, masks.source, _some(several, LOOKED_AT))
 
 
-def _looks(data: Dataset, cells: dict[int, str], files: Source | None) -> Iterator[_Look]:
+def _looks(data: ImageTable, cells: dict[int, str], files: Source | None) -> Iterator[_Look]:
     for row in _some(list(cells), MOST):
         with contextlib.suppress(Unreadable):
             pixels, original = _glance(data, row)
@@ -137,7 +138,7 @@ def _edges(pixels: np.ndarray) -> np.ndarray:
     return strength / (strength.sum() or 1)
 
 
-def _second_is_like_first(data: Dataset, files: Source, rows: list[int]) -> bool:
+def _second_is_like_first(data: ImageTable, files: Source, rows: list[int]) -> bool:
     """A tumour lies within its liver, and a class has a colour or a size of its own. A second person has neither."""
     enclosed, contrasts, sizes = [], [], []
     for row in rows:
@@ -162,7 +163,7 @@ def _some(rows: Sequence[int], count: int) -> list[int]:
     return shuffled(np.array(rows, np.int64), key(0))[:count].tolist()
 
 
-def _glance(data: Dataset, row: int) -> Glance:
+def _glance(data: ImageTable, row: int) -> Glance:
     """Raises `Unreadable`, which is for the cache to report."""
     shrinker = Shrinker(dataclasses.replace(data, masks=None), SIDE, form=UNSETTLED)
     example, original = shrinker.shrink(row, shrinker.fetch(row))

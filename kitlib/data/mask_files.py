@@ -16,7 +16,7 @@ from kitlib.base import machine
 from kitlib.base.errors import UserError
 from kitlib.base.report import Progress
 from kitlib.base.threads import overlapped
-from kitlib.data.dataset import FIRST_RULES, RULES, SECOND_RULES
+from kitlib.data.schema import FIRST_RULES, RULES, SECOND_RULES
 from kitlib.loading import codecs, dicom, limits
 from kitlib.loading.decode import decode, stored_values
 from kitlib.loading.source import Masks, Source, digest

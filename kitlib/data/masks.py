@@ -11,11 +11,12 @@ import pandas as pd
 from kitlib.base.errors import UserError, brief
 from kitlib.data import layout, rle
 from kitlib.data.classes import Vocabulary, whole
-from kitlib.data.dataset import FIRST_RULES, SECOND_RULES, Dataset
+from kitlib.data.image_table import ImageTable
 from kitlib.data.mask_evidence import EITHER_WAY, find_order, number_objects
 from kitlib.data.mask_files import mask_files, sample, value_name
 from kitlib.data.matching import open_images, stem
 from kitlib.data.rle import NO_MASK
+from kitlib.data.schema import FIRST_RULES, SECOND_RULES
 from kitlib.data.split import CLASS, MASK, Options, Split, join, with_masks
 from kitlib.data.tables import listed, natural, numbers, read_table, words
 from kitlib.loading import limits
@@ -57,7 +58,7 @@ class RleMasks(Masks):
         return self._fingerprint
 
 
-def attach_files(data: Dataset, source: Source, main: Split, options: Options, submits: bool) -> None:
+def attach_files(data: ImageTable, source: Source, main: Split, options: Options, submits: bool) -> None:
     """Give the data a mask file or array for each row. `submits` says whether a sample asks for run lengths."""
     schema = data.schema
     masks, schema.classes = mask_files(source, data.missing, options.mask_classes, schema.rules)
@@ -101,7 +102,7 @@ def attach_files(data: Dataset, source: Source, main: Split, options: Options, s
         data.notes.append('Predicted run lengths count down the columns. For the other way, set rle_order="rows".')
 
 
-def attach_runs(data: Dataset, runs: Sequence[Runs], main: Split, options: Options) -> None:
+def attach_runs(data: ImageTable, runs: Sequence[Runs], main: Split, options: Options) -> None:
     """The first of `runs` is that of `main`, the training table."""
     schema, cells = data.schema, pd.concat([split.cells for split in runs]).fillna("")
     if cells.empty:
@@ -205,7 +206,7 @@ def _one_spelling(labels: pd.Series, rules: int) -> list[str]:
     return labels.map(spelled).tolist()
 
 
-def _follow(data: Dataset, runs: Runs, files: Source | None, options: Options) -> None:
+def _follow(data: ImageTable, runs: Runs, files: Source | None, options: Options) -> None:
     """Read and write run lengths as the table does."""
     schema, cells = data.schema, _whole_masks(runs)
     schema.rle_relative, schema.rle_empty = runs.relative, runs.empty
@@ -223,7 +224,7 @@ def _follow(data: Dataset, runs: Runs, files: Source | None, options: Options) -
         )
 
 
-def _order_shown(data: Dataset, runs: Runs, files: Source | None) -> str:
+def _order_shown(data: ImageTable, runs: Runs, files: Source | None) -> str:
     cells = _whole_masks(runs)
     if verdict := find_order(data, cells, files):
         data.notes.append(f"{runs.where}: the run lengths count {PHRASES[verdict.order]}: {verdict.reason}.")
@@ -235,7 +236,7 @@ def _order_shown(data: Dataset, runs: Runs, files: Source | None) -> str:
     return "columns"
 
 
-def _require_one_order(data: Dataset, runs: Sequence[Runs]) -> None:
+def _require_one_order(data: ImageTable, runs: Sequence[Runs]) -> None:
     first = len(runs[0].cells)
     for other in runs[1:]:
         verdict = find_order(data, {first + row: cell for row, cell in _whole_masks(other).items()}, None)

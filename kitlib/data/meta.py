@@ -8,7 +8,7 @@ import pandas as pd
 
 from kitlib.base import report
 from kitlib.base.errors import UserError, brief
-from kitlib.data.dataset import TRAIN_ONLY, Dataset, plain
+from kitlib.data.image_table import TRAIN_ONLY, ImageTable, plain
 from kitlib.data.label_sets import LabelSets, take
 from kitlib.data.tables import BLANKS, column, natural, numbers, stray
 
@@ -63,7 +63,7 @@ def meta_width(fitted: dict[str, Any]) -> int:
     return sum(len(spec["categories"]) + 1 if "categories" in spec else 2 for spec in fitted["columns"])
 
 
-def check_meta(data: Dataset, columns: Sequence[str]) -> None:
+def check_meta(data: ImageTable, columns: Sequence[str]) -> None:
     for name in (column(data.table, name, "The table") for name in columns):
         if name in data.schema.targets or name == data.schema.id:
             role = "id" if name == data.schema.id else "target"
@@ -75,7 +75,7 @@ def check_meta(data: Dataset, columns: Sequence[str]) -> None:
             )
 
 
-def gives_away(data: Dataset, name: str) -> bool:
+def gives_away(data: ImageTable, name: str) -> bool:
     """Whether the column alone tells a target almost without fail."""
     if data.targets is None:
         return False

@@ -8,21 +8,21 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
-from kitlib.data.dataset import NO_CLASS, SECOND_RULES, Dataset, Schema
+from kitlib.data.image_table import ImageTable
 from kitlib.data.labels import ROUNDING
-from kitlib.data.split import OwnTargets
+from kitlib.data.schema import NO_CLASS, SECOND_RULES, OwnTargets, Schema
 from kitlib.data.tables import as_text, numbers
 
 MOST_CLASSES = 2**20
 WHO = "The targets of the recipe's task"
 
 
-def attach(data: Dataset, own: OwnTargets, built_in: Callable[[Dataset], None]) -> None:
+def attach(data: ImageTable, own: OwnTargets, built_in: Callable[[ImageTable], None]) -> None:
     """Fill in the targets and the schema. `built_in` does that as if the recipe had no task."""
-    read: list[Dataset] = []
+    read: list[ImageTable] = []
 
     def usual(table: pd.DataFrame) -> np.ndarray:
-        read.append(Dataset(as_text(table, "The table"), data.source, copy.deepcopy(data.schema)))
+        read.append(ImageTable(as_text(table, "The table"), data.source, copy.deepcopy(data.schema)))
         built_in(read[-1])
         return np.array(read[-1].targets)
 
@@ -66,7 +66,7 @@ def _typed(table: pd.DataFrame, schema: Schema) -> pd.DataFrame:
     return pd.DataFrame({name: typed(table[name]) for name in table.columns})
 
 
-def _checked(returned: Any, data: Dataset) -> np.ndarray:
+def _checked(returned: Any, data: ImageTable) -> np.ndarray:
     """int64 or float32, with a row's numbers flattened."""
     fix = "Return an array with a row for each row of the table, each of the same shape."
     if isinstance(returned, pd.Series | pd.DataFrame) and len(returned) == len(data):
@@ -108,7 +108,7 @@ def _counted(classes: np.ndarray) -> list[str]:
     return [str(at) for at in range(min(max(int(np.nanmax(classes)), 1) + 1, MOST_CLASSES))]
 
 
-def _require_fit(data: Dataset, values: np.ndarray) -> None:
+def _require_fit(data: ImageTable, values: np.ndarray) -> None:
     schema, whole = data.schema, values.dtype.kind == "i"
     fits: bool | np.bool_
     probabilities = not ((values < 0) | (values > 1)).any()

@@ -6,7 +6,7 @@ and then the encoding of its labels.
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -17,20 +17,11 @@ from kitlib.base import checks
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.data import hooks, layout, testset, trainset, tree
-from kitlib.data.dataset import (
-    ANY,
-    MASK_CLASSES,
-    RLE_ORDERS,
-    SECOND_RULES,
-    TRAIN_ONLY,
-    VALIDATION,
-    Dataset,
-    Schema,
-    plain,
-)
-from kitlib.data.kinds import TASKS
+from kitlib.data.competition import Competition
+from kitlib.data.image_table import ANY, TRAIN_ONLY, VALIDATION, ImageTable, plain
 from kitlib.data.label_sets import LabelSets
 from kitlib.data.layout import LayoutError
+from kitlib.data.schema import MASK_CLASSES, MISSING, RLE_ORDERS, SECOND_RULES, TASKS, OwnTargets, Schema
 from kitlib.data.split import Options, Split, share, share_with
 from kitlib.data.tables import column, listed, read_table
 from kitlib.data.targets import read_targets
@@ -54,7 +45,7 @@ def read(
     missing: str = "error",
     rle_order: str | None = None,
     mask_classes: str | None = None,
-) -> Dataset:
+) -> ImageTable:
     """Read a folder, archive, table or record file. What is left out is worked out; docs/data.md shows how.
 
     path: the folder or file with the data.
@@ -82,7 +73,8 @@ def read(
         group=None if group is False else _optional(checks.text, "group", group),
         task=None if task is None else checks.choice("task", task, TASKS),
         classes=_optional(checks.classes, "classes", classes) or (),
-        missing=checks.choice("missing", missing, ("error", "skip")),
+        missing="skip" if checks.choice("missing", missing, MISSING) == "skip" else "error",
+        unlisted_empty=missing == "empty",
         rle_order=None if rle_order is None else checks.choice("rle_order", rle_order, RLE_ORDERS),
         mask_classes=None if mask_classes is None else checks.choice("mask_classes", mask_classes, MASK_CLASSES),
     )
@@ -93,14 +85,42 @@ def _optional(check: Callable[[str, Any], T | None], name: str, value: Any) -> T
     return None if value is None else check(name, value)
 
 
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    """A run's training and test data, as its settings and its recipe state them."""
+
+    config: Any  # a kit.Config
+    kind: type[Competition] | None = None
+    texts: Mapping[str, str] = dataclasses.field(default_factory=dict)  # the recipe's source, by file name
+    own_targets: OwnTargets | None = None  # of the recipe's task
+
+    @property
+    def options(self) -> Options:
+        return Options.of(self.config, competition=self.kind, sources=self.texts, own_targets=self.own_targets)
+
+    def defines(self, *names: str) -> bool:
+        return hooks.defines(self.options, *names)
+
+    def training(self, stored: Schema | None = None) -> ImageTable:
+        return read_training(self.options, stored)
+
+    def test(self, path: Location, schema: Schema, sample: Location | None) -> ImageTable | None:
+        return read_test(self.options, path, schema, sample)
+
+
+def advice(data: Location) -> str:
+    """The files that were found, and a kit.Competition to start from."""
+    return layout.advice(layout.start(data, "data")[0])
+
+
 # Training data
 
 
-def read_training(options: Options, stored: Schema | None = None) -> Dataset:
+def read_training(options: Options, stored: Schema | None = None) -> ImageTable:
     """The training, validation and external rows. With the `stored` schema of a run, they are read as it read them."""
     root = layout.start(options.data, "data")[0]
     if stored:
-        options = dataclasses.replace(options, stored=stored, rules=stored.rules)
+        options = dataclasses.replace(options, stored=stored, rules=stored.rules, rle_order=stored.rle_order)
     notes: list[str] = []
     options = _with_sample(hooks.with_class_settings(options), root, notes)
     try:
@@ -113,7 +133,7 @@ def read_training(options: Options, stored: Schema | None = None) -> Dataset:
         test = hooks.folder_of(options)
     array_files = bool(main.images.names and layout.is_array(main.images.names[0]))
 
-    def read_test_for_ids() -> Dataset | None:
+    def read_test_for_ids() -> ImageTable | None:
         like = Schema(None, main.id, suffixed=main.suffixed, rules=options.rules, array_files=array_files)
         path = options.test or test
         return read_test(options, path, like, options.sample) if path else None
@@ -125,6 +145,8 @@ def read_training(options: Options, stored: Schema | None = None) -> Dataset:
     data.problems += [warning for split in splits for warning in split.unlisted_warning()]
     data.sample, data.test = layout.find_sample(root), test
     data.schema.array_files = array_files
+    if stored:
+        data.schema.literal, data.schema.photographs = stored.literal, stored.photographs
     if hooks.defines(options, "load"):  # an edit to it changes the pixels, but it is still the same data
         data.originals = digest("load", *(split.source().fingerprint() for split in external))
     else:
@@ -171,7 +193,7 @@ def _splits_beside(main: Split, options: Options) -> tuple[list[Split], Path | N
     return [validation] if validation else [], test
 
 
-def _check_new_classes(data: Dataset, options: Options) -> None:
+def _check_new_classes(data: ImageTable, options: Options) -> None:
     """A class that the training data lacks is usually one of its classes under another name."""
     if not data.schema.kind.one_class:
         return
@@ -187,7 +209,7 @@ def _check_new_classes(data: Dataset, options: Options) -> None:
         data.problems.append(text)
 
 
-def _groups(splits: list[Split], data: Dataset, group: str | None) -> np.ndarray | None:
+def _groups(splits: list[Split], data: ImageTable, group: str | None) -> np.ndarray | None:
     """Rows belong together if they share an image, an id or a value of the group column, even through other rows."""
     same = _same_images(splits)
     if not group:
@@ -213,7 +235,7 @@ def _same_images(splits: list[Split]) -> np.ndarray:
     return pd.factorize(np.concatenate(keys))[0]
 
 
-def fingerprint(data: Dataset, columns: Sequence[str] = ()) -> dict[str, str]:
+def fingerprint(data: ImageTable, columns: Sequence[str] = ()) -> dict[str, str]:
     """What a run must find unchanged in a later session, in parts so that it can say which differs."""
 
     def text(cells: Any) -> bytes:
@@ -248,7 +270,7 @@ def fingerprint(data: Dataset, columns: Sequence[str] = ()) -> dict[str, str]:
 # Test data
 
 
-def read_test(options: Options, path: Location, schema: Schema, sample: Location | None = None) -> Dataset | None:
+def read_test(options: Options, path: Location, schema: Schema, sample: Location | None = None) -> ImageTable | None:
     """Read without labels. A sample submission decides which images count, and how their ids are spelled.
 
     `path` is a folder, a file, a table, or a competition's root. None if the Competition has no test data.

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
-from kitlib.data.dataset import RULES, SECOND_RULES
+from kitlib.data.schema import RULES, SECOND_RULES
 from kitlib.data.tables import BLANKS, natural, words
 from kitlib.loading import limits
 

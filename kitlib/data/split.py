@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import posixpath
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.data import layout, matching, tree
-from kitlib.data.dataset import FIRST_RULES, RULES, SECOND_RULES, Schema
 from kitlib.data.formats import arrays
 from kitlib.data.layout import LayoutError
 from kitlib.data.matching import ABSENT, SEVERAL, AbsentImages, Finder, ImageSet, JoinedMasks, find_id, locate, stem
+from kitlib.data.schema import FIRST_RULES, SECOND_RULES, Options
 from kitlib.data.tables import column, ends_in_total, listed, natural, read_table, words
 from kitlib.loading.source import Source
 from kitlib.loading.unreadable import most_passed_over
@@ -25,57 +24,6 @@ from kitlib.loading.unreadable import most_passed_over
 CLASS = "class in id"  # the column that takes the second half of ids such as 0011165.jpg_Fish
 MASK = "mask"  # the column that holds each row's position among the mask files
 KEEP = "keep"  # as `missing`, for test data: a row without an image stays, and counts as unreadable
-# A recipe's own way to its targets. It gets the table, and the built-in way.
-OwnTargets = Callable[[pd.DataFrame, Callable[[pd.DataFrame], np.ndarray]], Any]
-
-
-@dataclass(frozen=True)
-class Options:
-    """What the settings, the recipe and an earlier session state about the data. The rest is worked out."""
-
-    data: Location = ""
-    labels: Any = None
-    images: Location | None = None
-    external: Sequence[Any] = ()
-    test: Location | None = None
-    sample: Location | None = None
-    id: str | None = None
-    targets: tuple[str, ...] = ()
-    group: str | None = None
-    task: str | None = None
-    classes: tuple[str, ...] = ()
-    missing: str = "error"
-    rle_order: str | None = None
-    mask_classes: str | None = None
-    asked: tuple[str, ...] = ()  # the sample's columns, of which the first is the likeliest name for the id
-    # From the recipe.
-    competition: Any = None  # its subclass of kit.Competition
-    sources: Mapping[str, str] = field(default_factory=dict)  # its text, by file name
-    own_targets: OwnTargets | None = None
-    # From the run that goes on.
-    stored: Schema | None = None
-    rules: int = RULES
-
-    @classmethod
-    def of(cls, config: Any, **from_recipe: Any) -> "Options":
-        """Those of a kit.Config."""
-        return cls(
-            data=config.data or "",
-            labels=config.labels,
-            images=config.images,
-            external=config.external or (),
-            test=config.test or None,
-            sample=config.sample,
-            id=config.id,
-            targets=tuple(config.target or ()),
-            group=config.group or config.average_by,  # rows that are scored as one must not be split between folds
-            task=config.task,
-            classes=tuple(map(str, config.classes or ())),
-            missing=config.missing,
-            rle_order=config.rle_order,
-            mask_classes=config.mask_classes,
-            **from_recipe,
-        )
 
 
 @dataclass

@@ -43,7 +43,7 @@ class Sample:
 
     name: str  # for messages
     cells: pd.DataFrame  # all text, as `read_table` gives them
-    questions: pd.DataFrame | None = None  # as a test Dataset has them
+    questions: pd.DataFrame | None = None  # as a test ImageTable has them
 
     @classmethod
     def read(cls, path: Location | None, questions: pd.DataFrame | None = None) -> Self | None:

@@ -1,4 +1,4 @@
-"""From the rows of the training data, and of any other data, to one Dataset with its targets."""
+"""From the rows of the training data, and of any other data, to one ImageTable with its targets."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,8 +10,9 @@ import pandas as pd
 from kitlib.base.errors import UserError, brief
 from kitlib.data import labels, layout, long_tables, masks, own_targets
 from kitlib.data.classes import Vocabulary
-from kitlib.data.dataset import SECOND_RULES, Dataset, Schema
-from kitlib.data.schema import choose_schema, shows_lists
+from kitlib.data.columns import choose_schema, shows_lists
+from kitlib.data.image_table import ImageTable
+from kitlib.data.schema import SECOND_RULES, Schema
 from kitlib.data.split import MASK, Options, Split, with_folders
 from kitlib.data.tables import listed, read_table, words
 from kitlib.loading.source import Joined, Source
@@ -19,7 +20,7 @@ from kitlib.loading.source import Joined, Source
 SAMPLE_ROWS = 1000  # are enough to see its form
 
 
-def read_targets(splits: Sequence[Split], options: Options) -> tuple[Dataset, list[Split]]:
+def read_targets(splits: Sequence[Split], options: Options) -> tuple[ImageTable, list[Split]]:
     """The first split is the training data, and decides the schema. Returns the splits too, with the rows that stay."""
     widened = [long_tables.widened(split, options) for split in splits]
     main, options = widened[0]
@@ -58,7 +59,7 @@ def _sample_head(options: Options, root: Path) -> pd.DataFrame:
 
 def _with_masks(
     main: Split, others: list[Split], schema: Schema, options: Options, vocabulary: Vocabulary
-) -> tuple[Dataset, list[Split]]:
+) -> tuple[ImageTable, list[Split]]:
     asked = list(vocabulary.sample.columns)
     if main.masks is not None:
         kept = [main, *others]
@@ -126,7 +127,7 @@ def _check_repeats(split: Split, schema: Schema, options: Options, vocabulary: V
     )
 
 
-def _built_in(data: Dataset, main: Split, options: Options, vocabulary: Vocabulary) -> None:
+def _built_in(data: ImageTable, main: Split, options: Options, vocabulary: Vocabulary) -> None:
     """For a recipe's task that builds on the usual targets."""
     schema = choose_schema(main, dataclasses.replace(options, own_targets=None), vocabulary, main.root)
     if schema.kind.masks or not schema.targets or labels.unlabelled(data.table, schema, vocabulary, False).any():
@@ -164,14 +165,14 @@ def _renamed(split: Split, main: Split, schema: Schema) -> Split:
     return dataclasses.replace(split, table=table, id=main.id)
 
 
-def _stacked(splits: list[Split], schema: Schema, missing: str) -> Dataset:
+def _stacked(splits: list[Split], schema: Schema, missing: str) -> ImageTable:
     table = splits[0].table
     if len(splits) > 1:
         table = pd.concat([split.table.astype(str).reindex(columns=table.columns, fill_value="") for split in splits])
     source = _joined([split.source() for split in splits])
     notes = [note for split in splits for note in split.notes]
     problems = [problem for split in splits for problem in split.problems]
-    return Dataset(table.reset_index(drop=True), source, schema, notes=notes, problems=problems, missing=missing)
+    return ImageTable(table.reset_index(drop=True), source, schema, notes=notes, problems=problems, missing=missing)
 
 
 def _joined(sources: Sequence[Source]) -> Source:

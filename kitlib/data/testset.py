@@ -9,8 +9,9 @@ import pandas as pd
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.data import layout, long_tables, matching, tree
-from kitlib.data.dataset import SECOND_RULES, Dataset, Schema
+from kitlib.data.image_table import ImageTable
 from kitlib.data.matching import ABSENT, Finder, ImageSet, find_id, locate, open_images, stem
+from kitlib.data.schema import SECOND_RULES, Schema
 from kitlib.data.split import CLASS, KEEP, Options, Split, from_images, from_pixels, join, named_by, share_with
 from kitlib.data.tables import as_text, listed, read_table
 
@@ -259,7 +260,7 @@ def asked_ids(sample: Path, schema: Schema, notes: list[str]) -> pd.DataFrame:
     return form[[key_of(form, schema)]]
 
 
-def as_data(split: Split, schema: Schema, sample: Path | None, asked: pd.DataFrame | None) -> Dataset:
+def as_data(split: Split, schema: Schema, sample: Path | None, asked: pd.DataFrame | None) -> ImageTable:
     """Each image once. With a sample, only those that it asks for, under its ids."""
     every_row, questions, notes = split.table, None, split.notes
     split = split.first_rows()
@@ -275,7 +276,7 @@ def as_data(split: Split, schema: Schema, sample: Path | None, asked: pd.DataFra
     table = split.table.drop(columns=[CLASS, *({schema.id} - {split.id})], errors="ignore")
     table = table.rename(columns={split.id: schema.id}).reset_index(drop=True)
     problems = notes + split.problems + split.unlisted_warning()  # a test set has no report of its own, only warnings
-    return Dataset(table, split.source(), schema, problems=problems, sample=sample, questions=questions)
+    return ImageTable(table, split.source(), schema, problems=problems, sample=sample, questions=questions)
 
 
 def _as_sampled(split: Split, wanted: pd.DataFrame, where: str, schema: Schema) -> Split:

@@ -14,11 +14,12 @@ import pandas as pd
 
 from kitlib.base.errors import UserError, brief
 from kitlib.data import layout, matching, tree
-from kitlib.data.dataset import FIRST_RULES, SECOND_RULES, Dataset
 from kitlib.data.formats import arrays
+from kitlib.data.image_table import ImageTable
 from kitlib.data.layout import LayoutError
 from kitlib.data.matching import ABSENT, Finder, ImageSet, open_images, stem
 from kitlib.data.rle import is_rle
+from kitlib.data.schema import FIRST_RULES, SECOND_RULES
 from kitlib.data.split import MASK, Options, Split, from_images, from_pixels, join, with_folders, with_masks
 from kitlib.data.tables import as_text, listed, read_table, words
 
@@ -133,7 +134,7 @@ def find_validation(main: Split, options: Options) -> Split | None:
     return split
 
 
-def find_external(extra: Any, main: Split, options: Options, read_test: Callable[[], Dataset | None]) -> Split:
+def find_external(extra: Any, main: Split, options: Options, read_test: Callable[[], ImageTable | None]) -> Split:
     """`extra` is a path, or a DataFrame such as one of pseudo-labels."""
     options = dataclasses.replace(options, labels=None, images=None, id=None, group=None, asked=(main.id,))
     if isinstance(extra, pd.DataFrame):
@@ -459,7 +460,9 @@ def _documents_naming(split: Split) -> list[Path]:
 # External rows in a DataFrame
 
 
-def _join_frame(frame: pd.DataFrame, main: Split, options: Options, read_test: Callable[[], Dataset | None]) -> Split:
+def _join_frame(
+    frame: pd.DataFrame, main: Split, options: Options, read_test: Callable[[], ImageTable | None]
+) -> Split:
     """Test images come before those beside the training images, since the two often have the same names."""
     if frame.empty:
         raise UserError(f"{EXTERNAL_FRAME} is empty.\nGive it a row for each image, or leave `external` out.")
@@ -492,7 +495,7 @@ def _join_paths(rows: pd.DataFrame, root: Path, options: Options) -> Split | Non
     return None
 
 
-def _join_test(rows: pd.DataFrame, main: Split, options: Options, test: Dataset | None) -> Split | None:
+def _join_test(rows: pd.DataFrame, main: Split, options: Options, test: ImageTable | None) -> Split | None:
     """The rows also get the test table's other columns, such as those of `meta`."""
     if test is None:
         return None

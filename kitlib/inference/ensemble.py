@@ -11,7 +11,7 @@ import torch
 
 from kitlib.base.errors import UserError, brief
 from kitlib.base.report import say
-from kitlib.data.dataset import Dataset
+from kitlib.data.image_table import ImageTable
 from kitlib.data.tables import Sample
 from kitlib.tasks.submission import as_submitted, task_for, write_submission
 from kitlib.tasks.task import Task
@@ -26,7 +26,7 @@ MOST_CLASSES = 10_000  # whose probabilities a Competition's `submission` is giv
 class Groups:
     """The test rows that share one answer: the images of a product, or of one `average_by`. Mostly a row each."""
 
-    def __init__(self, test: Dataset, average_by: str | None) -> None:
+    def __init__(self, test: ImageTable, average_by: str | None) -> None:
         shared = averaging_groups(test, average_by)
         self.ids = test.ids
         self.of_row = np.arange(len(test)) if shared is None else shared
@@ -114,7 +114,7 @@ class Writer:
     Nobody can mend a hidden test set, so a group with no readable image gets the mean of the others, or an empty mask.
     """
 
-    def __init__(self, task: Task, test: Dataset, groups: Groups, tuning: Tuning | None = None) -> None:
+    def __init__(self, task: Task, test: ImageTable, groups: Groups, tuning: Tuning | None = None) -> None:
         self.test, self.groups, self.tuning = test, groups, tuning
         self.sample = Sample.read(test.sample, test.questions)
         if test.submission and task.width <= MOST_CLASSES:

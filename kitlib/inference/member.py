@@ -15,7 +15,9 @@ from kitlib.base.errors import UserError
 from kitlib.base.report import Progress, shout, warn
 from kitlib.config import Config, changed
 from kitlib.data import layout
-from kitlib.data.dataset import FIRST_RULES, Dataset, Schema
+from kitlib.data.image_table import ImageTable
+from kitlib.data.reader import Reader
+from kitlib.data.schema import FIRST_RULES, Schema
 from kitlib.data.tables import Sample, listed
 from kitlib.data.testset import NoTestImages
 from kitlib.host.local import Host
@@ -28,7 +30,6 @@ from kitlib.tasks.task import Task
 from kitlib.tasks.thresholds import Tuning
 from kitlib.training import hardware, predictions
 from kitlib.training.experiment import Experiment
-from kitlib.training.reading import Reader
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 
@@ -118,7 +119,7 @@ class Member:
         results = (read_state(self.run.folder / f"fold{fold}" / "result.ckpt") for fold in self.folds)
         return np.concatenate([result["best"]["records"][:, 1:] for result in results])
 
-    def models(self, data: Dataset, config: Config, folds: list[int] | None = None) -> "RunModels":
+    def models(self, data: ImageTable, config: Config, folds: list[int] | None = None) -> "RunModels":
         from kitlib.inference.predict import RunModels  # it imports timm, which stored predictions do without
 
         self.run.show_recipe(self.request.shown)
@@ -160,7 +161,7 @@ class Member:
         return Path(config.sample) if config.sample else _sample_beside(self.test_path, config.data)
 
     @cached_property
-    def test(self) -> Dataset:
+    def test(self) -> ImageTable:
         path, sample, config = self.test_path, self.sample_path, self.config
         reader = self.recipe.reader(config) if self.needs_recipe else Reader(config)
         if not (sample or config.test) and self._has_only_training_images(reader):
@@ -182,7 +183,7 @@ class Member:
         if self.test_path.resolve() != Path(self.config.data or "").resolve():
             return False
         try:
-            return reader.training(self.schema.rules).test is None
+            return reader.training(self.schema).test is None
         except UserError:  # the training data is no longer there
             return False
 
@@ -288,7 +289,7 @@ class Ensemble:
         return member.as_of(self.lead, predictions.as_stored(chunk.values) if self.is_blend else chunk.values)
 
 
-def read_test(reader: Reader, path: Location | None, schema: Schema, sample: Location | None) -> Dataset | None:
+def read_test(reader: Reader, path: Location | None, schema: Schema, sample: Location | None) -> ImageTable | None:
     """None if there is neither test data nor a sample. A sample alone raises NoTestImages."""
     test = reader.test(path, schema, sample) if path else None
     if test is None and sample:

@@ -12,7 +12,7 @@ from kitlib.base.checks import Size, pair
 from kitlib.base.errors import UserError, brief
 from kitlib.base.report import say, warn
 from kitlib.config import Config
-from kitlib.data.dataset import Dataset
+from kitlib.data.image_table import ImageTable
 from kitlib.inference.ensemble import Chunk
 from kitlib.inference.unwarp import Unwarp
 from kitlib.loading.cache import Cache
@@ -34,7 +34,7 @@ NAMED = 10  # unreadable images that a message names
 class TestImages(Cache):
     """Decoded on demand. An unreadable one is noted, and a blank image holds its place in the batch."""
 
-    def __init__(self, data: Dataset, size: Size, preprocess: Preprocess | None, form: Form | None) -> None:
+    def __init__(self, data: ImageTable, size: Size, preprocess: Preprocess | None, form: Form | None) -> None:
         super().__init__(Shrinker(data, size if isinstance(size, int) else pair(size), preprocess, form))
         self.failed: dict[int, str] = {}  # the cause, by the image's row
         self.originals: dict[int, tuple[int, int]] = {}
@@ -83,7 +83,7 @@ def require_views(views: int, size: Size) -> None:
 class FoldModel:
     """One fold's model, with all that it needs to see the test images as it saw the training images."""
 
-    def __init__(self, run: Run, recipe: Recipe, fold: int, which: str, data: Dataset, device: Device) -> None:
+    def __init__(self, run: Run, recipe: Recipe, fold: int, which: str, data: ImageTable, device: Device) -> None:
         self.model, self.task = trained_model(run, recipe, fold, which)
         self.task.to(device.where)
         self.forward, self.device = recipe.forward, device
@@ -114,7 +114,7 @@ class RunModels:
     def __init__(
         self,
         run: Run,
-        data: Dataset,
+        data: ImageTable,
         config: Config,
         device: Device,
         which: str = "best",

@@ -13,7 +13,7 @@ from kitlib.base.errors import UserError
 from kitlib.base.report import Progress, warn
 from kitlib.base.threads import overlapped
 from kitlib.data import testset
-from kitlib.data.dataset import Dataset
+from kitlib.data.image_table import ImageTable
 from kitlib.data.tables import Sample, listed
 from kitlib.data.testset import NoTestImages
 from kitlib.inference import truth
@@ -45,7 +45,7 @@ class Submitter:
 
     def __init__(self, experiment: Experiment, run: Run) -> None:
         self.experiment, self.run, self.out = experiment, run, run.folder / "submission.csv"
-        self.test: Dataset | None = None
+        self.test: ImageTable | None = None
         self.sample: Sample | None = None
         self.absent: NoTestImages | None = None  # they exist only while a submission is scored
         problem = None if experiment.settings.test is False else self._open_test()
@@ -109,7 +109,7 @@ class Submitter:
         if mismatch:
             raise UserError(f"{mismatch}\n{WITHOUT}") from None
 
-    def _decode_some(self, test: Dataset) -> None:
+    def _decode_some(self, test: ImageTable) -> None:
         experiment = self.experiment
         images = TestImages(test, experiment.cache_size, experiment.recipe.preprocess, experiment.surveyed.form)
 
@@ -129,7 +129,7 @@ class Submitter:
                 + images.failed[min(images.failed)]
             )
 
-    def _submit_blanks(self, test: Dataset) -> None:
+    def _submit_blanks(self, test: ImageTable) -> None:
         experiment, given = self.experiment, self.experiment.settings
         require_views(given.tta, given.size)
         groups = Groups(test, given.average_by)
@@ -147,7 +147,7 @@ class Submitter:
             )
 
     @torch.no_grad()
-    def _untrained_prediction(self, test: Dataset) -> np.ndarray | None:
+    def _untrained_prediction(self, test: ImageTable) -> np.ndarray | None:
         """Only the model can tell the shape of a recipe's own predictions. None if it does not run on the CPU."""
         experiment = self.experiment
         config, task = experiment.config, experiment.task(experiment.chosen_folds[0])
@@ -185,7 +185,7 @@ class Submitter:
         if self.experiment.settings.folds:
             truth.store(self.experiment, self.run)
 
-    def _predict(self, test: Dataset, device: Device, clock: Clock) -> None:
+    def _predict(self, test: ImageTable, device: Device, clock: Clock) -> None:
         """A pause keeps what is predicted so far."""
         run, config = self.run, self.experiment.settings
         clock.require("first validation")

@@ -33,7 +33,7 @@ SMALLEST_SHARE = 8  # images that are worth waking a worker for
 @dataclass
 class Batch:
     images: torch.Tensor  # NCHW, or N x slices x CHW, laid out channels-last: uint8 RGB, or the values as float32
-    targets: torch.Tensor | None  # as Dataset.targets, or uint8 NCHW masks
+    targets: torch.Tensor | None  # as ImageTable.targets, or uint8 NCHW masks
     ids: list[str]
     meta: torch.Tensor | None
     rows: np.ndarray  # of the data set

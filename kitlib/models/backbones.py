@@ -11,7 +11,7 @@ from torch.nn import functional
 from kitlib.base.checks import pair
 from kitlib.base.errors import UserError
 from kitlib.config import Config
-from kitlib.data.kinds import kind_of
+from kitlib.data.schema import kind_of
 from kitlib.host.local import Host
 from kitlib.loading import pipeline
 from kitlib.loading.loader import Batch

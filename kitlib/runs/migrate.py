@@ -27,7 +27,15 @@ def may_have_left_lr_out(lr: float | None, rules: int) -> bool:
 
 
 def _data(content: dict[str, Any]) -> dict[str, Any]:
-    content["schema"].setdefault("rules", 1)  # 0.1.0 had only one way of reading
+    schema = content["schema"]
+    if "literal" not in schema:  # 0.2.0 stored "rules": 2, and 0.1.0 nothing
+        rules = schema.setdefault("rules", 1)
+        schema |= {
+            "literal": rules <= 2,
+            "photographs": rules == 1,
+            "plain_labels": rules == 1,
+            "listed_only": rules == 1,
+        }
     return content
 
 

@@ -13,7 +13,7 @@ from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.base.report import warn
 from kitlib.data import naming
-from kitlib.data.dataset import SECOND_RULES
+from kitlib.data.schema import SECOND_RULES
 from kitlib.data.tables import listed, read_table
 from kitlib.tasks.classification import Binary, Classification, Multilabel, Ranking
 from kitlib.tasks.regression import Regression

@@ -13,8 +13,9 @@ from torch.nn import functional
 from kitlib.base.errors import UserError
 from kitlib.config import Config
 from kitlib.data import naming
-from kitlib.data.dataset import NO_CLASS, SECOND_RULES, Dataset, Schema, likeliest, of_heads
+from kitlib.data.image_table import ImageTable, likeliest, of_heads
 from kitlib.data.label_sets import LabelSets, take
+from kitlib.data.schema import NO_CLASS, SECOND_RULES, Schema
 from kitlib.data.tables import listed
 from kitlib.tasks import metrics
 from kitlib.tasks.metrics import Guess
@@ -53,7 +54,7 @@ class Classification(Task):
     ranking: Ranking | None = None  # what the answers hold where they have no column for each class
 
     @classmethod
-    def fitted_to(cls, data: Dataset, rows: np.ndarray, config: Config) -> dict[str, Any]:
+    def fitted_to(cls, data: ImageTable, rows: np.ndarray, config: Config) -> dict[str, Any]:
         assert data.targets is not None
         if config.balance != "weights":
             return {}
@@ -175,7 +176,7 @@ class Binary(YesOrNo):
 
 class Multilabel(YesOrNo):
     @classmethod
-    def fitted_to(cls, data: Dataset, rows: np.ndarray, config: Config) -> dict[str, Any]:
+    def fitted_to(cls, data: ImageTable, rows: np.ndarray, config: Config) -> dict[str, Any]:
         assert data.targets is not None
         targets = take(data.targets, rows)
         labelled = targets.sizes() if isinstance(targets, LabelSets) else (targets >= 0.5).any(axis=1)
@@ -214,7 +215,7 @@ class Heads(Task):
             start += len(classes)
 
     @classmethod
-    def fitted_to(cls, data: Dataset, rows: np.ndarray, config: Config) -> dict[str, Any]:
+    def fitted_to(cls, data: ImageTable, rows: np.ndarray, config: Config) -> dict[str, Any]:
         assert data.targets is not None
         heads = []
         for column, classes in zip(data.targets[rows].T, data.schema.heads, strict=True):

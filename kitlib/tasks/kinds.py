@@ -14,9 +14,10 @@ from kitlib import metric_names
 from kitlib.base.errors import UserError, brief
 from kitlib.config import Config
 from kitlib.data import naming
-from kitlib.data.dataset import FIRST_RULES, SECOND_RULES, Dataset, Schema
+from kitlib.data.image_table import ImageTable
 from kitlib.data.label_sets import LabelSets
 from kitlib.data.meta import fit_meta
+from kitlib.data.schema import FIRST_RULES, SECOND_RULES, Schema
 from kitlib.data.tables import listed
 from kitlib.tasks import cells, wide
 from kitlib.tasks.classification import Binary, Heads, Multiclass, Multilabel
@@ -37,7 +38,7 @@ BUILT_IN: dict[str | None, type[Task]] = {
 BY_NAME = {kind.__name__: kind for kind in (*BUILT_IN.values(), wide.ManyClasses, wide.ManyLabels)}
 
 
-def fit_task(data: Dataset, train_rows: np.ndarray, config: Config, own: type[Task] | None = None) -> dict[str, Any]:
+def fit_task(data: ImageTable, train_rows: np.ndarray, config: Config, own: type[Task] | None = None) -> dict[str, Any]:
     """What a task needs to know of the training rows, as JSON. Validation rows never enter it."""
     schema, kind = data.schema, BUILT_IN[data.schema.task]
     fitted: dict[str, Any] = {"metric": _metric_name(data, config)}
@@ -76,7 +77,7 @@ def keeps_all(metric: Metric | None, own: type[Task] | None) -> bool:
     return metric is not None or bool(own_members(own).keys() & {"metric", "answers"})
 
 
-def validation_note(data: Dataset, config: Config, metric: Metric | None, own: type[Task] | None) -> str | None:
+def validation_note(data: ImageTable, config: Config, metric: Metric | None, own: type[Task] | None) -> str | None:
     """What the summary of the data says where validation cannot keep every output."""
     return wide.NOTE if wide.applies(data, config) and not keeps_all(metric, own) else None
 
@@ -131,7 +132,7 @@ def _on_top(own: type[Task] | None, built_in: type[Task]) -> type[Task]:
     return type(own.__name__, (own, built_in), {"__module__": own.__module__}) if own else built_in
 
 
-def _metric_name(data: Dataset, config: Config) -> str:
+def _metric_name(data: ImageTable, config: Config) -> str:
     """Unless it is set, a sample that ranks several classes calls for map@k."""
     sample, schema = config.sample or data.sample, data.schema
     if sample and not config.metric and BUILT_IN[schema.task] is Multiclass and schema.rules != FIRST_RULES:

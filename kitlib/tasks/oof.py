@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kitlib.data.dataset import likeliest
+from kitlib.data.image_table import likeliest
 from kitlib.tasks.classification import Classification, Multilabel
 from kitlib.tasks.regression import Regression
 from kitlib.tasks.segmentation import Segmentation

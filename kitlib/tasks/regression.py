@@ -7,7 +7,8 @@ import pandas as pd
 from torch import Tensor
 
 from kitlib.config import Config
-from kitlib.data.dataset import SECOND_RULES, Dataset
+from kitlib.data.image_table import ImageTable
+from kitlib.data.schema import SECOND_RULES
 from kitlib.tasks import metrics
 from kitlib.tasks.metrics import Guess
 from kitlib.tasks.task import Task, own_members
@@ -17,7 +18,7 @@ class Regression(Task):
     """The model learns standardised targets. Records, and all that leaves the task, are in the targets' own units."""
 
     @classmethod
-    def fitted_to(cls, data: Dataset, rows: np.ndarray, config: Config) -> dict[str, Any]:
+    def fitted_to(cls, data: ImageTable, rows: np.ndarray, config: Config) -> dict[str, Any]:
         assert data.targets is not None
         values = data.targets[rows].astype(np.float64)
         values[:, np.isnan(values).all(axis=0)] = 0  # a column that only validation rows have

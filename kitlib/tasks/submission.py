@@ -14,8 +14,8 @@ from kitlib.base.errors import UserError, brief
 from kitlib.base.files import write_whole
 from kitlib.base.report import warn
 from kitlib.data import naming
-from kitlib.data.dataset import FIRST_RULES, Schema
 from kitlib.data.rle import empty_mark
+from kitlib.data.schema import FIRST_RULES, Schema
 from kitlib.data.tables import Sample, listed
 from kitlib.tasks.cells import Cells, by_class, one_cell, ranking_for
 from kitlib.tasks.classification import Classification, Heads, Ranking

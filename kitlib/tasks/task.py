@@ -20,9 +20,10 @@ from kitlib import metric_names
 from kitlib.base.errors import UserError
 from kitlib.base.report import warn
 from kitlib.config import Config
-from kitlib.data.dataset import Dataset, Schema
+from kitlib.data.image_table import ImageTable
 from kitlib.data.label_sets import LabelSets
 from kitlib.data.meta import encode_meta, meta_width
+from kitlib.data.schema import Schema
 from kitlib.tasks import metrics
 from kitlib.tasks.metrics import Guess
 
@@ -165,7 +166,7 @@ class Task:
     # What else a built-in task may define. A record is what validation keeps of an image: usually its logits.
 
     @classmethod
-    def fitted_to(cls, data: Dataset, rows: np.ndarray, config: Config) -> dict[str, Any]:
+    def fitted_to(cls, data: ImageTable, rows: np.ndarray, config: Config) -> dict[str, Any]:
         """What this kind of task needs to know of the training `rows`, as JSON."""
         return {}
 

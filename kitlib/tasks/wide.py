@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kitlib.config import Config
-from kitlib.data.dataset import Dataset, likeliest
+from kitlib.data.image_table import ImageTable, likeliest
 from kitlib.data.label_sets import LabelSets
 from kitlib.metric_names import F_BETA, MAP, parse
 from kitlib.tasks import metrics
@@ -32,7 +32,7 @@ NOTE = (
 )
 
 
-def applies(data: Dataset, config: Config) -> bool:
+def applies(data: ImageTable, config: Config) -> bool:
     """Whether labels are spared. Rows that are scored as one need all their probabilities, to average them."""
     averaged = config.average_by or not data.ids.is_unique
     metric = parse(config.metric or "auc")

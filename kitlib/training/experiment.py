@@ -15,12 +15,13 @@ from kitlib.base import machine
 from kitlib.base.checks import Size, pair
 from kitlib.base.errors import UserError
 from kitlib.config import USUAL_LR, Config, changed
-from kitlib.data import groups, inspect, label_sets, layout, reader
-from kitlib.data.dataset import RULES, Dataset
+from kitlib.data import groups, inspect, label_sets, reader
 from kitlib.data.folds import Split
 from kitlib.data.formats import indexes
-from kitlib.data.layout import advice
+from kitlib.data.image_table import ImageTable
 from kitlib.data.meta import check_meta
+from kitlib.data.reader import Reader, advice
+from kitlib.data.schema import Schema
 from kitlib.data.tables import column, typed
 from kitlib.host.local import Host
 from kitlib.loading.augment import Augment
@@ -37,7 +38,6 @@ from kitlib.session.clock import Clock
 from kitlib.session.devices import Device
 from kitlib.session.loop import TrainLoop
 from kitlib.tasks.kinds import Task, fit_task, make_task, validation_note
-from kitlib.training.reading import Reader
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 from kitlib.training.split import new_split, trained_folds
@@ -54,12 +54,10 @@ class Experiment:
         self.rate_note: str | None = None  # why the learning rate was chosen, until a recipe has taken it
 
     @cached_property
-    def data(self) -> Dataset:
-        given, rules = self.settings, RULES
-        if self.run and self.run.has("data"):
-            given, rules = changed(given, rle_order=self.run.schema.rle_order), self.run.schema.rules
+    def data(self) -> ImageTable:
+        stored = self.run.schema if self.run and self.run.has("data") else None
         with self.keeping_indexes():
-            return read_data(given, rules, self.recipe)
+            return read_data(self.settings, stored, self.recipe)
 
     def keeping_indexes(self) -> contextlib.AbstractContextManager[None]:
         return indexes.kept_in(self.cache_folder, lambda: self.other_caches, self._goes_on)
@@ -249,20 +247,20 @@ def for_images(config: Config, form: Form | None) -> Config:
     return changed(config, channels=form.model_channels, slices=form.slices, lr=config.lr or USUAL_LR)
 
 
-def read_data(given: Config, rules: int = RULES, recipe: Recipe | None = None) -> Dataset:
+def read_data(given: Config, stored: Schema | None = None, recipe: Recipe | None = None) -> ImageTable:
     reading = recipe.reader(given) if recipe else Reader(given)
-    data = reading.training(rules)
+    data = reading.training(stored)
     if data.schema.task is None and reading.defines("table"):
         raise UserError("The recipe's table has no labels.\nGive it a column for them, or the class a `mask` method.")
     if data.schema.task is None:
-        found = advice(layout.start(given.data or "", "data")[0])
+        found = advice(given.data or "")
         raise UserError(f"{given.data} has no labels.\nUse class folders, or name a table with `labels`.\n{found}")
     if given.meta:
         check_meta(data, list(given.meta))
     return data
 
 
-def averaging_groups(data: Dataset, by: str | None) -> np.ndarray | None:
+def averaging_groups(data: ImageTable, by: str | None) -> np.ndarray | None:
     """A number for each row, shared by rows whose predictions are averaged: those of one product, or of one `by`."""
     values = data.table[column(data.table, by, "the table")] if by else data.ids
     if not by and data.roles is not None:  # the rows of x_train.npy and x_val.npy are each numbered from 1

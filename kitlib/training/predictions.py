@@ -15,7 +15,7 @@ from kitlib.base.errors import UserError
 from kitlib.base.files import require_version
 from kitlib.base.report import amount, say
 from kitlib.config import changed
-from kitlib.data.dataset import Dataset
+from kitlib.data.image_table import ImageTable
 from kitlib.runs.checkpoint import Damaged, read_state, write_state
 from kitlib.runs.quota import DiskQuota
 from kitlib.tasks import kinds
@@ -96,7 +96,7 @@ class Collector:
         self.parts.append(part)
         self.size += part.nbytes
 
-    def finish(self, test: Dataset, groups: np.ndarray, fallback: dict[int, np.ndarray], usual: bool) -> Raw | None:
+    def finish(self, test: ImageTable, groups: np.ndarray, fallback: dict[int, np.ndarray], usual: bool) -> Raw | None:
         """`fallback` has the predictions of the groups with no readable image. Their masks stay empty."""
         if not self.whole:
             return None

@@ -26,8 +26,8 @@ from kitlib.runs.source import difference, name_set_by, not_python, parse, quote
 
 if TYPE_CHECKING:
     from kitlib.config import Config
+    from kitlib.data.reader import Reader
     from kitlib.tasks.task import Task
-    from kitlib.training.reading import Reader
 
 T = TypeVar("T")
 
@@ -160,8 +160,8 @@ class Recipe:
 
     def reader(self, config: "Config") -> "Reader":
         """For the data that these settings name, through the recipe's Competition if it has one."""
+        from kitlib.data.reader import Reader
         from kitlib.tasks.kinds import own_targets
-        from kitlib.training.reading import Reader
 
         return Reader(config, self.subclass_of(Competition), self.texts, own_targets(self.task, config))
 

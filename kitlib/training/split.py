@@ -12,8 +12,8 @@ import pandas as pd
 from kitlib.base.errors import UserError
 from kitlib.config import Config, seed_of_folds
 from kitlib.data import folds, groups
-from kitlib.data.dataset import TRAIN_ONLY, Dataset
 from kitlib.data.folds import FREE, NEVER, Places, Split, Splitter
+from kitlib.data.image_table import TRAIN_ONLY, ImageTable
 from kitlib.data.reader import fingerprint
 from kitlib.host import status
 from kitlib.host.local import Host
@@ -28,7 +28,7 @@ class Followed(NamedTuple):
     only_fold: int | None = None
 
 
-def new_split(data: Dataset, config: Config, host: Host, keys: np.ndarray, copies: np.ndarray) -> Split:
+def new_split(data: ImageTable, config: Config, host: Host, keys: np.ndarray, copies: np.ndarray) -> Split:
     """`keys` and `copies` are those of `groups.identical_images`."""
     splitter = Splitter(data, copies, find_patients=config.group is None)
     assigned = splitter.assign(config.folds, seed_of_folds(config), config.fold_column)
@@ -90,7 +90,7 @@ def _follow_experiment(splitter: Splitter, config: Config, host: Host, rows: Pla
     return Followed(assigned, places)
 
 
-def _splits_alike(run: Run, config: Config, data: Dataset) -> bool:
+def _splits_alike(run: Run, config: Config, data: ImageTable) -> bool:
     old = run.config
     return (old.group, old.fold_column, seed_of_folds(old)) == (
         config.group,
@@ -158,7 +158,7 @@ def _origin(weights: Path) -> tuple[Run, int | None] | None:
     return Run(folder), int(fold[1]) if fold else None
 
 
-def _places(run: Run, data: Dataset, rows: Places) -> Places:
+def _places(run: Run, data: ImageTable, rows: Places) -> Places:
     """Runs of 0.2.0 stored their folds by position alone, and the ids only of the rows that they validated."""
     split = run.split
     if split.places:
@@ -172,11 +172,11 @@ def _places(run: Run, data: Dataset, rows: Places) -> Places:
     return Places(ids, np.zeros_like(ids), oof["fold"].to_numpy(np.int8))
 
 
-def _has_the_same_ids(run: Run, data: Dataset) -> bool:
+def _has_the_same_ids(run: Run, data: ImageTable) -> bool:
     return run.read("data")["fingerprint"]["ids"] == fingerprint(data)["ids"]
 
 
-def _knows_every_row(run: Run, data: Dataset) -> bool:
+def _knows_every_row(run: Run, data: ImageTable) -> bool:
     split = run.split
     if split.places or _has_the_same_ids(run, data):
         return True

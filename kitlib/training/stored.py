@@ -12,8 +12,8 @@ from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole
 from kitlib.base.report import say
 from kitlib.config import Config, changed
-from kitlib.data.dataset import Schema
 from kitlib.data.folds import Split
+from kitlib.data.image_table import Schema
 from kitlib.host.local import Host
 from kitlib.loading.form import Form
 from kitlib.loading.normalize import Levels

@@ -8,48 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kitlib.data.kinds import Kind, kind_of
 from kitlib.data.label_sets import LabelSets, take
+from kitlib.data.schema import Schema
 from kitlib.loading.source import Masks, Source
 
-RLE_ORDERS = ("columns", "rows")
-MASK_CLASSES = ("each", "one")
-NO_CLASS = -1  # of a head whose class is not known; among floats, that is NaN
 ANY, TRAIN_ONLY, VALIDATION = 0, 1, 2
-# The rules by which files become pixels and targets. A run keeps to those that it began under.
-FIRST_RULES, SECOND_RULES, RULES = 1, 2, 3
 
 
 @dataclass
-class Schema:
-    """What is predicted. A run stores it as JSON, so that the class order is the same in prediction."""
-
-    task: str | None  # one of TASKS; None without labels
-    id: str  # the id column of the table
-    targets: list[str] = field(default_factory=list)  # the target columns
-    classes: list[str] = field(default_factory=list)  # in output order; for regression, the target columns
-    separator: str | None = None  # between several labels in one cell
-    suffixed: bool = True  # whether ids end in the file's extension
-    rules: int = RULES
-    array_files: bool = False  # whether a .npy file holds one image, not a whole split
-    # The `labels`, `images` and `id` that the reader chose where the settings left them out. "" is for no table.
-    layout: dict[str, str] = field(default_factory=dict)
-    # Segmentation.
-    void: bool = False  # whether masks have a last plane, after those of the classes, for pixels that are not labelled
-    rle_order: str = "columns"  # one of RLE_ORDERS
-    rle_relative: bool = False  # whether each run's start counts from the end of the last
-    rle_empty: str = ""  # the cell of an empty mask
-    row_per_object: bool = False  # in the submission
-    heads: list[list[str]] = field(default_factory=list)  # the classes of each target column, where each has its own
-    ordered: bool = False  # whether the order of the classes is known: from `classes`, or from a column's name
-
-    @property
-    def kind(self) -> Kind:
-        return kind_of(self.task)
-
-
-@dataclass
-class Dataset:
+class ImageTable:
     """One row per image. Row i of the table is image i of the source."""
 
     table: pd.DataFrame  # the id column is text, and repeats where a product has several images
@@ -94,12 +61,12 @@ def of_heads(targets: np.ndarray, heads: list[list[str]]) -> np.ndarray:
     return np.hstack([targets[:, [at]] == np.arange(len(classes)) for at, classes in enumerate(heads)])
 
 
-def is_soft(data: Dataset) -> bool:
+def is_soft(data: ImageTable) -> bool:
     """Whether rows of one class each give probabilities in its place."""
     return data.schema.kind.one_class and isinstance(data.targets, np.ndarray) and data.targets.dtype.kind == "f"
 
 
-def plain(data: Dataset, rows: Any = slice(None)) -> Any:
+def plain(data: ImageTable, rows: Any = slice(None)) -> Any:
     """A class for each row, or else a column for each of the schema's classes. None for masks that nobody counted."""
     if data.targets is None:
         return None if data.present is None else data.present[rows]
@@ -109,7 +76,7 @@ def plain(data: Dataset, rows: Any = slice(None)) -> Any:
     return likeliest(targets) if is_soft(data) else targets
 
 
-def class_counts(data: Dataset, rows: Any = slice(None)) -> np.ndarray | None:
+def class_counts(data: ImageTable, rows: Any = slice(None)) -> np.ndarray | None:
     """The images of each class."""
     targets = plain(data, rows)
     if targets is None or isinstance(targets, LabelSets):
