@@ -9,8 +9,7 @@ from unittest import mock
 import kitlib as kit
 from benchmarks.common import quietly, spread
 from kitlib.session.dataloader import MicroBatch
-from kitlib.training import loaders
-from kitlib.training import rounds as folds
+from kitlib.training.experiment import Experiment
 
 SETTINGS = {"pretrained": False, "folds": 1, "device": "cpu"}
 
@@ -36,9 +35,9 @@ class Repeating:
 
 def epoch_seconds(config, from_memory):
     """Of the second epoch. From memory, every step and every validation batch gets one batch that is already made."""
-    real = loaders.fold_loaders
+    real = Experiment.loaders
     replacement = (lambda *given: tuple(map(Repeating, real(*given)))) if from_memory else real
-    with mock.patch.object(folds, "fold_loaders", replacement):
+    with mock.patch.object(Experiment, "loaders", replacement):
         return kit.train(config).history["seconds"].iloc[1]
 
 

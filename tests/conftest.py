@@ -61,7 +61,7 @@ def manual_timer(tmp_path, monkeypatch):
     (tmp_path / "timer").touch()
     monkeypatch.setenv("TIMER_FILE", str(tmp_path / "timer"))
     timer = Timer()
-    monkeypatch.setattr("kitlib.training.trial.time", timer)
+    monkeypatch.setattr("kitlib.training.doctor.time", timer)
 
 
 @pytest.fixture

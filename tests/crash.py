@@ -57,11 +57,11 @@ def announce_phases(board):
 
         setattr(owner, name, watched)
 
-    watch(trainer.Trainer, "cache", "cache")
+    watch(trainer.Trainer, "_prepare_cache", "cache")
     watch(fold.Fold, "step", "training")
     watch(fold.Fold, "validate", "validation")
     watch(checkpoint.Checkpoints, "save", "save")
-    watch(fold.Fold, "_finish", "fold end to record")
+    watch(fold.Fold, "finish", "fold end to record")
     watch(Submitter, "_predict", "prediction")
 
 

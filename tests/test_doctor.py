@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import struct
 
 import clocks
 import numpy as np
@@ -10,7 +11,9 @@ from runs import PLAIN_MODEL, flags, plain, results, settings
 
 import kitlib as kit
 from kitlib.cli import main
+from kitlib.session.clock import Clock
 from kitlib.training import doctor
+from kitlib.training.launcher import _start_heartbeat
 
 SLOW_LOADER = """
 import albumentations as A
@@ -126,3 +129,45 @@ def test_a_model_that_is_on_no_accelerator_is_said(monkeypatch, capsys, present,
 def test_what_cannot_be_timed_is_named(loader, model, told):
     with pytest.raises(kit.UserError, match=told):
         kit.doctor(loader=loader, model=model)
+
+
+def test_a_step_that_compiles_is_no_hang_although_earlier_steps_were_fast(digits, tmp_path, monkeypatch, inject):
+    """In the doctor's second trial, and in a session that follows an uncompiled one."""
+    allowed = []
+
+    class Watched(Clock):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            _start_heartbeat(tmp_path / "beat", self, patience=1)
+
+        def begin(self, work):
+            super().begin(work)
+            if work in ("first step", "first validation") and "step" in self.expected:
+                allowed.append(struct.unpack("d", (tmp_path / "beat").read_bytes())[0] - self.now())
+
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda model: None)
+    monkeypatch.setattr("kitlib.api.doctor.Clock", Watched)
+    kit.doctor(settings(digits, tmp_path / "timed", plain(), compile=True))
+    in_the_doctor = len(allowed)
+    inject(clock=Watched)
+    run = kit.train(settings(digits, tmp_path / "run", plain(), session_steps=3))
+    del allowed[in_the_doctor:]
+    kit.resume(run, compile=True, hours=100 / 60, session_steps=2)
+    assert 0 < in_the_doctor < len(allowed) and min(allowed) > 600
+
+
+@pytest.mark.parametrize("work", [kit.train, kit.doctor])
+def test_a_run_that_gets_no_gpu_stops_before_any_work(work, digits, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(kit.UserError, match="verified by phone"):
+        work(settings(digits, tmp_path / "run", plain(), device="cuda"))
+    assert not list(tmp_path.rglob("images.bin")) and not list(tmp_path.rglob("data.json"))
+
+
+def test_what_trains_nothing_needs_no_gpu(digits, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    config = settings(digits, tmp_path / "run", plain(), device="cuda", epochs=0)
+    assert kit.doctor(config)["cache"] and kit.train(config).status["cached"]
+    finished = results(kit.train(settings(digits, tmp_path / "run", plain(), epochs=1)).folder)
+    again = kit.train(settings(digits, tmp_path / "run", plain(), epochs=1, device="cuda"))
+    assert again.state == "finished" and results(again.folder) == finished

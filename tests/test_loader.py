@@ -26,7 +26,6 @@ from kitlib.loading.builder import prepare, stream
 from kitlib.loading.loader import Loader
 from kitlib.session import devices
 from kitlib.training.experiment import Experiment
-from kitlib.training.loaders import fold_loaders
 from kitlib.training.recipe import Recipe
 
 AUGMENT = Augment(scale=(0.5, 1), hflip=0.5, rotate=20, brightness=0.2, cutout=0.5)
@@ -113,7 +112,7 @@ def test_epochs_seeds_and_folds_never_repeat_a_draw(cache):
 def test_a_run_gives_its_loader_the_fold_and_the_block_that_it_pinned(cache):
     job = Experiment(kit.Config(folds=2, size=32, batch_size=5, seed=0, device="cpu"), Recipe(""), Host())
     job.data, job.pinned = cache.data, {"block": 2}
-    training, _ = fold_loaders(job, 1, cache, devices.select("cpu"))
+    training, _ = job.loaders(1, cache, devices.select("cpu"))
     assert samples(training) == samples(loader(cache, fold=1, block=2, rows=training.rows, augment=job.recipe.augment))
 
 

@@ -113,9 +113,9 @@ def test_a_mistake_deep_in_kitlib_fails_its_cell_and_keeps_its_traceback_for_tho
 
 def test_a_fault_of_kitlib_and_an_error_that_is_none_of_its_business_keep_their_tracebacks(kernel):
     kernel.recipe(plain())
-    broken = "with mock.patch('kitlib.training.meter.duration', None):"
+    broken = "with mock.patch('kitlib.training.fold.duration', None):"
     fault = kernel.run(f"from unittest import mock\n{broken}\n    kit.train(kit.Config(data=DATA, name='bug', {TINY}))")
-    assert "Traceback" in fault.error and "training/meter.py" in fault.error
+    assert "Traceback" in fault.error and "training/fold.py" in fault.error
     assert "Traceback" in kernel.run("def train(x): pass\ntrain(1, epochs=2)").error
     assert "Traceback" in kernel.run("[].histroy").error
 

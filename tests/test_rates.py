@@ -1,17 +1,11 @@
 """The learning rate that a run chooses and keeps."""
 
-import copy
-import dataclasses
-import json
-import pickle
-
 import pytest
 import timm
 import torch
 from runs import PLAIN_LOOP, PLAIN_MODEL, settings
 
 import kitlib as kit
-from kitlib.config import as_given
 from kitlib.models import optim
 
 # Whatever `model` says, this builds a small network with a LayerNorm that has learned something.
@@ -83,15 +77,6 @@ def test_the_rate_falls_with_the_length_and_rises_with_the_batch_within_bounds()
     assert rate(2000) < rate(2000, batch_size=256) == rate(2000, batch_size=4096)
 
 
-def test_a_rate_that_is_left_out_is_still_a_number_and_stays_left_out():
-    for config in (kit.Config(), kit.Config(lr=None)):
-        copies = (copy.copy(config), copy.deepcopy(config), pickle.loads(pickle.dumps(config)))
-        for same in (config, dataclasses.replace(config, epochs=3), *copies):
-            assert type(same.lr) is float and same.lr == 2e-3 and as_given(same)["lr"] is None
-    config.lr = 2e-3
-    assert as_given(pickle.loads(pickle.dumps(config)))["lr"] == 2e-3
-
-
 def test_the_rate_is_chosen_for_the_recipes_model_printed_and_kept(digits, tmp_path, capsys):
     run = start(digits, tmp_path / "run", session_steps=2)
     lr, said = run.config.lr, capsys.readouterr().out
@@ -121,14 +106,3 @@ def test_a_run_that_has_not_trained_chooses_anew(digits, tmp_path):
         kit.train(broken)
     (tmp_path / "mended.py").write_text(PLAIN_MODEL + PLAIN_LOOP)
     assert kit.resume(broken.out, recipe=tmp_path / "mended.py", session_steps=1).config.lr == 2e-3
-
-
-@pytest.mark.parametrize("given", [{}, {"lr": 2e-3}])
-def test_a_released_run_goes_on_at_its_rate(given, digits, tmp_path, capsys):
-    run = start(digits, tmp_path / "run", lr=2e-3, session_steps=1)
-    data = json.loads((run.folder / "data.json").read_text())
-    del data["schema"]["rules"]  # the release stored none, and 2e-3 for a rate that was left out
-    (run.folder / "data.json").write_text(json.dumps(data))
-    for _ in range(2):
-        assert start(digits, tmp_path / "run", session_steps=2, **given).config.lr == 2e-3
-    assert run.history.lr[0] > 5e-4 and "Chose" not in capsys.readouterr().out

@@ -9,8 +9,8 @@ import kitlib as kit
 from benchmarks.devices import step_counts
 from kitlib.training.launcher import Failed
 from kitlib.training.recipe import Recipe
-from kitlib.training.rounds import can_train_alone, rounds_of
 from kitlib.training.run import Run
+from kitlib.training.trainer import rounds_of
 
 FIGURES = ["fold", "epoch", "step", "train_loss", "val_loss", "score"]
 
@@ -75,12 +75,12 @@ def test_a_run_keeps_its_rounds_and_a_released_one_shares_every_fold(folds, roun
 
 @pytest.mark.parametrize("line", ["import torch.distributed as dist", "from torch.nn import SyncBatchNorm"])
 def test_a_recipe_that_talks_to_other_processes_shares_every_fold(line):
-    assert can_train_alone(Recipe(plain())) and not can_train_alone(Recipe(f"{line}\n{plain()}"))
+    assert Recipe(plain()).can_train_alone and not Recipe(f"{line}\n{plain()}").can_train_alone
 
 
 @pytest.mark.parametrize("line", ["# evenly distributed", "'Not Distributed, RANK 1'", "distributed = True"])
 def test_a_word_in_a_comment_or_a_text_leaves_a_fold_for_each_device(line):
-    assert can_train_alone(Recipe(f"{line}\n{plain()}"))
+    assert Recipe(f"{line}\n{plain()}").can_train_alone
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from kitlib.config import changed
 from kitlib.host.local import Host
 from kitlib.loading.source import Files
 from kitlib.loading.unreadable import Unreadable
-from kitlib.training.trial import SampleCache
+from kitlib.training.doctor import SampleCache
 
 BROKEN = ["000", "020", "041"]
 

@@ -19,12 +19,13 @@ from kitlib.config import Config, changed
 from kitlib.host.current import current_host
 from kitlib.host.local import Host
 from kitlib.runs.store import attached_runs
+from kitlib.session import devices
 from kitlib.session.clock import Clock, start_clock
-from kitlib.training import hardware, launcher
+from kitlib.training import hardware
 from kitlib.training.diff import trains_further
-from kitlib.training.doctor import Examination, Report, describe, examine_own
+from kitlib.training.doctor import Doctor, Report, describe, examine_own
 from kitlib.training.experiment import Experiment
-from kitlib.training.launcher import Failed
+from kitlib.training.launcher import Failed, work_apart
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 from kitlib.training.settings import open_run
@@ -69,8 +70,12 @@ def _examine_run(config: Config, host: Host) -> Report:
     if host.unattended and any(run.name == name and run.has_trained() for run in attached_runs(host, name)):
         say("This run has begun, so the doctor spends no more of its time.")
         return {}
+    if config.epochs:
+        devices.resolve(config.device)  # a run that cannot have its device stops before any work
+    else:
+        config = hardware.without_absent_device(config)
     experiment = open_experiment(config, host)
-    experiment.recipe.warn_of_slips()
+    experiment.recipe.warn_of_misspelt_hooks()
     session = start_clock(host, min(config.hours, host.hours), config.margin_minutes)
     hours = min(config.hours / 2, MOST_HOURS)
     if host.unattended:  # elsewhere the kernel may be old, and the training still to come in a new one
@@ -91,9 +96,9 @@ def _examine_run(config: Config, host: Host) -> Report:
             device = hardware.device_for(run.config)
             inside = Experiment(run.config, Recipe(run.recipe), host, run)
             inside.data = experiment.data
-            return list(Examination(inside, device, clock).reports())[-1]
+            return list(Doctor(inside, device, clock).reports())[-1]
         try:  # apart from the notebook, which must stay alive and must leave the TPU free
-            launcher.work_apart(Examination.__module__, run, clock, count)
+            work_apart(Doctor.__module__, run, clock, count)
         except (Failed, UserError) as error:
             if not (host.unattended or run.has("report")):
                 raise

@@ -34,5 +34,5 @@ def _train_and_submit(trainer: Trainer) -> None:
             submitter.set_aside_earlier()
         trainer.train(left, cache)
     if submitter:
-        trainer.results.write_oof(trainer.clock)
+        trainer.write_oof()
         submitter.finish(trainer.device, trainer.clock)

@@ -15,6 +15,8 @@ LIVE_SECONDS = 0.5
 
 
 def say(text: str) -> None:
+    if Progress.hidden and is_live():  # wipe the other process's bar off the line
+        text = f"\r{'':120}\r{text}"
     if ranks.is_first():
         print(text, flush=True)
 

@@ -23,9 +23,9 @@ from kitlib.loading.shrinker import Example, Preprocess, Shrinker
 from kitlib.loading.unreadable import LIMIT, Unreadable, cause, most_passed_over
 from kitlib.models.backbones import Normalise
 from kitlib.session.devices import Device
+from kitlib.training.experiment import trained_model
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
-from kitlib.training.trained import trained_model
 
 FLIPS = ((), (-1,), (-2,), (-2, -1))  # views 4 to 7 are these, transposed
 NAMED = 10  # unreadable images that a message names

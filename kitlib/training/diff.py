@@ -16,7 +16,7 @@ from kitlib.runs import migrate
 from kitlib.runs.checkpoint import Damaged, read_state
 from kitlib.runs.source import difference, without_methods, without_replaced
 from kitlib.runs.store import RENAME
-from kitlib.training import start_weights
+from kitlib.training.experiment import weights_identity
 from kitlib.training.recipe import default_text, is_default
 from kitlib.training.record import FoldRecord
 from kitlib.training.run import Run
@@ -105,7 +105,7 @@ class Diff:
         given, began_with = self.new.weights, self.run.read("data")["start"]
         if not given or (began_with and not Path(given).exists()):
             return False
-        return start_weights.identity(given) != began_with
+        return weights_identity(given) != began_with
 
     @cached_property
     def edits_training(self) -> bool:

@@ -1,19 +1,23 @@
 """What follows from a run's settings: its data, folds, tasks, cache and loaders."""
 
 import contextlib
+import copy
 import dataclasses
+import functools
+import hashlib
 import math
-from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
-from kitlib.base import machine
-from kitlib.base.checks import Size, pair
+from kitlib.base import machine, ranks
+from kitlib.base.checks import Location, Size, pair
 from kitlib.base.errors import UserError
+from kitlib.base.report import warn
 from kitlib.config import USUAL_LR, Config, changed
 from kitlib.data import groups, inspect, label_sets, reader
 from kitlib.data.folds import Split
@@ -28,19 +32,22 @@ from kitlib.loading.augment import Augment
 from kitlib.loading.builder import Builder, stored_size_for
 from kitlib.loading.cache import Cache
 from kitlib.loading.form import PHOTOGRAPHS, Form
+from kitlib.loading.loader import Loader
 from kitlib.loading.normalize import Levels
+from kitlib.loading.pipeline import for_loader
 from kitlib.loading.reuse import stored_sizes
 from kitlib.loading.shrinker import Shrinker
 from kitlib.loading.survey import Survey, survey
-from kitlib.runs.checkpoint import Checkpoint, Checkpoints
+from kitlib.runs.checkpoint import Checkpoints, Damaged
 from kitlib.runs.store import attached_runs
 from kitlib.session.clock import Clock
 from kitlib.session.devices import Device
 from kitlib.session.loop import TrainLoop
+from kitlib.session.state import load_module
 from kitlib.tasks.kinds import Task, fit_task, make_task, validation_note
 from kitlib.training.recipe import Recipe
-from kitlib.training.run import Run
 from kitlib.training.split import new_split, trained_folds
+from kitlib.training.stored import StoredRun
 
 CACHES = "kitlib-cache"
 ALL_ROWS = "With folds=0 all rows are trained on. There is no score: fold.validate keeps the weights, and returns NaN."
@@ -49,7 +56,7 @@ ALL_ROWS = "With folds=0 all rows are trained on. There is no score: fold.valida
 class Experiment:
     """Everything is worked out when first asked for. With a `run`, what it has stored comes first."""
 
-    def __init__(self, settings: Config, recipe: Recipe, host: Host, run: Run | None = None) -> None:
+    def __init__(self, settings: Config, recipe: Recipe, host: Host, run: StoredRun | None = None) -> None:
         self.settings, self.recipe, self.host, self.run = settings, recipe, host, run
         self.rate_note: str | None = None  # why the learning rate was chosen, until a recipe has taken it
 
@@ -72,6 +79,18 @@ class Experiment:
     @cached_property
     def config(self) -> Config:
         return for_images(changed(self.settings, task=self.data.schema.task), self.surveyed.form)
+
+    def change(self, **settings: Any) -> None:
+        """For what the trainer chooses once the data is known."""
+        self.settings, self.config = changed(self.settings, **settings), changed(self.config, **settings)
+
+    def trial(self, **settings: Any) -> "Experiment":
+        """A copy on the same data and folds, with no run behind it, for timing some steps."""
+        trial = copy.copy(self)
+        trial.split, trial.pinned, trial.run = self.split, self.pinned, None
+        quick = {"pretrained": False, "weights": None, "accumulate": 1, "save_minutes": math.inf}
+        trial.settings = trial.config = changed(self.config, epochs=max(self.config.epochs, 1), **quick, **settings)
+        return trial
 
     @cached_property
     def surveyed(self) -> Survey:
@@ -211,11 +230,43 @@ class Experiment:
         options |= {"preprocess": self.recipe.preprocess, "workers": self.settings.workers, "reuse": self.other_caches}
         return Builder(self.data, self.cache_size, self.cache_folder, surveyed=self.surveyed, **options)
 
-    def session(
-        self, fold: int, folder: Path, clock: Clock, device: Device, written: Callable[[Checkpoint], None]
-    ) -> TrainLoop:
+    def loaders(self, fold: int, cache: Cache, device: Device, rows: np.ndarray | None = None) -> tuple[Loader, Loader]:
+        """For training and for validation, as this process needs them. `rows` stand in for the fold's own, in both."""
+        given, task = self.settings, self.task(fold)
+        train_rows, validation_rows = self.rows(fold) if rows is None else (rows, rows)
+        if given.batch_size % device.shards:
+            better = math.ceil(given.batch_size / device.shards) * device.shards
+            raise UserError(
+                f"batch_size={given.batch_size} cannot be shared equally by {device.describe()}.\n"
+                f"For a new run, use a multiple of {device.shards} such as {better}. One that has begun keeps its "
+                "batch_size x accumulate, and otherwise needs fewer processes or its earlier device."
+            )
+        loader = functools.partial(
+            Loader,
+            cache,
+            batch_size=given.batch_size,
+            size=given.size,
+            seed=given.seed,
+            workers=given.workers,
+            meta=task.meta(self.data.table),
+            rank=ranks.rank(),
+            world=ranks.world(),
+            pin=device.kind == "cuda",
+        )
+        if device.static:  # another shape would be compiled anew
+            train_pad = validation_pad = given.batch_size
+        else:  # BatchNorm cannot train on one image, so a short last batch gives each process at least two
+            train_pad, validation_pad = min(2 * ranks.world(), given.batch_size), ranks.world()
+        weights = task.sampling_weights(self.targets(train_rows))
+        train = loader(rows=train_rows, pad=train_pad, weights=weights, augment=self.augment(), shuffle=True)
+        train.fold, train.block = fold, self.pinned.get("block", cache.block)
+        validation = loader(rows=validation_rows, pad=validation_pad, augment=for_loader(self.recipe.transforms.valid))
+        train.levels = validation.levels = self.levels(fold)
+        return train, validation
+
+    def train_loop(self, fold: int, folder: Path, clock: Clock, device: Device, **options: Any) -> TrainLoop:
         given = self.settings
-        options: dict[str, Any] = {"save_minutes": given.save_minutes, "clip": given.clip, "written": written}
+        options |= {"save_minutes": given.save_minutes, "clip": given.clip}
         return TrainLoop(Checkpoints(folder), clock, device, seed=(given.seed, fold), caller="fold", **options)
 
     def augment(self) -> Any:
@@ -267,3 +318,46 @@ def averaging_groups(data: ImageTable, by: str | None) -> np.ndarray | None:
         values = values + "/" + data.roles.astype(str)
     numbers, distinct = values.factorize(use_na_sentinel=False)
     return numbers if len(distinct) < len(numbers) else None
+
+
+def trained_model(run: StoredRun, recipe: Recipe, fold: int, which: str) -> tuple[torch.nn.Module, Task]:
+    """A fold's model, built by the run's recipe and filled with the weights that the fold kept."""
+    from kitlib.models.weights import named_for  # it imports timm, which a process that only supervises can do without
+
+    config = for_images(changed(run.config, task=run.schema.task, pretrained=False, weights=None), run.form)
+    task = make_task(run.schema, config, run.read(f"fold{fold}/task")["fitted"], recipe.metric, recipe.task)
+    model = recipe.build_model(config, task)
+    try:
+        load_module(model, named_for(model, weights_of(run, fold, which)))
+    except RuntimeError as error:
+        raise UserError(
+            f"The weights of {run.folder / f'fold{fold}'} do not fit the recipe's build_model: {error}\n"
+            "Let build_model return the very model that fit validates."
+        ) from error
+    return model.eval(), task
+
+
+def weights_of(run: StoredRun, fold: int, which: str = "best") -> dict[str, torch.Tensor]:
+    from kitlib.models.weights import read_own_weights
+
+    folder = run.folder / f"fold{fold}"
+    try:
+        return read_own_weights(folder / f"{which}.safetensors")
+    except Damaged as error:
+        state = Checkpoints(folder).latest() if which == "best" else None
+        if not (state and state["loop"]["best"]):
+            raise Damaged(f'{error}\nUse an earlier copy of the run, or weights="best".') from error
+        warn(f"{error} Using the copy in the fold's checkpoint.")
+        return state["loop"]["best"]["weights"]
+
+
+def weights_identity(weights: Location | None) -> str | None:
+    """Tells the setting `weights` from others, wherever they lie."""
+    if not weights:
+        return None
+    if Path(weights).is_dir():
+        return StoredRun(weights).run_id
+    if not Path(weights).is_file():
+        raise UserError(f"weights={weights!r} does not exist.\nGive a weights file, or the folder of another run.")
+    with open(weights, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -11,11 +11,12 @@ import torch
 from kitlib.base import ranks
 from kitlib.base.errors import UserError
 from kitlib.base.report import warn
-from kitlib.config import Config
+from kitlib.config import Config, changed
 from kitlib.session import devices
 from kitlib.session import distributed as processes
+from kitlib.session.clock import Clock
 from kitlib.session.devices import Device
-from kitlib.training.run import Run
+from kitlib.training.stored import StoredRun
 
 
 class Flags(NamedTuple):
@@ -51,7 +52,7 @@ def flags_restored() -> Iterator[None]:
         before.apply()
 
 
-def device_for(config: Config, runs: Iterable[Run] = ()) -> Device:
+def device_for(config: Config, runs: Iterable[StoredRun] = ()) -> Device:
     """Call it before a recipe is loaded for use, so that flags which the recipe sets have the last word.
 
     `runs` are those whose recipes will be used, unless this process has their flags already.
@@ -62,6 +63,18 @@ def device_for(config: Config, runs: Iterable[Run] = ()) -> Device:
             run.load_recipe()  # it may ask for determinism, and count on benchmarking being off by default
         _choose_flags(config.deterministic)
     return device
+
+
+def allow_for_compiling(clock: Clock, device: Device) -> None:
+    """A first step that compiles is silent for minutes, however fast the steps before it were. That is no hang."""
+    seconds = min(device.compile_seconds, clock.limit / 10)
+    for work in ("first step", "first validation"):
+        clock.expected[work] = max(clock.expected.get(work, 0), seconds)
+
+
+def without_absent_device(config: Config) -> Config:
+    """For a session that trains nothing. It may build a cache or carry a run forward with the accelerator off."""
+    return config if devices.available(config.device) else changed(config, device="cpu", precision="auto")
 
 
 def _choose_flags(deterministic: bool) -> None:
@@ -85,7 +98,7 @@ def warn_of_an_idle_accelerator(config: Config, does: str, expected: bool) -> No
 def meet(folder: Path) -> None:
     """Join the other processes of this run and exchange a first tensor, so that a link that fails shows at once."""
     processes.join()
-    device = devices.select(Run(folder).config.device)
+    device = devices.select(StoredRun(folder).config.device)
     processes.share([device.put(torch.ones(1))], device.group)
     device.wait()
     processes.gather(None)
@@ -95,7 +108,7 @@ def meet(folder: Path) -> None:
 
 def process_count(config: Config) -> int:
     """How many processes to start. Under torchrun they are there already."""
-    kind = devices.resolve(config.device)
+    kind = devices.resolve(without_absent_device(config).device)  # whoever trains refuses it
     if "WORLD_SIZE" in os.environ or ranks.world() > 1:
         return 1
     return config.processes or (torch.cuda.device_count() if kind == "cuda" else 1)

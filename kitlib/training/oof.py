@@ -21,7 +21,7 @@ from kitlib.tasks.oof import oof_table
 from kitlib.tasks.task import Task
 
 if TYPE_CHECKING:
-    from kitlib.training.run import Run
+    from kitlib.training.stored import StoredRun
 
 VERSION, WITH_TABLES = 1, 2  # the second only where a recipe's task makes the table
 TABLE, STORE = "oof.csv", "oof.ckpt"
@@ -54,7 +54,7 @@ def table(parts: list[Part], id_column: str) -> pd.DataFrame:
     return pd.concat(tables).sort_index()
 
 
-def read(run: Run, probabilities: bool = True) -> pd.DataFrame | None:
+def read(run: StoredRun, probabilities: bool = True) -> pd.DataFrame | None:
     """Without `probabilities`, a wide table may leave those out. No recipe is run."""
     if not (run.folder / STORE).is_file():
         return _read_csv(run.folder / TABLE) if (run.folder / TABLE).is_file() else None
@@ -67,7 +67,7 @@ def read(run: Run, probabilities: bool = True) -> pd.DataFrame | None:
     return _as_if_read(table(parts, run.schema.id).reset_index(drop=True))
 
 
-def write(run: Run, parts: list[Part], clock: Clock) -> None:
+def write(run: StoredRun, parts: list[Part], clock: Clock) -> None:
     parts = [_without_recipe(part) for part in parts]
     columns = _columns(parts[0])
     cells = columns * sum(len(part.rows) for part in parts)
@@ -114,7 +114,7 @@ def _left_out(reason: str) -> None:
     say(f"{TABLE} is left out, because {reason}. run.oof gives the same table, from {STORE}.")
 
 
-def _store(run: Run, parts: list[Part]) -> None:
+def _store(run: StoredRun, parts: list[Part]) -> None:
     """An oof.csv of other predictions is removed first, so that the two never disagree."""
     losses = {part.fold: float(part.records[:, 0].sum(dtype=np.float64)) for part in parts}
     made = isinstance(parts[0].targets, pd.DataFrame)  # by a recipe, which may have been edited since
@@ -142,7 +142,7 @@ def _storable(cells: pd.Series) -> Any:
     return cells.to_numpy(copy=True) if cells.dtype.kind in "iuf" else cells.fillna("").map(str).tolist()
 
 
-def _restored(run: Run, stored: dict[str, Any], probabilities: bool) -> Part:
+def _restored(run: StoredRun, stored: dict[str, Any], probabilities: bool) -> Part:
     fold, schema, ids = stored["fold"], run.schema, np.array(stored["ids"], object)
     config, fitted = changed(run.config, task=schema.task), run.read(f"fold{fold}/task")["fitted"]
     records = read_state(run.folder / f"fold{fold}" / "result.ckpt")["best"]["records"]

@@ -9,23 +9,24 @@ import difflib
 import inspect
 import linecache
 import os
+import re
 import symtable
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from kitlib.base.errors import UserError
 from kitlib.base.names import global_names
 from kitlib.base.report import warn
 from kitlib.base.tracebacks import DEFAULT_RECIPE, RECIPE, in_the_recipe
+from kitlib.config import Config, as_given
 from kitlib.data.competition import Competition
 from kitlib.runs.source import difference, name_set_by, not_python, parse, quoted_line
 
 if TYPE_CHECKING:
-    from kitlib.config import Config
     from kitlib.data.reader import Reader
     from kitlib.tasks.task import Task
 
@@ -33,6 +34,24 @@ T = TypeVar("T")
 
 CALLED_WITH = {"build_model": ("config", "task"), "forward": ("model", "batch"), "fit": ("fold",)}
 HOOKS = ("augment", *CALLED_WITH, "preprocess", "metric")
+# A recipe that imports or calls one of these counts on other processes at the same step.
+TALKS_TO_OTHERS = re.compile(r"\bdistributed\b|Distributed|SyncBatchNorm|sync_batchnorm")
+# The settings that act only through the recipe, and how it lets them.
+THROUGH_THE_RECIPE = {
+    "lr": "give the optimizer lr=fold.config.lr",
+    "weight_decay": "give the optimizer weight_decay=fold.config.weight_decay",
+    "mixup": "add batch = kit.mix(batch, fold.task, mixup=fold.config.mixup)",
+    "cutmix": "add batch = kit.mix(batch, fold.task, cutmix=fold.config.cutmix)",
+    "ema": "make a kit.EMA(model, fold.config.ema), and use it as the default fit does",
+    "freeze": "call kit.freeze(model, fold.config.freeze) before fold.place",
+    "model": "let build_model return kit.backbone(config, task.outputs)",
+    "meta": "let forward pass batch.meta to the model",
+    "label_smoothing": "use fold.task.loss",
+    "balance": "use fold.task.loss",
+    "accumulate": "step with fold.step(loss, optimizer)",
+    "clip": "step with fold.step(loss, optimizer)",
+    "patience": "call fold.validate(model) in each epoch",
+}
 
 _cell: str | None = None  # the last %%recipe cell that ran in this kernel
 _run_here: set[str] = set()  # the texts that this process has run
@@ -111,31 +130,29 @@ class Recipe:
                 error.add_note(place)
             raise
 
-    def warn_of_slips(self) -> None:
-        """A misspelt hook, and validation images that are not prepared like the others."""
-        from kitlib.loading.pipeline import steps_of
-
+    def warn_of_misspelt_hooks(self) -> None:
         for statement in parse(self.text).body:
             name = name_set_by(statement)
-            if not name or name in HOOKS or name in self._used:
-                continue
             found_by_its_base = isinstance(statement, ast.ClassDef) and statement.bases
-            meant = difflib.get_close_matches(name.lower(), HOOKS, 1, cutoff=0.85)
-            if meant and not found_by_its_base:
+            if not name or name in HOOKS or name in self._used or found_by_its_base:
+                continue
+            for meant in difflib.get_close_matches(name.lower(), HOOKS, 1, cutoff=0.85):
                 warn(
                     f"The recipe's `{name}` (line {statement.lineno}) has no effect: nothing uses that name.\n"
-                    f"For kitlib to use it, make it the recipe's `{meant[0]}`."
+                    f"For kitlib to use it, make it the recipe's `{meant}`."
                 )
-        train, valid, _ = self.transforms
-        always = {type(step).__name__ for step in steps_of(train) if step.p == 1}
-        if "LongestMaxSize" in always and always & {"PadIfNeeded", "Pad"} and valid is None:
-            warn(
-                "augment pads the training images, while validation and test images are squashed to `size`.\n"
-                'Write augment = {"train": ..., "valid": A.Compose([A.LongestMaxSize(...), A.PadIfNeeded(...)])}.'
-            )
-        by_chance = [type(step).__name__ for step in steps_of(valid) if 0 < step.p < 1]
-        if by_chance:
-            warn(f'augment["valid"] applies {by_chance[0]} to only some images, by chance.\nGive it p=1, or remove it.')
+
+    @cached_property
+    def can_train_alone(self) -> bool:
+        """Whether each process may have a fold of its own. Only code counts: not a comment or a printed text."""
+        for node in ast.walk(parse(self.text)):
+            match node:
+                case ast.Attribute(attr=name) | ast.alias(name=name) | ast.ImportFrom(module=str(name)):
+                    if TALKS_TO_OTHERS.search(name):
+                        return False
+                case ast.Constant("RANK" | "WORLD_SIZE"):
+                    return False
+        return True
 
     def subclass_of(self, base: type[T]) -> type[T] | None:
         """The recipe's own subclass, whatever its name. Of one that builds on another, the later."""
@@ -158,7 +175,7 @@ class Recipe:
             check_subclass(own, self.text)
         return own
 
-    def reader(self, config: "Config") -> "Reader":
+    def reader(self, config: Config) -> "Reader":
         """For the data that these settings name, through the recipe's Competition if it has one."""
         from kitlib.data.reader import Reader
         from kitlib.tasks.kinds import own_targets
@@ -196,3 +213,71 @@ def _undefined(names: set[str], text: str) -> UserError:
         f"The recipe uses {', '.join(sorted(names))}, which it does not define{place}\n"
         "A recipe runs alone in later sessions: define or import that inside the recipe."
     )
+
+
+# Settings that a recipe ignores are those that it never read while it ran.
+
+
+class Watched:
+    """Once it is `noting`, it adds the name of each attribute that is read to that set."""
+
+    def noting(self, read: set[str]) -> Self:
+        vars(self)["_read"] = read
+        return self
+
+    def __getattribute__(self, name: str) -> Any:
+        read = object.__getattribute__(self, "__dict__").get("_read")
+        if read is not None:
+            read.add(name)
+        return super().__getattribute__(name)
+
+
+class WatchedConfig(Watched, Config):
+    """The settings, as a recipe gets them."""
+
+    @classmethod
+    def of(cls, config: Config, read: set[str]) -> Self:
+        watched = cls(**as_given(config))
+        watched.extra = _WatchedExtra(config.extra)
+        return watched.noting(read)
+
+
+class _WatchedExtra(dict[str, Any]):
+    """`config.extra`, which notes the keys that are asked for. Going through it asks for all."""
+
+    def __init__(self, *values: Any) -> None:
+        super().__init__(*values)
+        self.unread = set(super().keys())
+
+    def __getitem__(self, key: str) -> Any:
+        self.unread.discard(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401  (this is `get`)
+
+    def __iter__(self) -> Iterator[str]:
+        self.unread.clear()
+        return super().__iter__()
+
+    def items(self) -> Any:
+        self.unread.clear()
+        return super().items()
+
+    def values(self) -> Any:
+        self.unread.clear()
+        return super().values()
+
+
+def warn_of_unread(given: Config, read: set[str], extra: dict[str, Any]) -> None:
+    """`given` are the settings as the user gave them, and `extra` is that of their `WatchedConfig`."""
+    usual, values = as_given(Config()), as_given(given)
+    harmless = {"balance": "sampling", "clip": 0}  # the loader samples by itself, and 0 asks for nothing
+    fixes = {}
+    for name, fix in THROUGH_THE_RECIPE.items():
+        if name not in read and values[name] not in (usual[name], harmless.get(name)):
+            fixes[f"{name}={values[name]!r}"] = fix
+    for key in sorted(getattr(extra, "unread", ())):  # a recipe may have put a plain dict in its place
+        fixes[f"extra[{key!r}]"] = f"read it as fold.config.extra[{key!r}]"
+    for setting, fix in fixes.items():
+        warn(f"{setting} has no effect so far: the recipe has not read it.\nIn the recipe, {fix}. Or leave it out.")

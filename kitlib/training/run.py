@@ -8,6 +8,7 @@ import torch
 from kitlib.base.errors import UserError
 from kitlib.host.status import next_steps
 from kitlib.training import oof, predictions
+from kitlib.training.experiment import trained_model
 from kitlib.training.stored import FOR_PREDICTION, StoredRun
 
 FIRST_ROWS = 5  # of the submission, that a run shows
@@ -38,8 +39,6 @@ class Run(StoredRun):
         Example:
             torch.save(run.model(0).state_dict(), "fold0.pt")
         """
-        from kitlib.training.trained import trained_model  # it imports timm
-
         if weights not in ("best", "last"):
             raise UserError(f'weights={weights!r} is not known.\nUse "best" or "last".')
         folds = self.folds_with(f"{weights}.safetensors")

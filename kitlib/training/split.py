@@ -17,7 +17,8 @@ from kitlib.data.image_table import TRAIN_ONLY, ImageTable
 from kitlib.data.reader import fingerprint
 from kitlib.host import status
 from kitlib.host.local import Host
-from kitlib.training.run import Run
+from kitlib.training.oof import read as read_oof
+from kitlib.training.stored import StoredRun
 
 
 class Followed(NamedTuple):
@@ -68,7 +69,7 @@ def _follow_experiment(splitter: Splitter, config: Config, host: Host, rows: Pla
     best, most = None, 0
     for folder in folders:
         with contextlib.suppress(UserError):  # a damaged run has no folds to offer
-            run = Run(folder)
+            run = StoredRun(folder)
             if folder == out or not run.has_trained() or not _splits_alike(run, config, splitter.data):
                 continue
             places = _places(run, splitter.data, rows)
@@ -90,7 +91,7 @@ def _follow_experiment(splitter: Splitter, config: Config, host: Host, rows: Pla
     return Followed(assigned, places)
 
 
-def _splits_alike(run: Run, config: Config, data: ImageTable) -> bool:
+def _splits_alike(run: StoredRun, config: Config, data: ImageTable) -> bool:
     old = run.config
     return (old.group, old.fold_column, seed_of_folds(old)) == (
         config.group,
@@ -148,35 +149,35 @@ def _follow_weights(splitter: Splitter, config: Config, rows: Places) -> Followe
     return Followed(assigned, places, only)
 
 
-def _origin(weights: Path) -> tuple[Run, int | None] | None:
+def _origin(weights: Path) -> tuple[StoredRun, int | None] | None:
     """The run that these weights are of, and for a file in it, the fold."""
     weights = weights.resolve()
     fold = re.fullmatch(r"fold(\d+)", weights.parent.name) if weights.is_file() else None
     folder = weights.parent.parent if fold else weights
-    if not (status.is_run(folder) and Run(folder).has("data")):
+    if not (status.is_run(folder) and StoredRun(folder).has("data")):
         return None
-    return Run(folder), int(fold[1]) if fold else None
+    return StoredRun(folder), int(fold[1]) if fold else None
 
 
-def _places(run: Run, data: ImageTable, rows: Places) -> Places:
+def _places(run: StoredRun, data: ImageTable, rows: Places) -> Places:
     """Runs of 0.2.0 stored their folds by position alone, and the ids only of the rows that they validated."""
     split = run.split
     if split.places:
         return split.places
     if _has_the_same_ids(run, data):
         return Places(rows.ids, np.zeros_like(rows.images), split.folds)
-    oof = run.oof
+    oof = read_oof(run)
     if oof is None:
         return Places(rows.ids[:0], rows.images[:0], rows.folds[:0])
     ids = folds.id_keys(pd.Series(oof.iloc[:, 0]))
     return Places(ids, np.zeros_like(ids), oof["fold"].to_numpy(np.int8))
 
 
-def _has_the_same_ids(run: Run, data: ImageTable) -> bool:
+def _has_the_same_ids(run: StoredRun, data: ImageTable) -> bool:
     return run.read("data")["fingerprint"]["ids"] == fingerprint(data)["ids"]
 
 
-def _knows_every_row(run: Run, data: ImageTable) -> bool:
+def _knows_every_row(run: StoredRun, data: ImageTable) -> bool:
     split = run.split
     if split.places or _has_the_same_ids(run, data):
         return True
