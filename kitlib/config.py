@@ -51,8 +51,8 @@ class Config:
     classes: Sequence[str | int] | None = _setting(
         None, "classes", "the classes in order: grades from low to high, and of two the positive one last", free=True
     )
-    group: str | Literal[False] | None = _setting(
-        None, "text", "column whose rows stay in one fold; a patient column when left out, and none if False"
+    group: str | Sequence[Sequence[str]] | Literal[False] | None = _setting(
+        None, "text", "column, or lists of ids, whose rows share a fold; a patient column when left out; none if False"
     )
     meta: str | Sequence[str] | None = _setting(None, "names", "columns given to the model beside the image")
     external: Any = _setting(
@@ -203,6 +203,11 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
     kind = field.metadata["kind"]
     if field.name in ("test", "group") and value is False:
         return value
+    if field.name == "group" and isinstance(value, (list, tuple)):
+        with checks.wanting("group", value, 'a column, or lists of ids, as in [["a1", "b7"], ["c2", "c9"]]'):
+            if not all(isinstance(ids, (list, tuple)) for ids in value):
+                raise TypeError
+            return tuple(tuple(map(str, ids)) for ids in value if ids) or None
     if isinstance(kind, tuple):
         return checks.choice(field.name, value, kind)
     return _CHECKS[kind](field.name, value, **field.metadata["bounds"])

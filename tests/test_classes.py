@@ -7,7 +7,7 @@ from PIL import Image
 
 import kitlib as kit
 from kitlib.cli import main
-from kitlib.data.schema import FIRST_RULES, SECOND_RULES
+from kitlib.data.schema import Schema
 from kitlib.training.experiment import read_data
 
 
@@ -134,10 +134,14 @@ def test_a_column_that_may_hold_the_classes_of_masks_is_asked_about(tmp_path):
     assert read(tmp_path, organs("organ"), mask_classes="one").schema.classes == ["segmentation"]
 
 
-@pytest.mark.parametrize("rules", [FIRST_RULES, SECOND_RULES])
-def test_a_released_run_keeps_the_classes_that_it_began_with(tmp_path, rules):
-    read(tmp_path, ["cat", "Cat", "N/A", "dog"], missing="skip")
-    assert labels_of(read_data(kit.Config(data=tmp_path), rules)) == ["cat", "Cat", "N/A", "dog"]
+def test_a_run_keeps_the_classes_that_it_stored_until_the_labels_change(tmp_path):
+    labels = ["cat", "Cat", "N/A", "caf\xe9", "cafe\u0301"]
+    stored = Schema("multiclass", "id", ["label"], labels[::-1])
+    read(tmp_path, labels, missing="skip")
+    data = read_data(kit.Config(data=tmp_path), stored)
+    assert labels_of(data) == labels and data.schema.classes == stored.classes
+    read(tmp_path, [*labels, "dog"], missing="skip")
+    assert labels_of(read_data(kit.Config(data=tmp_path), stored)) == [*labels, "dog"]
 
 
 def test_the_command_line_exports_arrays(tmp_path):

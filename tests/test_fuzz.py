@@ -17,7 +17,7 @@ from kitlib.data import rle, tree
 from kitlib.data.formats.arrays import read_npy
 from kitlib.data.formats.bson import read_bson
 from kitlib.data.formats.tfrecord import read_tfrecords
-from kitlib.data.mask_files import mask_files
+from kitlib.data.masks import mask_files
 from kitlib.loading.decode import decode, load
 from kitlib.loading.source import Files
 

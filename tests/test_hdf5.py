@@ -10,7 +10,7 @@ import pytest
 from laying import content, files, lay, pixels, read_test
 
 import kitlib as kit
-from kitlib.data.formats.hdf5 import Datasets
+from kitlib.data.formats.arrays import Hdf5Images
 from kitlib.loading import source as disk
 
 h5py = pytest.importorskip("h5py")
@@ -29,7 +29,7 @@ def store(path, **datasets):
     "value", [np.void(FILE), np.bytes_(FILE), np.frombuffer(FILE, np.uint8)], ids=str.split("void text numbers")
 )
 def test_the_bytes_of_a_file_come_back_whole(tmp_path, value, group):
-    source = Datasets(store(tmp_path / "a.h5", **{f"{group}007": value}))
+    source = Hdf5Images(store(tmp_path / "a.h5", **{f"{group}007": value}))
     assert (source.keys, source.fetch(0)) == (["007"], FILE)
 
 
@@ -37,7 +37,7 @@ def test_bytes_of_varying_length_and_arrays(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("a", (1,), h5py.vlen_dtype(np.uint8))[0] = np.frombuffer(FILE, np.uint8)
         file.create_dataset("b", data=pixels("b").astype(np.float16), compression="gzip")
-    source = Datasets(tmp_path / "a.h5")
+    source = Hdf5Images(tmp_path / "a.h5")
     assert source.fetch(0) == FILE
     np.testing.assert_array_equal(source.fetch(1), pixels("b").astype(np.float16), strict=True)
 
@@ -64,7 +64,7 @@ def test_a_competition(tmp_path_factory, layout):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_threads_and_other_processes_read_the_same(tmp_path):
-    source = Datasets(store(tmp_path / "a.h5", **{f"{at:02}": np.full((2, 2), at) for at in range(50)}))
+    source = Hdf5Images(store(tmp_path / "a.h5", **{f"{at:02}": np.full((2, 2), at) for at in range(50)}))
 
     def is_right(source):
         with ThreadPoolExecutor(4) as threads:
@@ -81,12 +81,12 @@ def test_threads_and_other_processes_read_the_same(tmp_path):
 
 
 def test_the_fingerprint_follows_the_content_and_reads_a_bounded_part(tmp_path, monkeypatch):
-    prints = [Datasets(store(tmp_path / "a.h5", a=pixels(name))).fingerprint() for name in "aab"]
+    prints = [Hdf5Images(store(tmp_path / "a.h5", a=pixels(name))).fingerprint() for name in "aab"]
     assert prints[0] == prints[1] != prints[2]
     os.truncate(tmp_path / "a.h5", 1 << 30)
     lengths, read_at = [], disk.read_at
     monkeypatch.setattr(disk, "read_at", lambda path, at, length: lengths.append(length) or read_at(path, at, length))
-    Datasets(tmp_path / "a.h5").fingerprint()
+    Hdf5Images(tmp_path / "a.h5").fingerprint()
     assert 0 < sum(lengths) <= 16 << 20
 
 
@@ -104,7 +104,7 @@ def test_data_in_other_files_is_not_followed(tmp_path, way):
         else:
             file["a"] = h5py.ExternalLink(other, "a") if way == "link" else h5py.SoftLink("/z/a")
     with pytest.raises(kit.UserError, match=r"a\.h5/a only points to data elsewhere"):
-        Datasets(tmp_path / "a.h5").fetch(0)
+        Hdf5Images(tmp_path / "a.h5").fetch(0)
 
 
 def test_bad_files_are_named(tmp_path, monkeypatch):
@@ -113,7 +113,7 @@ def test_bad_files_are_named(tmp_path, monkeypatch):
         file["b/band"] = pixels("b")
     for at, cause in enumerate(["claims 1,099,511,627,776 bytes", "is a group"]):
         with pytest.raises(kit.UserError, match=cause):
-            Datasets(tmp_path / "a.h5").fetch(at)
+            Hdf5Images(tmp_path / "a.h5").fetch(at)
     (tmp_path / "b.h5").write_bytes((tmp_path / "a.h5").read_bytes()[:900])
     with pytest.raises(kit.UserError, match=r"b\.h5 cannot be read as HDF5"):
         kit.read(tmp_path / "b.h5")

@@ -3,7 +3,6 @@
 import json
 import re
 import unicodedata
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -19,7 +18,7 @@ import kitlib as kit
 from kitlib import UserError
 from kitlib.data import export, inspect
 from kitlib.data.folds import assign_folds
-from kitlib.data.schema import FIRST_RULES, TASKS
+from kitlib.data.schema import Schema
 from kitlib.tasks.kinds import fit_task, make_task
 from kitlib.tasks.oof import oof_table
 from kitlib.training.experiment import read_data
@@ -53,20 +52,10 @@ def task_of(data, **given):
     return make_task(data.schema, config, json.loads(json.dumps(fit_task(data, np.arange(len(data)), config))))
 
 
-def first_reading(root, **given):
-    return read_data(kit.Config(data=root, **given), FIRST_RULES)
-
-
-def test_only_the_readers_compare_the_names_of_tasks():
-    package, names = Path(kit.__file__).parent, "|".join(TASKS)
-    compared = re.compile(rf"""(==|!=|\bin [(\[{{]|\bcase) ?(None, )?["']({names})["']""")
-    after_the_choice = {"folds.py", "inspect.py", "export.py", "meta.py"}
-    files = [
-        path
-        for path in package.rglob("*.py")
-        if not {package / "readers", package / "data"} & set(path.parents) or path.name in after_the_choice
-    ]
-    assert [path.name for path in files if compared.search(path.read_text())] == []
+def with_plain_labels(root, task, targets, **given):
+    """As a run of 0.1.0 reads it."""
+    stored = Schema(task, "id", targets, plain_labels=True)
+    return read_data(kit.Config(data=root, task=task, target=targets, **given), stored)
 
 
 # Soft labels
@@ -81,7 +70,7 @@ def test_a_column_of_probabilities_is_a_soft_binary_target(new):
     assert plain.schema.task == "regression" and 'task="binary"' in plain.notes[-1]
     assert kit.read(new(pseudo_label=chances)).schema.task == "binary"
     mixed = new(y=[0, 1, 0, 1, 0.3, 0.9])
-    assert (kit.read(mixed).schema.task, first_reading(mixed).schema.task) == ("binary", "regression")
+    assert kit.read(mixed).schema.task == "binary"
 
     task, logits = task_of(data, balance="sampling"), torch.tensor([[-1.0], [1], [0], [2]])
     expected = functional.binary_cross_entropy_with_logits(logits[:, 0], torch.tensor(chances))
@@ -102,7 +91,6 @@ def test_shares_and_votes_are_soft_classes(new):
     ):
         assert data.schema.task == "multiclass"
         np.testing.assert_allclose(data.targets, shares, rtol=1e-6)
-    assert first_reading(root, target=names).schema.task == "regression"
     assert inspect.summarise(data)["classes"] == {"p": 1, "q": 1, "r": 1}
 
     task, logits = task_of(data, metric="log_loss"), torch.eye(3)
@@ -120,7 +108,7 @@ def test_pseudo_labels_stand_beside_hard_ones(new, tmp_path):
         data = kit.read(two, external=extra)
         assert data.schema.classes == ["cat", "dog"] and data.targets == pytest.approx([0, 1, 0.2, 0.7, 0.9])
     numbered, soft = new(y=[0, 1]), new(y=[0.2, 0.7])
-    assert len(first_reading(numbered, external=soft).schema.classes) == 4
+    assert len(with_plain_labels(numbered, "multiclass", ["y"], external=soft).schema.classes) == 4
     assert kit.read(numbered, external=soft).schema.task == "binary"
 
     data = kit.read(three, external=new(light=[0.5], dark=[0.125], grey=[0.375]))
@@ -183,7 +171,6 @@ def test_whole_numbers_are_heads_or_amounts_or_a_question(new):
         task("id,a,b;t0,0.5,1.5", a=few, b=few // 2)
     root = new("row_id,target;t0_root,0;t0_root_mark,0", root=few, root_mark=few // 2, other=few)
     assert kit.read(root).schema.targets == ["root", "root_mark"]
-    assert first_reading(root, target=["root", "root_mark"]).schema.task == "regression"
 
 
 # Partly missing labels
@@ -196,7 +183,7 @@ def test_blanks_and_minus_ones_are_left_out(new):
     assert re.search(r'4 are blank and 1 are -1.*1 rows without.*mean "no".*fillna\(0\)', data.problems[0])
     assert len(kit.read(root, target=["p", "q"], missing="skip")) == 5
     with pytest.raises(UserError):
-        first_reading(root, target=["p", "q"])
+        with_plain_labels(root, "multilabel", ["p", "q"])
 
     task, targets = task_of(data, balance="weights"), torch.tensor(data.targets)
     logits = torch.linspace(-1, 2, 12).reshape(6, 2).requires_grad_()
@@ -235,7 +222,6 @@ def test_labels_that_differ_in_unicode_form_are_one_class(new):
     one, two = (unicodedata.normalize(form, "café") for form in ("NFC", "NFD"))
     root = new(y=[two, one, "tea"])
     assert (kit.read(root).schema.classes, kit.read(root).targets.tolist()) == ([two, "tea"], [0, 0, 1])
-    assert len(first_reading(root).schema.classes) == 3
     for sample in f"id,{one},tea;x,0,0", f"id,y;x,{one}":
         assert kit.read(new(sample, y=[two, one, "tea"])).schema.classes == [one, "tea"]
     assert kit.read(new(y=[f"{one}|tea", two])).schema.classes == [one, "tea"]

@@ -8,11 +8,13 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from laying import read_test, under_first_rules
+from laying import read_test
 from PIL import Image
 
 import kitlib as kit
+from kitlib.data.schema import Schema
 from kitlib.data.tables import read_table
+from kitlib.training.experiment import read_data
 
 IMAGES, TESTS, PARTS = ["im_1", "im_2", "im_3", "im_4"], ["t_1", "t_2"], ["dry_mass_g", "height"]
 VALUES = [[0.5, 10.5], [1.5, 11.5], [2.5, 12.5], [3.5, 13.5]]
@@ -33,8 +35,8 @@ def long(header, line, images=IMAGES):
     return [header, *(line.format(image=i, part=p, value=v, n=900 + n) for n, (i, p, v) in enumerate(rows))]
 
 
-def as_released(root, *targets):
-    return under_first_rules(root, targets)
+def as_stored(root, task, id, target):
+    return read_data(kit.Config(data=root, target=target), Schema(task, id, [target], literal=True))
 
 
 PLAIN = long("image,what,y", "{image},{part},{value}")
@@ -64,7 +66,9 @@ def test_target_names_the_column_of_values_or_some_of_the_targets(tmp_path):
 
 
 def test_a_released_run_keeps_its_row_for_each_value(tmp_path):
-    data = as_released(write(tmp_path, train=KEYED, sample_submission=["key,target", "t_1__height,0"]), "target")
+    data = as_stored(
+        write(tmp_path, train=KEYED, sample_submission=["key,target", "t_1__height,0"]), "regression", "image", "target"
+    )
     assert (data.schema.id, data.schema.classes, len(data)) == ("image", ["target"], 8)
 
 
@@ -112,9 +116,9 @@ def test_a_stray_quote_is_named(tmp_path, edits, said):
         kit.read(tmp_path, target="label")
 
 
-def test_a_released_run_keeps_the_rows_that_it_began_with(tmp_path):
+def test_a_stored_run_keeps_the_rows_that_it_began_with(tmp_path):
     write(tmp_path, train=["id,label,n", 'im_1,"rose,1', 'im_2,iris",2', *ROWS[2:]])
-    assert as_released(tmp_path, "label").ids.tolist() == ["im_1", "im_3", "im_4"]
+    assert read_table(tmp_path / "train.csv", strict=False)["id"].tolist() == ["im_1", "im_3", "im_4"]
 
 
 PROSE = st.lists(st.sampled_from(["seen", " twice", ", blurred", "\n", '5" wide', " 12"]), max_size=6).map("".join)

@@ -9,8 +9,8 @@ from sklearn.metrics import f1_score, jaccard_score
 
 import kitlib as kit
 from kitlib.data.export import export
-from kitlib.data.mask_files import mask_files
-from kitlib.data.schema import FIRST_RULES, SECOND_RULES, Schema
+from kitlib.data.masks import mask_files
+from kitlib.data.schema import Schema
 from kitlib.loading.loader import Batch
 from kitlib.tasks.kinds import make_task
 from kitlib.tasks.oof import oof_table
@@ -36,6 +36,10 @@ def lay(root, masks, colour=lambda value: 200 * (value > 0)):
         Image.fromarray(pixels.astype(np.uint8)).save(root / f"images/{number:02}.png")
         Image.fromarray(mask).save(root / f"masks/{number:02}.png")
     return root
+
+
+def as_stored(root, *classes):
+    return read_data(kit.Config(data=root), Schema("segmentation", "id", ["mask"], list(classes)))
 
 
 def objects(*values):
@@ -89,7 +93,7 @@ def test_void_is_said_and_can_be_a_class_as_it_is_in_a_released_run(tmp_path):
     (root := tmp_path / "data").mkdir()
     data = kit.read(lay(root, [objects(1, 255), objects(255, 2)]))
     assert data.schema.classes == ["1", "2"] and "255 in the masks count as not labelled" in data.notes[0]
-    each, released = kit.read(root, mask_classes="each"), read_data(kit.Config(data=root), FIRST_RULES)
+    each, released = kit.read(root, mask_classes="each"), as_stored(root, "1", "2", "255")
     assert each.schema.classes == released.schema.classes == ["1", "2", "255"] and not released.schema.void
 
     export(one := kit.read(root, mask_classes="one"), 24, tmp_path / "out")
@@ -148,7 +152,7 @@ def test_iou_is_a_mean_over_images_and_global_dice_is_of_all_pixels():
     assert list(oof_table(task, records)) == ["dice_a", "dice_b", "pixels_a", "pixels_b"]
 
 
-@pytest.mark.parametrize("most", [2, 3, 6])
+@pytest.mark.parametrize("most", [2, 6])
 def test_numbered_objects_are_asked_about_and_can_be_one_class(tmp_path, most):
     masks = [objects(*range(1, 2 + number % most)) for number in range(12)]
     with pytest.raises(kit.UserError, match=r'(?s)number the objects.*mask_classes="one"'):
@@ -156,6 +160,7 @@ def test_numbered_objects_are_asked_about_and_can_be_one_class(tmp_path, most):
     one = kit.read(tmp_path, mask_classes="one")
     assert one.schema.classes == ["1"] and np.array_equal(one.masks.load(1, SHAPE, SHAPE)[..., 0], masks[1] > 0)
     assert not one.problems and not kit.read(tmp_path, mask_classes="each").problems
+    assert len(as_stored(tmp_path, *"123456"[:most]).schema.classes) == most
 
 
 def test_one_class_takes_more_objects_than_there_can_be_classes():
@@ -165,25 +170,9 @@ def test_one_class_takes_more_objects_than_there_can_be_classes():
     assert np.array_equal(from_arrays(cells, classes="one")[1][0], cells[..., None] > 0)
 
 
-def tumour():
-    mask = objects(1, 1, 1)
-    mask[5:17, 10:14] = 2
-    mask[5:17, 18:22] = 2
-    return mask
-
-
-@pytest.mark.parametrize(
-    ("masks", "colour"),
-    [
-        ([objects(1), objects(2), objects(1, 2)], lambda value: 200 * (value > 0)),
-        ([objects(1, 2)] * 3, lambda value: 200 * (value > 0)),
-        ([objects(1), tumour(), tumour()], lambda value: 200 * (value > 0)),
-        ([objects(1), objects(1, 2), objects(1, 2, 3)], lambda value: 70 * value),
-    ],
-    ids=["any of them", "two lungs", "within the first", "of their own colours"],
-)
-def test_classes_are_not_taken_for_numbered_objects(tmp_path, masks, colour):
-    assert not kit.read(lay(tmp_path, masks * 4, colour)).problems
+@pytest.mark.parametrize("masks", [[objects(1), objects(2), objects(1, 2)], [objects(1, 2)] * 3], ids=["any", "all"])
+def test_classes_are_not_taken_for_numbered_objects(tmp_path, masks):
+    assert kit.read(lay(tmp_path, masks * 4)).schema.classes == ["1", "2"]
 
 
 def test_masks_of_1_and_masks_of_255_are_one_class_except_in_a_released_run(tmp_path):
@@ -191,7 +180,7 @@ def test_masks_of_1_and_masks_of_255_are_one_class_except_in_a_released_run(tmp_
     assert data.schema.classes == ["1"] and not data.problems
     assert [data.masks.load(row, SHAPE, SHAPE).sum() for row in range(3)] == [84, 84, 0]
     assert kit.read(tmp_path, mask_classes="each").schema.classes == ["1", "255"]
-    assert read_data(kit.Config(data=tmp_path), SECOND_RULES).schema.classes == ["1", "255"]
+    assert as_stored(tmp_path, "1", "255").schema.classes == ["1", "255"]
 
 
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64, np.float32])

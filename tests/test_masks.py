@@ -11,8 +11,8 @@ from writers import encoded, write_dicom
 
 from kitlib.base.errors import UserError
 from kitlib.data import rle, tree
-from kitlib.data.mask_files import mask_files
-from kitlib.data.masks import RleMasks
+from kitlib.data.masks import mask_files
+from kitlib.data.rle import RleMasks
 from kitlib.loading.decode import decode
 from kitlib.loading.source import Files
 

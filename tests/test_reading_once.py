@@ -11,7 +11,7 @@ from writers import encoded, write_bson, write_tfrecord
 from benchmarks import inputs
 from kitlib.base import listings
 from kitlib.data import tree
-from kitlib.data.formats import bson, gzipped, indexes, tfrecord
+from kitlib.data.formats import bson, indexes, tfrecord
 
 PICTURES = [encoded(np.full((4, 4, 3), shade, np.uint8)) for shade in range(6)]
 
@@ -30,7 +30,7 @@ def write(kind, folder, label=1):
 def read(monkeypatch, tmp_path):
     """As a new process would: returns what it found, and how many scans that took."""
     monkeypatch.setattr(indexes, "REMEMBERED_BYTES", 0)
-    monkeypatch.setattr(gzipped, "BLOCK_BYTES", 64)
+    monkeypatch.setattr(tfrecord, "BLOCK_BYTES", 64)
     scans = []
     for module in bson, tfrecord:
         monkeypatch.setattr(module, "_scan", lambda *paths, scan=module._scan: scans.append(1) or scan(*paths))

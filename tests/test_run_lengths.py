@@ -12,7 +12,7 @@ from stand_ins import LAYOUTS
 
 import kitlib as kit
 from kitlib.data import rle
-from kitlib.data.schema import FIRST_RULES, SECOND_RULES, Schema
+from kitlib.data.schema import Schema
 from kitlib.data.tables import Sample
 from kitlib.tasks.kinds import make_task
 from kitlib.tasks.submission import as_submitted
@@ -39,14 +39,18 @@ def save(folder, pictures):
         Image.fromarray(pixels).save(folder / f"p{number}.png", compress_level=0)
 
 
-def lay(root, masks, order="columns", visible=True, cells=None):
-    """Noisy pictures, in which the masks are `visible` or not, and their table."""
+def lay(root, masks, order="columns", cells=None):
+    """Noisy images, and the table of their masks."""
     random = np.random.default_rng(1)
-    save(root / "train", [random.integers(0, 60, mask.shape, np.uint8) + mask * 90 * visible for mask in masks])
+    save(root / "train", [random.integers(0, 60, mask.shape, np.uint8) for mask in masks])
     cells = cells or [(number, written(mask, order)) for number, mask in enumerate(masks)]
     table = pd.DataFrame([(f"p{number}", cell) for number, cell in cells], columns=["id", "rle"])
     table.to_csv(root / "train.csv", index=False)
     return root
+
+
+def as_stored(root, **fields):
+    return read_data(kit.Config(data=root), Schema("segmentation", "id", ["rle"], ["rle"], **fields))
 
 
 def loaded(data, shape):
@@ -73,60 +77,24 @@ def test_every_form_of_run_lengths_round_trips(numbers, by_rows):
 @ORDERS
 @pytest.mark.parametrize("shape", [(32, 48), (48, 32), (24, 48), (31, 36)])
 def test_the_reading_that_keeps_masks_whole_is_chosen(tmp_path, shape, order):
-    data = kit.read(lay(tmp_path, masks := blobs(shape), order, visible=False))
-    assert np.array_equal(loaded(data, shape), masks) and not data.problems
-    assert f"the {order}: the other way scatters" in data.notes[0]
-
-
-@ORDERS
-def test_in_square_pictures_the_edges_decide(tmp_path, order):
-    data = kit.read(lay(tmp_path, masks := blobs((40, 40)), order))
-    assert np.array_equal(loaded(data, (40, 40)), masks) and not data.problems
+    data = kit.read(lay(tmp_path, masks := blobs(shape), order))
+    assert np.array_equal(loaded(data, shape), masks) and data.schema.rle_order == order
 
 
 def test_a_horizon_is_not_taken_for_a_wall(tmp_path):
     masks = [(np.indices((32, 48))[0] < depth).astype(np.uint8) for depth in range(4, 28, 2)]
-    assert np.array_equal(loaded(kit.read(lay(tmp_path, masks, "rows")), (32, 48)), masks)
-
-
-def test_edges_that_all_pictures_share_are_no_evidence(tmp_path):
-    masks = [np.pad(np.ones((4 + n % 3, 9), np.uint8), ((6, 30 - n % 3), (22 + n % 5, 9 - n % 5))) for n in range(24)]
-    lay(tmp_path, [masks[0].T] * 24, cells=[(n, written(mask)) for n, mask in enumerate(masks)])
     with pytest.raises(kit.UserError, match="does not show which way"):
-        kit.read(tmp_path)
+        kit.read(lay(tmp_path, masks, "rows"))
 
 
-@pytest.mark.slow
-@ORDERS
-def test_real_optic_discs_in_square_pictures_show_the_order(shared, tmp_path, order):
-    real, side = kit.read(shared / "segmentation"), (96, 96)
-    pictures, masks = [], []
-    for row in range(12):
-        pictures.append(cv2.resize(cv2.imread(real.source.name(row), cv2.IMREAD_REDUCED_COLOR_8), side))
-        masks.append(real.masks.load(row, (2848, 4288), side)[..., 0])
-    lay(tmp_path, masks, order)
-    save(tmp_path / "retinas", pictures)
-    data = kit.read(tmp_path, images="retinas")
-    assert data.schema.rle_order == order and not data.problems
-
-
-def test_without_evidence_the_order_is_asked_for_but_a_released_run_goes_on(tmp_path):
-    lay(tmp_path, masks := blobs((40, 40)), "rows", visible=False)
+def test_in_square_images_the_order_is_asked_for_but_a_stored_run_goes_on(tmp_path):
+    lay(tmp_path, masks := blobs((40, 40)), "rows")
     with pytest.raises(kit.UserError, match='rle_order="rows"'):
         kit.read(tmp_path)
-    assumed, told = read_data(kit.Config(data=tmp_path), SECOND_RULES), kit.read(tmp_path, rle_order="rows")
+    assumed, told = as_stored(tmp_path), kit.read(tmp_path, rle_order="rows")
     assert assumed.schema.rle_order == "columns"
     assert np.array_equal(loaded(told, (40, 40)), masks) and not told.problems
     assert told.masks.fingerprint() != assumed.masks.fingerprint()
-
-
-@ORDERS
-@pytest.mark.parametrize("labels", [None, "train_masks"])
-def test_mask_files_and_a_table_beside_each_other_show_the_order(tmp_path, labels, order):
-    lay(tmp_path, masks := blobs((40, 40)), order, visible=False)
-    save(tmp_path / "train_masks", masks)
-    data = kit.read(tmp_path, labels)
-    assert data.schema.rle_order == order and "match the mask files" in data.notes[0] and not data.problems
 
 
 def test_mask_files_alone_ask_for_the_order_where_there_is_a_sample(tmp_path):
@@ -149,23 +117,24 @@ def test_relative_runs_are_read_and_submitted_with_their_mark_for_nothing(tmp_pa
     masks = blobs((40, 40))
     cells = [(n, rle.encode(mask, relative=True)) for n, mask in enumerate(masks)]
     masks += [masks[0] * 0, masks[1] | masks[2]]
-    data = kit.read(lay(tmp_path, masks, cells=[*cells, (12, " -1"), (13, cells[1][1]), (13, cells[2][1])]))
+    data = kit.read(
+        lay(tmp_path, masks, cells=[*cells, (12, " -1"), (13, cells[1][1]), (13, cells[2][1])]), rle_order="columns"
+    )
     assert np.array_equal(loaded(data, (40, 40)), masks)
     guesses = [[[[0, 0, 1], [1, 0, 1]]], np.zeros((1, 2, 3))]
     assert submitted(data.schema, guesses, id=["a", "b"], rle="1 1") == [["a", "1 1 2 2"], ["b", "-1"]]
 
 
-@pytest.mark.parametrize(("rules", "mark"), [(2, "-"), (FIRST_RULES, "")])
-def test_an_empty_mask_is_written_as_the_sample_shows_it(rules, mark):
-    schema = Schema("segmentation", "id", ["mask"], ["1"], rules=rules)
+def test_an_empty_mask_is_written_as_the_sample_shows_it():
+    schema = Schema("segmentation", "id", ["mask"], ["1"])
     guesses = [np.zeros((1, 2, 2)), np.ones((1, 2, 2))]
-    assert submitted(schema, guesses, id=["a", "b"], pixels=["1 3 10 5", "-"]) == [["a", mark], ["b", "1 4"]]
+    assert submitted(schema, guesses, id=["a", "b"], pixels=["1 3 10 5", "-"]) == [["a", "-"], ["b", "1 4"]]
 
 
 def test_a_row_for_each_object_is_submitted_as_it_was_given(tmp_path):
     LAYOUTS["airbus-ship"](tmp_path)
     data = kit.read(tmp_path)
-    assert "gets a row for each connected object" in data.problems[0]
+    assert "gets a row for each connected object" in data.notes[-1]
     guesses = [[[[1, 0, 0, 1], [0, 1, 0, 1]]], np.zeros((1, 2, 4))]
     rows = [["a", "1 1 4 1"], ["a", "7 2"], ["b", ""]]
     assert submitted(data.schema, guesses) == rows
@@ -175,7 +144,7 @@ def test_a_row_for_each_object_is_submitted_as_it_was_given(tmp_path):
 def test_one_stray_row_is_not_the_form_of_the_table(tmp_path):
     masks = blobs((16, 24), 60)
     data = kit.read(lay(tmp_path, masks, cells=[*enumerate(map(written, masks)), (0, "1 2")]))
-    assert not data.schema.row_per_object and "gets a row for each mask" in data.problems[0]
+    assert not data.schema.row_per_object and "gets a row for each mask" in data.notes[-1]
 
 
 def test_objects_of_several_classes_get_rows_only_where_a_row_has_one_class(capsys):
@@ -186,14 +155,15 @@ def test_objects_of_several_classes_get_rows_only_where_a_row_has_one_class(caps
     assert "share one row" in capsys.readouterr().err
 
 
-def test_pictures_without_a_row_are_empty_where_the_table_has_no_empty_mask(tmp_path):
+def test_images_without_a_row_are_asked_about_where_the_table_has_no_empty_mask(tmp_path):
     LAYOUTS["severstal"](tmp_path)
-    data = kit.read(tmp_path)
+    with pytest.raises(kit.UserError, match=r'(?s)16 of 48 images have no row.*missing="empty"'):
+        kit.read(tmp_path)
+    data = kit.read(tmp_path, missing="empty")
     assert (len(data), data.schema.classes, data.present.any(axis=1).sum()) == (48, ["1", "2", "3", "4"], 32)
     assert data.ids.tolist() == [data.source.name(row).rpartition("/")[2] for row in range(48)]
-    (problem,) = data.problems
-    assert "16 of 48 images have no row" in problem and "count as images with empty masks" in problem
-    assert len(kit.read(tmp_path, "train.csv")) == 48
+    skipping = kit.read(tmp_path, missing="skip")
+    assert [len(read_data(kit.Config(data=tmp_path), own.schema)) for own in (data, skipping)] == [48, 32]
 
     table = pd.read_csv(tmp_path / "train.csv")
     assert len(kit.read(tmp_path, table[:20])) == 20  # the user's choice of rows
@@ -209,10 +179,10 @@ def test_validation_pictures_in_the_same_folder_are_no_empty_training_masks(tmp_
     assert len(data) == 12 and data.present.all() and not data.problems
 
 
-def test_a_released_run_keeps_its_reading(tmp_path):
+def test_a_stored_run_keeps_its_order_and_its_form(tmp_path):
     masks = blobs((32, 48))
     cells = [(number // 2, written(mask, "rows")) for number, mask in enumerate(masks)]
-    data = read_data(kit.Config(data=lay(tmp_path, masks, cells=cells)), FIRST_RULES)
+    data = as_stored(lay(tmp_path, masks, cells=cells), listed_only=True)
     assert (len(data), data.schema.rle_order, data.schema.row_per_object) == (6, "columns", False)
     assert np.array_equal(loaded(data, (32, 48))[0], (masks[0] | masks[1]).reshape(48, 32).T)
 
@@ -221,9 +191,10 @@ def test_a_released_run_keeps_its_reading(tmp_path):
 def test_the_order_is_pinned_for_later_sessions_and_for_prediction(tmp_path):
     (root := tmp_path / "data").mkdir()
     expected = LAYOUTS["carvana"](root)
-    config = kit.Config(data=root, labels="train_masks.zip", out=tmp_path / "run", epochs=30, session_steps=5, **TINY)
+    config = kit.Config(
+        data=root, labels="train_masks.zip", rle_order="rows", out=tmp_path / "run", epochs=30, session_steps=5, **TINY
+    )
     assert kit.train(config).state == "paused"
-    (root / "train_masks.csv.zip").unlink()
     config.session_steps = None
     run = kit.train(config)
     assert expected.check(run.folder / "submission.csv") is None

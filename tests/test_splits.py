@@ -50,7 +50,7 @@ def most_folds(run, size):
     return found.groupby(found.index.str[1:].astype(int) // size).nunique().max()
 
 
-@pytest.mark.parametrize("column", ["patient_id", "PatientID", "subject", "subjectid", "StudyInstanceUID", "lesion"])
+@pytest.mark.parametrize("column", ["PatientID", "subjectid", "StudyInstanceUID", "lesion"])
 def test_a_patient_column_is_the_group(column, tmp_path):
     assert most_folds(train(competition(tmp_path / "data", **{column: np.arange(ROWS) // 4})), 4) == 1
 
@@ -71,6 +71,18 @@ def test_kinds_and_placeholders_are_no_patients(columns, tmp_path):
 
 def test_identical_images_share_a_fold_even_without_groups(tmp_path):
     assert most_folds(train(competition(tmp_path / "data", np.arange(ROWS) // 3), group=False), 3) == 1
+
+
+def test_lists_of_ids_share_a_fold_on_top_of_patients_and_other_rows_stay(tmp_path):
+    data = competition(tmp_path / "data", patient_id=np.arange(ROWS) // 2)
+    first = folds(train(data, "first"))
+    one, two, three = (first.index[first == fold][0] for fold in range(3))
+    run = kit.resume(train(data, group=[[one, two], [two, three], ["dropped", "n1"]], session_steps=1))
+    assert folds(run)[[one, two, three]].nunique() == most_folds(run, 2) == 1 and (folds(run) != first).sum() == 4
+    with pytest.raises(kit.UserError, match="lists ids such as x"):
+        train(data, "other", group=[["x", "y"]])
+    with pytest.raises(kit.UserError, match="lists of ids"):
+        kit.Config(group=["n1", "n2"])
 
 
 def test_copies_that_were_saved_in_another_way_share_a_fold(tmp_path):

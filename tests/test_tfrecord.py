@@ -8,7 +8,7 @@ import pytest
 from writers import example, framed, plain_crc32c, write_tfrecord
 
 from kitlib.base.errors import UserError
-from kitlib.data.formats import gzipped
+from kitlib.data.formats import tfrecord
 from kitlib.data.formats.tfrecord import crc32c, read_tfrecords
 from kitlib.loading.decode import decode, load
 
@@ -44,7 +44,7 @@ def test_shards_that_tensorflow_wrote_are_read_whole(shared, train):
 )
 @pytest.mark.parametrize("block", [10_000, 1 << 22])
 def test_compressed_shards_give_the_same_in_any_order(train, tmp_path, monkeypatch, pack, block):
-    monkeypatch.setattr(gzipped, "BLOCK_BYTES", block)
+    monkeypatch.setattr(tfrecord, "BLOCK_BYTES", block)
     (tmp_path / "a.tfrec").write_bytes(pack(train.read_bytes()))
     (table, source), (plain_table, plain) = read_tfrecords([tmp_path / "a.tfrec"]), read_tfrecords([train])
     assert table.equals(plain_table) and source.fingerprint() == plain.fingerprint()
@@ -52,11 +52,13 @@ def test_compressed_shards_give_the_same_in_any_order(train, tmp_path, monkeypat
 
 
 def test_threads_inflate_each_part_of_a_gzip_shard_once(train, tmp_path, monkeypatch):
-    monkeypatch.setattr(gzipped, "BLOCK_BYTES", 20_000)
+    monkeypatch.setattr(tfrecord, "BLOCK_BYTES", 20_000)
     (tmp_path / "a.tfrec").write_bytes(gzip.compress(train.read_bytes(), 1))
     source = read_tfrecords([tmp_path / "a.tfrec"])[1]
-    blocks, inflate = [], gzipped.Gzipped.inflate
-    monkeypatch.setattr(gzipped.Gzipped, "inflate", lambda file, number: blocks.append(number) or inflate(file, number))
+    blocks, inflate = [], tfrecord.Gzipped.inflate
+    monkeypatch.setattr(
+        tfrecord.Gzipped, "inflate", lambda file, number: blocks.append(number) or inflate(file, number)
+    )
     with ThreadPoolExecutor(16) as pool:
         list(pool.map(source.fetch, [i ^ 15 for i in range(128)]))
     assert sorted(blocks) == list(range(train.stat().st_size // 20_000 + 1))

@@ -9,8 +9,18 @@ import pandas as pd
 
 from kitlib.base.errors import UserError, brief
 from kitlib.data import layout
-from kitlib.data.classes import Vocabulary, are_probabilities, as_digits, as_values, find_separator, split_cell, whole
-from kitlib.data.labels import FEW, UNSURE, sum_to_one
+from kitlib.data.labels import (
+    FEW,
+    UNSURE,
+    Vocabulary,
+    are_probabilities,
+    as_digits,
+    as_values,
+    find_separator,
+    split_cell,
+    sum_to_one,
+    whole,
+)
 from kitlib.data.rle import is_rle
 from kitlib.data.schema import FIRST_RULES, SECOND_RULES, Schema
 from kitlib.data.split import CLASS, MASK, Options, Split
@@ -101,7 +111,7 @@ def _stated(main: Split, options: Options, free: list[str], sample: pd.DataFrame
     by_name = {name.casefold(): name for name in free}
     sampled = [by_name[name.casefold()] for name in sample.columns if name.casefold() in by_name]
     complete = bool(sampled) and len(sampled) >= sample.shape[1] - 1
-    masks = [name for name in free if is_rle(main.table[name], options.rules)]
+    masks = [name for name in free if is_rle(main.table[name])]
     if sampled_masks := [name for name in sampled if name in masks]:
         return sampled_masks
     if complete:
@@ -167,12 +177,12 @@ def _header(path: Path) -> list[str]:
 def _choose_task(main: Split, schema: Schema, vocabulary: Vocabulary) -> None:
     """Fill in the task, unless the user gave it, and the separator. Binary is told apart once the classes are known."""
     name = schema.targets[0]
-    if not schema.task and is_rle(main.table[name], schema.rules):
+    if not schema.task and is_rle(main.table[name]):
         schema.task = "segmentation"
     if schema.kind.masks:
         return
     if len(schema.targets) > 1:
-        schema.task = schema.task or _task_of_columns(main.table[schema.targets], vocabulary, main.where)
+        schema.task = schema.task or _task_of_columns(main.table[schema.targets], vocabulary, main.where, schema.rules)
         return
 
     distinct = list(map(str, pd.unique(main.table[name])))
@@ -207,7 +217,7 @@ def _plainly_soft(cells: pd.Series) -> bool:
 
 
 def _task_of_cells(name: str, cells: list[str], vocabulary: Vocabulary, where: str) -> str:
-    if vocabulary.rules > SECOND_RULES:
+    if not vocabulary.stored:
         spelled = list(dict.fromkeys(" ".join(cell.casefold().split()) for cell in cells))
     else:
         spelled = cells
@@ -254,11 +264,11 @@ def _evidence(lists: list[list[str]]) -> tuple[list[bool], bool]:
     return known, len(lists) > len({label for cell in lists for label in cell})
 
 
-def _task_of_columns(table: pd.DataFrame, vocabulary: Vocabulary, where: str) -> str:
+def _task_of_columns(table: pd.DataFrame, vocabulary: Vocabulary, where: str, rules: int) -> str:
     """`table` holds the target columns alone."""
     if vocabulary.stated and not set(map(vocabulary.key, vocabulary.stated)) & set(map(vocabulary.key, table)):
         return "multihead"  # the classes are in the cells, not in the header
-    if vocabulary.rules == FIRST_RULES:  # which knew only these two
+    if rules == FIRST_RULES:  # which knew only these two
         values = as_values(table, "regression", where)
         return "multilabel" if np.isin(values[~np.isnan(values)], (0, 1)).all() else "regression"
     if any(_holds_words(table[name]) for name in table):

@@ -13,11 +13,10 @@ from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.data import layout, testset, trainset
 from kitlib.data.image_table import ImageTable
-from kitlib.data.long_tables import examples_in
 from kitlib.data.schema import Schema
 from kitlib.data.split import MASK, Options, named_id
 from kitlib.data.tables import Sample, as_text, column, read_table, typed
-from kitlib.data.targets import read_targets
+from kitlib.data.targets import examples_in, read_targets
 from kitlib.loading import decode
 
 Fill = Callable[[pd.DataFrame, Sample | None], pd.DataFrame]

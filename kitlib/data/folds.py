@@ -3,16 +3,17 @@
 import dataclasses
 import heapq
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
-from kitlib.data import groups as kinships
-from kitlib.data import tables
+from kitlib.data.groups import UNKNOWN, first_of_each, in_sets, linked, patient_columns, same_value
 from kitlib.data.image_table import TRAIN_ONLY, VALIDATION, ImageTable, plain
 from kitlib.data.label_sets import LabelSets
+from kitlib.data.tables import BLANKS, column, listed, natural, words
 
 NEVER = -1  # the fold of a row that is only trained on
 FREE = -2  # of one that has no fold yet
@@ -34,7 +35,7 @@ class Places(NamedTuple):
         return np.where(by_image != FREE, by_image, _look_up(self.ids, self.folds, rows.ids))
 
     def shares_an_image(self, rows: "Places") -> bool:
-        return bool(np.isin(rows.images[rows.images != kinships.UNKNOWN], self.images).any())
+        return bool(np.isin(rows.images[rows.images != UNKNOWN], self.images).any())
 
     def after(self, earlier: "Places") -> "Places":
         """With the earlier rows that are not among these, so that they find their folds if they come back."""
@@ -49,7 +50,7 @@ def id_keys(ids: pd.Series) -> np.ndarray:
 
 def _look_up(keys: np.ndarray, folds: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """A key that occurs in several folds tells nothing."""
-    pairs = pd.DataFrame({"key": keys, "fold": folds})[keys != kinships.UNKNOWN]
+    pairs = pd.DataFrame({"key": keys, "fold": folds})[keys != UNKNOWN]
     pairs = pairs.drop_duplicates().drop_duplicates("key", keep=False)
     return np.append(pairs["fold"].to_numpy(), np.int8(FREE))[pd.Index(pairs["key"]).get_indexer(wanted)]
 
@@ -82,16 +83,28 @@ class Split:
 
 
 class Splitter:
-    """Makes the split of some data. `copies` is the kinship of its identical images."""
+    """Makes the split of some data. `copies` is the kinship of its identical images.
 
-    def __init__(self, data: ImageTable, copies: np.ndarray | None = None, find_patients: bool = True) -> None:
+    The ids in each of the `sets` stay together too, as those of look-alike images should.
+    """
+
+    def __init__(
+        self,
+        data: ImageTable,
+        copies: np.ndarray | None = None,
+        find_patients: bool = True,
+        sets: Sequence[Sequence[str]] = (),
+    ) -> None:
         self.data, self.notes = data, list[str]()
         self.roles = np.zeros(len(data), np.int8) if data.roles is None else data.roles
-        self.patients = kinships.patient_columns(data) if find_patients else []
+        self.patients = patient_columns(data) if find_patients else []
         alone = np.arange(len(data))
         self.copies = alone if copies is None else copies
-        stated = alone if data.groups is None else data.groups
-        self.groups = kinships.linked([stated, *(kinships.same_value(data.table[name]) for name in self.patients)])
+        kinships = [alone if data.groups is None else data.groups]
+        kinships += [same_value(data.table[name]) for name in self.patients]
+        if sets:
+            kinships.append(in_sets(data.ids, sets))
+        self.groups = linked(kinships)
         if self.patients:
             names = " or ".join(map(brief, self.patients))
             self.notes.append(f"Rows with the same {names} stay in one fold. Set group=False to split them singly.")
@@ -99,31 +112,31 @@ class Splitter:
             self._join_copies()
 
     def _join_copies(self) -> None:
-        first = kinships.first_of_each(self.copies)
+        first = first_of_each(self.copies)
         again = np.flatnonzero(first != np.arange(len(first)))
         one, other = (brief(self.data.ids.iloc[row]) for row in (again[0], first[again[0]]))
         self.notes.append(
             f"{len(again):,} images are identical to an earlier one (first: {one} and {other}). "
             "No fold trains on a copy of an image that it validates."
         )
-        joined = kinships.linked([self.groups, self.copies])
+        joined = linked([self.groups, self.copies])
         # A placeholder image that many patients have would make one group of them. It is withheld instead.
         if np.bincount(joined).max() <= max(len(joined) / 2, np.bincount(self.copies).max()):
             self.groups = joined
 
-    def is_given(self, folds: int, column: str | None) -> bool:
+    def is_given(self, folds: int, by: str | None) -> bool:
         """Whether the data or the user says which rows are validated."""
-        return folds == 0 or column is not None or (folds == 1 and bool((self.roles == VALIDATION).any()))
+        return folds == 0 or by is not None or (folds == 1 and bool((self.roles == VALIDATION).any()))
 
-    def assign(self, folds: int, seed: int, column: str | None = None, earlier: np.ndarray | None = None) -> np.ndarray:
-        """Each row's fold. With folds=1 only fold 0 is trained. Rows keep their `earlier` folds, as groups allow."""
+    def assign(self, folds: int, seed: int, by: str | None = None, earlier: np.ndarray | None = None) -> np.ndarray:
+        """Each row's fold, perhaps `by` a column. Rows keep their `earlier` folds, as far as groups allow."""
         data, rows = self.data, np.flatnonzero(self.roles != TRAIN_ONLY)
         assigned = np.full(len(data), NEVER, np.int8)
         if folds == 0:
             return assigned
-        if column is not None:
-            assigned[rows] = _from_column(data.table[tables.column(data.table, column, "The table")].iloc[rows])
-        elif self.is_given(folds, column):
+        if by is not None:
+            assigned[rows] = _from_column(data.table[column(data.table, by, "The table")].iloc[rows])
+        elif self.is_given(folds, by):
             assigned[self.roles == VALIDATION] = 0
         else:
             groups = pd.factorize(self.groups[rows])[0]
@@ -137,7 +150,7 @@ class Splitter:
         return assigned
 
     def _count(self, folds: int, groups: int, rows: int) -> int:
-        count = folds if folds > 1 else min(5, max(groups, 2))
+        count = folds if folds > 1 else min(5, max(groups, 2))  # a single split is the first of five folds
         if groups >= count:
             return count
         what = "images" if groups == rows and self.data.groups is None else "groups"
@@ -169,7 +182,7 @@ class Splitter:
         own = self.roles != TRAIN_ONLY
         lost, total = int(own[withheld].sum()), int((own & others).sum())
         if lost > total / 2:
-            names = f" ({tables.listed(self.patients)})" if self.patients else ""
+            names = f" ({listed(self.patients)})" if self.patients else ""
             raise UserError(
                 f"{lost:,} of the {total:,} training rows of fold {fold} share an image or a group{names} with its "
                 "validation rows, so its score would be too good.\n"
@@ -190,12 +203,10 @@ def _around(earlier: np.ndarray, strata: np.ndarray, groups: np.ndarray, folds: 
     winners = votes.sort_values(ascending=False, kind="stable").index.to_frame(index=False).drop_duplicates("group")
     of_group[winners["group"].to_numpy()] = winners["fold"].to_numpy()
 
-    rarity, sizes = _rarity(strata), np.bincount(groups)
-    rarest = np.full(units, len(rarity))
-    np.minimum.at(rarest, groups, rarity[strata])
+    (ranks, rarest), sizes = _rarity(strata, groups), np.bincount(groups)
     placed = of_group[groups] >= 0
-    held = np.zeros((len(rarity), folds), np.int64)
-    np.add.at(held, (rarity[strata[placed]], of_group[groups[placed]]), 1)
+    held = np.zeros((strata.max() + 1, folds), np.int64)
+    np.add.at(held, (ranks[placed], of_group[groups[placed]]), 1)
     totals = held.sum(axis=0).tolist()
 
     new = np.random.RandomState(seed).permutation(np.flatnonzero(of_group == FREE))
@@ -212,9 +223,12 @@ def _around(earlier: np.ndarray, strata: np.ndarray, groups: np.ndarray, folds: 
     return of_group[groups]
 
 
-def _rarity(strata: np.ndarray) -> np.ndarray:
-    """Each label's rank, from the rarest."""
-    return np.argsort(np.argsort(np.bincount(strata), kind="stable"))
+def _rarity(strata: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rank of each row's label, from the rarest, and the lowest such rank in each group."""
+    ranks = np.argsort(np.argsort(np.bincount(strata), kind="stable"))[strata]
+    rarest = np.full(groups.max() + 1, ranks.max())
+    np.minimum.at(rarest, groups, ranks)
+    return ranks, rarest
 
 
 def _strata(data: ImageTable, rows: np.ndarray, folds: int) -> np.ndarray:
@@ -255,9 +269,7 @@ def _split(strata: np.ndarray, groups: np.ndarray, folds: int, seed: int) -> np.
 
 def _deal(strata: np.ndarray, groups: np.ndarray, folds: int) -> np.ndarray:
     """Sort the groups by their rarest label and their size, and deal them out like cards."""
-    rarity, sizes = _rarity(strata), np.bincount(groups)
-    rarest = np.full(len(sizes), len(rarity))
-    np.minimum.at(rarest, groups, rarity[strata])
+    rarest, sizes = _rarity(strata, groups)[1], np.bincount(groups)
     dealt = np.empty(len(sizes), np.int8)
     dealt[np.argsort(rarest * (sizes.max() + 1) - sizes, kind="stable")] = np.arange(len(sizes)) % folds
     return dealt[groups]
@@ -267,21 +279,21 @@ def _from_column(cells: pd.Series) -> np.ndarray:
     """The values in their natural order are folds 0, 1, 2 and so on. Blanks, -1 and train are never validated."""
     codes, distinct = pd.factorize(cells)
     values = [str(value).lower().removesuffix(".0") for value in distinct]
-    named = sorted(set(values) - {"-1", *tables.BLANKS, *_TRAINED}, key=tables.natural)
+    named = sorted(set(values) - {"-1", *BLANKS, *_TRAINED}, key=natural)
     fold = {value: at for at, value in enumerate(named)}
     if set(named) <= {"true", "false"}:
-        fold = {"false" if _TRAINED & set(tables.words(str(cells.name))) else "true": 0}  # is_train, or is_valid
+        fold = {"false" if _TRAINED & set(words(str(cells.name))) else "true": 0}  # is_train, or is_valid
     elif set(named) <= _VALIDATED:
         fold = dict.fromkeys(named, 0)
     elif set(named) & _VALIDATED:
         raise UserError(
-            f"fold_column={brief(cells.name)!r} holds {tables.listed(named, 5)}, and "
+            f"fold_column={brief(cells.name)!r} holds {listed(named, 5)}, and "
             "a row is either trained on or validated.\n"
             "Keep only the rows of train and val, and pass that table as labels."
         )
     if len(named) > 100 or len(values) < 2 or max(fold.get(value, NEVER) for value in values) < 0:
         raise UserError(
-            f"fold_column={brief(cells.name)!r} holds {tables.listed(values, 5)}, which cannot be folds.\n"
+            f"fold_column={brief(cells.name)!r} holds {listed(values, 5)}, which cannot be folds.\n"
             "Give a column with 2 to 100 fold numbers, or with train and val."
         )
     return np.array([fold.get(value, NEVER) for value in values], np.int8)[codes]

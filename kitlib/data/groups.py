@@ -6,13 +6,13 @@ Each kind of kinship is an array with a number for every row, which related rows
 import contextlib
 import hashlib
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from kitlib.base.errors import UserError
+from kitlib.base.errors import UserError, brief
 from kitlib.base.files import write_whole
 from kitlib.base.report import Progress
 from kitlib.base.threads import READERS, overlapped
@@ -50,6 +50,19 @@ def patient_columns(data: ImageTable) -> list[str]:
 def same_value(cells: pd.Series) -> np.ndarray:
     """A row whose cell is blank, or a word for that, is related to no other."""
     return _alone_where_negative(pd.factorize(_names_in(cells))[0])
+
+
+def in_sets(ids: pd.Series, sets: Sequence[Sequence[str]]) -> np.ndarray:
+    """The kinship that lists of ids give. They may overlap, and may name rows that have since been dropped."""
+    members = pd.Series([id for own in sets for id in own], dtype=object)
+    if not members.isin(ids).any():
+        raise UserError(
+            f"`group` lists ids such as {brief(members[0])}, and the data has ids such as {brief(ids.iloc[0])}.\n"
+            "Give lists of this data's ids, as kit.plots.duplicates returns them."
+        )
+    numbers = np.repeat(np.arange(len(sets)), [len(own) for own in sets])
+    of_member = linked([numbers, pd.factorize(members)[0]])
+    return _alone_where_negative(ids.map(dict(zip(members, of_member, strict=True))).fillna(-1).to_numpy(np.int64))
 
 
 def _names_in(cells: pd.Series) -> pd.Series:

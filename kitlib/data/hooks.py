@@ -197,7 +197,7 @@ def _loaded(competition: Competition, options: Options, own: pd.DataFrame | None
         rows, positions = _Rows(own), text.index.to_numpy()
     id = context.id_of(text, where)
     ids = text[id].set_axis(positions).reindex(range(len(rows)), fill_value="").tolist()
-    if any(is_rle(cells, options.rules) for _, cells in text.items()):
+    if any(is_rle(cells) for _, cells in text.items()):
         positions = pd.Series(positions).groupby(text[id].to_numpy()).transform("first").to_numpy()
     source = LoadedRows(competition, rows, ids, split, options.sources)
     return Split(where, text, id, ImageSet(context.root, competition.folder, packed=source), positions, own_labels=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.data import tree
-from kitlib.data.formats import hdf5, tfrecord
+from kitlib.data.formats import arrays, tfrecord
 from kitlib.data.tables import SUFFIXES, listed, natural, words
 
 GLANCE = 200  # entries looked at to tell what a folder holds
@@ -189,7 +189,7 @@ def glances(place: Path) -> Iterator[tuple[Path, list[str]]]:
 def kind(place: Path) -> Kind | None:
     """What `place` holds, if it holds images."""
     if not tree.is_folder(place):
-        if place.suffix.lower() in hdf5.SUFFIXES:
+        if place.suffix.lower() in arrays.HDF5_SUFFIXES:
             return Kind.HDF5
         return _packed_kind(place.name) or (Kind.IMAGES if tree.is_image(place.parent, place.name) else None)
     for folder, files in glances(place):
@@ -250,7 +250,7 @@ def find_arrays(root: Path, split: str, shared: bool = True) -> Path | None:
 
     Embeddings, predictions and weights are kept in the same formats, so look for these only where no images are.
     """
-    files = [root / name for name in tree.entries(root)[1] if name.lower().endswith(hdf5.SUFFIXES)]
+    files = [root / name for name in tree.entries(root)[1] if name.lower().endswith(arrays.HDF5_SUFFIXES)]
     files = [path for path in files if not holds_labels(path.name)]
     places = [place for place in named_for(root, split) if holds_arrays(place)]
     places += [path for path in files if split_of(path.name) == split]

@@ -15,7 +15,7 @@ import pandas as pd
 
 from kitlib.base.errors import UserError, brief
 from kitlib.data import layout, tree
-from kitlib.data.formats import arrays, bson, hdf5, tfrecord
+from kitlib.data.formats import arrays, bson, tfrecord
 from kitlib.data.layout import Kind, LayoutError
 from kitlib.data.tables import listed, words
 from kitlib.loading.decode import stored_values
@@ -84,7 +84,7 @@ def open_images(root: Path, place: Path, split: str, skip: Callable[[str], bool]
     if kind is Kind.ARRAYS:
         return ImageSet(root, place, packed=arrays.read_npy(place))
     if kind is Kind.HDF5:
-        datasets = hdf5.Datasets(place)
+        datasets = arrays.Hdf5Images(place)
         if not len(datasets):
             raise LayoutError(f"{place} is empty.\nGive a file with a dataset for each image, named by its id.")
         return ImageSet(root, place, datasets.keys, packed=datasets)

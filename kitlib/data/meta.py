@@ -27,7 +27,8 @@ def fit_meta(table: pd.DataFrame, columns: Sequence[str]) -> dict[str, Any]:
             known = values[np.isfinite(values)] if np.isfinite(values).any() else np.zeros(1)
             fitted.append({"name": name, "mean": float(known.mean()), "std": float(known.std()) or 1.0})
         else:
-            if odd := stray(table[name]):
+            odd = stray(table[name])
+            if odd:
                 report.warn(
                     f"{brief(name)} holds numbers, and {brief(odd)!r}. "
                     "Until that is mended, they all count as categories."

@@ -1,6 +1,5 @@
 """Tables as people save them, read as text so that no id is ever taken for a number."""
 
-import collections
 import contextlib
 import csv
 import difflib
@@ -9,6 +8,7 @@ import io
 import itertools
 import re
 import zlib
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
@@ -21,19 +21,21 @@ import pandas as pd
 
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
-from kitlib.data import tree
+from kitlib.data.tree import Archive, in_zip, members, read_bytes
 from kitlib.loading import limits
 
-# Only what a number gives back as it was written: 007 and a 19-digit id stay text.
-PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+([eE][-+]?\d+)?|[eE][-+]\d+)?")
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".csv.zip")
 ENCODINGS = {"utf_8": "UTF-8", "utf_16": "UTF-16", "cp1252": "Windows-1252"}
-MOST_CHAOS = 0.05  # almost any bytes are valid Windows-1252, but Cyrillic and Chinese come out as a mess
+# Almost any bytes are valid Windows-1252, so Cyrillic, Chinese and Korean show only by fitting better. The first
+# has the Russian letters of Windows-1251, and yields a tie to Windows-1252. Shift JIS would also fit "°C".
+REFUSED_ENCODINGS = ["kz1048", "gb2312", "euc_kr", "koi8_r"]
 # What people and spreadsheets write for "no value". Among words, "none" is a value like any other.
 BLANKS = frozenset(
     {"", "na", "n/a", "n.a.", "<na>", "nan", "null", "none", "-", "--", "?"}
     | {"#n/a", "#na", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
 )
+# Only what a number gives back as it was written: 007 and a 19-digit id stay text.
+PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+([eE][-+]?\d+)?|[eE][-+]\d+)?")
 TOTAL = re.compile(r"\W*((grand|sub)[ -]?)?(totals?|totale|sum|summe|gesamt|average|mean)\b", re.IGNORECASE)
 
 
@@ -43,15 +45,18 @@ class Sample:
 
     name: str  # for messages
     cells: pd.DataFrame  # all text, as `read_table` gives them
-    questions: pd.DataFrame | None = None  # as a test ImageTable has them
+    questions: pd.DataFrame | None = None  # as the test data has them
 
     @classmethod
     def read(cls, path: Location | None, questions: pd.DataFrame | None = None) -> Self | None:
-        return cls(str(path), read_table(Path(path)), questions) if path else None
+        return cls(str(path), read_table(path), questions) if path else None
+
+
+# Files
 
 
 def read_table(
-    path: str | Path,
+    path: Location,
     *,
     rows: int | None = None,
     numbered: bool = False,
@@ -68,121 +73,47 @@ def read_table(
         table = as_text(_read_parquet(path).iloc[:rows], str(path))
         table.index += 1
     else:
-        text = _decode(_unpacked(path), path, [] if notes is None else notes, strict)
+        text, encoding = _decode(_unpacked(path), path, strict)
+        if notes is not None and encoding != "UTF-8":
+            notes.append(f"{path.name} is read as {encoding}. If its letters come out wrong, save it as CSV (UTF-8).")
         table = _parse_csv(text, path, rows, strict)
     return table if numbered else table.reset_index(drop=True)
 
 
-def as_text(frame: pd.DataFrame, where: str) -> pd.DataFrame:
-    """A user's DataFrame in the form that `read_table` gives. A named index counts as a column."""
-    frame = frame.reset_index(drop=frame.index.name is None or frame.index.name in frame.columns)
-    cells = pd.DataFrame({place: frame.iloc[:, place].astype(object).map(_cell) for place in range(frame.shape[1])})
-    return _tidy(cells.astype(object), [str(name) for name in frame.columns], where)
-
-
-def typed(text: pd.DataFrame, id: str | None) -> pd.DataFrame:
-    """From a table of text. Columns of plain numbers become numbers, with NaN for a blank. The id stays text."""
-    columns = {name: cells if name == id else _numbers_or_text(cells) for name, cells in text.items()}
-    return pd.DataFrame(columns).reset_index(drop=True)
-
-
-def column(table: pd.DataFrame, name: str, where: str) -> str:
-    """The column that the user means, whatever its case and spacing."""
-    if name in table.columns:
-        return name
-    alike = [real for real in table.columns if _plain(real) == _plain(name)]
-    if len(alike) == 1:
-        return alike[0]
-    close = difflib.get_close_matches(name, list(table.columns), 1)
-    hint = f"Did you mean {brief(close[0])!r}? " if close else ""
-    raise UserError(f"{where} has no column {brief(name)!r}.\n{hint}Its columns are: {listed(table.columns)}.")
-
-
-def numbers(values: pd.Series) -> np.ndarray | None:
-    """The column as float64 with NaN for blanks. None if it holds other text, or 1,234 and no sign of what that is."""
-    codes, distinct = pd.factorize(values)
-    cells = [str(cell) for cell in distinct]
-    readings = []
-    for point in ".," if any("," in cell for cell in cells) else ".":
-        with contextlib.suppress(ValueError):
-            readings.append([_number(cell, point) for cell in cells])
-    return np.array([*readings[0], np.nan])[codes] if len(readings) == 1 else None
-
-
-def stray(values: pd.Series) -> str | None:
-    """In a column that looks like measurements and that `numbers` refuses, the cell to blame."""
-    cells = [cell for cell in map(str, pd.unique(values)[:1000]) if cell.lower() not in BLANKS]
-    numeric = [cell for cell in cells if re.fullmatch(r"\W*\d[\d.,]*\W*", cell)]
-    if len(numeric) * 2 <= len(cells) or (len(numeric) <= 20 and not re.search(r"\d[.,]\d", " ".join(numeric))):
-        return None
-    odd = (cell for cell in cells if numbers(pd.Series([cell])) is None)
-    return next(odd, next((cell for cell in cells if "," in cell), cells[0]))
-
-
-def natural(text: str) -> tuple[Any, ...]:
-    """A sort key under which 2 comes before 10."""
-    if re.fullmatch(r"-?\d+(\.\d+)?", text):
-        return 0, float(text), text
-    pieces = re.split(r"(\d+)", text.casefold())
-    return 1, [_whole(piece) if at % 2 else piece for at, piece in enumerate(pieces)], text
-
-
-def words(name: str) -> list[str]:
-    """PatientID, patient_id and "patient id" all give ["patient", "id"]."""
-    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
-
-
-def listed(names: Iterable[object], most: int = 30) -> str:
-    names = list(names)
-    return ", ".join(map(brief, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
-
-
-def ends_in_total(table: pd.DataFrame) -> bool:
-    """Whether the last row is called a total, or has no words and holds the sum of a column."""
-    if len(table) < 3:
-        return False
-    last = table.iloc[-1].astype(str)
-    filled = last[last != ""]
-    if len(filled) and TOTAL.match(filled.iloc[0]):
-        return True
-    figures = pd.to_numeric(filled, errors="coerce")
-    if last.iloc[0] or figures.isna().any():
-        return False
-    sums = [pd.to_numeric(table[name].iloc[:-1], errors="coerce").sum() for name in figures.index]
-    return bool((np.isclose(sums, figures, rtol=1e-3) & (figures != 0)).any())
-
-
 def _unpacked(path: Path) -> bytes:
-    if path.name.lower().endswith(".csv.zip") and (members := tree.members(path)):
-        name = min(members, key=lambda name: (not name.lower().endswith(".csv"), name))  # a README may come first
-        return tree.Archive(path, [name]).fetch(0)
-    content = tree.read_bytes(path)
-    if not content.startswith(b"\x1f\x8b"):
-        return content
-    try:
-        content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(limits.MAX_RECORD_BYTES + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"{path} is damaged ({error}).\nCopy it again.") from None
-    if len(content) > limits.MAX_RECORD_BYTES:
-        raise UserError(f"{path} unpacks to more than {limits.MAX_RECORD_BYTES:,} bytes.\nUnpack it yourself.")
+    names = members(path) if path.name.lower().endswith(".csv.zip") else []
+    if names:
+        name = min(names, key=lambda name: (not name.lower().endswith(".csv"), name))  # a README may come first
+        return Archive(path, [name]).fetch(0)
+    content = read_bytes(path)
+    if content.startswith(b"\x1f\x8b"):
+        try:
+            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(limits.MAX_RECORD_BYTES + 1)
+        except (OSError, EOFError, zlib.error) as error:
+            raise UserError(f"{path} is damaged ({error}).\nCopy it again.") from None
+        if len(content) > limits.MAX_RECORD_BYTES:
+            raise UserError(f"{path} unpacks to more than {limits.MAX_RECORD_BYTES:,} bytes.\nUnpack it yourself.")
     return content
 
 
-def _decode(content: bytes, path: Path, notes: list[str], strict: bool) -> str:
-    # A few labels are no prose, and may look like a mess to the library. That must never count against Unicode.
+def _decode(content: bytes, path: Path, strict: bool) -> tuple[str, str]:
+    """The text, and the name of its encoding."""
     fits = charset_normalizer.from_bytes(
-        content, cp_isolation=list(ENCODINGS), threshold=np.inf, preemptive_behaviour=False
+        content,
+        cp_isolation=[*ENCODINGS, *REFUSED_ENCODINGS] if strict else list(ENCODINGS),
+        threshold=np.inf,  # a few labels are no prose, and may look like a mess in any encoding
+        steps=20,
+        chunk_size=128,
+        preemptive_behaviour=False,
     )
-    fit = min(fits, key=lambda fit: fit.encoding == "cp1252", default=None)
-    if fit is None or "\0" in str(fit) or (strict and fit.encoding == "cp1252" and fit.chaos > MOST_CHAOS):
+    # Not `fits.best()`, which goes by the likeliest language and so garbles some sound UTF-8.
+    fit = min(fits, key=lambda fit: (not fit.encoding.startswith("utf"), fit.chaos, len(str(fit))), default=None)
+    if fit is None or fit.encoding not in ENCODINGS or "\0" in str(fit):
         raise UserError(
             f"{path} is not a text table in UTF-8, UTF-16 or Windows-1252, as far as can be told.\n"
             'Save it as "CSV UTF-8", or pass labels=pd.read_csv(path, dtype=str, encoding=...) with its encoding.'
         )
-    if fit.encoding != "utf_8":
-        name = ENCODINGS[fit.encoding]
-        notes.append(f"{path.name} is read as {name}. If its letters come out wrong, save it as CSV (UTF-8).")
-    return str(fit)
+    return str(fit), ENCODINGS[fit.encoding]
 
 
 def _parse_csv(text: str, path: Path, rows: int | None, strict: bool) -> pd.DataFrame:
@@ -190,16 +121,18 @@ def _parse_csv(text: str, path: Path, rows: int | None, strict: bool) -> pd.Data
     if not text.strip():
         raise UserError(f"{path} is empty.\nIt needs a header and a row for each image.")
     try:
-        separator, skipped, first = _find_header(text)
+        separator, skipped, first_rows = _find_header(text)
+        width = len(first_rows[0])
         if strict:
-            _refuse_stray_quotes(text, separator, len(first[0]), path)
-        if long := [at for at, row in enumerate(first) if "".join(row[len(first[0]) :]).strip()]:
-            raise ValueError(f"row {skipped + long[0] + 1} has more cells than the header")
+            _refuse_stray_quotes(text, separator, width, path)
+        for number, row in enumerate(first_rows, skipped + 1):
+            if "".join(row[width:]).strip():
+                raise ValueError(f"row {number} has more cells than the header")
         cells = pd.read_csv(
             io.BytesIO(text.encode()),
             sep=separator,
             header=None,
-            names=range(max(map(len, first))),
+            names=range(max(map(len, first_rows))),
             skiprows=skipped,
             nrows=rows and rows + 1,
             dtype=object,
@@ -217,51 +150,25 @@ def _parse_csv(text: str, path: Path, rows: int | None, strict: bool) -> pd.Data
     return _tidy(cells.iloc[1:], list(cells.iloc[0]), str(path))
 
 
-def _read_parquet(path: Path) -> pd.DataFrame:
-    """Without the columns that hold files or records. Whole numbers stay exact beside blanks."""
-    try:
-        import pyarrow.parquet
-    except ImportError:
-        raise UserError(
-            f"{path} is a Parquet file, and its reader pyarrow is not installed.\nRun `pip install pyarrow`."
-        ) from None
-    file = io.BytesIO(tree.read_bytes(path)) if tree.in_zip(path) else path
-    try:
-        with pyarrow.parquet.ParquetFile(file) as table:
-            about = table.metadata
-            if sum(about.row_group(at).total_byte_size for at in range(about.num_row_groups)) > limits.MAX_RECORD_BYTES:
-                raise UserError(
-                    f"{path} unpacks to more than {limits.MAX_RECORD_BYTES:,} bytes, too many for a table of labels.\n"
-                    "Read its columns in the `table` and `load` of a kit.Competition (docs/data.md)."
-                )
-            kinds = pyarrow.types.is_binary, pyarrow.types.is_large_binary, pyarrow.types.is_struct
-            plain = [column.name for column in table.schema_arrow if not any(kind(column.type) for kind in kinds)]
-            return table.read(plain).to_pandas(integer_object_nulls=True)
-    except (OSError, pyarrow.ArrowException) as error:
-        raise UserError(f"{path} cannot be read as Parquet ({brief(error)}).\nCopy or download it again.") from error
-
-
 def _find_header(text: str) -> tuple[str, int, list[list[str]]]:
     """The separator, the number of rows above the header, and the first rows from the header on."""
     lines = [line.group() for line in itertools.islice(re.finditer(r".*\n|.+", text), 40)]
     lines = [re.sub(r'[^,;\t|"\n]{999,}', "x", line) for line in lines]  # long masks would exceed csv's field limit
     parsed = {mark: list(csv.reader(lines, delimiter=mark, skipinitialspace=True)) for mark in "\t;,|"}
 
-    def evenness(mark: str) -> int:
-        widths = collections.Counter(len(row) for row in parsed[mark] if len(row) > 1)
-        return max(widths.values(), default=0)
+    def rows_of_one_width(mark: str) -> int:
+        return max(Counter(len(row) for row in parsed[mark] if len(row) > 1).values(), default=0)
 
-    separator = max(parsed, key=evenness)
+    separator = max(parsed, key=rows_of_one_width)
     rows = parsed[separator]
-    filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
-    extent = [max((at + 1 for at, cell in enumerate(row) if cell.strip()), default=0) for row in rows]
-    usual = collections.Counter(size for size in extent if size).most_common(1)
-    if not usual:
+    widths = [max((at + 1 for at, cell in enumerate(row) if cell.strip()), default=0) for row in rows]
+    if not any(widths):
         raise ValueError("its first rows are blank")
-    for at, row in enumerate(rows):
-        comment = row and row[0].startswith("#") and extent[at] < usual[0][0]
-        title = extent[at] < 2 <= max(extent) or (extent[at] < usual[0][0] and 0 in filled[at + 1 : at + 4])
-        if filled[at] and not comment and not title:
+    usual = Counter(filter(None, widths)).most_common(1)[0][0]
+    for at, width in enumerate(widths):
+        is_lone_cell = width < 2 <= max(widths)
+        is_title = 0 < width < usual and (rows[at][0].startswith("#") or 0 in widths[at + 1 : at + 4])
+        if width and not is_lone_cell and not is_title:
             return separator, at, rows[at:]
     raise ValueError("it has no header")
 
@@ -270,7 +177,8 @@ def _refuse_stray_quotes(text: str, separator: str, width: int, path: Path) -> N
     """A quote at the start of a cell makes one cell of all that follows, up to the next quote."""
     if '"' not in text or not any(line.count('"') % 2 for line in text.split("\n")):
         return
-    mark, inside = re.escape(separator), 0  # line breaks in the sound cells so far, which start no row
+    mark = re.escape(separator)
+    sound_breaks = 0  # line breaks within the cells so far, which start no row
     for cell in re.finditer(rf'(?:^|(?<={mark})) *"([^"]*+(?:""[^"]*+)*+)("?)([^{mark}\n]*)', text, re.MULTILINE):
         quoted, closing, after = cell.groups()
         if closing and "\n" not in quoted:
@@ -278,13 +186,14 @@ def _refuse_stray_quotes(text: str, separator: str, width: int, path: Path) -> N
         start, end = text.rfind("\n", 0, cell.start()) + 1, text.find("\n", cell.end())
         lines = text[start : end if end >= 0 else None].rstrip().split("\n")
         if not closing or after.strip() or _are_rows(lines, separator, width):
-            row, shown = text.count("\n", 0, start) + 1 - inside, brief('"' + quoted.partition("\n")[0])
+            row = text.count("\n", 0, start) + 1 - sound_breaks
+            shown = brief('"' + quoted.partition("\n")[0])
             effect = f"swallows the next {len(lines) - 1:,} row(s)" if closing else "is never closed"
             raise UserError(
                 f"{path}: a stray quote in row {row:,}, at {shown!r}, {effect}.\n"
                 'Delete that quote, or close it in the same cell. A quote that belongs in a cell is written "a ""b""".'
             )
-        inside += quoted.count("\n")
+        sound_breaks += quoted.count("\n")
 
 
 def _are_rows(lines: list[str], separator: str, width: int) -> bool:
@@ -293,6 +202,27 @@ def _are_rows(lines: list[str], separator: str, width: int) -> bool:
     shapes = {(" " in row[0].strip(), bool(re.search(r"\d", row[0])), "." in row[0]) for row in rows}
     spaced = {any(cell.startswith(" ") for cell in row) for row in rows}
     return len(rows) > 1 and {len(row) for row in rows} == {width} and len(shapes) == len(spaced) == 1
+
+
+def _read_parquet(path: Path) -> pd.DataFrame:
+    """Without the columns that hold files or records. Whole numbers stay exact beside blanks."""
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise UserError(f"{path} needs pyarrow, which is not installed.\nRun `pip install pyarrow`.") from None
+    try:
+        with pyarrow.parquet.ParquetFile(io.BytesIO(read_bytes(path)) if in_zip(path) else path) as file:
+            unpacked = sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups))
+            if unpacked > limits.MAX_RECORD_BYTES:
+                raise UserError(
+                    f"{path} unpacks to more than {limits.MAX_RECORD_BYTES:,} bytes, too many for a table of labels.\n"
+                    "Read its columns in the `table` and `load` of a kit.Competition (docs/data.md)."
+                )
+            kinds = pyarrow.types.is_binary, pyarrow.types.is_large_binary, pyarrow.types.is_struct
+            plain = [column.name for column in file.schema_arrow if not any(kind(column.type) for kind in kinds)]
+            return file.read(plain).to_pandas(integer_object_nulls=True)
+    except (OSError, pyarrow.ArrowException) as error:
+        raise UserError(f"{path} cannot be read as Parquet ({brief(error)}).\nCopy or download it again.") from error
 
 
 def _tidy(cells: pd.DataFrame, header: list[str], where: str) -> pd.DataFrame:
@@ -307,14 +237,71 @@ def _tidy(cells: pd.DataFrame, header: list[str], where: str) -> pd.DataFrame:
     if len(keep) > 2 and not names[keep[0]] and all(map(str.isdigit, cells.iloc[:, keep[0]])):
         keep = keep[1:]
     names = [names[at] or f"column_{at + 1}" for at in keep]
-    if twice := [name for name, count in collections.Counter(names).items() if count > 1]:
-        raise UserError(f"{where} has several columns named {brief(twice[0])!r}.\nRename all but one.")
+    commonest, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise UserError(f"{where} has several columns named {brief(commonest)!r}.\nRename all but one.")
     return cells.iloc[:, keep].set_axis(names, axis=1)
 
 
-def _whole(digits: str) -> int | Decimal:
-    """`int` refuses thousands of digits. A Decimal takes any number of them, and compares with an int exactly."""
-    return int(digits) if len(digits) < 100 else Decimal(digits)
+def ends_in_total(table: pd.DataFrame) -> bool:
+    """Whether the last row is called a total, or has no words and holds the sum of a column."""
+    if len(table) < 3:
+        return False
+    last = table.iloc[-1].astype(str)
+    filled = last[last != ""]
+    if len(filled) and TOTAL.match(filled.iloc[0]):
+        return True
+    figures = pd.to_numeric(filled, errors="coerce")
+    if last.iloc[0] or figures.isna().any():
+        return False
+    sums = [pd.to_numeric(table[name].iloc[:-1], errors="coerce").sum() for name in figures.index]
+    return bool((np.isclose(sums, figures, rtol=1e-3) & (figures != 0)).any())
+
+
+# To and from a user's DataFrame
+
+
+def as_text(frame: pd.DataFrame, where: str) -> pd.DataFrame:
+    """In the form that `read_table` gives. A named index counts as a column."""
+    frame = frame.reset_index(drop=frame.index.name is None or frame.index.name in frame.columns)
+    cells = pd.DataFrame({at: frame.iloc[:, at].astype(object).map(_cell) for at in range(frame.shape[1])})
+    return _tidy(cells.astype(object), [str(name) for name in frame.columns], where)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, (list, tuple, np.ndarray)):
+        return "|".join(map(_cell, value))
+    if isinstance(value, bytes):
+        return value.decode(errors="replace").strip()
+    if type(value) is int:
+        return str(Decimal(value))  # `str` alone refuses thousands of digits
+    if pd.isna(value):
+        return ""
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value).strip()
+
+
+def typed(text: pd.DataFrame, id: str | None) -> pd.DataFrame:
+    """Columns of plain numbers become numbers, with NaN for a blank. The id stays text."""
+    columns = dict(text.items())
+    for name, cells in columns.items():
+        distinct = [cell for cell in cells.unique() if cell != ""]
+        if name != id and distinct and all(map(PLAIN_NUMBER.fullmatch, distinct)):
+            columns[name] = pd.to_numeric(cells, errors="coerce")
+    return pd.DataFrame(columns).reset_index(drop=True)
+
+
+# Cells and names
+
+
+def numbers(values: pd.Series) -> np.ndarray | None:
+    """The column as float64 with NaN for blanks. None if it holds other text, or 1,234 and no sign of what that is."""
+    codes, distinct = pd.factorize(values)
+    cells = [str(cell) for cell in distinct]
+    readings = []
+    for point in ".," if any("," in cell for cell in cells) else ".":
+        with contextlib.suppress(ValueError):
+            readings.append([_number(cell, point) for cell in cells])
+    return np.array([*readings[0], np.nan])[codes] if len(readings) == 1 else None
 
 
 def _number(cell: str, point: str) -> float:
@@ -331,24 +318,43 @@ def _number(cell: str, point: str) -> float:
     return float(cell.replace(",", "."))
 
 
-def _numbers_or_text(cells: pd.Series) -> pd.Series:
-    distinct = [cell for cell in cells.unique() if cell != ""]
-    if distinct and all(PLAIN_NUMBER.fullmatch(cell) for cell in distinct):
-        return pd.to_numeric(cells, errors="coerce")
-    return cells
+def stray(values: pd.Series) -> str | None:
+    """In a column that looks like measurements and that `numbers` refuses, the cell to blame."""
+    cells = [cell for cell in map(str, pd.unique(values)[:1000]) if cell.lower() not in BLANKS]
+    numeric = [cell for cell in cells if re.fullmatch(r"\W*\d[\d.,]*\W*", cell)]
+    if len(numeric) * 2 <= len(cells) or (len(numeric) <= 20 and not re.search(r"\d[.,]\d", " ".join(numeric))):
+        return None
+    odd = (cell for cell in cells if numbers(pd.Series([cell])) is None)
+    return next(odd, next((cell for cell in cells if "," in cell), cells[0]))
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_]+", "", name.casefold())
+def column(table: pd.DataFrame, name: str, where: str) -> str:
+    """The column that the user means, whatever its case and spacing."""
+    if name in table.columns:
+        return name
+    wanted = re.sub(r"[\s_]+", "", name.casefold())
+    alike = [real for real in table.columns if re.sub(r"[\s_]+", "", real.casefold()) == wanted]
+    if len(alike) == 1:
+        return alike[0]
+    close = difflib.get_close_matches(name, list(table.columns), 1)
+    hint = f"Did you mean {brief(close[0])!r}? " if close else ""
+    raise UserError(f"{where} has no column {brief(name)!r}.\n{hint}Its columns are: {listed(table.columns)}.")
 
 
-def _cell(value: Any) -> str:
-    if isinstance(value, (list, tuple, np.ndarray)):
-        return "|".join(map(_cell, value))
-    if isinstance(value, bytes):
-        return value.decode(errors="replace").strip()
-    if type(value) is int:
-        return str(Decimal(value))  # `str` alone refuses thousands of digits
-    if pd.isna(value):
-        return ""
-    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value).strip()
+def natural(text: str) -> tuple[Any, ...]:
+    """A sort key under which 2 comes before 10."""
+    if re.fullmatch(r"-?\d+(\.\d+)?", text):
+        return 0, float(text), text
+    pieces = re.split(r"(\d+)", text.casefold())
+    # A Decimal, because `int` refuses thousands of digits.
+    return 1, [Decimal(piece) if at % 2 else piece for at, piece in enumerate(pieces)], text
+
+
+def words(name: str) -> list[str]:
+    """PatientID, patient_id and "patient id" all give ["patient", "id"]."""
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+
+
+def listed(names: Iterable[object], most: int = 30) -> str:
+    names = list(names)
+    return ", ".join(map(brief, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -8,7 +8,7 @@ import pandas as pd
 
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
-from kitlib.data import layout, long_tables, matching, tree
+from kitlib.data import layout, matching, targets, tree
 from kitlib.data.image_table import ImageTable
 from kitlib.data.matching import ABSENT, Finder, ImageSet, find_id, locate, open_images, stem
 from kitlib.data.schema import SECOND_RULES, Schema
@@ -265,7 +265,7 @@ def as_data(split: Split, schema: Schema, sample: Path | None, asked: pd.DataFra
     every_row, questions, notes = split.table, None, split.notes
     split = split.first_rows()
     if sample and asked is not None:
-        questions = long_tables.questions(every_row, split.id, asked.iloc[:, 0], schema)
+        questions = targets.questions(every_row, split.id, asked.iloc[:, 0], schema)
         if questions is None:
             split = _as_sampled(split, asked, sample.name, schema)
         else:

@@ -227,7 +227,7 @@ def _has_rows_for(rows: pd.DataFrame, images: ImageSet, masks: ImageSet, options
 
 def _wants_mask_files(split: Split, options: Options) -> bool:
     """Beside a table, mask files are the target only if it holds no run lengths, and no other target is named."""
-    if any(is_rle(split.table[name], options.rules) for name in split.table.columns):
+    if any(is_rle(split.table[name]) for name in split.table.columns):
         return False
     if options.task:
         return options.task == "segmentation"

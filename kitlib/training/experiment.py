@@ -107,7 +107,7 @@ class Experiment:
         if self.run and self.run.has("data"):
             return self.run.split
         keys, copies = groups.identical_images(self.data.source, self.cache_folder)
-        return new_split(self.data, self.settings, self.host, keys, copies)
+        return new_split(self.data, self.settings, keys, copies)
 
     def split_with_cached_copies(self, cache: Cache) -> Split | None:
         """Another split, if the cache shows copies that the files did not: saved in other ways, or made by `load`."""
@@ -119,7 +119,7 @@ class Experiment:
         if (together == together[groups.first_of_each(cached)]).all():
             return None
         keys, copies = groups.identical_images(self.data.source, self.cache_folder)
-        return new_split(self.data, self.settings, self.host, keys, groups.linked([copies, cached]))
+        return new_split(self.data, self.settings, keys, groups.linked([copies, cached]))
 
     @property
     def folds(self) -> np.ndarray:
@@ -192,7 +192,10 @@ class Experiment:
     def identity(self) -> dict[str, Any]:
         """What has to be the same in every session of a run."""
         given = self.settings
-        names = [*(given.meta or ()), *(name for name in (given.group, given.fold_column, given.average_by) if name)]
+        names = [
+            *(given.meta or ()),
+            *(name for name in (given.group, given.fold_column, given.average_by) if isinstance(name, str)),
+        ]
         return {"schema": dataclasses.asdict(self.data.schema), "fingerprint": reader.fingerprint(self.data, names)}
 
     @cached_property

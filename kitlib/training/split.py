@@ -11,12 +11,12 @@ import pandas as pd
 
 from kitlib.base.errors import UserError
 from kitlib.config import Config, seed_of_folds
-from kitlib.data import folds, groups
-from kitlib.data.folds import FREE, NEVER, Places, Split, Splitter
+from kitlib.data.folds import FREE, NEVER, Places, Split, Splitter, id_keys
+from kitlib.data.groups import UNKNOWN
 from kitlib.data.image_table import TRAIN_ONLY, ImageTable
 from kitlib.data.reader import fingerprint
 from kitlib.host import status
-from kitlib.host.local import Host
+from kitlib.host.current import current_host
 from kitlib.training.oof import read as read_oof
 from kitlib.training.stored import StoredRun
 
@@ -29,15 +29,16 @@ class Followed(NamedTuple):
     only_fold: int | None = None
 
 
-def new_split(data: ImageTable, config: Config, host: Host, keys: np.ndarray, copies: np.ndarray) -> Split:
+def new_split(data: ImageTable, config: Config, keys: np.ndarray, copies: np.ndarray) -> Split:
     """`keys` and `copies` are those of `groups.identical_images`."""
-    splitter = Splitter(data, copies, find_patients=config.group is None)
+    sets = config.group if isinstance(config.group, tuple) else ()
+    splitter = Splitter(data, copies, find_patients=_group_column(config) is None, sets=sets)
     assigned = splitter.assign(config.folds, seed_of_folds(config), config.fold_column)
     # External rows may have the ids of training rows, and other images.
-    ids = np.where(splitter.roles == TRAIN_ONLY, groups.UNKNOWN, folds.id_keys(data.ids))
+    ids = np.where(splitter.roles == TRAIN_ONLY, UNKNOWN, id_keys(data.ids))
     rows = Places(ids, keys, assigned)
     followed = _follow_weights(splitter, config, rows) if config.folds else None
-    followed = followed or _follow_experiment(splitter, config, host, rows)
+    followed = followed or _follow_experiment(splitter, config, rows)
     if followed is None:
         return dataclasses.replace(splitter.split(assigned), places=rows)
     places = rows._replace(folds=followed.folds).after(followed.earlier)
@@ -60,19 +61,19 @@ def trained_folds(config: Config, assigned: np.ndarray) -> list[int]:
     return wanted
 
 
-def _follow_experiment(splitter: Splitter, config: Config, host: Host, rows: Places) -> Followed | None:
+def _follow_experiment(splitter: Splitter, config: Config, rows: Places) -> Followed | None:
     """Of the runs beside this one that split the same images in the same way, the one with most of its rows."""
     if splitter.is_given(config.folds, config.fold_column):
         return None
     out = Path(config.out or "").resolve()
-    folders = sorted(filter(status.is_run, out.parent.glob("*/"))) + [found.folder for found in host.runs()]
+    folders = sorted(filter(status.is_run, out.parent.glob("*/"))) + [found.folder for found in current_host().runs()]
     best, most = None, 0
     for folder in folders:
         with contextlib.suppress(UserError):  # a damaged run has no folds to offer
             run = StoredRun(folder)
             if folder == out or not run.has_trained() or not _splits_alike(run, config, splitter.data):
                 continue
-            places = _places(run, splitter.data, rows)
+            places = _places(run, splitter.data, rows)[0]
             same_data = Path(run.config.data or "").name == Path(config.data or "").name
             shared = int((places.folds_of(rows) >= 0).sum())
             related = places.shares_an_image(rows) if places.images.any() else same_data
@@ -93,11 +94,13 @@ def _follow_experiment(splitter: Splitter, config: Config, host: Host, rows: Pla
 
 def _splits_alike(run: StoredRun, config: Config, data: ImageTable) -> bool:
     old = run.config
-    return (old.group, old.fold_column, seed_of_folds(old)) == (
-        config.group,
-        None,
-        seed_of_folds(config),
-    ) and run.schema.targets == data.schema.targets
+    same_dealing = old.fold_column is None and seed_of_folds(old) == seed_of_folds(config)
+    return same_dealing and _group_column(old) == _group_column(config) and run.schema.targets == data.schema.targets
+
+
+def _group_column(config: Config) -> object:
+    """Lists of ids come on top of the patients, and move only the rows that they name."""
+    return None if isinstance(config.group, tuple) else config.group
 
 
 def _smallest_fold(assigned: np.ndarray, count: int) -> int:
@@ -110,7 +113,7 @@ def _follow_weights(splitter: Splitter, config: Config, rows: Places) -> Followe
     if origin is None:
         return None
     run, only = origin
-    places = _places(run, splitter.data, rows)
+    places, has_every_row = _places(run, splitter.data, rows)
     earlier = places.folds_of(rows)
     if (earlier == FREE).all():  # they come from other data
         return None
@@ -128,7 +131,7 @@ def _follow_weights(splitter: Splitter, config: Config, rows: Places) -> Followe
         assigned = splitter.assign(config.folds, seed_of_folds(config), earlier=earlier)
         # A group that lay in several folds, or that was only trained on, has been seen by the weights of each.
         seen = (earlier != FREE) & (earlier != assigned) & (splitter.roles != TRAIN_ONLY)
-        if not _knows_every_row(run, splitter.data):
+        if not has_every_row:
             seen |= earlier == FREE
         assigned[np.bincount(splitter.groups, seen)[splitter.groups] > 0] = NEVER
         splitter.notes.append(f"Rows keep the folds of the run {run.name!r}, whose weights this one starts from.")
@@ -159,26 +162,17 @@ def _origin(weights: Path) -> tuple[StoredRun, int | None] | None:
     return StoredRun(folder), int(fold[1]) if fold else None
 
 
-def _places(run: StoredRun, data: ImageTable, rows: Places) -> Places:
-    """Runs of 0.2.0 stored their folds by position alone, and the ids only of the rows that they validated."""
+def _places(run: StoredRun, data: ImageTable, rows: Places) -> tuple[Places, bool]:
+    """The folds of a run's rows, and whether those are all of its rows."""
     split = run.split
     if split.places:
-        return split.places
-    if _has_the_same_ids(run, data):
-        return Places(rows.ids, np.zeros_like(rows.images), split.folds)
+        return split.places, True
+    # Some runs hold their folds by position alone, and the ids only of the rows that they validated.
+    if run.read("data")["fingerprint"]["ids"] == fingerprint(data)["ids"]:
+        return Places(rows.ids, np.zeros_like(rows.images), split.folds), True
     oof = read_oof(run)
     if oof is None:
-        return Places(rows.ids[:0], rows.images[:0], rows.folds[:0])
-    ids = folds.id_keys(pd.Series(oof.iloc[:, 0]))
-    return Places(ids, np.zeros_like(ids), oof["fold"].to_numpy(np.int8))
-
-
-def _has_the_same_ids(run: StoredRun, data: ImageTable) -> bool:
-    return run.read("data")["fingerprint"]["ids"] == fingerprint(data)["ids"]
-
-
-def _knows_every_row(run: StoredRun, data: ImageTable) -> bool:
-    split = run.split
-    if split.places or _has_the_same_ids(run, data):
-        return True
-    return set(split.folds.tolist()) <= set(run.folds_with("result.ckpt"))
+        return Places(rows.ids[:0], rows.images[:0], rows.folds[:0]), False
+    ids = id_keys(pd.Series(oof.iloc[:, 0]))
+    all_validated = set(split.folds.tolist()) <= set(run.folds_with("result.ckpt"))
+    return Places(ids, np.zeros_like(ids), oof["fold"].to_numpy(np.int8)), all_validated

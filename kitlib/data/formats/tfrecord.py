@@ -1,8 +1,13 @@
 """TFRecord shards of tf.train.Example, without TensorFlow. One pass checks every record and notes where it lies."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+import itertools
+import threading
+import zlib
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,7 +15,6 @@ import pandas as pd
 from kitlib.base import report
 from kitlib.base.errors import UserError, brief
 from kitlib.base.report import Progress
-from kitlib.data.formats.gzipped import Gzipped
 from kitlib.data.formats.indexes import Scan, index_once
 from kitlib.loading import limits
 from kitlib.loading.source import Source, Stream, chunks, digest, looks_like_image, read_at
@@ -20,6 +24,10 @@ IMAGE_NAMES = ("image", "image/encoded", "image_raw", "img", "encoded")
 HEAD_BYTES = 12  # a record's length, and the checksum of that
 VARINT, FIXED64, SIZED, FIXED32 = 0, 1, 2, 5  # protocol buffers' wire types
 BYTES_LIST, FLOAT_LIST, INT_LIST = 1, 2, 3
+
+BLOCK_BYTES = 4 << 20  # of a compressed shard; the inflater's state, about 70 kB, is kept for each block
+STEP_BYTES = 32 << 10  # a kept state holds on to the unused part of its last input
+GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 POLYNOMIAL = 0x82F63B78  # of CRC-32C
 # x^209 + x^144 + x^54 + x^39 + x^14 + 1 is a multiple of the polynomial, and stays one when all exponents are doubled.
@@ -81,6 +89,61 @@ def _read(found: Scan, *paths: str) -> tuple[pd.DataFrame, Source]:
     return table, Records([Shard(path) for path in paths], found["places"], found["fingerprint"])
 
 
+class Gzipped:
+    """Reading by offset from a compressed file: a read inflates only its own blocks, once they have been reached."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        # The inflater and the file position before each block that has been reached.
+        self.marks: dict[int, tuple[Any, int, threading.Lock]] = {
+            0: (zlib.decompressobj(GZIP_OR_ZLIB), 0, threading.Lock())
+        }
+
+    def scan(self) -> Generator[bytes, None, None]:
+        for number in itertools.count():
+            block = self.inflate(number)
+            yield block
+            if len(block) < BLOCK_BYTES:
+                return
+
+    def inflate(self, number: int) -> bytes:
+        """A block that has been reached. The next one then has been."""
+        start, position, _ = self.marks[number]
+        inflater, parts, wanted, packed = start.copy(), [], BLOCK_BYTES, memoryview(b"")
+        try:
+            while wanted:
+                packed = packed or memoryview(read_at(self.path, position, BLOCK_BYTES))
+                if inflater.eof:
+                    if not packed:
+                        break
+                    inflater = zlib.decompressobj(GZIP_OR_ZLIB)  # several gzip files in one
+                step = packed[:STEP_BYTES]
+                parts.append(inflater.decompress(step, wanted))
+                if not (step or parts[-1] or inflater.eof):
+                    raise zlib.error("it ends early")
+                used = len(step) - len(inflater.unused_data if inflater.eof else inflater.unconsumed_tail)
+                packed, position, wanted = packed[used:], position + used, wanted - len(parts[-1])
+        except zlib.error as error:
+            raise UserError(f"{self.path} is a damaged gzip file ({error}).\nCopy or download it again.") from error
+        limits.check_expansion(self.path, position, (number + 1) * BLOCK_BYTES - wanted)
+        self.marks.setdefault(number + 1, (inflater, position, threading.Lock()))
+        return b"".join(parts)
+
+    def read(self, offset: int, length: int) -> bytes:
+        parts = []
+        for number in range(min(offset // BLOCK_BYTES, len(self.marks) - 1), -(-(offset + length) // BLOCK_BYTES)):
+            with self.marks[number][2]:  # threads that want the same block wait for the first
+                block = _block(self, number)
+            start = offset - number * BLOCK_BYTES
+            parts.append(block[max(start, 0) : start + length])
+        return b"".join(parts)
+
+
+@functools.lru_cache(maxsize=32)
+def _block(file: Gzipped, number: int) -> bytes:
+    return file.inflate(number)
+
+
 class Shard:
     def __init__(self, path: str) -> None:
         head = read_at(path, 0, HEAD_BYTES)
@@ -136,6 +199,9 @@ class Records(Source):
 
     def fingerprint(self) -> str:
         return self._fingerprint
+
+
+# The features of a record, which is a protocol buffer
 
 
 def _image_feature(features: Features, record: bytes, where: str) -> str:
@@ -232,6 +298,9 @@ def _varint(record: bytes, at: int) -> tuple[int, int]:
         if byte < 0x80:
             return value, at
     raise ValueError("a number has no end")
+
+
+# Checksums
 
 
 def _crc_table() -> list[int]:
