@@ -24,7 +24,7 @@ _PUBLIC = {
     "cosine": "models.optim",
     "mix": "models.optim",
     "EMA": "models.optim",
-    "Session": "session.own_loop",
+    "Session": "session.session",
     "cached": "loading.public_cached",
     "inspect": "api.train",
     "train": "api.train",

@@ -136,8 +136,8 @@ def test_an_error_is_not_taken_for_an_early_stop(whole, tmp_path):
     assert (result.seen, result.notes, result.weights) == (whole.seen, whole.notes, whole.weights)
 
 
-@pytest.mark.parametrize(("own_step", "before"), [(False, False), (True, False), (False, True)])
-def test_the_step_at_a_break_in_the_batch_loop_counts_if_it_was_taken(own_step, before, tmp_path):
+@pytest.mark.parametrize("before", [False, True])
+def test_the_step_at_a_break_in_the_batch_loop_counts_if_it_was_taken(before, tmp_path):
     model = network()
     optimizer = torch.optim.SGD(model.parameters())
     with kit.Session(tmp_path) as session:
@@ -146,7 +146,7 @@ def test_the_step_at_a_break_in_the_batch_loop_counts_if_it_was_taken(own_step, 
             for x, rows in session.batches(DataLoader(Points(), 4)):
                 if before and rows[0] == 8:
                     break
-                optimizer.step() if own_step else session.step(model(x).mean(), optimizer)
+                session.step(model(x).mean(), optimizer)
                 if rows[0] == 8:
                     break
     assert Checkpoints(tmp_path).latest()["loop"]["steps"] == (4 if before else 6)

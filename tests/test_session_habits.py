@@ -161,23 +161,34 @@ def test_folds_that_share_a_session_or_a_folder_are_told_that_nothing_is_trained
         assert ("Nothing was trained" in capsys.readouterr().out) == told
 
 
-@pytest.mark.parametrize(("forgotten", "told"), [("head", "trains weights"), ("schedule", "schedule would begin")])
-def test_what_was_forgotten_in_keep_is_named_once(forgotten, told, tmp_path, capsys):
+def forgetting(name, out):
     model = network()
     optimizer = sgd(model)
     objects = {"body": model[0], "head": model[-1], "schedule": torch.optim.lr_scheduler.StepLR(optimizer, 1)}
-    with kit.Session(tmp_path) as session:
-        session.keep(optimizer=optimizer, **objects | {forgotten: None})
+    with kit.Session(out) as session:
+        session.keep(optimizer=optimizer, **objects | {name: None})
         for _ in session.epochs(2):
             epoch_of(session, model, optimizer)
-    warnings = capsys.readouterr().err
-    assert told in warnings and warnings.count("Warning") == 1
 
 
-def test_another_batch_size_in_the_middle_of_an_epoch_is_pointed_out(tmp_path, capsys):
-    for size in (8, 4):
-        with kit.Session(tmp_path, session_steps=1, if_changed="go_on") as session:
-            session.keep(notes={})
-            for _ in session.epochs(1):
-                list(session.batches(DataLoader(Points(), size)))
-    assert "had 3 steps when it paused, and now it has 6" in capsys.readouterr().err
+def test_a_module_that_was_forgotten_in_keep_is_named_once(tmp_path, capsys):
+    forgetting("head", tmp_path)
+    assert capsys.readouterr().err.count("trains weights of a module that is not kept") == 1
+
+
+def test_a_schedule_that_was_forgotten_in_keep_is_refused_before_the_first_step(tmp_path):
+    with pytest.raises(kit.UserError, match="schedule would begin again"):
+        forgetting("schedule", tmp_path)
+
+
+def test_a_rate_that_is_set_by_hand_needs_no_schedule(tmp_path):
+    def program(session, model):
+        optimizer = sgd(model)
+        optimizer.param_groups[0]["initial_lr"] = 0.01
+        session.keep(model=model, optimizer=optimizer)
+        for epoch in session.epochs(2):
+            optimizer.param_groups[0]["lr"] = optimizer.param_groups[0]["initial_lr"] / (1 + epoch)
+            epoch_of(session, model, optimizer)
+
+    assert run(program, tmp_path / "cut", session_steps=4)[0]
+    assert run(program, tmp_path / "cut") == run(program, tmp_path / "whole")

@@ -1,1 +1,4 @@
-"""The core: a clock, checkpoints, devices, the AMP step, and batches that can be sought. It knows no images."""
+"""Mixed precision, a clock, and saving and resuming, round any training loop. It knows nothing of images.
+
+Read session.py first: it is `kit.Session`. It stands on loop.py, which a recipe's fold uses too.
+"""

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from kitlib.base import ranks
 from kitlib.base.errors import UserError
 from kitlib.session.devices import Device
-from kitlib.session.distributed import GradientSum
+from kitlib.session.distributed import sum_gradients
 from kitlib.session.state import parameters_of, unwrapped
 
 
@@ -21,7 +21,6 @@ class Stepper:
         self._scaler_state = scaler_state
         self._updated: list[Optimizer] = []  # in this step
         self._accumulated: dict[torch.Tensor, torch.Tensor] = {}  # each parameter's gradient from earlier batches
-        self._sums: dict[tuple[int, ...], GradientSum] = {}  # between processes, for each set of parameters
         if scaler_state:
             self.scaler.load_state_dict(scaler_state)
 
@@ -29,10 +28,12 @@ class Stepper:
         """A session that does not scale hands on what it found."""
         return self.scaler.state_dict() or self._scaler_state
 
-    def train_step(self, loss: torch.Tensor, share: float, update: bool, steppers: Sequence[Any]) -> None:
+    def train_step(
+        self, loss: torch.Tensor, share: float, update: bool, optimizer: Optimizer, followers: Sequence[Any]
+    ) -> None:
         """Backward from `share` of the loss. With `update`, then step the optimizers and all that follows them."""
-        optimizers = [steppers[0], *(item for item in steppers[1:] if isinstance(item, Optimizer))]
-        parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
+        optimizers = [optimizer, *(item for item in followers if isinstance(item, Optimizer))]
+        parameters = [parameter for item in optimizers for parameter in parameters_of(item)]
         self._put_back(parameters)
         # As data rather than as a constant, the share leaves a compiled graph the same.
         (weight,) = self.device.put(torch.tensor([share], dtype=torch.float32))
@@ -41,9 +42,9 @@ class Stepper:
             self._set_aside(parameters)
             return
         if ranks.world() > 1:
-            self._sum_over_processes(parameters)
+            sum_gradients(parameters, self.device.group)
         self._update(optimizers, parameters)
-        for follower in steppers[1:]:
+        for follower in followers:
             if not isinstance(follower, Optimizer):
                 follower.step()
 
@@ -60,12 +61,6 @@ class Stepper:
             earlier = self._accumulated.pop(parameter, None)
             if earlier is not None:  # the loop may have called backward itself since then
                 parameter.grad = earlier if parameter.grad is None else earlier.add_(parameter.grad)
-
-    def _sum_over_processes(self, parameters: list[torch.Tensor]) -> None:
-        key = tuple(map(id, parameters))
-        if key not in self._sums:
-            self._sums[key] = GradientSum(parameters)
-        self._sums[key].all_reduce(self.device.group)
 
     def _update(self, optimizers: list[Any], parameters: list[torch.Tensor]) -> None:
         if self.clip:
@@ -91,9 +86,6 @@ class Stepper:
         self._accumulated.clear()
         for optimizer in optimizers:
             optimizer.zero_grad()
-
-    def end_epoch(self) -> None:
-        self._sums.clear()  # the next epoch may have other optimizers
 
 
 def require_plain_step(follower: Any, caller: str) -> None:

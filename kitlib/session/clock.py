@@ -17,6 +17,7 @@ RING_AGAIN_SECONDS = 1  # the alarm may come during a save, or be swallowed by a
 MOST_FREE_STEPS, MOST_FREE_SECONDS = 49, 20  # for which several processes may leave an interrupt unanswered
 FAR_SECONDS = 10**8  # the system's timer takes no infinite limit
 OUT_OF_TIME = "the session's time is nearly up"
+TIME_IS_UP = "the session's time is up"
 OUT_OF_STEPS = "session_steps was reached"
 _IMPORTED = time.time()
 
@@ -101,9 +102,8 @@ class Clock:
     def lacks_time_for_an_epoch(self) -> bool:
         """Whether a short epoch would be cut. A long one is begun anyway, or much of the session would go unused."""
         epoch = self.expected.get("epoch", 0)
-        reserve = sum(self.expected.get(work, 0) for work in ("step", "epoch end")) / 2 + 2 * self.expected.get(
-            "save", 0
-        )
+        last_pieces = self.expected.get("step", 0) + self.expected.get("epoch end", 0)
+        reserve = last_pieces / 2 + 2 * self.expected.get("save", 0)  # what `objection` will want to spare at its end
         return 0 < epoch < self.limit / 4 and self.left() <= 1.1 * epoch + reserve
 
     def safe_steps(self, seconds: float) -> int:
@@ -113,7 +113,8 @@ class Clock:
         return max(steps if self.steps_left is None else min(steps, self.steps_left - 1), 0)
 
     def require(self, work: str) -> None:
-        if reason := self.objection(work):
+        reason = self.objection(work)
+        if reason:
             raise Paused(reason)
 
     @contextlib.contextmanager

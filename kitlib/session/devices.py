@@ -17,7 +17,10 @@ from kitlib.session.seeds import seed_globals
 
 KINDS = ("auto", "cpu", "cuda", "xla")
 PRECISIONS = ("auto", "fp32", "fp16", "bf16")
-CLICKS = "On Kaggle, open the notebook's editor and choose Settings > Accelerator > {}, then run it again."
+CLICKS = (
+    "On Kaggle, open the notebook's editor and choose Settings > Accelerator > {}, then run it again. "
+    "Kaggle gives GPUs and TPUs only to an account that is verified by phone."
+)
 COMPILE_SECONDS = 180.0
 
 
@@ -29,7 +32,9 @@ def available(kind: str) -> bool:
 
 def resolve(kind: str) -> str:
     if kind == "auto":
-        return "cuda" if torch.cuda.is_available() else "xla" if has_tpu() else "cpu"
+        if torch.cuda.is_available():
+            return "cuda"
+        return "xla" if has_tpu() else "cpu"
     if not available(kind):
         what, choice = ("GPU", "GPU T4 x2") if kind == "cuda" else ("TPU", "TPU v5e-8")
         raise UserError(

@@ -2,7 +2,6 @@
 
 import datetime
 import functools
-import itertools
 import os
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -75,52 +74,24 @@ def share(tensors: Iterable[torch.Tensor], group: Any) -> None:
         tensor.detach().copy_(dense)
 
 
-class GradientSum:
-    """Sums gradients over the processes, in one flat all_reduce for each dtype.
+def sum_gradients(parameters: list[torch.Tensor], group: Any) -> None:
+    """Sum over the processes, in one flat all_reduce for each dtype.
 
     DistributedDataParallel would wrap the model and fix its trainable layers. Here a loop keeps its own module, and
     may freeze, thaw or skip layers at any step, in any process.
     """
-
-    def __init__(self, parameters: list[torch.Tensor]) -> None:
-        alike: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = {}
-        for parameter in dict.fromkeys(parameters):
-            alike.setdefault((parameter.dtype, parameter.device), []).append(parameter)
-        self._buffers = [_FlatGradients(members) for members in alike.values()]
-
-    def all_reduce(self, group: Any) -> None:
-        for buffer in self._buffers:
-            buffer.gather()
-            dist.all_reduce(buffer.flat, group=group)
-            buffer.hand_back()
-
-
-class _FlatGradients:
-    """One buffer, with a place for each parameter's gradient, and then a flag for each: whether any process has one."""
-
-    def __init__(self, parameters: list[torch.Tensor]) -> None:
-        self.parameters, sizes = parameters, [parameter.numel() for parameter in parameters]
-        self.flat = parameters[0].new_zeros(sum(sizes) + len(sizes))
-        *parts, self.flags = self.flat.split([*sizes, len(sizes)])
-        self.places = [
-            part.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
-            for part, parameter in zip(parts, parameters, strict=True)
-        ]
-        self.all_here = torch.ones_like(self.flags)
-
-    def gather(self) -> None:
-        gradients = [parameter.grad for parameter in self.parameters]
-        here, flags = [gradient is not None for gradient in gradients], self.all_here
-        if not all(here):
-            torch._foreach_zero_([place for place, used in zip(self.places, here, strict=True) if not used])
-            flags = torch.tensor(here, dtype=flags.dtype).to(flags.device, non_blocking=True)
-        present = [gradient for gradient in gradients if gradient is not None]
-        torch._foreach_copy_([*itertools.compress(self.places, here), self.flags], [*present, flags])
-
-    def hand_back(self) -> None:
-        """What no process has used stays without a gradient, so that weight decay leaves it alone."""
-        used = [parameter.grad is not None for parameter in self.parameters]
+    by_dtype: dict[torch.dtype, list[torch.Tensor]] = {}
+    for parameter in dict.fromkeys(parameters):
+        by_dtype.setdefault(parameter.dtype, []).append(parameter)
+    for dtype, members in by_dtype.items():
+        used = [item.grad is not None for item in members]
+        gradients = [torch.zeros_like(item) if item.grad is None else item.grad for item in members]
+        flags = torch.tensor(used, dtype=dtype).to(members[0].device, non_blocking=True)
+        flat = torch._utils._flatten_dense_tensors([*gradients, flags])
+        dist.all_reduce(flat, group=group)
+        *sums, flags = torch._utils._unflatten_dense_tensors(flat, [*gradients, flags])
+        torch._foreach_copy_(gradients, sums)
         if not all(used):  # only then is the device waited for
-            used = self.flags.tolist()
-        for parameter, place in itertools.compress(zip(self.parameters, self.places, strict=True), used):
-            parameter.grad = place
+            # What no process has used stays without a gradient, so that weight decay leaves it alone.
+            for parameter, gradient, users in zip(members, gradients, flags.tolist(), strict=True):
+                parameter.grad = gradient if users else None

@@ -1,10 +1,12 @@
 """What makes a run one experiment rather than another, as far as a session can see it, and what has changed.
 
 The record is stored in each checkpoint. It has a section for the session's arguments, one for the user's settings, and
-one for each model, optimizer and schedule as it was built. A section maps the path of each value to that value.
+one for each model, optimizer and schedule as it was built. A section maps the path of each value to that value. The
+data is compared apart from these, by a summary of one batch.
 """
 
 import collections
+import contextlib
 import dataclasses
 import enum
 import inspect
@@ -12,6 +14,7 @@ import math
 import os
 import re
 import sys
+import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,9 +25,12 @@ import torch
 from kitlib.base import ranks
 from kitlib.base.errors import UserError, brief
 from kitlib.runs.checkpoint import Checkpoint
+from kitlib.session import distributed
+from kitlib.session.dataloader import EpochSlice, MicroBatch, Source, peek
 from kitlib.session.state import KERNEL_OPTIONS, LENGTHS, is_schedule, plain_name, save_object, unwrapped
 
 Section = dict[tuple[Any, ...], Any]
+Summary = dict[str, Any]
 SESSION, SETTINGS = ("kit.Session", 0), ("settings", 0)
 KIND = ("kind",)
 ABSENT = "absent"
@@ -38,6 +44,10 @@ _NEUTRAL_SETTING = re.compile(
 )
 _NO_SETTING = ("params", "param_names", "differentiable", "verbose", "last_epoch", "on_device", *KERNEL_OPTIONS)
 _IMAGE_LIBRARIES = ("torch", "torchvision", "albumentations", "cv2", "PIL", "numpy", "timm", "kitlib")
+
+# For each optimizer and schedule: how it was built, and how a session left it. A cell that is run again may bring the
+# same object, whose rate has moved since.
+_used_before: weakref.WeakKeyDictionary[Any, tuple[Section, Section]] = weakref.WeakKeyDictionary()
 
 
 class Change(NamedTuple):
@@ -70,33 +80,51 @@ class Experiment:
     processes: int = 1
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint | None) -> "Experiment":
-        """Empty for a checkpoint of a kitlib that stored none, so that nothing differs from it."""
-        return cls(**(checkpoint or {}).get("experiment", {}))
+    def begin(cls, seed: int, clip: float, settings: Any) -> "Experiment":
+        sections: dict[tuple[str, int], Section] = {SESSION: {("seed",): seed, ("clip",): clip}}
+        if settings is not None:
+            sections[SETTINGS] = _describe_settings(settings)
+        return cls(sections, processes=ranks.world())
 
-    def changes(self, stored: "Experiment") -> list[Change]:
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Experiment":
+        """Empty for a checkpoint of a kitlib that stored none, so that nothing differs from it."""
+        return cls(**checkpoint.get("experiment", {}))
+
+    def add(self, name: str, item: Any) -> None:
+        """Record an object that is kept for the next loop over epochs."""
+        section = _as_built(item, name)
+        if section:
+            self.sections[name, len(self.epochs) + 1] = section
+
+    def _changes(self, stored: "Experiment") -> list[Change]:
         """In the settings, and in what was built for the loop that is beginning."""
-        stage = len(self.epochs)
-        both = [key for key in self.sections if key[1] == 0 and key in stored.sections]
-        built = [key for key in stored.sections | self.sections if 0 < key[1] == stage <= len(stored.epochs)]
-        return [
-            change
-            for key in both + built
-            for change in _compare(key, stored.sections.get(key, {}), self.sections.get(key, {}))
-        ]
+        loop = len(self.epochs)
+        keys = [key for key in (SESSION, SETTINGS) if key in self.sections and key in stored.sections]
+        if 0 < loop <= len(stored.epochs):
+            keys += [key for key in stored.sections | self.sections if key[1] == loop]
+        changes = []
+        for key in keys:
+            changes += _compare(key, stored.sections.get(key, {}), self.sections.get(key, {}))
+        return changes
 
     def differences(self, stored: "Experiment") -> list[Change]:
         """The changes that make it another experiment. More epochs do not, nor what follows from them."""
-        if self.epochs == stored.epochs and len(self.epochs) == 1 and self.processes == stored.processes:
-            return self.changes(stored)
-        return [change for change in self.changes(stored) if not change.is_length]
+        same_length = self.epochs == stored.epochs and len(self.epochs) == 1 and self.processes == stored.processes
+        return [change for change in self._changes(stored) if same_length or not change.is_length]
 
-    def after(self, stored: "Experiment") -> "Experiment":
-        """The record of a run that goes on with this program."""
-        stage = len(self.epochs)
-        others = {key: section for key, section in stored.sections.items() if not 0 < key[1] == stage}
-        own = {key: section for key, section in self.sections.items() if key[1] <= stage}
-        return Experiment(others | own, self.epochs + stored.epochs[stage:], (self if stage else stored).processes)
+    def take_over(self, stored: "Experiment", checkpoint: Checkpoint | None) -> "Experiment":
+        """Write this program's values into the checkpoint that is about to be restored. Returns the new record."""
+        loop = len(self.epochs)
+        # What is stored under a name may belong to the object that a later loop keeps in its place.
+        replaced = {name for name, later in stored.sections if later > loop}
+        for change in self._changes(stored):
+            name, built_for = change.section
+            if checkpoint and built_for and name not in replaced:
+                _apply(change, checkpoint)
+        others = {key: section for key, section in stored.sections.items() if not 0 < key[1] == loop}
+        own = {key: section for key, section in self.sections.items() if key[1] <= loop}
+        return Experiment(others | own, self.epochs + stored.epochs[loop:], (self if loop else stored).processes)
 
 
 def listing(changes: list[Any]) -> str:
@@ -118,7 +146,7 @@ def _compare(name: tuple[str, int], old: Section, new: Section) -> list[Change]:
 # The user's settings
 
 
-def describe_settings(settings: Any) -> Section:
+def _describe_settings(settings: Any) -> Section:
     if _members(settings) is None:
         raise UserError(f"settings={brief(settings)} cannot be used.\nGive a dict, a dataclass or a class of values.")
     return dict(_flat_settings(settings, ""))
@@ -174,7 +202,29 @@ def _setting(value: Any, named_as_path: bool = False) -> Any:
 # Models, optimizers and schedules
 
 
-def describe_object(item: Any, name: str) -> Section | None:
+def _as_built(item: Any, name: str) -> Section | None:
+    """Its description from before any session used it, but with what the user has edited since."""
+    now = _describe_object(item, name)
+    if now is None or isinstance(item, torch.nn.Module):
+        return now
+    try:
+        built, left = _used_before.get(item, (now, now))
+    except TypeError:  # it cannot be hashed
+        return now
+    edited = {path: value for path, value in now.items() if path in built and left.get(path, value) != value}
+    _used_before[item] = built | edited, now
+    return built | edited
+
+
+def remember_use(objects: dict[str, Any]) -> None:
+    """Note how a session leaves its optimizers and schedules."""
+    for name, item in objects.items():
+        # KeyError and TypeError: it is neither. UserError: the error that ends this session is the one to show.
+        with contextlib.suppress(KeyError, TypeError, UserError):
+            _used_before[item] = _used_before[item][0], _describe_object(item, name) or {}
+
+
+def _describe_object(item: Any, name: str) -> Section | None:
     """A model's shapes, or the settings of an optimizer or a schedule. Other objects are not compared."""
     item = unwrapped(item)
     if isinstance(item, torch.nn.Module):
@@ -209,8 +259,7 @@ def _flat_state(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, 
         yield path, value
 
 
-def apply_change(change: Change, checkpoint: Checkpoint) -> None:
-    """Write the new value into the checkpoint that is about to be restored."""
+def _apply(change: Change, checkpoint: Checkpoint) -> None:
     name = change.section[0]
     if name not in checkpoint["kept"] or change.path[0] not in ("kind", "state", "hidden"):
         return
@@ -231,12 +280,60 @@ def apply_change(change: Change, checkpoint: Checkpoint) -> None:
 # The data
 
 
-def summarize_data(batch: Any, batches: int | None, accumulate: int) -> dict[str, Any]:
+class DataCheck:
+    """Holds summaries of the first batch of a loop's `first` epoch, and of its `latest`.
+
+    The next session loads the latest's batch again, under the same seed, and compares.
+    """
+
+    def __init__(self, loop: int = 0, first: Summary | None = None, latest: Summary | None = None) -> None:
+        self._loop, self._first, self._latest = loop, first, latest
+        self._checked = False  # in this session
+
+    def stored(self) -> dict[str, Any]:
+        return {"loop": self._loop, "first": self._first, "latest": self._latest}
+
+    def differences(self, loop: int, source: Source, part: EpochSlice, length: int | None) -> list[str]:
+        """How this loader differs from the stored run's. Only a session's first one is compared."""
+        stored, checked = self._latest, self._checked
+        self._checked = True
+        if checked or stored is None or loop != self._loop:
+            return []
+        lines = distributed.on_first(lambda: _load_and_compare(stored, source, part, length))
+        if lines:  # if the run goes on all the same, they describe it no longer
+            self._first = self._latest = None
+        return lines
+
+    def note(self, loop: int, first_batch: MicroBatch | None, part: EpochSlice, length: int | None) -> None:
+        self._latest = _summarize(first_batch, part, length)
+        if loop != self._loop or self._first is None:
+            self._loop, self._first = loop, self._latest
+
+    def end_loop(self, source: Source, part: EpochSlice, length: int | None) -> None:
+        """More epochs would be compared with this last one. That is unfair if the data changes with the epoch."""
+        first = self._first
+        if first and first["epoch"] != part.epoch and _load_and_compare(first, source, part, length):
+            self._latest = None
+
+
+def _load_and_compare(stored: Summary, source: Source, part: EpochSlice, length: int | None) -> list[str]:
+    part = part._replace(epoch=stored["epoch"])
+    now = _summarize(peek(source, part), part, length)
+    lines = _compare_data(stored, now)
+    for _ in range(2):  # what differs from one load to the next is chance, and no change
+        if lines:
+            chance = _compare_data(now, _summarize(peek(source, part), part, length))
+            lines = {key: line for key, line in lines.items() if key not in chance}
+    return list(lines.values())
+
+
+def _summarize(first_batch: MicroBatch | None, part: EpochSlice, length: int | None) -> Summary:
     """A few numbers from an epoch's first batch. Other rows, labels, sizes or augmentation change them."""
-    tensors = list(_tensors_in(batch))
+    tensors = list(_tensors_in(first_batch.batch)) if first_batch else []
     return {
-        "batches": batches,
-        "accumulate": accumulate,
+        "epoch": part.epoch,
+        "batches": length,
+        "accumulate": part.accumulate,
         "shapes": [tuple(tensor.shape) for tensor in tensors],
         "values": [_moments(tensor) for tensor in tensors],
         "processes": ranks.world(),
@@ -261,12 +358,13 @@ def _moments(tensor: torch.Tensor) -> list[float]:
     """The deviation, the mean, and sums under fixed random weights, which tell a flip or another order."""
     if not tensor.numel() or tensor.layout != torch.strided or tensor.is_complex():
         return [0.0]
-    sample = tensor.detach().reshape(-1)[:: tensor.numel() // 4096 | 1].cpu().double().nan_to_num(0, 0, 0).numpy()
+    stride = tensor.numel() // 4096 | 1  # odd, so that it does not fall on the same column of every row
+    sample = tensor.detach().reshape(-1)[::stride].cpu().double().nan_to_num(0, 0, 0).numpy()
     weights = np.random.RandomState(0).standard_normal((4, len(sample))) / math.sqrt(len(sample))
     return [float(sample.std()), float(sample.mean()), *(weights * (sample - sample.mean())).sum(1).tolist()]
 
 
-def compare_data(old: dict[str, Any], new: dict[str, Any]) -> dict[Any, str]:
+def _compare_data(old: Summary, new: Summary) -> dict[Any, str]:
     """A line for each part that differs."""
     if old["processes"] != new["processes"]:  # each of them sees another part of a batch
         return {}
@@ -279,9 +377,8 @@ def compare_data(old: dict[str, Any], new: dict[str, Any]) -> dict[Any, str]:
     if not (old["shapes"] and new["shapes"]):
         return lines
     if old["shapes"] != new["shapes"]:
-        return lines | {
-            "shapes": f"data: a batch's shapes were {brief(old['shapes'])}, and are now {brief(new['shapes'])}"
-        }
+        lines["shapes"] = f"data: a batch's shapes were {brief(old['shapes'])}, and are now {brief(new['shapes'])}"
+        return lines
     # Another version of a library may draw other augmentations. Another processor may round pixels differently.
     updated = any(was and new["versions"].get(name) not in ("", was) for name, was in old["versions"].items())
     for index, (shape, was, now) in enumerate(zip(new["shapes"], old["values"], new["values"], strict=True)):

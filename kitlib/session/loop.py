@@ -1,8 +1,12 @@
-"""The loop that saves itself and goes on where it stopped. `kit.Session`, a recipe's fold and the doctor each hold one.
+"""The loop that saves itself and goes on where it stopped. `kit.Session` and a recipe's fold each hold one.
 
 The user's code runs between the yields of `epochs` and `batches`. Before each piece of it, `_before` asks the clock
 whether there is time, and saves or pauses. State is saved only between optimizer steps. No random state is stored: the
 generators are seeded from the place in the run.
+
+On resuming, the program runs again from its top. The kept objects are restored when the loop over epochs begins. If
+the pause fell inside an epoch they are restored once more at its batches, which undoes what the top of that epoch has
+just done for the second time.
 """
 
 import contextlib
@@ -12,7 +16,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Collection, Generator, Iterator
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch.nn import Module
@@ -24,16 +28,19 @@ from kitlib.base.report import warn
 from kitlib.runs.checkpoint import Checkpoint, Checkpoints, snapshot
 from kitlib.session import distributed
 from kitlib.session.amp import Stepper, require_plain_step
-from kitlib.session.clock import Clock, Paused
+from kitlib.session.clock import TIME_IS_UP, Clock, Paused
 from kitlib.session.dataloader import EpochSlice, MicroBatch, Source, StatefulLoader, length_of, open_source
 from kitlib.session.devices import Device
 from kitlib.session.seeds import seed_at
-from kitlib.session.state import Kept, first_not_finite, has_state, is_schedule, unwrapped
+from kitlib.session.state import Kept, first_not_finite, is_plain, is_schedule
 
 # The moments of an epoch at which the generators are seeded. Batch n is moment FIRST_BATCH + n.
 EPOCH_START, AFTER_BATCHES, FIRST_BATCH = 0, 1, 2
 OUTSIDE_THE_LOOP = 2**31 - 1
 WARM_AFTER = 2  # steps that may compile or tune, and are timed apart from the others
+
+# Opens what is left of an epoch, given the source, the slice and the loader's length.
+Reader = Callable[[Source, EpochSlice, int | None], contextlib.AbstractContextManager[Iterator[MicroBatch]]]
 
 
 class Urgency(enum.IntEnum):
@@ -41,6 +48,12 @@ class Urgency(enum.IntEnum):
     SAVE = 1
     PAUSE = 2
     OVERDUE = 3  # a process was interrupted by the alarm, and is in no state to be saved
+
+
+class Stop(NamedTuple):
+    """All processes have agreed to save, and perhaps to pause after that."""
+
+    pause: Paused | None
 
 
 @dataclasses.dataclass
@@ -52,7 +65,6 @@ class LoopState:
     position: int | None = None  # this epoch's optimizer steps; None until its batches are asked for
     steps: int = 0  # of all epochs
     exhausted: bool = False  # this epoch's batches are all done
-    epoch_steps: int | None = None  # how many this epoch has, if its loader can tell
     loop: int = 0  # which of the program's loops over epochs this is, from 1; 0 where a checkpoint does not say
     broken_loops: int = 0  # loops over epochs up to this one were left for good, the last by `break`
 
@@ -85,14 +97,14 @@ class TrainLoop:
 
         self.loops_begun = 0  # over epochs, in this session
         self.asked_for_batches = False  # in this epoch
+        self.source: Source | None = None  # reads the last loader that was passed to `batches`
         self.saving = False  # a file is being written, which the alarm must not interrupt
         self.fallback: Checkpoint | None = None  # a state to save if the user's code is cut short before the next one
         self.raised: Paused | None = None  # remembered, because a bare `except` may swallow it
         self._saved_at = clock.now()
         self._steps_here = 0  # in this session
         self._free_steps = 0  # that several processes have agreed to take before they decide anything again
-        self._loader: Any = None  # the last one that was passed to `batches`
-        self._source: Source | None = None  # which reads it
+        self._loader: Any = None
         self._micro_batch: MicroBatch | None = None  # the one that the user's loop holds
         self._stepped = False  # on that batch
         self._open_batches: Callable[[], Generator[Any, None, None] | None] = lambda: None
@@ -123,24 +135,29 @@ class TrainLoop:
         objects = {name: item for name, item in objects.items() if item is not None}
         replaced = {name for name, item in objects.items() if self.kept.objects.get(name, item) is not item}
         self.kept.add(objects)
-        if not self.loops_begun:  # notes may be read before the loop. The rest waits: a schedule changes its optimizer
-            self._restore(
-                [name for name, item in objects.items() if isinstance(item, (dict, list)) and not has_state(item)]
-            )
-        else:  # what is stored under a replaced name may be its predecessor's state
+        if self.loops_begun:  # what is stored under a replaced name may be its predecessor's state
             self._restore([name for name in objects if name not in replaced])
+        else:  # notes may be read before the loop. The rest waits: a schedule that is yet to be made changes the rate
+            self._restore([name for name, item in objects.items() if is_plain(item)])
 
     def seed(self, moment: int, epoch: int | None = None) -> None:
-        self.device.seed(seed_at(*self.state.seed, self.state.epoch if epoch is None else epoch, moment, ranks.rank()))
+        epoch = self.state.epoch if epoch is None else epoch
+        self.device.seed(seed_at(*self.state.seed, epoch, moment, ranks.rank()))
 
     # Epochs
 
-    def epochs(self, count: int, stop: Callable[[], bool] = lambda: False) -> Iterator[int]:
+    def epochs(
+        self, count: int, stop: Callable[[], bool] = lambda: False, before_epoch: Callable[[], None] | None = None
+    ) -> Iterator[int]:
+        """`before_epoch` saves or pauses between epochs, for a holder that has its own rule for that."""
         if not self.kept.objects:
             raise UserError("Nothing would be saved.\nCall keep(model=..., optimizer=...) before the loop over epochs.")
         self._begin_loop(idle=self.state.epoch >= count)
         while self.state.epoch < count and not stop():
-            self._before_epoch()
+            if before_epoch:
+                before_epoch()
+            else:
+                self._before("epoch start")
             self._unsaved = True
             self.kept.begin_epoch()
             self.seed(EPOCH_START)
@@ -161,9 +178,6 @@ class TrainLoop:
         if self.state.loop or not idle:  # a checkpoint that names no loop may belong to any that follows
             self.state.loop = self.loops_begun
 
-    def _before_epoch(self) -> None:
-        self._before("epoch start")
-
     def end_epoch(self) -> None:
         self.repeat_pause()
         self.leave_batches()
@@ -172,21 +186,22 @@ class TrainLoop:
         self.state = dataclasses.replace(self.state, epoch=self.state.epoch + 1, position=None, exhausted=False)
         self.asked_for_batches = False
         self.found = None
-        self.stepper.end_epoch()
 
     # Batches
 
-    def batches(self, loader: Any, accumulate: int) -> Generator[Any, None, None]:
-        batches = self._batches(loader, checks.whole("accumulate", accumulate, 1))
+    def batches(self, loader: Any, accumulate: int, read: Reader | None = None) -> Generator[Any, None, None]:
+        """`read` is for a holder that looks at the data as it passes."""
+        batches = self._batches(loader, checks.whole("accumulate", accumulate, 1), read or _read)
         self._open_batches = weakref.ref(batches)  # weak, so that a `break` ends it and its workers at once
         return batches
 
     def leave_batches(self) -> None:
         """End a batch loop that was left by `break` while something, such as a progress bar, still holds it."""
-        if batches := self._open_batches():
+        batches = self._open_batches()
+        if batches:
             batches.close()
 
-    def _batches(self, loader: Any, accumulate: int) -> Generator[Any, None, None]:
+    def _batches(self, loader: Any, accumulate: int, read: Reader) -> Generator[Any, None, None]:
         if self.asked_for_batches or not self.loops_begun:
             raise UserError("batches() was called outside epochs(), or twice in one.\nCall it once in each epoch.")
         self.asked_for_batches = True
@@ -194,8 +209,7 @@ class TrainLoop:
         source, length = self._open(loader), length_of(loader)
         self.state.position = self.state.position or 0
         part = EpochSlice(self.state.seed, self.state.epoch, self.state.position * accumulate, accumulate)
-        with self._reading(source, part, length) as micro_batches, self._watching_optimizers():
-            self._note_length(None if length is None else math.ceil(length / accumulate))
+        with read(source, part, length) as micro_batches:
             if not self.state.exhausted:
                 yield from self._hand_out(micro_batches, part, length)
             if not self.state.position:
@@ -211,25 +225,12 @@ class TrainLoop:
         self.fallback = self.snapshot()
 
     def _open(self, loader: Any) -> Source:
-        if self._source is None or loader is not self._loader:
-            self._loader, self._source = loader, open_source(loader, self._source, self._keep_time_while_replaying)
-            if isinstance(self._source, StatefulLoader) and self._loader_state is not None:
+        if self.source is None or loader is not self._loader:
+            self._loader, self.source = loader, open_source(loader, self.source, self._keep_time_while_replaying)
+            if isinstance(self.source, StatefulLoader) and self._loader_state is not None:
                 loader.load_state_dict(self._loader_state)
             self._loader_state = None
-        return self._source
-
-    def _reading(
-        self, source: Source, part: EpochSlice, length: int | None
-    ) -> contextlib.AbstractContextManager[Iterator[MicroBatch]]:
-        return contextlib.closing(source.micro_batches(part))
-
-    def _note_length(self, steps: int | None) -> None:
-        if self.state.position and not self.state.exhausted and self.state.epoch_steps not in (None, steps):
-            warn(
-                f"This epoch had {self.state.epoch_steps} steps when it paused, and now it has {steps}. Some of its "
-                "rows are left out or seen twice.\nTo go on exactly, use the same data, batch size and accumulate."
-            )
-        self.state.epoch_steps = steps
+        return self.source
 
     def _hand_out(self, micro_batches: Iterator[MicroBatch], part: EpochSlice, length: int | None) -> Iterator[Any]:
         between_steps = True
@@ -244,7 +245,7 @@ class TrainLoop:
                 return
             batch = self.device.send(micro_batch.batch) if self.placed else micro_batch.batch
             self.seed(FIRST_BATCH + number)
-            self._micro_batch, self._stepped, between_steps = micro_batch, False, micro_batch.updates
+            self._micro_batch, self._stepped = micro_batch, False
             try:
                 yield batch
             except GeneratorExit:  # the loop was left by `break`
@@ -255,32 +256,21 @@ class TrainLoop:
                 raise
             finally:
                 self._micro_batch = None
-            if ranks.world() > 1 and not self._stepped and not self._wrapped_in_ddp():
+            if ranks.world() > 1 and not (self._stepped or self._wrapped_in_ddp()):
                 raise UserError(
                     f"A batch passed without {self._caller}.step.\nSeveral processes share their gradients there."
                 )
             self.device.flush()
+            between_steps = micro_batch.updates
             if micro_batch.updates:
                 self._count_step()
             if micro_batch.exhausts:
                 return
 
-    @contextlib.contextmanager
-    def _watching_optimizers(self) -> Iterator[None]:
-        """A loop may call optimizer.step itself. That tells whether the batch at a `break` was trained on."""
-
-        def note(*arguments: Any) -> None:
-            self._stepped = True
-
-        with contextlib.ExitStack() as hooks:
-            if ranks.world() == 1 or self._wrapped_in_ddp():  # else such a step would leave the processes apart
-                for optimizer in map(unwrapped, self.kept.of_type(Optimizer)):
-                    if hasattr(optimizer, "_optimizer_step_post_hooks"):  # wrappers often skip Optimizer.__init__
-                        hooks.enter_context(optimizer.register_step_post_hook(note))
-            yield
-
-    def _wrapped_in_ddp(self) -> bool:
-        return bool(self.kept.of_type(torch.nn.parallel.DistributedDataParallel))
+    @property
+    def after_batches(self) -> bool:
+        """Whether the code between the batch loop and the epoch's end is running. `fallback` is the state before it."""
+        return self.asked_for_batches and self.state.exhausted and self.fallback is not None
 
     # Steps
 
@@ -289,8 +279,8 @@ class TrainLoop:
         self._check_step(loss, optimizer, followers)
         micro_batch = self._micro_batch or MicroBatch(None, 1 / ranks.world(), updates=True)
         self._stepped = True
-        self.stepper.train_step(loss, micro_batch.share, micro_batch.updates, (optimizer, *followers))
-        if self._source is None:  # the loop has batches of its own
+        self.stepper.train_step(loss, micro_batch.share, micro_batch.updates, optimizer, followers)
+        if self.source is None:  # the loop has batches of its own
             self.device.flush()
             self._count_step()
 
@@ -308,6 +298,9 @@ class TrainLoop:
             )
         if ranks.world() > 1 and not (self.placed or self._wrapped_in_ddp()):
             raise UserError(f"Each process may have begun with other weights.\nUse {caller}.place(model).")
+
+    def _wrapped_in_ddp(self) -> bool:
+        return bool(self.kept.of_type(torch.nn.parallel.DistributedDataParallel))
 
     def _count_step(self) -> None:
         self.stepper.end_step()
@@ -327,30 +320,37 @@ class TrainLoop:
             self._free_steps -= 1
             self.clock.begin(work)
             return
-        reason = self.clock.objection(work, then)
-        urgency = self._decide(reason, ahead=plain_step)
-        if urgency == Urgency.GO_ON:
-            return
-        self.save_checkpoint()
-        if urgency == Urgency.PAUSE:
-            self.pause(distributed.shared_pause(reason))
-        self.clock.begin(work)
+        stop = self.decide(self.clock.objection(work, then), ahead=plain_step)
+        if stop:
+            self.carry_out(stop)
+            self.clock.begin(work)
 
-    def _decide(self, reason_to_pause: str | None, ahead: bool = False) -> Urgency:
+    def decide(self, reason_to_pause: str | None, ahead: bool = False) -> Stop | None:
         """With `ahead`, several processes also settle how many steps may follow without another decision."""
         until_save = self._saved_at + self._save_seconds - self.clock.now()
         if reason_to_pause:
-            return self.agree(Urgency.PAUSE)
-        if until_save <= 0:
-            return self.agree(Urgency.SAVE)
-        return self.agree(Urgency.GO_ON, self.clock.safe_steps(until_save) if ahead and ranks.world() > 1 else 0)
+            urgency = self.agree(Urgency.PAUSE)
+        elif until_save <= 0:
+            urgency = self.agree(Urgency.SAVE)
+        else:
+            free_steps = self.clock.safe_steps(until_save) if ahead and ranks.world() > 1 else 0
+            urgency = self.agree(Urgency.GO_ON, free_steps)
+        if urgency == Urgency.GO_ON:
+            return None
+        return Stop(distributed.shared_pause(reason_to_pause) if urgency == Urgency.PAUSE else None)
 
     def agree(self, urgency: Urgency, free_steps: int = 0) -> Urgency:
-        highest = distributed.agree(urgency or -free_steps)  # one number tells both: any urgency, else the fewest steps
-        shared, self._free_steps = Urgency(max(highest, 0)), max(-highest, 0)
-        if shared == Urgency.OVERDUE != urgency:
-            self.pause(Paused("the session's time is up"))
-        return shared
+        # One maximum tells both: the highest urgency, or without any, the fewest free steps as a negative number.
+        highest = distributed.agree(urgency or -free_steps)
+        self._free_steps = max(-highest, 0)
+        if highest == Urgency.OVERDUE and urgency != Urgency.OVERDUE:
+            self.pause(Paused(TIME_IS_UP))
+        return Urgency(max(highest, 0))
+
+    def carry_out(self, stop: Stop, taken: Checkpoint | None = None) -> None:
+        self.save_checkpoint(taken)
+        if stop.pause:
+            self.pause(stop.pause)
 
     def pause(self, pause: Paused) -> NoReturn:
         self.raised = pause
@@ -362,13 +362,9 @@ class TrainLoop:
             raise self.raised
 
     def _keep_time_while_replaying(self) -> None:
-        if reason := self.clock.objection("replay"):
+        reason = self.clock.objection("replay")
+        if reason:
             self.pause(Paused(reason))
-
-    @property
-    def after_batches(self) -> bool:
-        """Whether the code between the batch loop and the epoch's end is running. `fallback` is the state before it."""
-        return self.asked_for_batches and self.state.exhausted and self.fallback is not None
 
     # Checkpoints
 
@@ -382,13 +378,14 @@ class TrainLoop:
             self._unsaved = self.asked_for_batches
 
     def snapshot(self) -> Checkpoint:
+        """A copy of all state on the CPU. Weights that have diverged are refused, and so replace no good ones."""
         self.device.flush()
         checkpoint = {
             "loop": dataclasses.asdict(self.state),
             "scaler": self.stepper.scaler_state(),
             **self.kept.save(in_epoch=self.state.position is not None),
         }
-        if isinstance(self._source, StatefulLoader):
+        if isinstance(self.source, StatefulLoader):
             checkpoint["loader"] = snapshot(self._loader.state_dict(), "The loader's state_dict")
         elif self._loader_state is not None:
             checkpoint["loader"] = self._loader_state
@@ -418,12 +415,13 @@ class TrainLoop:
         odd = self.found["kept"].keys() ^ self.kept.objects.keys() if self.found else ()
         if odd:
             warn(f"{', '.join(sorted(odd))}: in the checkpoint or in keep(), but not in both, and so not restored.")
-        if self._source is None:
-            self.kept.warn_of_omissions(self._caller)
+        if not self.state.steps:
+            self.kept.check_for_omissions(self._caller)
         self.found = None
 
     def require_finite(self, name: str, weights: dict[str, Any]) -> None:
-        if key := first_not_finite(weights):
+        key = first_not_finite(weights)
+        if key:
             raise self.diverged(f"{name}.{key} holds NaN or infinity")
 
     def diverged(self, what: str) -> UserError:
@@ -432,3 +430,7 @@ class TrainLoop:
             'checkpoint is intact.\nIf fp16 overflowed, go on with precision="fp32". Otherwise check the loss and the '
             "targets, or start a new run with a lower lr."
         )
+
+
+def _read(source: Source, part: EpochSlice, length: int | None) -> contextlib.closing[Any]:
+    return contextlib.closing(source.micro_batches(part))

@@ -72,18 +72,21 @@ class Kept:
     def begin_epoch(self) -> None:
         self._groups_before = {name: len(item.param_groups) for name, item in self._optimizers().items()}
 
-    def warn_of_omissions(self, caller: str) -> None:
-        """Of what a kept optimizer shows to exist, and is not kept itself."""
+    def check_for_omissions(self, caller: str) -> None:
+        """A kept optimizer shows whether there is a module or a schedule that is not kept itself."""
         weights = {id(parameter) for _, parameter in self.parameters()}
         for optimizer in self.of_type(Optimizer):
+            is_scheduled = hasattr(unwrapped(optimizer).step, "_wrapped_by_lr_sched")  # PyTorch's schedules mark it
+            if is_scheduled and not any(map(is_schedule, self.objects.values())):
+                raise UserError(
+                    f"The learning rate's schedule would begin again after a pause.\nPass it to {caller}.keep too."
+                )
+            # No error, since a weight may stand alone, as a learned temperature does.
             if any(id(parameter) not in weights for parameter in parameters_of(optimizer)):
                 warn(
                     "The optimizer trains weights of a module that is not kept. They are saved, but its BatchNorm "
                     f"statistics are not.\nPass that module to {caller}.keep too."
                 )
-            scheduled = any("initial_lr" in group for group in optimizer.param_groups)
-            if scheduled and not any(map(is_schedule, self.objects.values())):
-                warn(f"The learning rate's schedule would begin again after a pause.\nPass it to {caller}.keep too.")
 
     def save(self, in_epoch: bool) -> Checkpoint:
         """A checkpoint's entries. `toggled` are the layers that the loop froze or thawed: no state_dict holds that."""
@@ -147,6 +150,19 @@ class Kept:
 
 def has_state(item: Any) -> bool:
     return hasattr(item, "state_dict") and hasattr(item, "load_state_dict")
+
+
+def is_plain(item: Any) -> bool:
+    return isinstance(item, (dict, list)) and not has_state(item)
+
+
+def is_copy_of_weights(item: Any, others: dict[str, Any]) -> bool:
+    """Whether it is a state_dict, or has the keys of that of a module among the others."""
+    if not (is_plain(item) and isinstance(item, dict) and item):
+        return False
+    names = {plain_name(str(key)) for key in item}
+    modules = [other for other in others.values() if isinstance(other, Module)]
+    return hasattr(item, "_metadata") or any(names == set(map(plain_name, module.state_dict())) for module in modules)
 
 
 def is_schedule(item: Any) -> bool:
