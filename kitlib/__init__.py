@@ -29,6 +29,7 @@ _PUBLIC = {
     "inspect": "api.train",
     "train": "api.train",
     "resume": "api.train",
+    "sweep": "api.sweep",
     "predict": "api.inference",
     "blend": "api.inference",
     "compare": "api.inference",

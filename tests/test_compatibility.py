@@ -42,7 +42,7 @@ def public_items():
         kit.Session: "keep epochs batches place autocast step",
         kit.EMA: "step state_dict load_state_dict",
         Fold: "place keep epochs batches autocast step validate log table",
-        Run: "name state status config recipe history oof predictions model summary",
+        Run: "name state status score config recipe history oof predictions model summary",
         Blend: "write",
     }
     for owner, names in methods.items():

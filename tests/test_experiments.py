@@ -84,6 +84,33 @@ def test_whatever_bears_on_the_score_is_a_new_experiment(changes, told, digits, 
     assert "new experiment, 'first-exp4'" in first_line and told in first_line
 
 
+def test_another_metric_scores_a_run_again_and_trains_nothing(digits, here, capsys):
+    straight = kit.train(starter(digits, here / "apart", metric="log_loss"))
+    before = kit.find_run("first").score
+    with pytest.raises(kit.UserError):
+        kit.train(starter(digits, here, metric="dice"))
+    assert (kit.find_run("first").score, kit.find_run("first").state) == (before, "finished")
+    capsys.readouterr()
+    run = kit.train(starter(digits, here, metric="log_loss"))
+    assert (run.name, run.status["metric"], run.score) == ("first", "log_loss", straight.score)
+    assert results(run.folder) == results(straight.folder) and "epoch 1" not in capsys.readouterr().out
+    assert "keeps the accuracy" in run.summary()
+    assert kit.train(starter(digits, here)).score == before
+
+
+def test_a_metric_that_chose_the_epoch_is_part_of_the_experiment(digits, tmp_path):
+    kit.train(starter(digits, tmp_path, patience=1))
+    assert kit.train(starter(digits, tmp_path, patience=1, metric="log_loss")).name == "first-exp2"
+
+
+def test_a_run_stored_without_a_newer_setting_has_its_default(digits, here):
+    file = here / "runs/first/settings.json"
+    stored = json.loads(file.read_text())
+    del stored["config"]["budget_hours"], stored["config"]["cutmix"]
+    file.write_text(json.dumps(stored))
+    assert kit.train(starter(digits, here)).name == "first"
+
+
 def test_other_labels_are_a_new_experiment_that_is_found_again(digits, here, capsys):
     labels = pd.read_csv(digits / "train.csv", dtype=str).query("label != 'two'")
     for _ in range(2):

@@ -158,7 +158,7 @@ def test_predicting_with_the_accelerator_off_is_said(kaggle, capsys):
 
 def test_a_gpu_that_the_settings_leave_idle_is_said(kaggle, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr("kitlib.api.worker.work", lambda folder, clock, host: None)
+    monkeypatch.setattr("kitlib.api.train.work", lambda folder, clock, host: None)
     kit.train(kaggle.config(device="cpu"))
     assert 'device="cpu" leaves it idle' in capsys.readouterr().err
 

@@ -7,8 +7,8 @@ from runs import plain, settings
 
 import kitlib as kit
 from kitlib.loading import decode
+from kitlib.training.diff import open_run
 from kitlib.training.run import Run
-from kitlib.training.settings import open_run
 
 TINY = dict(model="test_resnet", pretrained=False, size=32, batch_size=16, epochs=2, folds=1, workers=1)
 

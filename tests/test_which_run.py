@@ -104,7 +104,7 @@ def test_a_mistake_before_any_training_can_be_corrected(resume, digits, tmp_path
 
 def test_a_run_copied_over_an_untrained_one_takes_nothing_from_it(digits, paused, tmp_path):
     start = paused.folder / "fold0" / "best.safetensors"
-    untrained = kit.train(settings(digits, tmp_path / "next" / "run", plain(), weights=start, epochs=0))
+    untrained = kit.train(settings(digits, tmp_path / "next" / "run", plain(), weights=start, epochs=0, folds=1))
     assert results(kit.resume(paused, untrained.folder).folder) == results(kit.resume(paused).folder)
 
 

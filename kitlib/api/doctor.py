@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kitlib.api.places import open_experiment
-from kitlib.api.series import foreseen
+from kitlib.api.places import foreseen, open_experiment
 from kitlib.api.train import release_last_error
 from kitlib.base.errors import UserError
 from kitlib.base.report import say, warn
@@ -22,13 +21,12 @@ from kitlib.runs.store import attached_runs
 from kitlib.session import devices
 from kitlib.session.clock import Clock, start_clock
 from kitlib.training import hardware
-from kitlib.training.diff import trains_further
+from kitlib.training.diff import open_run, trains_further
 from kitlib.training.doctor import Doctor, Report, describe, examine_own
 from kitlib.training.experiment import Experiment
 from kitlib.training.launcher import Failed, work_apart
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
-from kitlib.training.settings import open_run
 
 MOST_HOURS = 0.5
 

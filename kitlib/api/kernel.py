@@ -1,12 +1,14 @@
 """What importing kitlib adds to a notebook's kernel: the %%recipe cell, and short forms of a user's errors."""
 
 import ast
+import contextlib
 import hashlib
 import inspect
 import os
 import re
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import kitlib
@@ -98,6 +100,18 @@ def say_and_remember(summary: str) -> None:
 def say_unless_shown(summary: str) -> None:
     if os.environ.get(SHOWN) != hashlib.sha256(summary.encode()).hexdigest():
         say(summary)
+
+
+@contextlib.contextmanager
+def shown_once(summary: str) -> Iterator[None]:
+    """Within the block, no run repeats this summary of the data."""
+    say_unless_shown(summary)
+    before = os.environ.get(SHOWN, "")
+    os.environ[SHOWN] = hashlib.sha256(summary.encode()).hexdigest()
+    try:
+        yield
+    finally:
+        os.environ[SHOWN] = before
 
 
 def which_recipe(path: Location | None) -> str:

@@ -1,41 +1,45 @@
-"""From what the user wrote to places on this machine: the data, the run's folder, and other runs."""
+"""From what the user wrote to what is meant on this machine: the data, a run, and the experiment of a series."""
 
 import dataclasses
 import functools
+import glob
 import json
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
-from kitlib.base.report import say
+from kitlib.base.report import say, warn
 from kitlib.config import Config, as_given, changed
 from kitlib.data.digits import write_practice_data
 from kitlib.data.image_table import ImageTable
 from kitlib.host.current import current_host
 from kitlib.host.local import Host
-from kitlib.host.status import PRACTICE_DATA
-from kitlib.runs.store import RunFolder, attached_runs, each_once, furthest, known_runs, runs_folder, runs_in
+from kitlib.host.status import PRACTICE_DATA, is_run
+from kitlib.runs.store import RunFolder, attached_runs, each_once, furthest, known_runs, not_found, runs_folder, runs_in
+from kitlib.training.diff import Diff, other_data
 from kitlib.training.experiment import Experiment, read_data
 from kitlib.training.recipe import Recipe, chosen_text
 from kitlib.training.run import Run
 
 PATHS = [field.name for field in dataclasses.fields(Config) if field.metadata["kind"] in ("path", "table")]
+NUMBERED = re.compile(r"(.+)-exp([2-9]|[1-9][0-9]+)")
 
 
 def open_experiment(config: Config, host: Host, anew: bool = False) -> Experiment:
     """For cells that only look at the data. Unless `anew`, they share one reading of it."""
     if anew:
         _data_of.cache_clear()
-    return experiment_of(resolved(config, host, quiet=not anew), host)
+    config = resolved(config, host, quiet=not anew)
+    return experiment_of(config, chosen_text(config.recipe), host)
 
 
-def experiment_of(config: Config, host: Host) -> Experiment:
-    """Of settings that are resolved."""
-    experiment = Experiment(config, Recipe(chosen_text(config.recipe)), host)
+def experiment_of(config: Config, text: str | None, host: Host) -> Experiment:
+    """Of settings that are resolved, and the text of their recipe."""
+    experiment = Experiment(config, Recipe(text), host)
     tables = config.labels, *(config.external or ())
     if not any(hasattr(table, "to_csv") for table in tables):  # a DataFrame may have been changed in place
         with experiment.keeping_indexes():
@@ -200,3 +204,105 @@ def _likeliest(runs: list[RunFolder]) -> list[RunFolder]:
         name for name, run in latest.items() if run.state == "paused" or (run.has_trained() and run.state != "finished")
     ]
     return [run for run in runs if run.name in unfinished] if len(unfinished) == 1 else runs
+
+
+class Chosen(NamedTuple):
+    """The experiment that some settings and a recipe mean."""
+
+    config: Config  # resolved, and with the experiment's name and folder
+    diff: Diff | None = None  # against the run that goes on, if that has trained
+    words: str = ""  # what to tell the user of the choice
+
+    @property
+    def run(self) -> Run | None:
+        return Run(self.diff.run.folder, self.diff.run.host) if self.diff else None
+
+
+def chosen_experiment(config: Config, text: str | None, host: Host, in_sweep: bool = False) -> Chosen:
+    """With if_changed="new_run", a name stands for a series: first, first-exp2 and so on. Nothing is written here."""
+    series = _series(config, host) if config.if_changed == "new_run" and config.resume != "never" else {}
+    if not series:
+        return Chosen(config)
+    diffs = {number: Diff(run, config, text, not host.output, in_sweep) for number, run in series.items()}
+    objections = {number: diff.objection(as_experiment=True) or _other_data(diff) for number, diff in diffs.items()}
+    fitting = [number for number in series if not objections[number]]
+    if fitting:  # the closest goes on, and of those the furthest
+        number = min(fitting, key=lambda at: (bool(diffs[at].edits), len(diffs[at].settings), -series[at].step))
+        name = series[number].name
+        words = "" if name == config.name else f"These settings and this recipe belong to the run {name!r}."
+        return Chosen(_numbered(config, number), diffs[number], words)
+    # A slip of the hand must not leave a paused run behind and spend the quota on another.
+    over = ("finished", "failed") if in_sweep else ("finished",)
+    unfinished = [number for number, run in series.items() if run.state not in over]
+    if unfinished:
+        name = series[max(unfinished)].name
+        raise UserError(f"{objections[max(unfinished)]}\nNone starts by itself until {name!r} is finished.")
+    last, following = diffs[max(series)], _numbered(config, max(series) + 1)
+    if config.resume == "require" and not _has_begun(following, host):
+        raise UserError(f'{objections[max(series)]}\nNone starts by itself with resume="require".')
+    earlier = f"The {last.run.state} {last.run.name!r} has {last.contrast()}."
+    return Chosen(following, None, f"This is a new experiment, {following.name!r}. {earlier}")
+
+
+def foreseen(given: Config, host: Host) -> Chosen:
+    """What training will do, for the doctor. Outside a series it may time any settings, so there it only warns."""
+    config = resolved(given, host, quiet=True)
+    text = chosen_text(config.recipe)
+    if config.if_changed == "new_run":
+        chosen = chosen_experiment(config, text, host)
+        if config.resume == "require" and not _has_begun(chosen.config, host):
+            raise not_found(chosen.config.name or "", Path(chosen.config.out or ""))
+        return chosen
+    run = None if config.resume == "never" else _series(config, host).get(_split(config.name or "")[1])
+    if run is None:
+        return Chosen(config)
+    diff = Diff(run, config, text, trusted=not host.output)
+    objection = diff.objection() or _other_data(diff)
+    if objection:
+        warn(f"Training will refuse this. {objection}")
+    return Chosen(config, None if objection else diff)
+
+
+def _other_data(diff: Diff) -> str | None:
+    run = Run(diff.run.folder, diff.run.host)
+    opened = experiment_of(diff.new, diff.text, run.host)  # the reading that the notebook's other cells share
+    experiment = Experiment(diff.new, opened.recipe, run.host, run)
+    if not run.schema.literal:  # else it is read as the run's release read it
+        experiment.data = opened.data
+    return other_data(run, experiment.identity(), diff.new.data)
+
+
+def _series(config: Config, host: Host) -> dict[int, Run]:
+    """The furthest copy of each experiment that has trained, by its number."""
+    out, stem = Path(config.out or ""), _split(config.name or "")[0]
+    here = runs_in(out.parent, f"{glob.escape(_split(out.name)[0])}*/")
+    copies: dict[int, list[RunFolder]] = {}
+    for run in here + attached_runs(host, config.name):
+        its_stem, number = _split(run.name)
+        is_misplaced = run in here and str(run.folder) != _numbered(config, number).out
+        if its_stem == stem and run.has_trained() and not run.is_added and not is_misplaced:
+            copies.setdefault(number, []).append(run)
+    series = {}
+    for number, same in sorted(copies.items()):
+        if same[0] in here:  # it goes on, and not a stranger of its name
+            same = [run for run in same if run.run_id == same[0].run_id]
+        series[number] = Run(furthest(same).folder, host)
+    return series
+
+
+def _has_begun(config: Config, host: Host) -> bool:
+    """It need not have trained: a first session may end while it builds the cache."""
+    return is_run(Path(config.out or "")) or any(run.name == config.name for run in attached_runs(host, config.name))
+
+
+def _split(name: str) -> tuple[str, int]:
+    match = NUMBERED.fullmatch(name)
+    return (match[1], int(match[2])) if match else (name, 1)
+
+
+def _numbered(config: Config, number: int) -> Config:
+    name, out = config.name or "", Path(config.out or "")
+    if _split(name)[1] == number:
+        return config
+    suffix = f"-exp{number}" if number > 1 else ""
+    return changed(config, name=_split(name)[0] + suffix, out=out.with_name(_split(out.name)[0] + suffix))

@@ -44,7 +44,7 @@ class Claim:
         return DiskQuota(self.host, self.output_gb, self.folder if self.name else None)
 
     @contextlib.contextmanager
-    def held(self) -> Iterator["Claim"]:
+    def held(self, quiet: bool = False) -> Iterator["Claim"]:
         """Keep other processes out of the folder. Among several that train together, the first holds it."""
         with contextlib.ExitStack() as stack:
             if ranks.is_first():
@@ -53,10 +53,14 @@ class Claim:
             # A recipe's trainer checks its own writes, since it may be another process.
             if self.host.output and self.name is None:
                 stack.enter_context(self.quota.checking_writes())
-            if self.host.interactive:
-                warn(INTERACTIVE)
-            warn_if_not_kept(self.folder, self.host)
+            if not quiet:
+                self.warn_of_losses()
             yield self
+
+    def warn_of_losses(self) -> None:
+        if self.host.interactive:
+            warn(INTERACTIVE)
+        warn_if_not_kept(self.folder, self.host)
 
     def bring(self, resume: str, source: Path | None = None) -> None:
         """Put the copy that goes on into the folder: the furthest one, or the `source` that the user chose."""

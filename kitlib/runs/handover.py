@@ -3,7 +3,7 @@
 import filecmp
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 
 from kitlib.base.errors import UserError
@@ -75,7 +75,8 @@ def carry_others(own: Path, own_name: str | None, quota: DiskQuota) -> None:
     output, carried = Path(quota.host.output or ""), []
     for place, run in sorted(_attached(quota.host).items(), key=lambda item: item[1].state == "finished"):
         out = output / place
-        if out.resolve() == own.resolve() or run.name == own_name or not run.has_trained() or _holds_a_run(out):
+        is_own = out.resolve() == own.resolve() or run.name == own_name
+        if is_own or _holds_a_run(out) or not (run.has_trained() or run.is_added):
             continue
         described = f"the run {run.name!r} ({run.standing()})"
         if _would_mix(run, out, own):
@@ -188,8 +189,8 @@ def _carry_files_beside(run: RunFolder, quota: DiskQuota) -> None:
             warn(f"There is no room in the output for {place}. {ELSEWHERE}")
 
 
-def carry_caches(own: RunFolder, quota: DiskQuota, into: Path, has_time: Callable[[], bool]) -> None:
-    """Copy the attached caches of the run at work and of unfinished ones, as far as room and time allow.
+def carry_caches(own: Sequence[RunFolder], quota: DiskQuota, into: Path, has_time: Callable[[], bool]) -> None:
+    """Copy the attached caches of the runs at work and of unfinished ones, as far as room and time allow.
 
     A session that started late or failed early has not copied its own. A cache that is cut off is only a shorter one.
     """
@@ -197,9 +198,9 @@ def carry_caches(own: RunFolder, quota: DiskQuota, into: Path, has_time: Callabl
     if host.output is None or host.scoring:
         return
     others = [RunFolder(path.parent).status for path in host.output.rglob("recipe_defaults.py")]
-    wanting = [own.status, *(other for other in others if other["state"] != "finished")]
+    wanting = [*(run.status for run in own), *(other for other in others if other["state"] != "finished")]
     names = {Path(found["cache"]).name for found in wanting if isinstance(found.get("cache"), str)}
-    if not own.status.get("cache"):  # it has yet to choose one, so any that is attached may serve
+    if not all(run.status.get("cache") for run in own):  # one has yet to choose, so any that is attached may serve
         names |= {path.parent.name for folder in host.caches() for path in folder.glob("*/cache.json")}
     present = {path.parent.name: path.parent for path in host.output.rglob("images.bin")}
     for source in (folder / name for folder in host.caches() for name in sorted(names)):

@@ -21,9 +21,9 @@ def fold_is_finished(status: dict[str, Any], fold: str) -> bool:
     return fold in status["finished_folds"] if "finished_folds" in status else status["state"] == "finished"
 
 
-def may_have_left_lr_out(lr: float | None, rules: int) -> bool:
+def given_lr(stored: float | None, is_of_first_release: bool) -> float | None:
     """0.1.0 stored its default rate as if the user had given it."""
-    return lr == 2e-3 and rules == 1
+    return None if is_of_first_release and stored == 2e-3 else stored
 
 
 def _data(content: dict[str, Any]) -> dict[str, Any]:

@@ -104,6 +104,15 @@ class RunFolder:
         return self.status.get("carried", False)
 
     @property
+    def is_added(self) -> bool:
+        """Whether it only holds predictions, which `kit.add_run` was given."""
+        return self.status.get("added", False)
+
+    def require_trainable(self) -> None:
+        if self.is_added:
+            raise UserError(f"{self.folder} holds predictions from kit.add_run, and no model.\nChoose another `name`.")
+
+    @property
     def progress(self) -> tuple[int, int, int]:
         """Orders the copies of a run. The names of inputs and the times of files say nothing."""
         now = self.status
