@@ -22,7 +22,7 @@ from kitlib.training.experiment import Experiment
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 
-PAGE = (Path(__file__).parent.parent / "docs" / "tasks.md").read_text()
+PAGE = (Path(__file__).parent.parent / "docs" / "recipes.md").read_text()
 EXAMPLES = dict(re.findall(r"^### (.*?)\n.*?^```python\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL))
 LOGITS, TARGETS = torch.tensor([[2.0, 0, 1], [0, 3, 0], [1, 1, 0], [0, 0, 0]]), torch.tensor([0, 1, 2, 0])
 ENTROPY = functional.cross_entropy(LOGITS, TARGETS, reduction="none")
