@@ -35,8 +35,8 @@ def forward(model, batch):
 
 
 @pytest.fixture(autouse=True)
-def brief(monkeypatch):
-    monkeypatch.setattr(doctor, "UNIT", 0.1)
+def brief(monkeypatch, request):
+    monkeypatch.setattr(doctor, "UNIT", 0.1 if "manual_timer" in request.fixturenames else 0.01)
 
 
 @pytest.mark.slow
@@ -72,8 +72,7 @@ def test_the_doctor_changes_nothing(digits, tmp_path):
     assert results(kit.train(config).folder) == results(untouched.folder)
 
 
-def test_the_forecast_counts_the_images_that_the_cache_still_lacks(digits, tmp_path, monkeypatch):
-    monkeypatch.setattr(doctor, "UNIT", 0.01)
+def test_the_forecast_counts_the_images_that_the_cache_still_lacks(digits, tmp_path):
     cache = kit.prepare(kit.read(digits), 37, tmp_path / "cache")
     os.truncate(cache.folder / "index.bin", (cache.folder / "index.bin").stat().st_size // 3)
     report = kit.doctor(settings(digits, tmp_path / "run", plain(), cache=tmp_path / "cache"))

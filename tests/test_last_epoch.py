@@ -74,6 +74,7 @@ def test_a_run_that_began_with_the_default_flip_keeps_it_in_the_next_version(rec
     assert results(kit.train(config).folder) == expected
 
 
+@pytest.mark.slow
 def test_the_default_recipe_learns_on_which_side_a_marker_is(shared, tmp_path):
     for number, file in enumerate(sorted((shared / "flowers").glob("*/*.jpg"))[::2]):
         pixels = np.array(Image.open(file).convert("RGB").resize((32, 32)))

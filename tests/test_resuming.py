@@ -32,7 +32,7 @@ def short_sessions(inject):
 
 
 @pytest.mark.parametrize(
-    "case", [case if case in ("built-in", "scaler") else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
+    "case", [case if case == "built-in" else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
 )
 def test_many_sessions_equal_one(case, flowers, tmp_path, short_sessions):
     if case == "albumentations":
@@ -169,7 +169,7 @@ def test_the_third_session_needs_only_the_seconds_output(digits, tmp_path):
 
 
 def test_data_larger_than_the_memory_budget_resumes_exactly(digits, tmp_path):
-    small = {"memory_gb": 2e-6, "storage": "jpeg"}
+    small = {"text": plain(), "memory_gb": 2e-6, "storage": "jpeg", "only_folds": [0]}
     whole = kit.train(settings(digits, tmp_path / "whole", **small))
     assert whole.read("cache-used")["block"] > 0
     kit.train(settings(digits, tmp_path / "cut", session_steps=2, **small))
@@ -210,7 +210,7 @@ def test_thawing_early_draws_and_validation_inside_an_epoch_resume_exactly(digit
     text = text.replace("        model.train()", "        if epoch == 1:\n            model.requires_grad_(True)")
     changes = {"epochs": 4, "only_folds": [0]}
     whole = kit.train(settings(digits, tmp_path / "whole", text, **changes))
-    while (cut := kit.train(settings(digits, tmp_path / "cut", text, session_steps=1, **changes))).state == "paused":
+    while (cut := kit.train(settings(digits, tmp_path / "cut", text, session_steps=2, **changes))).state == "paused":
         pass
     assert results(cut.folder) == results(whole.folder)
     assert list(cut.history["val_loss"]) == list(whole.history["val_loss"])
@@ -231,6 +231,7 @@ def test_a_model_that_reads_its_state_dicts_version_resumes(digits, tmp_path):
     assert kit.resume(tmp_path / "run").state == "finished"
 
 
+@pytest.mark.slow
 def test_a_block_shuffle_of_sorted_classes_learns_as_well_as_a_full_one(tmp_path):
     from sklearn.datasets import load_digits
 

@@ -163,7 +163,8 @@ class Fold:
         experiment, loader = self._experiment, copy.copy(self._train_loader)
         if size is not None:
             loader.size = pair(checks.size("size", size))
-            if (loader.size > np.maximum(pair(experiment.cache_size), pair(self._config.size))).any():
+            stored = np.maximum(pair(experiment.cache_size), pair(self._config.size))
+            if (loader.size > stored).any() and loader.size != self._source.loader.size:  # said once for a size
                 warn(
                     f"fold.batches(size={size}) enlarges images that are cached at {experiment.cache_size}, and adds "
                     "no detail.\nMake the setting `size` the largest that the recipe uses."
