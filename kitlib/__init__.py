@@ -17,7 +17,7 @@ _PUBLIC = {
     "prepare": "loading.builder",
     "Loader": "loading.loader",
     "Augment": "loading.augment",
-    "backbone": "api.backbone",
+    "backbone": "models.backbones",
     "freeze": "models.optim",
     "adapt_batchnorm": "models.optim",
     "adamw": "models.optim",

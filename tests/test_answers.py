@@ -9,7 +9,7 @@ from test_tasks import score, task_for
 
 import kitlib as kit
 from kitlib.data.image_table import ImageTable
-from kitlib.data.schema import FIRST_RULES, Schema
+from kitlib.data.schema import Schema
 from kitlib.data.tables import Sample
 from kitlib.tasks import submission
 from kitlib.tasks.kinds import fit_task, make_task
@@ -37,6 +37,7 @@ def showing(cell):
     [
         ("wxyz", None, "w x y", ["x z w", "w y x"]),
         ("wxyz", None, "w w", ["x z", "w y"]),
+        ("wxyz", None, "w x new_one", ["x z w", "w y x"]),
         ("wxyz", None, "w|x", ["x|z", "w|y"]),
         ("wxyz", "map@3", "w", ["x z w", "w y x"]),
         ("wxyz", "map@2", "first second", ["x z", "w y"]),
@@ -53,11 +54,6 @@ def showing(cell):
 )
 def test_a_ranking_follows_the_sample_or_the_metric(classes, metric, cell, expected):
     assert filled(task_for("multiclass", classes, [0], metric=metric), CHANCES, showing(cell)) == expected
-
-
-def test_a_ranked_label_that_training_lacks_is_named(capsys):
-    assert filled(task_for("multiclass", "wxyz", [0]), CHANCES, showing("w x new_one")) == ["x z w", "w y x"]
-    assert "ranks new_one, which no training image has" in capsys.readouterr().err
 
 
 def test_two_classes_get_a_confidence_too():
@@ -112,7 +108,7 @@ def test_the_default_metric_of_a_new_run_follows_a_ranked_sample(tmp_path):
 
     assert metric("w x y") == "map@3"
     assert metric("w x y", "f1") == "f1"
-    assert metric("w") == metric("w 0.1") == metric("w x y", rules=FIRST_RULES) == "accuracy"
+    assert metric("w") == metric("w 0.1") == metric("w x y", photographs=True) == "accuracy"
 
 
 def test_a_row_says_its_target_by_its_id_a_column_or_the_test_table():

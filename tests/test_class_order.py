@@ -133,5 +133,5 @@ def test_tuned_cut_points_go_by_the_grades_values():
 
 def test_a_run_of_an_earlier_release_keeps_its_kappa():
     truth, said = np.array([0, 1, 2, 2]), [0, 2, 1, 2]
-    task = task_for("multiclass", ["0", "1", "9"], truth, metric="kappa", rules=2)
+    task = task_for("multiclass", ["0", "1", "9"], truth, metric="kappa", literal=True)
     assert score(task, np.eye(3)[said], truth) == pytest.approx(cohen_kappa_score(truth, said, weights="quadratic"))

@@ -20,7 +20,7 @@ from kitlib.data import export, inspect
 from kitlib.data.folds import assign_folds
 from kitlib.data.schema import Schema
 from kitlib.tasks.kinds import fit_task, make_task
-from kitlib.tasks.oof import oof_table
+from kitlib.tasks.task import oof_table
 from kitlib.training.experiment import read_data
 
 NAN = np.nan

@@ -13,7 +13,7 @@ from kitlib.data.masks import mask_files
 from kitlib.data.schema import Schema
 from kitlib.loading.loader import Batch
 from kitlib.tasks.kinds import make_task
-from kitlib.tasks.oof import oof_table
+from kitlib.tasks.task import oof_table
 from kitlib.training.experiment import read_data
 
 SHAPE = (24, 48)

@@ -10,7 +10,8 @@ from test_tasks import score, task_for
 
 from kitlib import Config, UserError, cli
 from kitlib.data.label_sets import LabelSets
-from kitlib.tasks import metrics, wide
+from kitlib.tasks import metrics
+from kitlib.tasks.classification import ManyLabels
 
 ROWS, CLASSES = 60, "abcdef"
 RNG = np.random.default_rng(0)
@@ -146,7 +147,7 @@ def test_what_is_kept_of_very_many_labels_gives_the_same_scores():
     expected = expected_of_labels(SEVERAL, LOGITS > 0, SIGMOID) | {"kl": two_sided_kl(SEVERAL, SIGMOID)}
     for name in expected.keys() - {"pauc", "pf1"}:
         whole = task_for("multilabel", CLASSES, SEVERAL * 0, metric=name)
-        task = wide.ManyLabels(whole.schema, whole.config, whole.fitted | {"most_labels": int(SEVERAL.sum(1).max())})
+        task = ManyLabels(whole.schema, whole.config, whole.fitted | {"most_labels": int(SEVERAL.sum(1).max())})
         records = task.record(torch.tensor(LOGITS), torch.tensor(SEVERAL)).numpy()
         assert task.score(records, LabelSets.of_table(SEVERAL)) == pytest.approx(expected[name]), name
 

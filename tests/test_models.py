@@ -1,5 +1,6 @@
 import argparse
 import dataclasses
+import re
 import socket
 
 import numpy as np
@@ -16,6 +17,7 @@ from kitlib.models.weights import load_start, read_weights
 
 SMALL = "test_efficientnet.r160_in1k"
 VIT = "test_vit.r160_in1k"
+DINO = "vit_small_patch14_dinov2.lvd142m"
 
 
 def config(model=SMALL, **settings):
@@ -149,6 +151,47 @@ def test_an_attached_file_of_the_other_tag_is_named(inject, tmp_path):
     inject(host=Kaggle({ROOT_VARIABLE: str(tmp_path)}))
     with pytest.raises(kit.UserError, match=r'b3_aa-84b4657e.pth .* model="tf_efficientnet_b3.aa_in1k"'):
         kit.backbone(config("tf_efficientnet_b3", pretrained=True), 2)
+
+
+def test_a_name_without_a_tag_is_told_the_one_that_kaggle_hosts(inject, tmp_path):
+    inject(host=Kaggle({ROOT_VARIABLE: str(tmp_path)}))
+    with pytest.raises(kit.UserError, match=r'(?s)model="tf_efficientnet_b7.ra_in1k".*variation tf-efficientnet-b7'):
+        kit.backbone(config("tf_efficientnet_b7", pretrained=True), 2)
+
+
+def in_transformers_naming(weights):
+    """As in the pytorch_model.bin of Kaggle's DINOv2."""
+    tops = {
+        "cls_token": "embeddings.cls_token",
+        "pos_embed": "embeddings.position_embeddings",
+        "patch_embed.proj": "embeddings.patch_embeddings.projection",
+        "norm": "layernorm",
+        "blocks": "encoder.layer",
+    }
+    renamed = {"embeddings.mask_token": torch.zeros(1, 384)}
+    for name, value in weights.items():
+        name = next(new + name.removeprefix(old) for old, new in tops.items() if name.startswith(old))
+        name = re.sub(r"ls(\d).gamma", r"layer_scale\1.lambda1", name).replace("attn.proj", "attention.output.dense")
+        if "qkv" not in name:
+            renamed[name] = value
+            continue
+        for part, third in zip(("query", "key", "value"), value.chunk(3), strict=True):
+            renamed[name.replace("attn.qkv", f"attention.attention.{part}")] = third
+    return renamed
+
+
+@pytest.mark.parametrize("mount", ["models/metaresearch/dinov2/pytorch/small/1", "dinov2/pytorch/small/1"])
+def test_kaggles_own_dinov2_is_found_and_converted(inject, tmp_path, capsys, mount):
+    source = timm.create_model(DINO, img_size=28, depth=2).eval()
+    (folder := tmp_path / "input" / mount).mkdir(parents=True)
+    torch.save(in_transformers_naming(source.state_dict()), folder / "pytorch_model.bin")
+    inject(host=Kaggle({ROOT_VARIABLE: str(tmp_path)}))
+    images, model = torch.randn(2, 3, 28, 28), kit.backbone(config(DINO, pretrained=True, size=28), 0, depth=2)
+    torch.testing.assert_close(model.eval()(images), source(images))
+    odd = 43 + len(mount) % 13
+    model = kit.backbone(config(DINO, pretrained=True, size=odd), 0, depth=2)
+    assert model(torch.randn(1, 3, odd, odd)).shape == (1, 384)
+    assert "multiple of 14, such as 56" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.module.", "model.backbone."])

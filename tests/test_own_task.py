@@ -16,8 +16,8 @@ import kitlib as kit
 from kitlib import UserError
 from kitlib.data.tables import Sample
 from kitlib.host.local import Host
-from kitlib.tasks.oof import oof_table
 from kitlib.tasks.submission import as_submitted
+from kitlib.tasks.task import oof_table
 from kitlib.training.experiment import Experiment
 from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
@@ -86,13 +86,6 @@ def test_own_predictions_are_what_is_scored_and_tabulated(task):
         records = own.record({"logits": LOGITS[:2]}, TARGETS[:2]).numpy()
         assert (own.score(records, TARGETS[:2].numpy()), own.higher_is_better) == (score, not score)
         assert oof_table(own, records, TARGETS[:2].numpy()).loc[0, ["target", "prediction"]].tolist() == ["dark", said]
-
-
-def test_averaging_the_embeddings_of_several_folds_draws_a_warning(task, capsys):
-    body = "def predictions(self, outputs): return outputs\ndef metric(self, targets, predictions): return 1"
-    for records, given, warned in (-1, {}, True), (1, {}, False), (-1, {"only_folds": [0]}, False):
-        assert task(body, **given).score(np.full((4, 32), records), TARGETS.numpy()) == 1
-        assert ("look like embeddings" in capsys.readouterr().err) == warned
 
 
 def test_an_own_loss_of_a_regression_is_in_the_targets_units(task):

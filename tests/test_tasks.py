@@ -15,7 +15,7 @@ from kitlib.data import rle
 from kitlib.data.image_table import ImageTable
 from kitlib.data.schema import Schema
 from kitlib.tasks.kinds import fit_task, make_task
-from kitlib.tasks.oof import oof_table
+from kitlib.tasks.task import oof_table
 
 
 def task_for(kind, classes, targets=None, *, own=None, separator=None, columns=None, rows=None, **settings):
@@ -24,7 +24,7 @@ def task_for(kind, classes, targets=None, *, own=None, separator=None, columns=N
         targets = np.asarray(targets, np.int64 if kind in ("binary", "multiclass") else np.float32)
     count = 1 if targets is None else len(targets)
     schema = Schema(kind, "id", ["label"], list(classes), separator)
-    schema.ordered, schema.rules = settings.pop("ordered", True), settings.pop("rules", schema.rules)
+    schema.ordered, schema.literal = settings.pop("ordered", True), settings.pop("literal", False)
     data = ImageTable(pd.DataFrame({"id": list(map(str, range(count))), **(columns or {})}), None, schema, targets)
     config = Config(task=kind, **settings)
     fitted = json.loads(json.dumps(fit_task(data, np.arange(count) if rows is None else rows, config)))

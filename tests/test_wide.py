@@ -20,8 +20,8 @@ from kitlib.data.label_sets import LabelSets
 from kitlib.host.local import Host
 from kitlib.runs.checkpoint import read_state, write_state
 from kitlib.runs.quota import GIB, size_of
+from kitlib.tasks.classification import ManyLabels
 from kitlib.tasks.kinds import fit_task, make_task
-from kitlib.tasks.wide import ManyLabels
 from kitlib.training import oof
 
 

@@ -17,7 +17,14 @@ RUN_FILES = {"settings.json", "recipe_defaults.py"}  # the first alone is a comm
 CODE = (".py", ".pyc", ".so", ".ipynb")
 MOST_OWN_FILES = 100  # in a folder that travels with a run; one with more is data that the notebook has unpacked
 # Kaggle Models whose files are known to be these timm weights.
-HOSTED = {"tf_efficientnet_b0.aa_in1k": "timm/tf-efficientnet/PyTorch/tf-efficientnet-b0/1"}
+HOSTED = {
+    "tf_efficientnet_b0.aa_in1k": "timm/tf-efficientnet/PyTorch/tf-efficientnet-b0/1",
+    "tf_efficientnet_b3.aa_in1k": "timm/tf-efficientnet/PyTorch/tf-efficientnet-b3/1",
+    "tf_efficientnet_b6.aa_in1k": "timm/tf-efficientnet/PyTorch/tf-efficientnet-b6/1",
+    "tf_efficientnet_b7.ra_in1k": "timm/tf-efficientnet/PyTorch/tf-efficientnet-b7/1",
+    "vit_small_patch14_dinov2.lvd142m": "metaresearch/dinov2/PyTorch/small/1",
+    "vit_small_patch14_dinov2": "metaresearch/dinov2/PyTorch/small/1",  # it has no other tag
+}
 
 
 def runs(files: Files) -> Files:
@@ -73,13 +80,26 @@ def weights(model: str, slug: str, files: Files) -> Files:
         with contextlib.suppress(RuntimeError):  # a tag that timm does not know is reported when the model is built
             if known := get_pretrained_cfg(model):
                 names |= {_plain(f"{model.split('.')[0]}.{known.tag}"), _plain(Path(str(known.url)).stem)}
+    dinov2 = re.fullmatch(r"vit_(small|base|large)_patch14_dinov2(\.lvd142m)?", model)
+    if dinov2:  # Meta's own files, from the hub or as a Kaggle Model
+        names |= {f"dinov2-{dinov2[1]}", f"dinov2-pytorch-{dinov2[1]}"}
     return [file for file in files if file.suffix in WEIGHTS and names & _weights_names(slug / file)][:1]
 
 
-def weights_clicks(model: str) -> str:
+def hosted_tag(model: str) -> str | None:
+    """The name under which Kaggle hosts this network, which may be pretrained in another way than `model` says."""
     if model in HOSTED:
-        _, family, _, variation, _ = HOSTED[model].split("/")
-        attach = f'search for "timm/{family}", press +, choose PyTorch and the variation {variation}'
+        return model
+    return next((name for name in HOSTED if name.partition(".")[0] == model.partition(".")[0]), None)
+
+
+def weights_clicks(model: str) -> str:
+    hosted = hosted_tag(model)
+    if hosted and hosted != model:
+        return f'Kaggle has this network with other weights: set model="{hosted}".\n{weights_clicks(hosted)}'
+    if model in HOSTED:
+        owner, family, _, variation, _ = HOSTED[model].split("/")
+        attach = f'search for "{owner}/{family}", press +, choose PyTorch and the variation {variation}'
     elif "/" in model:
         attach = f"add a dataset with the files of {model} in a folder named {model.partition('@')[0].split('/')[1]}"
     else:
@@ -114,4 +134,8 @@ def _plain(name: str) -> str:
 
 def _weights_names(file: PurePosixPath) -> set[str]:
     """A copy from the Hugging Face hub has the model's name on a folder, not on the file."""
-    return {_plain(name) for name in (file.parts[:-1] if file.stem in ("model", "pytorch_model") else [file.stem])}
+    if file.stem not in ("model", "pytorch_model"):
+        return {_plain(file.stem)}
+    folders = file.parts[:-1]
+    kaggle_model = "-".join(folders[-4:-1])  # model/framework/variation/version
+    return {_plain(name) for name in (*folders, kaggle_model)}

@@ -1,32 +1,43 @@
 """Any timm model, alone or with a metadata head or a U-Net decoder, and the scale of pixels that it expects."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
+import timm
 import torch
+from timm.layers import PatchEmbed
+from timm.models import VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional
 
 from kitlib.base.checks import pair
 from kitlib.base.errors import UserError
+from kitlib.base.report import say
 from kitlib.config import Config
 from kitlib.data.schema import kind_of
-from kitlib.host.local import Host
 from kitlib.loading import pipeline
 from kitlib.loading.loader import Batch
 from kitlib.loading.normalize import Levels
-from kitlib.models import pretrained
-from kitlib.models.weights import classifier, timm_parts
+from kitlib.models.weights import Named, classifier, look_up, timm_parts, with_pretrained
 from kitlib.session.devices import Device
 
 WIDTHS = (16, 32, 64, 128)  # of the U-Net decoder's stages, from the finest
 UNSAID = 255  # albumentations' own max_pixel_value
 
 
-def backbone(config: Config, outputs: int, host: Host, meta: int, timm_arguments: dict[str, Any]) -> nn.Module:
-    """The model that `config` names. With `meta` features it is called as model(images, meta)."""
-    named = pretrained.named(config, host)
+def backbone(config: Config, outputs: int, *, meta: int = 0, **timm_arguments: Any) -> nn.Module:
+    """The timm model that `config` names, with its pretrained weights and a new last layer.
+
+    config: the settings. It takes `config.channels` channels, and with `config.slices` pools a stack's slices.
+    outputs: how many numbers the model gives for each image; usually `task.outputs`.
+    meta: how many features come beside each image; usually `task.meta_features`. With any, call model(images, meta).
+    timm_arguments: go to timm.create_model.
+
+    Example: model = kit.backbone(config, task.outputs, drop_rate=0.2)
+    """
+    named = look_up(config)
     if named.card.fixed_input_size:
         timm_arguments.setdefault("img_size", pair(config.size))
     if config.channels not in (None, 3):
@@ -34,23 +45,45 @@ def backbone(config: Config, outputs: int, host: Host, meta: int, timm_arguments
     if kind_of(config.task).masks:
         if config.slices:
             raise UserError(
-                f"The U-Net takes one picture, and each row here is a stack of {config.slices} slices.\n"
+                f"The U-Net takes one image, and each row here is a stack of {config.slices} slices.\n"
                 "Let `load` return the slices as channels, HxWxC, or build your own model in the recipe."
             )
         if meta:
             raise UserError("The U-Net takes no metadata.\nLeave meta out, or build your own model in the recipe.")
-        encoder = pretrained.create(config, named, host, features_only=True, **timm_arguments)
+        encoder = _create(config, named, features_only=True, **timm_arguments)
         return UNet(encoder, outputs, timm_arguments.get("in_chans", 3))
     if meta or config.slices:
-        encoder = pretrained.create(config, named, host, num_classes=0, **timm_arguments)
+        encoder = _create(config, named, num_classes=0, **timm_arguments)
         encoder = OverSlices(encoder) if config.slices else encoder
         return WithMeta(encoder, meta, outputs) if meta else nn.Sequential(encoder, nn.Linear(_width(encoder), outputs))
-    model = pretrained.create(config, named, host, num_classes=outputs, **timm_arguments)
+    model = _create(config, named, num_classes=outputs, **timm_arguments)
     for layer in classifier(model):
         if isinstance(layer, nn.Linear | nn.Conv2d):
             # timm scales EfficientNet's head by the number of classes, so a few classes start with huge logits.
             nn.init.normal_(layer.weight, std=0.01)
     return model
+
+
+def _create(config: Config, named: Named, **arguments: Any) -> Any:
+    build = functools.partial(timm.create_model, named.architecture, **named.arguments | arguments)
+    # The user's own weights replace the whole body.
+    model: Any = with_pretrained(config, named, build) if config.pretrained and not config.weights else build()
+    for layer in model.modules():
+        if getattr(layer, "dynamic_img_size", False):  # such a ViT refuses sizes that its patches do not divide
+            layer.patch_embed.dynamic_img_pad = True
+        elif isinstance(layer, VisionTransformer) and isinstance(layer.patch_embed, PatchEmbed):
+            _note_cut_edge(named.name, pair(config.size), layer.patch_embed.patch_size[0])
+    return model
+
+
+@functools.cache  # once, although every fold builds a model
+def _note_cut_edge(name: str, size: tuple[int, int], patch: int) -> None:
+    cut = max(side % patch for side in size)
+    if cut:
+        say(
+            f"{name} sees squares of {patch} pixels, and so not the last {cut} of each image's right or lower edge. "
+            f"Set `size` to a multiple of {patch}, such as {max(size) // patch * patch + patch}, to use them."
+        )
 
 
 class WithMeta(nn.Module):

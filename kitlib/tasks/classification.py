@@ -1,25 +1,35 @@
 """Tasks whose answer is one class, several labels, or a class for each of several columns."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
 from torch.nn import functional
 
+from kitlib import metric_names
 from kitlib.base.errors import UserError
 from kitlib.config import Config
 from kitlib.data import naming
 from kitlib.data.image_table import ImageTable, likeliest, of_heads
 from kitlib.data.label_sets import LabelSets, take
-from kitlib.data.schema import NO_CLASS, SECOND_RULES, Schema
+from kitlib.data.schema import NO_CLASS, Schema
 from kitlib.data.tables import listed
 from kitlib.tasks import metrics
 from kitlib.tasks.metrics import Guess
 from kitlib.tasks.task import Metric, Task
+
+# With thousands of classes or labels, records keep only what the metric needs. A fold of 66,000 images by 10,000
+# logits would be 2.6 GB, in memory and in every checkpoint.
+LIKELIEST_CLASSES = 5
+LIKELIEST = 64  # labels that an image can be given, or as many as any image truly has
+SAMPLED = 128  # labels of each image that serve as negatives
+NO_NEGATIVE = 1e30  # in the sample, where the image has that label; a record must be finite
 
 
 class Ranking(NamedTuple):
@@ -50,7 +60,6 @@ class Ranking(NamedTuple):
 class Classification(Task):
     """The answers are `prediction`, the class by name, and a `prob_<class>` for each output."""
 
-    balances = True
     ranking: Ranking | None = None  # what the answers hold where they have no column for each class
 
     @classmethod
@@ -85,8 +94,16 @@ class Classification(Task):
     def label_names(self, labels: Any) -> Any:
         return np.array(self.classes, dtype=object)[labels]
 
+    def _truth_table(self, targets: Any) -> pd.DataFrame:
+        table = pd.DataFrame({"target": self.label_names(targets if self.schema.kind.labels else likeliest(targets))})
+        if not self.each_class or not self.fitted.keys() & {"soft", "gaps"}:
+            return table
+        # A name does not tell it all, so each class's own figure follows.
+        columns = [f"true_{name}" for name in self.classes[-self.width :]]
+        return table.join(pd.DataFrame(targets.reshape(len(targets), -1), columns=columns))
+
     def _guess(self, records: np.ndarray, groups: np.ndarray | None) -> Guess:
-        odds = records if groups is None else metrics.pool_odds(records, groups)
+        odds = metrics.pool_odds(records, groups)
         values = metrics.sigmoid(odds)
         return Guess(self.decide(values), values, odds)
 
@@ -201,8 +218,6 @@ class Multilabel(YesOrNo):
 class Heads(Task):
     """The heads' outputs stand side by side. The answers are `prediction_<column>` and `prob_<column>_<class>`."""
 
-    balances = True
-
     def __init__(self, schema: Schema, config: Config, fitted: dict[str, Any], metric: Metric | None = None) -> None:
         super().__init__(schema, config, fitted, metric)
         self.heads: dict[str, Multiclass] = {}
@@ -264,6 +279,10 @@ class Heads(Task):
         present = of_heads(targets, self.schema.heads)
         return _by_rarest_label(np.where(present.any(axis=1, keepdims=True), present, np.nan))
 
+    def _truth_table(self, targets: np.ndarray) -> pd.DataFrame:
+        names = {column: np.array([*head.classes, None], object) for column, head in self.heads.items()}
+        return pd.DataFrame({f"target_{column}": names[column][targets[:, at]] for at, column in enumerate(names)})
+
     def _guess(self, records: np.ndarray, groups: np.ndarray | None) -> Guess:
         guesses = [self.heads[column]._guess(records[:, span], groups) for column, span in self.head_spans.items()]
         return Guess(*(np.column_stack(parts) for parts in zip(*guesses, strict=True)))
@@ -276,7 +295,7 @@ class Heads(Task):
             scores.append(self.heads[column]._named_score(targets[known, at], own.part(known)))
         return metrics.defined_mean(scores)
 
-    def _checked(self, outputs: Any, dimensions: int = 2) -> Tensor:
+    def _checked(self, outputs: Any) -> Tensor:
         """Also a tensor for each head: in the columns' order, or in a dict under their names."""
         if isinstance(outputs, Mapping) and set(outputs) == set(self.heads):
             outputs = [outputs[column] for column in self.heads]
@@ -291,10 +310,134 @@ class Heads(Task):
         return super()._checked(outputs)
 
 
+class ManyClasses(Multiclass):
+    """A record is the likeliest classes and then their probabilities. Answers hold the first, with `confidence`."""
+
+    each_class = False
+
+    def predictions_of(self, records: np.ndarray) -> None:
+        return None
+
+    def _record_table(self, records: np.ndarray) -> pd.DataFrame:
+        chosen = self.label_names(records[:, 0].astype(np.int64))
+        return pd.DataFrame({"prediction": chosen, "confidence": records[:, self._kept]})
+
+    @property
+    def _kept(self) -> int:
+        return min(max(LIKELIEST_CLASSES, self.ranks), self.width)
+
+    def _record(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        probabilities, classes = self._checked(outputs).softmax(1).topk(self._kept)
+        return torch.cat([classes.float(), probabilities], dim=1)
+
+    def _score(self, records: np.ndarray, targets: Any, groups: np.ndarray | None) -> float:
+        records, truth = records.astype(np.float64), likeliest(targets)
+        ranked, chances = self._ranked(records, groups), records[:, self._kept :]
+        if self.ranks:
+            return metrics.average_precision(ranked[:, : self.ranks] == truth[:, None])
+        return self._named_score(truth, Guess(ranked[:, 0], chances, chances))
+
+    def _ranked(self, records: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+        classes, values = records[:, : self._kept].astype(np.int64), records[:, self._kept :]
+        if groups is None:
+            return classes
+        # A sparse array sums the entries that share a group and a class.
+        sums = csr_array((values.ravel(), (groups.repeat(self._kept), classes.ravel())))
+        by_chance = sums.indices[np.lexsort((-sums.data, sums.tocoo().row))]
+        return by_chance[sums.indptr[:-1, None] + np.arange(self._kept)]
+
+
+class Kept(NamedTuple):
+    """A record's parts, with a row for each image."""
+
+    log_loss: np.ndarray
+    likeliest: np.ndarray
+    likeliest_odds: np.ndarray
+    true: np.ndarray  # -1 where an image has fewer labels than the most
+    true_odds: np.ndarray
+    offset: np.ndarray  # the first sampled label; the others follow at the stride
+    sampled_odds: np.ndarray
+
+
+class ManyLabels(Multilabel):
+    """A record is a `Kept`. Answers hold the labels that are predicted, with `confidence`."""
+
+    each_class = False
+
+    def predictions_of(self, records: np.ndarray) -> None:
+        return None
+
+    def _record_table(self, records: np.ndarray) -> pd.DataFrame:
+        kept = self._parts(records)
+        chosen = self.label_names(self._decided(kept))
+        return pd.DataFrame({"prediction": chosen, "confidence": metrics.sigmoid(kept.likeliest_odds[:, 0])})
+
+    @property
+    def _kept(self) -> int:
+        return min(max(LIKELIEST, self.fitted["most_labels"]), self.width)
+
+    @property
+    def _stride(self) -> int:
+        return math.ceil(self.width / SAMPLED)
+
+    def _record(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        logits, targets = self._checked(outputs), self.soft(targets)
+        loss = functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(1, keepdim=True)
+        odds, best = logits.topk(self._kept)
+        present, true = targets.topk(self.fitted["most_labels"])
+        # The logits' last digits choose the sample. Unlike a generator's draws, they are the same after a resume.
+        digits = logits[:, :16].nan_to_num(0, 0, 0).sum(1, keepdim=True).abs().clamp(max=1e6) * 1009
+        offset = digits.long() % self._stride
+        sampled = (offset + self._stride * torch.arange(SAMPLED, device=logits.device)).clamp(max=self.width - 1)
+        negatives = torch.where(targets.gather(1, sampled) > 0, NO_NEGATIVE, logits.gather(1, sampled))
+        parts = loss, best, odds, torch.where(present > 0, true, -1), logits.gather(1, true), offset, negatives
+        return torch.cat([part.float() for part in parts], dim=1)
+
+    def _parts(self, records: np.ndarray) -> Kept:
+        most = self.fitted["most_labels"]
+        widths = [1, self._kept, self._kept, most, most, 1]
+        return Kept(*np.split(records, np.cumsum(widths), axis=1))
+
+    def _decided(self, kept: Kept) -> LabelSets:
+        chosen = kept.likeliest_odds > 0
+        chosen[:, 0] |= self.fitted["never_empty"]
+        labels = np.sort(np.where(chosen, kept.likeliest, self.width), axis=1)
+        starts = np.append(0, chosen.sum(axis=1).cumsum())
+        return LabelSets(starts, labels[labels < self.width].astype(np.int32), self.width)
+
+    def _score(self, records: np.ndarray, targets: LabelSets, groups: np.ndarray | None) -> float:
+        kept, name = self._parts(records), metric_names.parse(self.metric_name)
+        if name.family in ("log_loss", "kl"):  # the same, as these labels are 0 or 1
+            return float(kept.log_loss.mean(dtype=np.float64))
+        if name.family == "auc":
+            return self._auc(kept)
+        if name.family == metric_names.MAP:
+            hits = (kept.likeliest[:, : name.k, None] == kept.true[:, None, :]).any(axis=2)
+            return metrics.average_precision(hits, targets.sizes())
+        true, said = _sparse(targets), _sparse(self._decided(kept))
+        if name.family == metric_names.F_BETA:
+            return metrics.f_beta(name, true, said)
+        return float(1 - (true != said).nnz / (len(targets) * self.width))
+
+    def _auc(self, kept: Kept) -> float:
+        """Each label's positives, all of them, against its sampled negatives."""
+        labels, odds = kept.true[kept.true >= 0].astype(np.int64), kept.true_odds[kept.true >= 0]
+        positives = np.split(odds[np.argsort(labels)], np.bincount(labels, minlength=self.width).cumsum()[:-1])
+        areas = []
+        for offset in range(self._stride):
+            columns = np.sort(kept.sampled_odds[kept.offset[:, 0] == offset].T, axis=1)
+            for own, column in zip(positives[offset :: self._stride], columns, strict=False):
+                negatives = column[column < NO_NEGATIVE / 2]
+                if len(own) and len(negatives):
+                    below = negatives.searchsorted(own, "left") + negatives.searchsorted(own, "right")  # ties halve
+                    areas.append(below.mean() / 2 / len(negatives))
+        return float(np.mean(areas)) if areas else math.nan
+
+
 def grades_of(schema: Schema) -> np.ndarray:
     """What kappa measures each class by: its value if all are numbers, and else its position, as older runs do."""
     positions = np.arange(len(schema.classes))
-    if schema.rules <= SECOND_RULES or not naming.are_numbers(schema.classes):
+    if schema.literal or not naming.are_numbers(schema.classes):
         return positions
     values = np.array(schema.classes, np.float64)
     steps = np.diff(values)
@@ -313,3 +456,7 @@ def _by_rarest_label(targets: np.ndarray) -> np.ndarray:
     # Having no label is a class too. A row of which nothing is known teaches nothing, and is never drawn.
     present = np.column_stack([present, ~present.any(axis=1) & ~np.isnan(targets).all(axis=1)])
     return (present / np.maximum(present.sum(axis=0), 1)).max(axis=1)
+
+
+def _sparse(sets: LabelSets) -> Any:
+    return csr_array((np.ones(len(sets.labels), np.int64), sets.labels, sets.starts), shape=sets.shape)

@@ -17,10 +17,10 @@ from kitlib.data import naming
 from kitlib.data.image_table import ImageTable
 from kitlib.data.label_sets import LabelSets
 from kitlib.data.meta import fit_meta
-from kitlib.data.schema import FIRST_RULES, SECOND_RULES, Schema
+from kitlib.data.schema import Schema
 from kitlib.data.tables import listed
-from kitlib.tasks import cells, wide
-from kitlib.tasks.classification import Binary, Heads, Multiclass, Multilabel
+from kitlib.tasks import submission
+from kitlib.tasks.classification import LIKELIEST, Binary, Heads, ManyClasses, ManyLabels, Multiclass, Multilabel
 from kitlib.tasks.regression import Regression
 from kitlib.tasks.segmentation import Segmentation
 from kitlib.tasks.task import HOOKS, Metric, Task, own_members
@@ -35,7 +35,7 @@ BUILT_IN: dict[str | None, type[Task]] = {
     "segmentation": Segmentation,
 }
 # oof.ckpt and truth.ckpt store these names, so a class that is renamed must keep its entry.
-BY_NAME = {kind.__name__: kind for kind in (*BUILT_IN.values(), wide.ManyClasses, wide.ManyLabels)}
+BY_NAME = {kind.__name__: kind for kind in (*BUILT_IN.values(), ManyClasses, ManyLabels)}
 
 
 def fit_task(data: ImageTable, train_rows: np.ndarray, config: Config, own: type[Task] | None = None) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def fit_task(data: ImageTable, train_rows: np.ndarray, config: Config, own: type
     schema, kind = data.schema, BUILT_IN[data.schema.task]
     fitted: dict[str, Any] = {"metric": _metric_name(data, config)}
     require_order(schema, fitted["metric"])
-    if config.balance != "none" and not kind.balances:
+    if config.balance != "none" and (schema.kind.numbers or schema.kind.masks):
         raise UserError(
             f"balance={config.balance!r} needs a class for each image, and this is {schema.task}.\nLeave it out."
         )
@@ -51,12 +51,12 @@ def fit_task(data: ImageTable, train_rows: np.ndarray, config: Config, own: type
         fitted["columns"] = [column for column in data.table if column != schema.id]
     if config.meta:
         fitted["meta"] = fit_meta(data.table.iloc[train_rows], list(config.meta))
-    if isinstance(data.targets, np.ndarray) and schema.rules != FIRST_RULES:
+    if isinstance(data.targets, np.ndarray) and not schema.photographs:
         if not schema.kind.numbers and (data.targets % 1 > 0).any():
             fitted["soft"] = True
         if np.isnan(data.targets).any():
             fitted["gaps"] = True
-    if isinstance(data.targets, LabelSets) and wide.applies(data, config):
+    if isinstance(data.targets, LabelSets) and _spares_labels(data, config):
         fitted["most_labels"] = int(data.targets.sizes().max())
     return fitted | _on_top(own, kind).fitted_to(data, train_rows, config)
 
@@ -79,7 +79,12 @@ def keeps_all(metric: Metric | None, own: type[Task] | None) -> bool:
 
 def validation_note(data: ImageTable, config: Config, metric: Metric | None, own: type[Task] | None) -> str | None:
     """What the summary of the data says where validation cannot keep every output."""
-    return wide.NOTE if wide.applies(data, config) and not keeps_all(metric, own) else None
+    if not isinstance(data.targets, LabelSets) or not _spares_labels(data, config) or keeps_all(metric, own):
+        return None
+    return (
+        f"With so many labels, validation keeps each image's {LIKELIEST} likeliest, its true ones and a sample of the "
+        f"others. auc is estimated from that sample, and accuracy and F scores give an image at most {LIKELIEST}."
+    )
 
 
 def own_targets(own: type[Task] | None, config: Config) -> Callable[..., Any] | None:
@@ -97,7 +102,7 @@ def own_targets(own: type[Task] | None, config: Config) -> Callable[..., Any] | 
 
 def require_order(schema: Schema, metric: str) -> None:
     """Ask for `classes` where the metric depends on their order, and the data does not tell it."""
-    if schema.ordered or schema.rules <= SECOND_RULES:
+    if schema.ordered or schema.literal:
         return
     name = metric_names.parse(metric)
     for classes in [schema.classes] if schema.kind.one_class else schema.heads:
@@ -108,7 +113,7 @@ def require_order(schema: Schema, metric: str) -> None:
             )
     of_one_class = name.family in ("pauc", "pf1") or (name.family == metric_names.F_BETA and name.average is None)
     if of_one_class and BUILT_IN[schema.task] is Binary and naming.yes_of(schema.classes) is None:
-        raise cells.which_is_positive(f"metric={metric!r} scores one of two classes", schema.classes)
+        raise submission.which_is_positive(f"metric={metric!r} scores one of two classes", schema.classes)
 
 
 def check_subclass(own: type[Task], recipe: str) -> None:
@@ -135,11 +140,19 @@ def _on_top(own: type[Task] | None, built_in: type[Task]) -> type[Task]:
 def _metric_name(data: ImageTable, config: Config) -> str:
     """Unless it is set, a sample that ranks several classes calls for map@k."""
     sample, schema = config.sample or data.sample, data.schema
-    if sample and not config.metric and BUILT_IN[schema.task] is Multiclass and schema.rules != FIRST_RULES:
-        count = cells.ranks_in_sample(sample, schema.classes)
+    if sample and not config.metric and BUILT_IN[schema.task] is Multiclass and not schema.photographs:
+        count = submission.ranks_in_sample(sample, schema.classes)
         if count:
             return f"map@{min(count, metric_names.MOST_RANKS)}"
     return metric_names.choose(str(schema.task), config.metric)
+
+
+def _spares_labels(data: ImageTable, config: Config) -> bool:
+    """Whether `ManyLabels` can give the score. Rows that are scored as one need all their probabilities."""
+    averaged = config.average_by or not data.ids.is_unique
+    metric = metric_names.parse(config.metric or "auc")
+    known = metric.family in ("auc", "accuracy", "log_loss", "kl", metric_names.F_BETA, metric_names.MAP)
+    return known and metric.k <= LIKELIEST and not averaged
 
 
 def _sparing(schema: Schema, fitted: dict[str, Any]) -> type[Task]:
@@ -147,8 +160,8 @@ def _sparing(schema: Schema, fitted: dict[str, Any]) -> type[Task]:
     kind = BUILT_IN[schema.task]
     likeliest_suffice = metric_names.on_labels(fitted["metric"]) or metric_names.parse(fitted["metric"]).k
     if kind is Multiclass and len(schema.classes) > MANY_CLASSES and likeliest_suffice:
-        return wide.ManyClasses
-    return wide.ManyLabels if "most_labels" in fitted else kind
+        return ManyClasses
+    return ManyLabels if "most_labels" in fitted else kind
 
 
 def _check_made(task: Task, built_in: Task) -> None:

@@ -178,11 +178,13 @@ def pool(values: np.ndarray, groups: np.ndarray, how: np.ufunc = np.add) -> np.n
     return how.reduceat(values[order], np.flatnonzero(np.diff(groups[order], prepend=-1)))
 
 
-def pool_mean(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    return pool(values, groups) / np.bincount(groups)[:, None]
+def pool_mean(values: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    return values if groups is None else pool(values, groups) / np.bincount(groups)[:, None]
 
 
-def pool_odds(odds: np.ndarray, groups: np.ndarray) -> np.ndarray:
+def pool_odds(odds: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
     """The log odds of each group's mean probability."""
+    if groups is None:
+        return odds
     yes, no = (pool(-np.logaddexp(0, sign * odds), groups, np.logaddexp) for sign in (-1, 1))
     return yes - no

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from kitlib.config import Config
 from kitlib.data.image_table import ImageTable
-from kitlib.data.schema import SECOND_RULES
 from kitlib.tasks import metrics
 from kitlib.tasks.metrics import Guess
 from kitlib.tasks.task import Task, own_members
@@ -31,7 +30,7 @@ class Regression(Task):
             "low": np.nanmin(values, axis=0).tolist(),
             "high": np.nanmax(values, axis=0).tolist(),
         }
-        if config.metric == "kappa" and data.schema.rules > SECOND_RULES and (values % 1 > 0).any():
+        if config.metric == "kappa" and not data.schema.literal and (values % 1 > 0).any():
             grades = [np.unique(column[~np.isnan(column)]).tolist() for column in values.T]
             if max(map(len, grades)) <= metrics.MOST_GRADES:
                 fitted["grades"] = grades
@@ -46,10 +45,7 @@ class Regression(Task):
         return self._in_units(outputs)
 
     def answers(self, predictions: np.ndarray) -> pd.DataFrame:
-        return self.as_columns("prediction", predictions)
-
-    def as_columns(self, word: str, values: np.ndarray) -> pd.DataFrame:
-        return pd.DataFrame(values, columns=[f"{word}_{name}" if self.width > 1 else word for name in self.classes])
+        return self._columns("prediction", predictions)
 
     def outputs_for(self, predictions: Tensor) -> Tensor:
         return (predictions - self.constants["mean"].to(predictions)) / self.constants["std"].to(predictions)
@@ -64,6 +60,15 @@ class Regression(Task):
     def pool_targets(self, targets: np.ndarray, groups: np.ndarray) -> np.ndarray:
         known = metrics.pool((~np.isnan(targets)).astype(np.float64), groups)
         return metrics.pool(np.nan_to_num(targets), groups) / np.where(known > 0, known, np.nan)
+
+    def _truth_table(self, targets: np.ndarray) -> pd.DataFrame:
+        return self._columns("target", targets)
+
+    def _record_table(self, records: np.ndarray) -> pd.DataFrame:
+        return self._columns("prediction", records)
+
+    def _columns(self, word: str, values: np.ndarray) -> pd.DataFrame:
+        return pd.DataFrame(values, columns=[f"{word}_{name}" if self.width > 1 else word for name in self.classes])
 
     @property
     def _loss_in_units(self) -> bool:
@@ -83,5 +88,5 @@ class Regression(Task):
         return predictions
 
     def _guess(self, records: np.ndarray, groups: np.ndarray | None) -> Guess:
-        values = records if groups is None else metrics.pool_mean(records, groups)
+        values = metrics.pool_mean(records, groups)
         return Guess(self.decide(values), values, values)

@@ -71,13 +71,11 @@ class Segmentation(Task):
         for chances, (height, width) in zip(predictions, sizes, strict=True):
             for name, plane in zip(schema.classes, chances, strict=True):
                 mask = (cv2.resize(plane, (width, height)) > 0.5).view(np.uint8)
-                columns[WHOLE + name].append(
-                    rle.encode(mask, schema.rle_order, schema.rle_relative) or schema.rle_empty
-                )
+                runs = rle.encode(mask, schema.rle_order, schema.rle_relative)
+                columns[WHOLE + name].append(runs or schema.rle_empty)
                 if schema.row_per_object:
-                    columns[OBJECTS + name].append(
-                        rle.encode_objects(cv2.connectedComponents(mask)[1], schema.rle_order)
-                    )
+                    objects = cv2.connectedComponents(mask)[1]
+                    columns[OBJECTS + name].append(rle.encode_objects(objects, schema.rle_order))
         return pd.DataFrame(columns)
 
     def _record(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -95,10 +93,12 @@ class Segmentation(Task):
         if self.pools_pixels:
             dice, pixels = np.hsplit(records, 2)
             return float(((dice * pixels).sum() + TINY) / (pixels.sum() + TINY))
-        return float((records if groups is None else metrics.pool_mean(records, groups)).mean())
+        return float(metrics.pool_mean(records, groups).mean())
 
-    def _checked(self, outputs: Any, dimensions: int = 4) -> Tensor:
-        return super()._checked(outputs, dimensions)
+    def _record_table(self, records: np.ndarray) -> pd.DataFrame:
+        """Masks are not kept, so the out-of-fold table holds each image's scores."""
+        kinds = ["dice", "pixels"] if self.pools_pixels else [self.metric_name]
+        return pd.DataFrame(records, columns=[f"{kind}_{name}" for kind in kinds for name in self.classes])
 
     def _split(self, targets: Tensor) -> tuple[Tensor, Tensor | None]:
         """The classes' planes, and one that is 1 where they are known, unless they are known everywhere."""

@@ -2,6 +2,9 @@
 
 The built-in tasks are subclasses that define the hooks. A recipe's subclass is put on top of the one that the data
 calls for (`kinds.make_task`), so that `super()` reaches it.
+
+Three forms of a model's result occur. *Outputs* are what it returns. *Predictions* are probabilities or values, which
+can be averaged. A *record* is what validation keeps of an image: usually its logits, which lose nothing to rounding.
 """
 
 import copy
@@ -18,17 +21,14 @@ from torch import Tensor
 
 from kitlib import metric_names
 from kitlib.base.errors import UserError
-from kitlib.base.report import warn
 from kitlib.config import Config
 from kitlib.data.image_table import ImageTable
-from kitlib.data.label_sets import LabelSets
 from kitlib.data.meta import encode_meta, meta_width
 from kitlib.data.schema import Schema
 from kitlib.tasks import metrics
 from kitlib.tasks.metrics import Guess
 
 HOOKS = ("targets", "outputs", "losses", "loss", "predictions", "metric", "higher_is_better", "answers")
-EMBEDDING = 16  # the fewest numbers that are taken for one
 Metric = Callable[..., float]  # of the targets, the predictions and perhaps the table's rows
 Sizes = Sequence[tuple[int, int]] | None
 
@@ -57,7 +57,6 @@ class Task:
     """
 
     training = True  # in a loss, whether it is taken for a step or for validation
-    balances = False  # whether there are classes for `balance` to even out
     each_class = True  # whether `table` has a column for each class
     heads: Mapping[str, "Task"] = {}
     rows: pd.DataFrame | None = None  # those that are being scored, for a recipe's metric that asks for them
@@ -83,7 +82,7 @@ class Task:
             higher_is_better = getattr(self.own_metric, "higher_is_better", True)
         if "higher_is_better" not in self.own_hooks:
             self.higher_is_better = higher_is_better
-        # Predictions that only the recipe's metric or answers understand, such as embeddings, are kept as they are.
+        # Predictions that only the recipe's metric or answers understand, such as embeddings, are their own records.
         read_by_recipe = "answers" in self.own_hooks or self.own_metric is not None
         self._raw = "predictions" in self.own_hooks and read_by_recipe and not schema.kind.masks
 
@@ -94,9 +93,7 @@ class Task:
 
         table: the training table, with numbers as numbers, and the id and codes such as 001 as text
 
-        Example:
-            def targets(self, table):
-                return table["grade"] >= 2
+        Example: def targets(self, table): return table["grade"] >= 2
         """
         return self._read_targets(table)
 
@@ -111,9 +108,7 @@ class Task:
         outputs: whatever the model returned
         targets: the batch's, as they were read or as mixup blended them; self.soft(targets) evens that out
 
-        Example:
-            def losses(self, outputs, targets):
-                return (outputs - self.soft(targets)).abs()
+        Example: def losses(self, outputs, targets): return (outputs - self.soft(targets)).abs()
         """
         raise NotImplementedError
 
@@ -123,9 +118,7 @@ class Task:
         outputs: whatever the model returned
         targets: the batch's, as in `losses`
 
-        Example:
-            def loss(self, outputs, targets):
-                return super().loss(outputs, targets) + 0.01 * outputs.mean(0).square().sum()
+        Example: def loss(self, outputs, targets): return super().loss(outputs, targets) + outputs.mean() ** 2
         """
         return _mean_of_real(self._by_row("losses", self.losses(outputs, targets), targets), self._valid)
 
@@ -134,9 +127,7 @@ class Task:
 
         outputs: whatever the model returned
 
-        Example:
-            def predictions(self, outputs):
-                return super().predictions(outputs["logits"])
+        Example: def predictions(self, outputs): return super().predictions(outputs["logits"])
         """
         raise NotImplementedError
 
@@ -146,9 +137,7 @@ class Task:
         targets: the fold's, as a NumPy array
         predictions: the fold's, as a NumPy array
 
-        Example:
-            def metric(self, targets, predictions, rows):
-                return np.average(predictions.argmax(1) == targets, weights=rows["weight"])
+        Example: def metric(self, targets, predictions): return np.mean(predictions.argmax(1) == targets)
         """
         return self._named_score(targets, self._guess_from(predictions.reshape(len(predictions), -1), None))
 
@@ -157,13 +146,11 @@ class Task:
 
         predictions: those of a whole fold or of all test images, as a NumPy array
 
-        Example:
-            def answers(self, predictions):
-                return {"label": np.where(predictions[:, 0] > 0.3, "sick", "well")}
+        Example: def answers(self, predictions): return {"label": np.where(predictions[:, 0] > 0.3, "sick", "well")}
         """
         raise NotImplementedError
 
-    # What else a built-in task may define. A record is what validation keeps of an image: usually its logits.
+    # What else a built-in task may define.
 
     @classmethod
     def fitted_to(cls, data: ImageTable, rows: np.ndarray, config: Config) -> dict[str, Any]:
@@ -202,10 +189,12 @@ class Task:
         """The targets in the smallest form that gives the same scores and tables."""
         return targets
 
-    def record_width(self) -> int:
-        """Of a recipe's own predictions, only an estimate."""
-        one_row = torch.zeros(1, self.width)
-        return self._record(one_row, one_row).shape[1]
+    def _truth_table(self, targets: Any) -> pd.DataFrame:
+        """The targets as the out-of-fold table shows them."""
+        return pd.DataFrame()
+
+    def _record_table(self, records: np.ndarray) -> pd.DataFrame:
+        return self.answers(self._guess(records.astype(np.float64), None).values.reshape(records.shape))
 
     def _loss_input(self, outputs: Any) -> Any:
         return outputs
@@ -222,21 +211,16 @@ class Task:
     def _named_score(self, targets: np.ndarray, guess: Guess) -> float:
         return metrics.compute(self.fitted["metric"], targets, guess)
 
-    def _checked(self, outputs: Any, dimensions: int = 2) -> Tensor:
+    def _checked(self, outputs: Any) -> Tensor:
         """Outputs in fp32. A wrong shape is refused, because it would broadcast into a loss that means nothing."""
-        own_task = "or define both losses and predictions in a subclass of kit.Task (docs/recipes.md)."
-        if not isinstance(outputs, Tensor):
-            raise UserError(
-                f"The model's output is a {type(outputs).__name__}.\n"
-                f"Let the recipe's forward return the logits alone, {own_task}"
-            )
-        if outputs.ndim == 1:
+        if isinstance(outputs, Tensor) and outputs.ndim == 1:
             outputs = outputs[:, None]
-        if outputs.ndim != dimensions or outputs.shape[1] != self.width:
+        each, dimensions = ("pixel", 4) if self.schema.kind.masks else ("image", 2)
+        if not isinstance(outputs, Tensor) or outputs.ndim != dimensions or outputs.shape[1] != self.width:
             raise UserError(
-                f"The model's output has shape {tuple(outputs.shape)}, and this {self.name} task needs "
-                f"{self.width} for each {'image' if dimensions == 2 else 'pixel'}.\n"
-                f"Give the model's last layer task.outputs outputs, {own_task}"
+                f"The model returned {_described(outputs)}, and this {self.name} task needs one tensor with "
+                f"{self.width} for each {each}.\nLet the recipe's forward return the logits alone, task.outputs of "
+                "them, or define both losses and predictions in a subclass of kit.Task (docs/recipes.md)."
             )
         return outputs.float()
 
@@ -248,7 +232,7 @@ class Task:
         losses = loss(torch.where(known, targets, 0.0))
         return torch.where(known, losses, 0.0).sum(1) / known.sum(1).clamp(min=1)
 
-    # What training and prediction call. These call the hooks, and check what comes back.
+    # What training calls. These call the hooks, and check what comes back.
 
     def to(self, device: torch.device | str) -> Self:
         self.constants = {key: value.to(device) for key, value in self.constants.items()}
@@ -283,18 +267,7 @@ class Task:
             losses = losses.expand(len(targets))
         return self._by_row(hook, losses, targets)
 
-    def checked_predictions(self, outputs: Any) -> Tensor:
-        predictions = self.predictions(outputs)
-        if not isinstance(predictions, Tensor) or not predictions.ndim:
-            raise UserError(
-                f"{type(self).__name__}.predictions returned {_described(predictions)}.\n"
-                "Return one tensor, with a row for each image."
-            )
-        predictions = predictions.float()
-        return predictions if self.schema.kind.masks else predictions.reshape(len(predictions), -1)
-
     def record(self, outputs: Any, targets: Tensor) -> Tensor:
-        """What validation keeps of each image, for the score and the out-of-fold table."""
         if "predictions" not in self.own_hooks:
             return self._record(outputs, targets)
         predictions = self.checked_predictions(outputs)
@@ -305,15 +278,10 @@ class Task:
             self._tried = True
         return self._record(self.outputs_for(predictions), targets)
 
-    def predictions_of(self, records: np.ndarray) -> np.ndarray | None:
-        """The predictions that these records were made of, or None where a record keeps less, as of a mask."""
-        if self._raw:
-            return records
-        return self._guess(records.astype(np.float64), None).values.reshape(records.shape)
-
-    def records_of(self, predictions: np.ndarray) -> np.ndarray:
-        """The inverse of `predictions_of`, so that averaged predictions can be scored too."""
-        return predictions if self._raw else self._records_from(predictions)
+    def record_width(self) -> int:
+        """Of a recipe's own predictions, only an estimate."""
+        one_row = torch.zeros(1, self.width)
+        return self._record(one_row, one_row).shape[1]
 
     def scoring(self, rows: Callable[[], pd.DataFrame]) -> Self:
         """The task that scores these rows of the table. A recipe's metric gets them if it needs a third argument."""
@@ -327,67 +295,23 @@ class Task:
         """The metric of a whole fold. Rows of one group count once, with their predictions averaged."""
         if not len(records) or not np.isfinite(records).all():
             return math.nan
+        if "answers" in self.own_hooks and not self._tried:  # so that a slip shows after one epoch, not the last
+            self._own_answers(self.predictions_of(records))
+            self._tried = True
         if groups is not None:
             groups = np.unique(groups, return_inverse=True)[1]
             if targets is not None:
                 targets = self.pool_targets(targets[:], groups)
-        if (self._raw or "answers" in self.own_hooks) and not self._tried:
-            self._try_out(self.predictions_of(records))
-            self._tried = True
         return self._score(records, targets, groups)
 
-    def table(self, predictions: np.ndarray, mask_sizes: Sizes = None) -> pd.DataFrame:
-        """Some images' predictions, a row each. The recipe's answers wait for `answered`, which has all the rows."""
-        if "answers" in self.own_hooks or predictions.shape[1] != self.width:
-            return pd.DataFrame(predictions).add_prefix("prediction_")
-        return self.answers(predictions)
-
-    def answered(self, table: pd.DataFrame) -> pd.DataFrame:
-        """From the ids and `table` of all test images to the ids and their answers."""
-        if "answers" not in self.own_hooks:
-            return table
-        return pd.concat([table.iloc[:, :1], self.checked_answers(table.iloc[:, 1:].to_numpy())], axis=1)
-
-    def checked_answers(self, predictions: np.ndarray) -> pd.DataFrame:
-        answers = self.answers(predictions.astype(np.float32))
-        if not isinstance(answers, pd.DataFrame | dict) and np.ndim(answers) == 1:
-            answers = {"prediction": answers}
-        table = pd.DataFrame(answers) if isinstance(answers, pd.DataFrame | dict) else None
-        if table is None or len(table) != len(predictions):
-            raise UserError(
-                f"{type(self).__name__}.answers returned {_described(answers)}, for {len(predictions):,} images.\n"
-                "Return a DataFrame or a dict of columns, with a row for each image."
-            )
-        return table.rename(columns=str).reset_index(drop=True)
-
-    def knows_blank(self) -> bool:
-        """Whether the shape of a prediction is known without a model."""
-        return not self._raw
-
-    def without_recipe(self) -> "Task | None":
-        """A built-in task that reads the records and answers as this one does, if there is one."""
-        if self._raw or "answers" in self.own_hooks:
-            return None
-        built_in = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("kitlib."))
-        if built_in is type(self):
-            return self
-        plain = built_in(self.schema, self.config, self.fitted, self.own_metric)
-        plain.higher_is_better = self.higher_is_better
-        return plain
-
     def _score(self, records: np.ndarray, targets: Any, groups: np.ndarray | None) -> float:
-        records = records.astype(np.float64)
-        if isinstance(targets, LabelSets):
-            targets = targets[:]
+        records, targets = records.astype(np.float64), targets[:]  # indexing makes LabelSets a dense table
         if self.own_metric is None:
             guess = self._guess_from(records, groups) if self._raw else self._guess(records, groups)
             return self._named_score(targets, guess)
-        if not self._raw:
-            values = self._guess(records, groups).values
-        else:
-            values = records if groups is None else metrics.pool_mean(records, groups)
-            if values.shape[1] == self.width < len(self.classes):  # flat, as a binary task's are
-                values = values.ravel()
+        values = metrics.pool_mean(records, groups) if self._raw else self._guess(records, groups).values
+        if values.shape[1:] == (1,) and self.width < len(self.classes):  # flat, as a binary task's are
+            values = values.ravel()
         firsts = slice(None) if groups is None else np.unique(groups, return_index=True)[1]
         return self._own_score(targets, values, firsts)
 
@@ -410,17 +334,6 @@ class Task:
         if not self.schema.kind.numbers and ((predictions < -1e-3) | (predictions > 1 + 1e-3)).any():
             raise UserError(f"{name} has numbers outside 0 to 1.\nReturn probabilities, {fix}")
 
-    def _try_out(self, predictions: Any) -> None:
-        """So that a slip shows after one epoch, not after the last."""
-        if "answers" in self.own_hooks:
-            self.checked_answers(predictions)
-        width, folds = predictions.shape[1], len(self.config.only_folds or range(self.config.folds))
-        if folds > 1 and width >= EMBEDDING and width != self.width and (predictions < 0).any():
-            warn(
-                f"{type(self).__name__}.predictions look like embeddings, and a submission averages those of {folds} "
-                "folds.\nEach fold learns a space of its own, so use folds=1, or return probabilities."
-            )
-
     def _by_row(self, hook: str, losses: Any, targets: Tensor) -> Tensor:
         if not isinstance(losses, Tensor) or losses.shape[:1] != targets.shape[:1]:
             raise UserError(
@@ -428,6 +341,82 @@ class Task:
                 'Return a loss for each image, as with reduction="none".'
             )
         return losses.float() if losses.ndim == 1 else losses.float().flatten(1).mean(1)
+
+    # What prediction and blending call.
+
+    def checked_predictions(self, outputs: Any) -> Tensor:
+        predictions = self.predictions(outputs)
+        if not isinstance(predictions, Tensor) or not predictions.ndim:
+            raise UserError(
+                f"{type(self).__name__}.predictions returned {_described(predictions)}.\n"
+                "Return one tensor, with a row for each image."
+            )
+        predictions = predictions.float()
+        return predictions if self.schema.kind.masks else predictions.reshape(len(predictions), -1)
+
+    def predictions_of(self, records: np.ndarray) -> np.ndarray | None:
+        """The predictions that these records were made of, or None where a record keeps less, as of a mask."""
+        if self._raw:
+            return records
+        return self._guess(records.astype(np.float64), None).values.reshape(records.shape)
+
+    def records_of(self, predictions: np.ndarray) -> np.ndarray:
+        """The inverse of `predictions_of`, so that averaged predictions can be scored too."""
+        return predictions if self._raw else self._records_from(predictions)
+
+    def table(self, predictions: np.ndarray, mask_sizes: Sizes = None) -> pd.DataFrame:
+        """Some images' predictions, a row each. The recipe's answers wait for `answered`, which has all the rows."""
+        if "answers" in self.own_hooks or predictions.shape[1] != self.width:
+            return pd.DataFrame(predictions).add_prefix("prediction_")
+        return self.answers(predictions)
+
+    def answered(self, table: pd.DataFrame) -> pd.DataFrame:
+        """From the ids and `table` of all test images to the ids and their answers."""
+        if "answers" not in self.own_hooks:
+            return table
+        return pd.concat([table.iloc[:, :1], self._own_answers(table.iloc[:, 1:].to_numpy())], axis=1)
+
+    def knows_blank(self) -> bool:
+        """Whether the shape of a prediction is known without a model."""
+        return not self._raw
+
+    def without_recipe(self) -> "Task | None":
+        """A built-in task that reads the records and answers as this one does, if there is one."""
+        if self._raw or "answers" in self.own_hooks:
+            return None
+        built_in = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("kitlib."))
+        if built_in is type(self):
+            return self
+        plain = built_in(self.schema, self.config, self.fitted, self.own_metric)
+        plain.higher_is_better = self.higher_is_better
+        return plain
+
+    def _own_answers(self, predictions: Any) -> pd.DataFrame:
+        answers = self.answers(predictions.astype(np.float32))
+        if not isinstance(answers, pd.DataFrame | dict) and np.ndim(answers) == 1:
+            answers = {"prediction": answers}
+        table = pd.DataFrame(answers) if isinstance(answers, pd.DataFrame | dict) else None
+        if table is None or len(table) != len(predictions):
+            raise UserError(
+                f"{type(self).__name__}.answers returned {_described(answers)}, for {len(predictions):,} images.\n"
+                "Return a DataFrame or a dict of columns, with a row for each image."
+            )
+        return table.rename(columns=str).reset_index(drop=True)
+
+
+def oof_table(task: Task, records: np.ndarray, targets: Any = None) -> pd.DataFrame:
+    """A fold's out-of-fold table: the truth beside the predictions."""
+    built_in = task.without_recipe()
+    if built_in:
+        answers = built_in._record_table(records)
+    else:
+        tabulate: Callable[[Any], pd.DataFrame] = task._own_answers if "answers" in task.own_hooks else task.table
+        answers = tabulate(task.predictions_of(records))
+        # A recipe's column may have the name of another in this table, such as `target`.
+        answers.columns = [
+            name if name.startswith(("prediction", "prob_")) else f"prediction_{name}" for name in answers
+        ]
+    return pd.concat([task._truth_table(targets), answers], axis=1)
 
 
 def _mean_of_real(losses: Tensor, valid: Tensor | None) -> Tensor:

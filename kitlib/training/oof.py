@@ -17,8 +17,7 @@ from kitlib.runs.quota import DiskQuota, OutputFull
 from kitlib.session.clock import Clock
 from kitlib.tasks import kinds
 from kitlib.tasks.classification import Classification
-from kitlib.tasks.oof import oof_table
-from kitlib.tasks.task import Task
+from kitlib.tasks.task import Task, oof_table
 
 if TYPE_CHECKING:
     from kitlib.training.stored import StoredRun
