@@ -21,7 +21,7 @@ SEEK_TO = 30_000
 SEEDS = itertools.count()  # one seed would repeat one mix of cheap and dear transforms
 
 
-class Pictures(Dataset):
+class Images(Dataset):
     """A Dataset as a competitor writes it. `images[i]` is an array; they repeat up to `count`."""
 
     def __init__(self, images, count):
@@ -56,15 +56,15 @@ class Switched(Dataset):
     The first batch is always real, because a session compares it with the stored run's.
     """
 
-    def __init__(self, pictures):
-        self.pictures, self.real, self.begun = pictures, False, False
+    def __init__(self, images):
+        self.images, self.real, self.begun = images, False, False
 
     def __len__(self):
-        return len(self.pictures)
+        return len(self.images)
 
     def __getitems__(self, indices):
         real, self.begun = self.real or not self.begun, True
-        return [self.pictures[index] for index in indices] if real else [0]
+        return [self.images[index] for index in indices] if real else [0]
 
 
 def seconds_of(batches):
@@ -82,7 +82,7 @@ def seconds_in_session(loader):
 
 
 def overhead(images, workers, repeats) -> Row:
-    loader = DataLoader(Pictures(images, EPOCH_BATCHES * BATCH), BATCH, shuffle=True, num_workers=workers)
+    loader = DataLoader(Images(images, EPOCH_BATCHES * BATCH), BATCH, shuffle=True, num_workers=workers)
     seconds_of(loader)  # warms up
     extra = []
     for _ in range(repeats):
@@ -107,7 +107,7 @@ def first_batch_seconds(folder, loader, steps):
 
 
 def seek(images, repeats) -> Row:
-    dataset = Switched(Pictures(images, (SEEK_TO + repeats + 10) * BATCH))
+    dataset = Switched(Images(images, (SEEK_TO + repeats + 10) * BATCH))
     with tempfile.TemporaryDirectory() as folder:
         first_batch_seconds(folder, DataLoader(dataset, BATCH, shuffle=True), SEEK_TO)
         dataset.real = True
@@ -119,7 +119,7 @@ def seek(images, repeats) -> Row:
 
 def gain(images, paths, repeats) -> Row:
     """In one process, so that the start of workers does not count against the few originals."""
-    datasets = Pictures(images, 20 * BATCH), Pictures(Originals(paths), BATCH)
+    datasets = Images(images, 20 * BATCH), Images(Originals(paths), BATCH)
     turns = [
         [len(dataset) / seconds_of(DataLoader(dataset, BATCH, shuffle=True)) for dataset in datasets]
         for _ in range(repeats)

@@ -1,4 +1,4 @@
-"""Runs docs/frameworks.md on real images."""
+"""Runs docs/frameworks.md and the examples in frameworks/ on real images."""
 
 import itertools
 import re
@@ -17,9 +17,8 @@ import kitlib as kit
 pytestmark = [pytest.mark.frameworks, pytest.mark.slow]
 
 PAGE = (Path(__file__).parent.parent / "docs" / "frameworks.md").read_text()
-IN_SESSION, (SETUP, *WITH_LOADER) = (
-    re.findall(r"```py(?:thon)?\n(.*?)```", half, re.DOTALL) for half in PAGE.split("## Only the loader")
-)
+*IN_SESSION, SETUP = re.findall(r"```py(?:thon)?\n(.*?)```", PAGE, re.DOTALL)
+WITH_LOADER = [file.read_text() for file in Path(__file__).with_name("frameworks").glob("with_*.py")]
 
 
 def example(framework, examples=WITH_LOADER):

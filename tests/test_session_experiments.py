@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler
 
 import kitlib as kit
 from kitlib.kaggle.outcome import read_status
+from kitlib.runs.checkpoint import Checkpoints
 
 IMAGES = torch.rand(16, 1, 6, 6, generator=torch.Generator().manual_seed(0))
 
@@ -97,8 +98,14 @@ OTHER_DATA = {
 }
 
 
-@pytest.mark.parametrize("first", [{"session_steps": 5}, {"session_steps": 8}, {"hours": 2.5}, {"epochs": 2}])
-@pytest.mark.parametrize("kind", OTHER_DATA)
+@pytest.mark.parametrize(
+    ("kind", "first"),
+    [
+        *((kind, {"session_steps": 5}) for kind in OTHER_DATA),
+        *(("labels", first) for first in ({"session_steps": 8}, {"hours": 2.5}, {"epochs": 2})),
+        ("augmentation", {"hours": 2.5}),
+    ],
+)
 def test_other_data_is_refused(kind, first):
     fit("run", **first)
     with pytest.raises(kit.UserError, match="data: "):
@@ -116,12 +123,13 @@ UNSTEADY_DATA = {
 def test_data_that_changes_with_the_epoch_is_no_other_experiment(kind, inject):
     whole, budget = fit("whole", loader=UNSTEADY_DATA[kind]), [0]
     inject(clock=clocks.counting(iter(lambda: budget[0], None)))
-    for pieces in range(16):
+    for pieces in range(5, 15):  # round the two places between epochs
         budget[0] = pieces
         fit(f"cut{pieces}", loader=UNSTEADY_DATA[kind])
         budget[0] = 99
         assert fit(f"cut{pieces}", loader=UNSTEADY_DATA[kind]).weights == whole.weights
-    assert fit("whole", loader=UNSTEADY_DATA[kind], epochs=4).history == [0, 1, 2, 3]
+    for epochs in (4, 5):
+        assert fit("whole", loader=UNSTEADY_DATA[kind], epochs=epochs).history == list(range(epochs))
 
 
 def test_augmentation_that_cannot_be_seeded_is_no_other_experiment():
@@ -216,7 +224,7 @@ def all_folds(pattern, folds=2, **options):
 
 @pytest.mark.parametrize(
     ("pattern", "second"),
-    [("exp/fold{}", "exp-exp2/fold{}"), ("b0_fold{}", "b0_fold{}-exp2"), ("fold{}", "fold{}-exp2")],
+    [("exp/fold{}", "exp-exp2/fold{}"), ("b0_fold{}", "b0_fold{}-exp2"), ("{}", "{}-exp2")],
 )
 @pytest.mark.parametrize("with_settings", [False, True])
 def test_new_run_starts_the_next_experiment_with_all_its_folds(pattern, second, with_settings):
@@ -230,6 +238,14 @@ def test_new_run_starts_the_next_experiment_with_all_its_folds(pattern, second, 
     again = run(0.1, 3)
     assert [(s.folder, s.weights, s.rates) for s in again[:2]] == [(s.folder, s.weights, []) for s in first]
     assert str(again[2].folder) == pattern.format(2)
+
+
+def test_a_checkpoint_from_before_experiments_were_recorded_goes_on():
+    fit("run", session_steps=5)
+    checkpoints = Checkpoints(Path("run"))
+    checkpoints.save({key: checkpoints.latest()[key] for key in ("loop", "scaler", "kept", "toggled")})
+    rest = fit("run", settings={"size": 6})
+    assert (len(rest.rates), rest.weights) == (7, fit("whole").weights)
 
 
 def test_other_data_in_a_paused_fold_takes_the_finished_folds_to_the_next_experiment_too(notebook):

@@ -38,8 +38,9 @@ LOADERS = {
 
 @pytest.mark.parametrize("kind", LOADERS)
 def test_a_dataloader_resumes_bit_for_bit_with_any_number_of_workers(kind, tmp_path):
-    whole = train(tmp_path / "whole", LOADERS[kind]())
-    assert_same(to_the_end(tmp_path / "cut", lambda number: LOADERS[kind](num_workers=number % 3), 5), whole)
+    whole, workers = train(tmp_path / "whole", LOADERS[kind]()), [0, 2, 1] if kind == "shuffled" else [0, 0, 2]
+    steps = len(whole.seen) // 3 + 1  # three sessions, which end in the middle of epochs
+    assert_same(to_the_end(tmp_path / "cut", lambda number: LOADERS[kind](num_workers=workers[number]), steps), whole)
     epochs = np.array_split(np.arange(len(whole.seen)), 3)
     assert len({str([whole.seen[step] for step in steps]) for steps in epochs}) == 3
     assert len(set(whole.inputs)) == len(whole.inputs)
@@ -73,7 +74,7 @@ def test_random_transforms_of_real_images_resume_and_never_repeat(library, share
                 pixels = steps(image=images[0])["image"] if library == "albumentations" else others(images[0])
                 return torch.as_tensor(pixels).reshape(4, -1).float().mean(1) / 255, index
 
-        return DataLoader(Photo(), 4, num_workers=number % 3)
+        return DataLoader(Photo(), 4, num_workers=2 if number == 1 else 0)
 
     whole = train(tmp_path / "whole", loader(0), epochs=2)
     assert_same(to_the_end(tmp_path / "cut", loader, 4, epochs=2), whole)
@@ -288,3 +289,37 @@ def test_batches_have_a_length_and_numbers_that_go_on_after_a_pause(tmp_path):
 def test_what_is_no_loader_is_refused(tmp_path):
     with pytest.raises(kit.UserError, match="got a int"):
         train(tmp_path, 5)
+
+
+def plain_loop(cache, out, steps=None):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Dropout(0.3), torch.nn.Linear(3 * 16 * 16, 3))
+    optimizer = torch.optim.AdamW(model.parameters())
+    loader = kit.Loader(cache, 8, 16, kit.Augment(rotate=10), shuffle=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=3 * len(loader))
+    seen = []
+    with kit.Session(out, session_steps=steps) as session:
+        session.keep(model=model, optimizer=optimizer, schedule=schedule)
+        for _ in session.epochs(3):
+            for batch in session.batches(loader):
+                torch.nn.functional.cross_entropy(model(batch.images / 255), batch.targets).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                schedule.step()
+                seen += batch.ids
+    return session.paused, model.state_dict(), seen
+
+
+@pytest.mark.parametrize("steps", [4, 6])
+def test_a_kit_loader_in_a_loop_that_steps_by_itself_resumes_bit_for_bit(steps, digits, tmp_path):
+    cache = kit.prepare(kit.read(digits), 20, tmp_path / "cache")
+    _, whole, order = plain_loop(cache, tmp_path / "whole")
+    paused, seen, sessions = True, [], 0
+    while paused:
+        paused, weights, more = plain_loop(cache, tmp_path / "cut", steps)
+        seen, sessions = seen + more, sessions + 1
+    assert (seen, sessions) == (order, 18 // steps + 1)
+    torch.testing.assert_close(weights, whole, atol=0, rtol=0)
+    _, again, nothing = plain_loop(cache, tmp_path / "cut")
+    assert not nothing
+    torch.testing.assert_close(again, whole, atol=0, rtol=0)

@@ -105,7 +105,7 @@ def adamw(
     ordered = sorted(groups.items(), key=lambda group: (group[0][0], -group[0][1], group[0][2]))
     device, kind = next(model.parameters()).device.type, torch.optim.AdamW
     if device == "xla":
-        kind = importlib.import_module("kitlib.session.xla_ops").AdamW
+        kind = importlib.import_module("kitlib.session.xla").AdamW
     return kind(
         [
             {"params": parameters, "lr": lr * factor, "weight_decay": weight_decay if decays else 0.0}

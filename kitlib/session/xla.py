@@ -1,8 +1,16 @@
-"""The TPU: every chip from one process (SPMD), with batches cut along their first axis."""
+"""The TPU: every chip from one process (SPMD), with batches cut along their first axis.
 
+The host traces every operation anew in every step, which can limit the chips. So BatchNorm, clipping and AdamW are
+each written here as a single operation of XLA.
+"""
+
+import functools
+import math
+import operator
 import os
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,8 +28,11 @@ import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as counters
 import torch_xla.distributed.spmd as spmd
 import torch_xla.runtime as runtime
+from torch_xla.core.xla_builder import Op, Type
+from torch_xla.core.xla_op_registry import register
 
-from kitlib.session import xla_ops
+# With these, torch_xla turns float32 into bfloat16 unseen, also our operations' constants. PyTorch's then serve.
+FUSE = all(os.environ.get(name, "0").lower() in ("", "0", "false") for name in ("XLA_USE_BF16", "XLA_DOWNCAST_BF16"))
 
 
 class Xla(Device):
@@ -33,8 +44,8 @@ class Xla(Device):
             raise UserError('A TPU trains from one process, in bf16 or fp32.\nSet processes=1 and precision="auto".')
         if os.environ.get("PJRT_DEVICE") != "CPU":  # the doctor's graphs then serve training. A CPU cannot reload any
             os.environ.setdefault("XLA_PERSISTENT_CACHE_PATH", str(Path(tempfile.gettempdir(), "kitlib-xla")))
-        if xla_ops.USABLE:
-            xla_ops.install_batch_norm()
+        if FUSE:
+            _install_batch_norm()
         if not runtime.is_spmd():
             runtime.use_spmd()
         self.where = torch_xla.device()
@@ -60,8 +71,8 @@ class Xla(Device):
         return xm.send_cpu_data_to_device([tensor.contiguous()], self.where, sharding)[0]
 
     def clip(self, parameters: list[torch.Tensor], limit: float) -> None:
-        if xla_ops.USABLE:
-            xla_ops.clip(parameters, limit)
+        if FUSE:
+            _fused_clip(parameters, limit)
         else:
             super().clip(parameters, limit)
 
@@ -85,3 +96,190 @@ class Xla(Device):
     def compilations(self) -> int:
         data = counters.metric_data("CompileTime")
         return data[0] if data else 0
+
+
+# BatchNorm from sums. XLA's own cannot be cut into parts, so each chip would gather the whole batch. Here the
+# statistics are still those of the whole batch, and only sums for each channel pass between the chips.
+
+
+@functools.cache
+def _install_batch_norm() -> torch.library.Library:
+    """For every tensor on XLA in this process, whichever module asks. It holds while the result is kept."""
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("batch_norm", _batch_norm, "AutogradXLA")
+    return library
+
+
+def _batch_norm(
+    values: torch.Tensor,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    var: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+    _: bool,
+) -> torch.Tensor:
+    weight, bias, mean, var = (
+        values.new_full((values.shape[1],), neutral) if given is None else given
+        for given, neutral in ((weight, 1), (bias, 0), (mean, 0), (var, 1))
+    )
+    return BatchNorm.apply(values, weight, bias, (mean, var), training, momentum, eps)
+
+
+class BatchNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, values: Any, weight: Any, bias: Any, running: Any, training: bool, momentum: float, eps: float
+    ) -> torch.Tensor:
+        share = torch.scalar_tensor(momentum, device=values.device)  # as data, since it may change from step to step
+        result, mean, var, *moved = FORWARD(values, weight, bias, *running, share, training=training, eps=eps)
+        for old, new in zip(running, moved, strict=False):
+            old.copy_(new)
+        ctx.save_for_backward(values, weight, bias)
+        ctx.statistics, ctx.options = (mean, var), {"training": training, "eps": eps}
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
+        inputs, unused = ctx.saved_tensors, (None,) * 4
+        if not torch.is_grad_enabled():
+            return *BACKWARD(*gradients, *inputs[:2], *ctx.statistics, **ctx.options), *unused
+        # A gradient of this gradient is wanted, so autograd has to see the arithmetic.
+        inputs = [item if item.requires_grad else item.detach().requires_grad_() for item in inputs]
+        result = _traced(*inputs, *ctx.statistics, **ctx.options)
+        return *torch.autograd.grad(result, inputs, gradients, create_graph=True), *unused
+
+
+def _traced(values: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, eps: float) -> torch.Tensor:
+    exact, axes = values.float().movedim(1, -1), list(range(values.dim() - 1))
+    if training:
+        mean = exact.mean(axes)
+        var = (exact - mean).square().mean(axes)
+    return ((exact - mean) * (var + eps).rsqrt() * weight + bias).movedim(-1, 1).to(values.dtype)
+
+
+def _forward(values: Op, weight: Op, bias: Op, old_mean: Op, old_var: Op, share: Op, training: bool, eps: float) -> Op:
+    exact, mean, var, moved = _exact(values), _exact(old_mean), _exact(old_var), []
+    if training:
+        mean = _mean(exact)
+        centred = exact - _spread(mean, values)
+        var, count = _mean(centred * centred), _count(values)
+        unbiased = var * var.scalar_like(count / max(count - 1, 1))
+        for old, new in (old_mean, mean), (old_var, unbiased):
+            moved.append(_like(_exact(old) + _exact(share) * (new - _exact(old)), old))
+    gain = _exact(weight) * (var + var.scalar_like(eps)).rsqrt()
+    result = (exact - _spread(mean, values)) * _spread(gain, values) + _spread(_exact(bias), values)
+    return Op.tuple([_like(result, values), mean, var, *moved])
+
+
+def _backward(gradient: Op, values: Op, weight: Op, mean: Op, var: Op, training: bool, eps: float) -> Op:
+    gradient, inverse = _exact(gradient), (var + var.scalar_like(eps)).rsqrt()
+    normal = (_exact(values) - _spread(mean, values)) * _spread(inverse, values)
+    of_bias, of_weight, count = _mean(gradient), _mean(gradient * normal), mean.scalar_like(_count(values))
+    if training:  # the statistics follow the values too
+        gradient = gradient - _spread(of_bias, values) - normal * _spread(of_weight, values)
+    of_values = gradient * _spread(_exact(weight) * inverse, values)
+    return Op.tuple([_like(of_values, values), _like(of_weight * count, weight), _like(of_bias * count, weight)])
+
+
+FORWARD, BACKWARD = register("batch_norm", _forward), register("batch_norm_backward", _backward)
+
+
+def _exact(values: Op) -> Op:
+    return values.cast(Type.F32)
+
+
+def _like(values: Op, other: Op) -> Op:
+    return values.cast(other.shape().dtype)
+
+
+def _count(values: Op) -> int:
+    """Of the values in one channel."""
+    sizes = values.shape().sizes
+    return math.prod(sizes) // sizes[1]
+
+
+def _mean(values: Op) -> Op:
+    axes = [0, *range(2, values.shape().rank)]
+    total = values.reduce(Op.zero(values.builder(), Type.F32), lambda first, second: first + second, axes)
+    return total / total.scalar_like(_count(values))
+
+
+def _spread(of_channels: Op, values: Op) -> Op:
+    return of_channels.broadcast_in_dim(values.shape().sizes, [1])
+
+
+# Clipping and AdamW. PyTorch's own take a dozen operations for each parameter, which is most of a step's tracing.
+
+
+def _fused_clip(parameters: list[torch.Tensor], limit: float) -> None:
+    """As `torch.nn.utils.clip_grad_norm_`."""
+    if used := [parameter for parameter in parameters if parameter.grad is not None]:
+        _, *gradients = CLIP(*(parameter.grad for parameter in used), limit=limit)
+        for parameter, gradient in zip(used, gradients, strict=True):
+            parameter.grad = gradient
+
+
+def _clip(*gradients: Op, limit: float) -> Op:
+    exact, zero = [gradient.cast(Type.F32) for gradient in gradients], Op.zero(gradients[0].builder(), Type.F32)
+    norm = functools.reduce(operator.add, [(part * part).reduce_all(zero, operator.add) for part in exact]).sqrt()
+    factor = (norm.scalar_like(limit) / (norm + norm.scalar_like(1e-6))).min(norm.ones_like())
+    return Op.tuple(
+        [norm, *((part * factor).cast(old.shape().dtype) for part, old in zip(exact, gradients, strict=True))]
+    )
+
+
+class AdamW(torch.optim.AdamW):
+    """Its state is that of PyTorch's, so a run moves between devices. Rates and counts reach the graph as data."""
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        if closure or not FUSE or any(group["amsgrad"] or group["maximize"] for group in self.param_groups):
+            return super().step(closure)
+        for group in self.param_groups:
+            by_count: dict[int, list[torch.Tensor]] = {}  # a layer that is sometimes skipped falls behind
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    by_count.setdefault(self._counted(parameter), []).append(parameter)
+            for count, parameters in by_count.items():
+                self._update(group, count, parameters)
+        return None
+
+    def _counted(self, parameter: torch.Tensor) -> int:
+        if not (state := self.state[parameter]):
+            state["step"] = torch.tensor(0.0)
+            # Zeros from the host are data, as the moments will be, so the first step needs no graph of its own.
+            for name in "exp_avg", "exp_avg_sq":
+                state[name] = torch.zeros(parameter.shape, dtype=parameter.dtype).to(parameter.device)
+        state["step"] += 1
+        return int(state["step"])
+
+    def _update(self, group: dict[str, Any], count: int, parameters: list[torch.Tensor]) -> None:
+        lr, (first, second), states = float(group["lr"]), group["betas"], [self.state[item] for item in parameters]
+        numbers = [1 - lr * group["weight_decay"], lr / (1 - first**count), (1 - second**count) ** 0.5]
+        numbers += [1 - first, 1 - second, group["eps"]]
+        tensors = [
+            tensor
+            for parameter, state in zip(parameters, states, strict=True)
+            for tensor in (parameter, parameter.grad, state["exp_avg"], state["exp_avg_sq"])
+        ]
+        results = iter(ADAMW(torch.tensor(numbers).to(parameters[0].device), *tensors))
+        for parameter, state in zip(parameters, states, strict=True):
+            parameter.copy_(next(results))
+            state["exp_avg"], state["exp_avg_sq"] = next(results), next(results)
+
+
+def _adamw(numbers: Op, *tensors: Op) -> Op:
+    kept, rate, correction, first, second, eps = (numbers.slice([at], [at + 1]).reshape([]) for at in range(6))
+    results = []
+    for at in range(0, len(tensors), 4):
+        weights, gradient, mean, square = (tensor.cast(Type.F32) for tensor in tensors[at : at + 4])
+        mean, square = mean + first * (gradient - mean), square + second * (gradient * gradient - square)
+        weights = kept * weights - rate * mean / (square.sqrt() / correction + eps)
+        results += [result.cast(tensors[at].shape().dtype) for result in (weights, mean, square)]
+    return Op.tuple(results)
+
+
+CLIP, ADAMW = register("clip", _clip), register("adamw", _adamw)
