@@ -14,11 +14,12 @@ import numpy as np
 
 from benchmarks.common import Row, dataset, quietly, repeated, retina, spread, times
 from benchmarks.contenders import BATCH, CORES, augment
-from kitlib.loading import decode, warp
-from kitlib.loading.builder import Builder, prepare
+from kitlib.loading import decode
+from kitlib.loading.augment import WORTH_COMPILING, expect_warps
+from kitlib.loading.cache import Store
 from kitlib.loading.loader import Loader
+from kitlib.loading.prepare import Builder, prepare, survey
 from kitlib.loading.source import Files
-from kitlib.loading.store import Store
 
 ACCELERATOR = 2000  # images a second
 MILLION = 1_000_000
@@ -35,7 +36,7 @@ def profile(data: Path, repeats: int) -> list[Row]:
         for _ in range(count):
             cv2.warpAffine(wide, matrix, (224, 224), out, cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP)
 
-    warp.expect(warp.WORTH_COMPILING)
+    expect_warps(WORTH_COMPILING)
     count, source = 640, Files(retina(data))
     pictures = [decode.load(source, index, 256) for index in range(len(source))]
     matrix, out = np.array([[1.53, -0.2, 40], [0.13, 1.01, 0]]), np.empty((224, 224, 4), np.uint8)
@@ -89,7 +90,7 @@ def accelerator(data: Path, repeats: int) -> list[Row]:
     with tempfile.TemporaryDirectory() as folder, quietly():
         cache = prepare(dataset(Files(retina(data))), 256, folder)
         loader = Loader(cache, BATCH, 224, augment("full"), shuffle=True, rows=np.arange(6400) % len(cache))
-        warp.expect(warp.WORTH_COMPILING)  # once in a process, and not in each pass
+        expect_warps(WORTH_COMPILING)  # once in a process, and not in each pass
         for _ in range(repeats):
             started = time.perf_counter()
             for number, batch in enumerate(loader):
@@ -120,9 +121,9 @@ def million(data: Path, repeats: int) -> list[Row]:
     with tempfile.TemporaryDirectory() as folder, quietly():
         # The pictures repeat, so each is encoded once and its record is appended again and again.
         with contextlib.suppress(TimeoutError):
-            Builder(many, 32, folder, storage="jpeg", tick=stop).build()
+            Builder(survey(many, 32), folder, storage="jpeg", tick=stop).build()
         store = Store(next(Path(folder).iterdir()), "jpeg")
-        records = [store.read(row) for row in range(len(pictures))]
+        records = [(store.read(row), (0, 0, 0, 0)) for row in range(len(pictures))]
         with store.appending() as append:
             for first in range(len(store), MILLION, 10_000):
                 append([records[row % len(records)] for row in range(first, min(first + 10_000, MILLION))])

@@ -17,9 +17,10 @@ import torch
 import kitlib as kit
 from benchmarks import contenders
 from benchmarks.common import Row, quietly, repeated, retina, spread, times
-from kitlib.loading import decode, warp
+from kitlib.loading import decode
+from kitlib.loading.augment import WORTH_COMPILING, expect_warps
+from kitlib.loading.cache import JPEG_QUALITY
 from kitlib.loading.source import Files
-from kitlib.loading.store import JPEG_QUALITY
 
 BATCH, STEPS, ROUNDS = 16, 10, 6  # a turn takes its steps in rounds, because the machine's speed drifts
 
@@ -67,7 +68,7 @@ def rows(data: Path, repeats: int) -> list[Row]:
             cv2.imwrite(path, picture[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, JPEG_QUALITY])
         cache = kit.prepare(repeated(pictures, 10 * len(pictures)), 256, Path(folder, "cache"))
         endless = {"shuffle": True, "rows": np.tile(np.arange(len(cache)), 100)}
-        warp.expect(warp.WORTH_COMPILING)  # now, not amid a turn
+        expect_warps(WORTH_COMPILING)  # now, not amid a turn
         feeds = {
             "no loader": itertools.repeat(None),
             "albumentations in a DataLoader": contenders.data_loader(

@@ -15,8 +15,8 @@ import numpy as np
 
 from benchmarks.common import ROOT, Row, retina, spread, times
 from kitlib.loading import decode
+from kitlib.loading.cache import JPEG_QUALITY
 from kitlib.loading.source import Files
-from kitlib.loading.store import JPEG_QUALITY
 
 PEERS = ROOT / ".venv-peers" / "bin" / "python"
 SECONDS = 0.7  # one turn

@@ -14,7 +14,7 @@ from kitlib.data.formats.bson import read_bson
 from kitlib.data.formats.tfrecord import read_tfrecords
 from kitlib.loading import source as disk
 from kitlib.loading.decode import decode
-from kitlib.loading.resize import shrink
+from kitlib.loading.pixels import shrink
 from tests.writers import bson_document, example, framed
 
 

@@ -13,9 +13,9 @@ import kitlib as kit
 from benchmarks import contenders
 from benchmarks.common import Row, quietly, repeated, retina, spread, times
 from kitlib.loading import decode
-from kitlib.loading.builder import stream
+from kitlib.loading.cache import JPEG_QUALITY
+from kitlib.loading.prepare import stream
 from kitlib.loading.source import Files
-from kitlib.loading.store import JPEG_QUALITY
 
 SIZE, STORED, BATCH, BATCHES = 384, 439, 16, 16
 SHOWN = 4  # draws of each change in the picture

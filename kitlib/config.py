@@ -12,6 +12,7 @@ from kitlib.base import checks, spelling
 from kitlib.base.checks import Location, Size
 from kitlib.base.errors import UserError
 from kitlib.data.schema import TASKS
+from kitlib.loading.limits import checked_size
 
 METRICS = metric_names.spelled(metric_names.FAMILIES)
 USUAL_LR = 2e-3  # what a recipe gets for an `lr` that was left out, until one is chosen for its model
@@ -149,6 +150,7 @@ class Config:
             if value is not None or field.default is not None:
                 setattr(self, field.name, _checked(field, value))
         self.extra = self.extra or {}
+        checked_size("size", self.size)
         if self.name is not None and not re.fullmatch(r"\w[\w .+-]*", self.name):
             raise UserError(f"name={self.name!r} cannot name a folder.\nUse letters, digits, spaces and . _ + -")
         if self.folds == 0 and (self.patience or self.only_folds not in (None, (0,))):

@@ -24,13 +24,11 @@ from kitlib.config import Config, changed
 from kitlib.data.image_table import ImageTable, class_counts, plain
 from kitlib.data.schema import Schema
 from kitlib.host.current import current_host
-from kitlib.loading.builder import stream
-from kitlib.loading.cache import Cache
-from kitlib.loading.form import with_depth
+from kitlib.loading.limits import Unreadable, cause
 from kitlib.loading.loader import Loader
-from kitlib.loading.normalize import Levels
+from kitlib.loading.normalize import ChannelStats
 from kitlib.loading.pipeline import for_loader
-from kitlib.loading.unreadable import Unreadable, cause
+from kitlib.loading.prepare import Cache, stream, with_depth
 from kitlib.training.oof import read as read_oof
 from kitlib.training.recipe import has_run
 from kitlib.training.record import HISTORY
@@ -413,11 +411,11 @@ def _grid(rows: int, columns: int, height: float) -> np.ndarray:
     return plt.subplots(rows, columns, figsize=size, squeeze=False, layout="constrained", subplot_kw=bare)[1]
 
 
-def _levels(images: Cache, rows: np.ndarray) -> Levels | None:
+def _levels(images: Cache, rows: np.ndarray) -> ChannelStats | None:
     return None if images.form.photographic else images.levels_of(rows)
 
 
-def _show(axes: Any, pixels: np.ndarray, levels: Levels | None) -> None:
+def _show(axes: Any, pixels: np.ndarray, levels: ChannelStats | None) -> None:
     """Grey or colour as it is, other channels side by side, and of a stack some slices side by side."""
     pixels = np.atleast_3d(pixels) if levels is None else levels.to_bytes(pixels)
     if pixels.ndim == 4:

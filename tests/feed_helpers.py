@@ -7,6 +7,7 @@ import pandas as pd
 
 from kitlib.data.image_table import ImageTable
 from kitlib.data.schema import Schema
+from kitlib.loading.prepare import Builder, survey
 from kitlib.loading.source import Files, Masks, Source
 
 
@@ -49,6 +50,11 @@ def dataset(source, **more):
     table = pd.DataFrame({"id": [f"{row:03}" for row in range(len(source))]})
     schema = Schema("multiclass", "id", ["label"], ["a", "b", "c"])
     return ImageTable(table, source, schema, **(more or {"targets": np.arange(len(source)) % 3}))
+
+
+def builder_for(data, size, folder, preprocess=None, **options):
+    """As a run makes it, with the budgets and the attached folders that `kit.prepare` has no argument for."""
+    return Builder(survey(data, size, preprocess, [folder, *options.get("reuse", ())]), folder, **options)
 
 
 def flowers(shared, count=20):

@@ -11,11 +11,11 @@ from PIL import Image
 
 from benchmarks.strong import strengths
 from kitlib.base.errors import UserError
-from kitlib.loading import warp
+from kitlib.loading import augment as built_in
 from kitlib.loading.augment import Augment
-from kitlib.loading.builder import prepare, stream
 from kitlib.loading.loader import Loader
 from kitlib.loading.pipeline import normalisation
+from kitlib.loading.prepare import prepare, stream
 
 TINY = 1e-9  # an angle that changes nothing but takes the path through the warp
 
@@ -130,11 +130,11 @@ def test_six_channels_of_any_unit_change_as_a_grey_photograph_does(flower, name)
 def test_the_compiled_warp_changes_no_byte_and_gives_way_where_it_would(augment, shape, monkeypatch):
     picture, made = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8), []
     for after in 10**18, 0:
-        monkeypatch.setattr(warp, "WORTH_COMPILING", after)
+        monkeypatch.setattr(built_in, "WORTH_COMPILING", after)
         made.append(views(picture, augment, 50, (45, 131)))
     assert np.array_equal(*made)
     expected = bool(importlib.util.find_spec("numba")) and cv2.__version__.startswith("4.13")
-    assert not expected or warp._fastest_colour_warp().__name__ == "compiled"
+    assert not expected or built_in._fastest_colour_warp().__name__ == "compiled"
 
 
 def test_strong_pixels_follow_from_the_sample_alone_and_take_other_settings(flower):

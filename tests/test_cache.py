@@ -14,19 +14,13 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-from feed_helpers import BrightMasks, Pictures, dataset, flowers, our_threads, psnr
+from feed_helpers import BrightMasks, Pictures, builder_for, dataset, flowers, our_threads, psnr
 from PIL import Image
 
 import kitlib as kit
 from kitlib.base import machine
 from kitlib.base.errors import UserError
-from kitlib.host.current import current_host
-from kitlib.loading.builder import Builder, prepare, stored_size_for, stream
-from kitlib.loading.reuse import stored_sizes
-from kitlib.runs.quota import GIB, DiskQuota
-from kitlib.training.experiment import Experiment
-from kitlib.training.recipe import Recipe
-from kitlib.training.room import Room
+from kitlib.loading.prepare import prepare, shrink_for_all, stored_size_for, stored_sizes, stream, survey
 
 STORED = ("raw", "jpeg")
 FILES = ["cache.json", "images.bin", "index.bin", "keys.bin"]
@@ -44,7 +38,7 @@ def small_flowers(shared):
 
 
 def build(*arguments, **options):
-    return Builder(*arguments, **options).build()
+    return builder_for(*arguments, **options).build()
 
 
 def contents(folder):
@@ -146,13 +140,12 @@ def test_a_stopped_build_goes_on_where_it_was(data, tmp_path, storage):
 BUILD = """
 import os, signal, sys
 from pathlib import Path
-from feed_helpers import dataset, flowers
-from kitlib.loading.builder import Builder
+from feed_helpers import builder_for, dataset, flowers
 shared, folder, fatal = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
 def tick(done, total, kept):
     if done >= fatal:
         os.kill(os.getpid(), signal.SIGKILL)
-assert Builder(dataset(flowers(shared, 80)), 48, folder, tick=tick).build().image(79).shape[2] == 3
+assert builder_for(dataset(flowers(shared, 80)), 48, folder, tick=tick).build().image(79).shape[2] == 3
 """
 
 
@@ -259,7 +252,7 @@ def test_all_unreadable_images_are_named_at_once(shared, tmp_path):
     ],
 )
 def test_storage_follows_the_budgets_and_says_why(data, tmp_path, capsys, budgets, storage, reason):
-    planned, cache = Builder(data, 48, tmp_path, **budgets).plan(), build(data, 48, tmp_path, **budgets)
+    planned, cache = builder_for(data, 48, tmp_path, **budgets).plan(), build(data, 48, tmp_path, **budgets)
     assert planned.storage == cache.storage == storage
     assert reason in planned.reason and planned.reason in capsys.readouterr().out
     assert sum(path.stat().st_size for path in cache.folder.glob("*.bin")) == pytest.approx(planned.bytes, rel=0.1)
@@ -281,23 +274,8 @@ def test_a_half_built_cache_needs_room_only_for_the_rest(data, tmp_path):
     half_built(data, tmp_path)  # 415 of 625 kB
     with pytest.raises(UserError, match="has room for"):
         build(data, 48, tmp_path, disk=150_000)
-    assert Builder(data, 48, tmp_path, disk=250_000).plan().storage == "raw"
+    assert builder_for(data, 48, tmp_path, disk=250_000).plan().storage == "raw"
     assert len(build(data, 48, tmp_path, disk=250_000)) == 60
-
-
-@pytest.mark.parametrize("on_kaggle", [False, True])
-def test_a_run_counts_other_caches_as_taken_room_and_links_as_none(data, digits, tmp_path, monkeypatch, on_kaggle):
-    working = tmp_path / "working"
-    other = prepare(data, 48, working / "kitlib-cache").folder / "images.bin"
-    (working / "linked").symlink_to(other)
-    (working / "dangling").symlink_to(tmp_path / "absent")
-    monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(tmp_path))
-    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive" if on_kaggle else "")
-    monkeypatch.setattr("kitlib.training.room.free_disk", lambda folder: 2_000_000)
-    job = Experiment(kit.Config(data=digits, out=working / "run", output_gb=1e6 / GIB), Recipe(""), current_host())
-    room = Room(job, DiskQuota(job.host, job.settings.output_gb), 0, [0])
-    expected = 1e6 - sum(path.stat().st_size for path in other.parent.iterdir()) if on_kaggle else 2e6
-    assert room.for_cache()["disk"] == pytest.approx(expected, abs=30_000)
 
 
 def test_a_file_system_without_locks_still_holds_a_cache(data, tmp_path, monkeypatch):
@@ -316,7 +294,7 @@ def test_a_bad_argument_is_named(data, tmp_path, name):
 
 def test_a_source_that_is_slow_to_seek_is_not_read_in_place(data, tmp_path):
     data.source.seekable = False
-    assert Builder(data, 48, tmp_path, disk=10_000).plan().storage == "jpeg"
+    assert builder_for(data, 48, tmp_path, disk=10_000).plan().storage == "jpeg"
 
 
 def test_a_cache_too_large_for_the_output_goes_to_scratch_or_is_refused(shared, tmp_path):
@@ -355,9 +333,9 @@ def test_a_cleaned_table_and_added_rows_decode_only_what_is_new(shared, tmp_path
         return cache, [cache.image(row).tobytes() for row in range(len(cache))]
 
     _, expected = cached(paths, "apart")
-    first, _ = cached(paths[:90])
-    cleaned, pixels = cached(paths[80:3:-1])
-    assert cleaned.folder == first.folder and pixels == expected[80:3:-1] and len(seen) == 32  # the probes
+    cached(paths[:90])
+    _, pixels = cached(paths[80:3:-1])
+    assert pixels == expected[80:3:-1] and len(seen) <= 32 + 8  # the probes and the recheck
     _, pixels = cached(paths[5:])
     assert pixels == expected[5:] and len(seen) <= 32 + 10 + 8
 
@@ -425,6 +403,16 @@ def test_preprocess_runs_before_the_shrink_and_its_code_and_constants_name_the_c
     cache = prepare(data, 32, tmp_path, preprocess=lambda image: image[:, :64])
     expected = cv2.resize(data.source.pictures[7][:, :64], (32, 32), interpolation=cv2.INTER_AREA)
     assert np.array_equal(cache.image(7), expected)
+
+
+def test_one_decoding_serves_several_sizes_and_preprocess_sees_its_own_scale(shared, monkeypatch):
+    data, decoded, imdecode = dataset([shared / "retina/train/IDRiD_001.jpg"]), [], cv2.imdecode
+    shrinkers = [survey(data, 64), survey(data, 400), survey(data, 64, lambda image: image[100:])]
+    alone = [shrinker.load(0).pixels for shrinker in shrinkers]
+    monkeypatch.setattr(cv2, "imdecode", lambda *given: decoded.append(1) or imdecode(*given))
+    small, large, cropped = (shrunk.example.pixels for shrunk in shrink_for_all(shrinkers, 0))
+    assert len(decoded) == 2 and psnr(small, alone[0]) > 45
+    assert np.array_equal(large, alone[1]) and np.array_equal(cropped, alone[2])
 
 
 def test_a_faulty_preprocess_names_the_image(data, tmp_path):

@@ -15,13 +15,13 @@ import pandas as pd
 import pytest
 import torch
 from feed_helpers import dataset, flowers
+from PIL import Image
 
 import kitlib as kit
 from kitlib.base.errors import UserError
-from kitlib.loading import decode, source
-from kitlib.loading.builder import Builder, stream
+from kitlib.loading import source
 from kitlib.loading.cached import cache_images
-from kitlib.loading.survey import Survey
+from kitlib.loading.prepare import Builder, Shrinker, stream
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def stored_bytes(folder):
 
 
 def after(count):
-    return lambda done, total: done >= count
+    return lambda done: done >= count
 
 
 def noise(seed, shape=(16, 24, 3), dtype="uint8"):
@@ -249,7 +249,7 @@ def test_a_bright_file_that_no_probe_saw_sets_the_scale_for_all_and_for_later_ca
 
 def test_a_cache_that_an_earlier_kitlib_began_keeps_its_pixels(tmp_path, capsys):
     paths = write_flat(tmp_path, [1000, 1030, 1000, 4000])
-    folder = Builder(dataset(paths), 8, tmp_path / "old", surveyed=Survey(None, {})).build().folder
+    folder = Builder(Shrinker(dataset(paths), 8), tmp_path / "old").build().folder
     described = json.loads((folder / "cache.json").read_text())
     released = {key: described[key] for key in ("version", "fingerprint", "images", "size", "storage")}
     (folder / "cache.json").write_text(json.dumps(released))
@@ -257,7 +257,7 @@ def test_a_cache_that_an_earlier_kitlib_began_keeps_its_pixels(tmp_path, capsys)
     os.truncate(folder / "index.bin", 80)
     for earlier, later in ("old", "next"), ("next", "next"):
         assert shades(cache_images(paths, 8, tmp_path / later, reuse=[tmp_path / earlier])) == [249, 64, 249, 249]
-        assert "scaled each 16-bit file by itself" in capsys.readouterr().err
+        assert "from an earlier kitlib" in capsys.readouterr().err
 
 
 @pytest.fixture
@@ -285,8 +285,8 @@ def test_a_file_that_was_edited_in_place_is_noticed_even_under_its_old_time(samp
 def test_on_another_mount_an_attached_cache_is_used_and_an_edit_is_still_noticed(sampled, tmp_path, monkeypatch):
     kit.cached(sampled, 8, tmp_path / "attached")
     moved = sorted(shutil.copytree(tmp_path / "data", tmp_path / "mount", copy_function=shutil.copy).iterdir())
-    decoded, plain = [], decode.plain
-    monkeypatch.setattr(decode, "plain", lambda *given, **more: decoded.append(given[1]) or plain(*given, **more))
+    decoded, open_image = [], Image.open
+    monkeypatch.setattr(Image, "open", lambda *given, **more: decoded.append(1) or open_image(*given, **more))
 
     def cached(paths, folder):
         decoded.clear()
@@ -317,6 +317,26 @@ def test_arrays_that_do_not_fit_are_refused_rather_than_compressed(tmp_path):
         cache_images(range(3), 16, tmp_path, noise, disk=2000)
 
 
-def test_it_needs_no_torch():
-    code = "import sys, kitlib.loading.cached; assert not {'torch', 'kitlib.config'} & sys.modules.keys()"
+def test_an_absurd_size_is_refused_at_once(paths, tmp_path):
+    cache = stream(dataset(paths[:1]), 8)
+    for attempt in (
+        lambda: kit.cached(paths, 22400, tmp_path),
+        lambda: kit.cached(paths, (22400, 22400), tmp_path),
+        lambda: kit.prepare(cache.data, 22400, tmp_path),
+        lambda: kit.Loader(cache, size=22400),
+        lambda: kit.Config(size=22400),
+    ):
+        with pytest.raises(UserError, match=r"size=.*22400.* is too large"):
+            attempt()
+    with pytest.raises(UserError, match="more than this machine's memory"):
+        kit.Loader(cache, 10**6, 8000, rows=np.zeros(10**6, int))
+
+
+def test_it_loads_only_the_base():
+    unwanted = [
+        "pandas",
+        "kitlib.config",
+        *(f"kitlib.loading.{name}" for name in ("prepare", "bands", "dicom")),
+    ]
+    code = f"import sys, kitlib.loading.cached; assert not sys.modules.keys() & {unwanted}"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import timm
 import torch
-from feed_helpers import BrightMasks, Pictures, dataset
+from feed_helpers import BrightMasks, Pictures, builder_for, dataset
 from PIL import Image
 from runs import results, settings
 
@@ -18,12 +18,11 @@ import kitlib as kit
 from kitlib.data import inspect
 from kitlib.data.export import export
 from kitlib.host.local import Host
-from kitlib.loading.builder import Builder
-from kitlib.loading.cached import Loaded
+from kitlib.loading.fingerprint import Loaded
 from kitlib.loading.loader import Batch
 from kitlib.loading.pipeline import for_loader
+from kitlib.loading.prepare import Builder, Shrinker
 from kitlib.loading.source import Joined, Subset
-from kitlib.loading.survey import Survey
 from kitlib.models.backbones import Normalise
 from kitlib.models.weights import load_start
 from kitlib.session.devices import Device
@@ -97,7 +96,7 @@ def test_values_that_float32_cannot_hold_are_refused(tmp_path):
 )
 def test_the_cache_is_exact_and_as_small_as_planned(dtype, size, tmp_path):
     arrays = [(20 * np.abs(noise(3, 8, 8, 5, seed=row))).astype(dtype) for row in range(4)]
-    builder = Builder(loaded(arrays), 8, tmp_path, memory=0)
+    builder = builder_for(loaded(arrays), 8, tmp_path, memory=0)
     assert builder.plan()[:2] == ("raw", 4 * (arrays[0].size * size + 64))
     (batch,) = kit.Loader(builder.build(), 4, 8)
     np.testing.assert_array_equal(batch.images.movedim(2, -1), np.array(arrays, np.float32))
@@ -108,7 +107,7 @@ def test_jpeg_is_refused_and_never_advised(tmp_path):
     with pytest.raises(kit.UserError, match='storage="jpeg" holds only 8-bit photographs'):
         kit.prepare(data, 8, tmp_path, storage="jpeg")
     with pytest.raises(kit.UserError, match='or set storage="source"'):
-        Builder(data, 8, tmp_path, disk=100).build()
+        builder_for(data, 8, tmp_path, disk=100).build()
 
 
 def test_a_loaded_photograph_is_a_photograph_also_beside_files(tmp_path):
@@ -196,7 +195,7 @@ def test_preprocess_gets_bands_as_they_are_and_deep_grey_as_it_was_promised(tmp_
 
 def first_rules(data, folder):
     """As a run of kitlib 0.1.0 asks for it."""
-    return Builder(data, 8, folder, surveyed=Survey(None, {})).build()
+    return Builder(Shrinker(data, 8), folder).build()
 
 
 def test_preprocess_gets_deep_files_on_one_scale(tmp_path):

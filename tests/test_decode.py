@@ -10,8 +10,7 @@ from PIL import Image, ImageOps
 from writers import encoded
 
 from kitlib.base.errors import UserError
-from kitlib.loading.decode import decode, load
-from kitlib.loading.pixels import orientation
+from kitlib.loading.decode import decode, load, orientation
 from kitlib.loading.source import Files
 
 

@@ -9,10 +9,9 @@ from writers import write_dicom
 
 import kitlib as kit
 from kitlib.base.errors import UserError
-from kitlib.loading.builder import Builder
+from kitlib.loading.cache import Form
 from kitlib.loading.decode import decode
-from kitlib.loading.form import Form
-from kitlib.loading.survey import Survey
+from kitlib.loading.prepare import Builder, Shrinker
 
 pydicom = pytest.importorskip("pydicom")
 
@@ -104,7 +103,7 @@ def padded(folder, padding, tags):
 def test_a_stored_run_keeps_the_padding_that_it_began_with_beside_a_new_run(tmp_path, form):
     data = dataset([padded(tmp_path, [-32768] * 2, {0x00280120: ("SS", -32768)})])
     new = kit.prepare(data, 8, tmp_path / "cache")
-    old = Builder(data, 8, tmp_path / "cache", surveyed=Survey(form, {})).build()
+    old = Builder(Shrinker(data, 8, form=form), tmp_path / "cache").build()
     assert old.image(0)[0, :, 0].tolist() == [0, 0, 240, 243, 255]
     assert kit.prepare(data, 8, tmp_path / "cache").folder == new.folder != old.folder
 

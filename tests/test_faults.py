@@ -13,8 +13,7 @@ from runs import PLAIN_MODEL, plain, results, settings
 
 import kitlib as kit
 from kitlib.base.files import locked
-from kitlib.loading.builder import Builder
-from kitlib.loading.survey import Survey
+from kitlib.loading.prepare import Builder, Shrinker
 from kitlib.training.run import Run
 
 
@@ -213,7 +212,7 @@ def test_a_pause_in_the_cache_does_not_decode_what_was_read_ahead(digits, tmp_pa
 
     def preprocess(image):
         decoded.append(1)
-        assert builder.decoder._stop.wait(60)  # as a slow image would, it lasts until the pause
+        assert builder.pool.stopped.wait(60)  # as a slow image would, it lasts until the pause
         return image
 
     def tick(done, total, kept):
@@ -221,9 +220,7 @@ def test_a_pause_in_the_cache_does_not_decode_what_was_read_ahead(digits, tmp_pa
             at_pause.append(len(decoded))
             raise KeyboardInterrupt
 
-    builder = Builder(
-        kit.read(digits), 16, tmp_path, preprocess=preprocess, workers=1, tick=tick, surveyed=Survey(None, {})
-    )
+    builder = Builder(Shrinker(kit.read(digits), 16, preprocess), tmp_path, workers=1, tick=tick)
     with pytest.raises(KeyboardInterrupt):
         builder.build()
     assert len(decoded) == at_pause[0]  # more than 16 are waiting

@@ -10,15 +10,14 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-from feed_helpers import Pictures, dataset, flowers
+from feed_helpers import Pictures, builder_for, dataset, flowers
 
 import kitlib as kit
 from kitlib.base.errors import UserError
-from kitlib.loading.builder import Builder, prepare, stream
+from kitlib.loading.cache import Store, pack
 from kitlib.loading.cached import cache_images
 from kitlib.loading.fingerprint import identify
-from kitlib.loading.reuse import stored_sizes
-from kitlib.loading.store import Store, pack
+from kitlib.loading.prepare import prepare, stored_sizes, stream
 from kitlib.training.recipe import Recipe
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -171,7 +170,7 @@ def stop_at_20(done, total, kept):
 @pytest.mark.parametrize("made_by", [from_recipe, from_cell])
 def test_a_change_that_only_pixels_show_gets_a_new_cache(data, tmp_path, monkeypatch, made_by, storage):
     def builder(folder, **options):
-        return Builder(data, 32, tmp_path / folder, storage, made_by(UNSEEN), **options)
+        return builder_for(data, 32, tmp_path / folder, made_by(UNSEEN), storage=storage, **options)
 
     monkeypatch.setenv("CORNER", "0")
     builder("old").build()
@@ -182,11 +181,8 @@ def test_a_change_that_only_pixels_show_gets_a_new_cache(data, tmp_path, monkeyp
     for folder in "old", "half":
         before = stored_bytes(next((tmp_path / folder).iterdir()))
         cache = builder(folder).build()
-        assert pixels(cache)[:, 0, 0].min() > 200 and builder(folder, verify=False).build().folder == cache.folder
+        assert pixels(cache)[:, 0, 0].min() > 200 and builder(folder).build().folder == cache.folder
         assert stored_bytes(min((tmp_path / folder).iterdir())) == before
-    data.source.fetched.clear()
-    builder("new", verify=False).build()
-    assert not data.source.fetched
 
 
 def test_a_random_preprocess_is_said_and_keeps_its_cache(data, tmp_path, capsys):
@@ -224,7 +220,7 @@ class Released:
 
     def build(self, folder=None, edit=("", ""), **options):
         preprocess = self.made_by(self.text.replace(*edit))
-        return Builder(self.data, 8, folder or self.folder, preprocess=preprocess, **options).build()
+        return builder_for(self.data, 8, folder or self.folder, preprocess, **options).build()
 
 
 @pytest.fixture(params=[from_recipe, from_cell])
@@ -265,15 +261,17 @@ def test_a_released_cache_that_threads_spoiled_is_kept_with_a_warning_until_an_e
     folder.mkdir()
     examples = [sound.example(row if row % 2 else 0) for row in range(len(data))]
     with Store(folder, "raw").appending() as append:
-        append([pack(example, "raw") for example in examples], [])
+        append([(pack(example, "raw"), (0, 0, 0, 0)) for example in examples])
     described = {"version": 1, "fingerprint": "of 0.1.0", "images": len(data), "size": 32, "storage": "raw"}
     (folder / "cache.json").write_text(json.dumps(described))
     edited = from_recipe(text + "\nclahe.setClipLimit(8)")
     assert prepare(data, 32, tmp_path, preprocess=edited).folder != folder
     assert prepare(data, 32, tmp_path, preprocess=from_recipe(text)).folder == folder
-    assert "let threads share its OpenCV object" in capsys.readouterr().err
+    assert "from an earlier kitlib" in capsys.readouterr().err
     for _ in range(2):  # carried over, then opened where it was carried to
-        carried = Builder(data, 32, tmp_path / "next", preprocess=from_recipe(text), reuse=[tmp_path]).build()
+        builder = builder_for(data, 32, tmp_path / "next", from_recipe(text), reuse=[tmp_path])
+        builder.follow_released_cache()
+        carried = builder.build()
     assert stored_bytes(carried.folder) == stored_bytes(folder)
 
 

@@ -17,7 +17,7 @@ import pytest
 from feed_helpers import BrightMasks, Pictures, dataset, our_threads
 
 import kitlib as kit
-from kitlib.loading import workers as helpers
+from kitlib.loading import loader as helpers
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using lambda")
 PIPELINE = A.Compose([A.RandomResizedCrop((16, 16)), A.Rotate(30), A.GaussNoise()])
@@ -82,6 +82,17 @@ def test_the_built_in_augmentation_gives_the_same_batches_from_any_position(cach
         for count in (3, 0)
     )
     assert pixels(apart.batches_from(2, 1)) == pixels(here.batches_from(2, 1))
+
+
+@pytest.mark.parametrize(("images", "size", "processes"), [(1000, 16, 0), (1400, 16, 5), (300, 448, 4)])
+def test_the_work_decides_how_many_there_are_on_a_large_host(
+    cache, nothing_is_left, monkeypatch, images, size, processes
+):
+    monkeypatch.setattr("kitlib.base.machine.cores", lambda: 224)
+    for _ in kit.Loader(cache, 8, size, A.Compose([A.HorizontalFlip()]), rows=np.zeros(images, int)):
+        assert len(nothing_is_left()) == processes
+        assert len(our_threads()) <= 5
+        break
 
 
 def test_a_loop_that_is_left_ends_them_and_an_interrupt_of_the_group_does_not(cache, nothing_is_left, capsys):

@@ -22,9 +22,9 @@ from kitlib.loading.decode import decode
 CAPPED = """
 import os, pathlib, resource, sys
 import pydicom
-from kitlib.readers.formats import arrays, bson, rle, tfrecord
+from kitlib.data import rle, tree
+from kitlib.data.formats import arrays, bson, tfrecord
 from kitlib.loading import decode, limits, source as disk
-from kitlib.readers.finding import tree
 from kitlib.base.errors import UserError
 
 readers = {

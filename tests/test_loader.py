@@ -22,8 +22,8 @@ from kitlib.base.errors import UserError
 from kitlib.host.local import Host
 from kitlib.loading import order
 from kitlib.loading.augment import Augment
-from kitlib.loading.builder import prepare, stream
 from kitlib.loading.loader import Loader
+from kitlib.loading.prepare import prepare, stream
 from kitlib.session import devices
 from kitlib.training.experiment import Experiment
 from kitlib.training.recipe import Recipe
@@ -210,7 +210,7 @@ def test_python_exits_although_an_iterator_is_still_open():
     script = """
 import numpy as np
 from feed_helpers import Pictures, dataset
-from kitlib.loading.builder import stream
+from kitlib.loading.prepare import stream
 from kitlib.loading.loader import Loader
 cache = stream(dataset(Pictures([np.zeros((8, 8), np.uint8)] * 999)), 8)
 cache.block = 2

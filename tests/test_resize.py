@@ -2,7 +2,7 @@ import cv2
 import numpy as np
 import pytest
 
-from kitlib.loading.resize import resize, shrink
+from kitlib.loading.pixels import resize, shrink
 
 NOISE = np.random.RandomState(0).randint(0, 256, (90, 90, 3), np.uint8)
 

@@ -12,7 +12,7 @@ from clocks import counting
 from runs import CASES, PLAIN_MODEL, plain, results, settings, write_flowers
 
 import kitlib as kit
-from kitlib.loading.cache import Cache
+from kitlib.loading.prepare import Cache
 from kitlib.runs.checkpoint import Checkpoints
 from kitlib.session.devices import Device
 

@@ -17,8 +17,8 @@ from kitlib.api.places import open_experiment
 from kitlib.base.errors import UserError
 from kitlib.config import changed
 from kitlib.host.local import Host
+from kitlib.loading.limits import Unreadable
 from kitlib.loading.source import Files
-from kitlib.loading.unreadable import Unreadable
 from kitlib.training.doctor import SampleCache
 
 BROKEN = ["000", "020", "041"]

@@ -1,4 +1,4 @@
-"""`decode.values`: a file's own bands and depth, and for photographs the pixels of `decode.decode`."""
+"""`bands.values`: a file's own bands and depth, and for photographs the pixels of `decode.decode`."""
 
 import io
 import struct
@@ -15,8 +15,9 @@ from PIL import Image
 from writers import encoded
 
 from kitlib.base.errors import UserError
-from kitlib.loading.decode import decode, values
-from kitlib.loading.resize import shrink, shrink_values
+from kitlib.loading.bands import values
+from kitlib.loading.decode import decode
+from kitlib.loading.pixels import shrink, shrink_values
 
 TYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "f2", "f4", "f8"]
 
@@ -316,7 +317,7 @@ def test_a_photograph_is_shrunk_to_the_same_bytes():
 def test_ordinary_tiffs_need_no_optional_reader():
     code = """
 import sys, cv2, numpy as np
-from kitlib.loading.decode import values
+from kitlib.loading.bands import values
 for shape, dtype in ((8, 8, 3), "u1"), ((8, 8), "u2"), ((8, 8, 3), "u2"), ((8, 8), "f4"):
     values(cv2.imencode(".tif", np.ones(shape, dtype))[1].tobytes(), "x")
 assert not {"tifffile", "pyarrow"} & set(sys.modules)

@@ -23,7 +23,7 @@ from kitlib.host.current import current_host
 from kitlib.host.local import Host
 from kitlib.inference import blend_file
 from kitlib.inference.submitter import Submitter
-from kitlib.loading.unreadable import Unreadable
+from kitlib.loading.limits import Unreadable
 from kitlib.runs import handover
 from kitlib.runs.checkpoint import Checkpoints, Damaged, read_state
 from kitlib.runs.claim import FAILED, Claim

@@ -17,7 +17,7 @@ from kitlib.data.schema import Schema
 from kitlib.data.split import MASK, Options, named_id
 from kitlib.data.tables import Sample, as_text, column, read_table, typed
 from kitlib.data.targets import examples_in, read_targets
-from kitlib.loading import decode
+from kitlib.loading import bands
 
 Fill = Callable[[pd.DataFrame, Sample | None], pd.DataFrame]
 
@@ -74,7 +74,7 @@ class Competition:
                 return np.load(self.folder / split / f"{row.image_id}.npy")
         """
         data, position = self._context.locate(row, split)
-        pixels = decode.values(data.source.fetch(position), data.source.name(position)).pixels
+        pixels = bands.values(data.source.fetch(position), data.source.name(position)).pixels
         return pixels.repeat(3, axis=2) if pixels.dtype == np.uint8 and pixels.shape[2:] == (1,) else pixels
 
     def mask(self, row: pd.Series) -> np.ndarray:
@@ -89,7 +89,7 @@ class Competition:
         data, position = self._context.locate(row, "masks")
         if data.masks is None:
             raise UserError(f"{self.folder} has no masks that kitlib finds.\nRead them in `mask` yourself.")
-        size = decode.values(data.source.fetch(position), data.source.name(position), 32).original
+        size = bands.values(data.source.fetch(position), data.source.name(position), 32).original
         return data.masks.load(position, size, size)[..., : len(data.schema.classes)]
 
     def submission(self, predictions: pd.DataFrame, sample: pd.DataFrame | None) -> pd.DataFrame:

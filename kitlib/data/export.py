@@ -16,9 +16,7 @@ from kitlib.base.report import Progress, warn
 from kitlib.base.threads import READERS, overlapped
 from kitlib.data.image_table import VALIDATION, ImageTable, is_soft
 from kitlib.data.matching import stem
-from kitlib.loading.builder import stream
-from kitlib.loading.cache import Cache
-from kitlib.loading.shrinker import Shrinker
+from kitlib.loading.prepare import Cache, Shrinker, stream
 
 SUFFIXES = {"jpeg": ".jpg", "png": ".png", "npy": ".npy"}
 

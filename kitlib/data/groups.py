@@ -18,7 +18,7 @@ from kitlib.base.report import Progress
 from kitlib.base.threads import READERS, overlapped
 from kitlib.data.image_table import ImageTable
 from kitlib.data.tables import BLANKS, words
-from kitlib.loading import decode
+from kitlib.loading import bands
 from kitlib.loading.source import Source
 
 PEOPLE = {"patient", "subject", "person", "participant", "user"}
@@ -107,7 +107,7 @@ def identical_images(source: Source, folder: Path | None = None, load: bool = Fa
 
     def pixels(row: int) -> np.ndarray:
         content = whole(row)
-        return decode.values(content, source.name(row)).pixels if isinstance(content, bytes) else content
+        return bands.values(content, source.name(row)).pixels if isinstance(content, bytes) else content
 
     stored = None
     if folder and len(source) >= STORED_FROM_ROWS:

@@ -29,8 +29,8 @@ from kitlib.data.split import MASK, Options, Split
 from kitlib.data.tables import Sample, as_text, listed, typed
 from kitlib.data.testset import NoTestImages
 from kitlib.loading.fingerprint import Identified, fingerprint_items, identify
+from kitlib.loading.limits import Unreadable
 from kitlib.loading.source import Source, digest, fingerprint_files, spread
-from kitlib.loading.unreadable import Unreadable
 
 HOOKS = ("table", "load", "mask", "submission")
 RECIPE = "<recipe>"  # the file name that its code is compiled under

@@ -19,10 +19,9 @@ from kitlib.base.threads import overlapped
 from kitlib.data.image_table import ImageTable
 from kitlib.data.schema import Options, Schema
 from kitlib.loading import limits
-from kitlib.loading.decode import decode, stored_values
-from kitlib.loading.dicom import decode_dicom, is_dicom
+from kitlib.loading.decode import decode, decode_dicom, is_dicom, stored_values
+from kitlib.loading.limits import Unreadable, most_passed_over, reading, refusal
 from kitlib.loading.source import Masks, Source, digest
-from kitlib.loading.unreadable import Unreadable, most_passed_over, reading, refusal
 
 COLOUR = 1 << 32  # added to a packed RGB value, so that it is never taken for a grey one
 WHITE = 255

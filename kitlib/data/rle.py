@@ -18,10 +18,9 @@ from kitlib.data.schema import Options
 from kitlib.data.split import CLASS, Split
 from kitlib.data.tables import BLANKS, listed, natural, numbers, words
 from kitlib.loading import limits
-from kitlib.loading.form import UNSETTLED
-from kitlib.loading.shrinker import Shrinker
+from kitlib.loading.limits import Unreadable, reading
+from kitlib.loading.prepare import UNSETTLED, Shrinker
 from kitlib.loading.source import Masks, digest, spread
-from kitlib.loading.unreadable import Unreadable, reading
 
 NO_MASK = BLANKS | {"-1"}
 DIGITS_AND_SPACES = re.compile(r"[0-9 \t\r\n]+")
@@ -294,7 +293,7 @@ def _order_that_keeps_masks_whole(data: ImageTable, table: RunTable, first_row: 
     votes: Counter[str] = Counter()
     for row in rows[spread(len(rows), LOOKED_AT)].tolist():
         with contextlib.suppress(Unreadable):  # which is for the cache to report
-            shape = shrinker.shrink(first_row + row, shrinker.fetch(first_row + row))[1]
+            shape = shrinker.shrink(first_row + row).original
             text = " ".join(table.cells.iloc[row])
             with reading():
                 down, along = (_perimeter(decode(text, shape, order=order)) for order in ("columns", "rows"))

@@ -18,8 +18,8 @@ from kitlib.data.layout import LayoutError
 from kitlib.data.matching import ABSENT, SEVERAL, AbsentImages, Finder, ImageSet, JoinedMasks, find_id, locate, stem
 from kitlib.data.schema import FIRST_RULES, SECOND_RULES, Options
 from kitlib.data.tables import column, ends_in_total, listed, natural, read_table, words
+from kitlib.loading.limits import most_passed_over
 from kitlib.loading.source import Source
-from kitlib.loading.unreadable import most_passed_over
 
 CLASS = "class in id"  # the column that takes the second half of ids such as 0011165.jpg_Fish
 MASK = "mask"  # the column that holds each row's position among the mask files

@@ -15,12 +15,11 @@ from kitlib.config import Config
 from kitlib.data.image_table import ImageTable
 from kitlib.inference.ensemble import Chunk
 from kitlib.inference.unwarp import Unwarp
-from kitlib.loading.cache import Cache
-from kitlib.loading.form import Form
+from kitlib.loading.cache import Example, Form
+from kitlib.loading.limits import LIMIT, Unreadable, cause, most_passed_over
 from kitlib.loading.loader import Batch, Loader
 from kitlib.loading.pipeline import for_loader, steps_of
-from kitlib.loading.shrinker import Example, Preprocess, Shrinker
-from kitlib.loading.unreadable import LIMIT, Unreadable, cause, most_passed_over
+from kitlib.loading.prepare import Cache, Preprocess, Shrinker
 from kitlib.models.backbones import Normalise
 from kitlib.session.devices import Device
 from kitlib.training.experiment import trained_model
@@ -42,7 +41,7 @@ class TestImages(Cache):
 
     def example(self, index: int) -> Example:
         try:
-            example, self.originals[index] = self._shrinker.shrink(index, self._shrinker.fetch(index))
+            example, self.originals[index] = self.shrinker.shrink(index)[:2]
         except Unreadable as error:
             self.failed[index] = cause(error)
             stack = (self.form.slices,) if self.form.slices else ()

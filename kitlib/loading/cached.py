@@ -1,4 +1,4 @@
-"""The cache as a plain sequence of arrays, for a Dataset of the user's own."""
+"""`kit.cached`: the cache as a plain sequence of arrays, for a Dataset of the user's own."""
 
 import contextlib
 import dataclasses
@@ -6,105 +6,70 @@ import functools
 import operator
 import os
 import pickle
-import reprlib
-import traceback
+import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from kitlib.base import checks, machine, report
-from kitlib.base.checks import Size
+from kitlib.base import checks, ranks, report
+from kitlib.base.checks import Location, Size
 from kitlib.base.errors import UserError, brief
-from kitlib.loading.budget import NoRoom
-from kitlib.loading.builder import Brighter, Builder
-from kitlib.loading.cache import Cache
-from kitlib.loading.fingerprint import Items, identify
-from kitlib.loading.form import REVISION, Form
-from kitlib.loading.pixels import Span
-from kitlib.loading.shrinker import Shrinker, rgb, size_name
-from kitlib.loading.source import Files, Masks, Source, digest
-from kitlib.loading.store import Store, described_in
-from kitlib.loading.survey import Decoder, Survey, known_forms, on_scale
+from kitlib.host import status
+from kitlib.host.current import current_host
+from kitlib.loading.builder import Brighter, DecodePool, StoreBuilder
+from kitlib.loading.cache import REVISION, Decoder, Form, ImageCache, Store, described_in, size_name
+from kitlib.loading.limits import checked_size
+from kitlib.loading.pixels import Span, rgb
+from kitlib.loading.source import Files, Source
+from kitlib.runs.quota import GIB, DiskQuota
+from kitlib.session.clock import open_clock, start_clock
 
+CACHES = "kitlib-cache"
+SCRATCH_GB = 55  # what Kaggle allows there
 AS_RGB = Form(revision=REVISION, as_rgb=True)
+NAMES = (str, os.PathLike, tuple)  # items by which an image can be asked for
 
 
-class CachedImages(Sequence[np.ndarray]):
-    """`images[i]` is a new array: HxWx3 RGB uint8, or what `load` returned, resized. A slice is a list of them.
+def cached(
+    paths: Iterable[Any],
+    size: Size = 256,
+    folder: Location = CACHES,
+    load: Callable[[Any], np.ndarray] | None = None,
+    *,
+    hours: float = 9.0,
+) -> "CachedImages":
+    """Decode and shrink each image once. `images[i]` is then an RGB array, height x width x 3, in any worker.
 
-    `images[path]` is the image of that path, or of any other item of `paths` that is not a whole number.
+    paths: the image files, in the order of your table.
+    size: the shorter side in pixels, or (height, width).
+    folder: where the cache is kept. On Kaggle, one among the inputs is copied rather than built again.
+    load: for what is not an image file: a function from an item of `paths` to an array.
+    hours: this session's time limit; inside a `kit.Session`, that one's. At the limit the work so far is kept, and
+        the other images are decoded when they are asked for.
+
+    Example: images = kit.cached(table["path"], size=256, folder="cache")
     """
+    host, folder = current_host(), Path(checks.path("folder", folder)).expanduser()
+    clock = open_clock.get() or start_clock(host, min(checks.number("hours", hours, 1e-9), host.hours))
 
-    def __init__(self, cache: Cache, items: Sequence[Any], loads: bool) -> None:
-        self._cache, self._loads = cache, loads
-        self._working_folder = os.getcwd()  # a worker, or a later cell, may have another
-        self._names = [item if isinstance(item, (str, os.PathLike, tuple)) else None for item in items]
-        if not any(self._names):
-            self._names = []
+    def stop(done: int) -> bool:
+        return clock.interrupted or clock.left() <= 0
 
-    @property
-    def stored(self) -> int:
-        """How many images are in the cache. Any others are decoded when they are asked for, to the same pixels."""
-        return self._cache.stored
-
-    def __len__(self) -> int:
-        return len(self._cache)
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return [self[row] for row in range(len(self))[index]]
-        row = self._row_of(index) if isinstance(index, (str, os.PathLike, tuple)) else operator.index(index)
-        if not -len(self) <= row < len(self):
-            raise IndexError(f"There is no image {row:,} among {len(self):,}.")
-        pixels = self._cache.example(row % len(self)).pixels
-        return pixels.copy() if self._loads else rgb(pixels)
-
-    def __contains__(self, name: object) -> bool:
-        return isinstance(name, (str, os.PathLike, tuple)) and self._address(name) in self._rows
-
-    def _row_of(self, name: Any) -> int:
-        row = self._rows.get(self._address(name))
-        if row is None:
-            raise KeyError(f"{brief(name)} is not among the {len(self):,} paths that kit.cached was given.")
-        return row
-
-    @functools.cached_property
-    def _rows(self) -> dict[str, int]:
-        return {self._address(name): row for row, name in enumerate(self._names) if name is not None}
-
-    def _address(self, name: Any) -> str:
-        """The same for a Path and its text, and for the relative and the absolute path of a file."""
-        if isinstance(name, tuple):
-            return repr([str(part) for part in name])
-        return os.path.normpath(os.path.join(self._working_folder, name))
-
-    def __repr__(self) -> str:
-        part = "" if self.stored == len(self) else f", {self.stored:,} stored"
-        return f"<{len(self):,} cached images at {size_name(self._cache.size)} px, {self._cache.storage}{part}>"
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A spawned worker opens the files again. It is sent the source only if there is something left to decode."""
-        cache, source = self._cache, None
-        if self.stored < len(self) or cache.storage == "source":
-            with contextlib.suppress(Exception):  # pickle raises many kinds; `_OutOfReach` explains, if it matters
-                source = pickle.dumps(cache.data.source)
-        how = str(cache.folder), cache.storage, cache.rows_of_store, cache.size, cache.form.stored(), len(self), source
-        return {"_cache": how, "_loads": self._loads, "_working_folder": self._working_folder, "_names": self._names}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        folder, storage, rows, size, form, count, pickled = state["_cache"]
-        source: Source = _OutOfReach(folder, count)
-        if pickled is not None:
-            with contextlib.suppress(AttributeError, ImportError):  # a notebook's function is known only to its kernel
-                source = pickle.loads(pickled)
-        store = None if storage == "source" else Store(Path(folder), storage)
-        if store is not None and rows is not None:
-            store = store.take(rows)
-        self._cache = Cache(Shrinker(_Images(source), size, form=Form(**form)), store, Path(folder))
+    room: dict[str, Any] = {}
+    if host.keeps(folder):  # checkpoints push a cache out of the output when they need its room
+        room["disk"] = int(max(DiskQuota(host, host.output_gb).free(), 0))
+        room["scratch"] = host.scratch() / CACHES, SCRATCH_GB * GIB
+    images = cache_images(paths, size, folder, load, stop=stop, reuse=host.caches(), **room)
+    note = folder / "kitlib-unfinished" / status.OF_SESSION  # so that rehearse and relay see the progress
+    if images.stored < len(images):
+        report.say(f"Caching paused at {images.stored:,} of {len(images):,} images. The next session goes on with it.")
+        if host.output and ranks.is_first():
+            status.note(note, progress=f"{images.stored} images cached")
+    elif ranks.is_first():
+        shutil.rmtree(note.parent, ignore_errors=True)
+    return images
 
 
 def cache_images(
@@ -113,37 +78,34 @@ def cache_images(
     folder: Path,
     load: Callable[[Any], Any] | None = None,
     *,
-    stop: Callable[[int, int], bool] = lambda done, total: False,
-    **options: Any,
-) -> CachedImages:
-    """Find, finish or build the cache of `paths` in `folder`.
+    stop: Callable[[int], bool] = lambda done: False,
+    **budgets: Any,
+) -> "CachedImages":
+    """`cached` without a host or a clock. The build ends once `stop(done)` is true. `budgets` are `StoreBuilder`'s."""
+    size, items = checked_size("size", size), _checked_items(paths, load)
+    folder = folder.absolute()  # workers may have another working directory
+    folders = [folder, *budgets.get("reuse", ()), *budgets.get("scratch", ())[:1]]
+    if load is None:
+        decoder = _on_one_scale(Decoder(Files([Path(item).absolute() for item in items]), size, AS_RGB), folders)
+    else:
+        from kitlib.loading.fingerprint import Loaded  # it brings pandas
 
-    load: makes an array of each item of `paths`, where those are not image files.
-    stop(done, total): asked often. Once it is true the build ends, though not before a cache in `reuse` is copied.
-    options: the `disk`, `scratch`, `reuse` and `memory` of `Builder`.
-    """
-    size = checks.size("size", size)
-    folder = Path(checks.path("folder", folder)).absolute()  # workers may have another working directory
-    items = _checked_items(paths, load)
-    data = _Images(Files([Path(item).absolute() for item in items]) if load is None else Loaded(items, load))
-    scratch = options.get("scratch")
-    folders = [folder, *options.get("reuse", ()), *([scratch[0]] if scratch else [])]
-    surveyed = _survey(Shrinker(data, size, form=AS_RGB), folders) if load is None else Survey(AS_RGB, {})
+        decoder = Decoder(Loaded(items, load), size, AS_RGB)
     while True:
         try:
-            cache = _build(data, size, folder, surveyed, stop, options)
+            cache = _build(decoder, folder, stop, budgets)
             break
         except Brighter as brighter:
-            surveyed = Survey(dataclasses.replace(AS_RGB, span=_shared(brighter.span, folders)), {})
+            decoder = _scaled(decoder, [brighter.span, *_spans_beside(brighter.span, folders)])
     if cache.form.span:
         _tell_scale(cache.form.span, folders)
-    return CachedImages(cache, items, loads=load is not None)
+    return CachedImages(cache, items)
 
 
 def _checked_items(paths: Iterable[Any], load: Callable[[Any], Any] | None) -> list[Any]:
     if isinstance(paths, (str, bytes, os.PathLike)):
         raise UserError(f"paths={paths!r} is a single path.\nGive a list, such as sorted(Path(folder).glob('*.jpg')).")
-    if not isinstance(paths, Iterable) or isinstance(paths, (pd.DataFrame, Mapping, set, frozenset)):
+    if not isinstance(paths, Iterable) or isinstance(paths, (Mapping, set, frozenset)) or hasattr(paths, "columns"):
         raise UserError(f"paths cannot be a {type(paths).__name__}.\nGive a list, or one column of a table.")
     items = list(paths)
     if not items:
@@ -156,25 +118,29 @@ def _checked_items(paths: Iterable[Any], load: Callable[[Any], Any] | None) -> l
     return items
 
 
-def _survey(shrinker: Shrinker, folders: list[Path]) -> Survey:
-    """The one scale of any files that are deeper than 8 bits. Files that have been cached before keep theirs."""
-    known = [form.span for form in known_forms(shrinker, folders) if form.as_rgb]
+def _on_one_scale(decoder: Decoder, folders: list[Path]) -> Decoder:
+    """With one span for any files that are deeper than 8 bits. Files that have been cached before keep theirs."""
+    alike = [cache for cache in described_in(folders) if cache.form.as_rgb and cache.form.revision == REVISION]
+    known = [cache.form.span for cache in alike if cache.fingerprint == decoder.fingerprint(cache.form)]
     if known:
-        return Survey(dataclasses.replace(AS_RGB, span=Span.covering(known)), {})
-    probes, _ = Decoder(shrinker, machine.cores()).probe()
-    span = Span.covering(probe.span for probe in probes.values())
-    span = span and _shared(span, folders)
-    return Survey(dataclasses.replace(AS_RGB, span=span), on_scale(probes, span))
+        return _scaled(decoder, known)
+    DecodePool().probe(decoder)
+    span = Span.covering(probe.span for probe in decoder.probes.values())
+    return decoder if span is None else _scaled(decoder, [span, *_spans_beside(span, folders)])
+
+
+def _scaled(decoder: Decoder, spans: Iterable[Span | None]) -> Decoder:
+    span = Span.covering(spans)
+    scaled = decoder.with_form(dataclasses.replace(AS_RGB, span=span))
+    if decoder.form.span is None:  # each probe was scaled by its own span, which for some is the common one
+        scaled.probes = {row: probe for row, probe in decoder.probes.items() if probe.span in (None, span)}
+    return scaled
 
 
 def _spans_beside(span: Span, folders: list[Path]) -> list[Span]:
+    """Training and test images are often cached by two calls, and a model must see both on one scale."""
     forms = [cache.form for cache in described_in(folders)]
     return [form.span for form in forms if form.as_rgb and form.span and form.span.floats == span.floats]
-
-
-def _shared(span: Span, folders: list[Path]) -> Span | None:
-    """Training and test images are often cached by two calls, and a model must see both on one scale."""
-    return Span.covering([span, *_spans_beside(span, folders)])
 
 
 def _tell_scale(span: Span, folders: list[Path]) -> None:
@@ -191,115 +157,106 @@ class _Stopped(Exception):
     pass
 
 
-def _build(
-    data: "_Images", size: Size, folder: Path, surveyed: Survey, stop: Callable[[int, int], bool], options: Any
-) -> Cache:
+def _build(decoder: Decoder, folder: Path, stop: Callable[[int], bool], budgets: dict[str, Any]) -> ImageCache:
     stopping = False
 
     def tick(done: int, total: int, kept: bool) -> None:
         nonlocal stopping
         if builder.target is None:  # the storage decides the pixels, so it is chosen even when time is up
             return
-        stopping = stopping or stop(done, total)
+        stopping = stopping or stop(done)
         # Images that only an earlier session's output holds are copied first, because this session's will hide it.
-        found = builder.found
-        to_carry = len(found) if found is not None and found.folder.parent not in builder.own else 0
+        to_carry = len(builder.found) if builder.found and not builder.is_own(builder.found) else 0
         if stopping and done >= to_carry:
             raise _Stopped
 
-    storage = "raw" if data.source.loads else "auto"
-    builder = Builder(data, size, folder, storage, tick=tick, surveyed=surveyed, pinned=False, **options)
+    builder = StoreBuilder(decoder, folder, storage="raw" if decoder.source.loads else "auto", tick=tick, **budgets)
+    builder.follow_released_cache()
     if builder.found is None:  # other budgets must not change the pixels between sessions
-        builder.storage = builder.finder.begun_storage() or storage
+        builder.storage = builder.finder.begun_storage() or builder.storage
     try:
-        return builder.build()
+        store = builder.build_store()
     except _Stopped:
-        return builder.so_far()
-    except NoRoom as error:  # its advice is about `storage`, which is no argument here
-        problem = str(error).partition("\n")[0]
-        raise UserError(f"{problem}\nFree some space, or choose a smaller size or another folder.") from None
+        assert builder.target is not None
+        store = Store(builder.target.folder, builder.target.storage)
+    builder.decoder.probes.clear()
+    return ImageCache(builder.decoder, store)
 
 
-@dataclasses.dataclass
-class _Images:
-    """Data without labels."""
+class CachedImages(Sequence[np.ndarray]):
+    """`images[i]` is a new array: HxWx3 RGB uint8, or what `load` returned, resized. A slice is a list of them.
 
-    source: Source
-    masks: Masks | None = None
-    missing: str | None = None
-    targets: Any = None
-    ids: Any = None
+    `images[path]` is the image of that path, or of any other item of `paths` that is not a whole number.
+    """
 
-    def __len__(self) -> int:
-        return len(self.source)
+    def __init__(self, cache: ImageCache, items: Sequence[Any]) -> None:
+        self._cache, self._loads = cache, cache.decoder.source.loads
+        self._working_folder = os.getcwd()  # a worker, or a later cell, may have another
+        self._names = {row: item for row, item in enumerate(items) if isinstance(item, NAMES)}
 
-
-class Loaded(Source):
-    """`load` reads and decodes in one, so it is called where images are decoded, and there is nothing to fetch."""
-
-    seekable, loads = False, True
-
-    def __init__(self, items: list[Any], load: Callable[[Any], Any]) -> None:
-        self.items, self.function = items, identify(load)
-        self._described = Items(items)
-        self._fingerprint = digest("load", self.function.identity, self._described.fingerprint())
+    @property
+    def stored(self) -> int:
+        """How many images are in the cache. Any others are decoded when they are asked for, to the same pixels."""
+        return len(self) if self._cache.storage == "source" else len(self._cache.store or ())
 
     def __len__(self) -> int:
-        return len(self.items)
+        return len(self._cache)
 
-    def fetch(self, index: int) -> bytes:
-        return b""
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[row] for row in range(len(self))[index]]
+        row = self._rows.get(self._address(index)) if isinstance(index, NAMES) else operator.index(index)
+        if row is None:
+            raise KeyError(f"{brief(index)} is not among the {len(self):,} paths that kit.cached was given.")
+        if not -len(self) <= row < len(self):
+            raise IndexError(f"There is no image {row:,} among {len(self):,}.")
+        pixels = self._cache.example(row % len(self)).pixels
+        return pixels.copy() if self._loads else rgb(pixels)
 
-    def name(self, index: int) -> str:
-        item = self.items[index]
-        item = item.item() if isinstance(item, np.generic) else item
-        shown = repr(os.fspath(item)[-200:]) if isinstance(item, (str, os.PathLike)) else reprlib.repr(item)
-        return f"{shown} (item {index})"
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, NAMES) and self._address(name) in self._rows
 
-    def fingerprint(self) -> str:
-        return self._fingerprint
+    @functools.cached_property
+    def _rows(self) -> dict[str, int]:
+        return {self._address(name): row for row, name in self._names.items()}
 
-    def stamps(self) -> np.ndarray:
-        return self._described.stamps(self.function)
+    def _address(self, name: Any) -> str:
+        """The same for a Path and its text, and for the relative and the absolute path of a file."""
+        if isinstance(name, tuple):
+            return repr([str(part) for part in name])
+        return os.path.normpath(os.path.join(self._working_folder, name))
 
-    def load(self, index: int) -> np.ndarray:
-        try:
-            result = self.function(self.items[index])
-            values = np.asarray(result)
-        except Exception as error:
-            raise UserError(
-                f"load failed on {self.name(index)}{_place(error)}: {type(error).__name__}: {error}\n"
-                "Call it on that item to see why, then mend it or leave the item out."
-            ) from error
-        if result is None:
-            raise UserError(f"load returned None for {self.name(index)}.\nReturn an array. Can that item be read?")
-        return values
+    def __repr__(self) -> str:
+        part = "" if self.stored == len(self) else f", {self.stored:,} stored"
+        return f"<{len(self):,} cached images at {size_name(self._cache.size)} px, {self._cache.storage}{part}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker opens the files again. It is sent the source only if there is something left to decode."""
+        cache, source = self._cache, None
+        if self.stored < len(self) or cache.storage == "source":
+            with contextlib.suppress(Exception):  # pickle raises many kinds; `_OutOfReach` explains, if it matters
+                source = pickle.dumps(cache.decoder.source)
+        how = str(cache.folder), cache.storage, cache.size, cache.form.stored(), len(self), source
+        return {"_cache": how, "_loads": self._loads, "_working_folder": self._working_folder, "_names": self._names}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        folder, storage, size, form, count, pickled = state["_cache"]
+        source: Source = _OutOfReach(folder, count)
+        if pickled is not None:
+            with contextlib.suppress(AttributeError, ImportError):  # a notebook's function is known only to its kernel
+                source = pickle.loads(pickled)
+        self._cache = ImageCache(Decoder(source, size, Form(**form)), Store(Path(folder), storage))
 
 
-def _place(error: Exception) -> str:
-    """The line of `load` that raised. Errors are gathered from threads, and lose their tracebacks on the way."""
-    here = os.path.dirname(__file__)
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if os.path.dirname(frame.filename) != here]
-    return f", at line {frames[0].lineno} of {os.path.basename(frames[0].filename)}" if frames else ""
-
-
-class _OutOfReach(Source):
+class _OutOfReach(Files):
     """Stands for the source in a process that has only the cache."""
 
     def __init__(self, folder: str, count: int) -> None:
-        self.folder, self.count = folder, count
-
-    def __len__(self) -> int:
-        return self.count
+        super().__init__([folder] * count)
 
     def fetch(self, index: int) -> bytes:
         raise UserError(
-            f"Image {index:,} is missing or damaged in {self.folder}, and a spawned worker cannot make it again.\n"
+            f"Image {index:,} is missing or damaged in {self.paths[0]}, and a spawned worker cannot make it again.\n"
             "Let kit.cached finish the cache, or read that image once in the main process, or use forked workers."
         )
-
-    def name(self, index: int) -> str:
-        return f"image {index:,}"
-
-    def fingerprint(self) -> str:
-        return self.folder

@@ -68,7 +68,7 @@ def _warp(pairs: Any, height: int, width: int, of_rows: Any, of_columns: Any, ou
 
 
 def warp(pixels: np.ndarray, of_rows: np.ndarray, of_columns: np.ndarray) -> np.ndarray:
-    """From RGB to RGBA. The places of the output's rows and columns are those of `warp._places`."""
+    """From RGB to RGBA. The places of the output's rows and columns are those of `augment._places`."""
     height, width = pixels.shape[0] + 3, pixels.shape[1] + 3
     framed = np.zeros((height, width, 4), np.uint8)  # what lies outside is moved onto this black frame
     cv2.cvtColor(pixels, cv2.COLOR_RGB2RGBA, framed[1:-2, 1:-2])

@@ -7,24 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from kitlib.base.checks import Size
 from kitlib.base.errors import UserError, brief
-from kitlib.loading import codecs, limits
-from kitlib.loading.pixels import Decoded, stretch
+from kitlib.loading import limits
+from kitlib.loading.pixels import stretch
 
 DEFLATED = b"1.2.840.10008.1.2.1.99"
 LAYOUT_TAGS = ("Rows", "Columns", "SamplesPerPixel", "BitsAllocated", "BitsStored", "HighBit", "PixelRepresentation")
 META_START = 144  # after the preamble, the magic word and the element that holds the meta group's length
 
 
-def is_dicom(data: bytes) -> bool:
-    """Old files have no preamble, and start with an element of group 2 or 8."""
-    return data.startswith(b"DICM", 128) or (data.startswith((b"\2\0", b"\x08\0")) and data[3:4] == b"\0")
+def first_frame(data: bytes, name: str, window: bool, skip_padding: bool) -> np.ndarray | bytes:
+    """HxWxC, or the JPEG that a photograph is stored as, which can be decoded faster at a reduced scale.
 
-
-def decode_dicom(data: bytes, name: str, size: Size | None, window: bool = True, skip_padding: bool = True) -> Decoded:
-    """Without `window`, grey values stay as they are stored, at their own depth, as a mask needs them.
-
+    window: without it, grey values stay as they are stored, at their own depth, as a mask needs them.
     skip_padding: false only for a run that began when declared padding still counted towards an image's range.
     """
     try:
@@ -43,21 +38,16 @@ def decode_dicom(data: bytes, name: str, size: Size | None, window: bool = True,
         if "TransferSyntaxUID" not in file.file_meta:
             file.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian
         syntax, colours = file.file_meta.TransferSyntaxUID, file.PhotometricInterpretation
-        if syntax == pydicom.uid.JPEGBaseline8Bit and colours.startswith("YBR_FULL"):  # photographs: the fast path
-            frame = _compressed_frame(file)
-            return codecs.decode_jpeg(frame, codecs.jpeg_header(frame, name)._replace(turn=1), name, size)
+        if syntax == pydicom.uid.JPEGBaseline8Bit and colours.startswith("YBR_FULL"):
+            return _compressed_frame(file)
 
-        pixels = _first_frame(file, name)
+        pixels = _stored_frame(file, name)
         if colours == "PALETTE COLOR":
             pixels = pydicom.pixels.apply_color_lut(pixels, file)[..., :3]
-            pixels = stretch(pixels, 0, 255 if pixels.max() < 256 else 65535)
-        elif pixels.ndim == 3:
-            pixels = stretch(pixels, 0, 2**file.BitsStored - 1)
-        else:
-            if window:
-                pixels = _shown(pixels, file, skip_padding)
-            pixels = pixels[..., None]
-        return Decoded(np.ascontiguousarray(pixels), (pixels.shape[0], pixels.shape[1]))
+            return stretch(pixels, 0, 255 if pixels.max() < 256 else 65535)
+        if pixels.ndim == 3:
+            return stretch(pixels, 0, 2**file.BitsStored - 1)
+        return (_shown(pixels, file, skip_padding) if window else pixels)[..., None]
     except UserError:
         raise
     except Exception as error:  # pydicom raises many kinds
@@ -80,7 +70,7 @@ def _compressed_frame(file: Any) -> bytes:
     return get_frame(file.PixelData, 0, number_of_frames=int(file.get("NumberOfFrames") or 1))
 
 
-def _first_frame(file: Any, name: str) -> np.ndarray:
+def _stored_frame(file: Any, name: str) -> np.ndarray:
     from pydicom.pixels import pixel_array
 
     try:

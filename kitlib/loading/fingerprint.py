@@ -12,9 +12,11 @@ import hashlib
 import inspect
 import linecache
 import os
+import reprlib
 import sys
 import sysconfig
 import threading
+import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -24,7 +26,8 @@ import cv2
 import numpy as np
 import pandas as pd
 
-from kitlib.loading.source import STAMP, digest, each_file, fingerprint_files, is_junk, number, stamp_files
+from kitlib.base.errors import UserError
+from kitlib.loading.source import STAMP, Source, digest, each_file, fingerprint_files, is_junk, number, stamp_files
 
 DEEPEST = 40  # objects within objects
 MISSING = object()
@@ -89,6 +92,55 @@ class Items:
 
 def fingerprint_items(items: Sequence[Any]) -> str:
     return Items(items).fingerprint()
+
+
+class Loaded(Source):
+    """`load` reads and decodes in one, so it is called where images are decoded, and there is nothing to fetch."""
+
+    seekable, loads = False, True
+
+    def __init__(self, items: list[Any], load: Callable[[Any], Any]) -> None:
+        self.items, self.function = items, identify(load)
+        self._described = Items(items)
+        self._fingerprint = digest("load", self.function.identity, self._described.fingerprint())
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def fetch(self, index: int) -> bytes:
+        return b""
+
+    def name(self, index: int) -> str:
+        item = self.items[index]
+        item = item.item() if isinstance(item, np.generic) else item
+        shown = repr(os.fspath(item)[-200:]) if isinstance(item, (str, os.PathLike)) else reprlib.repr(item)
+        return f"{shown} (item {index})"
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def stamps(self) -> np.ndarray:
+        return self._described.stamps(self.function)
+
+    def load(self, index: int) -> np.ndarray:
+        try:
+            result = self.function(self.items[index])
+            values = np.asarray(result)
+        except Exception as error:
+            raise UserError(
+                f"load failed on {self.name(index)}{_place(error)}: {type(error).__name__}: {error}\n"
+                "Call it on that item to see why, then mend it or leave the item out."
+            ) from error
+        if result is None:
+            raise UserError(f"load returned None for {self.name(index)}.\nReturn an array. Can that item be read?")
+        return values
+
+
+def _place(error: Exception) -> str:
+    """The line of `load` that raised. Errors are gathered from threads, and lose their tracebacks on the way."""
+    here = os.path.dirname(__file__)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if os.path.dirname(frame.filename) != here]
+    return f", at line {frames[0].lineno} of {os.path.basename(frames[0].filename)}" if frames else ""
 
 
 def _files_by_name(names: Sequence[str], folders: bool) -> dict[str, list[str]]:

@@ -3,13 +3,20 @@
 import contextlib
 import copy
 import functools
+import gc
+import itertools
 import math
-import numbers
+import mmap
+import multiprocessing
+import os
+import signal
 import threading
 import time
-from collections.abc import Generator, Iterator
+import warnings
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from typing import Any
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -18,16 +25,23 @@ from kitlib.base import checks, machine, ranks, report, threads
 from kitlib.base.checks import Size, pair
 from kitlib.base.errors import UserError
 from kitlib.loading import order
-from kitlib.loading.cache import Cache
-from kitlib.loading.form import Form
+from kitlib.loading.augment import Augment, expect_warps
+from kitlib.loading.cache import PHOTOGRAPHS, Example, Form
+from kitlib.loading.limits import checked_size
 from kitlib.loading.normalize import ChannelStats
 from kitlib.loading.pipeline import Pipeline, for_loader, normalisation, normalize_step
-from kitlib.loading.workers import Filler, Share, Spread, helped
+from kitlib.loading.prepare import Cache
 from kitlib.session.dataloader import EpochSlice, MicroBatch
+from kitlib.session.seeds import seed_globals
 
 VERSION = 1
 MOST_WORKERS = 32  # by default; more would only queue for the batches' one reader
+MOST_THREADS = 4  # on a cache; more would only take Python's lock from the training step
+# Images of the usual size, in one pass, that repay one fork. A pipeline runs more Python for each.
+WORTH_A_PROCESS, WORTH_A_PROCESS_WITH_PIPELINE, USUAL_PIXELS = 1024, 256, 224 * 224
 SMALLEST_SHARE = 8  # images that are worth waking a worker for
+PATIENCE_SECONDS, SLOWER_THAN_USUAL = 30, 100  # a fork can inherit a lock that nobody will release
+NICENESS = 10  # where cores are few, the training step goes first
 
 
 @dataclass
@@ -38,6 +52,22 @@ class Batch:
     meta: torch.Tensor | None
     rows: np.ndarray  # of the data set
     valid: torch.Tensor  # False where a row only fills the batch
+
+
+class Share(NamedTuple):
+    """Some neighbouring places of a batch, and what belongs in them."""
+
+    rows: np.ndarray
+    seeds: np.ndarray
+    images: np.ndarray
+    masks: np.ndarray | None
+
+    def part(self, start: int, stop: int) -> "Share":
+        return Share._make(None if field is None else field[start:stop] for field in self)
+
+
+Fill = Callable[[Share], None]
+Spread = Callable[[list[Share]], Iterator[None]]  # begins the shares, and returns what ends once they are filled
 
 
 class Loader:
@@ -52,7 +82,7 @@ class Loader:
     augment: an `Augment` or an albumentations `Compose`; without one, the whole image is resized.
     shuffle: whether each epoch has another order.
     seed: decides that order and the augmentation.
-    workers: processes, or threads for a short pass; 0 works in the calling thread. The batches do not depend on it.
+    workers: the most processes or threads; 0 works in the calling thread. The batches do not depend on it.
     rows: the rows of the data to use, less those that the cache has skipped.
     weights: how often to draw each of them, relatively.
     meta: features beside the images, one row for each.
@@ -83,11 +113,16 @@ class Loader:
     ) -> None:
         if not isinstance(cache, Cache):
             raise UserError(f"A loader reads a cache, not a {type(cache).__name__}.\nCall kit.prepare(data) first.")
-        size, batch_size = checks.size("size", size), checks.whole("batch_size", batch_size, low=1)
+        size, batch_size = checked_size("size", size), checks.whole("batch_size", batch_size, low=1)
         workers = None if workers is None else checks.whole("workers", workers)
-        for name, value, least in ("pad", pad, 1), ("world", world, 1), ("rank", rank, 0):
-            if not isinstance(value, numbers.Integral) or value < least:
-                raise UserError(f"{name}={value!r} cannot be used.\nGive a whole number from {least}.")
+        pad, world, rank = checks.whole("pad", pad, 1), checks.whole("world", world, 1), checks.whole("rank", rank)
+        largest = min(batch_size, len(cache) if rows is None else np.size(rows)) // world
+        batch_bytes = largest * math.prod(pair(size)) * cache.form.channels * (cache.form.slices or 1)
+        if batch_bytes > machine.memory():
+            raise UserError(
+                f"A batch of {batch_size:,} images at size={size} takes {report.amount(batch_bytes)}, more than this "
+                "machine's memory.\nChoose a smaller size or batch_size."
+            )
         if pin and not torch.cuda.is_available():
             raise UserError("pin=True needs a GPU, and there is none.\nLeave `pin` out.")
         if batch_size % world or rank >= world:
@@ -113,7 +148,6 @@ class Loader:
         self.epoch = 0
         self.waited = 0.0  # seconds, in the current pass
         self._start = self._position = 0  # batches: where a pass begins, and how far the last one has got
-        self._ids = cache.data.ids.array
 
     def __len__(self) -> int:
         return math.ceil(len(self.rows) / self.batch_size)
@@ -155,11 +189,11 @@ class Loader:
         self.load_state_dict({"version": VERSION, "epoch": epoch, "position": min(first, len(self))})
         return iter(self)
 
-    def micro_batches(self, stretch: EpochSlice) -> Generator[MicroBatch, None, None]:
+    def micro_batches(self, part: EpochSlice) -> Generator[MicroBatch, None, None]:
         """What a session reads. A batch's share follows its real rows, also in a short last step."""
-        loader, size, accumulate = self._own_part(), self.batch_size, stretch.accumulate
-        with contextlib.closing(loader.batches_from(stretch.epoch, stretch.first)) as batches:
-            for number, batch in enumerate(batches, stretch.first):
+        loader, size, accumulate = self._own_part(), self.batch_size, part.accumulate
+        with contextlib.closing(loader.batches_from(part.epoch, part.first)) as batches:
+            for number, batch in enumerate(batches, part.first):
                 rows_of_step = min(accumulate * size, len(self.rows) - (number - number % accumulate) * size)
                 updates = (number + 1) % accumulate == 0 or number + 1 == len(self)
                 yield MicroBatch(batch, int(batch.valid.sum()) / rows_of_step, updates)
@@ -172,9 +206,9 @@ class Loader:
             raise UserError(
                 f"batch_size={self.batch_size} has no {ranks.world()} equal parts.\nUse a multiple of that."
             )
-        part = copy.copy(self)
-        part.rank, part.world, part.pad = ranks.rank(), ranks.world(), self.pad * ranks.world()
-        return part
+        own = copy.copy(self)
+        own.rank, own.world, own.pad = ranks.rank(), ranks.world(), self.pad * ranks.world()
+        return own
 
     def __iter__(self) -> Generator[Batch, None, None]:
         if self._start < self._position == len(self):  # every batch was taken, by a caller that counts them itself
@@ -195,87 +229,40 @@ class Loader:
         if not positions:
             return
         rows = self.rows if self.weights is None else order.resample(self.rows, self.weights, seed)
-        filler = Filler(self.cache, self.augment, self.levels, int(rows[0]))
-        mixes = self.shuffle or self.weights is not None
-        filler.expect(images := len(positions) * self.batch_size // self.world)
+        images = len(positions) * self.batch_size // self.world
+        workers, forks = self._choose_workers(images)
+        maker = _BatchMaker(self, workers)
+        maker.filler.expect(images)
         threads.quiet_opencv()
         with contextlib.ExitStack() as stack:
-            # A source is read in this process alone: its open files and its locks may not survive a fork.
-            forks = self.cache.storage != "source" and 0 < self.workers * self._worth_a_process() <= images
-            helpers = stack.enter_context(self._helpers(filler)) if forks else None  # before any thread starts
+            spread: Spread = functools.partial(map, maker.fill)
+            if forks:  # before any thread starts
+                spread = stack.enter_context(_in_processes(maker.fill, maker.example(), workers, maker.most_begun))
+            elif workers:
+                spread = functools.partial(stack.enter_context(threads.pool(workers)).map, maker.fill)
+            mixes = self.shuffle or self.weights is not None
             if mixes and self.block:
                 reading, rows, window = order.shuffled_blocks(rows, self.block, seed)
                 stack.enter_context(self._reading_ahead(reading, window))
             elif mixes:
                 rows = order.shuffled(rows, seed)
-            device = torch.cuda.current_device() if self.pin else None
-            begin = functools.partial(self._begin, filler, rows, order.key(seed, "draws"), device)
-            if not self.workers:
-                yield from (_finished(*begin(functools.partial(map, filler), position)) for position in positions)
+            begun = (maker.begin(spread, rows, order.key(seed, "draws"), position) for position in positions)
+            if not workers:
+                yield from itertools.starmap(_finished, begun)
                 return
-            # The workers share each batch, so that the first comes soon and many cores need only a few batches' memory.
-            spread = helpers or functools.partial(stack.enter_context(threads.pool(self.workers)).map, filler)
-            begun = threads.early((begin(spread, position) for position in positions), self._depth())
+            early = threads.early(begun, maker.depth)
             courier = stack.enter_context(threads.pool(1))  # hands out the work and collects it, in order
-            for future in threads.ahead(courier, lambda _: _finished(*next(begun)), positions, 1):
+            for future in threads.ahead(courier, lambda _: _finished(*next(early)), positions, 1):
                 yield future.result()
 
-    def _worth_a_process(self) -> int:
-        """Images of a pass that repay one fork. A pipeline runs more Python for each."""
-        return 256 if isinstance(self.augment, Pipeline) else 1024
-
-    def _share(self) -> int:
-        part = self.batch_size // self.world
-        return min(part, max(SMALLEST_SHARE, math.ceil(part / max(1, self.workers))))
-
-    def _depth(self) -> int:
-        """How many batches are begun ahead."""
-        return max(2, math.ceil(2 * self.workers * self._share() * self.world / self.batch_size))
-
-    def _helpers(self, filler: Filler) -> contextlib.AbstractContextManager[Spread]:
-        share = self._share()
-        example, _, _ = self._places(filler, np.resize(self.rows, share), np.arange(share, dtype=np.uint64))
-        shares_of_batch = math.ceil(self.batch_size // self.world / share)
-        return helped(filler, example, self.workers, most_begun=(self._depth() + 1) * shares_of_batch)
-
-    def _begin(
-        self, filler: Filler, epoch: np.ndarray, seed: np.uint64, device: int | None, spread: Spread, position: int
-    ) -> tuple[Batch, Iterator[None]]:
-        """A batch, and an iterator that ends once its pixels are there."""
-        if device is not None:
-            torch.cuda.set_device(device)  # or this thread would pin through the first GPU, and take memory there
-        first = position * self.batch_size
-        real = min(self.batch_size, len(epoch) - first)
-        count = min(self.batch_size, math.ceil(real / self.pad) * self.pad) // self.world
-        slots = np.arange(self.rank * count, (self.rank + 1) * count)
-        places = first + slots % real
-        rows, share = epoch[places], self._share()
-        whole, images, masks = self._places(filler, rows, order.bits(seed, places))
-        filling = spread([whole.part(start, start + share) for start in range(0, count, share)])
-        targets = self._take(self.cache.data.targets, rows) if masks is None else masks
-        ids, valid = self._ids.take(rows).tolist(), torch.from_numpy(slots < real)
-        return Batch(images.movedim(-1, -3), targets, ids, self._take(self.meta, rows), rows, valid), filling
-
-    def _places(
-        self, filler: Filler, rows: np.ndarray, seeds: np.ndarray
-    ) -> tuple[Share, torch.Tensor, torch.Tensor | None]:
-        """Every batch has memory of its own: the user, or a copy to the device, may still hold the last one."""
-        masks = None
-        images = self._empty(len(rows), *filler.stack, *self.size, filler.channels, dtype=filler.dtype)
-        if filler.mask_planes:
-            masks = self._empty(len(rows), filler.mask_planes, *self.size)
-        return Share(rows, seeds, images.numpy(), None if masks is None else masks.numpy()), images, masks
-
-    def _empty(self, *shape: int, dtype: str = "uint8") -> torch.Tensor:
-        if self.pin:
-            return torch.empty(shape, dtype=getattr(torch, dtype), pin_memory=True)
-        return torch.from_numpy(np.empty(shape, dtype))  # NumPy asks for huge pages, which fault far less often
-
-    def _take(self, values: Any, rows: np.ndarray) -> torch.Tensor | None:
-        if values is None:
-            return None
-        tensor = torch.from_numpy(values[rows])
-        return tensor.pin_memory() if self.pin else tensor
+    def _choose_workers(self, images: int) -> tuple[int, bool]:
+        """How many make a pass of so many images, and whether they are processes. The work decides, not the host."""
+        if self.cache.storage == "source":  # its open files and its locks may not survive a fork
+            return self.workers, False
+        work = images * max(1, math.prod(self.size) * (self.cache.form.slices or 1) / USUAL_PIXELS)
+        worth = WORTH_A_PROCESS_WITH_PIPELINE if isinstance(self.augment, Pipeline) else WORTH_A_PROCESS
+        processes, few_threads = min(self.workers, int(work / worth)), min(self.workers, MOST_THREADS)
+        return (processes, True) if processes >= few_threads > 0 else (few_threads, False)
 
     @contextlib.contextmanager
     def _reading_ahead(self, reading: np.ndarray, window: int) -> Iterator[None]:
@@ -303,9 +290,217 @@ class Loader:
                 reader.join()
 
 
+class Filler:
+    """Writes examples into their places in a batch: resized or augmented, and slice by slice in a stack.
+
+    levels: of data that is not photographs, whose values then come as float32, or as 8-bit RGB with `as_bytes`.
+    """
+
+    def __init__(
+        self, form: Form, size: Size, augment: Any, levels: ChannelStats | None, as_bytes: bool = False
+    ) -> None:
+        self.form, self.size, self.augment = form, pair(size), for_loader(augment)
+        self.levels, self._photographs = None if form.photographic else levels, form == PHOTOGRAPHS
+        self.dtype = "uint8" if self.levels is None or as_bytes else "float32"
+        stack = (form.slices,) if form.slices else ()
+        self.shape = (*stack, *self.size, 3 if self.dtype == "uint8" else form.channels)
+
+    def __call__(self, example: Example, seed: int = 0) -> tuple[np.ndarray, np.ndarray | None]:
+        """One row of a batch, with its channels last, and its masks."""
+        image = np.empty(self.shape, self.dtype)
+        masks = None if example.masks is None else np.empty((len(example.masks), *self.size), np.uint8)
+        (draw,) = self.augment.draw(np.array([seed], np.uint64), self.size)
+        self.fill(example, draw, image, masks)
+        return image, masks
+
+    def expect(self, images: int) -> None:
+        if isinstance(self.augment, Augment) and self.augment.warps and self.dtype == "uint8":
+            expect_warps(images)
+
+    def fill(self, example: Example, draw: Any, image: np.ndarray, masks: np.ndarray | None) -> None:
+        """Every slice gets the same draw."""
+        if self._photographs:
+            return self.augment.apply(example, draw, image, masks)
+        slices = zip(example.pixels, image, strict=True) if self.form.slices else [(example.pixels, image)]
+        for pixels, place in slices:
+            if self.levels is None or self.dtype == "uint8":
+                pixels = pixels if self.levels is None else self.levels.to_bytes(pixels)
+                pixels = pixels[..., 0] if pixels.shape[2] == 1 else pixels
+                self.augment.apply(Example(pixels, example.masks), draw, place, masks)
+            else:
+                values = np.broadcast_to(pixels, (*pixels.shape[:2], self.form.channels))  # grey among colour
+                values = np.ascontiguousarray(values, np.float32)
+                self.augment.apply_to_values(Example(values, example.masks), draw, place, masks, self.levels)
+
+
+class _BatchMaker:
+    """For one pass. The workers share each batch, so that the first comes soon and memory does not grow with them."""
+
+    def __init__(self, loader: Loader, workers: int) -> None:
+        self.loader, self.cache = loader, loader.cache
+        form, levels = self.cache.form, loader.levels
+        outside_a_run = levels is None and not form.photographic  # there, grey or colour comes as 8-bit RGB
+        levels = self.cache.levels if outside_a_run else levels
+        self.filler = Filler(form, loader.size, loader.augment, levels, as_bytes=outside_a_run and form.plain)
+        masks = None if self.cache.data.masks is None else self.cache.example(int(loader.rows[0])).masks
+        self.mask_planes = 0 if masks is None else len(masks)
+        self.ids = self.cache.data.ids.array
+        self.device = torch.cuda.current_device() if loader.pin else None
+
+        part = loader.batch_size // loader.world
+        self.share = min(part, max(SMALLEST_SHARE, math.ceil(part / max(workers, 1))))  # images for one worker
+        self.depth = max(2, math.ceil(2 * workers * self.share / part))  # batches that are begun ahead
+        self.most_begun = (self.depth + 1) * math.ceil(part / self.share)  # shares
+
+    def example(self) -> Share:
+        return self._places(np.resize(self.loader.rows, self.share), np.arange(self.share, dtype=np.uint64))[0]
+
+    def fill(self, share: Share) -> None:
+        masks = [None] * len(share.rows) if share.masks is None else share.masks
+        draws = self.filler.augment.draw(share.seeds, self.filler.size)
+        for row, draw, image, planes in zip(share.rows.tolist(), draws, share.images, masks, strict=True):
+            self.filler.fill(self.cache.example(row), draw, image, planes)
+
+    def begin(self, spread: Spread, epoch: np.ndarray, seed: np.uint64, position: int) -> tuple[Batch, Iterator[None]]:
+        """A batch from the rows of an `epoch`, and an iterator that ends once its pixels are there."""
+        loader = self.loader
+        if self.device is not None:
+            torch.cuda.set_device(self.device)  # or this thread would pin through the first GPU, and take memory there
+        first = position * loader.batch_size
+        real = min(loader.batch_size, len(epoch) - first)
+        count = min(loader.batch_size, math.ceil(real / loader.pad) * loader.pad) // loader.world
+        slots = np.arange(loader.rank * count, (loader.rank + 1) * count)
+        places = first + slots % real
+        rows = epoch[places]
+        whole, images, masks = self._places(rows, order.bits(seed, places))
+        filling = spread([whole.part(start, start + self.share) for start in range(0, count, self.share)])
+        targets = self._take(self.cache.data.targets, rows) if masks is None else masks
+        ids, valid = self.ids.take(rows).tolist(), torch.from_numpy(slots < real)
+        return Batch(images.movedim(-1, -3), targets, ids, self._take(loader.meta, rows), rows, valid), filling
+
+    def _places(self, rows: np.ndarray, seeds: np.ndarray) -> tuple[Share, torch.Tensor, torch.Tensor | None]:
+        """Every batch has memory of its own: the user, or a copy to the device, may still hold the last one."""
+        images = self._empty(len(rows), *self.filler.shape, dtype=self.filler.dtype)
+        masks = self._empty(len(rows), self.mask_planes, *self.filler.size) if self.mask_planes else None
+        return Share(rows, seeds, images.numpy(), None if masks is None else masks.numpy()), images, masks
+
+    def _empty(self, *shape: int, dtype: str = "uint8") -> torch.Tensor:
+        if self.loader.pin:
+            return torch.empty(shape, dtype=getattr(torch, dtype), pin_memory=True)
+        return torch.from_numpy(np.empty(shape, dtype))  # NumPy asks for huge pages, which fault far less often
+
+    def _take(self, values: Any, rows: np.ndarray) -> torch.Tensor | None:
+        if values is None:
+            return None
+        tensor = torch.from_numpy(values[rows])
+        return tensor.pin_memory() if self.loader.pin else tensor
+
+
 def _finished(batch: Batch, filling: Iterator[None]) -> Batch:
     list(filling)
     return batch
+
+
+@contextlib.contextmanager
+def _in_processes(fill: Fill, example: Share, count: int, most_begun: int) -> Iterator[Spread]:
+    """`count` processes, which end with the block. Shares are as `example` or shorter, and end in the order begun."""
+    began = time.perf_counter()
+    fill(example.part(0, 1))  # its imports and its warnings come once, here
+    patience = max(PATIENCE_SECONDS, SLOWER_THAN_USUAL * len(example.rows) * (time.perf_counter() - began))
+    with contextlib.ExitStack() as stack:
+        helpers = []
+        for _ in range(count):
+            helpers.append(_Helper(fill, example, slots=-(-most_begun // count), patience=patience))
+            stack.callback(helpers[-1].end)
+        in_turn = itertools.cycle(helpers)
+
+        def spread(shares: list[Share]) -> Iterator[None]:
+            chosen = list(itertools.islice(in_turn, len(shares)))
+            slots = list(map(_Helper.begin, chosen, shares))
+            return map(_Helper.finish, chosen, slots, shares)
+
+        yield spread
+
+
+class _Helper:
+    """A process. Unlike a DataLoader's, it takes nothing of /dev/shm, and what it fails to do is done without it."""
+
+    def __init__(self, fill: Fill, example: Share, slots: int, patience: float) -> None:
+        self.fill, self.patience = fill, patience
+        # It works in slots of memory that has no name, and a batch gets a copy of that.
+        self.slots = [Share._make(map(_shared_like, example)) for _ in range(slots)]
+        self.next_slots = itertools.cycle(range(slots))
+        self.link, theirs = multiprocessing.Pipe()
+        self.pid: int | None = None
+        try:
+            with theirs, warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of other threads
+                pid = os.fork()
+                if pid == 0:
+                    self._serve(theirs)
+                self.pid = pid
+        except OSError as error:
+            self._give_up(f"could not start ({error.strerror})")
+
+    def begin(self, share: Share) -> int:
+        slot, count = next(self.next_slots), len(share.rows)
+        self.slots[slot].rows[:count], self.slots[slot].seeds[:count] = share.rows, share.seeds
+        with contextlib.suppress(OSError):  # `finish` finds out
+            self.link.send((slot, count))
+        return slot
+
+    def finish(self, slot: int, share: Share) -> None:
+        if not (self.pid and self._has_done_the_next()):
+            return self.fill(share)
+        made = self.slots[slot].part(0, len(share.rows))
+        share.images[:] = made.images
+        if share.masks is not None:
+            share.masks[:] = made.masks
+
+    def _has_done_the_next(self) -> bool:
+        try:
+            if self.link.poll(self.patience):
+                return self.link.recv()
+            self._give_up(f"did not answer for {report.duration(self.patience)}")
+        except (OSError, EOFError):
+            self._give_up("was killed")
+        return False
+
+    def _give_up(self, what: str) -> None:
+        self.end()
+        report.warn(f"A process of the loader {what}. The same batches are made without it, more slowly.")
+
+    def end(self) -> None:
+        pid, self.pid = self.pid, None
+        self.link.close()
+        if pid:
+            with contextlib.suppress(ProcessLookupError, ChildProcessError):
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+
+    def _serve(self, link: Connection) -> NoReturn:
+        """Until the parent closes the link or dies."""
+        try:
+            for number in signal.SIGINT, signal.SIGTERM:  # they reach a whole group, and the parent may go on to save
+                signal.signal(number, signal.SIG_IGN)
+            self.link.close()
+            gc.freeze()  # the parent's garbage may hold tensors of a device that this process must not touch
+            torch.set_num_threads(1)  # OpenMP's threads did not come along
+            os.nice(NICENESS)
+            while True:
+                slot, count = link.recv()
+                share = self.slots[slot].part(0, count)
+                seed_globals(int(share.seeds[0]) % 2**32)  # or all helpers would repeat each other's draws from these
+                try:
+                    self.fill(share)
+                    link.send(True)
+                except Exception:
+                    link.send(False)  # the parent does it again, and so raises the error with its traceback
+        finally:
+            os._exit(0)
+
+
+def _shared_like(array: np.ndarray | None) -> np.ndarray | None:
+    return None if array is None else np.ndarray(array.shape, array.dtype, mmap.mmap(-1, array.nbytes))
 
 
 def _warn_of_normalize(augment: Any, form: Form) -> None:
@@ -315,7 +510,9 @@ def _warn_of_normalize(augment: Any, form: Form) -> None:
             "The loader leaves out the pipeline's Normalize: its images hold the files' own values.\n"
             "Normalise them on the device, and remove Normalize from the pipeline."
         )
-    elif found := normalisation(augment):
+        return
+    found = normalisation(augment)
+    if found:
         mean, std = (", ".join(f"{value:.6g}" for value in values) for values in found)
         report.warn(
             "The loader leaves out the pipeline's Normalize: its images are uint8, from 0 to 255.\n"

@@ -103,11 +103,8 @@ def _fit_channel(samples: np.ndarray) -> tuple[float, float, float, float]:
     lower, middle, upper = np.percentile(samples, (5, 50, 95), axis=1)
     darkest, brightest = sorted([np.percentile(middle, 2, method="higher"), np.percentile(middle, 98, method="lower")])
     spread = brightest - darkest + np.median(upper - lower)
-    if not spread and (marks := samples[samples != darkest]).size:  # a few marks on a flat ground
-        spread = np.median(np.abs(marks - darkest))
+    if not spread and (samples != darkest).any():  # a few marks on a flat ground
+        spread = np.median(np.abs(samples[samples != darkest] - darkest))
     usual = samples[(samples >= darkest - FENCE * spread) & (samples <= brightest + FENCE * spread)]
     low, high = usual.min(), usual.max()
     return low, high, usual.mean(), usual.std() if low < high else abs(low) or 1
-
-
-Levels = ChannelStats

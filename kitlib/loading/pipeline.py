@@ -12,10 +12,9 @@ import numpy as np
 from kitlib.base import report
 from kitlib.base.errors import UserError
 from kitlib.loading.augment import Augment
+from kitlib.loading.cache import Example
 from kitlib.loading.normalize import ChannelStats, rescaled
-from kitlib.loading.resize import resize
-from kitlib.loading.shrinker import Example, rgb
-from kitlib.loading.warp import resize_image, resize_masks
+from kitlib.loading.pixels import resize, resize_masks, rgb
 
 Channels = tuple[float, ...]
 
@@ -61,7 +60,7 @@ class Pipeline:
                 f"The albumentations pipeline turns {given.shape[2]} channels into an image of shape {unit.shape}.\n"
                 "Keep the channels, and leave them last. Choose among them in `preprocess` or `load`."
             )
-        resize_image(cv2.cvtColor(unit, cv2.COLOR_RGB2GRAY) if grey else unit, image)
+        resize(cv2.cvtColor(unit, cv2.COLOR_RGB2GRAY) if grey else unit, image)
         start, width = levels.window
         rescaled(image, width, start, image)
 
@@ -102,7 +101,8 @@ def for_loader(augment: Any) -> Augment | Pipeline:
 
 def normalisation(augment: Any) -> tuple[Channels, Channels] | None:
     """Mean and deviation, for values from 0 to 1, of a pipeline's `Normalize`. The loader leaves that step out."""
-    if (step := normalize_step(augment)) is None:
+    step = normalize_step(augment)
+    if step is None:
         return None
     mean, std = (part * (step.max_pixel_value / 255) for part in mean_and_std(step, 3))
     return tuple(mean.tolist()), tuple(std.tolist())
@@ -124,7 +124,8 @@ def mean_and_std(step: Any, channels: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _first_step(compose: Any, wanted: Callable[[Any], bool]) -> Any:
     for step in getattr(compose, "transforms", ()):
-        if (found := step if wanted(step) else _first_step(step, wanted)) is not None:
+        found = step if wanted(step) else _first_step(step, wanted)
+        if found is not None:
             return found
     return None
 

@@ -1,29 +1,105 @@
-"""From any depth, channel layout and orientation to upright 8-bit grey or RGB."""
+"""What is done to arrays of pixels: anti-aliased resizing, and the reduction to 8 bits.
 
-import re
-import warnings
+Caches and paused runs depend on the exact bytes, so a change to any figure here is a change of stored format.
+"""
+
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image
 
+from kitlib.base.checks import Size
 from kitlib.base.errors import UserError
-from kitlib.loading import limits
-
-EXIF_BYTES = 1 << 16  # the most that a JPEG's block holds
-# Pillow takes a third as long over a camera's tags as OpenCV over a small JPEG. So it is asked only if the bytes hold
-# tag 0x0112 with a value from 2 to 8 somewhere, in either byte order.
-MAY_BE_TURNED = re.compile(rb"\x12(\x01.{6}|\0.{5}\0{1,3})[\x02-\x08]", re.DOTALL)
-
-# Pillow warns of damaged tags. The filter is set once, because `catch_warnings` is not safe in threads.
-warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.TiffImagePlugin")
 
 
-class Decoded(NamedTuple):
-    pixels: np.ndarray  # upright and contiguous: HxWxC, in RGB order if it has colours, or a stack NxHxWxC
-    original: tuple[int, int]  # upright height and width at full size
+class Filtering(NamedTuple):
+    """The factors of shrinking above which an image is blurred first, and above which areas are averaged instead."""
+
+    blur_above: float
+    average_above: float
+
+
+# Linear interpolation is six times as fast as averaging areas, but skips pixels when it shrinks by more than two.
+STORED = Filtering(math.inf, 1)  # done once for each image, so speed matters least
+WHOLE = Filtering(1.25, 2.25)  # what validation sees: a stricter limit, then a blur as far as three taps cover
+CROP = Filtering(math.inf, 2)
+
+RESIZED_AS = {"int8": "int16", "uint32": "float64", "int32": "float64", "float16": "float32"}  # which OpenCV lacks
+AT_ONCE = 4  # channels that OpenCV can average together
+
+
+def shrink(pixels: np.ndarray, size: Size) -> np.ndarray:
+    """A number is the shorter side, keeps the aspect and never enlarges; (height, width) is exact."""
+    height, width = pixels.shape[:2]
+    if not isinstance(size, tuple | list):
+        scale = min(size / min(height, width), 1)
+        size = round(height * scale), round(width * scale)
+    if (height, width) == tuple(size):
+        return pixels
+    out = np.empty((*size, *pixels.shape[2:]), pixels.dtype)
+    _resample(pixels, out, STORED)
+    return out
+
+
+def shrink_values(values: np.ndarray, size: Size) -> np.ndarray:
+    """`shrink` for HxW, HxWxC or a stack NxHxWxC, whatever the channels and the type. Both are kept."""
+    if values.ndim == 4:
+        return np.stack([shrink_values(image, size) for image in values])
+    if values.dtype == np.uint8 and values.shape[-1] <= AT_ONCE:  # for a small photograph, the rest would take longer
+        return shrink(values, size)
+    planes = np.atleast_3d(values).astype(RESIZED_AS.get(values.dtype.name, values.dtype), copy=False)
+    groups = [
+        shrink(np.ascontiguousarray(planes[..., first : first + AT_ONCE]), size)
+        for first in range(0, planes.shape[2], AT_ONCE)
+    ]
+    small = groups[0] if len(groups) == 1 else np.concatenate(groups, axis=2)
+    if small.dtype.kind == "f" and values.dtype.kind != "f":
+        limits = np.iinfo(values.dtype)
+        small = np.rint(small).clip(limits.min, limits.max)
+    return small.astype(values.dtype, copy=False).reshape(small.shape[:2] + values.shape[2:])
+
+
+def resize(pixels: np.ndarray, out: np.ndarray, whole: bool = True) -> None:
+    """Fill `out`, a place in a batch, with a `whole` image or with a random crop of one."""
+    if pixels.ndim == 3 and pixels.shape[2] > AT_ONCE:
+        factor = max(pixels.shape[0] / out.shape[0], pixels.shape[1] / out.shape[1])
+        if factor > CROP.average_above:
+            pixels = shrink_values(pixels, (out.shape[0], out.shape[1]))
+    _resample(pixels, out, WHOLE if whole else CROP)
+
+
+def resize_masks(masks: np.ndarray, out: np.ndarray) -> None:
+    """They take the nearest pixel, so their values survive."""
+    for mask, plane in zip(masks, out, strict=True):
+        cv2.resize(mask, plane.shape[::-1], plane, interpolation=cv2.INTER_NEAREST_EXACT)
+
+
+def _resample(pixels: np.ndarray, out: np.ndarray, filtering: Filtering) -> None:
+    height, width = out.shape[:2]
+    down = pixels.shape[0] / height
+    across = pixels.shape[1] / width
+    if max(down, across) > filtering.average_above:
+        if min(down, across) >= 1:
+            cv2.resize(pixels, (width, height), out, interpolation=cv2.INTER_AREA)
+            return
+        # OpenCV averages only if no side grows, so growing is a step of its own.
+        smaller = min(width, pixels.shape[1]), min(height, pixels.shape[0])
+        pixels = cv2.resize(pixels, smaller, interpolation=cv2.INTER_AREA)
+    elif max(down, across) > filtering.blur_above:
+        taps_x, sigma_x = _blur(across, filtering)
+        taps_y, sigma_y = _blur(down, filtering)
+        pixels = cv2.GaussianBlur(pixels, (taps_x, taps_y), sigma_x, sigmaY=sigma_y)
+    cv2.resize(pixels, (width, height), out, interpolation=cv2.INTER_LINEAR)
+
+
+def _blur(factor: float, filtering: Filtering) -> tuple[int, float]:
+    """Taps and sigma for a side that shrinks by `factor`. They damp the finest detail as much as averaging areas."""
+    if factor <= filtering.blur_above or factor == 2:  # halving averages pairs by itself
+        return 1, 1.0
+    neighbour = min(factor, 2) ** 2 / 16
+    return 3, math.sqrt(0.5 / math.log(1 / neighbour - 2))
 
 
 class Span(NamedTuple):
@@ -63,27 +139,6 @@ class Span(NamedTuple):
         return f"{self.low:,} to {self.high:,}"
 
 
-def channels(pixels: np.ndarray, name: str) -> np.ndarray:
-    """HxWx1 or HxWx3, from an array with its channels last, first or absent."""
-    if pixels.ndim == 2:
-        pixels = pixels[..., None]
-    if pixels.ndim == 3 and pixels.shape[0] <= 4 < pixels.shape[2]:
-        pixels = pixels.transpose(1, 2, 0)
-    if pixels.ndim != 3 or not 1 <= pixels.shape[2] <= 4 or pixels.dtype.kind not in "buif":
-        raise UserError(
-            f"{name} is not an image: it holds {pixels.dtype} of shape {pixels.shape}.\n"
-            "Give numbers as height x width, with 1 to 4 channels first or last."
-        )
-    limits.check_pixels(name, *pixels.shape[:2])
-    if pixels.shape[2] in (1, 3):
-        return pixels
-    colour, alpha = pixels[..., :-1], pixels[..., -1:]
-    # Alpha is dropped, as other decoders do, unless it is all there is: a drawing in one colour on nothing.
-    if (alpha.min() != alpha.max() or not alpha.any()) and (colour == colour[0, 0]).all():
-        return alpha
-    return colour
-
-
 def to_uint8(pixels: np.ndarray, name: str, span: tuple[float, float] = (0, 0)) -> np.ndarray:
     """Scale to 8 bits by the values at hand, and those in `span`. A data set's files share a `Span` instead."""
     if pixels.dtype == np.uint8:
@@ -111,44 +166,16 @@ def stretch(pixels: np.ndarray, black: float, white: float) -> np.ndarray:
     return np.rint(np.clip(scaled, 0, 255, out=scaled), out=scaled).astype(np.uint8)
 
 
-def orientation(exif: bytes) -> int:
-    """The EXIF orientation, 1 to 8. A damaged block counts as upright, as it does in viewers."""
-    tags = Image.Exif()
-    try:
-        if not MAY_BE_TURNED.search(exif):
-            return 1
-        # Pillow stops at a value that lies beyond the end, such as the camera's name in a block that was cut short.
-        tags.load(exif.ljust(EXIF_BYTES, b"\0"))
-        turn = tags.get(ExifTags.Base.Orientation)
-    except Exception:  # Pillow raises many kinds
-        return 1
-    return turn if isinstance(turn, int) and 1 <= turn <= 8 else 1
+def grey_if_colourless(pixels: np.ndarray) -> np.ndarray:
+    """Contiguous, and with one channel if three are equal, as in many radiographs. For HxWxC or a stack."""
+    if pixels.dtype == np.uint8 and pixels.shape[-1] in (1, 3):
+        parts = pixels[..., ::16, ::16, :], pixels  # the strided look settles colour images at once
+        if pixels.shape[-1] == 1 or all((part == part[..., :1]).all() for part in parts):
+            pixels = pixels[..., 0] if pixels.ndim == 3 else pixels[..., :1]
+    return np.ascontiguousarray(pixels)
 
 
-def upright(pixels: np.ndarray, turn: int) -> np.ndarray:
-    """Undo an EXIF orientation. OpenCV does it several times faster than a strided copy."""
-    shape = pixels.shape[2:]
-    if turn >= 5:
-        pixels = cv2.transpose(pixels)
-    if turn not in (1, 5):
-        pixels = cv2.flip(pixels, {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}[turn])
-    return pixels.reshape(pixels.shape[:2] + shape)
-
-
-OPAQUE = 0.98  # of the greatest value; resampling and editors leave 254
-
-
-def without_transparency(pixels: np.ndarray, name: str) -> np.ndarray:
-    """From HxWxC whose second or fourth band, if there is one, is declared as alpha. One that holds data stays."""
-    if pixels.shape[2] in (1, 3):
-        return pixels
-    shown = channels(pixels, name)
-    is_drawing = pixels.dtype == np.uint8 and np.shares_memory(shown[0, 0], pixels[0, 0, -1:])  # in one colour
-    return shown if is_drawing or _is_transparency(pixels[..., -1]) else pixels
-
-
-def _is_transparency(alpha: np.ndarray) -> bool:
-    """A cut-out is opaque but for its edges, wherever it shows at all. A measurement seldom stays at its limit."""
-    greatest = 1 if alpha.dtype.kind == "f" else np.iinfo(alpha.dtype).max
-    opaque = (alpha >= OPAQUE * greatest) & (alpha <= greatest)
-    return bool(2 * np.count_nonzero(opaque) >= np.count_nonzero(alpha))
+def rgb(pixels: np.ndarray) -> np.ndarray:
+    """A copy with three channels."""
+    pixels = np.atleast_3d(pixels)
+    return pixels.copy() if pixels.shape[2] == 3 else np.repeat(pixels, 3, axis=2)

@@ -61,7 +61,7 @@ class Source(ABC):
 
     @abstractmethod
     def fetch(self, index: int) -> bytes | np.ndarray:
-        """The image as it is stored, for `decode.values`: encoded bytes, or an array of pixels."""
+        """The image as it is stored, encoded bytes, or an array of pixels."""
 
     def glimpse(self, index: int) -> bytes | np.ndarray:
         """Something that identical images share and others seldom do, as cheaply as the format allows."""
@@ -101,7 +101,34 @@ class Masks(ABC):
     def fingerprint(self) -> str: ...
 
 
-class Subset(Source):
+class _View(Source):
+    """A source whose images are those of other sources."""
+
+    @abstractmethod
+    def _locate(self, index: int) -> tuple[Source, int]: ...
+
+    def fetch(self, index: int) -> bytes | np.ndarray:
+        source, index = self._locate(index)
+        return source.fetch(index)
+
+    def glimpse(self, index: int) -> bytes | np.ndarray:
+        source, index = self._locate(index)
+        return source.glimpse(index)
+
+    def load(self, index: int) -> np.ndarray | None:
+        source, index = self._locate(index)
+        return source.load(index)
+
+    def span(self, index: int) -> tuple[float, float] | None:
+        source, index = self._locate(index)
+        return source.span(index)
+
+    def name(self, index: int) -> str:
+        source, index = self._locate(index)
+        return source.name(index)
+
+
+class Subset(_View):
     """Some images of a source, in any order."""
 
     def __init__(self, source: Source, rows: np.ndarray) -> None:
@@ -111,20 +138,8 @@ class Subset(Source):
     def __len__(self) -> int:
         return len(self.rows)
 
-    def fetch(self, index: int) -> bytes | np.ndarray:
-        return self.source.fetch(int(self.rows[index]))
-
-    def glimpse(self, index: int) -> bytes | np.ndarray:
-        return self.source.glimpse(int(self.rows[index]))
-
-    def load(self, index: int) -> np.ndarray | None:
-        return self.source.load(int(self.rows[index]))
-
-    def span(self, index: int) -> tuple[float, float] | None:
-        return self.source.span(int(self.rows[index]))
-
-    def name(self, index: int) -> str:
-        return self.source.name(int(self.rows[index]))
+    def _locate(self, index: int) -> tuple[Source, int]:
+        return self.source, int(self.rows[index])
 
     def fingerprint(self) -> str:
         self._fingerprint = self._fingerprint or digest(self.source.fingerprint(), self.rows)
@@ -134,7 +149,7 @@ class Subset(Source):
         return self.source.stamps()[self.rows]
 
 
-class Joined(Source):
+class Joined(_View):
     """Several sources, one after another."""
 
     def __init__(self, sources: list[Source]) -> None:
@@ -145,30 +160,10 @@ class Joined(Source):
     def __len__(self) -> int:
         return self.starts[-1]
 
-    def _find(self, index: int) -> tuple[Source, int]:
+    def _locate(self, index: int) -> tuple[Source, int]:
         index = range(len(self))[index]
         part = bisect_right(self.starts, index) - 1
         return self.sources[part], index - self.starts[part]
-
-    def fetch(self, index: int) -> bytes | np.ndarray:
-        source, index = self._find(index)
-        return source.fetch(index)
-
-    def glimpse(self, index: int) -> bytes | np.ndarray:
-        source, index = self._find(index)
-        return source.glimpse(index)
-
-    def load(self, index: int) -> np.ndarray | None:
-        source, index = self._find(index)
-        return source.load(index)
-
-    def span(self, index: int) -> tuple[float, float] | None:
-        source, index = self._find(index)
-        return source.span(index)
-
-    def name(self, index: int) -> str:
-        source, index = self._find(index)
-        return source.name(index)
 
     def fingerprint(self) -> str:
         return digest(*(source.fingerprint() for source in self.sources))

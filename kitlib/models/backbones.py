@@ -19,7 +19,7 @@ from kitlib.config import Config
 from kitlib.data.schema import kind_of
 from kitlib.loading import pipeline
 from kitlib.loading.loader import Batch
-from kitlib.loading.normalize import Levels
+from kitlib.loading.normalize import ChannelStats
 from kitlib.models.weights import Named, classifier, look_up, timm_parts, with_pretrained
 from kitlib.session.devices import Device
 
@@ -176,7 +176,9 @@ def normalisation(model: nn.Module) -> tuple[tuple[float, ...], tuple[float, ...
 class Normalise:
     """Photographs get the pretrained model's mean and deviation, and other data those of its `levels`."""
 
-    def __init__(self, model: torch.nn.Module, augment: Any, device: Device, levels: Levels | None = None) -> None:
+    def __init__(
+        self, model: torch.nn.Module, augment: Any, device: Device, levels: ChannelStats | None = None
+    ) -> None:
         self.layout, self.limits = device.layout(model), None
         if levels is None:
             mean, std = map(_per_channel, pipeline.normalisation(augment) or normalisation(model))
@@ -199,7 +201,7 @@ class Normalise:
         return images.flatten(0, -4).contiguous(memory_format=self.layout).unflatten(0, images.shape[:-3])
 
 
-def _centre_and_spread(levels: Levels, step: Any) -> tuple[np.ndarray, np.ndarray]:
+def _centre_and_spread(levels: ChannelStats, step: Any) -> tuple[np.ndarray, np.ndarray]:
     """In the files' own values. A pipeline's `Normalize` means those too, if it says where they end."""
     if step is None:
         return levels.mean, levels.std

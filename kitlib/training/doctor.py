@@ -26,12 +26,11 @@ from kitlib.base.report import amount, duration, say
 from kitlib.base.threads import READERS
 from kitlib.config import Config, changed
 from kitlib.host.local import Host
-from kitlib.loading.cache import Cache
+from kitlib.loading.cache import Example, pack, unpack
+from kitlib.loading.limits import Unreadable, refusal
 from kitlib.loading.loader import Batch
 from kitlib.loading.normalize import ChannelStats
-from kitlib.loading.shrinker import Example, Shrinker
-from kitlib.loading.store import pack, unpack
-from kitlib.loading.unreadable import Unreadable, refusal
+from kitlib.loading.prepare import Cache, Shrinker
 from kitlib.runs.quota import DiskQuota
 from kitlib.session import devices, distributed
 from kitlib.session.clock import Clock, Paused
@@ -271,8 +270,8 @@ class SampleCache(Cache):
         super().__init__(Shrinker(data, experiment.cache_size, experiment.recipe.preprocess, form))
         self.storage = storage
         rows = np.random.default_rng(0).permutation(len(data))[:MOST_IMAGES].tolist()
-        fetched, self.read_seconds = _timed(self._shrinker.fetch, rows, READERS, seconds)
-        tried, self.decode_seconds = _timed(self._shrinker.load, rows[: len(fetched)], machine.cores(), seconds)
+        fetched, self.read_seconds = _timed(self.shrinker.fetch, rows, READERS, seconds)
+        tried, self.decode_seconds = _timed(self.shrinker.load, rows[: len(fetched)], machine.cores(), seconds)
         errors = [result for result in tried if isinstance(result, Unreadable)]
         examples = {row: result for row, result in zip(rows, tried, strict=False) if isinstance(result, Example)}
         if errors and not (examples and data.missing == "skip"):

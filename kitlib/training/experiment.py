@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from kitlib.base import machine, ranks
+from kitlib.base import ranks
 from kitlib.base.checks import Location, Size, pair
 from kitlib.base.errors import UserError
 from kitlib.base.report import warn
@@ -29,15 +29,11 @@ from kitlib.data.schema import Schema
 from kitlib.data.tables import column, typed
 from kitlib.host.local import Host
 from kitlib.loading.augment import Augment
-from kitlib.loading.builder import Builder, stored_size_for
-from kitlib.loading.cache import Cache
-from kitlib.loading.form import PHOTOGRAPHS, Form
+from kitlib.loading.cache import PHOTOGRAPHS, Form
 from kitlib.loading.loader import Loader
-from kitlib.loading.normalize import Levels
+from kitlib.loading.normalize import ChannelStats
 from kitlib.loading.pipeline import for_loader
-from kitlib.loading.reuse import stored_sizes
-from kitlib.loading.shrinker import Shrinker
-from kitlib.loading.survey import Survey, survey
+from kitlib.loading.prepare import Builder, Cache, Shrinker, stored_size_for, stored_sizes, survey
 from kitlib.runs.checkpoint import Checkpoints, Damaged
 from kitlib.runs.store import attached_runs
 from kitlib.session.clock import Clock
@@ -93,13 +89,13 @@ class Experiment:
         return trial
 
     @cached_property
-    def surveyed(self) -> Survey:
+    def surveyed(self) -> Shrinker:
         """The form of the images. A run keeps its own."""
+        given, preprocess = self.settings, self.recipe.preprocess
         if self.run and self.run.has("data"):
-            return Survey(self.run.form, {})
-        given, shrinker = self.settings, Shrinker(self.data, self.cache_size, self.recipe.preprocess)
-        workers = machine.cores() if given.workers is None else max(given.workers, 1)
-        return survey(shrinker, [self.cache_folder, *self.other_caches], workers, given.slices)
+            return Shrinker(self.data, self.cache_size, preprocess, self.run.form)
+        folders = [self.cache_folder, *self.other_caches]
+        return survey(self.data, self.cache_size, preprocess, folders, given.workers, given.slices)
 
     @cached_property
     def split(self) -> Split:
@@ -230,8 +226,8 @@ class Experiment:
         return usual
 
     def builder(self, **options: Any) -> Builder:
-        options |= {"preprocess": self.recipe.preprocess, "workers": self.settings.workers, "reuse": self.other_caches}
-        return Builder(self.data, self.cache_size, self.cache_folder, surveyed=self.surveyed, **options)
+        options |= {"workers": self.settings.workers, "reuse": self.other_caches}
+        return Builder(self.surveyed, self.cache_folder, **options)
 
     def loaders(self, fold: int, cache: Cache, device: Device, rows: np.ndarray | None = None) -> tuple[Loader, Loader]:
         """For training and for validation, as this process needs them. `rows` stand in for the fold's own, in both."""
@@ -285,7 +281,7 @@ class Experiment:
         began_earlier = self.run is not None and not self.run.has("validation")
         return "best" if self.settings.patience or began_earlier else "last"
 
-    def levels(self, fold: int) -> Levels | None:
+    def levels(self, fold: int) -> ChannelStats | None:
         return self.run.levels(fold) if self.run else None
 
 

@@ -31,7 +31,7 @@ from kitlib.base.machine import cores
 from kitlib.base.report import is_live, warn
 from kitlib.base.tracebacks import describe
 from kitlib.host.local import Host
-from kitlib.loading.unreadable import Unreadable
+from kitlib.loading.limits import Unreadable
 from kitlib.runs.store import RunFolder
 from kitlib.session.clock import Clock
 from kitlib.training.hardware import Flags, meet

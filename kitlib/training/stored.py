@@ -15,8 +15,8 @@ from kitlib.config import Config, changed
 from kitlib.data.folds import Split
 from kitlib.data.image_table import Schema
 from kitlib.host.local import Host
-from kitlib.loading.form import Form
-from kitlib.loading.normalize import Levels
+from kitlib.loading.cache import Form
+from kitlib.loading.normalize import ChannelStats
 from kitlib.runs import source
 from kitlib.runs.checkpoint import read_state, write_state
 from kitlib.runs.store import RunFolder
@@ -114,11 +114,11 @@ class StoredRun(RunFolder):
         stored = self.read("data").get("form")
         return stored and Form(**stored)
 
-    def levels(self, fold: int) -> Levels | None:
+    def levels(self, fold: int) -> ChannelStats | None:
         """What that fold fitted on its training rows. None for photographs."""
         if self.form is None or self.form.photographic:
             return None
-        return Levels.from_stored(self.read(f"fold{fold}/levels"))
+        return ChannelStats.from_stored(self.read(f"fold{fold}/levels"))
 
     @property
     def history(self) -> pd.DataFrame:

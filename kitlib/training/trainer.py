@@ -21,9 +21,8 @@ from kitlib.base.errors import UserError
 from kitlib.base.files import locked
 from kitlib.base.report import Progress, duration, say, warn
 from kitlib.config import USUAL_LR, changed
-from kitlib.loading.cache import Cache
-from kitlib.loading.reuse import stored_sizes
-from kitlib.loading.unreadable import Unreadable
+from kitlib.loading.limits import Unreadable
+from kitlib.loading.prepare import Cache, stored_sizes
 from kitlib.models.optim import default_lr
 from kitlib.models.weights import read_own_weights, read_weights, write_weights
 from kitlib.runs.checkpoint import Checkpoint, Checkpoints, Damaged, read_state, snapshot, write_state
@@ -93,7 +92,7 @@ class Trainer:
             form = experiment.surveyed.form
             run.store_split(experiment.split)
             start = weights_identity(experiment.settings.weights)
-            run.write("data", {**now, "form": form and form.stored(), "start": start})
+            run.write("data", {**now, "form": form.stored(), "start": start})
         if not run.has_trained():
             run.write("validation", {"keep": "last"})
         objection = other_data(run, now, experiment.settings.data)
@@ -184,7 +183,7 @@ class Trainer:
         built: list[Cache] = []  # by the first process; the others then find it
         on_first(lambda: built.append(experiment.builder(tick=self._cache_timer(), **limits).build()))
         self.clock.begin(None)
-        cache = built[0] if built else experiment.builder(verify=False, **limits).build()
+        cache = built[0] if built else experiment.builder(**limits).build()
         if not experiment.pinned:
             used = {"size": experiment.cache_size, "storage": cache.storage, "block": cache.block}
             experiment.pinned = distributed.gather(used)[0]
@@ -195,7 +194,6 @@ class Trainer:
         skipped = on_first(lambda: self._rows_to_skip(cache))
         if skipped:
             experiment.pinned |= {"skipped": skipped}
-        experiment.surveyed.probes.clear()
         self.note(cached=True, cache=cache.folder and str(cache.folder.resolve()))
         return cache
 

@@ -15,7 +15,7 @@ import pandas as pd
 
 from kitlib.base.errors import UserError, brief
 from kitlib.loading import limits
-from kitlib.loading.codecs import arranged
+from kitlib.loading.bands import arranged
 from kitlib.loading.pixels import to_uint8
 from kitlib.loading.source import Source, digest, fingerprint_files, spread, unreadable
 
