@@ -270,8 +270,8 @@ def _find_order(data: ImageTable, tables: Sequence[RunTable]) -> str:
     order = _order_that_keeps_masks_whole(data, main, 0)
     if order is None and (main.cells != "").any(axis=1).sum() >= FEWEST_MASKS:
         raise UserError(
-            f"{main.where}: the data does not show which way the run lengths count.\n"
-            f"{ORDER_QUESTION} Then kit.plots.samples(config) draws the masks over their images."
+            f"{main.where}: the data does not show which way the run lengths in {listed(data.schema.targets, 3)} "
+            f"count.\n{ORDER_QUESTION} Then kit.plots.samples(config) draws the masks over their images."
         )
     order = order or "columns"
     for other in tables[1:]:

@@ -26,9 +26,9 @@ from kitlib.loading import limits
 
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".csv.zip")
 ENCODINGS = {"utf_8": "UTF-8", "utf_16": "UTF-16", "cp1252": "Windows-1252"}
-# Almost any bytes are valid Windows-1252, so Cyrillic, Chinese and Korean show only by fitting better. The first
-# has the Russian letters of Windows-1251, and yields a tie to Windows-1252. Shift JIS would also fit "°C".
-REFUSED_ENCODINGS = ["kz1048", "gb2312", "euc_kr", "koi8_r"]
+# Almost any bytes are valid Windows-1252, so other scripts show only by fitting better. kz1048 stands for Windows-1251,
+# which would win every tie with Windows-1252. Shift JIS and Big5 are left out, as "°C" fits them better too.
+REFUSED_ENCODINGS = ["kz1048", "gb2312", "euc_kr", "koi8_r", "cp1255"]
 # What people and spreadsheets write for "no value". Among words, "none" is a value like any other.
 BLANKS = frozenset(
     {"", "na", "n/a", "n.a.", "<na>", "nan", "null", "none", "-", "--", "?"}
