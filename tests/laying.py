@@ -9,7 +9,6 @@ from writers import encoded
 
 import kitlib as kit
 from kitlib.data import reader
-from kitlib.data.schema import FIRST_RULES
 from kitlib.data.split import Options
 
 
@@ -47,13 +46,9 @@ def names(data):
     return [data.schema.classes[at] for at in data.targets]
 
 
-def under_rules(rules, root, **options):
-    """As a run of an earlier release reads it."""
-    return reader.read_training(Options(data=root, rules=rules, **options))
-
-
-def under_first_rules(root, targets=()):
-    return under_rules(FIRST_RULES, root, targets=targets)
+def read_again(root, schema, **options):
+    """As a later session of the run that stored this schema."""
+    return reader.read_training(Options(data=root, **options), schema)
 
 
 def read_test(path, schema, sample=None, like=None, rows=None):

@@ -214,7 +214,7 @@ def test_the_manuals_polygons_fill_a_sample_that_names_its_classes(data):
                 data, data.parent / "unnamed", text.partition("    def submission")[0], epochs=0, rle_order="columns"
             )
         )
-    run = kit.train(settings(data, data.parent / "run", text, epochs=3, folds=1, rle_order="columns"))
+    run = kit.train(settings(data, data.parent / "run", text, epochs=3, patience=3, folds=1, rle_order="columns"))
     written = pd.read_csv(run.folder / "submission.csv", dtype=str, keep_default_na=False)
     assert written.iloc[:, :2].equals(pd.read_csv(data / "sample_submission.csv", dtype=str).iloc[:, :2])
     areas = [sum(map(int, cell.split()[1::2])) for cell in written["rle"]]

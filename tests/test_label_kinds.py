@@ -161,10 +161,9 @@ def test_whole_numbers_are_heads_or_amounts_or_a_question(new):
         return kit.read(new(sample, **columns), target=list(columns)).schema.task
 
     few, many = np.arange(60) % 3, np.arange(60) % 30
-    assert task(a=few, b=few // 2) == "multihead"
-    assert task(a=few, b=many * 7) == "regression"
+    assert task(a=few, b=np.arange(60) * 7) == task(a=few, b=few - 2) == "regression"
     assert task("row_id,target;t0_a,0;t0_b,0", a=few, b=many) == "multihead"
-    for columns in {"a": few, "b": many}, {"n_cars": few, "n_vans": few}, {"a": few, "b": 2 - few}:
+    for columns in {"a": few, "b": many}, {"a": few, "b": few // 2}:
         with pytest.raises(UserError, match='task="multihead" or task="regression"'):
             task(**columns)
     with pytest.raises(UserError, match="unclear"):

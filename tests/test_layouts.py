@@ -6,14 +6,14 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from laying import files, lay, names, pixels, read_test, under_first_rules, under_rules
+from laying import files, lay, names, pixels, read_again, read_test
 from writers import encoded
 
 import kitlib as kit
 from kitlib.cli import main
 from kitlib.data.image_table import VALIDATION
-from kitlib.data.schema import SECOND_RULES, Schema
-from kitlib.data.testset import NoTestImages
+from kitlib.data.reader import NoTestImages
+from kitlib.data.schema import Schema
 
 
 def both_ways(root, data, like=None):
@@ -143,7 +143,6 @@ def test_labels_in_file_names(root, pattern, classes):
     data = kit.read(lay(root, f"val/{pattern.format(classes[1], 3)}"))
     assert names(data) == [classes[0]] * 2 + [classes[1]] * 3
     assert "labels are read from the start of the file names" in data.notes[0]
-    assert under_first_rules(root).schema.task is None
 
 
 @pytest.mark.parametrize(
@@ -183,7 +182,7 @@ def test_nested_folders_beside_a_document_of_labels_are_not_taken_for_classes(ro
     (root / document).write_text('[["ax.png", 1], ["by.png", 2]]')
     with pytest.raises(kit.UserError, match=f"(?s){document.rpartition('/')[2]} describes the images.*def table"):
         kit.read(root)
-    assert names(kit.read(root, target="label")) == names(under_first_rules(root)) == list("aabb")
+    assert names(kit.read(root, target="label")) == list("aabb")
 
 
 @pytest.mark.parametrize(
@@ -209,7 +208,8 @@ def test_doubtful_class_folders_are_asked_about(root, images, name, text, said):
         kit.read(root)
     assert 'set target="label"' in str(asked.value) and "class MyData(kit.Competition)" in str(asked.value)
     folders = sorted(image.removeprefix("train/").partition("/")[0] for image in images)
-    assert sorted(names(kit.read(root, target="label"))) == sorted(names(under_rules(SECOND_RULES, root))) == folders
+    answered = kit.read(root, target="label")
+    assert sorted(names(answered)) == sorted(names(read_again(root, answered.schema))) == folders
 
 
 @pytest.mark.parametrize(
@@ -298,7 +298,8 @@ def test_masks_in_class_folders_are_asked_about_and_never_images_of_a_class(root
         kit.read(root)
     assert masked_rows(kit.read(root, task="segmentation")) == [[1], [2]]
     assert files(kit.read(root, target="label"), root) == ["a/1.png", "b/2.png"]
-    assert len(under_rules(SECOND_RULES, root)) == 4
+    released = Schema("binary", "id", ["label"], ["a", "b"], literal=True)  # such a run trained on the masks too
+    assert len(read_again(root, released)) == 4
 
 
 def test_a_file_with_a_row_of_its_own_is_no_mask(root):
@@ -339,6 +340,29 @@ def test_a_sample_without_any_test_image_is_told_from_images_that_cannot_be_read
     with pytest.raises(kit.UserError) as refusal:
         read_test(lay(root, "test.7z"), data.schema)
     assert not isinstance(refusal.value, NoTestImages)
+
+
+def test_a_relative_table_is_the_datas_own_before_that_of_the_working_folder(root, tmp_path, monkeypatch):
+    lay(root, "train/a.png", "train/b.png", "train/c.png", "train/d.png", mine="id,y\na,p\nb,q\nc,p\nd,q\n")
+    monkeypatch.chdir(lay(tmp_path, mine="id,y\na,old\nb,stale\nc,old\nd,stale\n"))
+    assert names(kit.inspect(kit.Config(data=root, labels="mine.csv", folds=2, out="run"))) == list("pqpq")
+
+
+# Later sessions
+
+
+def test_a_later_session_keeps_to_the_table_the_images_and_the_columns_of_the_first(root):
+    first = kit.read(lay(root, "train_a/p.png", "train_a/q.png", "train_a/r.png", info="id,y\np,0\nq,1\nr,1\n"))
+    lay(root, "train/p.png", "train/q.png", "train/r.png", train="id,y\np,1\nq,0\nr,0\n")
+    lay(root, info="id,twin,y,label\np,q,0,a\nq,r,1,b\nr,p,1,c\n")
+    later = read_again(root, first.schema)
+    assert files(later, root) == files(first, root) != files(kit.read(root), root)
+    assert (later.schema, names(later)) == (first.schema, ["0", "1", "1"])
+
+
+def test_prediction_takes_the_test_images_of_the_form_that_training_chose(root):
+    first = kit.read(lay(root, "small/train/a1.png", "small/train/b1.png", "small/test/c1.png", **TABLES))
+    assert files(read_test(lay(root, "large/test/c1.png"), first.schema), root) == ["small/test/c1.png"]
 
 
 # When the reader gives up
@@ -402,9 +426,8 @@ def test_a_shared_folder_warns_only_of_images_that_no_table_names(root, tables):
     test = both_ways(root, data)
     assert (data.problems, test.problems, test.ids.tolist()) == ([], [], ["c1"])
     lay(root, "images/stray.png")
-    for (problem,) in kit.read(root).problems, both_ways(root, data).problems:
-        assert "images: 1 of" in problem
-        assert "first: stray.png" in problem
+    (problem,) = kit.read(root).problems
+    assert "images: 1 of" in problem and "first: stray.png" in problem
 
 
 def test_a_test_id_does_not_excuse_a_training_image_of_the_same_name(root):
@@ -436,4 +459,4 @@ def test_parquet_tables(root):
 
 def test_parquet_files_do_not_displace_class_folders(root):
     data = kit.read(lay(root, "train/a/1.png", "train/b/1.png", "val/a/2.png", "train.parquet", "val.parquet"))
-    assert names(data) == names(under_first_rules(root)) == ["a", "b", "a"]
+    assert names(data) == ["a", "b", "a"]

@@ -136,11 +136,11 @@ def test_quoted_line_breaks_and_quotes_are_read(tmp_path_factory, notes, quoting
 @pytest.mark.parametrize("folder", ["", "train/"])
 def test_a_total_is_named_or_skipped(tmp_path, total, folder):
     write(tmp_path, train=["id,label,n", *(folder + row for row in ROWS), total])
-    with pytest.raises(kit.UserError, match=r"train.csv: row 6 is a total, not an image.*\nDelete that row"):
+    with pytest.raises(kit.UserError, match=r"train.csv: 1 of 5 ids have no image .* row 6"):
         kit.read(tmp_path, target="label")
     data = kit.read(tmp_path, target="label", missing="skip")
     assert (len(data), data.schema.classes) == (4, ["iris", "rose"])
-    assert "is a total" in data.problems[0]
+    assert "row 6" in data.problems[0]
 
 
 def test_an_image_or_a_class_may_be_called_total(tmp_path):
@@ -150,8 +150,8 @@ def test_an_image_or_a_class_may_be_called_total(tmp_path):
     assert kit.read(tmp_path, labels=labels).targets.tolist() == [0, 1, 2]
 
 
-def test_a_total_beside_an_array_is_named(tmp_path):
+def test_a_total_beside_an_array_is_refused(tmp_path):
     np.save(tmp_path / "train.npy", np.zeros((4, 8, 8), np.uint8))
     (tmp_path / "train.csv").write_text("\n".join(["id,label,n", *ROWS, "Total,,10"]))
-    with pytest.raises(kit.UserError, match="row 6 is a total"):
+    with pytest.raises(kit.UserError, match=r"has 5 rows and .* has 4 images"):
         kit.read(tmp_path, target="label")

@@ -84,7 +84,7 @@ def test_a_recipe_serves_a_later_session_and_a_hidden_test_set(name, tmp_path):
     assert_right_when_scored(name, run, tmp_path)
 
 
-@pytest.mark.parametrize("name", [name for name in LAYOUTS if name != "severstal"])
+@pytest.mark.parametrize("name", LAYOUTS)
 def test_without_what_it_needs_a_stand_in_is_refused_and_with_nothing_needed_it_is_read(name, tmp_path):
     config = kit.Config(data=laid_out(name, tmp_path)[0], out=tmp_path / "run", **TINY)
     if needs(name) == "nothing":

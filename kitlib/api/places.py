@@ -16,6 +16,7 @@ from kitlib.base.report import say, warn
 from kitlib.config import Config, as_given, changed
 from kitlib.data.digits import write_practice_data
 from kitlib.data.image_table import ImageTable
+from kitlib.data.layout import lies_in_data
 from kitlib.host.current import current_host
 from kitlib.host.local import Host
 from kitlib.host.status import PRACTICE_DATA, is_run
@@ -84,6 +85,9 @@ def located(config: Config, host: Host) -> Config:
 
     given = {name: getattr(config, name) for name in PATHS}
     paths = {name: whole(path) for name, path in given.items() if isinstance(path, str)}
+    for name in "labels", "images":  # as in kit.read, the data comes before the working folder
+        if name in paths and "data" in paths and lies_in_data(paths["data"], given[name]):
+            paths[name] = given[name]
     paths |= {name: absolute(given[name]) for name in ("out", "cache") if given[name]}
     if config.data and Path(config.data).name == PRACTICE_DATA:  # in every session, because scratch space does not last
         write_practice_data(Path(paths["data"]))

@@ -1,16 +1,18 @@
 """Which columns are predicted, and what kind of task they make. Where two answers fit, the user is asked."""
 
+import copy
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
-from kitlib.data import layout
+from kitlib.data.image_table import ImageTable
 from kitlib.data.labels import (
     FEW,
+    ROUNDING,
     UNSURE,
     Vocabulary,
     are_probabilities,
@@ -22,17 +24,18 @@ from kitlib.data.labels import (
     whole,
 )
 from kitlib.data.rle import is_rle
-from kitlib.data.schema import FIRST_RULES, SECOND_RULES, Schema
-from kitlib.data.split import CLASS, MASK, Options, Split
-from kitlib.data.tables import column, listed, numbers, read_table, stray, words
+from kitlib.data.schema import NO_CLASS, OwnTargets, Schema
+from kitlib.data.split import CLASS, LABEL, MASK, Options, Split
+from kitlib.data.tables import as_text, column, listed, numbers, stray, words
 
 # Words in a column's name.
 _USUAL = ("target", "label", "labels", "class")
 _TELLING = frozenset({*_USUAL, "targets", "category", "diagnosis", "grade", "species", "tags", "y"})
 _CLASSES = frozenset({"id", "class", "category", "label", "labels"})
-_AMOUNTS = frozenset({"count", "counts", "n", "num", "number", "total", "vote", "votes", "x", "y"})
 _SOFT = frozenset({"prob", "proba", "probability", "pseudo", "soft"})
 
+MOST_CLASSES = 2**20
+WHO = "The targets of the recipe's task"
 PROBE = 200  # cells that show whether a column holds boxes
 _NUMBER = r"-?\d+(?:\.\d*)?(?:e-?\d+)?"
 _CORNERS = (
@@ -49,7 +52,7 @@ _CORNERS = (
 )
 
 
-def choose_schema(main: Split, options: Options, vocabulary: Vocabulary, root: Path) -> Schema:
+def choose_schema(main: Split, options: Options, vocabulary: Vocabulary) -> Schema:
     """All but the classes. The task is None without labels, and where a recipe's own targets will tell it."""
     schema = Schema(options.task, main.id, suffixed=main.suffixed, rules=options.rules)
     if options.own_targets and (main.masks is not None or schema.kind.masks):
@@ -69,15 +72,16 @@ def choose_schema(main: Split, options: Options, vocabulary: Vocabulary, root: P
     schema.targets = _stated(main, options, free, sample)
     if options.own_targets:
         return schema
-    if options.rules != FIRST_RULES:
+    if not options.stored:
         _refuse_detection(main, schema.targets, sample)
-    schema.targets = schema.targets or _inferred(main.table, free, sample, root, main.where)
+    schema.targets = schema.targets or _inferred(main.table, free, sample, main.where)
     if main.id in schema.targets:
         raise UserError(
             f"{main.where}: {brief(main.id)} is both the id and a target.\nSet id= or target= to another column."
         )
     if schema.targets:
-        _choose_task(main, schema, vocabulary)
+        schema.task = schema.task or _choose_task(main, schema.targets, vocabulary)
+        schema.separator = _separator(main, schema, options.stored, vocabulary)
     elif options.task:
         raise UserError(f"{main.where} has no labels.\nSet labels= to a table or to a folder of masks.")
     if CLASS in main.table.columns and not schema.kind.masks:
@@ -112,15 +116,15 @@ def _stated(main: Split, options: Options, free: list[str], sample: pd.DataFrame
     sampled = [by_name[name.casefold()] for name in sample.columns if name.casefold() in by_name]
     complete = bool(sampled) and len(sampled) >= sample.shape[1] - 1
     masks = [name for name in free if is_rle(main.table[name])]
-    if sampled_masks := [name for name in sampled if name in masks]:
-        return sampled_masks
+    if set(sampled) & set(masks):
+        return [name for name in sampled if name in masks]
     if complete:
         return sampled
     # The sample may share only its column of classes with the table, and call the run lengths otherwise.
-    return [] if sampled and options.rules <= SECOND_RULES else masks
+    return masks
 
 
-def _inferred(table: pd.DataFrame, free: list[str], sample: pd.DataFrame, root: Path, where: str) -> list[str]:
+def _inferred(table: pd.DataFrame, free: list[str], sample: pd.DataFrame, where: str) -> list[str]:
     if len(free) <= 1:
         return free
     asked = set(sample.columns[1:])
@@ -134,7 +138,7 @@ def _inferred(table: pd.DataFrame, free: list[str], sample: pd.DataFrame, root: 
         return heads
     raise UserError(
         f"{where}: which column is to be predicted? The candidates are: {listed(free)}.\n"
-        f'Name one, as in target="{brief(_likeliest(table, free, sample, root))}", or give a list of them.'
+        f'Name one, as in target="{brief(_likeliest(table, free, sample))}", or give a list of them.'
     )
 
 
@@ -150,54 +154,48 @@ def _named_by_ids(names: list[str], sample: pd.DataFrame) -> list[str]:
     return [name for name in names if name in endings]
 
 
-def _likeliest(table: pd.DataFrame, free: list[str], sample: pd.DataFrame, root: Path) -> str:
-    """A target is not in the test table, has a telling name, and is neither constant nor different in every row."""
-    tested = {name for path in layout.find_tables(root, "test")[0] if path.is_file() for name in _header(path)}
-    asked = {word for name in sample.columns[1:] for word in words(name)}
-    examples = set(sample.iloc[:, 1:].to_numpy().ravel())
-
-    def likelihood(name: str) -> tuple[bool, ...]:
-        cells, spelled = set(table[name]), set(words(name))
-        named, recurs = bool(spelled & (_TELLING | asked)), len(cells) <= len(table) / 2
-        return name not in tested, len(cells) > 1, named, bool(cells & examples), recurs, "" not in cells
-
-    return max(free, key=likelihood)
-
-
-def _header(path: Path) -> list[str]:
-    try:
-        return list(read_table(path, rows=1).columns)
-    except UserError:  # it is told when the test data is read
-        return []
+def _likeliest(table: pd.DataFrame, free: list[str], sample: pd.DataFrame) -> str:
+    """Only the example in a question: a column whose values vary and recur, and that has a telling name."""
+    telling = _TELLING.union(*map(words, sample.columns[1:]))
+    return max(free, key=lambda name: (1 < table[name].nunique() < len(table), len(telling & set(words(name)))))
 
 
 # The task.
 
 
-def _choose_task(main: Split, schema: Schema, vocabulary: Vocabulary) -> None:
-    """Fill in the task, unless the user gave it, and the separator. Binary is told apart once the classes are known."""
-    name = schema.targets[0]
-    if not schema.task and is_rle(main.table[name]):
-        schema.task = "segmentation"
-    if schema.kind.masks:
-        return
-    if len(schema.targets) > 1:
-        schema.task = schema.task or _task_of_columns(main.table[schema.targets], vocabulary, main.where, schema.rules)
-        return
+def _choose_task(main: Split, targets: list[str], vocabulary: Vocabulary) -> str:
+    """Binary is told from multiclass later, once the classes are known."""
+    column = main.table[targets[0]]
+    if is_rle(column):
+        return "segmentation"
+    if len(targets) > 1:
+        return _task_of_columns(main.table[targets], vocabulary, main.where)
+    if main.classed and targets == [LABEL]:  # the folder "pine apple" is one class, even beside "pine"
+        return "multiclass"
+    if vocabulary.stated:
+        return _task_of_stated(_distinct(column, vocabulary), vocabulary)
+    if _plainly_soft(column):
+        return "binary"
+    return _task_of_cells(targets[0], _distinct(column, vocabulary), main.where)
 
-    distinct = list(map(str, pd.unique(main.table[name])))
-    missing = {""} | vocabulary.missing(distinct)
-    cells = [cell for cell in distinct if cell not in missing]
-    if not schema.task and main.classed and name == "label":  # "pine apple" is one class, even beside "pine"
-        schema.task = "multiclass"
-    if not schema.task and vocabulary.stated:
-        schema.task = _task_of_stated(cells, vocabulary)
-    if not schema.task and schema.rules != FIRST_RULES and _plainly_soft(main.table[name]):
-        schema.task = "binary"
-    schema.task = schema.task or _task_of_cells(name, cells, vocabulary, main.where)
-    if schema.kind.labels and not set(map(whole, cells)) <= {"0", "1"}:
-        soft = schema.rules != FIRST_RULES and are_probabilities(main.table[name])
-        schema.separator = None if soft else find_separator(cells)
+
+def _distinct(column: pd.Series, vocabulary: Vocabulary) -> list[str]:
+    """Without the cells that stand for no label."""
+    cells = list(map(str, pd.unique(column)))
+    missing = {""} | vocabulary.missing(cells)
+    return [cell for cell in cells if cell not in missing]
+
+
+def _separator(main: Split, schema: Schema, stored: Schema | None, vocabulary: Vocabulary) -> str | None:
+    """What stands between the labels of a cell, where one column lists them."""
+    if not schema.kind.labels or len(schema.targets) > 1:
+        return None
+    if stored and stored.kind.labels and stored.targets == schema.targets:
+        return stored.separator
+    column = main.table[schema.targets[0]]
+    cells = _distinct(column, vocabulary)
+    is_one_label = set(map(whole, cells)) <= {"0", "1"} or are_probabilities(column)
+    return None if is_one_label else find_separator(cells)
 
 
 def _task_of_stated(cells: list[str], vocabulary: Vocabulary) -> str:
@@ -216,11 +214,8 @@ def _plainly_soft(cells: pd.Series) -> bool:
     return bool(mostly_hard or _SOFT & set(words(str(cells.name))))
 
 
-def _task_of_cells(name: str, cells: list[str], vocabulary: Vocabulary, where: str) -> str:
-    if not vocabulary.stored:
-        spelled = list(dict.fromkeys(" ".join(cell.casefold().split()) for cell in cells))
-    else:
-        spelled = cells
+def _task_of_cells(name: str, cells: list[str], where: str) -> str:
+    spelled = list(dict.fromkeys(" ".join(cell.casefold().split()) for cell in cells))
     separator = find_separator(spelled)
     lists = [split_cell(cell, separator) for cell in spelled]
     several = [labels for labels in lists if len(labels) > 1]
@@ -237,7 +232,8 @@ def _task_of_cells(name: str, cells: list[str], vocabulary: Vocabulary, where: s
         if combined or any(known):
             example = next(cell for cell in cells if len(split_cell(cell, separator)) > 1)
             raise _unclear(where, name, f"has cells such as {brief(example)!r}", "multilabel", "multiclass")
-    if odd := stray(pd.Series(cells)):
+    odd = stray(pd.Series(cells))
+    if odd:
         raise UserError(
             f"{where}: {brief(name)} holds numbers, and {brief(odd)!r}, which is not a plain one.\n"
             'Write it as in 1234.5, or set task="multiclass" or task="multilabel" if these are classes.'
@@ -264,26 +260,30 @@ def _evidence(lists: list[list[str]]) -> tuple[list[bool], bool]:
     return known, len(lists) > len({label for cell in lists for label in cell})
 
 
-def _task_of_columns(table: pd.DataFrame, vocabulary: Vocabulary, where: str, rules: int) -> str:
+def _task_of_columns(table: pd.DataFrame, vocabulary: Vocabulary, where: str) -> str:
     """`table` holds the target columns alone."""
     if vocabulary.stated and not set(map(vocabulary.key, vocabulary.stated)) & set(map(vocabulary.key, table)):
         return "multihead"  # the classes are in the cells, not in the header
-    if rules == FIRST_RULES:  # which knew only these two
-        values = as_values(table, "regression", where)
-        return "multilabel" if np.isin(values[~np.isnan(values)], (0, 1)).all() else "regression"
     if any(_holds_words(table[name]) for name in table):
         return "multihead"
     values = as_values(table, "regression", where)
     known = values[~np.isnan(values)]
     if _are_shares(values, table.columns, vocabulary.sample):
         return "multiclass"
-    if np.isin(known, (0, 1)).all() or set(known) == {UNSURE, 0, 1}:
-        return "multilabel"
     if (known % 1 != 0).any():
         return "regression"
-    if known.max() > 1:
-        return _task_of_whole_numbers(table.columns, values, vocabulary.sample, where)
-    raise _unclear(where, listed(table.columns), "holds -1 beside 0 or 1", "multilabel", "regression")
+    if np.isin(known, (0, 1)).all() or set(known) == {UNSURE, 0, 1}:
+        return "multilabel"
+    if known.max() <= 1:
+        raise _unclear(where, listed(table.columns), "holds -1 beside 0 or 1", "multilabel", "regression")
+    if known.min() < UNSURE or table.nunique().max() > len(table) / 2:  # classes would recur
+        return "regression"
+    if _named_by_ids(list(table.columns), vocabulary.sample):  # a row of the sample for each head
+        return "multihead"
+    raise UserError(
+        f"{where}: the task is unclear, because {listed(table.columns, 5)} hold whole numbers.\n"
+        'Set task="multihead" or task="regression" if they are classes or amounts, or task="multiclass" for votes.'
+    )
 
 
 def _holds_words(cells: pd.Series) -> bool:
@@ -309,29 +309,6 @@ def _are_shares(values: np.ndarray, names: pd.Index, sample: pd.DataFrame) -> bo
     return sum_to_one(example) and bool((example % 1 != 0).any()) and not several_labels and not undecided
 
 
-def _task_of_whole_numbers(names: pd.Index, values: np.ndarray, sample: pd.DataFrame, where: str) -> str:
-    """Classes recur, and are few or numbered without a gap. Counts may look the same."""
-    plain = []
-    for name, cells in zip(names, values.T, strict=True):
-        known = cells[cells >= 0]
-        distinct, named = np.unique(known), bool(_CLASSES & set(words(name)))
-        if (cells < UNSURE).any() or not 2 <= len(distinct) <= len(known) / 2:
-            return "regression"
-        few, gapless = np.ptp(distinct) <= FEW, distinct[0] <= 1 and np.ptp(distinct) == len(distinct) - 1
-        if not (few or gapless or named):
-            return "regression"
-        plain.append((few or named) and not _AMOUNTS & set(words(name)))
-    example = pd.to_numeric(sample.iloc[:, 1:].to_numpy().ravel(), errors="coerce")
-    per_class = not set(names) & set(sample.columns)  # then fractions in the sample are probabilities
-    wants_fractions = (example % 1 > 0).any() and not (per_class and sample.shape[1] > 2)
-    votes = len(np.unique(values.sum(axis=1))) == 1
-    if (all(plain) or _named_by_ids(list(names), sample)) and not wants_fractions and not votes:
-        return "multihead"
-    cause = "hold whole numbers, which may be classes, amounts or votes"
-    error = _unclear(where, listed(names, 5), cause, "multihead", "regression", "multiclass")
-    raise UserError(f"{error} They stand for these three, in that order.")
-
-
 def _unclear(where: str, name: str, cause: str, *tasks: str) -> UserError:
     choices = " or ".join(f'task="{task}"' for task in tasks)
     return UserError(f"{where}: the task is unclear, because {brief(name)} {cause}.\nSet {choices}.")
@@ -342,24 +319,18 @@ def _unclear(where: str, name: str, cause: str, *tasks: str) -> UserError:
 
 def _refuse_detection(split: Split, stated: list[str], sample: pd.DataFrame) -> None:
     """`stated` are the targets that the user or the sample submission names."""
-    table = split.table
-    corners = _corners(list(table.columns))
-    cells = [name for name in stated or table.columns.drop(split.id) if _holds_boxes(table[name])]
-    if stated and not set(stated) & {*corners, *cells}:
-        return
-    several = pd.Series(split.found).duplicated().any() or any(_several_in_a_cell(table[name]) for name in cells)
-    asked = not stated and _asks_for_boxes(sample)
-    only_boxes = set(stated or table.columns.drop(split.id)) <= set(cells)  # no one would mean these as labels
-    if not (asked or ((corners or cells) and several) or (cells and only_boxes)):
-        return
-    sign = f"{split.where} has boxes in {listed(cells or corners)}"
-    if not corners and not cells:
-        sign = f"The sample submission asks for boxes in {brief(sample.columns[-1])}"
-    raise UserError(
-        f"{sign}. That is object detection, which kit.train does not do.\n"
-        'Train a detector in a loop of your own with kit.Session, as under "Detection" in docs/frameworks.md. '
-        "To learn another column, name it as target; to regress one box for each image, name its four columns."
-    )
+    columns = stated or list(split.table.columns.drop(split.id))
+    lists = [name for name in columns if _holds_boxes(split.table[name])]
+    boxes = lists or _corners(columns)
+    # One box for each image may be a regression, or may only come with a label.
+    several = pd.Series(split.found).duplicated().any()
+    asked = not stated and words(sample.columns[-1] if sample.shape[1] else "") == ["prediction", "string"]
+    if boxes and (several or asked or lists == columns):
+        raise UserError(
+            f"{split.where} has boxes in {listed(boxes)}. That is object detection, which kit.train does not do.\n"
+            'Train a detector in a loop of your own with kit.Session, as under "Detection" in docs/frameworks.md. '
+            "To learn another column, name it as target; to regress one box for each image, name its four columns."
+        )
 
 
 def _corners(names: list[str]) -> list[str]:
@@ -368,34 +339,134 @@ def _corners(names: list[str]) -> list[str]:
     return next(([plain[key] for key in form.split()] for form in _CORNERS if set(form.split()) <= set(plain)), [])
 
 
-def _filled(cells: pd.Series) -> list[str]:
-    return [cell for cell in map(str, pd.unique(cells)[:PROBE]) if re.search(r"\d", cell)]
-
-
 def _holds_boxes(column: pd.Series) -> bool:
-    """Lists of four numbers may be labels too, but those are whole, and vary in length."""
-    cells = _filled(column)
-    named = bool({"box", "boxes", "bbox", "bboxes"} & set(words(str(column.name))))
-    if not cells:
+    """Lists of four numbers may be labels too, but those are whole, and not called boxes."""
+    cells = [cell for cell in map(str, pd.unique(column)[:PROBE]) if re.search(r"\d", cell)]
+    if not cells or min(len(re.findall(_NUMBER, cell)) for cell in cells) < 4:
         return False
-    if all("{" in cell for cell in cells):
-        keys = re.findall(r"""["'](\w+)["']\s*:""", cells[0])
-        return bool(_corners(keys)) or any("box" in key.lower() for key in keys)
-    if not named and not all(re.fullmatch(r"[\[(][-\d\s.,;()\[\]]+", cell) for cell in cells):
-        return False
-    counts = [len(re.findall(_NUMBER, cell)) for cell in cells]
-    unlike_labels = any("." in cell or cell.startswith(("[[", "[(")) for cell in cells)
-    return min(counts) >= 4 and (named or (unlike_labels and all(count % 4 == 0 for count in counts)))
+    keys = re.findall(r"""["'](\w+)["']\s*:""", cells[0])  # of a dict
+    if _corners(keys) or "box" in " ".join([str(column.name), *keys]).lower():
+        return True
+    return all(re.fullmatch(r"\[[-\d\s.,()\[\]]+", cell) and re.search(r"\.|.[\[(]", cell) for cell in cells)
 
 
-def _several_in_a_cell(column: pd.Series) -> bool:
-    return any(cell.count("{") > 1 or len(re.findall(_NUMBER, cell)) >= 8 for cell in _filled(column))
+# Targets that a recipe's task makes from the table. Their type and shape tell the kind of task.
 
 
-def _asks_for_boxes(sample: pd.DataFrame) -> bool:
-    """Each box is perhaps a label, then a confidence and four numbers."""
-    if sample.shape[1] < 2 or words(sample.columns[-1]) != ["prediction", "string"]:
-        return False
-    cells = [cell.split() for cell in _filled(sample.iloc[:, -1])]
-    whole = all(len(cell) % 5 == 0 or len(cell) % 6 == 0 for cell in cells)
-    return bool(cells) and whole and all(re.fullmatch(_NUMBER, word) for cell in cells for word in cell[-5:])
+def attach_own_targets(data: ImageTable, own: OwnTargets, built_in: Callable[[ImageTable], None]) -> None:
+    """Fill in the targets and the schema. `built_in` does that as if the recipe had no task."""
+    read: list[ImageTable] = []
+
+    def usual(table: pd.DataFrame) -> np.ndarray:
+        read.append(ImageTable(as_text(table, "The table"), data.source, copy.deepcopy(data.schema)))
+        built_in(read[-1])
+        return np.array(read[-1].targets)
+
+    returned = own(_typed(data.table, data.schema), usual)
+    values = _checked(returned, data)
+    like = read[-1] if read else None
+    if like and like.targets is not None and like.targets.shape == values.shape:
+        was_whole = np.asarray(like.targets[:1]).dtype.kind == "i"
+        if was_whole == (values.dtype.kind == "i"):  # a mended copy keeps the names of its classes
+            data.schema, data.targets = like.schema, values
+            data.problems += like.problems
+            return _require_fit(data, values)
+    schema = data.schema
+    schema.task = schema.task or _task_of_array(values)
+    if schema.kind.numbers or schema.kind.labels:
+        values = values.reshape(len(values), -1).astype(np.float32)
+    names = _names(returned, values)
+    if schema.kind.heads:
+        values = values.reshape(len(values), -1)
+        schema.targets, schema.heads = names, [_counted(column) for column in values.T]
+        schema.classes = [f"{name}_{label}" for name, head in zip(names, schema.heads, strict=True) for label in head]
+    elif values.ndim == 1:
+        schema.classes = ["0", "1"] if schema.task == "binary" else _counted(values)
+    else:
+        schema.classes = names
+    data.targets = values
+    _require_fit(data, values)
+
+
+def _typed(table: pd.DataFrame, schema: Schema) -> pd.DataFrame:
+    """Columns of numbers as numbers. The id stays text, and so do 001 and what a float would round."""
+
+    def typed(cells: pd.Series) -> Any:
+        values = None if cells.name == schema.id else numbers(cells)
+        if values is None or (np.abs(values) >= 2**53).any():
+            return cells
+        if not schema.literal and cells.drop_duplicates().astype(str).str.match(r"\s*[+-]?0\d").any():
+            return cells
+        return values.astype(np.int64) if (values % 1 == 0).all() else values
+
+    return pd.DataFrame({name: typed(table[name]) for name in table.columns})
+
+
+def _checked(returned: Any, data: ImageTable) -> np.ndarray:
+    """int64 or float32, with a row's numbers flattened."""
+    fix = "Return an array with a row for each row of the table, each of the same shape."
+    if isinstance(returned, pd.Series | pd.DataFrame) and len(returned) == len(data):
+        if not returned.index.equals(data.table.index):
+            raise UserError(f"{WHO} are in another order than the table.\n{fix}")
+        if isinstance(returned, pd.Series):
+            returned = returned.tolist()  # its cells may be lists
+    try:
+        values = np.asarray(returned)
+        values = values.astype(np.int64 if values.dtype.kind in "biu" else np.float32)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{WHO} are not numbers of one shape ({brief(error)}).\n{fix}") from None
+    if values.shape[:1] != (len(data),) or not values.size:
+        raise UserError(f"{WHO} have the shape {values.shape}, and the table has {len(data):,} rows.\n{fix}")
+    values = values.reshape(len(values), -1) if values.ndim > 1 else values
+    rows = values.reshape(len(values), -1)
+    bad = np.isinf(rows).any(axis=1) | np.isnan(rows).all(axis=1)
+    if bad.any():
+        raise UserError(
+            f"{WHO} are infinite or all NaN in {bad.sum():,} rows (first: {brief(data.ids.iloc[bad.argmax()])}).\n"
+            "Give each row a value, or leave those rows out of the labels."
+        )
+    return values
+
+
+def _task_of_array(values: np.ndarray) -> str:
+    if values.ndim == 1 and values.dtype.kind == "i":
+        return "binary" if values.max() <= 1 else "multiclass"
+    return "multilabel" if values.ndim > 1 and np.isin(values[~np.isnan(values)], (0, 1)).all() else "regression"
+
+
+def _names(returned: Any, values: np.ndarray) -> list[str]:
+    if isinstance(returned, pd.DataFrame):
+        return [str(name) for name in returned.columns]
+    return [str(at) for at in range(values[0].size)]
+
+
+def _counted(classes: np.ndarray) -> list[str]:
+    return [str(at) for at in range(min(max(int(np.nanmax(classes)), 1) + 1, MOST_CLASSES))]
+
+
+def _require_fit(data: ImageTable, values: np.ndarray) -> None:
+    schema, is_whole = data.schema, values.dtype.kind == "i"
+    fits: bool | np.bool_
+    probabilities = not ((values < 0) | (values > 1)).any()
+    if schema.kind.heads:
+        sizes = [len(head) for head in schema.heads]
+        fits, needed = is_whole and ((values >= NO_CLASS) & (values < sizes)).all(), "integers from 0, or -1 if unknown"
+    elif schema.kind.labels:
+        fits, needed = probabilities, "numbers from 0 to 1"
+    elif schema.task == "binary":
+        fits, needed = values.ndim == 1 and probabilities, "one number from 0 to 1 for each row"
+    elif schema.kind.one_class and values.ndim == 1:
+        fits, needed = (
+            is_whole and values.min() >= 0 and values.max() < len(schema.classes),
+            "classes as integers from 0",
+        )
+    elif schema.kind.one_class:
+        fits, needed = probabilities and (np.abs(values.sum(axis=1) - 1) <= ROUNDING).all(), "shares that sum to 1"
+        data.targets = values.astype(np.float32)
+    else:
+        return
+    if not fits:
+        raise UserError(
+            f"{WHO} run from {np.nanmin(values):g} to {np.nanmax(values):g}, and a {schema.task} task needs {needed}.\n"
+            'Return those, or set task="regression" for any numbers.'
+        )

@@ -1,24 +1,40 @@
 """kit.Competition. Its methods are the built-in reading, and a recipe overrides those that do not fit its data."""
 
 import dataclasses
+import difflib
+import inspect
+import linecache
+import re
 import threading
-from collections.abc import Callable, Sequence
+import traceback
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from kitlib.base import checks
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
-from kitlib.data import layout, testset, trainset
+from kitlib.data import discovery, layout, testset, tree
 from kitlib.data.image_table import ImageTable
-from kitlib.data.schema import Schema
-from kitlib.data.split import MASK, Options, named_id
-from kitlib.data.tables import Sample, as_text, column, read_table, typed
+from kitlib.data.rle import is_rle
+from kitlib.data.schema import MISSING, TASKS, Options, Schema
+from kitlib.data.split import MASK, ImageSet, Split, named_id
+from kitlib.data.tables import Sample, as_text, column, listed, read_table, typed
 from kitlib.data.targets import examples_in, read_targets
-from kitlib.loading import bands
+from kitlib.loading.bands import values
+from kitlib.loading.fingerprint import Identified, fingerprint_items, identify
+from kitlib.loading.limits import Unreadable
+from kitlib.loading.source import Source, digest, fingerprint_files, spread
 
+HOOKS = ("table", "load", "mask", "submission")
+RECIPE = "<recipe>"  # the file name that its code is compiled under
+LOOKED_AT = 8  # rows or files that stand for all
+LONGEST_LABELS = 1000  # items in a cell; more are pixels
 Fill = Callable[[pd.DataFrame, Sample | None], pd.DataFrame]
 
 
@@ -27,7 +43,7 @@ class Competition:
 
     Define one subclass in the recipe, under any name. Each method that is left out is the built-in behaviour, which
     `super()` reaches too. kitlib makes one object for the training data and another for the test data. The class may
-    also state `target` and `task`, which hold wherever the settings leave them out.
+    also state `target`, `task` and `missing`, which hold wherever the settings leave them out.
 
     folder: the data, kept as the Path `self.folder`. On a hidden test set it is the folder that holds that set.
 
@@ -40,6 +56,7 @@ class Competition:
 
     target: str | Sequence[str] | None = None
     task: str | None = None
+    missing: str | None = None
 
     def __init__(self, folder: Location) -> None:
         self.folder = Path(folder)
@@ -47,7 +64,7 @@ class Competition:
     @cached_property
     def _context(self) -> "Context":
         """A run puts one with its own settings here."""
-        return Context(Options(data=self.folder))
+        return Context(self, Options(data=self.folder))
 
     def table(self, split: str) -> pd.DataFrame | None:
         """A row for each example: its id, its labels in training, and whatever else `load` needs.
@@ -74,7 +91,7 @@ class Competition:
                 return np.load(self.folder / split / f"{row.image_id}.npy")
         """
         data, position = self._context.locate(row, split)
-        pixels = bands.values(data.source.fetch(position), data.source.name(position)).pixels
+        pixels = values(data.source.fetch(position), data.source.name(position)).pixels
         return pixels.repeat(3, axis=2) if pixels.dtype == np.uint8 and pixels.shape[2:] == (1,) else pixels
 
     def mask(self, row: pd.Series) -> np.ndarray:
@@ -89,7 +106,7 @@ class Competition:
         data, position = self._context.locate(row, "masks")
         if data.masks is None:
             raise UserError(f"{self.folder} has no masks that kitlib finds.\nRead them in `mask` yourself.")
-        size = bands.values(data.source.fetch(position), data.source.name(position), 32).original
+        size = values(data.source.fetch(position), data.source.name(position), 32).original
         return data.masks.load(position, size, size)[..., : len(data.schema.classes)]
 
     def submission(self, predictions: pd.DataFrame, sample: pd.DataFrame | None) -> pd.DataFrame:
@@ -113,11 +130,66 @@ class Competition:
         return fill(predictions, Sample("The recipe's sample", as_text(sample, "The recipe's sample")))
 
 
-class Context:
-    """What the built-in methods know of one folder. It is kept apart, so that a subclass may use any name."""
+def defines(options: Options, *hooks: str) -> bool:
+    """Whether the recipe overrides any of these methods."""
+    kind = options.competition or Competition
+    return any(getattr(kind, hook) is not getattr(Competition, hook) for hook in hooks)
 
-    def __init__(self, options: Options, schema: Schema | None = None) -> None:
-        """`schema` is the run's, for the test data."""
+
+def with_class_settings(options: Options) -> Options:
+    """What the class states, where the settings leave it out. A class that cannot work is refused."""
+    kind = options.competition
+    if kind is None:
+        return options
+    _check_methods(options)
+    target, task, missing = (None if callable(value) else value for value in (kind.target, kind.task, kind.missing))
+    if not (target or task or missing or defines(options, *HOOKS)):
+        raise UserError(f"{kind.__name__} changes nothing.\nGive it at least one of: {', '.join(HOOKS)}, target, task.")
+    if target and not options.targets:
+        options = dataclasses.replace(options, targets=checks.columns(f"{kind.__name__}.target", target) or ())
+    if task and not options.task:
+        options = dataclasses.replace(options, task=checks.choice(f"{kind.__name__}.task", task, TASKS))
+    if missing and options.missing == "error" and not options.unlisted_empty:
+        options = options.with_missing(checks.choice(f"{kind.__name__}.missing", missing, MISSING))
+    return options
+
+
+def _check_methods(options: Options) -> None:
+    kind, recipe = options.competition, "\n".join(options.sources.values())
+    absent = [hook for hook in HOOKS if not defines(options, hook)]
+    for name, _ in inspect.getmembers(kind, inspect.isfunction):
+        meant = [hook for hook in absent if hook in name] or difflib.get_close_matches(name, absent, 1)
+        is_only_defined = len(re.findall(rf"\b{name}\b", recipe)) == 1
+        if meant and is_only_defined and name not in HOOKS and not name.startswith("_"):
+            raise UserError(
+                f"kitlib would never call {kind.__name__}.{name}.\n"
+                f"Name it {meant[0]!r}, or begin its name with _ if it is a helper of your own."
+            )
+    for hook in HOOKS:
+        wanted = list(inspect.signature(getattr(Competition, hook)).parameters)
+        try:
+            inspect.signature(getattr(kind.__new__(kind), hook)).bind(*wanted[1:])
+        except TypeError:
+            raise UserError(
+                f"{kind.__name__}.{hook} does not take what kitlib gives it.\nWrite: def {hook}({', '.join(wanted)}):"
+            ) from None
+
+
+def open_competition(options: Options, schema: Schema | None = None) -> "Context":
+    """The recipe's Competition or the built-in one, on the folder of the data. For test data, give the run's schema."""
+    kind, data = options.competition or Competition, layout.resolve(options.data, "data")
+    competition = _call(kind, data if data.is_dir() else data.parent, name=kind.__name__)
+    if not hasattr(competition, "folder"):
+        raise UserError(f"{kind.__name__}.__init__ loses the folder.\nBegin it with super().__init__(folder).")
+    competition._context = Context(competition, options, schema)
+    return competition._context
+
+
+class Context:
+    """kitlib's side of one Competition. It is kept apart, so that a subclass may use any name."""
+
+    def __init__(self, competition: Competition, options: Options, schema: Schema | None = None) -> None:
+        self.competition, self.name = competition, type(competition).__name__
         self.options, self.schema = options, schema or Schema(None, options.id or "id")
         self.root = layout.start(options.data, "data")[0]
         self.sample = Path(options.sample) if options.sample else layout.find_sample(self.root)
@@ -127,6 +199,80 @@ class Context:
         self.filled_sample: Sample | None = None
         self._lock = threading.Lock()
         self._indexes: dict[str, tuple[ImageTable, str, dict[str, int]]] = {}
+
+    # The one path from the files to a split. A method that is not overridden is not called row by row, since
+    # the built-in sources go by position, and so serve millions of rows.
+
+    def split(self, name: str, path: Location = "", asked: pd.DataFrame | None = None) -> Split | None:
+        """The rows of "train" or "test" with their images. The test's lie at `path`, and the sample has `asked`."""
+        options, own = self.options, None
+        if defines(options, "table"):
+            own = self._call_table(name)
+            if own is None:
+                return None
+        if defines(options, "load"):
+            split = self._loaded(own, name)
+        else:
+            split = self._built_in(name, path if own is None else options.data, self.own_table, asked)
+        if split and name == "train" and defines(options, "mask"):
+            rows = typed(split.table, split.id) if own is None else own.iloc[split.table.index]
+            source = LoadedMasks(self, rows, split.table[split.id], name)
+            masks = ImageSet(split.root, self.competition.folder, packed=source)
+            split = split.assign({MASK: np.arange(len(rows))}, masks=masks)
+        return split
+
+    def _built_in(self, name: str, path: Location, rows: pd.DataFrame | None, asked: pd.DataFrame | None) -> Split:
+        options = self.options
+        if name == "test":
+            return testset.find_test_split(path, self.schema, options.images, rows, asked)
+        return discovery.find_training(options if rows is None else dataclasses.replace(options, labels=rows))
+
+    def _call_table(self, split: str) -> pd.DataFrame | None:
+        name = f'{self.name}.table("{split}")'
+        table = _call(self.competition.table, split, name=name)
+        if table is None and split == "test":
+            return None
+        if not isinstance(table, pd.DataFrame):
+            raise UserError(_returned(name, table, "a DataFrame with a row for each example"))
+        if table.empty:
+            raise UserError(
+                f"{name} returned an empty table.\nDo its paths lead to files in {self.competition.folder}?"
+            )
+        if split == "train" and self.options.labels is not None and not self.labels_read:
+            raise UserError(
+                f"`labels` is set, and {name} does not read it.\nLeave it out, or begin with super().table(split)."
+            )
+        self.own_table = as_text(table.loc[:, [not _holds_pixels(cell) for cell in table.iloc[0]]], name)
+        return table
+
+    def _loaded(self, own: pd.DataFrame | None, split: str) -> Split | None:
+        """Each row is an image, unless the rows of one id are the pieces of its mask."""
+        if own is None or self.own_table is None:
+            found = self.find_table(split)
+            if found is None:
+                return None
+            text, where = found
+            own, positions = self.typed(text, where), np.arange(len(text))
+        else:  # the text lacks the table's blank rows, and its index says which those are
+            text, where = self.own_table, f'{self.name}.table("{split}")'
+            positions = text.index.to_numpy()
+        id = self.id_of(text, where)
+        source = LoadedImages(self, own, text[id].set_axis(positions).reindex(range(len(own)), fill_value=""), split)
+        if any(is_rle(text[name]) for name in text):
+            positions = pd.Series(positions).groupby(text[id].to_numpy()).transform("first").to_numpy()
+        images = ImageSet(self.root, self.competition.folder, packed=source)
+        return Split(where, text, id, images, positions, own_labels=True)
+
+    def submission(self, predictions: pd.DataFrame, sample: Sample | None, fill: Fill) -> pd.DataFrame:
+        self.fill, self.filled_sample = fill, sample
+        name, form = f"{self.name}.submission", typed(sample.cells, self.sample_key) if sample else None
+        hint = f"`predictions` has the columns {listed(predictions.columns, 8)}."
+        submission = _call(self.competition.submission, predictions.copy(), form, name=name, hint=hint)
+        if not isinstance(submission, pd.DataFrame):
+            raise UserError(_returned(name, submission, "the DataFrame to write"))
+        return submission.reset_index(drop=submission.index.name in (None, *submission.columns))
+
+    # What super() reaches.
 
     @cached_property
     def sample_key(self) -> str | None:
@@ -139,10 +285,11 @@ class Context:
         tables = layout.find_tables(self.root, split)[0]
         if split == "train":
             self.labels_read = True
-            stated = trainset.stated_places(self.options)[1]
+            stated = discovery.stated_places(self.options)[1]
             if stated is not None or tables:
-                return trainset.only_table(tables if stated is None else [stated], self.root, self.options, [])
-            return self._without_file(), str(self.root)
+                return discovery.only_table(tables if stated is None else [stated], self.root, self.options, [])
+            found = discovery.find_training(self.options)
+            return found.table if found.masks is None else found.table.drop(columns=MASK), str(self.root)
         if tables:
             return read_table(tables[0], numbered=True), tables[0].name
         if self.sample:
@@ -180,24 +327,160 @@ class Context:
 
     def _read(self, what: str) -> tuple[ImageTable, str]:
         """Also gives the column of a row that names its image."""
-        if what == "test":
-            found = self.find_table("test") if self.own_table is None else (self.own_table, "")
-            data = self._read_test(found[0] if found else None)
-            if found is None:
-                return data, data.schema.id
-            return data, next(name for name in found[0] if data.ids.isin(found[0][name]).all())
         if what == "masks":  # the run's stored classes are those of the subclass's masks, not of these
             options = dataclasses.replace(self.options, stored=None, own_targets=None)
-            data = read_targets([trainset.find_training(options)], options)[0]
+            data = read_targets([discovery.find_training(options)], options)[0]
             return data, data.schema.id
-        labels = self.options.labels if self.own_table is None else self.own_table
-        split = trainset.find_training(dataclasses.replace(self.options, labels=labels))
-        return ImageTable(split.table, split.source(), Schema(None, split.id)), split.id
-
-    def _without_file(self) -> pd.DataFrame:
-        split = trainset.find_training(self.options)
-        return split.table if split.masks is None else split.table.drop(columns=MASK)
+        if what == "train":
+            split = self._built_in(what, self.root, self.own_table, None)
+            return ImageTable(split.table, split.source(), Schema(None, split.id)), split.id
+        found = self.find_table("test") if self.own_table is None else (self.own_table, "")
+        data = self._read_test(found[0] if found else None)
+        if found is None:
+            return data, data.schema.id
+        return data, next(name for name in found[0] if data.ids.isin(found[0][name]).all())
 
     def _read_test(self, rows: pd.DataFrame | None) -> ImageTable:
-        split = testset.find_test_split(self.root, self.schema, self.options.images, rows, None)
-        return testset.as_data(split, self.schema, None, None)
+        return testset.as_table(self._built_in("test", self.root, rows, None), self.schema, None, None)
+
+
+def _holds_pixels(cell: object) -> bool:
+    if isinstance(cell, np.ndarray):
+        return cell.ndim > 1 or cell.size > LONGEST_LABELS
+    return isinstance(cell, bytes) and len(cell) > LONGEST_LABELS
+
+
+# Calling the recipe's methods
+
+
+def _call(
+    function: Any, *arguments: Any, name: str, on: str = "", hint: str = "", raised: type[UserError] = UserError
+) -> Any:
+    """The error is a line of cause and a line of advice, because those of many rows are listed together."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        cause, _, advice = str(error).strip().partition("\n")
+        if not isinstance(error, UserError):
+            cause, advice = f"{type(error).__name__}: {cause[:300]}", ""
+        lines = [frame.lineno or 0 for frame in traceback.extract_tb(error.__traceback__) if frame.filename == RECIPE]
+        if lines:
+            on += f", at line {lines[-1]} of the recipe, `{linecache.getline(RECIPE, lines[-1]).strip()[:160]}`"
+        advice = advice or f"Mend that line. {hint or 'docs/data.md shows how to try a method in a cell.'}"
+        kind = UserError if isinstance(error, MemoryError) else raised  # no fault of the row's
+        raise kind(f"{name} failed{on}: {cause}\n{advice}") from error
+
+
+def _returned(name: str, value: Any, wanted: str, on: str = "") -> str:
+    found = "None" if value is None else f"a {brief(type(value).__name__)}"
+    return f"{name} returned {found}{on}.\nReturn {wanted}."
+
+
+class _Method(Source):
+    """`load` or `mask`, called on a row. Its fingerprint changes when its results would."""
+
+    hook: str
+
+    def __init__(self, context: Context, table: pd.DataFrame, ids: pd.Series, split: str) -> None:
+        self.competition, self.ids, self.split = context.competition, ids.tolist(), split
+        self.method = f"{context.name}.{self.hook}"
+        has_named_index = table.index.name is not None and table.index.name not in table.columns
+        self.table = table.reset_index() if has_named_index else table
+        self.cells = self.table.astype(object).to_numpy()  # so that an int beside a float stays an int
+        self.columns = list(self.table.columns)
+        # Now, before a call can change the object.
+        known = identify(_reachable(self.competition, self.hook), context.options.sources)
+        self.function = Identified(self._on_row, known.identity, known.exclusive)
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def name(self, index: int) -> str:
+        return f"the {self.split} row {brief(self.ids[index])}"
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    @cached_property
+    @abstractmethod
+    def _fingerprint(self) -> str: ...
+
+    @abstractmethod
+    def _on_row(self, row: Any) -> Any: ...
+
+    def _result(self, index: int) -> np.ndarray:
+        # Each row is made anew, so threads share nothing and a method may change the row that it gets.
+        row = pd.Series(self.cells[index].copy(), self.columns, dtype=object)
+        row.name = row.get("name", self.table.index[index])  # or `row.name` would hide a column of that name
+        result = _call(self.function, row, name=self.method, on=f" on {self.name(index)}", raised=Unreadable)
+        if not hasattr(result, "__array_interface__") and not hasattr(result, "__array__"):
+            wanted = "a NumPy array. Can its file be read?"
+            raise Unreadable(_returned(self.method, result, wanted, f" for {self.name(index)}"))
+        return np.asarray(result)
+
+
+class LoadedImages(_Method):
+    hook, seekable, loads = "load", False, True
+
+    def fetch(self, index: int) -> bytes:
+        return b""  # `load` reads and decodes in one
+
+    def load(self, index: int) -> np.ndarray:
+        return self._result(index)
+
+    def _on_row(self, row: Any) -> Any:
+        return self.competition.load(row, self.split)
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        files = _glance_at(self.competition.folder, self.split)
+        return digest(self.split, self.function.identity, fingerprint_items([self.table]), *files)
+
+
+class LoadedMasks(_Method):
+    hook = "mask"
+
+    def fetch(self, index: int) -> np.ndarray:
+        return self._result(index)
+
+    def _on_row(self, row: Any) -> Any:
+        return self.competition.mask(row)
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        """Masks are labels, so a run goes on only with the same code, and the same masks as far as a few show."""
+        return digest(*self.ids, self.function.identity, *map(self._checksum, spread(len(self), LOOKED_AT)))
+
+    def _checksum(self, index: int) -> np.ndarray | str:
+        try:
+            return self.fetch(index)
+        except Unreadable:  # said, or skipped, where the masks are read
+            return ""
+
+
+def _reachable(competition: Competition, hook: str) -> Any:
+    """What decides a hook's results. Other hooks count only if it may call them: a new `submission` keeps the cache."""
+    classes = [kind for kind in type(competition).__mro__ if kind not in (Competition, object)]
+    members = [(name, member) for kind in classes for name, member in sorted(vars(kind).items()) if name[:2] != "__"]
+    helpers = [(name, member) for name, member in members if name == hook or name not in HOOKS]
+    called = {name for _, member in helpers if inspect.isfunction(member) for name in member.__code__.co_names}
+    held = [(name, value) for name, value in sorted(vars(competition).items()) if name not in ("folder", "_context")]
+    return [*helpers, *((name, member) for name, member in members if name in called and name in HOOKS), *held]
+
+
+def _glance_at(folder: Path, split: str) -> Iterator[str]:
+    """Nothing tells which files `load` reads. Those named for the split are the likeliest, and a few of them count."""
+    folders, files = tree.entries(folder)
+    for name in folders + files:
+        if layout.split_of(name) == split and not layout.is_table(name):
+            inside = [entry for kind in tree.entries(folder / name) for entry in kind] if name in folders else [""]
+            chosen = [_first_file(folder / name / inside[at]) for at in spread(len(inside), LOOKED_AT)]
+            yield digest(name, *inside, fingerprint_files([str(path) for path in chosen if path.is_file()]))
+
+
+def _first_file(path: Path) -> Path:
+    for _ in range(tree.DEPTH):
+        if path.is_dir():
+            folders, files = tree.entries(path)
+            path = path.joinpath(*(files + folders)[:1])
+    return path

@@ -3,63 +3,53 @@
 import enum
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.data import tree
-from kitlib.data.formats import arrays, tfrecord
+from kitlib.data.formats import tfrecord
+from kitlib.data.formats.arrays import HDF5_SUFFIXES
 from kitlib.data.tables import SUFFIXES, listed, natural, words
 
 GLANCE = 200  # entries looked at to tell what a folder holds
 MANY = 10  # more files of a kind in one folder are a file for each row
-DOCUMENTS = (".json", ".jsonl", ".txt", ".xml")
-SPREADSHEETS = (".xlsx", ".xls", ".ods")
-ARCHIVES = (".7z", ".rar", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")  # that cannot be read in place
+DOCUMENTS = (".json", ".jsonl", ".txt", ".xml", ".xlsx", ".xls", ".ods")
 _SPLITS = {"train": {"train", "training"}, "val": {"val", "valid", "validation"}, "test": {"test", "testing"}}
 _IMAGES = {"images", "image", "img", "imgs", "jpeg", "jpg", "png", "pictures", "photos"}
 _LABELS = {"mask", "masks", "segmentations", "gt", "truth", "groundtruth", "groundtruths"}
 _LABELS |= {"label", "labels", "annotation", "annotations"}
 _DESCRIBING = {"meta", "metadata", "data", "dataset", "instances", "list"}
 
-TEMPLATE = """\
-import numpy as np
-import pandas as pd
-from PIL import Image
 
-import kitlib as kit
-
-class MyData(kit.Competition):  # keep only what you need
-    target = "label"
-
-    def table(self, split):  # a row for each example; split is "train" or "test"
-        return pd.read_csv(self.folder / f"{split}.csv", dtype={"id": str})
-
-    def load(self, row, split):  # the pixels of one row
-        return np.array(Image.open(self.folder / split / f"{row.id}.png").convert("RGB"))"""
-
-
-class Kind(enum.Enum):
-    """What a place holds, in order of preference. The values are for messages."""
+class Format(enum.Enum):
+    """What a place holds, the quickest to read first. The values are for messages."""
 
     IMAGES = "image files"
     DICOM = "DICOM files"
     TFRECORDS = "TFRecords"
     BSON = "BSON"
-    ARRAYS = "NumPy arrays"
+    ARRAY = "NumPy arrays"
+    ARRAY_FILES = "an array file for each row"
     HDF5 = "HDF5"
 
 
-PACKED = (Kind.TFRECORDS, Kind.BSON, Kind.ARRAYS, Kind.HDF5)  # many images in one file
+# Embeddings, predictions and weights are kept in these formats too, so they count only where no others are found.
+DOUBTFUL = (Format.ARRAY_FILES, Format.HDF5)
+ORDINARY = tuple(format for format in Format if format not in DOUBTFUL)
 
 
 class LayoutError(UserError):
-    """No reading fits the files, or several do. The reader adds `advice` to the message."""
+    """No reading fits the files, or several do. The reader adds the files and a template to the message."""
 
 
 class SeveralPlaces(LayoutError):
-    places: list[Path]
+    def __init__(self, root: Path, places: list[Path]) -> None:
+        names = listed(short(place, root) for place in places)
+        choice = f'test="{places[0]}"' if split_of(places[0].name) == "test" else f'images="{short(places[0], root)}"'
+        super().__init__(f"{root} has images in several places: {names}.\nChoose one: {choice}.")
+        self.places = places
 
 
 # Names
@@ -70,8 +60,12 @@ def split_of(name: str) -> str | None:
     return found[0] if len(found) == 1 else None
 
 
-def is_table(path: Path) -> bool:
-    return path.name.lower().endswith(SUFFIXES)
+def is_training(place: Path, root: Path) -> bool:
+    return place.is_relative_to(root) and "train" in map(split_of, place.relative_to(root).parts)
+
+
+def is_table(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
 
 
 def is_array(name: str) -> bool:
@@ -83,17 +77,23 @@ def holds_labels(name: str) -> bool:
     return bool(_LABELS & spelled) or {"y", "npy"} <= spelled
 
 
+def describes(name: str) -> bool:
+    return holds_labels(name) or bool(_DESCRIBING & set(words(name)))
+
+
 def short(path: Path, root: Path) -> str:
     """A path as messages show it."""
     return path.relative_to(root).as_posix() if path.is_relative_to(root) and path != root else str(path)
 
 
-def _describes(name: str) -> bool:
-    return holds_labels(name) or bool(_DESCRIBING & set(words(name)))
-
-
-def _is_parquet(name: str) -> bool:
-    return name.lower().endswith(".parquet")
+def row_arrays(files: list[str]) -> list[str]:
+    """The files that each hold one row's array. A few such as train.parquet or y.npy, beside others, do not."""
+    found = list(filter(is_array, files))
+    loose = [name for name in found if "/" not in name]
+    whole = [name for name in loose if holds_labels(name) or split_of(name) or _is_sample(name)]
+    if len(whole) > MANY or len(whole) == len(files):
+        return found
+    return [name for name in found if name not in whole]
 
 
 def _is_numbered(name: str) -> bool:
@@ -105,11 +105,14 @@ def _is_sample(name: str) -> bool:
     return "submission" in name and ("sample" in name or "example" in name)
 
 
-def _packed_kind(name: str) -> Kind | None:
+def _packed_format(name: str) -> Format | None:
+    """Of a file that holds many images."""
     name = name.lower()
     if name.endswith(tfrecord.SUFFIXES) or ".tfrecord-" in name:
-        return Kind.TFRECORDS
-    return {".bson": Kind.BSON, ".npy": Kind.ARRAYS}.get(Path(name).suffix)
+        return Format.TFRECORDS
+    if name.endswith(HDF5_SUFFIXES):
+        return Format.HDF5
+    return {".bson": Format.BSON, ".npy": Format.ARRAY}.get(Path(name).suffix)
 
 
 # The paths that the user gives
@@ -119,7 +122,7 @@ def resolve(location: Location, setting: str, *homes: Path) -> Path:
     """A path from one of `homes`, or else from the working folder. TFRecord shards may be a pattern."""
     paths = [Path(os.path.abspath(home / Path(location).expanduser())) for home in (*homes, Path())]
     for path in paths:
-        if tree.exists(path) or (_packed_kind(path.name) is Kind.TFRECORDS and glob.glob(str(path))):
+        if tree.exists(path) or (_packed_format(path.name) is Format.TFRECORDS and glob.glob(str(path))):
             return path
     near = next(folder for folder in paths[0].parents if tree.is_folder(folder))
     holds = listed([name for names in tree.entries(near, GLANCE) for name in names], 12) or "nothing"
@@ -143,13 +146,14 @@ def start(location: Location, setting: str) -> tuple[Path, Path | None, Path | N
     """The data set's root, and the table or the images if the path names one of them."""
     path = resolve(location, setting)
     is_folder, split = tree.is_folder(path), split_of(path.name)
-    if not is_folder and not kind(path):  # more.csv goes with more/ or more_images/
+    if not is_folder and not format_of(path):  # a table: more.csv goes with more/ or more_images/
         twins = [near for near in children(path.parent) if set(words(near.stem)) - _IMAGES == set(words(path.stem))]
         return path.parent, path, twins[0] if len(twins) == 1 and not split else None
-    if split and not (is_folder and any(is_table(Path(name)) for name in tree.entries(path, GLANCE)[1])):
+    has_own_table = is_folder and any(map(is_table, tree.entries(path, GLANCE)[1]))
+    if split and not has_own_table:
         for home in path.parents[:2]:  # train/ and jpeg/train/ belong to the folder that holds train.csv
-            tables = [found for found in find_tables(home, split)[0] if is_table(found) or split == "test"]
-            if any(split_of(found.name) == split for found in tables):
+            names = [table.name for table in find_tables(home, split)[0]]
+            if any(split_of(name) == split and (is_table(name) or split == "test") for name in names):
                 return home, None, path
     return (_unwrap(path), None, None) if is_folder else (path.parent, None, path)
 
@@ -160,7 +164,7 @@ def _unwrap(root: Path) -> Path:
         inside, files = children(root, GLANCE), tree.entries(root, GLANCE)[1]
         if len(inside) != 1 or not tree.is_folder(inside[0]) or split_of(inside[0].name):
             break
-        if any(is_table(Path(name)) or tree.is_image(root, name) for name in files):
+        if any(is_table(name) or tree.is_image(root, name) for name in files):
             break
         root = inside[0]
     return root
@@ -170,10 +174,13 @@ def _unwrap(root: Path) -> Path:
 
 
 def children(folder: Path, limit: int | None = None) -> list[Path]:
-    """The folders, archives and record files in `folder`."""
+    """The folders, zip files, record files and whole arrays in `folder`."""
     folders, files = tree.entries(folder, limit)
-    packed = [name for name in files if name.lower().endswith(".zip") or _packed_kind(name)]
-    return [folder / name for name in folders + packed if not is_table(Path(name))]
+    packed = [name for name in files if name.lower().endswith(".zip") or _packed_format(name) in ORDINARY]
+    numbered = {name for name in packed if is_array(name) and _is_numbered(name)}
+    if len(numbered) > MANY:  # each is one image, not a data set
+        packed = [name for name in packed if name not in numbered]
+    return [folder / name for name in folders + packed if not is_table(name)]
 
 
 def glances(place: Path) -> Iterator[tuple[Path, list[str]]]:
@@ -186,30 +193,30 @@ def glances(place: Path) -> Iterator[tuple[Path, list[str]]]:
             pending += [folder / name for name in folders[:4]]
 
 
-def kind(place: Path) -> Kind | None:
-    """What `place` holds, if it holds images."""
+def format_of(place: Path) -> Format | None:
+    """None unless `place` holds images."""
     if not tree.is_folder(place):
-        if place.suffix.lower() in arrays.HDF5_SUFFIXES:
-            return Kind.HDF5
-        return _packed_kind(place.name) or (Kind.IMAGES if tree.is_image(place.parent, place.name) else None)
+        packed = _packed_format(place.name)
+        if packed or not tree.exists(place):
+            return packed
+        return Format.IMAGES if tree.is_image(place.parent, place.name) else None
+    arrays = None
     for folder, files in glances(place):
         first = next((name for name in files if tree.is_image(folder, name)), None)
         if first:
-            return Kind.DICOM if first.lower().endswith((".dcm", ".dicom")) else Kind.IMAGES
-        if folder == place and Kind.TFRECORDS in map(_packed_kind, files):
-            return Kind.TFRECORDS
-    return None
-
-
-def holds_arrays(place: Path) -> bool:
-    return tree.is_folder(place) and any(any(map(is_array, files)) for _, files in glances(place))
+            return Format.DICOM if first.lower().endswith((".dcm", ".dicom")) else Format.IMAGES
+        if folder == place and Format.TFRECORDS in map(_packed_format, files):
+            return Format.TFRECORDS
+        if row_arrays(files):
+            arrays = Format.ARRAY_FILES
+    return arrays
 
 
 def shards(place: Path, split: str) -> list[Path]:
     """The TFRecord files of a split, from a folder, a pattern or a single file."""
     if not place.is_dir():
         return [place] if tree.exists(place) else sorted(map(Path, glob.glob(str(place))))
-    names = sorted((name for name in tree.entries(place)[1] if _packed_kind(name) is Kind.TFRECORDS), key=natural)
+    names = sorted((name for name in tree.entries(place)[1] if _packed_format(name) is Format.TFRECORDS), key=natural)
     chosen = [name for name in names if split_of(name) == split] or [name for name in names if not split_of(name)]
     return [place / name for name in chosen or names]
 
@@ -228,35 +235,14 @@ def named_for(root: Path, split: str) -> list[Path]:
     return [path for path in found if not holds_labels(path.name)]
 
 
-def find_images(root: Path, split: str, notes: list[str] | None = None) -> Path | None:
-    """The best place for the images of a split: train/, train_images/, jpeg/train/, tfrecords/, train.bson."""
-    places = [path.parent if _packed_kind(path.name) is Kind.TFRECORDS else path for path in named_for(root, split)]
-    return _best(root, places, notes)
-
-
-def unsplit_images(root: Path, notes: list[str] | None = None) -> Path:
-    """The place for images that are not sorted by split: images/, a single record file, or `root` itself."""
-    top = [path for path in children(root) if not split_of(path.name) and not holds_labels(path.name)]
-    named = [path for path in top if _IMAGES & set(words(path.name))]
-    packed = [path for path in top if path.suffix.lower() in (".bson", ".npy", ".zip")]
-    others = [path for path in top if path not in named and tree.is_folder(path)]
-    if len(named) == 1 and not any(map(kind, others[:3])):
-        return _best(root, named, notes) or root
-    return root if kind(root) else _best(root, packed, notes) or root
-
-
-def find_arrays(root: Path, split: str, shared: bool = True) -> Path | None:
-    """A folder of arrays or an HDF5 file that is named for the split, or else, if `shared`, one for all splits.
-
-    Embeddings, predictions and weights are kept in the same formats, so look for these only where no images are.
-    """
-    files = [root / name for name in tree.entries(root)[1] if name.lower().endswith(arrays.HDF5_SUFFIXES)]
-    files = [path for path in files if not holds_labels(path.name)]
-    places = [place for place in named_for(root, split) if holds_arrays(place)]
-    places += [path for path in files if split_of(path.name) == split]
-    if shared and not places and not any(map(holds_arrays, children(root, GLANCE))):
-        places = [path for path in files if not split_of(path.name)]
-    return _only(root, places)
+def find_images(root: Path, split: str, notes: list[str] | None = None, array_files: bool = False) -> Path:
+    """The best place for a split's images: train/, jpeg/train/, train.bson, or else images/, or `root` itself."""
+    for formats in [DOUBTFUL] if array_files else [ORDINARY, DOUBTFUL]:
+        place = _named_images(root, split, formats, notes) or _unsplit_images(root, formats, notes)
+        only_training = place == root and split != "train" and named_for(root, "train")
+        if place and not only_training:
+            return place
+    return root
 
 
 def counterpart(root: Path, place: Path, split: str) -> Path | None:
@@ -267,9 +253,57 @@ def counterpart(root: Path, place: Path, split: str) -> Path | None:
             twin = root / name.replace("train", spelling).replace("Train", spelling.title())
             if twin != place and (tree.exists(twin) or glob.glob(str(twin))):
                 return twin
-    if place.is_dir() and kind(place) is Kind.TFRECORDS and split_of(shards(place, split)[0].name) == split:
+    format = format_of(place)
+    if place.is_dir() and format is Format.TFRECORDS and split_of(shards(place, split)[0].name) == split:
         return place
-    return find_images(root, split)
+    found = _named_images(root, split, DOUBTFUL if format in DOUBTFUL else ORDINARY)
+    if found is None and split == "test" and is_training(place, root):  # as test-image.hdf5 beside train-image/
+        return _named_images(root, split, DOUBTFUL)
+    return found
+
+
+def _named_images(root: Path, split: str, formats: Sequence[Format], notes: list[str] | None = None) -> Path | None:
+    found = named_for(root, split) + [path for path in _hdf5_files(root) if split_of(path.name) == split]
+    places = [path.parent if _packed_format(path.name) is Format.TFRECORDS else path for path in found]
+    return _best(root, places, formats, notes)
+
+
+def _unsplit_images(root: Path, formats: Sequence[Format], notes: list[str] | None) -> Path | None:
+    top = children(root) + _hdf5_files(root)
+    top = [path for path in top if not split_of(path.name) and not holds_labels(path.name)]
+    named = [path for path in top if _IMAGES & set(words(path.name))]
+    others = [path for path in top if path not in named and tree.is_folder(path)]
+    is_alone = len(named) == 1 and not any(
+        format_of(path) in formats for path in others[:3]
+    )  # beside others, "images" is a class
+    if is_alone and format_of(named[0]) in formats:
+        return named[0]
+    if format_of(root) in formats:
+        return root
+    return _best(root, [path for path in top if not path.is_dir()], formats, notes)
+
+
+def _hdf5_files(root: Path) -> list[Path]:
+    names = [name for name in tree.entries(root)[1] if name.lower().endswith(HDF5_SUFFIXES)]
+    return [root / name for name in names if not holds_labels(name)]
+
+
+def _best(root: Path, places: list[Path], formats: Sequence[Format], notes: list[str] | None) -> Path | None:
+    """Prefer what is quickest to read, then the plainest name: train.bson before train_example.bson."""
+    held = {place: format_of(place) for place in places}
+    found = {place: format for place, format in held.items() if format and format in formats}
+    usual = _IMAGES.union(*_SPLITS.values(), {"bson", "npy", "zip", "x"})
+    rank = {
+        place: (formats.index(format), not set(words(place.name)) <= usual, place.suffix == ".zip")
+        for place, format in found.items()
+    }
+    best = [place for place in rank if rank[place] == min(rank.values())]
+    if len(best) > 1:
+        raise SeveralPlaces(root, best)
+    if len(found) > 1 and notes is not None:
+        others = listed(f"{short(place, root)} ({found[place].value})" for place in found if place not in best)
+        notes.append(f"Using {short(best[0], root)} ({found[best[0]].value}), not {others}. Set images= to choose.")
+    return best[0] if best else None
 
 
 def is_a_class(root: Path, split: str) -> bool:
@@ -277,7 +311,7 @@ def is_a_class(root: Path, split: str) -> bool:
     folders = [root / name for name in tree.entries(root)[0]]
 
     def is_flat(folder: Path) -> bool:
-        return not tree.entries(folder, GLANCE)[0] and kind(folder) in (Kind.IMAGES, Kind.DICOM)
+        return not tree.entries(folder, GLANCE)[0] and format_of(folder) in (Format.IMAGES, Format.DICOM)
 
     alike = [folder for folder in folders if split_of(folder.name) == split]
     if not alike or not all(is_flat(folder) and not find_masks(root, folder) for folder in alike):
@@ -303,37 +337,7 @@ def find_masks(root: Path, place: Path) -> Path | None:
     if place.parent != root:
         near += [path / place.name for path in children(place.parent.parent) if holds_labels(path.name)]
     near = [path for path in near if split_of(path.name) in (None, split_of(place.name)) and tree.is_folder(path)]
-    return next(filter(kind, near), None)
-
-
-def _best(root: Path, places: list[Path], notes: list[str] | None) -> Path | None:
-    """Prefer what is quickest to read, then the plainest name: train.bson before train_example.bson."""
-    numbered = {place for place in places if _packed_kind(place.name) is Kind.ARRAYS and _is_numbered(place.name)}
-    if len(numbered) > MANY:  # each is one image, not a data set
-        places = [place for place in places if place not in numbered]
-    kinds = {place: found for place in dict.fromkeys(places) if (found := kind(place))}
-    usual = _IMAGES.union(*_SPLITS.values(), {"bson", "npy", "zip", "x"})
-    rank = {
-        place: (list(Kind).index(found), not set(words(place.name)) <= usual, place.suffix == ".zip")
-        for place, found in kinds.items()
-    }
-    best = _only(root, [place for place in rank if rank[place] == min(rank.values())])
-    if best and len(kinds) > 1 and notes is not None:
-        others = listed(f"{short(place, root)} ({kinds[place].value})" for place in kinds if place != best)
-        notes.append(f"Using {short(best, root)} ({kinds[best].value}), not {others}. Set images= to choose.")
-    return best
-
-
-def _only(root: Path, places: list[Path]) -> Path | None:
-    """The one place, or else the question which it is to be."""
-    if len(places) > 1:
-        names = listed(short(place, root) for place in places)
-        is_test = split_of(places[0].name) == "test"
-        choice = f'test="{places[0]}"' if is_test else f'images="{short(places[0], root)}"'
-        question = SeveralPlaces(f"{root} has images in several places: {names}.\nChoose one: {choice}.")
-        question.places = places
-        raise question
-    return places[0] if places else None
+    return next((path for path in near if format_of(path) in ORDINARY), None)
 
 
 # Tables and other documents
@@ -341,43 +345,33 @@ def _only(root: Path, places: list[Path]) -> Path | None:
 
 def find_tables(root: Path, split: str) -> tuple[list[Path], bool]:
     """The tables that may label a split, and whether their names say that they do."""
-    tables = _tables_in(root)
+    names = [name for name in tree.entries(root)[1] if not _is_sample(name)]
+    tables = [root / name for name in names if is_table(name)]
     named = [path for path in tables if split_of(path.name) == split]
     plain = [path for path in tables if not split_of(path.name) and split == "train"]
     filler = _SPLITS[split] | {"csv", "tsv", "gz", "zip"}
-    for allowed in (filler, filler | {"labels", "label", "solution", "data"}):
+    for allowed in filler, filler | {"labels", "label", "solution", "data"}:  # train.csv before train_labels.csv
         exact = [path for path in named or plain if set(words(path.name)) <= allowed]
         if exact and (named or any("labels" in words(path.name) for path in exact)):
             return exact, True
     if named or plain:
         return named or plain, bool(named)
     # Parquet holds pixels and features as often as labels. Numbered files are shards of those, or one for each row.
-    files = [root / name for name in tree.entries(root)[1] if _is_parquet(name) and not _is_numbered(name)]
+    files = [root / name for name in names if name.lower().endswith(".parquet") and not _is_numbered(name)]
     labels = [path for path in files if split == "train" and holds_labels(path.name) and not split_of(path.name)]
     return [path for path in files if split_of(path.name) == split] + labels, False
 
 
-def inner_tables(root: Path, place: Path, split: str) -> list[Path]:
-    """The tables below the root that may label the images at `place`: train/_classes.csv, annotations/train.csv."""
+def files_near(root: Path, place: Path, split: str, suffixes: tuple[str, ...]) -> list[Path]:
+    """The files below the root that may describe the images at `place`: train/_classes.csv, annotations/train.json."""
     folders = [folder for folder in (place, place.parent) if folder != root and folder.is_relative_to(root)]
+    # One that holds images is a class or the masks, and too large to list.
+    folders += [folder for folder in children(root, GLANCE) if describes(folder.name) and not format_of(folder)]
     found = []
-    for folder in dict.fromkeys([*folders, *_describing_folders(root)]):
-        tables = _tables_in(folder) if tree.is_folder(folder) else []
-        if len(tables) <= MANY:
-            found += [path for path in tables if split_of(path.name) in (None, split)]
-    return found
-
-
-def find_documents(root: Path, place: Path) -> list[Path]:
-    """JSON, text, XML and spreadsheet files that are named as labels are, in the root or with the training images."""
-    found = []
-    for folder in dict.fromkeys([root, place, *named_for(root, "train"), *_describing_folders(root)]):
-        files = tree.entries(folder, GLANCE)[1] if tree.is_folder(folder) else []
-        names = [name for name in files if name.lower().endswith(DOCUMENTS + SPREADSHEETS)]
-        own = [name for name in names if split_of(name) == "train" or "train" in words(name)]
-        own += [name for name in names if _describes(name) and not split_of(name) and name not in own]
-        if len(own) <= MANY:
-            found += [folder / name for name in own]
+    for folder in filter(tree.is_folder, dict.fromkeys(folders)):
+        names = [name for name in tree.entries(folder)[1] if name.lower().endswith(suffixes)]
+        if len(names) <= MANY:
+            found += [folder / name for name in names if split_of(name) in (None, split) and not _is_sample(name)]
     return found
 
 
@@ -394,53 +388,6 @@ def find_samples(root: Path) -> list[Path]:
 
 def find_sample(root: Path) -> Path | None:
     samples = find_samples(root)
-    return next(filter(is_table, samples), None) or next((path for path in samples if _is_parquet(path.name)), None)
-
-
-def _tables_in(folder: Path) -> list[Path]:
-    names = [name for name in tree.entries(folder)[1] if name.lower().endswith(SUFFIXES)]
-    return [folder / name for name in names if not _is_sample(name)]
-
-
-def _describing_folders(root: Path) -> list[Path]:
-    """Such as annotations/ and meta/. One that holds images is a class or the masks, and too large to list."""
-    named = [folder for folder in children(root, GLANCE) if _describes(folder.name)]
-    return [folder for folder in named if tree.is_folder(folder) and not kind(folder)]
-
-
-# When the reader gives up, or asks
-
-
-def advice(root: Path) -> str:
-    """What `root` holds, and a kit.Competition to start from."""
-    folders, files = tree.entries(root, GLANCE)
-    if not folders and not files:
-        return "No files were found there."
-    folders.sort(key=lambda name: (split_of(name) != "train", not split_of(name)))
-    lines = ["These files were found:"]
-    if files:
-        lines.append(f"    {listed(files, 12)}")
-    lines += [f"    {_first_files(root, name)}" for name in folders[:8]]
-    if len(folders) > 8:
-        lines.append("    and more folders")
-    archives = [name for name in files if name.lower().endswith(ARCHIVES)]
-    if archives:
-        archive = next((name for name in archives if split_of(name) == "train"), archives[0])
-        lines.append(
-            f"Only zip files are read in place. Unpack {brief(archive)} first, in a cell above "
-            "(on Kaggle into /kaggle/temp), and give that folder."
-        )
-    lines.append("For a layout that kitlib does not know, start from this in the recipe (docs/data.md):")
-    return "\n".join([*lines, "", TEMPLATE])
-
-
-def _first_files(root: Path, folder: str) -> str:
-    """Inputs are network-backed and may hold millions of files, so this follows one path down."""
-    try:
-        folders, files = tree.entries(root / folder, GLANCE)
-        while folders and not files and folder.count("/") < 2 * tree.DEPTH:
-            folder += f"/{folders[0]}"
-            folders, files = tree.entries(root / folder, GLANCE)
-    except UserError:  # a closed folder must not hide the message that this look is for
-        return f"{brief(folder)}/ cannot be read"
-    return f"{brief(folder)}/: {listed(files[:3]) or 'no files'}{', ...' if len(files) > 3 else ''}"
+    readable = [path for path in samples if is_table(path.name)]
+    readable += [path for path in samples if path.suffix.lower() == ".parquet"]
+    return readable[0] if readable else None

@@ -6,6 +6,7 @@ and then the encoding of its labels.
 
 import dataclasses
 import hashlib
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -16,19 +17,45 @@ import pandas as pd
 from kitlib.base import checks
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
-from kitlib.data import hooks, layout, testset, trainset, tree
-from kitlib.data.competition import Competition
+from kitlib.data import discovery, layout, testset, tree
+from kitlib.data.competition import LOOKED_AT, Competition, Context, defines, open_competition, with_class_settings
+from kitlib.data.groups import linked
 from kitlib.data.image_table import ANY, TRAIN_ONLY, VALIDATION, ImageTable, plain
 from kitlib.data.label_sets import LabelSets
 from kitlib.data.layout import LayoutError
-from kitlib.data.schema import MASK_CLASSES, MISSING, RLE_ORDERS, SECOND_RULES, TASKS, OwnTargets, Schema
-from kitlib.data.split import Options, Split, share, share_with
-from kitlib.data.tables import column, listed, read_table
+from kitlib.data.schema import MASK_CLASSES, MISSING, RLE_ORDERS, TASKS, Options, OwnTargets, Schema
+from kitlib.data.split import ImageSet, Split, join
+from kitlib.data.tables import as_text, column, listed, read_table
 from kitlib.data.targets import read_targets
-from kitlib.data.testset import NoTestImages
-from kitlib.loading.source import digest
+from kitlib.loading.limits import Unreadable
+from kitlib.loading.source import Source, digest, spread
 
 T = TypeVar("T")
+EXTERNAL_FRAME = "The external DataFrame"
+ARCHIVES = (".7z", ".rar", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")  # that cannot be read in place
+TEMPLATE = """\
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+import kitlib as kit
+
+class MyData(kit.Competition):  # keep only what you need
+    target = "label"
+
+    def table(self, split):  # a row for each example; split is "train" or "test"
+        return pd.read_csv(self.folder / f"{split}.csv", dtype={"id": str})
+
+    def load(self, row, split):  # the pixels of one row
+        return np.array(Image.open(self.folder / split / f"{row.id}.png").convert("RGB"))"""
+
+
+class NoTestImages(UserError):
+    """There is a sample, but no test image yet. Some competitions add them only when a notebook is scored."""
+
+    def __init__(self, sample: Path) -> None:
+        super().__init__(f"No test images were found for {sample}.\nSet `test` to the folder that holds them.")
+        self.sample = sample
 
 
 def read(
@@ -57,7 +84,8 @@ def read(
     classes: the classes in order: grades from low to high, and of two the positive one last.
     images: where the images are, if there are several places.
     external: more data, used in the training folds only.
-    missing: "error" refuses rows without a label or a readable image, and "skip" leaves them out.
+    missing: "error" refuses rows without a label or a readable image, and "skip" leaves them out. With "empty", an
+        image that has no row in a table of run lengths has an empty mask.
     rle_order: the direction of run lengths, "columns" or "rows".
     mask_classes: "each" value in the mask files is a class, or all are "one".
 
@@ -73,12 +101,10 @@ def read(
         group=None if group is False else _optional(checks.text, "group", group),
         task=None if task is None else checks.choice("task", task, TASKS),
         classes=_optional(checks.classes, "classes", classes) or (),
-        missing="skip" if checks.choice("missing", missing, MISSING) == "skip" else "error",
-        unlisted_empty=missing == "empty",
         rle_order=None if rle_order is None else checks.choice("rle_order", rle_order, RLE_ORDERS),
         mask_classes=None if mask_classes is None else checks.choice("mask_classes", mask_classes, MASK_CLASSES),
     )
-    return read_training(options)
+    return read_training(options.with_missing(checks.choice("missing", missing, MISSING)))
 
 
 def _optional(check: Callable[[str, Any], T | None], name: str, value: Any) -> T | None:
@@ -99,7 +125,7 @@ class Reader:
         return Options.of(self.config, competition=self.kind, sources=self.texts, own_targets=self.own_targets)
 
     def defines(self, *names: str) -> bool:
-        return hooks.defines(self.options, *names)
+        return defines(self.options, *names)
 
     def training(self, stored: Schema | None = None) -> ImageTable:
         return read_training(self.options, stored)
@@ -108,88 +134,76 @@ class Reader:
         return read_test(self.options, path, schema, sample)
 
 
-def advice(data: Location) -> str:
-    """The files that were found, and a kit.Competition to start from."""
-    return layout.advice(layout.start(data, "data")[0])
-
-
 # Training data
 
 
 def read_training(options: Options, stored: Schema | None = None) -> ImageTable:
-    """The training, validation and external rows. With the `stored` schema of a run, they are read as it read them."""
+    """The training, validation and external rows. With the `stored` schema of a run, nothing is worked out again."""
+    options, notes = with_class_settings(options), list[str]()
     root = layout.start(options.data, "data")[0]
+    is_settled = stored is not None and not options.own_targets  # a task's own targets are made anew
     if stored:
-        options = dataclasses.replace(options, stored=stored, rules=stored.rules, rle_order=stored.rle_order)
-    notes: list[str] = []
-    options = _with_sample(hooks.with_class_settings(options), root, notes)
+        task = options.task or (stored.task if is_settled else None)
+        options = dataclasses.replace(options, stored=stored, rules=stored.rules, task=task, rle_order=stored.rle_order)
+    sample = layout.resolve(options.sample, "sample") if options.sample else layout.find_sample(root)
+    if sample:  # its columns hint at the id and the target
+        asked = tuple(read_table(sample, rows=1, notes=notes, strict=not stored).columns)
+        options = dataclasses.replace(options, sample=options.sample and sample, asked=asked)
+
+    context = open_competition(options)
     try:
-        main = hooks.training_split(options)
+        main = context.split("train")
     except LayoutError as error:
-        raise UserError(f"{error}\n{layout.advice(root)}") from None
-
+        raise UserError(f"{error}\n{advice(options.data)}") from None
+    assert main
     validation, test = _splits_beside(main, options)
-    if hooks.defines(options, "table", "load"):
-        test = hooks.folder_of(options)
+    if defines(options, "table", "load"):
+        test = context.competition.folder
     array_files = bool(main.images.names and layout.is_array(main.images.names[0]))
+    like = Schema(None, main.id, suffixed=main.suffixed, array_files=array_files)
+    external = [_external(extra, main, options, options.test or test, like) for extra in options.external]
 
-    def read_test_for_ids() -> ImageTable | None:
-        like = Schema(None, main.id, suffixed=main.suffixed, rules=options.rules, array_files=array_files)
-        path = options.test or test
-        return read_test(options, path, like, options.sample) if path else None
-
-    external = [trainset.find_external(extra, main, options, read_test_for_ids) for extra in options.external]
-    targets = options.targets or trainset.stated_targets(main, options)
+    targets = options.targets or discovery.stated_targets(main, options)
+    if stored and is_settled and main.masks is None:
+        targets = targets or tuple(stored.targets)
     data, splits = read_targets([main, *validation, *external], dataclasses.replace(options, targets=targets))
     data.notes += notes
     data.problems += [warning for split in splits for warning in split.unlisted_warning()]
     data.sample, data.test = layout.find_sample(root), test
     data.schema.array_files = array_files
-    if stored:
-        data.schema.literal, data.schema.photographs = stored.literal, stored.photographs
-    if hooks.defines(options, "load"):  # an edit to it changes the pixels, but it is still the same data
+    if defines(options, "load"):  # an edit to it changes the pixels, but it is still the same data
         data.originals = digest("load", *(split.source().fingerprint() for split in external))
     else:
-        data.schema.layout = trainset.chosen_layout(main, options)
-
-    roles = [ANY] + [VALIDATION] * len(validation) + [TRAIN_ONLY] * len(external)
+        data.schema.layout = discovery.chosen_layout(main, options)
     if len(splits) > 1:
+        roles = [ANY] + [VALIDATION] * len(validation) + [TRAIN_ONLY] * len(external)
         data.roles = np.repeat(roles, [len(split.table) for split in splits]).astype(np.int8)
         _check_new_classes(data, options)
+    if stored:
+        data.schema.literal, data.schema.photographs = stored.literal, stored.photographs
     data.groups = _groups(splits, data, options.group and column(data.table, options.group, main.where))
     return data
-
-
-def _with_sample(options: Options, root: Path, notes: list[str]) -> Options:
-    """The sample's columns hint at the id and the target."""
-    sample = layout.resolve(options.sample, "sample") if options.sample else layout.find_sample(root)
-    asked = (
-        tuple(read_table(sample, rows=1, notes=notes, strict=options.rules > SECOND_RULES).columns) if sample else ()
-    )
-    return dataclasses.replace(options, sample=sample if options.sample else None, asked=asked)
 
 
 def _splits_beside(main: Split, options: Options) -> tuple[list[Split], Path | None]:
     """The validation split, if there is one, and the place of the test data."""
     root, images = main.root, main.images
-    if hooks.defines(options, "load", "mask"):
+    if defines(options, "load", "mask"):
         names = [name for kind in tree.entries(root, layout.GLANCE) for name in kind if layout.split_of(name) == "val"]
         if names:
             main.problems.append(
                 f"{names[0]} is read only if the recipe's table lists its rows. To validate on them, set fold_column."
             )
-        return [], None if hooks.defines(options, "load") else testset.find_test(main)
+        return [], None if defines(options, "load") else testset.find_test(main)
     is_class_root = images.place == root and main.by_folder
     is_lone_file = not (images.names or tree.is_folder(images.place) or layout.split_of(images.place.name))
     if is_class_root or is_lone_file:
         return [], None
 
-    validation, test = trainset.find_validation(main, options), testset.find_test(main)
+    validation, test = discovery.find_validation(main, options), testset.find_test(main)
     if validation and (validation.images.place, validation.images.names) == (images.place, images.names):
-        share(main, validation.found, validation.where)
+        main.unlisted, main.listed_in = np.setdiff1d(main.unlisted, validation.found), [validation.where]
         validation.unlisted = validation.unlisted[:0]
-    if testset.shares_folder(main, test):
-        share_with(main, "test")
     return [validation] if validation else [], test
 
 
@@ -203,7 +217,7 @@ def _check_new_classes(data: ImageTable, options: Options) -> None:
             continue
         classes = data.schema.classes
         text = f"Only the {name} data has these classes: {listed(classes[at] for at in new)}."
-        if not options.classes and not options.stored and not options.own_targets and options.rules > SECOND_RULES:
+        if not options.classes and not options.stored and not options.own_targets:
             line = f"classes={classes!r}" if len(repr(classes)) < 200 else "`classes` to the list of all classes"
             raise UserError(f"{text}\nName them as the training data does. If they are new classes, set {line}.")
         data.problems.append(text)
@@ -214,14 +228,12 @@ def _groups(splits: list[Split], data: ImageTable, group: str | None) -> np.ndar
     same = _same_images(splits)
     if not group:
         return same.astype(np.int64) if same.max() + 1 < len(same) else None
-    from scipy.sparse import coo_matrix, csgraph
-
-    values, known = pd.factorize(data.table[group])[0], (data.table[group] != "").to_numpy()
-    if blank := int((~known & (data.roles != TRAIN_ONLY)).sum()):
-        data.problems.append(f"{blank:,} rows have a blank {brief(group)}. Each counts as a group of its own.")
-    edges = (same[known], len(same) + values[known])
-    graph = coo_matrix((np.ones(known.sum(), bool), edges), shape=(2 * len(same),) * 2)
-    return pd.factorize(csgraph.connected_components(graph, directed=False)[1][same])[0].astype(np.int64)
+    blank = (data.table[group] == "").to_numpy()
+    own_blanks = int((blank & (data.roles != TRAIN_ONLY)).sum())
+    if own_blanks:
+        data.problems.append(f"{own_blanks:,} rows have a blank {brief(group)}. Each counts as a group of its own.")
+    codes = np.where(blank, -1 - np.arange(len(blank)), pd.factorize(data.table[group])[0])
+    return linked([same, pd.factorize(codes)[0]]).astype(np.int64)
 
 
 def _same_images(splits: list[Split]) -> np.ndarray:
@@ -238,33 +250,106 @@ def _same_images(splits: list[Split]) -> np.ndarray:
 def fingerprint(data: ImageTable, columns: Sequence[str] = ()) -> dict[str, str]:
     """What a run must find unchanged in a later session, in parts so that it can say which differs."""
 
-    def text(cells: Any) -> bytes:
-        return "\0".join(map(str, cells.tolist())).encode(errors="surrogateescape")
+    def text(cells: Iterable[object]) -> list[bytes]:
+        return ["\0".join(map(str, cells)).encode(errors="surrogateescape")]
 
     def array(values: np.ndarray | None) -> bytes:
         return b"" if values is None else values.tobytes()
 
-    def labels() -> Iterable[Any]:
-        if isinstance(data.targets, LabelSets):  # the same bytes as if they were one table
-            return (block.data for block in data.targets.blocks())
-        return [data.masks.fingerprint().encode() if data.masks else array(data.targets)]
-
-    def checksum(content: bytes | Iterable[Any]) -> str:
+    def checksum(blocks: Iterable[Any]) -> str:
         total = hashlib.sha256()
-        parts: Iterable[Any] = [content] if isinstance(content, bytes) else content
-        for part in parts:
-            total.update(part)
+        for block in blocks:
+            total.update(block)
         return total.hexdigest()[:16]
 
-    contents: dict[str, bytes | Iterable[Any]] = {
-        "ids": text(data.ids),
-        "images": (data.originals or data.source.fingerprint()).encode(),
-        "labels": labels(),
-        "classes": text(np.array([data.schema.task, *data.schema.classes], object)),
-        "groups": array(data.groups) + b"\0" + array(data.roles),
+    labels: Iterable[Any]
+    if isinstance(data.targets, LabelSets):  # the same bytes as if they were one table
+        labels = (block.data for block in data.targets.blocks())
+    else:
+        labels = [data.masks.fingerprint().encode() if data.masks else array(data.targets)]
+    parts = {
+        "ids": text(data.ids.tolist()),
+        "images": text([data.originals or data.source.fingerprint()]),
+        "labels": labels,
+        "classes": text([data.schema.task, *data.schema.classes]),
+        "groups": [array(data.groups), b"\0", array(data.roles)],
     }
-    contents |= {f"column {name}": text(data.table[column(data.table, name, "The table")]) for name in columns}
-    return {name: checksum(content) for name, content in contents.items()}
+    for name in columns:
+        parts[f"column {name}"] = text(data.table[column(data.table, name, "The table")].tolist())
+    return {name: checksum(blocks) for name, blocks in parts.items()}
+
+
+# External data
+
+
+def _external(extra: Any, main: Split, options: Options, test: Location | None, like: Schema) -> Split:
+    """`extra` is a path, or a DataFrame such as one of pseudo-labels. `like` is how to read the `test` data."""
+    own = dataclasses.replace(options, labels=None, images=None, id=None, group=None, asked=(main.id,))
+    if not isinstance(extra, pd.DataFrame):
+        split = discovery.find_training(dataclasses.replace(own, data=layout.resolve(extra, "external")), main)
+        problems = [f"External data: {problem}" for problem in split.problems]
+        return dataclasses.replace(split, where=str(split.root / split.where), problems=problems)
+    if extra.empty:
+        raise UserError(f"{EXTERNAL_FRAME} is empty.\nGive it a row for each image, or leave `external` out.")
+
+    rows = as_text(extra, EXTERNAL_FRAME)
+    by_id = dataclasses.replace(own, id=main.id if main.id in rows else None)
+    joined = _join_paths(rows, main.root, own)
+    if joined is None and test:  # before the training folder, since the two often have the same names
+        joined = _join_test(rows, main, by_id, read_test(options, test, like, options.sample))
+    joined = joined or _try_join(rows, main.images, by_id)
+    if joined is None:
+        raise UserError(
+            f"{EXTERNAL_FRAME} names no image of the test data or of the training folder. "
+            f"Its columns are: {listed(rows)}.\n"
+            "Give it a column with the ids that predictions have, or with the paths of the files."
+        )
+    return dataclasses.replace(joined, unlisted=joined.unlisted[:0])
+
+
+def _join_paths(rows: pd.DataFrame, root: Path, options: Options) -> Split | None:
+    """Paths are whole, or begin in the data's folder or in the working folder."""
+    for name in rows.columns:
+        cells = rows[name].str.replace("\\", "/")
+        for home in (root, Path.cwd()) if "/" in cells.iloc[0] else ():
+            if any(tree.exists(home / cell) for cell in cells.head(100) if cell):
+                paths = [os.path.abspath(home / cell) for cell in cells]
+                place = Path(os.path.commonpath([os.path.dirname(path) for path in paths]))
+                ids = [Path(path).relative_to(place).as_posix() for path in paths]
+                images = ImageSet(root, place, [id for id in dict.fromkeys(ids) if tree.exists(place / id)])
+                split = join(rows.assign(**{name: ids}), EXTERNAL_FRAME, images, dataclasses.replace(options, id=name))
+                # The whole path is the id, or 1.jpg would be taken for the training image of that name.
+                return split.assign({name: cells})
+    return None
+
+
+def _join_test(rows: pd.DataFrame, main: Split, options: Options, test: ImageTable | None) -> Split | None:
+    """The rows also get the test table's other columns, such as those of `meta`."""
+    if test is None:
+        return None
+    images = ImageSet(main.root, main.root / "the test data", packed=test.source)
+    if test.ids.is_unique:
+        images.names = test.ids.tolist()
+    else:  # an id has several images, and each becomes a row
+        images.features = test.ids.to_frame()
+    split = _try_join(rows, images, options)
+    if split is None:
+        return None
+    split.notes.append(f"{EXTERNAL_FRAME} names {len(split.table):,} images of the test data.")
+    # A lone column of labels may have any name, which it keeps only while it is alone.
+    if len(rows.columns) == 2 and not (set(rows) - {split.id}) & set(main.table):
+        return split
+    more = [name for name in test.table if name in main.table and name not in (main.id, *rows)]
+    return split.assign({name: test.table[name].to_numpy()[split.found] for name in more})
+
+
+def _try_join(rows: pd.DataFrame, images: ImageSet, options: Options) -> Split | None:
+    if images.names is None and images.features is None:  # known by position alone
+        return None
+    try:
+        return join(rows, EXTERNAL_FRAME, images, options)
+    except LayoutError:
+        return None
 
 
 # Test data
@@ -277,29 +362,67 @@ def read_test(options: Options, path: Location, schema: Schema, sample: Location
     """
     root, table, place = layout.start(path, "test")
     home = _folder_holding(layout.resolve(path, "test"))
-    is_own = hooks.defines(options, "table", "load", "submission")
     if sample:
         sample = layout.resolve(sample, "sample")
-    elif is_own or not (table or place):
-        sample = layout.find_sample(layout.start(home, "test")[0] if is_own else root)
-    if not options.sample and not hooks.defines(options, "submission") and schema.rules > SECOND_RULES:
+    elif defines(options, "table", "load", "submission"):
+        sample = layout.find_sample(layout.start(home, "test")[0])
+    else:
+        sample = None if table or place else layout.find_sample(root)
+    if not options.sample and not defines(options, "submission") and not schema.literal:
         for folder in root, home:
             if not sample or sample == layout.find_sample(folder):
                 testset.require_one_sample(folder)
 
-    sample = Path(sample) if sample else None
     notes: list[str] = []
-    asked = testset.asked_ids(sample, schema, notes) if sample else None
-    is_empty = sample is not None and not testset.has_test_files(root)
+    form = read_table(sample, numbered=True, notes=notes) if sample else None
+    asked = None if form is None else form[[testset.key_of(form, schema)]]
+    context = open_competition(dataclasses.replace(options, data=home, sample=sample), schema)
+    may_come_later = sample is not None and not testset.has_test_files(root)
     try:
-        data = hooks.test_data(dataclasses.replace(options, data=home, sample=sample), path, schema, asked, is_empty)
+        data = _test_rows(context, path, sample, asked, may_come_later)
     except LayoutError as error:
-        if sample and is_empty:
+        if sample and may_come_later:
             raise NoTestImages(sample) from error
         raise
     if data is not None:
         data.problems += notes
+        data.submission = context.submission if defines(options, "submission") else None
     return data
+
+
+def _test_rows(
+    context: Context, path: Location, sample: Path | None, asked: pd.DataFrame | None, may_come_later: bool
+) -> ImageTable | None:
+    options = context.options
+    if defines(options, "submission") and defines(options, "table"):
+        asked = None  # the recipe lists the rows and fills the sample
+    try:
+        split = context.split("test", path, asked)
+        if split and may_come_later and defines(options, "load"):
+            _require_any_image(split.source())
+    except UserError as error:
+        if sample and may_come_later and defines(options, "table", "load"):  # the recipe fails in a way of its own
+            raise NoTestImages(sample) from error
+        raise
+    if split is None:
+        return None
+    try:
+        return testset.as_table(split, context.schema, sample, asked)
+    except UserError:
+        if not defines(options, "submission"):
+            raise
+        return testset.as_table(split, context.schema, sample, None)  # its sample's ids need not name images
+
+
+def _require_any_image(source: Source) -> None:
+    errors = []
+    for index in spread(len(source), LOOKED_AT):
+        try:
+            source.load(index)
+            return
+        except Unreadable as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _folder_holding(test: Path) -> Path:
@@ -307,5 +430,44 @@ def _folder_holding(test: Path) -> Path:
     if not test.is_dir():
         return test.parent
     names = [name for kind in tree.entries(test, layout.GLANCE) for name in kind]
-    is_whole = any(layout.is_table(Path(name)) or name.lower() in ("test", "train") for name in names)
+    is_whole = any(layout.is_table(name) or name.lower() in ("test", "train") for name in names)
     return test.parent if layout.split_of(test.name) == "test" and not is_whole else test
+
+
+# When the reader gives up, or asks
+
+
+def advice(data: Location) -> str:
+    """The files that were found, and a kit.Competition to start from."""
+    root = layout.start(data, "data")[0]
+    folders, files = tree.entries(root, layout.GLANCE)
+    if not folders and not files:
+        return "No files were found there."
+    folders.sort(key=lambda name: (layout.split_of(name) != "train", not layout.split_of(name)))
+    lines = ["These files were found:"]
+    if files:
+        lines.append(f"    {listed(files, 12)}")
+    lines += [f"    {_first_files(root, name)}" for name in folders[:8]]
+    if len(folders) > 8:
+        lines.append("    and more folders")
+    archives = [name for name in files if name.lower().endswith(ARCHIVES)]
+    if archives:
+        archive = next((name for name in archives if layout.split_of(name) == "train"), archives[0])
+        lines.append(
+            f"Only zip files are read in place. Unpack {brief(archive)} first, in a cell above "
+            "(on Kaggle into /kaggle/temp), and give that folder."
+        )
+    lines.append("For a layout that kitlib does not know, start from this in the recipe (docs/data.md):")
+    return "\n".join([*lines, "", TEMPLATE])
+
+
+def _first_files(root: Path, folder: str) -> str:
+    """Inputs are network-backed and may hold millions of files, so this follows one path down."""
+    try:
+        folders, files = tree.entries(root / folder, layout.GLANCE)
+        while folders and not files and folder.count("/") < 2 * tree.DEPTH:
+            folder += f"/{folders[0]}"
+            folders, files = tree.entries(root / folder, layout.GLANCE)
+    except UserError:  # a closed folder must not hide the message that this look is for
+        return f"{brief(folder)}/ cannot be read"
+    return f"{brief(folder)}/: {listed(files[:3]) or 'no files'}{', ...' if len(files) > 3 else ''}"

@@ -1,7 +1,7 @@
 """What the user states about the data, and what is predicted from it. This loads only the standard library."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from kitlib.base.checks import Location
@@ -53,7 +53,7 @@ class Schema:
     suffixed: bool = True  # whether ids end in the file's extension
     rules: int = RULES
     array_files: bool = False  # whether a .npy file holds one image, not a whole split
-    # The `labels`, `images` and `id` that the reader chose where the settings left them out. "" is for no table.
+    # The `labels` and `images` that the reader chose where the settings left them out. "" is for no table.
     layout: dict[str, str] = field(default_factory=dict)
     # Segmentation.
     void: bool = False  # whether masks have a last plane, after those of the classes, for pixels that are not labelled
@@ -106,6 +106,10 @@ class Options:
     def literal(self) -> bool:
         return self.stored is not None and self.stored.literal
 
+    def with_missing(self, setting: str) -> "Options":
+        """Under "empty", a row without its image is an error all the same."""
+        return replace(self, missing="skip" if setting == "skip" else "error", unlisted_empty=setting == "empty")
+
     @classmethod
     def of(cls, config: Any, **from_recipe: Any) -> "Options":
         """Those of a kit.Config."""
@@ -122,9 +126,7 @@ class Options:
             group=config.group if isinstance(config.group, str) else config.average_by,
             task=config.task,
             classes=tuple(map(str, config.classes or ())),
-            missing="skip" if config.missing == "skip" else "error",
-            unlisted_empty=config.missing == "empty",
             rle_order=config.rle_order,
             mask_classes=config.mask_classes,
             **from_recipe,
-        )
+        ).with_missing(config.missing)

@@ -1,29 +1,232 @@
 """A table joined to its images. Training, validation, external and test data each come as one `Split`."""
 
-import contextlib
 import dataclasses
+import functools
 import posixpath
-from collections.abc import Mapping, Sequence
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
-from kitlib.data import layout, matching, tree
-from kitlib.data.formats import arrays
-from kitlib.data.layout import LayoutError
-from kitlib.data.matching import ABSENT, SEVERAL, AbsentImages, Finder, ImageSet, JoinedMasks, find_id, locate, stem
-from kitlib.data.schema import FIRST_RULES, SECOND_RULES, Options
-from kitlib.data.tables import column, ends_in_total, listed, natural, read_table, words
+from kitlib.data import layout, tree
+from kitlib.data.formats import arrays, bson, tfrecord
+from kitlib.data.layout import Format, LayoutError
+from kitlib.data.schema import Options
+from kitlib.data.tables import column, listed, natural, read_table, words
+from kitlib.loading.decode import stored_values
 from kitlib.loading.limits import most_passed_over
-from kitlib.loading.source import Source
+from kitlib.loading.source import IMAGE_SUFFIXES, Joined, Source, Subset, digest
 
 CLASS = "class in id"  # the column that takes the second half of ids such as 0011165.jpg_Fish
+LABEL = "label"  # the column for the names of class folders
 MASK = "mask"  # the column that holds each row's position among the mask files
 KEEP = "keep"  # as `missing`, for test data: a row without an image stays, and counts as unreadable
+ABSENT, SEVERAL = -1, -2
+PROBE = 300  # rows tried in each column to find the ids
+MOST_UNDERSCORES = 8  # in the part of an id that follows the image's name
+_MASK_ENDING = re.compile(r"[_.-](?:mask|seg|segmentation|gt|label)(?:[_-]?\d+)?$", re.IGNORECASE)
+_NUMBERED = re.compile(r"(.*?)(?:[_-]\d+| ?\(\d+\)|(?<=mask)\d+)")
+
+
+# The images in one place
+
+
+@dataclass
+class ImageSet:
+    """Files and HDF5 datasets are known by name, records by an id among their features, and one array by position."""
+
+    root: Path  # of the data set
+    place: Path
+    names: list[str] | None = None
+    features: pd.DataFrame | None = None
+    packed: Source | None = None  # unless they are files
+    ignored: Sequence[str] = ()  # other files in its subfolders, and folders that lie too deep
+
+    def __len__(self) -> int:
+        return len(self.packed if self.packed is not None else self.names or ())
+
+    @property
+    def where(self) -> str:
+        return layout.short(self.place, self.root)
+
+    def take(self, rows: np.ndarray) -> Source:
+        if self.packed is None:
+            return tree.open_files(self.place, np.array(self.names, dtype=object)[rows].tolist())
+        return self.packed if np.array_equal(rows, np.arange(len(self))) else Subset(self.packed, rows)
+
+    def extended(self, names: list[str], source: Source) -> "ImageSet":
+        """With more images after its own."""
+        joined = Joined([self.take(np.arange(len(self))), source])
+        return dataclasses.replace(self, names=self.names and self.names + names, packed=joined)
+
+
+class AbsentImages(Source):
+    """Test ids that have no file. Reading one fails, so it gets the answer that any unreadable image gets."""
+
+    def __init__(self, ids: list[str], place: Path) -> None:
+        self.ids, self.place = ids, place
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def fetch(self, index: int) -> bytes:
+        raise UserError(f"{self.name(index)} is missing.\nCheck that the data is attached and whole.")
+
+    def name(self, index: int) -> str:
+        return f"{self.place}/{brief(self.ids[index])}"
+
+    def fingerprint(self) -> str:
+        return digest(*self.ids)
+
+
+def open_images(root: Path, place: Path, split: str, skip: Callable[[str], bool] | None = None) -> ImageSet:
+    """`skip` is asked about each folder, by its path from `place`."""
+    format, is_folder = layout.format_of(place), tree.is_folder(place)
+    if format not in (None, Format.IMAGES, Format.DICOM, Format.ARRAY_FILES) and tree.in_zip(place):
+        raise UserError(f"{place}: records and whole arrays cannot be read inside an archive.\nUnpack it first.")
+    if format is Format.ARRAY:
+        return ImageSet(root, place, packed=arrays.read_npy(place))
+    if format is Format.HDF5:
+        datasets = arrays.Hdf5Images(place)
+        if not len(datasets):
+            raise LayoutError(f"{place} is empty.\nGive a file with a dataset for each image, named by its id.")
+        return ImageSet(root, place, datasets.keys, packed=datasets)
+    if format is Format.BSON:
+        return ImageSet(root, place, None, *bson.read_bson(place))
+    if format is Format.TFRECORDS:
+        features, source = tfrecord.read_tfrecords(layout.shards(place, split))
+        return ImageSet(root, place, None, features.astype(str).set_axis(features.index + 1), source)
+    folder, files = (place, tree.walk(place, skip)) if is_folder else (place.parent, [place.name])
+    names = [name for name in files if not name.endswith("/") and tree.is_image(folder, name)]
+    names = names or layout.row_arrays(files)
+    if not names:
+        raise LayoutError(f"{place} holds no images.\nGive the folder that does, or name it with images=.")
+    return ImageSet(root, folder, names, ignored=sorted(name for name in set(files) - set(names) if "/" in name))
+
+
+def unwrapped(names: list[str]) -> list[str]:
+    """Without the folders that they all lie in."""
+    wrapper = len(posixpath.commonprefix(names).rpartition("/")[0])
+    return [name[wrapper:].lstrip("/") for name in names]
+
+
+def stem(name: str, suffixes: Collection[str] = IMAGE_SUFFIXES.union(tree.ARRAY_SUFFIXES)) -> str:
+    """Without the extension of an image or an array. Other dots are part of the id."""
+    start, suffix = posixpath.splitext(name)
+    return start if suffix.lower() in suffixes else name
+
+
+# Which image an id stands for
+
+
+class Finder:
+    """Finds the name that an id stands for: exactly, else without the extension, else in any case."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = names
+        self.indexes: dict[int, dict[str, int]] = {}
+
+    def find(self, ids: Sequence[str]) -> np.ndarray:
+        """A position in the names for each id, or ABSENT or SEVERAL."""
+        ids = [name.replace("\\", "/").removeprefix("./") for name in ids]
+        # Ids may start with folders that lie above ours, or on the machine where the table was made.
+        above = posixpath.commonprefix([name for name in ids if "/" in name]).split("/")[:-1]
+        starts = ["".join(f"{folder}/" for folder in above[:count]) for count in range(len(above) + 1)]
+
+        def hits(start: str) -> int:
+            return sum(self._one(name.removeprefix(start)) != ABSENT for name in ids[:PROBE])
+
+        start = max(starts, key=hits)
+        return np.fromiter((self._one(name.removeprefix(start)) for name in ids), np.int64, len(ids))
+
+    def _one(self, name: str) -> int:
+        for level, spell in enumerate(_SPELLINGS):
+            if level not in self.indexes:
+                self.indexes[level] = self._index(spell)
+            if (found := self.indexes[level].get(spell(name), ABSENT)) != ABSENT:
+                return found
+        return ABSENT
+
+    def _index(self, spell: Callable[[str], str]) -> dict[str, int]:
+        whole: dict[str, int] = {}
+        bare: dict[str, int] = {}
+        for position, name in enumerate(map(spell, self.names)):
+            whole[name] = SEVERAL if name in whole else position
+            if "/" in name:
+                base = name.rpartition("/")[2]
+                bare[base] = SEVERAL if base in bare else position
+        return bare | whole
+
+
+def _loose(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()  # macOS stores accents apart from their letters
+
+
+# Arrays come last, so that the id a.npy finds a.npy.png, and never a.png.
+_SPELLINGS: tuple[Callable[[str], str], ...] = (
+    str,
+    lambda name: stem(name, IMAGE_SUFFIXES),
+    lambda name: _loose(stem(name, IMAGE_SUFFIXES)),
+    lambda name: _loose(stem(name, tree.ARRAY_SUFFIXES)),
+)
+
+
+def find_id(rows: pd.DataFrame, finder: Finder, preferred: Sequence[str | None], where: str) -> str | None:
+    """The column whose cells name images: alone, or failing that followed by a class as in 0011165.jpg_Fish."""
+    probe = rows.iloc[:: max(1, len(rows) // PROBE)]
+    columns = [name for name in rows if not _is_measurement(probe[name], name in preferred)]
+    found = {name: finder.find(probe[name].tolist()) for name in columns}
+    if all((at == ABSENT).all() for at in found.values()):
+        found = {name: locate(probe[name], finder)[0] for name in columns}
+    scores = {name: len(set(at[at >= 0])) + int((at == SEVERAL).sum()) for name, at in found.items()}
+    best = [name for name in scores if scores[name] == max(scores.values()) > 0]
+    best = [name for name in best if name in preferred] or [name for name in best if name.lower() == "id"] or best
+    if any(not np.array_equal(found[name], found[best[0]]) for name in best):
+        raise LayoutError(f'{where}: several columns name images: {listed(best)}.\nChoose one: id="{brief(best[0])}".')
+    return best[0] if best else None
+
+
+def _is_measurement(cells: pd.Series, expected: bool) -> bool:
+    """Where files are numbered, classes and ages name some of them too. Ids repeat less, and are called so."""
+    called = expected or {"id", "image", "img", "file", "filename", "name"} & set(words(str(cells.name)))
+    return cells.str.isdigit().all() and cells.nunique() * (20 if called else 2) <= len(cells)
+
+
+def locate(ids: pd.Series, finder: Finder) -> tuple[np.ndarray, list[str] | None]:
+    """Each id's image. If the ids go on after the image's name, as Test_0_vowel does, also that start of each."""
+    cells = ids.tolist()
+    found = finder.find(cells)
+    if not cells or (found != ABSENT).any() or not all("_" in cell for cell in cells):
+        return found, None
+    starts = list(cells)
+    for count in range(1, MOST_UNDERSCORES + 1):  # the longest start that names an image
+        pending = np.flatnonzero(found == ABSENT)
+        shorter = [cells[at].rsplit("_", count)[0] for at in pending]
+        found[pending] = finder.find(shorter)
+        for at, start in zip(pending, shorter, strict=True):
+            if found[at] != ABSENT:
+                starts[at] = start
+    return found, starts
+
+
+def spans_folders(rows: pd.DataFrame, root: Path, place: Path) -> bool:
+    """Whether the ids are paths from the root, into other folders than `place` too."""
+    for name in rows.columns:
+        if len(rows) and "/" in rows[name].iloc[0].replace("\\", "/"):
+            tops = {cell.replace("\\", "/").removeprefix("./").partition("/")[0] for cell in rows[name]}
+            if tops <= set(tree.entries(root)[0]) and tops != {layout.short(place, root).partition("/")[0]}:
+                return True
+    return False
+
+
+# A table with its images
 
 
 @dataclass
@@ -105,7 +308,7 @@ def from_images(images: ImageSet, options: Options) -> Split:
     if images.names is None:
         table = images.features if images.features is not None else pd.DataFrame(index=everything)
         return _by_position(table, images.where, images, options)
-    table = pd.DataFrame({"id": matching.unwrapped(images.names)}, index=everything + 1, dtype=object)
+    table = pd.DataFrame({"id": unwrapped(images.names)}, index=everything + 1, dtype=object)
     split = Split(images.where, table, "id", images, everything, by_folder=True)
     others = [name for name in images.ignored if not name.endswith("/")]
     deep = [name for name in images.ignored if name.endswith("/")]
@@ -130,7 +333,7 @@ def from_pixels(table: pd.DataFrame, where: str, root: Path, options: Options) -
     pixels = arrays.pixel_columns(table.columns)
     if not pixels:
         return None
-    source = arrays.from_pixels(table, pixels, where, options.rules == FIRST_RULES)
+    source = arrays.from_pixels(table, pixels, where, eight_bits=bool(options.stored and options.stored.photographs))
     return _by_position(table.drop(columns=pixels), where, ImageSet(root, root / where, packed=source), options)
 
 
@@ -144,6 +347,7 @@ def join(table: pd.DataFrame, where: str, images: ImageSet, options: Options) ->
     if images.features is None or key is None:
         return _by_position(table, where, images, options)
 
+    # Join the distinct ids of the records as if they were file names, then give each record the rows of its id.
     owners, ids = pd.factorize(images.features[key])
     by_id = ImageSet(images.root, images.place, [str(id) for id in ids], packed=AbsentImages(list(ids), images.place))
     split = _by_name(table, where, by_id, options)
@@ -173,25 +377,20 @@ def named_id(table: pd.DataFrame, options: Options) -> str | None:
 
 def _by_name(table: pd.DataFrame, where: str, images: ImageSet, options: Options) -> Split:
     names, place = images.names or [], images.where
-    finder, has_total = Finder(names), ends_in_total(table)
-    others = table.drop(columns=list(options.targets), errors="ignore").iloc[: -1 if has_total else None]
+    finder = Finder(names)
+    others = table.drop(columns=list(options.targets), errors="ignore")
     id = column(table, options.id, where) if options.id else find_id(others, finder, options.asked[:1], where)
     if id is None:
         raise LayoutError(
             f"{where}: no column names the images in {place}, such as {brief(names[0])}.\n"
             f"Its columns are: {listed(table.columns)}. Set id= to the right one, or images= to the right folder."
         )
-    problems: list[str] = []
-    if has_total and locate(table[id].tail(1), finder)[0][0] == ABSENT:
-        table = _without_total(table, where, options.missing, problems)
-    found, halves = locate(table[id], finder, anywhere=options.rules != FIRST_RULES)
+    found, starts = locate(table[id], finder)
     header = finder.find([id])[0]
     if header >= 0 and header not in found:
         raise UserError(
             f"{where} has no header: its first row names the image {brief(id)}.\nAdd a row of column names."
         )
-    if halves is not None:
-        table = table.assign(**{id: halves[0], CLASS: halves[1]})
     if (found < 0).all():  # as when ids name folders, or a file in each of several
         lack = "several images" if (found == SEVERAL).any() else "no image"
         first = brief(table[id].iloc[int(found.argmin())] or "a blank id")
@@ -200,15 +399,17 @@ def _by_name(table: pd.DataFrame, where: str, images: ImageSet, options: Options
             f"which holds files such as {brief(names[0])}.\n"
             "Set id= to the right column, or images= to the right folder."
         )
+    if starts:
+        ends = [cell[len(start) :].lstrip("_") for cell, start in zip(table[id], starts, strict=True)]
+        table = table.assign(**{id: np.array(starts, object), CLASS: np.array(ends, object)})
     unlisted = np.flatnonzero(np.bincount(found[found >= 0], minlength=len(names)) == 0)
-    split = Split(where, table, id, images, found, unlisted=unlisted, problems=problems)
+    split = Split(where, table, id, images, found, unlisted=unlisted)
     fix = "Put the folder and extension in the id"
     split = split.without(found == SEVERAL, f"several images in {place}", fix, options.missing)
     if options.missing == KEEP:
         split = _with_absent(split)
-    return split.without(
-        split.found == ABSENT, f"no image in {place}", "Attach the data that holds them", options.missing
-    )
+    fix = "Attach the data that holds them"
+    return split.without(split.found == ABSENT, f"no image in {place}", fix, options.missing)
 
 
 def _with_absent(split: Split) -> Split:
@@ -225,9 +426,6 @@ def _with_absent(split: Split) -> Split:
 
 def _by_position(table: pd.DataFrame, where: str, images: ImageSet, options: Options) -> Split:
     """Row i is image i. Without an id column the ids count from 1, as Kaggle's pixel tables do."""
-    problems: list[str] = []
-    if len(table) == len(images) + 1 and ends_in_total(table):
-        table = _without_total(table, where, options.missing, problems)
     if len(table) != len(images):
         raise UserError(
             f"{where} has {len(table):,} rows and {images.place} has {len(images):,} images, with no id to join by.\n"
@@ -238,50 +436,98 @@ def _by_position(table: pd.DataFrame, where: str, images: ImageSet, options: Opt
     if id is None:
         id = options.asked[0] if options.asked else "id"
         table = table.assign(**{id: np.arange(1, len(table) + 1).astype(str).astype(object)})[[id, *table.columns]]
-    return Split(where, table, id, images, np.arange(len(table)), counted=counted, problems=problems)
+    return Split(where, table, id, images, np.arange(len(table)), counted=counted)
 
 
-def _without_total(table: pd.DataFrame, where: str, missing: str, problems: list[str]) -> pd.DataFrame:
-    text = f"{where}: row {table.index[-1]} is a total, not an image ({listed(filter(None, table.iloc[-1]), 3)})."
-    if missing == "error":
-        raise UserError(f'{text}\nDelete that row, or set missing="skip".')
-    if missing == KEEP:
-        raise UserError(f"{text}\nDelete that row.")
-    problems.append(f"{text} It is left out.")
-    return table.iloc[:-1]
-
-
-# One folder for several splits
-
-
-def named_by(path: Path, split: Split) -> np.ndarray:
-    """The positions of the split's images that another table names."""
-    if split.images.names:
-        finder = Finder(split.images.names)
-        with contextlib.suppress(UserError):  # it is reported when that table's split is read
-            rows = read_table(path)
-            id = find_id(rows, finder, [split.id], path.name)
-            if id:
-                found = locate(rows[id], finder)[0]
-                return found[found >= 0]
-    return np.zeros(0, np.int64)
-
-
-def share_with(split: Split, *others: str) -> None:
-    """An image that the tables of the other splits name is not left out, so it draws no warning."""
-    tables = [table for other in others for table in layout.find_tables(split.root, other)[0][:1]]
-    sample = layout.find_sample(split.root) if "test" in others else None
-    for table in [*tables, sample] if sample else tables:
-        if len(split.unlisted):
-            share(split, named_by(table, split), table.name)
-
-
-def share(split: Split, named: np.ndarray, table: str) -> None:
-    if len(named):
-        split.unlisted, split.listed_in = np.setdiff1d(split.unlisted, named), (*split.listed_in, table)
+def rows_naming(path: Path, split: Split, id: str | None = None) -> pd.DataFrame:
+    """The rows of another table that name the split's images: without the id, and indexed by the image's position."""
+    try:
+        rows = read_table(path)
+        if split.images.names:
+            finder = Finder(split.images.names)
+            id = find_id(rows, finder, [id, split.id], path.name)
+            found = locate(rows[id], finder)[0] if id else None
+        elif split.id in rows and not split.counted:  # among millions of records, only the column of that name is tried
+            id, first = split.id, pd.Series(split.found).groupby(split.table[split.id].to_numpy()).first()
+            found = first.reindex(rows[id], fill_value=ABSENT).to_numpy()
+        else:
+            found = None
+    except UserError:  # nobody has asked for this table yet
+        return pd.DataFrame()
+    return pd.DataFrame() if found is None else rows.drop(columns=id).set_axis(found)[found >= 0]
 
 
 # Masks
+
+
+class JoinedMasks(Source):
+    """Masks that may each come in several files, such as one for each lesion."""
+
+    def __init__(self, files: Source, groups: list[list[int]]) -> None:
+        self.files, self.groups = files, groups
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def fetch(self, index: int) -> bytes | np.ndarray:
+        group = self.groups[index]
+        if len(group) == 1:
+            return self.files.fetch(group[0])
+        masks = [stored_values(bytes(self.files.fetch(at)), self.files.name(at), indices=True) for at in group]
+        if len({mask.shape[:2] for mask in masks}) > 1:
+            raise UserError(f"{self.name(index)} differ in size.\nGive the masks of one image the same size.")
+        joined = functools.reduce(np.maximum, masks)
+        # As an array, three channels would be read as a plane for each of three classes.
+        return cv2.imencode(".png", joined[..., 2::-1])[1].tobytes()
+
+    def name(self, index: int) -> str:
+        return " and ".join(map(self.files.name, self.groups[index]))
+
+    def fingerprint(self) -> str:
+        return digest(self.files.fingerprint(), repr(self.groups))
+
+
+def separate_masks(images: ImageSet) -> tuple[ImageSet, ImageSet | None]:
+    """The images, and the masks that lie among them as NAME_mask.png beside NAME.jpg."""
+    if images.names is None or images.packed is not None:
+        return images, None
+    stems = [stem(name) for name in images.names]
+    owners = [_MASK_ENDING.sub("", name) for name in stems]
+    plain = [name for name, own, owner in zip(images.names, stems, owners, strict=True) if own == owner]
+    masked = {owner for own, owner in zip(stems, owners, strict=True) if own != owner}
+    if not masked or masked.isdisjoint(map(stem, plain)):
+        return images, None
+    masks = [name for name, own, owner in zip(images.names, stems, owners, strict=True) if own != owner]
+    return dataclasses.replace(images, names=plain), ImageSet(images.root, images.place, masks)
+
+
+def group_masks(masks: Sequence[str], images: Sequence[str]) -> dict[str, list[int]]:
+    """The positions of the mask files by their name, in which NAME_mask_1 counts as a second NAME_mask."""
+    stems = [stem(name) for name in masks]
+    known, own = set(stems), {posixpath.basename(stem(name)) for name in images}
+    groups: dict[str, list[int]] = {}
+    for position, name in enumerate(stems):
+        numbered = _NUMBERED.fullmatch(name)
+        if numbered and posixpath.basename(name) not in own and (numbered[1] in known or _MASK_ENDING.search(name)):
+            name = numbered[1]
+        groups.setdefault(name, []).append(position)
+    return groups
+
+
+def pair_masks(images: Sequence[str], masks: Sequence[str]) -> np.ndarray:
+    """Each image's mask: the one of the same name, or of that name and an ending that all share, such as _mask."""
+    names, wanted = [stem(name) for name in masks], [stem(name) for name in images]
+    best = np.full(len(images), ABSENT)
+    ending = posixpath.commonprefix([name[::-1] for name in names])
+    for cut in range(len(ending) + 1):
+        finder = Finder([name[: len(name) - cut] for name in names])
+        for spelled in (wanted, [posixpath.basename(name) for name in wanted]):
+            found = finder.find(spelled)
+            if (found != ABSENT).sum() > (best != ABSENT).sum():
+                best = found
+        if (best != ABSENT).any():
+            break
+    return best
 
 
 def with_masks(split: Split, masks: ImageSet, options: Options) -> Split:
@@ -291,8 +537,8 @@ def with_masks(split: Split, masks: ImageSet, options: Options) -> Split:
             f"{masks.place}: mask files go with image files only.\nGive the masks as run lengths in a table."
         )
     images = [split.images.names[at] for at in split.found]
-    groups = matching.group_masks(masks.names or [], split.images.names)
-    if options.rules > SECOND_RULES and len(groups) != len(set(map(stem, masks.names or []))):
+    groups = group_masks(masks.names or [], split.images.names)
+    if not options.literal and len(groups) != len(set(map(stem, masks.names or []))):
         several = [name for name, files in groups.items() if len(files) > 1]
         if len(several) * 2 > len(groups) and options.mask_classes != "one":
             raise LayoutError(
@@ -302,7 +548,7 @@ def with_masks(split: Split, masks: ImageSet, options: Options) -> Split:
             )
         joined = JoinedMasks(masks.take(np.arange(len(masks))), list(groups.values()))
         masks = dataclasses.replace(masks, names=list(groups), packed=joined)
-    found = matching.pair_masks(images, masks.names or [])
+    found = pair_masks(images, masks.names or [])
     split = split.assign({MASK: found}, masks=masks)
     unused = len(masks) - len(set(found[found >= 0]))
     if 0 < unused < len(masks):

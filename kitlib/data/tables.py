@@ -36,7 +36,6 @@ BLANKS = frozenset(
 )
 # Only what a number gives back as it was written: 007 and a 19-digit id stay text.
 PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+([eE][-+]?\d+)?|[eE][-+]\d+)?")
-TOTAL = re.compile(r"\W*((grand|sub)[ -]?)?(totals?|totale|sum|summe|gesamt|average|mean)\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -241,21 +240,6 @@ def _tidy(cells: pd.DataFrame, header: list[str], where: str) -> pd.DataFrame:
     if count > 1:
         raise UserError(f"{where} has several columns named {brief(commonest)!r}.\nRename all but one.")
     return cells.iloc[:, keep].set_axis(names, axis=1)
-
-
-def ends_in_total(table: pd.DataFrame) -> bool:
-    """Whether the last row is called a total, or has no words and holds the sum of a column."""
-    if len(table) < 3:
-        return False
-    last = table.iloc[-1].astype(str)
-    filled = last[last != ""]
-    if len(filled) and TOTAL.match(filled.iloc[0]):
-        return True
-    figures = pd.to_numeric(filled, errors="coerce")
-    if last.iloc[0] or figures.isna().any():
-        return False
-    sums = [pd.to_numeric(table[name].iloc[:-1], errors="coerce").sum() for name in figures.index]
-    return bool((np.isclose(sums, figures, rtol=1e-3) & (figures != 0)).any())
 
 
 # To and from a user's DataFrame

@@ -10,16 +10,14 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
-from kitlib.data import own_targets
-from kitlib.data.columns import choose_schema, shows_lists
+from kitlib.data.columns import attach_own_targets, choose_schema, shows_lists
 from kitlib.data.image_table import ImageTable
 from kitlib.data.labels import Vocabulary, encode_labels, soften, unlabelled, with_shares
 from kitlib.data.layout import find_sample, find_tables, split_of
 from kitlib.data.masks import attach_files
-from kitlib.data.matching import stem
 from kitlib.data.rle import NO_MASK, attach_runs, is_rle, one_row_per_image
 from kitlib.data.schema import Options, Schema
-from kitlib.data.split import CLASS, MASK, Split, with_folders
+from kitlib.data.split import CLASS, MASK, Split, stem, with_folders
 from kitlib.data.tables import listed, natural, read_table, words
 from kitlib.loading.source import Joined, Source
 
@@ -35,7 +33,7 @@ def read_targets(splits: Sequence[Split], options: Options) -> tuple[ImageTable,
     stored, path = options.stored, options.sample or find_sample(main.root)
     sample = read_table(path, rows=PROBE, strict=stored is None) if path else pd.DataFrame()
     vocabulary = Vocabulary(options.classes, sample, stored.classes if stored else ())
-    schema = choose_schema(main, options, vocabulary, main.root)
+    schema = choose_schema(main, options, vocabulary)
     schema.plain_labels = bool(stored and stored.plain_labels)
     if options.classes and (schema.kind.masks or schema.kind.numbers):
         raise UserError(f"`classes` is for classification, and {main.where} is read as {schema.task}.\nLeave it out.")
@@ -51,7 +49,7 @@ def read_targets(splits: Sequence[Split], options: Options) -> tuple[ImageTable,
         kept.append(_labelled_rows(_renamed(split, main, schema), schema, options, vocabulary))
     data = _stacked(kept, schema, options.missing)
     if options.own_targets:
-        own_targets.attach(data, options.own_targets, lambda copy: _built_in(copy, main, options, vocabulary))
+        attach_own_targets(data, options.own_targets, lambda copy: _built_in(copy, main, options, vocabulary))
     elif schema.task:
         encode_labels(data, kept[0], vocabulary, options)
         soften(data, kept, vocabulary)
@@ -152,7 +150,7 @@ def _check_repeats(split: Split, again: np.ndarray, schema: Schema, options: Opt
 
 def _built_in(data: ImageTable, main: Split, options: Options, vocabulary: Vocabulary) -> None:
     """For a recipe's task that builds on the usual targets."""
-    data.schema = choose_schema(main, dataclasses.replace(options, own_targets=None), vocabulary, main.root)
+    data.schema = choose_schema(main, dataclasses.replace(options, own_targets=None), vocabulary)
     schema = data.schema
     if schema.kind.masks or not schema.targets or unlabelled(data.table, schema, vocabulary, skip=False).any():
         raise UserError(

@@ -16,10 +16,9 @@ from kitlib.base.report import Progress, shout, warn
 from kitlib.config import Config, changed
 from kitlib.data import layout
 from kitlib.data.image_table import ImageTable
-from kitlib.data.reader import Reader
+from kitlib.data.reader import NoTestImages, Reader
 from kitlib.data.schema import FIRST_RULES, Schema
 from kitlib.data.tables import Sample, listed
-from kitlib.data.testset import NoTestImages
 from kitlib.host.local import Host
 from kitlib.inference import truth
 from kitlib.inference.ensemble import Chunk, Groups, StoredStream, Stream, Writer, chunks, weighted_mean

@@ -14,8 +14,8 @@ from kitlib.base.report import Progress, warn
 from kitlib.base.threads import overlapped
 from kitlib.data import testset
 from kitlib.data.image_table import ImageTable
+from kitlib.data.reader import NoTestImages
 from kitlib.data.tables import Sample, listed
-from kitlib.data.testset import NoTestImages
 from kitlib.inference import truth
 from kitlib.inference.ensemble import Groups, Writer, chunks
 from kitlib.inference.member import copy_sample, read_test

@@ -14,10 +14,10 @@ class Bengali(kit.Competition):
     def table(self, split):
         shards = [pd.read_parquet(path) for path in sorted(self.folder.glob(f"{split}_image_data_*.parquet"))]
         pixels = pd.concat(shards).set_index("image_id")
-        self.pictures = dict(zip(pixels.index, pixels.to_numpy("uint8"), strict=True))
+        self.images = dict(zip(pixels.index, pixels.to_numpy("uint8"), strict=True))
         table = super().table(split)
         return table[["image_id", *HEADS]] if split == "train" else table
 
     def load(self, row, split):
-        pixels = self.pictures[row.image_id]
+        pixels = self.images[row.image_id]
         return pixels.reshape(SHAPES[len(pixels)])

@@ -1,4 +1,4 @@
-"""Labels in a JSON file. kitlib finds the pictures by the table's column of file names."""
+"""Labels in a JSON file. kitlib finds the images by the table's column of file names."""
 
 import json
 

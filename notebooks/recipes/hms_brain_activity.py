@@ -1,4 +1,4 @@
-"""A table of numbers for each row as its picture, and the shares of the experts' votes as soft labels."""
+"""A table of numbers for each row as its image, and the shares of the experts' votes as soft labels."""
 
 import numpy as np
 import pandas as pd

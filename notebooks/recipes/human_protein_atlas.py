@@ -1,4 +1,4 @@
-"""Several files for each row, as the channels of one picture."""
+"""Several files for each row, as the channels of one image."""
 
 import cv2
 import numpy as np

@@ -1,4 +1,4 @@
-"""Pictures in archives that kitlib does not open, and a test set in two of them."""
+"""Images in archives that kitlib does not open, and a test set in two of them."""
 
 import subprocess
 import tempfile
@@ -17,7 +17,7 @@ class Planet(kit.Competition):
 
     def load(self, row, split):
         with one_at_a_time:
-            self.files = self.files or self.unpack(split)  # only now: a session that finds the cache needs few pictures
+            self.files = self.files or self.unpack(split)  # only now: a session that finds the cache needs few images
         return cv2.imread(self.files[row.image_name], cv2.IMREAD_COLOR_RGB)
 
     def unpack(self, split):

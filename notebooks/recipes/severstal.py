@@ -6,6 +6,8 @@ import kitlib as kit
 
 
 class Steel(kit.Competition):
+    missing = "empty"  # the table lists only the images that have a defect
+
     def submission(self, predictions, sample):
         rows = [
             (f"{row['ImageId']}_{defect}", row[f"rle_{defect}"])  # the id, and the run lengths of that class's mask
