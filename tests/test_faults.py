@@ -22,9 +22,16 @@ def whole(digits, tmp_path_factory):
     return results(kit.train(settings(digits, tmp_path_factory.mktemp("whole") / "run", plain())).folder)
 
 
+@pytest.fixture(scope="module")
+def first_session(digits, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("paused")
+    kit.train(settings(digits, folder / "run", plain(), session_steps=4, save_minutes=0))
+    return folder
+
+
 @pytest.fixture
-def paused(digits, tmp_path):
-    return kit.train(settings(digits, tmp_path / "run", plain(), session_steps=4, save_minutes=0))
+def paused(first_session, tmp_path):
+    return Run(shutil.copytree(first_session, tmp_path, dirs_exist_ok=True) / "run")
 
 
 def checkpoints(run, fold=0):
@@ -114,7 +121,8 @@ def test_changed_data_is_refused(what, digits, tmp_path):
         kit.resume(run)
 
 
-def test_two_processes_cannot_share_a_run_folder(paused):
+def test_two_processes_cannot_share_a_run_folder(paused, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
     with locked(paused.folder), pytest.raises(kit.UserError, match="in use by another process"):
         kit.resume(paused)
     assert paused.state == "paused"

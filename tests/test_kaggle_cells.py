@@ -4,6 +4,7 @@ import gc
 import shutil
 import sys
 import traceback
+import types
 import weakref
 
 import pandas as pd
@@ -118,6 +119,13 @@ def test_running_the_training_cell_again_goes_on_and_then_trains_no_more(kaggle,
     assert [(status["state"], status["step"]) for status in seen] == [("paused", 6), ("finished", 10), ("finished", 10)]
     assert len({status["run_id"] for status in seen}) == 1
     assert "epoch" not in capsys.readouterr().out
+
+
+def test_a_notebook_gets_the_closing_lines_once_from_the_run_that_it_shows(kaggle, capsys, monkeypatch):
+    monkeypatch.setattr("kitlib.api.kernel.current", lambda: types.SimpleNamespace(user_ns={}))
+    run = kit.train(kaggle.config(session_steps=1))
+    assert "paused" in (printed := capsys.readouterr().out) and "Add Input" not in printed
+    assert "Add Input" in repr(run)
 
 
 @pytest.fixture

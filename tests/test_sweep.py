@@ -134,9 +134,10 @@ def test_a_list_that_cannot_be_meant_is_refused(experiments, told, config):
         kit.sweep(config(), experiments)
 
 
-def test_require_refuses_to_start_the_queue_from_zero(config):
-    with pytest.raises(kit.UserError, match="require"):
-        kit.sweep(config(resume="require"), [{}])
+@pytest.mark.parametrize("resume", ["require", "never"])
+def test_a_first_sweep_can_neither_require_nor_forbid_resuming(resume, config):
+    with pytest.raises(kit.UserError, match=resume):
+        kit.sweep(config(resume=resume), [{}])
 
 
 @pytest.mark.slow

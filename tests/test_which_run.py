@@ -12,11 +12,19 @@ import torch
 from runs import plain, results, settings
 
 import kitlib as kit
+from kitlib.training.run import Run
+
+
+@pytest.fixture(scope="module")
+def first_session(digits, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("paused")
+    kit.train(settings(digits, folder / "run", plain(), session_steps=4))
+    return folder
 
 
 @pytest.fixture
-def paused(digits, tmp_path):
-    return kit.train(settings(digits, tmp_path / "run", plain(), session_steps=4))
+def paused(first_session, tmp_path):
+    return Run(shutil.copytree(first_session, tmp_path, dirs_exist_ok=True) / "run")
 
 
 @pytest.fixture

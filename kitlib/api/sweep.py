@@ -81,20 +81,26 @@ def sweep(config: Config, experiments: Sequence[Mapping[str, Any]]) -> pd.DataFr
 
 
 class Queue:
+    """One call of `sweep`. A lane trains one experiment at a time, and there is a lane for each GPU."""
+
     def __init__(self, given: Config, experiments: Sequence[Mapping[str, Any]], host: Host) -> None:
         self.config, self.host = resolved(given, host), host
         self.home = Path(self.config.out or "").parent
         self.entries = _entries(self.config.name or "", experiments, self.home)
+        if given.resume == "never":
+            raise UserError(
+                'A sweep always goes on with what it has trained.\nLeave out resume="never", and rename it.'
+            )
         if given.resume == "require" and not (known_runs(host) or any(is_run(each.folder) for each in self.entries)):
             raise not_found(self.entries[0].name, self.home)
         self.clock = start_clock(host, given.hours, given.margin_minutes, given.session_steps)
         self.count = hardware.process_count(given)
         # An experiment that starts from another's weights has to wait for it.
         names = {entry.name for entry in self.entries}
-        is_chained = any(entry.changes.get("weights") in names for entry in self.entries)
+        is_chained = any(Path(str(entry.changes.get("weights"))).name in names for entry in self.entries)
         self.lanes = 1 if is_chained else min(self.count, len(self.entries))
         self.turn = threading.Lock()  # one lane at a time reads recipes and copies runs
-        self.quiet = contextlib.ExitStack()
+        self.quiet = contextlib.ExitStack()  # while it is open, no run repeats the summary of the data
         self.is_paused = False
         self.last: Run | None = None  # that this session has worked on
 
@@ -186,8 +192,7 @@ class Queue:
         if self.lanes > 1:
             changes["processes"] = 1
             changes.setdefault("workers", max(cores() // self.lanes, 1) if shared.workers is None else shared.workers)
-        changes |= {"name": entry.name, "out": entry.folder, "if_changed": "new_run"}
-        changes["resume"] = "never" if shared.resume == "never" else "auto"
+        changes |= {"name": entry.name, "out": entry.folder, "if_changed": "new_run", "resume": "auto"}
         config = resolved(changed(shared, **changes), self.host, quiet=True)
         text = chosen_text(config.recipe)
         return config, f"{text or default_text()}\n{code}\n" if code else text

@@ -69,17 +69,15 @@ def snapshot(value: Any, where: str = "state") -> Any:
 
 
 def _flatten(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    """JSON in which each container is [kind, content]. Tensors and the bytes of arrays are put into `tensors`."""
     if isinstance(value, torch.Tensor):
-        tensors[name := str(len(tensors))] = value
+        name = str(len(tensors))
+        tensors[name] = value
         return ["tensor", name]
     if isinstance(value, (np.ndarray, np.generic)):
         raw = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
-        return [
-            "array" if isinstance(value, np.ndarray) else "scalar",
-            _flatten(raw, tensors),
-            value.dtype.str,
-            value.shape,
-        ]
+        kind = "array" if isinstance(value, np.ndarray) else "scalar"
+        return [kind, _flatten(raw, tensors), value.dtype.str, value.shape]
     if isinstance(value, dict):
         items = [[_flatten(key, tensors), _flatten(item, tensors)] for key, item in value.items()]
         return ["counter" if isinstance(value, collections.Counter) else "dict", items]
@@ -133,6 +131,7 @@ class Checkpoints:
         self._good: Path | None = None
 
     def numbered(self) -> list[tuple[int, Path]]:
+        """The newest first."""
         matches = (re.fullmatch(r"checkpoint-(\d+)\.ckpt", path.name) for path in self.folder.glob("*.ckpt"))
         return sorted(((int(match[1]), self.folder / match[0]) for match in matches if match), reverse=True)
 
@@ -156,6 +155,7 @@ class Checkpoints:
         return None
 
     def save(self, state: Checkpoint, keep_previous: bool = True) -> None:
+        """Older files go only once the new one is whole."""
         older = self.numbered()
         path = self.folder / f"checkpoint-{older[0][0] + 1 if older else 1}.ckpt"
         write_state(path, state)

@@ -30,7 +30,7 @@ def bring_run(out: Path, name: str, resume: str, source: Path | None, quota: Dis
         others = [] if source.resolve() == out.resolve() else [RunFolder(source)]
         if trained_here and any(other.run_id != here.run_id for other in others):
             raise UserError(f"{out} already holds another run than {source}.\nChoose another `out`.")
-    best = store.going_on(name, here, others, resume)
+    best = _going_on(name, here, others, resume)
     if not here.exists() and not (best and (out / COPYING).exists()):
         _require_unused(out)
     _bring(best, here, quota, stale=("settings.json", "fold*/*.ckpt", *DERIVED))
@@ -42,10 +42,33 @@ def bring_session(out: Path, resume: str, quota: DiskQuota) -> None:
     place = PurePosixPath(out.resolve().relative_to(host.output.resolve())) if host.output and host.keeps(out) else None
     here = RunFolder(out, host, str(place or out))
     others = [RunFolder(found.folder, host, here.name) for found in host.sessions(place) if found.place == place]
-    best = store.going_on(here.name, here, others, resume)
+    best = _going_on(here.name, here, others, resume)
     if best is None:
         _require_whole(out)
     _bring(best, here, quota, stale=("checkpoint-*.ckpt",))
+
+
+def _going_on(name: str, out: RunFolder, attached: list[RunFolder], resume: str) -> RunFolder | None:
+    """Of what `out` holds and the attached runs of this name, the copy that goes on. None means a new run."""
+    here = [out] if out.exists() else []
+    trained_here = bool(here) and out.has_trained()
+    if resume == "never" and trained_here:
+        raise UserError(
+            f'{out.folder} already holds the run {name!r}, and resume="never" does not overwrite it.\n{store.RENAME}'
+        )
+    if resume == "never" and attached:
+        warn(f'resume="never", so the attached run {name!r} is not continued, and this output will not hold it.')
+        attached = []
+    if trained_here:
+        strangers = [copy for copy in attached if copy.run_id not in (None, out.run_id)]
+        for copy in strangers:
+            warn(f"{copy.folder} is another run of the same name. The one in {out.folder} goes on.")
+        attached = [copy for copy in attached if copy not in strangers]
+    if here or attached:
+        return store.furthest(here + attached)
+    if resume == "require":
+        raise store.not_found(name, out.folder)
+    return None
 
 
 def _bring(best: RunFolder | None, here: RunFolder, quota: DiskQuota, stale: tuple[str, ...]) -> None:
@@ -61,6 +84,7 @@ def _require_whole(out: Path) -> None:
 
 
 def _require_unused(out: Path) -> None:
+    """A new run must not write over the user's files, nor take up a stranger's checkpoints."""
     _require_whole(out)
     if any(out.glob("fold*/*.ckpt")):
         raise UserError(f"{out} has checkpoints but no settings.json.\nRestore that file, or choose another `out`.")
@@ -83,7 +107,7 @@ def carry_others(own: Path, own_name: str | None, quota: DiskQuota) -> None:
             warn(f"{out} is taken, so this version will not hold {described}. {ELSEWHERE}")
             continue
         try:
-            _copy_run(run, out, quota)
+            _copy_run(run, out, quota)  # no other run is given up for it
         except OutputFull:
             warn(f"There is no room in the output for {described}, so this version will not hold it. {ELSEWHERE}")
             continue

@@ -21,6 +21,19 @@ def fold_is_finished(status: dict[str, Any], fold: str) -> bool:
     return fold in status["finished_folds"] if "finished_folds" in status else status["state"] == "finished"
 
 
+def fold_record(loop: dict[str, Any]) -> dict[str, Any]:
+    """What a fold remembers, in a checkpoint or in result.ckpt."""
+    best = loop["best"]
+    # Before 0.3.0 a fold kept its best epoch unless told otherwise, and then its merit was its score.
+    picks = bool(best) and abs(best["merit"]) == abs(best["score"])
+    return {"picks": picks, "validated_model": None, "logged": {}, "sampling": None, "has_learned": True} | loop
+
+
+def earlier_default(recipe: str) -> str:
+    """The default recipe of 0.1.0 and 0.2.0, from today's. It flipped the images."""
+    return recipe.replace("brightness=0.2)", "hflip=0.5, brightness=0.2)")
+
+
 def given_lr(stored: float | None, is_of_first_release: bool) -> float | None:
     """0.1.0 stored its default rate as if the user had given it."""
     return None if is_of_first_release and stored == 2e-3 else stored

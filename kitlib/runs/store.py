@@ -1,4 +1,4 @@
-"""A run's folder, and the search for runs: in the output, among the inputs, and for the copy that goes on."""
+"""A run's folder, and the search for runs: in the output and among the inputs."""
 
 import re
 from pathlib import Path
@@ -185,29 +185,6 @@ def furthest(copies: list[RunFolder]) -> RunFolder:
             f"Different runs are named {copies[0].name!r}:{listing}\nRemove the inputs that you do not mean."
         )
     return max(trained or copies, key=lambda copy: copy.progress)
-
-
-def going_on(name: str, out: RunFolder, attached: list[RunFolder], resume: str) -> RunFolder | None:
-    """Of what `out` holds and the attached runs of this name, the copy that goes on. None means a new run."""
-    here = [out] if out.exists() else []
-    trained_here = bool(here) and out.has_trained()
-    if resume == "never" and trained_here:
-        raise UserError(
-            f'{out.folder} already holds the run {name!r}, and resume="never" does not overwrite it.\n{RENAME}'
-        )
-    if resume == "never" and attached:
-        warn(f'resume="never", so the attached run {name!r} is not continued, and this output will not hold it.')
-        attached = []
-    if trained_here:
-        strangers = [copy for copy in attached if copy.run_id not in (None, out.run_id)]
-        for copy in strangers:
-            warn(f"{copy.folder} is another run of the same name. The one in {out.folder} goes on.")
-        attached = [copy for copy in attached if copy not in strangers]
-    if here or attached:
-        return furthest(here + attached)
-    if resume == "require":
-        raise not_found(name, out.folder)
-    return None
 
 
 def not_found(name: str, out: Path) -> UserError:

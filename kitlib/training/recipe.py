@@ -24,6 +24,7 @@ from kitlib.base.report import warn
 from kitlib.base.tracebacks import DEFAULT_RECIPE, RECIPE, in_the_recipe
 from kitlib.config import Config, as_given
 from kitlib.data.competition import Competition
+from kitlib.runs import migrate
 from kitlib.runs.source import difference, name_set_by, not_python, parse, quoted_line
 
 if TYPE_CHECKING:
@@ -62,9 +63,8 @@ def default_text() -> str:
 
 
 def is_default(text: str) -> bool:
-    """Whether this is a default recipe of kitlib's own, and so safe to run. Until 0.3.0 it flipped the images."""
-    flipping = default_text().replace("brightness=0.2)", "hflip=0.5, brightness=0.2)")
-    return not difference(default_text(), text) or not difference(flipping, text)
+    """Whether this is a default recipe of kitlib's own, and so safe to run."""
+    return any(not difference(known, text) for known in (default_text(), migrate.earlier_default(default_text())))
 
 
 def set_cell(text: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from kitlib.runs import migrate
 from kitlib.session.loop import LoopState
 
 # The columns of history.csv, before those that a recipe logs.
@@ -93,19 +94,20 @@ class FoldRecord:
 
     @classmethod
     def of(cls, loop: dict[str, Any]) -> "FoldRecord":
+        loop = migrate.fold_record(loop)
         stopped_early = loop["done"] == math.inf
         best = loop["best"] and Best(**loop["best"])
         return cls(
             history=list(loop["history"]),
             best=best,
-            picks=loop.get("picks", bool(best) and abs(best.merit) == abs(best.score)),
-            validated_model=loop.get("validated_model"),
+            picks=loop["picks"],
+            validated_model=loop["validated_model"],
             stale=loop["stale"],
             sums=Sums(**loop["sums"]),
             validated=loop["validated"] and Validated(**loop["validated"]),
-            logged=dict(loop.get("logged", {})),
-            sampling=loop.get("sampling"),
-            has_learned=loop.get("has_learned", True),
+            logged=dict(loop["logged"]),
+            sampling=loop["sampling"],
+            has_learned=loop["has_learned"],
             finished_at=None if stopped_early else loop["done"],
             stopped_early=stopped_early,
         )
