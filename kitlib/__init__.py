@@ -31,6 +31,8 @@ _PUBLIC = {
     "resume": "api.train",
     "sweep": "api.sweep",
     "predict": "api.inference",
+    "Predictor": "api.inference",
+    "add_run": "api.inference",
     "blend": "api.inference",
     "compare": "api.inference",
     "find_run": "api.places",

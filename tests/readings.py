@@ -1,5 +1,7 @@
 """Runs to blend that cost almost nothing: each reads a noisy grade from its own colour channel, and learns nothing."""
 
+import os
+
 import numpy as np
 import pandas as pd
 from PIL import Image
@@ -20,11 +22,37 @@ class Reading(torch.nn.Module):
         mean, std = ((0.485, 0.229), (0.456, 0.224), (0.406, 0.225))[CHANNEL]
         pixels = ((images[:, CHANNEL, None] * std + mean) * 255 - 70) / 30 + 0 * self.idle
         grade = pixels.mean((2, 3))
-        near = lambda count: -(grade - torch.arange(count)) ** 2
+        near = lambda count: -(grade - torch.arange(count, device=grade.device)) ** 2
         return ANSWER
 
 def build_model(config, task):
     return Reading(task.outputs)
+"""
+# What a forward pass does is told by variables, which reach other processes too.
+WATCHED = """
+import os
+import time
+
+def build_model(config, task):
+    model = Reading(task.outputs)
+    model.name = config.extra["name"]
+    return model
+
+def forward(model, batch):
+    if "HOURS_A_PASS" in os.environ:
+        os.environ["HOURS_SPENT"] = str(float(os.environ["HOURS_SPENT"]) + float(os.environ["HOURS_A_PASS"]))
+    if os.environ.get("FAILS") in [f"{model.name} {name}" for name in batch.ids]:
+        raise RuntimeError("out of luck")
+    if "PASSES" in os.environ:
+        with open(os.environ["PASSES"], "a") as file:
+            print(os.getpid(), batch.images.device, batch.ids[0], sep=",", file=file)
+    if os.environ.get("WAITS") == str(os.getpid()):  # or this one would be through before the other had begun
+        for _ in range(3000):
+            with open(os.environ["PASSES"]) as file:
+                if sum(not line.startswith(f"{os.getpid()},") for line in file) > 12:
+                    break
+            time.sleep(0.1)
+    return model(batch.images)
 """
 NOISE = (0.6, 0.6, 1.5)  # of each channel, in grades
 
@@ -75,6 +103,17 @@ def recipe(channel, answer="near(self.outputs)", more=""):
 def reading(data, out, channel, answer="near(self.outputs)", more="", **changes):
     given = {"target": "grade", "size": 8, "batch_size": 64, "epochs": 1, "workers": 0, "storage": "raw"} | changes
     return kit.train(settings(data, out, recipe(channel, answer, more), **given))
+
+
+def both_devices_predict(runs, folder, monkeypatch, devices, **options):
+    """`runs` are WATCHED, and have many batches of test images."""
+    expected = kit.predict(runs, raw=True, **options | {"processes": 1})
+    monkeypatch.setenv("PASSES", str(folder / "passes.txt"))
+    monkeypatch.setenv("WAITS", str(os.getpid()))
+    pd.testing.assert_frame_equal(kit.predict(runs, raw=True, **options), expected)
+    passes = pd.read_csv(folder / "passes.txt", names=["pid", "device", "id"])
+    assert passes["pid"].nunique() == 2 and set(passes["device"]) == devices
+    assert set(passes["id"]) > set(passes["id"][passes["pid"] == os.getpid()])  # the other's results were used
 
 
 def _save(pixels, path):

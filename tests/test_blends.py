@@ -15,7 +15,6 @@ import kitlib as kit
 from kitlib import cli
 from kitlib.data import rle
 from kitlib.inference import blend as fitting
-from kitlib.inference import evidence
 from kitlib.training import predictions as raw
 
 slow = pytest.mark.slow
@@ -92,7 +91,7 @@ def test_a_blend_favours_the_better_runs_and_beats_each_without_running_a_recipe
     assert "Warning" not in "".join(capsys.readouterr())
     pd.testing.assert_frame_equal(kit.predict(blend), written, check_exact=True)
     shown = capsys.readouterr().out
-    assert shown.count(RAN) == np.count_nonzero(list(blend.weights.values())) and shown.count("def build_model") == 1
+    assert shown.count("def build_model") == 1 and "def fit" not in shown  # what the runs share, and the default
 
 
 def test_a_blend_that_does_not_beat_its_best_run_becomes_that_run(three, data, tmp_path, capsys):
@@ -157,11 +156,11 @@ def test_what_cannot_be_blended_is_refused_by_name(three, data, tmp_path):
         kit.predict(blend.path)
 
 
-def test_rows_go_by_id_and_other_folds_are_warned_of(three, data, tmp_path, capsys):
+def test_rows_go_by_id_and_those_that_all_runs_validated_count(three, data, tmp_path):
     pd.read_csv(data / "train.csv", dtype=str)[::-1][10:].to_csv(tmp_path / "reversed.csv", index=False)
     other = reading(data, tmp_path / "other", 0, labels=tmp_path / "reversed.csv")
     blend = kit.blend([three[0], other])
-    assert "The folds of other differ" in "".join(capsys.readouterr()).replace("'", "")
+    assert "110 validation rows" in repr(blend)
     assert blend.scores["other"] == blend.scores["red"] == pytest.approx(other.status["score"])
 
 
@@ -262,7 +261,7 @@ def test_columns_go_by_name(data, tmp_path):
 @slow
 def test_masks_get_a_threshold_and_a_least_area(tmp_path):
     truth = write_spots(tmp_path / "data")
-    given = {"answer": "pixels * 2 - 2.23", "target": None, "cache_size": 16}
+    given = {"answer": "pixels * 2 - 2.23", "target": None, "rle_order": "columns", "cache_size": 16}
     runs = [reading(tmp_path / "data", tmp_path / f"at{size}", size // 32, size=size, **given) for size in (16, 32)]
     kept = np.asarray(runs[0].predictions.iloc[1, 1])
     submitted = pd.read_csv(runs[0].folder / "submission.csv")["rle"][1]
@@ -280,7 +279,7 @@ def test_masks_get_a_threshold_and_a_least_area(tmp_path):
 def test_very_many_classes_are_kept_compact_and_validated_again(data, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("kitlib.tasks.kinds.MANY_CLASSES", 3)
     monkeypatch.setattr(raw, "WIDE", 3)
-    monkeypatch.setattr(evidence, "MOST_NUMBERS", 400)
+    monkeypatch.setattr(fitting, "MOST_NUMBERS", 400)
     runs = [reading(data, tmp_path / name, at) for at, name in enumerate("ab")]
     assert raw.read(runs[0]).values.dtype == np.float16 and chances(runs[0].predictions).shape == (30, 4)
     blend = kit.blend(runs)

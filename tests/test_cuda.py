@@ -4,6 +4,7 @@ import gc
 import itertools
 
 import pytest
+import readings
 import safetensors.torch
 import torch
 from cuda_steps import (
@@ -221,3 +222,11 @@ def test_the_doctor_advises_a_larger_batch_that_gains(digits, tmp_path, manual_t
     text = "import clocks\n" + plain("clocks.take(100)")
     report = kit.doctor(settings(digits, tmp_path / "run", text, epochs=1000, **ONE))
     assert [remedy["change"] for remedy in report["remedies"]] == ["batch_size=16"]
+
+
+@two_gpus
+def test_every_gpu_predicts(tmp_path, monkeypatch):
+    readings.write_grades(tmp_path / "data", train=20, test=200)
+    given = {"more": readings.WATCHED, "batch_size": 8, "extra": {"name": "run"}, "test": False, "precision": "fp32"}
+    run = readings.reading(tmp_path / "data", tmp_path / "run", 0, **given)
+    readings.both_devices_predict(run, tmp_path, monkeypatch, {"cuda:0", "cuda:1"}, data=tmp_path / "data/test")

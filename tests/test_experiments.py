@@ -184,7 +184,8 @@ def test_the_doctor_shows_its_own_progress_for_the_next_experiment(digits, here,
 
 def test_compare_shows_the_scores_and_only_what_differs(here, capsys):
     table = kit.compare()
-    assert list(table) == ["name", "score", "metric", "state", "label_smoothing", "recipe.fit", "folder"]
+    ranking = ["difference", "uncertainty", "rows"]
+    assert list(table) == ["name", "score", "metric", "state", *ranking, "label_smoothing", "recipe.fit", "folder"]
     assert list(table["score"]) == sorted((Run(folder).status["score"] for folder in table["folder"]), reverse=True)
     by_name = table.set_index("name").sort_index()
     assert list(by_name["label_smoothing"]) == [0, 0.2, 0]
@@ -213,8 +214,8 @@ def test_a_lower_loss_ranks_first_and_unlike_scores_are_named(digits, here, caps
     kit.train(starter(digits, here, folds=2, extra={"tag": "<script>$x$"}))
     kit.train(starter(digits, here, epochs=2, seed=1, session_steps=4))
     table = kit.compare()
-    assert list(table["note"]) == ["", "", "", "other metric", "other metric", "other folds", "score so far"]
-    assert "first-exp6: other folds" in capsys.readouterr().err
+    assert list(table["note"]) == ["", "", "", "", "other metric", "other metric", "score so far"]
+    assert "first-exp4: other metric" in capsys.readouterr().err
     assert "&lt;script&gt;" in table._repr_html_() and "<script>" not in table._repr_html_()
 
     assert main(["compare", "runs", "--json"]) == 0

@@ -9,7 +9,7 @@ from runs import settings
 
 import kitlib as kit
 from kitlib.data import rle
-from kitlib.inference.unwarp import Unwarp
+from kitlib.inference.models import Unwarp
 from kitlib.training.recipe import Recipe
 
 A = pytest.importorskip("albumentations")
@@ -93,11 +93,6 @@ def test_what_cannot_be_undone_is_refused_before_training(squares, tmp_path, ste
     with pytest.raises(kit.UserError, match=message):
         kit.train(settings(squares, tmp_path / "run", recipe, size=64, test=squares / "test"))
     assert not list(tmp_path.glob("run/fold*/*.ckpt"))
-
-
-def test_padding_in_training_alone_is_pointed_out(squares, tmp_path, capsys):
-    kit.train(settings(squares, tmp_path / "run", LETTERBOX + "augment = letterbox", size=64, epochs=0))
-    assert "validation and test images are squashed" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

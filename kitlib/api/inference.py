@@ -1,7 +1,9 @@
-"""kit.predict, kit.blend and kit.compare, and the submission at the top of the output."""
+"""kit.predict, kit.Predictor, kit.blend, kit.compare and kit.add_run, and the submission at the top of the output."""
 
 import contextlib
+import dataclasses
 import filecmp
+import functools
 import math
 import numbers
 import os
@@ -15,24 +17,25 @@ import numpy as np
 import pandas as pd
 
 from kitlib import metric_names
-from kitlib.api.places import absolute, chosen_run, located, relocated, runs_at
+from kitlib.api.places import absolute, chosen_run, located, open_experiment, relocated, runs_at
+from kitlib.base import checks
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole
 from kitlib.base.report import say, warn
-from kitlib.config import Config
+from kitlib.config import Config, changed
 from kitlib.host import status
 from kitlib.host.current import current_host
-from kitlib.host.local import Host
-from kitlib.inference import blend_file, selection
-from kitlib.inference.blend import fit
-from kitlib.inference.blend_file import FILE, Part, SavedBlend
+from kitlib.inference import added, selection
+from kitlib.inference.blend import FILE, Part, SavedBlend, carry_blends, fit, found_blends
 from kitlib.inference.compare import comparison
-from kitlib.inference.member import Ensemble, Member, Request, lead_of
+from kitlib.inference.ensemble import Ensemble, Server
+from kitlib.inference.member import Member, Request, lead_of
 from kitlib.runs.claim import warn_if_not_kept
-from kitlib.runs.handover import carry_others
+from kitlib.runs.handover import bring_run, carry_others
 from kitlib.runs.quota import DiskQuota
-from kitlib.runs.store import RunFolder, furthest, known_runs, runs_folder
+from kitlib.runs.store import RunFolder, each_once, furthest, known_runs, runs_folder
+from kitlib.session.clock import start_clock
 from kitlib.training import hardware
 from kitlib.training.recipe import has_run
 from kitlib.training.run import Run
@@ -69,9 +72,8 @@ class Blend:
         Example:
             kit.blend(["a", "b"]).write("submission.csv")
         """
-        host, out = current_host(), _file_to_write(path)
-        request = _request(host, stored=not host.scoring)  # scoring swaps the images
-        _blend_ensemble(self, request).submit(out)
+        out = _file_to_write(path)
+        _ensemble(self, _request(stored=not current_host().scoring), out).submit(out)  # scoring swaps the images
         return _as_written(out)
 
     def __repr__(self) -> str:
@@ -86,8 +88,11 @@ class Blend:
         return "\n".join([*lines, *_tuning_lines(self.tuning), f"It is saved in {self.path}."])
 
 
+Runs = Run | Location | Sequence[Run | Location] | Mapping[Run | Location, float] | Blend | None
+
+
 def predict(
-    runs: Run | Location | Sequence[Run | Location] | Mapping[Run | Location, float] | Blend | None = None,
+    runs: Runs = None,
     data: Location | None = None,
     out: Location = SUBMISSION,
     sample: Location | None = None,
@@ -95,6 +100,9 @@ def predict(
     weights: str = "best",
     tta: int | None = None,
     device: str = "auto",
+    processes: int | None = None,
+    hours: float | None = None,
+    raw: bool = False,
 ) -> pd.DataFrame:
     """Predict the test images with the folds of one run, of several or of a blend, write `out`, and return it.
 
@@ -106,27 +114,52 @@ def predict(
     weights: "best" for the weights that the run's score came from, or "last" for those of its last epoch.
     tta: the views of each image that are averaged, from 1 to 8. None does as the run did.
     device: "auto", "cpu", "cuda" or "xla".
+    processes: how many devices predict. None is every GPU.
+    hours: the time limit, from the kernel's start. Views, folds and runs are dropped if not all of them fit.
+    raw: return the probabilities or values, in the columns of `run.predictions`, in place of writing a submission.
 
     Example:
-        kit.predict({"large": 0.7, "small": 0.3}, out="submission.csv")
+        kit.predict({"large": 0.7, "small": 0.3}, out="submission.csv", hours=9)
     """
     host, out = current_host(), _file_to_write(out)
-    request = _request(host, data=data, sample=sample, weights=weights, tta=tta, device=device)
-    named_blend = _named_blend(runs, host)
-    choice = _best(request) if runs is None else None
-    if named_blend:
-        ensemble = _blend_ensemble(named_blend, request)
-    elif choice:
-        ensemble = choice.ensemble
-        _require_trained(ensemble.lead.run)
-        say(choice.describe(out))
-    else:  # with no run to choose, this says what is there instead
-        ensemble = _given_ensemble(runs, request)
-    for member in ensemble.weights:
-        if member.run.state != "finished":
-            warn(f"The run {member.name!r} is {member.run.state}, not finished. It predicts with what it has so far.")
-    ensemble.submit(out)
+    clock = None if hours is None else start_clock(host, checks.number("hours", hours, 1e-9))
+    if clock and clock.left() <= 0 and not host.scoring:
+        raise UserError(f"hours={hours:g} count from the kernel's start, and are over.\nRaise `hours`, or restart it.")
+    request = _request(data=data, sample=sample, weights=weights, tta=tta, device=device, processes=processes)
+    ensemble = _ensemble(runs, request, "The prediction" if raw else out)
+    if raw:
+        return ensemble.raw(out, clock)
+    ensemble.submit(out, clock)
     return _as_written(out)
+
+
+class Predictor:
+    """Models that are loaded once and then answer a few images at a time, as an inference server needs.
+
+    runs: as for `kit.predict`. None takes what that would.
+    weights: "best" for the weights that the run's score came from, or "last" for those of its last epoch.
+    tta: the views of each image that are averaged, from 1 to 8. None does as the run did.
+    device: "auto", "cpu", "cuda" or "xla".
+
+    Example:
+        predictor = kit.Predictor(["large", "small"])
+        probabilities = predictor(["test/a.jpg", "test/b.jpg"])
+    """
+
+    def __init__(self, runs: Runs = None, *, weights: str = "best", tta: int | None = None, device: str = "auto"):
+        # It is given its images, so the runs' data need not be attached.
+        request = Request(_as_stored, weights=weights, tta=tta, device=device)
+        self._server = Server(_ensemble(runs, request, "The prediction"))
+
+    def __call__(self, images: Sequence[Location | np.ndarray], meta: pd.DataFrame | None = None) -> pd.DataFrame:
+        """A row for each image, in the columns of `run.predictions`. Its id is its path, or its place in the list.
+
+        images: paths, or arrays in RGB. For a recipe with a `load`, the arrays that it would return.
+        meta: a row for each image, with the columns that the runs' `meta` names.
+        """
+        if not isinstance(images, list | tuple | pd.Series) or not len(images):
+            raise UserError("A predictor takes a list of paths or arrays.\nFor one image, write predictor([image]).")
+        return self._server.answer(list(images), meta)
 
 
 def blend(
@@ -154,45 +187,28 @@ def blend(
     path = absolute(save or runs_folder(host) / FILE)
     if not path.name.endswith(FILE):
         raise UserError(f"save={str(save)!r} would not be found again.\nLet its name end in {FILE}, as in wide.{FILE}.")
-    members = _members_to_blend(runs, _request(host))
+    members = _members_to_blend(runs)
     lead = lead_of(members)
     with hardware.flags_restored():
         fitted = fit(members, lead, metric and metric_names.known("metric", metric), tune)
-    account = DiskQuota(host, lead.run.config.output_gb)
-    if host.output:  # the inference notebook will see this output alone
-        if not host.scoring:
-            carry_others(path, "", account)
-        warn_if_not_kept(path, host)
-        blend_file.carry(host)
-    parts = [
-        Part(member.name, str(absolute(member.run.folder)), member.run_id, member.run.status["step"], weight, score)
-        for member, weight, score in zip(members, fitted.weights, fitted.scores, strict=True)
-    ]
-    SavedBlend(
-        runs=parts,
-        lead=members.index(lead),
-        metric=fitted.task.metric_name,
-        built_in_metric=fitted.task.fitted["metric"],
-        score=fitted.score,
-        untuned=fitted.untuned,
-        rows=fitted.rows,
-        tuning=fitted.tuning,
-        known={run.read("settings")["run_id"]: run.status["step"] for run in _begun_runs(host)},
-        made=time.time(),
-    ).write(path)
+    quota = DiskQuota(host, lead.run.config.output_gb)
+    _carry(path, "", quota)
+    at_hand = {str(run.run_id): run.status for run in [*_begun_runs(), *(member.run for member in members)]}
+    known = {run_id: found["step"] for run_id, found in at_hand.items()}
+    metrics = {run_id: found.get("metric") for run_id, found in at_hand.items()}
+    dataclasses.replace(fitted, known=known, metrics=metrics, made=time.time()).write(path)
     result = Blend(path)
     say(repr(result))
-    if host.output and not host.scoring:
-        whose = put_best_on_top(account)
-        if whose:
-            say(whose)
+    whose = put_best_on_top(quota) if host.output and not host.scoring else None
+    if whose:
+        say(whose)
     return result
 
 
 def compare(runs: Run | Location | Iterable[Run | Location] | None = None) -> pd.DataFrame:
-    """A row for each run, the best first: its score, and the settings and the parts of the recipe that differ.
+    """A row for each run, the best first: its score, how far it is from the best, and the settings that differ.
 
-    Where scores are of other metrics, data or folds, a warning and the column `note` say so. No recipe is run.
+    Runs are ranked on the validation `rows` that they share. A `difference` within its `uncertainty` may be luck.
 
     runs: runs, their names or folders, or a folder that holds runs; None is all that are here or attached.
 
@@ -201,67 +217,121 @@ def compare(runs: Run | Location | Iterable[Run | Location] | None = None) -> pd
     chosen = runs_at(runs, current_host())
     if not chosen:
         raise UserError(NO_RUNS)
-    return comparison(chosen)
+    return comparison(chosen, _request())
 
 
-def put_best_on_top(account: DiskQuota, present: Run | None = None) -> str | None:
+def add_run(
+    name: str,
+    like: Run | Location | Config | None = None,
+    oof: pd.DataFrame | Location | None = None,
+    predictions: pd.DataFrame | Location | None = None,
+) -> Run:
+    """Enter predictions from anywhere as a run, so that they are compared, blended and submitted like any other.
+
+    name: what to call the run. An added run of that name is replaced.
+    like: a run with the same data, target and metric, or the `kit.Config` that names them.
+    oof: its out-of-fold predictions, as a DataFrame or a CSV file: the ids, and the columns of `run.oof`.
+    predictions: those for the test set, in the same form. On a hidden test set, give them again, alone.
+
+    Example:
+        kit.add_run("lgbm", like="first", oof=validated, predictions=predicted)
+    """
+    host = current_host()
+    out = absolute(runs_folder(host) / str(Config(name=checks.text("name", name)).name))
+    earlier = [run for run in known_runs(host) if run.name == name]
+    if not all(run.status.get("added") for run in earlier) or (any(out.glob("*")) and not RunFolder(out).exists()):
+        raise UserError(f"The name {name!r} is taken, by a run that has trained or by {out}.\nChoose another.")
+    only_test = like is None and oof is None and predictions is not None and bool(earlier)
+    if not only_test and (like is None or oof is None):
+        raise UserError(f"The run {name!r} needs `like` and `oof`.\nOnce it is added, `predictions` may come alone.")
+    quota = DiskQuota(host, Config().output_gb)
+    if earlier:
+        bring_run(out, name, "auto", None, quota)
+    with added.replacing(out):
+        if isinstance(like, Config):
+            added.write_validation(out, open_experiment(changed(like, name=name, out=out), host), oof, None)
+        elif like is not None:
+            other = Member(chosen_run(like, host), _request())
+            required = pd.Series(other.truth.ids) if other.run.config.folds and other.folds else None
+            added.write_validation(out, other.experiment, oof, required)
+        run = Run(out, host)
+        run.note(sessions=run.status["sessions"] + 1, worked=time.time(), carried=False)
+        if predictions is not None:
+            added.write_test(Member(run, _request()), predictions)
+    _carry(out, name, quota)
+    if host.output:
+        # While scoring, the other runs would have to predict first. That is left to kit.predict.
+        run.note(on_top=None if host.scoring else put_best_on_top(quota, run))
+    return run
+
+
+def _carry(new: Path, name: str, quota: DiskQuota) -> None:
+    """The next notebook will see this output alone, so what is attached must travel with what is `new`."""
+    host = quota.host
+    if host.output and not host.scoring:
+        carry_others(new, name, quota)
+        carry_blends(host)
+        warn_if_not_kept(new, host)
+
+
+# The submission at the top of the output
+
+
+def put_best_on_top(quota: DiskQuota, present: Run | None = None) -> str | None:
     """Write what kit.predict() would to where Kaggle looks for a submission. Returns whose it is, if there is one.
 
     `present` is the run that this session has worked on. Other runs' models predict only while a submission is scored:
     at the end of any other session there is no time for that, and what they have stored serves.
     """
-    host = account.host
+    host = quota.host
     top = Path(host.output or "") / SUBMISSION
-    request = _request(host) if host.scoring else _request(host, stored=True, before_models=_refuse_models)
-    for with_blends in True, False:
+    request = _request(stored=not host.scoring, models=host.scoring)
+    blends = found_blends(host)
+    for tried in [blends, {}] if blends else [{}]:
         try:
-            choice = _best(request, present, with_blends)
-            lead = choice and choice.ensemble.lead
-            if not (choice and lead and lead.run.state == "finished" and selection.submits(lead)):
+            choice = _best(request, tried, present)
+            if not (
+                choice and choice.ensemble.lead.run.state == "finished" and selection.submits(choice.ensemble.lead)
+            ):
                 _remove_if_stale(top)
                 return None
-            _write_on_top(choice.ensemble, top, account, present)
+            _write_on_top(choice.ensemble, top, quota, present)
             return choice.describe(top)
         except Exception as error:  # it may be a recipe's, and must not cost a session's work
             if host.scoring:
                 raise
             warn(f"The best submission cannot be written to {top}: {error}\nkit.predict() writes it.")
-            if not blend_file.found(host, top.parent):
-                break
     if present and present.state == "finished" and (present.folder / SUBMISSION).is_file():
-        _copy_on_top(present.folder / SUBMISSION, top, account)
+        _copy_on_top(present.folder / SUBMISSION, top, quota)
         return f"{top} is from the run {present.name!r}, which may not be the best."
     return None
 
 
-def _write_on_top(ensemble: Ensemble, top: Path, account: DiskQuota, present: Run | None) -> None:
-    run = ensemble.lead.run
-    if present and run.folder.resolve() == present.folder.resolve():
-        is_current = True
-    else:
-        asked, answered = present and present.status.get("answers"), run.status.get("answers")
-        is_current = not account.host.scoring and not (asked and answered and asked != answered)
-    is_own_file = not (ensemble.is_blend or ensemble.metric) and (run.folder / SUBMISSION).is_file()
-    if is_own_file and is_current:
-        _copy_on_top(run.folder / SUBMISSION, top, account)
-        return
-    if present and not account.host.scoring and ensemble.lead.needs_recipe and not has_run(run.predicting_recipe):
+def _write_on_top(ensemble: Ensemble, top: Path, quota: DiskQuota, present: Run | None) -> None:
+    run, scoring = ensemble.lead.run, quota.host.scoring
+    is_present = present is not None and run.folder.resolve() == present.folder.resolve()
+    asked, answered = present and present.status.get("answers"), run.status.get("answers")
+    is_stale = not is_present and (scoring or (asked and answered and asked != answered))
+    if (run.folder / SUBMISSION).is_file() and not (is_stale or ensemble.is_blend or ensemble.metric):
+        _copy_on_top(run.folder / SUBMISSION, top, quota)
+    elif present and not scoring and ensemble.lead.needs_recipe and not has_run(run.predicting_recipe):
         raise UserError(f"it needs the recipe of {run.name!r}, and training runs no code from an input.")
-    with account.checking_writes():
-        ensemble.submit(top)
+    else:
+        with quota.checking_writes():
+            ensemble.submit(top)
 
 
-def _copy_on_top(own: Path, top: Path, account: DiskQuota) -> None:
+def _copy_on_top(own: Path, top: Path, quota: DiskQuota) -> None:
     """No other run is left out for the sake of a second copy."""
     if own.resolve() == top.resolve():
         return
-    if account.make_room(own.stat().st_size, drop_runs=False):
+    if quota.make_room(own.stat().st_size, drop_runs=False):
         write_whole(top, own.read_bytes())
-    elif account.host.keeps(own):
+    elif quota.host.keeps(own):
         shutil.move(own, top)
         say(f"The output has no room for two copies of the submission, so it is moved to {top}.")
     else:
-        raise UserError(f"The output has no room for {own}.\n{account.largest()}")
+        raise UserError(f"The output has no room for {own}.\n{quota.largest()}")
 
 
 def _remove_if_stale(top: Path) -> None:
@@ -271,43 +341,55 @@ def _remove_if_stale(top: Path) -> None:
         top.unlink()
 
 
-def _refuse_models(config: Config) -> None:
-    raise UserError(f"the run {config.name!r} has kept no predictions for this test data.")
+# From what the user names to runs
 
 
-def _request(host: Host, **asked: Any) -> Request:
-    warned: list[Config] = []
-
-    def locate(run: Run) -> Config:
-        return located(run.config if asked.get("data") else relocated(run.config, host), host)
-
-    def warn_once(config: Config) -> None:
-        if not warned:
-            hardware.warn_of_an_idle_accelerator(config, "predicts", bool(host.output))
-        warned.append(config)
-
-    return Request(host, locate, **{"before_models": warn_once, **asked})
+def _request(**asked: Any) -> Request:
+    return Request(functools.partial(_on_this_machine, relocate=not asked.get("data")), **asked)
 
 
-def _begun_runs(host: Host) -> list[Run]:
+def _on_this_machine(run: Run, relocate: bool) -> Config:
+    host = current_host()
+    return located(relocated(run.config, host) if relocate else run.config, host)
+
+
+def _as_stored(run: Run) -> Config:
+    return run.config
+
+
+def _ensemble(runs: Any, request: Request, result: object) -> Ensemble:
+    """Of whatever `kit.predict` takes. `result` names what is made, for saying whose it is."""
+    named = _named_blend(runs)
+    choice = _best(request, found_blends(current_host())) if runs is None else None
+    if named:
+        ensemble = _blend_ensemble(named, request)
+    elif choice:
+        ensemble = choice.ensemble
+        _require_trained(ensemble.lead.run)
+        say(choice.describe(result))
+    else:  # with no run to choose, this says what is there instead
+        weights = {Member(run, request): share for run, share in _shares(runs)}
+        ensemble = Ensemble(weights, lead_of(list(weights)))
+    for member in ensemble.weights:
+        if member.run.state != "finished":
+            warn(f"The run {member.name!r} is {member.run.state}, not finished. It predicts with what it has so far.")
+    return ensemble
+
+
+def _begun_runs() -> list[Run]:
     """The furthest copy of each run that has read its data, here or attached."""
-    copies: dict[str | None, list[RunFolder]] = {}
-    for copy in known_runs(host):
-        copies.setdefault(copy.run_id, []).append(copy)
-    runs = [Run(furthest(same).folder, host) for same in copies.values()]
-    return [run for run in runs if run.folds_with("task.json")]
+    host = current_host()
+    return [Run(run.folder, host) for run in each_once(known_runs(host)) if run.folds_with("task.json")]
 
 
-def _best(request: Request, present: Run | None = None, with_blends: bool = True) -> selection.Choice | None:
+def _best(request: Request, blends: dict[Path, SavedBlend], present: Run | None = None) -> selection.Choice | None:
     """None if no run has begun."""
-    host = request.host
-    blends = blend_file.found(host, runs_folder(host)) if with_blends else {}
-    runs = _begun_runs(host)
+    runs = _begun_runs()
     if present and present.folds_with("task.json"):  # it may lie outside the output
         runs.insert(0, present)
     for path, saved in blends.items():  # and so may the runs of a blend
         with contextlib.suppress(UserError):
-            runs += [_run_of(part, path, host) for part in saved.needed()]
+            runs += [_run_of(part, path) for part in saved.needed()]
     members: dict[str, Member] = {}
     for run in runs:
         try:
@@ -318,69 +400,60 @@ def _best(request: Request, present: Run | None = None, with_blends: bool = True
     return selection.choose(list(members.values()), blends) if members else None
 
 
-def _given_ensemble(runs: Any, request: Request) -> Ensemble:
-    if isinstance(runs, Mapping):
-        shares = _shares(runs)
-    elif isinstance(runs, Iterable) and not isinstance(runs, str):
-        shares = [(run, 1.0) for run in runs]
+def _shares(given: Any) -> list[tuple[Run, float]]:
+    """From a run, a list or a dict. Runs whose weight is 0 are left out."""
+    if isinstance(given, Mapping):
+        for run, weight in given.items():
+            if not (isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf):
+                name = run.name if isinstance(run, Run) else str(run)
+                raise UserError(f"The weight of {name!r} is {weight!r}.\nGive each run a number of at least 0.")
+        if not any(given.values()):
+            raise UserError("No run has a weight above 0.\nGive at least one run a weight.")
+        shares = [(run, float(weight)) for run, weight in given.items() if weight]
+    elif isinstance(given, Iterable) and not isinstance(given, str):
+        shares = [(run, 1.0) for run in (given["folder"] if isinstance(given, pd.DataFrame) else given)]
     else:
-        shares = [(runs, 1.0)]
+        shares = [(given, 1.0)]
     if not shares:
         raise UserError(NO_RUNS)
-    weights = {}
-    for given, share in shares:
-        run = chosen_run(given, request.host)
-        _require_trained(run)
-        weights[Member(run, request)] = share
-    return Ensemble(weights, lead_of(list(weights)))
+    return [(_require_trained(chosen_run(run, current_host())), share) for run, share in shares]
 
 
-def _require_trained(run: Run) -> None:
+def _require_trained(run: Run) -> Run:
     if not run.has_trained() and not run.folds_with("*.safetensors"):
         raise UserError(f"The run in {run.folder} has not trained yet.\nResume it until a fold has finished.")
+    return run
 
 
-def _shares(weights: Mapping[Any, Any]) -> list[tuple[Any, float]]:
-    """Without the runs whose weight is 0."""
-    for run, weight in weights.items():
-        if not (isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf):
-            name = run.name if isinstance(run, Run) else str(run)
-            raise UserError(f"The weight of {name!r} is {weight!r}.\nGive each run a number of at least 0.")
-    if not any(weights.values()):
-        raise UserError("No run has a weight above 0.\nGive at least one run a weight.")
-    return [(run, float(weight)) for run, weight in weights.items() if weight]
-
-
-def _named_blend(runs: Any, host: Host) -> Blend | None:
+def _named_blend(runs: Any) -> Blend | None:
     if isinstance(runs, list | tuple) and len(runs) == 1:
         runs = runs[0]
     if isinstance(runs, Blend):
         return runs
     if not (isinstance(runs, str | os.PathLike) and str(runs).endswith(".json")) or Path(runs).is_dir():
         return None
+    host = current_host()
     path = host.locate(Path(runs).expanduser())
-    if path.is_file():
-        return Blend(path)
-    for path in blend_file.found(host, runs_folder(host)):
-        if path.name == str(runs):
-            return Blend(path)
-    raise UserError(f"{runs} is not here or among the inputs.\nAttach the output that kit.blend saved it in.")
+    found = [path] if path.is_file() else [path for path in found_blends(host) if path.name == str(runs)]
+    if not found:
+        raise UserError(f"{runs} is not here or among the inputs.\nAttach the output that kit.blend saved it in.")
+    return Blend(found[0])
 
 
 def _blend_ensemble(blend: Blend, request: Request) -> Ensemble:
     members = {}
     for part in blend._saved.needed():
-        run = _run_of(part, blend.path, request.host)
-        step = run.status["step"]
-        if step != part.step:
-            warn(f"The run {part.name!r} is at step {step:,}, and was blended at {part.step:,}. Call kit.blend again.")
+        run = _run_of(part, blend.path)
+        if run.step != part.step:
+            warn(f"The run {part.name!r} has changed since it was blended. Call kit.blend again.")
         members[part.run_id] = Member(run, request, part.name)
-    say(f"Applying {selection.describe_blend(blend._saved, blend.path)}.")
+    say(f"Applying {blend._saved.describe(blend.path)}.")
     return selection.ensemble_of(blend._saved, members)
 
 
-def _run_of(part: Part, path: Path, host: Host) -> Run:
+def _run_of(part: Part, path: Path) -> Run:
     """The copy that the blend in `path` was fitted on, or else the furthest."""
+    host = current_host()
     folders = (path.parent / Path(part.folder).name, host.locate(Path(part.folder)))
     copies = [*(RunFolder(folder) for folder in folders if status.is_run(folder)), *known_runs(host)]
     copies = [copy for copy in copies if copy.run_id == part.run_id]
@@ -389,15 +462,14 @@ def _run_of(part: Part, path: Path, host: Host) -> Run:
             f"{path} needs the run {part.name!r}, which is not in {part.folder} or among the inputs.\n"
             "Attach the output that holds it, or blend the runs that are here."
         )
-    best = next((copy for copy in copies if copy.step == part.step), furthest(copies))
-    return Run(best.folder, host)
+    return Run(furthest([copy for copy in copies if copy.step == part.step] or copies).folder, host)
 
 
-def _members_to_blend(given: Any, request: Request) -> list[Member]:
+def _members_to_blend(given: Any) -> list[Member]:
     if isinstance(given, Mapping):
         raise UserError("A blend fits its own weights.\nGive a list of runs, or pass these weights to kit.predict.")
     runs = []
-    for run in runs_at(given, request.host):
+    for run in runs_at(given, current_host()):
         if run.state == "finished" and run.config.folds:
             runs.append(run)
             continue
@@ -410,11 +482,13 @@ def _members_to_blend(given: Any, request: Request) -> list[Member]:
         say(f"The run {run.name!r} is left out of the blend: {cause}.")
     if not runs:
         raise UserError("There is no finished run to blend.\nFinish one, or name its folder in `runs`.")
-    names = [run.name for run in runs]
+    names, request = [run.name for run in runs], _request()
     members = [Member(run, request, run.name if names.count(run.name) == 1 else str(run.folder)) for run in runs]
     if given is not None:
         return members
     candidates = selection.Candidates(members)
+    candidates.prefer(lambda member: not selection.is_screen(member), "only some folds")
+    candidates.prefer(lambda member: not member.is_added or selection.submits(member), "no test predictions")
     if candidates.passed_over:
         say(f"Left out of the blend: {candidates.left_out()}.")
     return [member for member in members if member in candidates.members]

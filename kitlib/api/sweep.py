@@ -27,7 +27,7 @@ from kitlib.config import Config, changed, seed_of_folds
 from kitlib.host.current import current_host
 from kitlib.host.local import Host
 from kitlib.host.status import is_run
-from kitlib.inference import blend_file
+from kitlib.inference.blend import carry_blends
 from kitlib.runs.claim import Claim
 from kitlib.runs.store import known_runs, not_found
 from kitlib.session.clock import start_clock
@@ -108,7 +108,7 @@ class Queue:
         host, claim = self.host, Claim(self.home / ".sweep", self.host, "", self.config.output_gb)
         claim.warn_of_losses()
         claim.carry_others()  # also if nothing is left to train, this version hides the one before
-        blend_file.carry(host)
+        carry_blends(host)
         claim.shield()
         waiting = iter(self.entries)
         if self.lanes == 1:

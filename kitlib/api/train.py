@@ -21,7 +21,7 @@ from kitlib.config import Config, changed
 from kitlib.data.image_table import ImageTable
 from kitlib.host.current import current_host
 from kitlib.host.local import Host
-from kitlib.inference import blend_file
+from kitlib.inference.blend import carry_blends
 from kitlib.inference.submitter import Submitter
 from kitlib.loading.limits import Unreadable
 from kitlib.runs import handover
@@ -151,7 +151,7 @@ def begin_session(config: Config, text: str | None, claim: Claim, source: Run | 
         backup[run.status_file] = run.status_file.read_bytes()
     run.note(state="running", error=None, reason=None, on_top=None, sessions=last["sessions"] + 1)
     claim.carry_others()
-    blend_file.carry(host)
+    carry_blends(host)
     if config.epochs and (not run.has_trained() or trains_further(run, config)):
         expected = bool(host.output) or last.get("device", "cpu") != "cpu"
         hardware.warn_of_an_idle_accelerator(config, "trains", expected)

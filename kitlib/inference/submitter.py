@@ -1,8 +1,9 @@
 """A run's own submission: tried out before its first step, and predicted under the session's clock after its last."""
 
 import contextlib
-import hashlib
 import time
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,28 +17,37 @@ from kitlib.data import testset
 from kitlib.data.image_table import ImageTable
 from kitlib.data.reader import NoTestImages
 from kitlib.data.tables import Sample, listed
-from kitlib.inference import truth
-from kitlib.inference.ensemble import Groups, Writer, chunks
-from kitlib.inference.member import copy_sample, read_test
-from kitlib.inference.predict import ModelStream, RunModels, TestImages, require_few, require_views, warn_of_fallback
-from kitlib.inference.unwarp import Unwarp
+from kitlib.inference import workers
+from kitlib.inference.ensemble import Answers, Groups, Writer, copy_sample, filled_in
+from kitlib.inference.member import Truth, read_test
+from kitlib.inference.models import Feed, RunModels, Unwarp, require_views
+from kitlib.inference.workers import Pace, Worker
+from kitlib.loading.limits import Unreadable, cause
 from kitlib.loading.loader import Batch
 from kitlib.loading.pipeline import steps_of
+from kitlib.loading.prepare import Shrinker
 from kitlib.loading.source import digest, spread
-from kitlib.runs import checkpoint
-from kitlib.runs.checkpoint import Damaged
+from kitlib.runs.checkpoint import Damaged, read_state, snapshot, write_state
 from kitlib.session.clock import Clock, Paused
 from kitlib.session.devices import Device
 from kitlib.tasks.submission import target_mismatch, warn_of_formulas
 from kitlib.training import predictions, room
 from kitlib.training.experiment import Experiment
+from kitlib.training.predictions import Chunk, Collector
 from kitlib.training.run import Run
 
 FEW = 8  # test images that are decoded before training
 MANY = 1000  # and once one of the few has failed
-PARTIAL, PARTIAL_VERSION = "prediction.ckpt", 1
+PARTIAL, PARTIAL_VERSION = "prediction.ckpt", 2
 NOT_FOUND = "no test images were found, although there is {}.\nSet `test` to the folder that holds them."
 WITHOUT = "Or set test=False to train without making a submission."
+
+
+def questions(sample: Sample | None, test: ImageTable | None) -> dict[str, str | None]:
+    """Fingerprints of what a run's submission answers, by which it is known for current or stale."""
+    # The fingerprint of a recipe's own `load` covers its code, so it would differ for the same files.
+    images = test.source.fingerprint() if test and not test.source.loads else None
+    return {"sample": digest(sample.cells.to_csv()) if sample else None, "images": images}
 
 
 class Submitter:
@@ -53,14 +63,13 @@ class Submitter:
             warn(f"There will be no submission, because {problem}")
         ids = [data.ids for data in (experiment.data, self.test) if data]
         warn_of_formulas(experiment.data.schema, ids, "oof.csv and the submission")
+        answers = questions(self.sample, self.test) if self.test or self.absent else None
         now = time.time()
-        run.note(no_submission=problem, answers=self._questions(), began=run.status.get("began", now), worked=now)
+        run.note(no_submission=problem, answers=answers, began=run.status.get("began", now), worked=now)
 
     def _open_test(self) -> str | None:
         """Returns why there will be no submission, where the user may expect one."""
         given, host = self.experiment.settings, self.experiment.host
-        # A run that an earlier release began in spite of its sample goes on as it began.
-        began_without = self.run.has_trained() and self.run.status.get("no_submission")
         try:
             return self._try_out()
         except NoTestImages as absent:
@@ -73,6 +82,8 @@ class Submitter:
             self.absent = absent
             return None
         except UserError as error:
+            # A run that an earlier release began in spite of its sample goes on as it began.
+            began_without = self.run.has_trained() and self.run.status.get("no_submission")
             if began_without and not (given.test or given.sample or host.scoring):
                 return f"the test data beside the training data cannot be used:\n{error}"
             error.args = (f"{error}\n{WITHOUT}",)
@@ -82,10 +93,8 @@ class Submitter:
         experiment = self.experiment
         given, data = experiment.settings, experiment.data
         path, sample = given.test or data.test, given.sample or data.sample
-        test = None
-        if path or sample:
-            with experiment.keeping_indexes():
-                test = read_test(experiment.recipe.reader(given), path, data.schema, sample)
+        with experiment.keeping_indexes():
+            test = read_test(experiment.recipe.reader(given), path, data.schema, sample)
         if test is None:
             hint = None if path else testset.named_test(given.data or "", data.schema)
             return NOT_FOUND.format(hint) if hint else None
@@ -111,23 +120,30 @@ class Submitter:
 
     def _decode_some(self, test: ImageTable) -> None:
         experiment = self.experiment
-        images = TestImages(test, experiment.cache_size, experiment.recipe.preprocess, experiment.surveyed.form)
-
-        def decode(rows: list[int]) -> None:
-            for _ in overlapped(lambda at: images.example(rows[at]), len(rows), machine.cores()):
-                require_few(dict(images.failed), min(len(test), MANY))
-
-        decode(spread(len(test), FEW))
+        shrinker = Shrinker(test, experiment.cache_size, experiment.recipe.preprocess, experiment.surveyed.form)
         transform = experiment.recipe.transforms.test
-        if test.schema.kind.masks and steps_of(transform):
-            for shape in set(images.shapes.values()):
-                Unwarp(transform).map(shape)
-        if images.failed:  # a stray file, or one of many?
-            decode(spread(len(test), MANY))
-            test.problems.append(
-                f"at least {len(images.failed):,} of its images cannot be read, and will get a fallback. "
-                + images.failed[min(images.failed)]
-            )
+        unwarp = Unwarp(transform) if test.schema.kind.masks and steps_of(transform) else None
+        unreadable: set[str] = set()
+
+        def decode(row: int) -> tuple[int, ...] | str:
+            try:
+                return shrinker.load(row).pixels.shape[-3:]
+            except Unreadable as error:
+                return cause(error)
+
+        def try_rows(rows: list[int]) -> None:
+            for outcome in overlapped(lambda at: decode(rows[at]), len(rows), machine.cores()):
+                if isinstance(outcome, str):
+                    unreadable.add(outcome)
+                    workers.require_few(unreadable, min(len(test), MANY))
+                elif unwarp:
+                    unwarp.map(outcome)
+
+        try_rows(spread(len(test), FEW))
+        if unreadable:  # a stray file, or one of many?
+            try_rows(spread(len(test), MANY))
+            problem = f"at least {len(unreadable):,} of its images cannot be read, and will get a fallback."
+            test.problems.append(f"{problem} {min(unreadable)}")
 
     def _submit_blanks(self, test: ImageTable) -> None:
         experiment, given = self.experiment, self.experiment.settings
@@ -161,15 +177,6 @@ class Submitter:
         except RuntimeError:  # a fault of any other cause shows at the first step
             return None
 
-    def _questions(self) -> dict[str, str | None] | None:
-        """Fingerprints of what this run's submission answers, by which it is known for current or stale."""
-        if not (self.test or self.absent):
-            return None
-        sample = digest(self.sample.cells.to_csv()) if self.sample else None
-        # The fingerprint of a recipe's own `load` covers its code, so it would differ for the same files.
-        own = self.experiment.recipe.reader(self.experiment.settings).defines("load")
-        return {"sample": sample, "images": self.test.source.fingerprint() if self.test and not own else None}
-
     def set_aside_earlier(self) -> None:
         """Before more training. With no test data now, the old submission would pass for its result."""
         if self.test is None and self.absent is None and self.out.is_file():
@@ -183,66 +190,58 @@ class Submitter:
         elif self.absent:
             copy_sample(self.absent.sample, self.out)
         if self.experiment.settings.folds:
-            truth.store(self.experiment, self.run)
+            Truth.of_folds(self.experiment, self.run.folds_with("result.ckpt")).store(self.run)
 
     def _predict(self, test: ImageTable, device: Device, clock: Clock) -> None:
         """A pause keeps what is predicted so far."""
-        run, config = self.run, self.experiment.settings
+        run, config, folds = self.run, self.experiment.settings, self.run.folds_with("result.ckpt")
         clock.require("first validation")
-        models, groups = RunModels(run, test, config, device), Groups(test, config.average_by)
-        writer, collector = Writer(models.task, test, groups), predictions.Collector(predictions.room_in(run))
+        groups = Groups(test, config.average_by)
+        feed = Feed(RunModels(run, config, device, folds), test, groups.of_row)
+        task = feed.models.folds[0].task
+        writer, collector, unreadable = Writer(task, test, groups), Collector(predictions.room_in(run)), set[str]()
         # Scoring swaps the images for a hidden set, perhaps under the same names.
-        model = run.status["step"], run.recipe
-        asked = test.source.fingerprint(), model, config.tta, config.batch_size, config.mask_size
-        key = hashlib.sha256(repr(asked).encode()).hexdigest()
+        images, columns = test.source.fingerprint(), list(writer.columns(Chunk(task.blank())))
+        key = digest(repr((images, run.step, run.recipe, config.tta, config.batch_size, config.mask_size, columns)))
+        earlier = self._partial(key)
+        if earlier:
+            writer.answers, collector = Answers(**earlier["answers"]), Collector(**earlier["raw"])
+            unreadable.update(earlier["unreadable"])
 
-        def keep_time() -> None:
-            reason = clock.objection("prediction")
-            if reason:
-                self._save_partial(key, stream, writer, collector)
-                run.note(progress=f"{stream.images_done} images predicted")
-                raise Paused(reason)
+        def chunks(worker: Worker) -> Iterator[tuple[range, Chunk | None]]:
+            spans = workers.batches(feed.edges, config.batch_size, writer.answers.done)
+            results = workers.in_order(spans, worker, Pace([{0: feed.models.effort}], [run.name], None))
+            for _ in spans:
+                reason = clock.objection("prediction")
+                if reason:
+                    state = {"answers": vars(writer.answers), "raw": vars(collector), "unreadable": sorted(unreadable)}
+                    write_state(run.folder / PARTIAL, snapshot({"version": PARTIAL_VERSION, "key": key, **state}))
+                    run.note(progress=f"{feed.edges[writer.answers.done]} images predicted")
+                    raise Paused(reason)
+                result = next(results)
+                if result.errors:
+                    raise result.errors[0]
+                unreadable.update(result.unreadable)
+                workers.require_few(unreadable, len(test))
+                yield result.groups, result.chunks[0]
 
-        stream = ModelStream(models, groups.of_row, keep_time)
-        self._load_partial(key, stream, writer, collector)
-        progress = Progress("Predicting", len(test), stream.images_done)
-        with contextlib.closing(stream), contextlib.closing(progress):
-            for (chunk,) in chunks([stream], groups.count, writer.done):
+        feed.announce(run.name, folds)
+        progress = Progress("Predicting", groups.count, writer.answers.done)
+        with contextlib.closing(Worker({0: feed}, config.workers)) as worker, contextlib.closing(progress):
+            for chunk in filled_in(chunks(worker)):
                 writer.add(chunk)
-                collector.add(np.nan_to_num(chunk.values), chunk.sizes or ())
-                progress.update(stream.images_done)
+                collector.add(chunk)
+                progress.update(writer.answers.done)
         writer.write(self.out)
-        warn_of_fallback(stream.failed, test.schema.kind.masks)
+        workers.warn_of_fallback(unreadable, test.schema.kind.masks)
         (run.folder / PARTIAL).unlink(missing_ok=True)
-        fallback = {group: writer.fallback()[0] for group in writer.waiting}
-        usual = models.task.without_recipe() is not None
-        predictions.store(run, collector.finish(test, groups.of_row, fallback, usual))
+        usual, fits = task.without_recipe() is not None, collector.size <= collector.room
+        predictions.store(run, collector.raw(groups.unique_ids.tolist(), groups.of_id, usual, images) if fits else None)
 
-    def _save_partial(self, key: str, stream: ModelStream, writer: Writer, collector: predictions.Collector) -> None:
-        state = {
-            "version": PARTIAL_VERSION,
-            "key": key,
-            "batches": stream.batches_done,
-            "held": stream.held,
-            "tables": writer.tables,
-            "raw": collector.state_dict(),
-            "fallback": {
-                "failed": stream.failed,
-                "waiting": writer.waiting,
-                "total": writer.total,
-                "count": writer.count,
-            },
-        }
-        checkpoint.write_state(self.run.folder / PARTIAL, checkpoint.snapshot(state))
-
-    def _load_partial(self, key: str, stream: ModelStream, writer: Writer, collector: predictions.Collector) -> None:
+    def _partial(self, key: str) -> dict[str, Any] | None:
         """Without a file that fits, prediction simply starts over."""
         try:
-            state = checkpoint.read_state(self.run.folder / PARTIAL)
+            state = read_state(self.run.folder / PARTIAL)
         except Damaged:  # or absent
-            return
-        fits = state.get("version", 1) == PARTIAL_VERSION and state["key"] == key and "raw" in state
-        if fits and writer.restore(state["tables"], state["fallback"]):
-            collector.load_state_dict(state["raw"])
-            stream.batches_done, stream.held = state["batches"], state["held"]
-            stream.failed = state["fallback"]["failed"]
+            return None
+        return state if (state.get("version"), state["key"]) == (PARTIAL_VERSION, key) else None

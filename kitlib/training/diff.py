@@ -255,7 +255,7 @@ def open_run(config: Config, text: str | None, trusted: bool = True) -> Backup:
         stored["lr"] = diff.run.given_lr  # a rate that kitlib chose stays one, even if it is spelled out now
     elif out.exists():
         out.remove(*DERIVED)
-    stored |= _store_tables(config, out.folder)
+    stored |= store_tables(config, out.folder)
     run_id = out.run_id if out.exists() else uuid.uuid4().hex
     write_whole(out.folder / "recipe_defaults.py", defaults.encode())
     write_whole(out.folder / "recipe.py", text.encode())
@@ -299,7 +299,7 @@ def _take_edits(diff: Diff, backup: Backup) -> str:
     return diff.text
 
 
-def _store_tables(config: Config, out: Path) -> dict[str, Any]:
+def store_tables(config: Config, out: Path) -> dict[str, Any]:
     """Write DataFrames beside the settings. Returns `labels` and `external`, with an empty path for each."""
 
     def store(table: Any, name: str, described: str) -> str | None:

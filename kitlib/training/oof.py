@@ -1,9 +1,7 @@
 """The out-of-fold table. A wide one is kept as oof.ckpt: the ids and the truth, beside each fold's result.ckpt."""
 
-from __future__ import annotations
-
 import io
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,15 +16,14 @@ from kitlib.session.clock import Clock
 from kitlib.tasks import kinds
 from kitlib.tasks.classification import Classification
 from kitlib.tasks.task import Task, oof_table
-
-if TYPE_CHECKING:
-    from kitlib.training.stored import StoredRun
+from kitlib.training.stored import StoredRun
 
 VERSION, WITH_TABLES = 1, 2  # the second only where a recipe's task makes the table
 TABLE, STORE = "oof.csv", "oof.ckpt"
 NARROW = 100  # columns
 MOST_CELLS = 10_000_000  # of a wide oof.csv, which are about 200 MB
 BYTES_A_CELL = 23
+LEFT_OUT = "oof.csv is left out, because {}. run.oof gives the same table, from oof.ckpt."
 NO_ROOM = "the output has no room for it"
 SECONDS_A_CELL = 1e-5  # twice what a slow core takes
 
@@ -69,34 +66,38 @@ def read(run: StoredRun, probabilities: bool = True) -> pd.DataFrame | None:
 def write(run: StoredRun, parts: list[Part], clock: Clock) -> None:
     parts = [_without_recipe(part) for part in parts]
     columns = _columns(parts[0])
-    cells = columns * sum(len(part.rows) for part in parts)
-    if columns <= NARROW:
-        try:
-            run.write_table(TABLE, table(parts, run.schema.id))
-            (run.folder / STORE).unlink(missing_ok=True)
-        except OutputFull:
-            _store(run, parts)
-            _left_out(NO_ROOM)
-        return
-    _store(run, parts)
-    if (run.folder / TABLE).is_file():
-        return
-    if cells > MOST_CELLS:
-        _left_out(f"it would hold {cells:,} numbers, and the limit is {MOST_CELLS:,}")
-    elif clock.left() < cells * SECONDS_A_CELL:
-        _left_out("the session has too little time left to write it")
-    elif cells * BYTES_A_CELL > DiskQuota(run.host, run.config.output_gb).free():  # nothing is given up for a copy
-        _left_out(NO_ROOM)
-    else:
+    if columns > NARROW:
+        _store(run, parts)
+        if (run.folder / TABLE).is_file():
+            return
+        reason = _too_costly(run, columns * sum(len(part.rows) for part in parts), clock)
+        if reason:
+            say(LEFT_OUT.format(reason))
+            return
         clock.begin(None)  # or the work before would be thought to take this long
-        try:
-            run.write_table(TABLE, table(parts, run.schema.id))
-        except OutputFull:
-            _left_out(NO_ROOM)
+    try:
+        run.write_table(TABLE, table(parts, run.schema.id))
+        if columns <= NARROW:
+            (run.folder / STORE).unlink(missing_ok=True)
+    except OutputFull:
+        _store(run, parts)
+        say(LEFT_OUT.format(NO_ROOM))
+
+
+def _too_costly(run: StoredRun, cells: int, clock: Clock) -> str | None:
+    """Why a wide table is not also written as text."""
+    if cells > MOST_CELLS:
+        return f"it would hold {cells:,} numbers, and the limit is {MOST_CELLS:,}"
+    if clock.left() < cells * SECONDS_A_CELL:
+        return "the session has too little time left to write it"
+    if cells * BYTES_A_CELL > DiskQuota(run.host, run.config.output_gb).free():  # nothing is given up for a copy
+        return NO_ROOM
+    return None
 
 
 def _without_recipe(part: Part) -> Part:
-    if task := part.task.without_recipe():
+    task = part.task.without_recipe()
+    if task:
         return part._replace(task=task)
     return part._replace(targets=oof_table(part.task, part.records[:, 1:], part.targets))
 
@@ -104,13 +105,8 @@ def _without_recipe(part: Part) -> Part:
 def _columns(part: Part) -> int:
     if isinstance(part.targets, pd.DataFrame):
         return part.targets.shape[1]
-    return oof_table(part.task, part.records[:1, 1:], None if part.targets is None else take(part.targets, [0])).shape[
-        1
-    ]
-
-
-def _left_out(reason: str) -> None:
-    say(f"{TABLE} is left out, because {reason}. run.oof gives the same table, from {STORE}.")
+    first_targets = None if part.targets is None else take(part.targets, [0])
+    return oof_table(part.task, part.records[:1, 1:], first_targets).shape[1]
 
 
 def _store(run: StoredRun, parts: list[Part]) -> None:
