@@ -50,7 +50,10 @@ ALL_ROWS = "With folds=0 all rows are trained on. There is no score: fold.valida
 
 
 class Experiment:
-    """Everything is worked out when first asked for. With a `run`, what it has stored comes first."""
+    """Everything is worked out when first asked for. With a `run`, what it has stored comes first.
+
+    `settings` are as the user gave them. `config` is as a recipe gets them, with what the data settles filled in.
+    """
 
     def __init__(self, settings: Config, recipe: Recipe, host: Host, run: StoredRun | None = None) -> None:
         self.settings, self.recipe, self.host, self.run = settings, recipe, host, run
@@ -173,25 +176,22 @@ class Experiment:
 
     def task(self, fold: int) -> Task:
         name = f"fold{fold}/task"
-        stored = self.run is not None and self.run.has(name)
-        fitted = self.run.read(name)["fitted"] if self.run and stored else self.fit_task(fold)
+        fitted = self.run.read(name)["fitted"] if self.run and self.run.has(name) else self.fit_task(fold)
         return make_task(self.data.schema, self.config, fitted, self.recipe.metric, self.recipe.task)
 
     def fit_task(self, fold: int) -> dict[str, Any]:
         """From the table alone, so it is the same before and after any unreadable images are known."""
         fitted = fit_task(self.data, self.split.training_rows(fold), self.config, self.recipe.task)
-        for other in self.run.folds_with("task.json")[:1] if self.run else ():
-            if self.run and "most_labels" not in self.run.read(f"fold{other}/task")["fitted"]:
-                fitted.pop("most_labels", None)  # a run that began with whole records keeps to them
+        begun = self.run.folds_with("task.json") if self.run else []
+        if self.run and begun and "most_labels" not in self.run.read(f"fold{begun[0]}/task")["fitted"]:
+            fitted.pop("most_labels", None)  # a run that began with whole records keeps to them
         return fitted
 
     def identity(self) -> dict[str, Any]:
         """What has to be the same in every session of a run."""
         given = self.settings
-        names = [
-            *(given.meta or ()),
-            *(name for name in (given.group, given.fold_column, given.average_by) if isinstance(name, str)),
-        ]
+        columns = (*(given.meta or ()), given.group, given.fold_column, given.average_by)
+        names = [name for name in columns if isinstance(name, str)]  # `group` may also be False, or the groups
         return {"schema": dataclasses.asdict(self.data.schema), "fingerprint": reader.fingerprint(self.data, names)}
 
     @cached_property

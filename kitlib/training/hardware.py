@@ -12,8 +12,7 @@ from kitlib.base import ranks
 from kitlib.base.errors import UserError
 from kitlib.base.report import warn
 from kitlib.config import Config, changed
-from kitlib.session import devices
-from kitlib.session import distributed as processes
+from kitlib.session import devices, distributed
 from kitlib.session.clock import Clock
 from kitlib.session.devices import Device
 from kitlib.training.stored import StoredRun
@@ -97,11 +96,11 @@ def warn_of_an_idle_accelerator(config: Config, does: str, expected: bool) -> No
 
 def meet(folder: Path) -> None:
     """Join the other processes of this run and exchange a first tensor, so that a link that fails shows at once."""
-    processes.join()
+    distributed.join()
     device = devices.select(StoredRun(folder).config.device)
-    processes.share([device.put(torch.ones(1))], device.group)
+    distributed.share([device.put(torch.ones(1))], device.group)
     device.wait()
-    processes.gather(None)
+    distributed.gather(None)
     if device.group is not None:
         torch.distributed.destroy_process_group(device.group)
 
