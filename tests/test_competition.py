@@ -206,8 +206,8 @@ def test_the_manuals_polygons_fill_a_sample_that_names_its_classes(data):
     with pytest.raises(kit.UserError, match=r"(?s)train_polygons\.json.*class MyData"):
         kit.inspect(settings(data, data.parent / "none"))
 
-    manual = (ROOT / "docs/competitions.md").read_text()
-    text = manual.partition("### `mask`")[2].partition("```py\n")[2].partition("```")[0].replace("512", "40")
+    manual = (ROOT / "docs/data.md").read_text()
+    text = manual.partition("**`mask`**")[2].partition("```py\n")[2].partition("```")[0].replace("512", "40")
     with pytest.raises(kit.UserError, match="names the classes otherwise: water, building"):
         kit.train(
             settings(

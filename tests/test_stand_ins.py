@@ -1,5 +1,6 @@
 """Every stand-in ends in a right submission, with what the manual says it needs, or is refused before training."""
 
+import ast
 import re
 import shutil
 from pathlib import Path
@@ -15,8 +16,6 @@ RECIPES = {path.stem.replace("_", "-"): path for path in sorted(ROOT.glob("noteb
 DETECTION = "global-wheat"
 ONLY_WHEN_SCORED = ("panda", "birdclef-2024")  # until then they have a sample, but no test files
 NO_CODE = [name for name in LAYOUTS if name not in (*RECIPES, DETECTION)]
-# Its sample asks for a probability as `label`, which could be that of either.
-CLASSES = {"dogs-vs-cats-redux": ["cat", "dog"]}
 TINY = {"model": "test_efficientnet", "pretrained": False, "size": 32, "epochs": 30, "folds": 1, "device": "cpu"}
 
 
@@ -27,12 +26,13 @@ def laid_out(name, tmp_path):
 
 def needs(name):
     """The last cell of its row in the manual's table."""
-    (cell,) = re.findall(rf"^\| {name} \|.*\| (.*) \|$", (ROOT / "docs/competitions.md").read_text(), re.MULTILINE)
+    rows = re.findall(r"^\| (.*?) \|.*\| (.*) \|$", (ROOT / "docs/data.md").read_text(), re.MULTILINE)
+    (cell,) = [needed for names, needed in rows if name in names.split(", ")]
     return cell
 
 
 def settings_in(cell):
-    return dict(re.findall(r'`(\w+)="([^"]*)"`', cell))
+    return {name: ast.literal_eval(value) for name, value in re.findall(r"`(\w+)=([^`]*)`", cell)}
 
 
 def assert_right(expected, submission):
@@ -62,7 +62,7 @@ def test_the_manual_and_the_readme_count_what_is_tested():
 def test_what_the_files_state_needs_no_code(name, tmp_path):
     data, expected = laid_out(name, tmp_path)
     given = TINY | settings_in(needs(name))
-    run = kit.train(kit.Config(data=data, out=tmp_path / "run", classes=CLASSES.get(name), **given))
+    run = kit.train(kit.Config(data=data, out=tmp_path / "run", **given))
     if name in ONLY_WHEN_SCORED:
         assert_right_when_scored(name, run, tmp_path)
     else:
@@ -91,4 +91,4 @@ def test_without_what_it_needs_a_stand_in_is_refused_and_with_nothing_needed_it_
         assert len(kit.inspect(config))
     else:
         with pytest.raises(kit.UserError):
-            kit.inspect(config)
+            kit.train(config)
