@@ -54,7 +54,9 @@ _CORNERS = (
 
 def choose_schema(main: Split, options: Options, vocabulary: Vocabulary) -> Schema:
     """All but the classes. The task is None without labels, and where a recipe's own targets will tell it."""
-    schema = Schema(options.task, main.id, suffixed=main.suffixed, rules=options.rules)
+    schema, stored = Schema(options.task, main.id, suffixed=main.suffixed), options.stored
+    if stored:
+        schema.literal, schema.photographs = stored.literal, stored.photographs
     if options.own_targets and (main.masks is not None or schema.kind.masks):
         raise UserError(
             f"{main.where} has masks, and the recipe's task defines targets.\n"
@@ -72,16 +74,18 @@ def choose_schema(main: Split, options: Options, vocabulary: Vocabulary) -> Sche
     schema.targets = _stated(main, options, free, sample)
     if options.own_targets:
         return schema
-    if not options.stored:
+    if not stored:
         _refuse_detection(main, schema.targets, sample)
     schema.targets = schema.targets or _inferred(main.table, free, sample, main.where)
     if main.id in schema.targets:
         raise UserError(
             f"{main.where}: {brief(main.id)} is both the id and a target.\nSet id= or target= to another column."
         )
+    if stored and stored.heads and stored.targets == schema.targets:  # also where a recipe's task builds on them
+        schema.task = schema.task or stored.task
     if schema.targets:
         schema.task = schema.task or _choose_task(main, schema.targets, vocabulary)
-        schema.separator = _separator(main, schema, options.stored, vocabulary)
+        schema.separator = _separator(main, schema, stored, vocabulary)
     elif options.task:
         raise UserError(f"{main.where} has no labels.\nSet labels= to a table or to a folder of masks.")
     if CLASS in main.table.columns and not schema.kind.masks:

@@ -144,7 +144,7 @@ def read_training(options: Options, stored: Schema | None = None) -> ImageTable:
     is_settled = stored is not None and not options.own_targets  # a task's own targets are made anew
     if stored:
         task = options.task or (stored.task if is_settled else None)
-        options = dataclasses.replace(options, stored=stored, rules=stored.rules, task=task, rle_order=stored.rle_order)
+        options = dataclasses.replace(options, stored=stored, task=task, rle_order=stored.rle_order)
     sample = layout.resolve(options.sample, "sample") if options.sample else layout.find_sample(root)
     if sample:  # its columns hint at the id and the target
         asked = tuple(read_table(sample, rows=1, notes=notes, strict=not stored).columns)
@@ -179,8 +179,6 @@ def read_training(options: Options, stored: Schema | None = None) -> ImageTable:
         roles = [ANY] + [VALIDATION] * len(validation) + [TRAIN_ONLY] * len(external)
         data.roles = np.repeat(roles, [len(split.table) for split in splits]).astype(np.int8)
         _check_new_classes(data, options)
-    if stored:
-        data.schema.literal, data.schema.photographs = stored.literal, stored.photographs
     data.groups = _groups(splits, data, options.group and column(data.table, options.group, main.where))
     return data
 

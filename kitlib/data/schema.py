@@ -10,7 +10,6 @@ RLE_ORDERS = ("columns", "rows")
 MASK_CLASSES = ("each", "one")
 MISSING = ("error", "skip", "empty")
 NO_CLASS = -1  # of a head whose class is not known; among floats, that is NaN
-FIRST_RULES, SECOND_RULES, RULES = 1, 2, 3
 # A recipe's own way to its targets. It gets the table, and the built-in way from a table to an array.
 OwnTargets = Callable[[Any, Callable[[Any], Any]], Any]
 
@@ -51,7 +50,6 @@ class Schema:
     classes: list[str] = field(default_factory=list)  # in output order; for regression, the target columns
     separator: str | None = None  # between several labels in one cell
     suffixed: bool = True  # whether ids end in the file's extension
-    rules: int = RULES
     array_files: bool = False  # whether a .npy file holds one image, not a whole split
     # The `labels` and `images` that the reader chose where the settings left them out. "" is for no table.
     layout: dict[str, str] = field(default_factory=dict)
@@ -100,7 +98,6 @@ class Options:
     own_targets: OwnTargets | None = None
     # From the run that goes on.
     stored: Schema | None = None
-    rules: int = RULES
 
     @property
     def literal(self) -> bool:

@@ -173,7 +173,9 @@ class Member:
 
     @cached_property
     def experiment(self) -> Experiment:
-        experiment = Experiment(self.config, self.recipe, self.run.host, self.run)
+        # Under 0.1.0 a recipe had no say in the data, and its metric was a function of that name.
+        needless = self.schema.photographs and "metric" not in self.run.recipe
+        experiment = Experiment(self.config, Recipe(None) if needless else self.recipe, self.run.host, self.run)
         now = experiment.identity()["fingerprint"]
         if any(now.get(part) != value for part, value in self.run.read("data")["fingerprint"].items()):
             raise UserError(

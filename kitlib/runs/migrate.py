@@ -42,7 +42,7 @@ def given_lr(stored: float | None, is_of_first_release: bool) -> float | None:
 def _data(content: dict[str, Any]) -> dict[str, Any]:
     schema = content["schema"]
     if "literal" not in schema:  # 0.2.0 stored "rules": 2, and 0.1.0 nothing
-        rules = schema.setdefault("rules", 1)
+        rules = schema.pop("rules", 1)
         schema |= {
             "literal": rules <= 2,
             "photographs": rules == 1,
