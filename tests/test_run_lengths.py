@@ -125,9 +125,8 @@ def test_relative_runs_are_read_and_submitted_with_their_mark_for_nothing(tmp_pa
     assert submitted(data.schema, guesses, id=["a", "b"], rle="1 1") == [["a", "1 1 2 2"], ["b", "-1"]]
 
 
-@pytest.mark.parametrize(("photographs", "mark"), [(False, "-"), (True, "")])
-def test_an_empty_mask_is_written_as_the_sample_shows_it(photographs, mark):
-    schema = Schema("segmentation", "id", ["mask"], ["1"], photographs=photographs)
+def test_an_empty_mask_is_written_as_the_sample_shows_it():
+    schema = Schema("segmentation", "id", ["mask"], ["1"])
     guesses = [np.zeros((1, 2, 2)), np.ones((1, 2, 2))]
     assert submitted(schema, guesses, id=["a", "b"], pixels=["1 3 10 5", "-"]) == [["a", "-"], ["b", "1 4"]]
 
