@@ -23,6 +23,7 @@ PARTS = {
     "accelerator": "cache.accelerator",
     "million": "cache.million",
     "growth": "cache.growth",
+    "probe": "probe.rows",
     "wide": "wide.memory",
     "training": "training.rows",
     "own-loop": "own_loop.rows",

@@ -30,6 +30,7 @@ _PUBLIC = {
     "train": "api.train",
     "resume": "api.train",
     "sweep": "api.sweep",
+    "embed": "api.embed",
     "predict": "api.inference",
     "Predictor": "api.inference",
     "add_run": "api.inference",

@@ -76,6 +76,7 @@ class Config:
     model: str = _setting("tf_efficientnet_b0.aa_in1k", "text", "any timm model")
     pretrained: bool = _setting(True, "flag", "start from the model's pretrained weights")
     weights: Location | None = _setting(None, "path", "start from this weights file, or this run's folds", free=True)
+    probe: bool = _setting(False, "flag", "freeze the backbone, embed each image once, and fit a head for each fold")
     size: Size = _setting(224, "size", "the model's input in pixels: a side, or height and width")
     channels: int | None = _setting(
         None, "int", "bands in the model's input; worked out from the data", free=True, low=1

@@ -17,7 +17,7 @@ from sklearn import metrics
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from kitlib.api.places import chosen_run, open_experiment, runs_at
-from kitlib.base import report
+from kitlib.base import checks, report
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.config import Config, changed
@@ -34,7 +34,7 @@ from kitlib.training.recipe import has_run
 from kitlib.training.record import HISTORY
 from kitlib.training.run import Run
 
-__all__ = ["balance", "confusion", "curves", "mistakes", "samples"]
+__all__ = ["balance", "confusion", "curves", "duplicates", "mistakes", "samples"]
 
 COLUMNS = 6
 MAX_BARS = 30
@@ -381,6 +381,45 @@ def _label(data: ImageTable, row: int) -> str:
 
 def _short(text: str, width: int = 24) -> str:
     return textwrap.fill(text, width, max_lines=2, placeholder="...")
+
+
+def duplicates(config: Config, count: int = COLUMNS, similarity: float = 0.95) -> list[list[str]]:
+    """The training images that look most alike, in pairs. Returns the ids of each set of look-alikes, for `group`.
+
+    config: the settings. Images are compared by the features of `model`, as `kit.embed` gives them.
+    count: how many pairs are shown. Those in different folds, or with different labels, are marked in red.
+    similarity: from 0 to 1. Images that are at least this alike are returned together.
+
+    Example: config.group = kit.plots.duplicates(config)
+    """
+    from kitlib.api.embed import features_of  # these import timm, which the other plots do without
+    from kitlib.training.probe import most_alike
+
+    count, similarity = _counted(count), checks.number("similarity", similarity, 1e-9, 1)
+    experiment = open_experiment(config, current_host())
+    data, folds, features = experiment.data, experiment.folds, features_of(experiment)
+    alike = most_alike(features, count, similarity)
+    pairs = [pair for pair in alike.pairs if np.isfinite(features[list(pair[1:])]).all()]  # a skipped image has NaN
+    groups = [data.ids.iloc[rows].unique().tolist() for rows in alike.groups]
+    groups = [ids for ids in groups if len(ids) > 1]  # the images of one id share a fold anyway
+    split = sum(len(set(folds[rows])) > 1 for rows in alike.groups)
+    report.say(f"Sets of images that are at least {similarity:g} alike: {len(groups):,}. Across folds: {split:,}.")
+    if not pairs:
+        return groups
+    images = Cache(experiment.surveyed)
+    with _figure():
+        levels = _levels(images, np.array([pair[1] for pair in pairs]))
+        for column, (value, *rows) in zip(_grid(2, len(pairs), height=2.3).T, pairs, strict=True):
+            marks = ["different folds"] if folds[rows[0]] != folds[rows[1]] else []
+            if data.targets is not None and _label(data, rows[0]) != _label(data, rows[1]):
+                marks.append("different labels")
+            column[0].set_title(
+                "\n".join([f"{value:.3f} alike", *marks]), fontsize=9, color="red" if marks else "black"
+            )
+            for axes, row in zip(column, rows, strict=True):
+                _show(axes, images.example(row).pixels, levels)
+                axes.set_xlabel(f"{_short(str(data.ids.iloc[row]))}\n{_short(_label(data, row))}", fontsize=8)
+    return groups
 
 
 def _counted(count: int) -> int:

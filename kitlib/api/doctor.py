@@ -60,6 +60,9 @@ def _random_state_kept() -> Iterator[None]:
 
 
 def _examine_run(config: Config, host: Host) -> Report:
+    if config.probe:
+        say("A probe passes over the images once and takes no training steps, so the doctor has nothing to time.")
+        return {}
     chosen = foreseen(config, host)
     name = chosen.config.name
     if chosen.run and not trains_further(chosen.run, chosen.config):

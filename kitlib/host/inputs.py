@@ -41,7 +41,8 @@ def sessions(files: Files) -> Files:
 
 
 def caches(files: Files) -> Files:
-    return [file.parent for file in files if file.name == "cache.json" or file.match("indexes/kitlib-*.npz")]
+    marks = "cache.json", "indexes/kitlib-*.npz", "features-*.ckpt"
+    return list(dict.fromkeys(file.parent for file in files if any(map(file.match, marks))))
 
 
 def own_files(files: Files) -> Files:

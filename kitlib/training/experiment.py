@@ -148,6 +148,8 @@ class Experiment:
         return training[~np.isin(training, skipped)], validation[~np.isin(validation, skipped)]
 
     def steps(self, fold: int) -> int:
+        if self.settings.probe:
+            return 1  # the fit of its head
         per_step = self.settings.batch_size * self.settings.accumulate
         return math.ceil(len(self.rows(fold)[0]) / per_step) * self.settings.epochs
 

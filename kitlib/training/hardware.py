@@ -108,7 +108,7 @@ def meet(folder: Path) -> None:
 def process_count(config: Config) -> int:
     """How many processes to start. Under torchrun they are there already."""
     kind = devices.resolve(without_absent_device(config).device)  # whoever trains refuses it
-    if "WORLD_SIZE" in os.environ or ranks.world() > 1:
+    if "WORLD_SIZE" in os.environ or ranks.world() > 1 or config.probe:  # a probe uses every GPU from one process
         return 1
     return config.processes or (torch.cuda.device_count() if kind == "cuda" else 1)
 

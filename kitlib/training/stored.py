@@ -45,7 +45,7 @@ class StoredRun(RunFolder):
         if stored["labels"] == "":
             stored["labels"] = self.folder / "labels.csv"
         stored["external"] = [path or self._external_table(at) for at, path in enumerate(stored["external"] or ())]
-        if stored["lr"] is None and (self.has("rate") or self.has_trained()):
+        if stored["lr"] is None and not stored.get("probe") and (self.has("rate") or self.has_trained()):
             stored["lr"] = self.read("rate")["lr"]
         return self.with_pinned_epochs(Config(**{**stored, "out": self.folder}))
 

@@ -32,7 +32,7 @@ from kitlib.session.clock import OUT_OF_STEPS, OUT_OF_TIME, Clock, Paused
 from kitlib.session.devices import Device
 from kitlib.session.distributed import on_first
 from kitlib.session.loop import LoopState
-from kitlib.training import hardware, oof
+from kitlib.training import hardware, oof, probe
 from kitlib.training.diff import other_data, trains_further
 from kitlib.training.doctor import Doctor, TooLate
 from kitlib.training.experiment import Experiment, weights_identity, weights_of
@@ -141,7 +141,11 @@ class Trainer:
             if self.experiment.settings.epochs:
                 say(f"Training on {device.describe()} in {device.precision}, with {time_left} left in this session.")
             self.experiment.recipe.warn_of_misspelt_hooks()
-            self._choose_epochs()
+            if self.experiment.settings.probe:
+                probe.require_suitable(self.experiment.task(left[0]))
+                say("This is a probe: only the last layer is fitted, so epochs, lr and augmentation play no part.")
+            else:
+                self._choose_epochs()
         else:
             say("Nothing was trained: this run had finished.")
         cache = self._prepare_cache(left) if left or self._hands_on_cache() else None
@@ -207,7 +211,7 @@ class Trainer:
             model = first_model(experiment, pretrained)
             model_bytes = measure_model(model)
             self.note(model_bytes=model_bytes)
-            if experiment.settings.lr is None and config.epochs:
+            if experiment.settings.lr is None and config.epochs and not config.probe:
                 lr, why = default_lr(model, config, experiment.steps(first))
                 self.run.write("rate", {"lr": lr})
                 experiment.rate_note = f"Chose the learning rate lr={lr:g}, because {why}. Set `lr` to use another."
@@ -286,6 +290,9 @@ class Trainer:
         """Train these folds, round by round, until all are done or the clock raises `Paused`."""
         if not cache.form.photographic:
             on_first(lambda: self._pin_levels(left, cache))
+        if self.experiment.settings.probe:
+            on_first(lambda: self._fit_probe(left, cache))
+            return
         apart = self.has_room and self.experiment.recipe.can_train_alone
         rounds = on_first(lambda: rounds_of(self.run, left, apart))
         while left:
@@ -302,12 +309,23 @@ class Trainer:
             if left and ranks.is_first() and any(fold.record.ended for fold in self.folds.values()):
                 self.write_oof()
 
+    def _fit_probe(self, left: list[int], cache: Cache) -> None:
+        try:
+            for fitted in probe.fit_folds(self.experiment, left, cache, self.device, self.clock):
+                self.store_fold(*fitted)
+        except Paused as pause:
+            self.note(progress=str(pause))  # it says how many images are embedded
+            raise
+
     def _pin_levels(self, folds: list[int], cache: Cache) -> None:
         """What is no photograph is normalised by the statistics of each fold's training rows."""
         for index in folds:
             if not self.run.has(f"fold{index}/levels"):
                 self.clock.begin(None)  # a sign of life
-                self.run.write(f"fold{index}/levels", cache.levels_of(self.experiment.rows(index)[0]).stored())
+                # The folds of a probe share one pass of the backbone, and so one scale.
+                shared = self.experiment.settings.probe
+                levels = cache.levels if shared else cache.levels_of(self.experiment.rows(index)[0])
+                self.run.write(f"fold{index}/levels", levels.stored())
 
     def _train_fold(self, index: int, cache: Cache, device: Device, beside_others: bool) -> None:
         def written(checkpoint: Checkpoint) -> None:
@@ -378,14 +396,14 @@ class Trainer:
         row = dict.fromkeys(HISTORY, math.nan) | {
             "fold": index,
             "epoch": 0,
-            "step": 0,
+            "step": 1,
             "val_loss": loss,
             "score": score,
         }
-        record = FoldRecord([row], Best(math.nan, loss, score, records, None, 0), stopped_early=True)
+        record = FoldRecord([row], Best(math.nan, loss, score, records, None, 1), stopped_early=True)
         write_weights(folder / "best.safetensors", weights)
         shutil.copyfile(folder / "best.safetensors", folder / "last.safetensors")
-        self._publish(index, SavedFold(LoopState((experiment.settings.seed, index), epoch=1), record), {})
+        self._publish(index, SavedFold(LoopState((experiment.settings.seed, index), epoch=1, steps=1), record), {})
         self._note_finished_folds()
 
     def _load_folds(self) -> list[int]:
