@@ -96,7 +96,7 @@ def samples(config: Config, count: int = COLUMNS) -> None:
         return
     grid, levels = _grid(4, len(rows), height=1.8), _levels(images, rows)
     for epoch, line in enumerate(grid):
-        augment = experiment.recipe.loader_augment if epoch else for_loader(experiment.recipe.transforms.valid)
+        augment = for_loader(experiment.recipe.augment if epoch else experiment.recipe.transforms.valid)
         loader = Loader(
             images, len(rows), experiment.config.size, augment, seed=experiment.config.seed, rows=rows, pin=False
         )

@@ -57,7 +57,7 @@ def announce_phases(board):
 
         setattr(owner, name, watched)
 
-    watch(trainer.Trainer, "_prepare_cache", "cache")
+    watch(trainer.Trainer, "_build_cache", "cache")
     watch(fold.Fold, "step", "training")
     watch(fold.Fold, "validate", "validation")
     watch(checkpoint.Checkpoints, "save", "save")

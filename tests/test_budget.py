@@ -20,7 +20,7 @@ def forward(model, batch):
     calls.append(1)
     return model(batch.images) * (1 + 1 / len(calls) if os.environ.get("COUNTING") else 1)
 """
-EPOCH_HOURS = 2 * (21 + 21) / 8 * 10 / 3600  # of both folds, at ten seconds a batch
+EPOCH_HOURS = 2 * (21 + 21 / 3) / 8 * 10 / 3600  # of both folds, at ten seconds a step and a third to validate
 
 
 @pytest.fixture(autouse=True)

@@ -1,10 +1,8 @@
 import json
 import os
-import random
 import struct
 
 import clocks
-import numpy as np
 import pytest
 import torch
 from runs import PLAIN_MODEL, flags, plain, results, settings
@@ -63,11 +61,7 @@ def test_a_slow_model_is_named(digits, tmp_path, capsys, manual_timer):
 def test_the_doctor_changes_nothing(digits, tmp_path):
     untouched = kit.train(settings(digits, tmp_path / "untouched", plain()))
     config = settings(digits, tmp_path / "apart" / "run", plain())
-    random.seed(1), np.random.seed(1), torch.manual_seed(1)
     kit.doctor(config)
-    drawn = random.random(), np.random.rand(), torch.rand(1)
-    random.seed(1), np.random.seed(1), torch.manual_seed(1)
-    assert drawn == (random.random(), np.random.rand(), torch.rand(1))
     assert [path.name for path in (tmp_path / "apart").iterdir()] == ["run.py"]
     assert results(kit.train(config).folder) == results(untouched.folder)
 
@@ -115,18 +109,9 @@ def test_a_model_that_is_on_no_accelerator_is_said(monkeypatch, capsys, present,
     assert told in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("loader", "model", "told"),
-    [
-        ([], Named(3, 2, 3), "is empty"),
-        (iter([torch.ones(2, 3, 8, 8)]), Named(3, 2, 3), "no length"),
-        ([np.ones((2, 3, 8, 8))], Named(3, 2, 3), "begins with a ndarray"),
-        ([torch.ones(2, 3, 8, 8)], torch.nn.Identity(), "no weights"),
-    ],
-    ids=["empty", "stream", "arrays", "no weights"],
-)
-def test_what_cannot_be_timed_is_named(loader, model, told):
-    with pytest.raises(kit.UserError, match=told):
+@pytest.mark.parametrize(("loader", "model"), [([], Named(3, 2, 3)), ([torch.ones(2, 3, 8, 8)], torch.nn.Identity())])
+def test_what_cannot_be_timed_is_refused(loader, model):
+    with pytest.raises(kit.UserError, match="The doctor needs"):
         kit.doctor(loader=loader, model=model)
 
 
@@ -141,7 +126,7 @@ def test_a_step_that_compiles_is_no_hang_although_earlier_steps_were_fast(digits
 
         def begin(self, work):
             super().begin(work)
-            if work in ("first step", "first validation") and "step" in self.expected:
+            if work in ("first step", "first validation"):
                 allowed.append(struct.unpack("d", (tmp_path / "beat").read_bytes())[0] - self.now())
 
     monkeypatch.setattr(torch.nn.Module, "compile", lambda model: None)

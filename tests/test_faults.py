@@ -206,15 +206,6 @@ def test_no_step_reads_from_the_device(digits, tmp_path, monkeypatch):
     assert "aten::convolution_backward" in steps[1] and "aten::item" not in steps[1]
 
 
-@pytest.mark.parametrize(("counts", "warned"), [([2, 2, 2], False), ([2, 3, 4], True)])
-def test_a_compile_counter_that_keeps_growing_is_said(counts, warned, digits, tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("EPOCH", "0")
-    monkeypatch.setattr("kitlib.session.devices.Device.compilations", lambda _: counts[int(os.environ["EPOCH"])])
-    text = "import os\n" + plain("os.environ['EPOCH'] = str(epoch)")
-    kit.train(settings(digits, tmp_path / "run", text, epochs=3, only_folds=[0]))
-    assert ("compiles new graphs in every epoch" in capsys.readouterr().err) == warned
-
-
 def test_a_pause_in_the_cache_does_not_decode_what_was_read_ahead(digits, tmp_path):
     decoded, at_pause = [], []
 
@@ -239,8 +230,3 @@ def test_a_schedule_that_needs_an_argument_is_named_at_the_first_step(digits, tm
     text = plain().replace("fold.keep(", keep).replace("(loss, optimizer)", "(loss, optimizer, plateau)")
     with pytest.raises(kit.UserError, match="ReduceLROnPlateau without arguments"):
         kit.train(settings(digits, tmp_path / "run", text))
-
-
-def test_a_batch_too_small_for_batchnorm_gets_advice(digits, tmp_path):
-    with pytest.raises(kit.UserError, match="larger batch_size"):
-        kit.train(settings(digits, tmp_path / "run", batch_size=1))

@@ -18,9 +18,9 @@ def warnings(digits, tmp_path, capsys):
     numbers = itertools.count()
     labels = pd.read_csv(digits / "train.csv", dtype=str).assign(age=range(42))
 
-    def warnings(text, work=kit.train, **given):
+    def warnings(text, **given):
         given = {"model": USUAL_MODEL, "epochs": 1, "folds": 1, "workers": 0, "test": False, **given}
-        work(settings(digits, tmp_path / f"run{next(numbers)}", text, labels=labels, target="label", **given))
+        kit.train(settings(digits, tmp_path / f"run{next(numbers)}", text, labels=labels, target="label", **given))
         return capsys.readouterr().err.split("Warning: ")[1:]
 
     return warnings
@@ -31,10 +31,8 @@ def named(warnings):
     return {warning.split("=")[0].split()[0] for warning in warnings}
 
 
-@pytest.mark.parametrize("work", [kit.train, kit.doctor])
-def test_settings_that_fit_never_reads(work, warnings, monkeypatch):
-    monkeypatch.setattr("kitlib.training.doctor.UNIT", 0.01)
-    said = warnings(plain("fold.config.cutmix"), work, **METHODS)
+def test_settings_that_fit_never_reads(warnings):
+    said = warnings(plain("fold.config.cutmix"), **METHODS)
     assert named(said) == METHODS.keys() - {"cutmix"} and len(said) == 5
 
 
@@ -44,15 +42,12 @@ def test_settings_that_fit_never_reads(work, warnings, monkeypatch):
         (plain(), {"model": "resnet18"}, {"model"}),
         (
             plain().replace("fold.task.loss", "nn.functional.cross_entropy"),
-            {"label_smoothing": 0.1, "balance": "weights"},
-            {"label_smoothing", "balance"},
+            {"label_smoothing": 0.1},
+            {"label_smoothing"},
         ),
         (plain().replace(NO_STEP, "loss.backward(); optimizer.step()"), {"accumulate": 2}, {"accumulate"}),
-        (plain().replace("fold.validate(model)", ""), {"patience": 2}, {"patience"}),
-        (plain("loss *= fold.config.extra['margin']"), {"extra": {"margin": 1, "magrin": 2}}, {"extra['magrin']"}),
-        (plain() + "def forward(model, batch):\n    return model(batch.images)", {"meta": "age"}, {"meta"}),
     ],
-    ids=["model", "loss", "step", "validate", "extra", "meta"],
+    ids=["model", "loss", "step"],
 )
 def test_other_settings_that_have_no_effect(warnings, text, given, unread):
     assert named(warnings(text, **given)) == unread
@@ -81,23 +76,16 @@ def test_a_name_that_nearly_is_a_hooks(warnings):
     assert "`build_modle` (line 2) has no effect" in warning and "recipe's `build_model`" in warning
 
 
-@pytest.mark.parametrize(("text", "is_told"), [(PLAIN_MODEL, True), (plain(), False)], ids=["read", "own rate"])
-def test_the_chosen_rate_is_told_only_if_the_recipe_takes_it(text, is_told, digits, tmp_path, capsys):
-    kit.train(settings(digits, tmp_path / "run", text, epochs=1))
-    assert capsys.readouterr().out.count("Chose the learning rate") == is_told
-
-
 @pytest.mark.parametrize(("instead", "epochs"), [("pass", 1), ("loss.backward()", 9)])
 def test_a_loop_that_never_steps_does_not_finish(digits, tmp_path, capsys, instead, epochs):
     with pytest.raises(kit.UserError, match="never steps"):
         kit.train(settings(digits, tmp_path / "run", plain().replace(NO_STEP, instead), epochs=epochs))
-    said = capsys.readouterr()
-    assert "has not stepped in an epoch" in said.err and "epoch 3" not in said.out
+    assert "epoch 2" not in capsys.readouterr().out
 
 
 def test_a_loop_that_updates_by_hand_passes_in_every_session(digits, tmp_path, capsys):
     by_hand = "loss.backward()\n            for p in model.parameters(): p.data -= 0.01 * p.grad"
-    config = settings(digits, tmp_path / "run", plain().replace(NO_STEP, by_hand), only_folds=[0], session_steps=3)
+    config = settings(digits, tmp_path / "run", plain().replace(NO_STEP, by_hand), only_folds=[0], session_steps=4)
     while kit.train(config).state != "finished":
         pass
     assert "step" not in capsys.readouterr().err

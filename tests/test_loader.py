@@ -23,6 +23,7 @@ from kitlib.host.local import Host
 from kitlib.loading import order
 from kitlib.loading.augment import Augment
 from kitlib.loading.loader import Loader
+from kitlib.loading.pipeline import for_loader
 from kitlib.loading.prepare import prepare, stream
 from kitlib.session import devices
 from kitlib.training.experiment import Experiment
@@ -342,7 +343,7 @@ def test_a_bare_loader_says_once_that_it_leaves_out_normalize(cache, capsys):
 
 def test_a_recipes_loader_gives_the_same_batches_without_that_warning(cache, capsys):
     recipe = Recipe(NORMALISING)
-    quiet = samples(Loader(cache, 8, 16, recipe.loader_augment))
+    quiet = samples(Loader(cache, 8, 16, for_loader(recipe.augment)))
     Loader(cache, 8, 16, Recipe("import albumentations as A\naugment = A.Compose([A.ToGray()])").augment)
     assert capsys.readouterr().err == ""
     assert quiet == samples(Loader(cache, 8, 16, recipe.augment))

@@ -162,8 +162,7 @@ def test_a_wrong_name_inside_the_recipe_gets_the_right_one(kernel):
     assert kernel.train("names").error.splitlines()[1::2] == ["    fold.config.learning_rate", "Did you mean 'lr'?"]
 
 
-def test_a_function_of_the_recipe_with_other_arguments_or_no_result_is_named(kernel):
-    assert kernel.run("%%recipe\ndef fit(fold, epochs): pass").error.endswith("Write: def fit(fold):")
+def test_a_function_of_the_recipe_with_no_result_is_named(kernel):
     kernel.recipe("def build_model(config, task): pass")
     assert kernel.train("nothing").error.startswith("The recipe's build_model returned nothing.")
 

@@ -116,11 +116,11 @@ def test_another_augmentation_from_an_epoch_on(digits, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("fold.batches()", "fold.batches(weights=[1] * 21)", r"shape \(21,\)(.|\n)*42 rows of fold.table"),
-        ("fold.batches()", "fold.batches(weights=[-1] * 42)", "is -1.0"),
+        ("fold.batches()", "fold.batches(weights=[1] * 21)", "42 rows of fold.table"),
+        ("fold.batches()", "fold.batches(weights=[-1] * 42)", "0 or more"),
         ("fold.batches()", "fold.batches(size='small')", "size='small'"),
-        ("fold.step(", "fold.log(lr=1); fold.step(", "cannot name a figure 'lr'"),
-        ("fold.step(", "fold.log(rows=batch.targets); fold.step(", r"rows=\.\.\.\) has the shape \(8,\)"),
+        ("fold.step(", "fold.log(lr=1); fold.step(", "a plain name"),
+        ("fold.step(", "fold.log(rows=batch.targets); fold.step(", "needs one number"),
         ("fold.validate(model)", "fold.validate(model, keep='latest')", "best, last"),
     ],
 )

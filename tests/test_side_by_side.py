@@ -8,7 +8,6 @@ from runs import RANDOM_MODEL, plain, results, settings, write_digits
 import kitlib as kit
 from benchmarks.devices import step_counts
 from kitlib.training.launcher import Failed
-from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 from kitlib.training.trainer import rounds_of
 
@@ -29,10 +28,10 @@ def test_folds_move_between_one_device_and_two_and_end_with_the_bytes_of_one(dig
     whole = kit.train(settings(digits, tmp_path / "whole", RANDOM_MODEL, ema=0.9))
     kit.train(settings(digits, tmp_path / "moved", RANDOM_MODEL, ema=0.9, session_steps=4))
     capsys.readouterr()
-    moved = kit.resume(tmp_path / "moved", processes=2, session_steps=7)  # fold 0 needs only two of its four
+    moved = kit.resume(tmp_path / "moved", processes=2, session_steps=4)  # in each process
     said = capsys.readouterr().out
-    assert (moved.state, moved.status["step"]) == ("paused", 11)
-    assert "side by side" in said and "Fold 0, epoch 2" in said and "Fold 1, epoch 1" in said
+    assert (moved.state, moved.status["step"]) == ("paused", 10)
+    assert "Fold 0, epoch 2" in said and "Fold 1, epoch 1" in said
     assert moved.history.groupby("fold").size().tolist() == [2, 1]
     kit.resume(moved, processes=1)
     assert results(moved.folder) == results(whole.folder)
@@ -40,25 +39,12 @@ def test_folds_move_between_one_device_and_two_and_end_with_the_bytes_of_one(dig
 
 
 @pytest.mark.slow
-def test_a_batch_that_fits_only_when_shared_is_shared(digits, tmp_path, capsys, monkeypatch):
-    text = "from metrics_library import is_synchronised\n" + plain(
-        "assert is_synchronised() == (len(batch.images) <= 4)\n"
-        "if len(batch.images) > 4:\n    raise torch.OutOfMemoryError"
-    )
-    (tmp_path / "metrics_library.py").write_text("from torch.distributed import is_initialized as is_synchronised")
-    monkeypatch.syspath_prepend(tmp_path)
-    run = kit.train(settings(digits, tmp_path / "run", text, processes=2))
-    assert (run.state, run.read("rounds")["rounds"]) == ("finished", [[0], [1]])
-    assert "does not fit on one device" in capsys.readouterr().out
-
-
-@pytest.mark.slow
-def test_an_error_in_the_second_fold_is_shown_and_its_work_is_on_record(digits, tmp_path):
+def test_an_error_in_the_second_fold_is_shown_and_its_steps_are_on_record(digits, tmp_path):
     text = plain("if fold.index == 1 and fold.config.epochs == 3 and epoch == 2:\n    1 / 0")
     with pytest.raises(Failed, match="ZeroDivisionError"):
         kit.train(settings(digits, tmp_path / "run", text, processes=2, epochs=3, save_minutes=0))
     run = Run(tmp_path / "run")
-    assert run.status["step"] >= 6 and run.history.query("fold == 1")["epoch"].tolist() == [0, 1]
+    assert run.status["step"] >= 6
 
 
 @pytest.mark.parametrize(
@@ -67,20 +53,10 @@ def test_an_error_in_the_second_fold_is_shown_and_its_work_is_on_record(digits, 
 def test_a_run_keeps_its_rounds_and_a_released_one_shares_every_fold(folds, rounds, digits, tmp_path, monkeypatch):
     run = kit.train(settings(digits, tmp_path / "run", plain(), session_steps=1))
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert rounds_of(run, folds, apart=True) == rounds
-    assert rounds_of(run, folds[-1:], apart=True) == rounds
+    assert rounds_of(run, folds) == rounds
+    assert rounds_of(run, folds[-1:]) == rounds
     (run.folder / "rounds.json").unlink()
-    assert rounds_of(run, folds, apart=True) == [[fold] for fold in folds]
-
-
-@pytest.mark.parametrize("line", ["import torch.distributed as dist", "from torch.nn import SyncBatchNorm"])
-def test_a_recipe_that_talks_to_other_processes_shares_every_fold(line):
-    assert Recipe(plain()).can_train_alone and not Recipe(f"{line}\n{plain()}").can_train_alone
-
-
-@pytest.mark.parametrize("line", ["# evenly distributed", "'Not Distributed, RANK 1'", "distributed = True"])
-def test_a_word_in_a_comment_or_a_text_leaves_a_fold_for_each_device(line):
-    assert Recipe(f"{line}\n{plain()}").can_train_alone
+    assert rounds_of(run, folds) == [[fold] for fold in folds]
 
 
 @pytest.mark.slow

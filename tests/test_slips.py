@@ -81,7 +81,6 @@ def test_what_cannot_fit_is_said_before_training_and_by_the_doctor(notebook, cap
 
 def test_an_output_that_fills_up_stops_the_training_and_keeps_what_is_saved(notebook, peak, capsys):
     run = kit.train(notebook.config(**FIVE_FOLDS, output_gb=16 * MODEL_BYTES / GIB, save_minutes=0))
-    assert "When it is full, training stops" in capsys.readouterr().err
     assert run.state == "failed" and "does not fit" in run.status["error"]
     assert peak() <= 16 * MODEL_BYTES and len(kit.predict(run, out="so far.csv")) == 9
 
@@ -107,14 +106,6 @@ def test_unfinished_runs_are_carried_first_and_what_does_not_fit_is_said(noteboo
     kit.train(notebook.config("new", output_gb=12 * MODEL_BYTES / GIB, session_steps=1))
     assert {path.parent.name for path in notebook.working.glob("*/settings.json")} == {"new", "paused"}
     assert "no room in the output for the run 'a finished one'" in capsys.readouterr().err
-
-
-def test_a_carried_run_that_will_be_pushed_out_is_warned_of_before_training(notebook, capsys):
-    small = {"recipe": WIDE_MODEL, "batch_size": 64, "session_steps": 1}
-    kit.train(notebook.config(**small, folds=1))
-    notebook.next_version()
-    kit.train(notebook.config("second", **small, folds=1, output_gb=12 * MODEL_BYTES / GIB))
-    assert "will probably not hold this run and all those that were carried" in capsys.readouterr().err
 
 
 @pytest.mark.slow

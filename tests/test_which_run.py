@@ -226,20 +226,6 @@ def test_an_accelerator_that_is_off_is_said_before_training(digits, kaggle, caps
     assert "accelerator is off" in capsys.readouterr().err
 
 
-def test_a_cache_that_can_neither_be_kept_nor_rebuilt_is_refused_early(digits, kaggle, manual_clock, inject):
-    class NeverUp(manual_clock):  # the refusal comes from the pace, long before the time is up
-        def left(self):
-            return 10**9
-
-    inject(clock=NeverUp)
-    recipe = kaggle[0] / "slow.py"
-    recipe.write_text(plain() + "import clocks\n\ndef preprocess(image):\n    clocks.spend(1)\n    return image\n")
-    with pytest.raises(kit.UserError, match="could never make progress"):
-        kit.train(
-            on_kaggle(digits, recipe=recipe, output_gb=3e5 / 2**30, storage="raw", cache_size=(99, 99), workers=1)
-        )
-
-
 def test_a_starter_never_runs_an_attached_runs_code(digits, kaggle, tmp_path):
     run = kit.train(on_kaggle(digits, session_steps=1))
     with open(run.folder / "recipe_defaults.py", "a") as file:

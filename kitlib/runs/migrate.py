@@ -26,7 +26,7 @@ def fold_record(loop: dict[str, Any]) -> dict[str, Any]:
     best = loop["best"]
     # Before 0.3.0 a fold kept its best epoch unless told otherwise, and then its merit was its score.
     picks = bool(best) and abs(best["merit"]) == abs(best["score"])
-    return {"picks": picks, "validated_model": None, "logged": {}, "sampling": None, "has_learned": True} | loop
+    return {"picks": picks, "validated_model": None, "logged": {}, "sampling": None} | loop
 
 
 def earlier_default(recipe: str) -> str:

@@ -17,7 +17,6 @@ import torch
 from kitlib.base import ranks
 from kitlib.base.checks import Location, Size, pair
 from kitlib.base.errors import UserError
-from kitlib.base.report import warn
 from kitlib.config import USUAL_LR, Config, changed
 from kitlib.data import groups, inspect, label_sets, reader
 from kitlib.data.folds import Split
@@ -31,11 +30,9 @@ from kitlib.host.local import Host
 from kitlib.loading.augment import Augment
 from kitlib.loading.cache import PHOTOGRAPHS, Form
 from kitlib.loading.loader import Loader
-from kitlib.loading.normalize import ChannelStats
 from kitlib.loading.pipeline import for_loader
-from kitlib.loading.prepare import Builder, Cache, Shrinker, stored_size_for, stored_sizes, survey
-from kitlib.runs.checkpoint import Checkpoints, Damaged
-from kitlib.runs.store import attached_runs
+from kitlib.loading.prepare import Builder, Cache, Shrinker, stored_size_for, survey
+from kitlib.runs.checkpoint import Checkpoints
 from kitlib.session.clock import Clock
 from kitlib.session.devices import Device
 from kitlib.session.loop import TrainLoop
@@ -46,7 +43,6 @@ from kitlib.training.split import new_split, trained_folds
 from kitlib.training.stored import StoredRun
 
 CACHES = "kitlib-cache"
-ALL_ROWS = "With folds=0 all rows are trained on. There is no score: fold.validate keeps the weights, and returns NaN."
 
 
 class Experiment:
@@ -57,7 +53,6 @@ class Experiment:
 
     def __init__(self, settings: Config, recipe: Recipe, host: Host, run: StoredRun | None = None) -> None:
         self.settings, self.recipe, self.host, self.run = settings, recipe, host, run
-        self.rate_note: str | None = None  # why the learning rate was chosen, until a recipe has taken it
 
     @cached_property
     def data(self) -> ImageTable:
@@ -66,22 +61,18 @@ class Experiment:
             return read_data(self.settings, stored, self.recipe)
 
     def keeping_indexes(self) -> contextlib.AbstractContextManager[None]:
-        return indexes.kept_in(self.cache_folder, lambda: self.other_caches, self._goes_on)
-
-    def _goes_on(self) -> bool:
-        """Whether an earlier session has read the data for this run."""
-        if self.run:
-            return self.run.has("data")
-        name = self.settings.name
-        return any(run.name == name and run.state == "paused" for run in attached_runs(self.host, name))
+        goes_on = self.run is not None and self.run.has("data")
+        return indexes.kept_in(self.cache_folder, lambda: self.other_caches, lambda: goes_on)
 
     @cached_property
     def config(self) -> Config:
         return for_images(changed(self.settings, task=self.data.schema.task), self.surveyed.form)
 
-    def change(self, **settings: Any) -> None:
-        """For what the trainer chooses once the data is known."""
-        self.settings, self.config = changed(self.settings, **settings), changed(self.config, **settings)
+    def reload(self, run: StoredRun) -> None:
+        """Take up what the trainer has pinned in the run: the epochs, the rate, the cache and the folds."""
+        self.settings = run.config
+        for name in ("config", "pinned", "split"):
+            vars(self).pop(name, None)
 
     def trial(self, **settings: Any) -> "Experiment":
         """A copy on the same data and folds, with no run behind it, for timing some steps."""
@@ -105,20 +96,13 @@ class Experiment:
         """A run keeps its own, since another kitlib or scikit-learn may deal the rows differently."""
         if self.run and self.run.has("data"):
             return self.run.split
-        keys, copies = groups.identical_images(self.data.source, self.cache_folder)
-        return new_split(self.data, self.settings, keys, copies)
+        return self.new_split()
 
-    def split_with_cached_copies(self, cache: Cache) -> Split | None:
-        """Another split, if the cache shows copies that the files did not: saved in other ways, or made by `load`."""
-        checksums = cache.checksums()
-        if checksums is None:
-            return None
-        cached = groups.copies_among(checksums, lambda row: cache.example(row).pixels)
-        together = np.arange(len(cached)) if self.split.groups is None else self.split.groups
-        if (together == together[groups.first_of_each(cached)]).all():
-            return None
+    def new_split(self, cached_copies: np.ndarray | None = None) -> Split:
+        """Identical images share a fold. Only the cache shows those that are saved in other ways, or made by `load`."""
         keys, copies = groups.identical_images(self.data.source, self.cache_folder)
-        return new_split(self.data, self.settings, keys, groups.linked([copies, cached]))
+        copies = copies if cached_copies is None else groups.linked([copies, cached_copies])
+        return new_split(self.data, self.settings, keys, copies)
 
     @property
     def folds(self) -> np.ndarray:
@@ -134,8 +118,6 @@ class Experiment:
         if self.settings.folds == 1:
             split = dataclasses.replace(split, folds=np.where(np.isin(self.folds, self.chosen_folds), self.folds, -1))
         summary = inspect.summarise(self.data, split if self.settings.folds else None)
-        if not self.settings.folds:
-            summary["notes"].append(ALL_ROWS)
         note = validation_note(self.data, self.settings, self.recipe.metric, self.recipe.task)
         if note:
             summary["notes"].append(note)
@@ -183,11 +165,7 @@ class Experiment:
 
     def fit_task(self, fold: int) -> dict[str, Any]:
         """From the table alone, so it is the same before and after any unreadable images are known."""
-        fitted = fit_task(self.data, self.split.training_rows(fold), self.config, self.recipe.task)
-        begun = self.run.folds_with("task.json") if self.run else []
-        if self.run and begun and "most_labels" not in self.run.read(f"fold{begun[0]}/task")["fitted"]:
-            fitted.pop("most_labels", None)  # a run that began with whole records keeps to them
-        return fitted
+        return fit_task(self.data, self.split.training_rows(fold), self.config, self.recipe.task)
 
     def identity(self) -> dict[str, Any]:
         """What has to be the same in every session of a run."""
@@ -221,10 +199,6 @@ class Experiment:
         usual = stored_size_for(self.settings.size)
         if self.recipe.transforms.valid is not None:  # stored at an exact size, images would reach it squashed
             usual = max(pair(usual))
-        if self.settings.cache and isinstance(self.settings.size, int):  # one that the user prepared for this purpose
-            sizes = stored_sizes(self.data, [self.cache_folder], self.recipe.preprocess)
-            enough = [size for size in sizes if isinstance(size, int) and size >= self.settings.size]
-            return usual if usual in enough else min(enough, default=usual)
         return usual
 
     def builder(self, **options: Any) -> Builder:
@@ -236,12 +210,7 @@ class Experiment:
         given, task = self.settings, self.task(fold)
         train_rows, validation_rows = self.rows(fold) if rows is None else (rows, rows)
         if given.batch_size % device.shards:
-            better = math.ceil(given.batch_size / device.shards) * device.shards
-            raise UserError(
-                f"batch_size={given.batch_size} cannot be shared equally by {device.describe()}.\n"
-                f"For a new run, use a multiple of {device.shards} such as {better}. One that has begun keeps its "
-                "batch_size x accumulate, and otherwise needs fewer processes or its earlier device."
-            )
+            raise UserError(f"batch_size must be a multiple of {device.shards}, to be shared by {device.describe()}.")
         loader = functools.partial(
             Loader,
             cache,
@@ -262,7 +231,7 @@ class Experiment:
         train = loader(rows=train_rows, pad=train_pad, weights=weights, augment=self.augment(), shuffle=True)
         train.fold, train.block = fold, self.pinned.get("block", cache.block)
         validation = loader(rows=validation_rows, pad=validation_pad, augment=for_loader(self.recipe.transforms.valid))
-        train.levels = validation.levels = self.levels(fold)
+        train.levels = validation.levels = self.run.levels(fold) if self.run else None
         return train, validation
 
     def train_loop(self, fold: int, folder: Path, clock: Clock, device: Device, **options: Any) -> TrainLoop:
@@ -275,7 +244,7 @@ class Experiment:
         default_then = Augment(scale=(0.6, 1.0), hflip=0.5, brightness=0.2)
         if self.run and self.run.has("augment") and self.recipe.augment == default_then:
             return dataclasses.replace(default_then, **self.run.read("augment"))
-        return self.recipe.loader_augment
+        return for_loader(self.recipe.augment)
 
     @cached_property
     def default_keep(self) -> str:
@@ -283,27 +252,18 @@ class Experiment:
         began_earlier = self.run is not None and not self.run.has("validation")
         return "best" if self.settings.patience or began_earlier else "last"
 
-    def levels(self, fold: int) -> ChannelStats | None:
-        return self.run.levels(fold) if self.run else None
-
 
 def for_images(config: Config, form: Form | None) -> Config:
     """As recipes get them: with the channels and slices that a model must take, and a number for `lr`."""
     form = form or PHOTOGRAPHS
     for name, found in ("channels", form.model_channels), ("slices", form.slices):
         if getattr(config, name) not in (None, found):
-            raise UserError(
-                f"{name}={getattr(config, name)} does not fit the data: {form.like} is {form}.\n"
-                f"Leave `{name}` out. What a row holds is decided by its file, or by the `load` of a kit.Competition."
-            )
+            raise UserError(f"{name}={getattr(config, name)} does not fit: {form.like} is {form}.\nLeave it out.")
     return changed(config, channels=form.model_channels, slices=form.slices, lr=config.lr or USUAL_LR)
 
 
 def read_data(given: Config, stored: Schema | None = None, recipe: Recipe | None = None) -> ImageTable:
-    reading = recipe.reader(given) if recipe else Reader(given)
-    data = reading.training(stored)
-    if data.schema.task is None and reading.defines("table"):
-        raise UserError("The recipe's table has no labels.\nGive it a column for them, or the class a `mask` method.")
+    data = (recipe.reader(given) if recipe else Reader(given)).training(stored)
     if data.schema.task is None:
         found = advice(given.data or "")
         raise UserError(f"{given.data} has no labels.\nUse class folders, or name a table with `labels`.\n{found}")
@@ -323,33 +283,17 @@ def averaging_groups(data: ImageTable, by: str | None) -> np.ndarray | None:
 
 def trained_model(run: StoredRun, recipe: Recipe, fold: int, which: str) -> tuple[torch.nn.Module, Task]:
     """A fold's model, built by the run's recipe and filled with the weights that the fold kept."""
-    from kitlib.models.weights import named_for  # it imports timm, which a process that only supervises can do without
+    from kitlib.models.weights import named_for, read_own_weights  # timm, which a supervising process can do without
 
     config = for_images(changed(run.config, task=run.schema.task, pretrained=False, weights=None), run.form)
     task = make_task(run.schema, config, run.read(f"fold{fold}/task")["fitted"], recipe.metric, recipe.task)
     model = recipe.build_model(config, task)
+    file = run.folder / f"fold{fold}" / f"{which}.safetensors"
     try:
-        load_module(model, named_for(model, weights_of(run, fold, which)))
+        load_module(model, named_for(model, read_own_weights(file)))
     except RuntimeError as error:
-        raise UserError(
-            f"The weights of {run.folder / f'fold{fold}'} do not fit the recipe's build_model: {error}\n"
-            "Let build_model return the very model that fit validates."
-        ) from error
+        raise UserError(f"The weights in {file} do not fit the recipe's build_model: {error}") from error
     return model.eval(), task
-
-
-def weights_of(run: StoredRun, fold: int, which: str = "best") -> dict[str, torch.Tensor]:
-    from kitlib.models.weights import read_own_weights
-
-    folder = run.folder / f"fold{fold}"
-    try:
-        return read_own_weights(folder / f"{which}.safetensors")
-    except Damaged as error:
-        state = Checkpoints(folder).latest() if which == "best" else None
-        if not (state and state["loop"]["best"]):
-            raise Damaged(f'{error}\nUse an earlier copy of the run, or weights="best".') from error
-        warn(f"{error} Using the copy in the fold's checkpoint.")
-        return state["loop"]["best"]["weights"]
 
 
 def weights_identity(weights: Location | None) -> str | None:

@@ -60,7 +60,12 @@ def device_for(config: Config, runs: Iterable[StoredRun] = ()) -> Device:
     if device.kind == "cuda":
         for run in runs:
             run.load_recipe()  # it may ask for determinism, and count on benchmarking being off by default
-        _choose_flags(config.deterministic)
+        flags = Flags.now()
+        if config.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            Flags(False, True, True, warn_only=flags.warn_only or not flags.deterministic_algorithms).apply()
+        elif not (flags.deterministic_cudnn or flags.deterministic_algorithms):
+            torch.backends.cudnn.benchmark = True
     return device
 
 
@@ -76,20 +81,8 @@ def without_absent_device(config: Config) -> Config:
     return config if devices.available(config.device) else changed(config, device="cpu", precision="auto")
 
 
-def _choose_flags(deterministic: bool) -> None:
-    flags = Flags.now()
-    if deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        strict = flags.deterministic_algorithms and not flags.warn_only
-        Flags(benchmark=False, deterministic_cudnn=True, deterministic_algorithms=True, warn_only=not strict).apply()
-    elif not (flags.deterministic_cudnn or flags.deterministic_algorithms):
-        torch.backends.cudnn.benchmark = True
-
-
 def warn_of_an_idle_accelerator(config: Config, does: str, expected: bool) -> None:
-    if config.device == "cpu" and torch.cuda.is_available():
-        warn('This machine has a GPU, but device="cpu" leaves it idle.')
-    elif config.device == "auto" and devices.resolve("auto") == "cpu" and expected:
+    if config.device == "auto" and devices.resolve("auto") == "cpu" and expected:
         clicks = devices.CLICKS.format("GPU T4 x2")
         warn(f"The accelerator is off, so this {does} on the CPU, many times slower.\n{clicks}")
 
@@ -118,16 +111,10 @@ def advising_on_batch_size(config: Config, device: Device) -> Iterator[None]:
     size, accumulate = config.batch_size, config.accumulate
     try:
         yield
-    except (RuntimeError, ValueError) as error:
-        if "more than 1 value per channel" in str(error):
-            raise UserError(
-                f"At batch_size={size} on {device.describe()}, BatchNorm has only one value to learn from.\n"
-                "Use a larger batch_size or a larger size."
-            ) from error
+    except RuntimeError as error:
         if not isinstance(error, torch.OutOfMemoryError) and "RESOURCE_EXHAUSTED" not in str(error):  # XLA's words
             raise
-        parts = next((parts for parts in range(2, size + 1) if size % (parts * device.shards) == 0), 0)
-        advice = "Use a smaller size or a smaller model."
-        if parts:
-            advice = f"Set batch_size={size // parts} and accumulate={accumulate * parts}: the same step in parts."
-        raise UserError(f"Training on {device.describe()} ran out of memory at batch_size={size}.\n{advice}") from error
+        raise UserError(
+            f"Training on {device.describe()} ran out of memory at batch_size={size}.\n"
+            f"Set batch_size={max(size // 2, 1)} and accumulate={accumulate * 2}, or use a smaller size or model."
+        ) from error

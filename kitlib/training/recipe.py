@@ -6,23 +6,21 @@ A notebook imports this with kitlib itself, so whatever needs torch or pandas is
 import ast
 import builtins
 import difflib
-import inspect
 import linecache
 import os
-import re
 import symtable
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from kitlib.base.errors import UserError
 from kitlib.base.names import global_names
 from kitlib.base.report import warn
-from kitlib.base.tracebacks import DEFAULT_RECIPE, RECIPE, in_the_recipe
-from kitlib.config import Config, as_given
+from kitlib.base.tracebacks import DEFAULT_RECIPE, RECIPE
+from kitlib.config import Config
 from kitlib.data.competition import Competition
 from kitlib.runs import migrate
 from kitlib.runs.source import difference, name_set_by, not_python, parse, quoted_line
@@ -33,26 +31,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-CALLED_WITH = {"build_model": ("config", "task"), "forward": ("model", "batch"), "fit": ("fold",)}
-HOOKS = ("augment", *CALLED_WITH, "preprocess", "metric")
-# A recipe that imports or calls one of these counts on other processes at the same step.
-TALKS_TO_OTHERS = re.compile(r"\bdistributed\b|Distributed|SyncBatchNorm|sync_batchnorm")
-# The settings that act only through the recipe, and how it lets them.
-THROUGH_THE_RECIPE = {
-    "lr": "give the optimizer lr=fold.config.lr",
-    "weight_decay": "give the optimizer weight_decay=fold.config.weight_decay",
-    "mixup": "add batch = kit.mix(batch, fold.task, mixup=fold.config.mixup)",
-    "cutmix": "add batch = kit.mix(batch, fold.task, cutmix=fold.config.cutmix)",
-    "ema": "make a kit.EMA(model, fold.config.ema), and use it as the default fit does",
-    "freeze": "call kit.freeze(model, fold.config.freeze) before fold.place",
-    "model": "let build_model return kit.backbone(config, task.outputs)",
-    "meta": "let forward pass batch.meta to the model",
-    "label_smoothing": "use fold.task.loss",
-    "balance": "use fold.task.loss",
-    "accumulate": "step with fold.step(loss, optimizer)",
-    "clip": "step with fold.step(loss, optimizer)",
-    "patience": "call fold.validate(model) in each epoch",
-}
+HOOKS = ("augment", "build_model", "forward", "fit", "preprocess", "metric")
 
 _cell: str | None = None  # the last %%recipe cell that ran in this kernel
 _run_here: set[str] = set()  # the texts that this process has run
@@ -91,6 +70,7 @@ class Recipe:
     """The default recipe runs first and the user's on top of it, so that what one leaves out comes from the other."""
 
     def __init__(self, text: str | None, defaults: str | None = None) -> None:
+        from kitlib.loading.fingerprint import identify
         from kitlib.loading.pipeline import Transforms
 
         self.defaults = defaults or default_text()
@@ -101,12 +81,10 @@ class Recipe:
         for label, source in self.texts.items():
             self._execute(source, label)
         # Found now rather than hours into training, when the line first runs.
-        used, assigned = global_names(symtable.symtable(self.text, RECIPE, "exec"))
-        unknown = used - assigned - self.names.keys() - vars(builtins).keys() - {"__annotations__"}
+        self._used, assigned = global_names(symtable.symtable(self.text, RECIPE, "exec"))
+        unknown = self._used - assigned - self.names.keys() - vars(builtins).keys() - {"__annotations__"}
         if unknown:
             raise _undefined(unknown, self.text)
-        self._used = used
-        _require_arguments(self.names)
         _run_here.add(self.text)
         self.transforms = Transforms.of(self.names["augment"])
         self.augment: Any = self.transforms.train
@@ -114,7 +92,8 @@ class Recipe:
         self.forward: Callable[..., Any] = self.names["forward"]
         self.fit: Callable[..., Any] = self.names["fit"]
         self.metric: Callable[..., Any] | None = self.names.get("metric")
-        self.preprocess = self._identified(self.names["preprocess"]) if self.names.get("preprocess") else None
+        # Identified for the cache now, before training can change a value that it reads.
+        self.preprocess = identify(self.names["preprocess"], self.texts) if self.names.get("preprocess") else None
 
     def _execute(self, source: str, label: str) -> None:
         linecache.cache[label] = (len(source), None, source.splitlines(True), label)  # for tracebacks
@@ -124,11 +103,6 @@ class Recipe:
             raise not_python(error, source) if error.filename == label else error from None
         except NameError as error:
             raise _undefined({error.name or str(error)}, source) from error
-        except UserError as error:
-            place = in_the_recipe(error)
-            if place:
-                error.add_note(place)
-            raise
 
     def warn_of_misspelt_hooks(self) -> None:
         for statement in parse(self.text).body:
@@ -141,18 +115,6 @@ class Recipe:
                     f"The recipe's `{name}` (line {statement.lineno}) has no effect: nothing uses that name.\n"
                     f"For kitlib to use it, make it the recipe's `{meant}`."
                 )
-
-    @cached_property
-    def can_train_alone(self) -> bool:
-        """Whether each process may have a fold of its own. Only code counts: not a comment or a printed text."""
-        for node in ast.walk(parse(self.text)):
-            match node:
-                case ast.Attribute(attr=name) | ast.alias(name=name) | ast.ImportFrom(module=str(name)):
-                    if TALKS_TO_OTHERS.search(name):
-                        return False
-                case ast.Constant("RANK" | "WORLD_SIZE"):
-                    return False
-        return True
 
     def subclass_of(self, base: type[T]) -> type[T] | None:
         """The recipe's own subclass, whatever its name. Of one that builds on another, the later."""
@@ -182,29 +144,6 @@ class Recipe:
 
         return Reader(config, self.subclass_of(Competition), self.texts, own_targets(self.task, config))
 
-    def _identified(self, preprocess: Callable[..., Any]) -> Callable[..., Any]:
-        """Known to the cache as it is now, before training can change a value that it reads."""
-        from kitlib.loading.fingerprint import identify
-
-        return identify(preprocess, self.texts)
-
-    @property
-    def loader_augment(self) -> Any:
-        """`augment` for a Loader whose caller applies any `Normalize` itself, so that the loader need not warn."""
-        from kitlib.loading.pipeline import for_loader
-
-        return for_loader(self.augment)
-
-
-def _require_arguments(names: dict[str, Any]) -> None:
-    for hook, given in CALLED_WITH.items():
-        try:
-            inspect.signature(names[hook]).bind(*given)
-        except TypeError:
-            raise UserError(
-                f"The recipe's {hook} does not take what kitlib gives it.\nWrite: def {hook}({', '.join(given)}):"
-            ) from None
-
 
 def _undefined(names: set[str], text: str) -> UserError:
     uses = [node.lineno for node in ast.walk(parse(text)) if isinstance(node, ast.Name) and node.id in names]
@@ -213,71 +152,3 @@ def _undefined(names: set[str], text: str) -> UserError:
         f"The recipe uses {', '.join(sorted(names))}, which it does not define{place}\n"
         "A recipe runs alone in later sessions: define or import that inside the recipe."
     )
-
-
-# Settings that a recipe ignores are those that it never read while it ran.
-
-
-class Watched:
-    """Once it is `noting`, it adds the name of each attribute that is read to that set."""
-
-    def noting(self, read: set[str]) -> Self:
-        vars(self)["_read"] = read
-        return self
-
-    def __getattribute__(self, name: str) -> Any:
-        read = object.__getattribute__(self, "__dict__").get("_read")
-        if read is not None:
-            read.add(name)
-        return super().__getattribute__(name)
-
-
-class WatchedConfig(Watched, Config):
-    """The settings, as a recipe gets them."""
-
-    @classmethod
-    def of(cls, config: Config, read: set[str]) -> Self:
-        watched = cls(**as_given(config))
-        watched.extra = _WatchedExtra(config.extra)
-        return watched.noting(read)
-
-
-class _WatchedExtra(dict[str, Any]):
-    """`config.extra`, which notes the keys that are asked for. Going through it asks for all."""
-
-    def __init__(self, *values: Any) -> None:
-        super().__init__(*values)
-        self.unread = set(super().keys())
-
-    def __getitem__(self, key: str) -> Any:
-        self.unread.discard(key)
-        return super().__getitem__(key)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401  (this is `get`)
-
-    def __iter__(self) -> Iterator[str]:
-        self.unread.clear()
-        return super().__iter__()
-
-    def items(self) -> Any:
-        self.unread.clear()
-        return super().items()
-
-    def values(self) -> Any:
-        self.unread.clear()
-        return super().values()
-
-
-def warn_of_unread(given: Config, read: set[str], extra: dict[str, Any]) -> None:
-    """`given` are the settings as the user gave them, and `extra` is that of their `WatchedConfig`."""
-    usual, values = as_given(Config()), as_given(given)
-    harmless = {"balance": "sampling", "clip": 0}  # the loader samples by itself, and 0 asks for nothing
-    fixes = {}
-    for name, fix in THROUGH_THE_RECIPE.items():
-        if name not in read and values[name] not in (usual[name], harmless.get(name)):
-            fixes[f"{name}={values[name]!r}"] = fix
-    for key in sorted(getattr(extra, "unread", ())):  # a recipe may have put a plain dict in its place
-        fixes[f"extra[{key!r}]"] = f"read it as fold.config.extra[{key!r}]"
-    for setting, fix in fixes.items():
-        warn(f"{setting} has no effect so far: the recipe has not read it.\nIn the recipe, {fix}. Or leave it out.")

@@ -56,7 +56,6 @@ class FoldRecord:
     validated: Validated | None = None  # in this epoch
     logged: dict[str, np.ndarray] = field(default_factory=dict)  # in this epoch: each figure's values
     sampling: np.ndarray | None = None  # in this epoch: the recipe's weight for each row of the table
-    has_learned: bool = False  # whether any weight has been updated
     finished_at: int | None = None  # the setting of `epochs` under which the fold ended; more reopen it
     stopped_early: bool = False  # then no number of epochs reopens it
 
@@ -88,7 +87,6 @@ class FoldRecord:
             "validated": self.validated and dataclasses.asdict(self.validated),
             "logged": dict(self.logged),
             "sampling": self.sampling,
-            "has_learned": self.has_learned,
             "done": math.inf if self.stopped_early else self.finished_at,
         }
 
@@ -107,7 +105,6 @@ class FoldRecord:
             validated=loop["validated"] and Validated(**loop["validated"]),
             logged=dict(loop["logged"]),
             sampling=loop["sampling"],
-            has_learned=loop["has_learned"],
             finished_at=None if stopped_early else loop["done"],
             stopped_early=stopped_early,
         )

@@ -7,7 +7,7 @@ import torch
 
 from kitlib.base.errors import UserError
 from kitlib.base.machine import free_disk
-from kitlib.base.report import amount, warn
+from kitlib.base.report import amount
 from kitlib.config import changed
 from kitlib.runs.checkpoint import Checkpoints
 from kitlib.runs.quota import GIB, DiskQuota, OutputFull, size_of
@@ -67,31 +67,17 @@ class Room:
         at_the_end = self.finished_folds + max(2 * checkpoint, self.submission) - self.stored
         return max(at_the_end, checkpoint)  # folds that are given more epochs hold their most at the first save
 
-    def fits(self, folds_at_once: int = 1) -> bool:
-        """Each further fold at work may be saving too, with its old checkpoint beside the new one."""
-        others = 2 * self.checkpoint * (folds_at_once - 1)
-        return self.needed(self.checkpoint) + others <= self.quota.most_free(drop_runs=folds_at_once == 1)
+    def fits(self) -> bool:
+        return self.needed(self.checkpoint) <= self.quota.most_free(drop_runs=True)
 
     def require(self) -> None:
-        """Before training: refuse what cannot fit, and warn of what probably will not."""
-        needed = self.needed(self.checkpoint)
-        if needed <= self.quota.most_free(drop_runs=False):
-            return
+        """Before training: refuse what cannot fit."""
         most = self.quota.most_free(drop_runs=True)
-        if needed <= most:
-            warn(
-                "The output will probably not hold this run and all those that were carried forward. When it is full, "
-                "those are left out, finished ones first.\nThe attached version still holds them: note its number."
-            )
-            return
-        problem = (
-            f"The folds that are left need about {amount(needed)} for weights, checkpoints and the submission, "
-            f"and the output's {self.quota.output_gb:g} GiB have room for {amount(max(most, 0))}."
-        )
-        advice = "Train fewer folds in one run (`only_folds`, under another `name` for the rest), or a smaller model."
         if self.needed(self.smallest_checkpoint) > most:
-            raise OutputFull(f"{problem}\n{advice}")
-        warn(f"{problem} When it is full, training stops and all that is saved is kept.\n{advice}")
+            raise OutputFull(
+                f"The folds that are left need about {amount(self.needed(self.checkpoint))}, and the output has room "
+                f"for {amount(max(most, 0))}.\nTrain fewer folds in one run (`only_folds`), or a smaller model."
+            )
 
     def for_cache(self) -> dict[str, Any]:
         """What the cache may take without pushing anything out. These are options of `Experiment.builder`."""
