@@ -1,6 +1,5 @@
 """The names of metrics: how they are spelled, and which tasks they suit. `tasks/metrics.py` computes them."""
 
-import difflib
 import re
 from typing import Any, NamedTuple
 
@@ -52,9 +51,7 @@ def known(setting: str, value: Any) -> str:
     """The check of the setting. "MAP@5" is "map@5"."""
     name = checks.text(setting, value).lower()
     if parse(name).family not in FAMILIES:
-        close = difflib.get_close_matches(name, [*FAMILIES, "f1_macro", "f1_micro", "f1_samples"], 1)
-        hint = f"Did you mean {close[0]!r}? " if close else ""
-        raise UserError(f"{setting}={brief(value)!r} is not known.\n{hint}Use one of: {spelled(FAMILIES)}; {_OWN}")
+        raise UserError(f"{setting}={brief(value)!r} is not known.\nUse one of: {spelled(FAMILIES)}; {_OWN}")
     return name
 
 

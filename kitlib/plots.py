@@ -398,11 +398,11 @@ def duplicates(config: Config, count: int = COLUMNS, similarity: float = 0.95) -
     count, similarity = _counted(count), checks.number("similarity", similarity, 1e-9, 1)
     experiment = open_experiment(config, current_host())
     data, folds, features = experiment.data, experiment.folds, features_of(experiment)
-    alike = most_alike(features, count, similarity)
-    pairs = [pair for pair in alike.pairs if np.isfinite(features[list(pair[1:])]).all()]  # a skipped image has NaN
-    groups = [data.ids.iloc[rows].unique().tolist() for rows in alike.groups]
+    pairs, sets = most_alike(features, count, similarity)
+    pairs = [pair for pair in pairs if np.isfinite(features[list(pair[1:])]).all()]  # a skipped image has NaN
+    groups = [data.ids.iloc[rows].unique().tolist() for rows in sets]
     groups = [ids for ids in groups if len(ids) > 1]  # the images of one id share a fold anyway
-    split = sum(len(set(folds[rows])) > 1 for rows in alike.groups)
+    split = sum(len(set(folds[rows])) > 1 for rows in sets)
     report.say(f"Sets of images that are at least {similarity:g} alike: {len(groups):,}. Across folds: {split:,}.")
     if not pairs:
         return groups

@@ -38,18 +38,14 @@ def showing(cell):
         ("wxyz", None, "w x y", ["x z w", "w y x"]),
         ("wxyz", None, "w w", ["x z", "w y"]),
         ("wxyz", None, "w x new_one", ["x z w", "w y x"]),
-        ("wxyz", None, "w|x", ["x|z", "w|y"]),
         ("wxyz", "map@3", "w", ["x z w", "w y x"]),
         ("wxyz", "map@2", "first second", ["x z", "w y"]),
         ("wxyz", "map@9", "", ["x z w y", "w y x z"]),
         ("wxyz", "map@2", "w x y", ["x z w", "w y x"]),
-        (["10", "11", "12", "13"], None, "98 99", ["11 13", "10 12"]),
         (["a b", "c", "d e", "f"], None, "a_b c", ["c f", "a_b d_e"]),
         (["a b", "c", "d e", "f"], None, "d e", ["c", "a b"]),
         (["a b", "c", "d e", "f"], None, "not in training", ["c", "a b"]),
         ("1234", None, "137790 0.1", ["2 0.5", "1 0.5"]),
-        ("wxyz", "map@3", "1.0 w", ["0.5 x", "0.5 w"]),
-        ("wxyz", None, "w 0.9 x 0.1", ["x 0.5 z 0.3125", "w 0.5 y 0.3125"]),
     ],
 )
 def test_a_ranking_follows_the_sample_or_the_metric(classes, metric, cell, expected):
@@ -95,7 +91,7 @@ def test_thousands_of_classes_are_ranked_and_scored_beyond_five():
 def test_a_form_that_cannot_be_filled_is_refused(kind, classes, cell):
     targets = {"multilabel": [[0] * 4], "regression": [[0]], "segmentation": None}.get(kind, [0, 1])
     task = task_for(kind, classes, targets)
-    with pytest.raises(kit.UserError, match=r"sample.csv has cells such as .*\n.*kit.Competition"):
+    with pytest.raises(kit.UserError, match=r"has cells such as .*\n.*kit.Competition"):
         filled(task, np.concatenate([task.blank()] * 2), showing(cell))
 
 
@@ -135,8 +131,6 @@ def test_heads_fill_rows_or_columns():
     assert cells(["id", "l1", "left_l1"], ["b", "", ""]) == ["Moderate", "Severe"]
     assert cells(["id", "l1", "left_l1"], ["a", "0.5", ""]) == [0.75, "Moderate"]
     assert cells(["id", *flat[::-1]], ["a", *"00000"]) == [0.75, 0.25, 0.375, 0.125, 0.5]
-    by_class = cells(["row", "normal_mild", "moderate", "severe"], ["a_l1", *"000"], ["a_left_l1", *"000"])
-    assert by_class == [[0.75, 0.25, 0], [0.125, 0.5, 0.375]]
     with pytest.raises(kit.UserError, match="the run predicts left_l1, l1"):
         cells(["id", "y"], ["a", "0"])
 
@@ -146,12 +140,10 @@ def test_a_metric_with_a_third_parameter_gets_each_groups_first_row():
     task = task_for("binary", "ab", [0, 1], own=lambda targets, predictions, rows: seen.append(rows) or 0)
     score(task.scoring(lambda: table), [[0.0]] * 3, [0, 1, 0], np.array([5, 2, 5]))
     assert seen[0].to_dict() == {"site": {0: "q", 1: "p"}}
-    optional = task_for("binary", "ab", [0, 1], own=lambda targets, predictions, rows=7, *more, **named: rows)
+    optional = task_for("binary", "ab", [0, 1], own=lambda targets, predictions, k=7, *more, **named: k)
     assert score(optional.scoring(lambda: table), [[0.0]] * 3, [0, 1, 0]) == 7
     asking = task_for("binary", "ab", [0, 1], own=lambda targets, predictions, rows=None: len(rows))
     assert score(asking.scoring(lambda: table), [[0.0]] * 3, [0, 1, 0]) == 3
-    unsigned = task_for("binary", "ab", [0, 1], own=torch.dist)  # Python cannot read its parameters
-    assert unsigned.scoring(lambda: table).rows is None
 
 
 def test_a_metric_of_masks_gets_its_images_row():

@@ -208,7 +208,7 @@ def test_the_manuals_polygons_fill_a_sample_that_names_its_classes(data):
 
     manual = (ROOT / "docs/data.md").read_text()
     text = manual.partition("**`mask`**")[2].partition("```py\n")[2].partition("```")[0].replace("512", "40")
-    with pytest.raises(kit.UserError, match="names the classes otherwise: water, building"):
+    with pytest.raises(kit.UserError, match="which class each cell is for"):
         kit.train(
             settings(
                 data, data.parent / "unnamed", text.partition("    def submission")[0], epochs=0, rle_order="columns"

@@ -89,8 +89,7 @@ def test_a_run_goes_on_and_predicts_once_the_repository_is_detached(notebook):
     [
         ("hf-hub:ada/absent", "could not be downloaded(.|\n)*in a folder named absent"),
         ("hf-hub:ada/bert", "holds no model of timm"),
-        ("hf-hub:resnet18", "names no repository"),
-        ("ada/cells", "Did you mean hf-hub:ada/cells"),
+        ("ada/cells", "hf-hub:owner/name"),
     ],
 )
 def test_a_name_that_leads_nowhere_is_explained(tmp_path, name, message):

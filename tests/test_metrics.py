@@ -158,8 +158,6 @@ def test_names_are_checked_in_config_and_on_the_command_line():
     for name in "map", "map@0", "f0", "f2_weighted", "fbeta":
         with pytest.raises(UserError, match=r"(?s)is not known.*map@5 \(or map@3.*in the recipe"):
             Config(metric=name)
-    with pytest.raises(UserError, match="Did you mean 'log_loss'"):
-        Config(metric="logloss")
     with pytest.raises(UserError, match=r"'map@5' cannot score a regression task.\nUse one of: rmse, mae, r2"):
         task_for("regression", "y", [[1]], metric="map@5")
 

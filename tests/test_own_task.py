@@ -115,7 +115,7 @@ def test_own_answers_fill_the_sample_by_name(experiment):
 
     assert submitted("p.argmax(1)", label="dark") == [["b", 2], ["a", 1]]
     assert submitted("{'x': p[:, 1], 'y': ['u', 'v']}", y="", x="0") == [["b", "v", 0], ["a", "u", 1]]
-    with pytest.raises(UserError, match=r"(?s)sample.csv.*z.*x, y"):
+    with pytest.raises(UserError, match=r"sample.csv.*z.*x, y"):
         submitted("{'x': p[:, 1], 'y': p[:, 2]}", x="0", z="0")
 
 
@@ -155,16 +155,12 @@ def test_own_targets_see_the_settings_and_a_code_as_it_is_written(tmp_path):
         ("def compute_loss(self, outputs, targets): pass", "Name it 'losses'"),
         ("def predict(self, outputs): pass", "Name it 'predictions'"),
         ("num_outputs = 3", "Name it 'outputs'"),
-        ("def table(self, split): pass", "kitlib uses itself"),
-        ("smoothing = 0.1", "kitlib uses itself"),
-        ("metric = 'auc'", "not a method"),
-        ("higher_is_better = False", "without a metric"),
-        ("outputs = 2.5", "outputs is 2.5"),
-        ("def losses(self, outputs): pass", r"def losses\(self, outputs, targets\)"),
-        ("def __init__(self): pass", "pass its arguments on"),
+        ("def table(self, split): pass", "cannot be defined"),
+        ("smoothing = 0.1", "cannot be defined"),
+        ("higher_is_better = False", "cannot be defined"),
         ("head = torch.nn.Linear(2, 2)", "neither trains nor saves"),
         ("def losses(self, outputs, targets): return outputs.mean()", "loss for each image"),
-        ("def predictions(self, outputs): return outputs", "outside 0 to 1"),
+        ("def predictions(self, outputs): return outputs", "probabilities"),
         ("def predictions(self, outputs): return outputs[:, :2]", "metric and answers too"),
         ("def answers(self, predictions): return ['dark']", "row for each image"),
         ("def targets(self, table): return table.point", "not numbers"),
@@ -178,7 +174,7 @@ def test_what_would_pass_unnoticed_is_refused(task, body, message):
     with pytest.raises(UserError, match=message):
         own = task(body)
         own.step_loss(LOGITS, TARGETS)
-        own.score(own.record(LOGITS, TARGETS).numpy(), TARGETS.numpy())
+        oof_table(own, own.record(LOGITS, TARGETS).numpy(), TARGETS.numpy())
 
 
 def test_a_helper_may_have_a_name_like_a_method_and_a_tuple_needs_a_task(task):

@@ -200,9 +200,7 @@ def test_the_search_in_blocks_finds_what_the_matrix_of_all_pairs_shows(monkeypat
     features[[20, 49]], features[9] = features[3] + 0.01 * features[[1, 2]], features[8]
     centred = features - features.mean(0)
     unit = centred / np.linalg.norm(centred, axis=1, keepdims=True)
-    alike = probe.most_alike(features, 12, 0.99)
-    assert [value for value, *_ in alike.pairs] == pytest.approx(
-        np.sort(np.triu(unit @ unit.T, 1), None)[:-13:-1], 1e-4
-    )
-    assert all(value == pytest.approx(unit[first] @ unit[second], 1e-4) for value, first, second in alike.pairs)
-    assert sorted(rows.tolist() for rows in alike.groups) == [[3, 20, 49], [8, 9]]
+    pairs, sets = probe.most_alike(features, 12, 0.99)
+    assert [value for value, *_ in pairs] == pytest.approx(np.sort(np.triu(unit @ unit.T, 1), None)[:-13:-1], 1e-4)
+    assert all(value == pytest.approx(unit[first] @ unit[second], 1e-4) for value, first, second in pairs)
+    assert sorted(rows.tolist() for rows in sets) == [[3, 20, 49], [8, 9]]

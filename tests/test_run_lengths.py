@@ -147,12 +147,11 @@ def test_one_stray_row_is_not_the_form_of_the_table(tmp_path):
     assert not data.schema.row_per_object and "gets a row for each mask" in data.notes[-1]
 
 
-def test_objects_of_several_classes_get_rows_only_where_a_row_has_one_class(capsys):
+def test_objects_of_several_classes_get_rows_only_where_a_row_has_one_class():
     schema = Schema("segmentation", "id", ["rle"], ["x", "y"], row_per_object=True)
     guesses = [[[[1, 0, 1]], [[0, 0, 0]]]]
     assert submitted(schema, guesses, id=["a_x", "a_y"], rle="") == [["a_x", "1 1"], ["a_x", "3 1"], ["a_y", ""]]
     assert submitted(schema, guesses, id=["a"], x="", y="") == [["a", "1 1 3 1", ""]]
-    assert "share one row" in capsys.readouterr().err
 
 
 def test_images_without_a_row_are_asked_about_where_the_table_has_no_empty_mask(tmp_path):

@@ -7,14 +7,11 @@ from typing import Any
 import numpy as np
 import timm
 import torch
-from timm.layers import PatchEmbed
-from timm.models import VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional
 
 from kitlib.base.checks import pair
 from kitlib.base.errors import UserError
-from kitlib.base.report import say
 from kitlib.config import Config
 from kitlib.data.schema import kind_of
 from kitlib.loading import pipeline
@@ -43,13 +40,11 @@ def backbone(config: Config, outputs: int, *, meta: int = 0, **timm_arguments: A
     if config.channels not in (None, 3):
         timm_arguments.setdefault("in_chans", config.channels)  # timm adapts a pretrained stem to them
     if kind_of(config.task).masks:
-        if config.slices:
+        if config.slices or meta:
             raise UserError(
-                f"The U-Net takes one image, and each row here is a stack of {config.slices} slices.\n"
-                "Let `load` return the slices as channels, HxWxC, or build your own model in the recipe."
+                "The U-Net takes one image for each row, and neither a stack of slices nor metadata.\n"
+                "Let `load` return slices as channels, HxWxC, and leave meta out. Or build your own model."
             )
-        if meta:
-            raise UserError("The U-Net takes no metadata.\nLeave meta out, or build your own model in the recipe.")
         encoder = _create(config, named, features_only=True, **timm_arguments)
         return UNet(encoder, outputs, timm_arguments.get("in_chans", 3))
     if meta or config.slices:
@@ -71,19 +66,7 @@ def _create(config: Config, named: Named, **arguments: Any) -> Any:
     for layer in model.modules():
         if getattr(layer, "dynamic_img_size", False):  # such a ViT refuses sizes that its patches do not divide
             layer.patch_embed.dynamic_img_pad = True
-        elif isinstance(layer, VisionTransformer) and isinstance(layer.patch_embed, PatchEmbed):
-            _note_cut_edge(named.name, pair(config.size), layer.patch_embed.patch_size[0])
     return model
-
-
-@functools.cache  # once, although every fold builds a model
-def _note_cut_edge(name: str, size: tuple[int, int], patch: int) -> None:
-    cut = max(side % patch for side in size)
-    if cut:
-        say(
-            f"{name} sees squares of {patch} pixels, and so not the last {cut} of each image's right or lower edge. "
-            f"Set `size` to a multiple of {patch}, such as {max(size) // patch * patch + patch}, to use them."
-        )
 
 
 class WithMeta(nn.Module):

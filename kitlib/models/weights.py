@@ -8,7 +8,6 @@ import difflib
 import hashlib
 import inspect
 import json
-import pickle
 import re
 import sys
 from collections.abc import Callable
@@ -33,7 +32,7 @@ from kitlib.base.report import say
 from kitlib.config import Config
 from kitlib.data.tables import listed
 from kitlib.host.current import current_host
-from kitlib.runs.checkpoint import Damaged
+from kitlib.runs.checkpoint import Damaged, snapshot
 
 Weights = dict[str, Tensor]
 VERSION = 1  # of the checksum in a run's own files
@@ -124,18 +123,12 @@ def read_weights(path: Location) -> Weights:
         else:
             with torch.serialization.safe_globals(_HARMLESS):
                 content = torch.load(path, map_location="cpu", weights_only=True)
-    except OSError as error:
-        raise UserError(f"{path} cannot be read ({error.strerror}).\nGive a .safetensors, .pth or .pt file.") from None
-    except pickle.UnpicklingError:
+    except Exception as error:  # also for a whole pickled model, which could run code
         raise UserError(
-            f"{path} holds something other than plain weights, and loading it could run code.\n"
-            "Save the weights alone, with torch.save(model.state_dict(), path)."
+            f"{path} cannot be read as plain weights ({type(error).__name__}).\n"
+            "Give a .safetensors file, or one from torch.save(model.state_dict(), path)."
         ) from None
-    except Exception as error:
-        raise UserError(f"{path} is damaged or is no weights file ({error}).\nCopy or download it again.") from None
     weights = _tensors_in(content)
-    if not weights:
-        raise UserError(f"{path} holds no weights.\nSave them with torch.save(model.state_dict(), path).")
     return _from_transformers(weights) if "encoder.layer.0.layer_scale1.lambda1" in weights else weights
 
 
@@ -157,13 +150,11 @@ def load_start(model: nn.Module, path: Location) -> None:
     if lacking:
         raise UserError(
             f"{path} does not fit the model: {len(lacking)} of its {len(own)} tensors are absent or have another "
-            f"shape (first: {lacking[0]}; the file begins with {next(iter(weights))}).\n"
+            f"shape (first: {lacking[0]}; the file begins with {next(iter(weights), None)}).\n"
             "Set model to the one that the file was saved from."
         )
     model.load_state_dict(fitting, strict=False)
-    note = f" Not in it, or of another shape, and so new: {listed(left, 4)}." if left else ""
-    unused = len(weights) - len(found)
-    say(f"Starting from {Path(path)}.{note}" + (f" {unused} of its tensors are not used." if unused > 0 else ""))
+    say(f"Starting from {path}." + (f" Not in it, or of another shape, and so new: {listed(left, 4)}." if left else ""))
 
 
 def named_for(model: nn.Module, weights: Weights) -> Weights:
@@ -258,8 +249,6 @@ def look_up(config: Config) -> Named:
     if not config.model.startswith(("hf-hub:", "hf_hub:")):
         return _listed(config.model)
     repository = parse_model_name(config.model)[1]
-    if not re.fullmatch(r"[\w.-]+/[\w.-]+(@[\w./-]+)?", repository):
-        raise UserError(f'model={config.model!r} names no repository.\nWrite it as in "hf-hub:timm/resnet18.a1_in1k".')
     if repository.removeprefix("timm/") in timm.list_pretrained():  # timm's own repositories need no network
         return _listed(repository.removeprefix("timm/"))
     kept = Path(config.out or "", DESCRIPTION)
@@ -283,12 +272,8 @@ def with_pretrained(config: Config, named: Named, build: Callable[..., Any]) -> 
         say(f"The weights of {named.name} come from the hub. {passed_over.strip()}")
     model = _build_from(build, weights, f"{path or 'The download'} does not hold the weights of {config.model}")
     if path != kept:
-        _keep_with_run(config, lambda: write_whole(kept, safetensors.torch.save(_unshared(weights))))
+        _keep_with_run(config, lambda: write_whole(kept, safetensors.torch.save(snapshot(weights))))
     return model
-
-
-def _unshared(weights: Weights) -> Weights:
-    return {name: value.contiguous().clone() for name, value in weights.items()}
 
 
 def _keep_with_run(config: Config, write: Callable[[], None]) -> None:
@@ -330,8 +315,6 @@ def _attached_otherwise(named: Named) -> str:
 
 def _download(named: Named, advice: str) -> Weights:
     name, card = named.name, named.card
-    if not card.has_weights:
-        raise UserError(f"timm has no pretrained weights for {name}.\nChoose another model, or set pretrained=False.")
     try:
         if card.hf_hub_id:
             _require_answer(card.hf_hub_id, HUB_WEIGHTS)
@@ -358,15 +341,11 @@ def _require_answer(repository: str, file: str) -> None:
 
 
 def _listed(name: str) -> Named:
-    architecture = name.split(".")[0]
-    try:
-        if timm.is_model(architecture):
+    with contextlib.suppress(RuntimeError):  # timm knows the architecture, and not the tag after the dot
+        if timm.is_model(name):
             return Named(name, name, timm.get_pretrained_cfg(name) or PretrainedCfg(), {})
-    except RuntimeError:  # the architecture is known, and the tag after the dot is not
-        pass
-    close = timm.list_pretrained(f"{architecture}.*")[:5] or difflib.get_close_matches(name, timm.list_models())
-    close = [f"hf-hub:{name}"] if "/" in name else close
-    hint = f"Did you mean {', '.join(close)}?" if close else "timm.list_models() lists them."
+    close = difflib.get_close_matches(name, timm.list_pretrained() if "." in name else timm.list_models())
+    hint = f"Did you mean {', '.join(close)}?" if close else 'A repository of the hub is written "hf-hub:owner/name".'
     raise UserError(f"model={name!r} is not a model of timm {timm.__version__}.\n{hint}")
 
 
@@ -381,7 +360,7 @@ def _description(repository: str) -> Any:
         return json.loads(path.read_bytes())
     except Exception as error:
         raise UserError(
-            f"The config.json of {repository} could not be {'read' if path else 'downloaded'} "
+            f"The config.json of {repository} could not be downloaded or read "
             f"({type(error).__name__}).\nCheck the name, and connect to the internet. On Kaggle, you can instead "
             f"attach the repository's config.json and model.safetensors in a folder named {Path(name).name}."
         ) from error

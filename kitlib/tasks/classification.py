@@ -13,13 +13,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from kitlib import metric_names
-from kitlib.base.errors import UserError
 from kitlib.config import Config
 from kitlib.data import naming
 from kitlib.data.image_table import ImageTable, likeliest, of_heads
 from kitlib.data.label_sets import LabelSets, take
 from kitlib.data.schema import NO_CLASS, Schema
-from kitlib.data.tables import listed
 from kitlib.tasks import metrics
 from kitlib.tasks.metrics import Guess
 from kitlib.tasks.task import Metric, Task
@@ -36,25 +34,19 @@ class Ranking(NamedTuple):
     """The likeliest classes in one cell, the best first."""
 
     length: int
-    separator: str = " "
-    entry: str = "{label}"  # or with {confidence} before or after it
-
-    @property
-    def has_confidences(self) -> bool:
-        return self.entry != "{label}"
+    with_confidence: bool = False
 
     @property
     def name(self) -> str:
         """Of its column in a task's table."""
-        return f"top_{self.length}_with_confidence" if self.has_confidences else f"top_{self.length}"
+        return f"top_{self.length}"
 
-    def cells(self, chances: np.ndarray, classes: Sequence[str]) -> list[str]:
-        def entry(row: np.ndarray, at: int) -> str:
-            label = classes[at].replace(" ", "_") if self.separator == " " else classes[at]
-            return self.entry.format(label=label, confidence=np.format_float_positional(row[at], trim="0"))
-
-        rows = zip(chances, metrics.ranked(chances, self.length), strict=True)
-        return [self.separator.join(entry(row, at) for at in best) for row, best in rows]
+    def cells(self, chances: np.ndarray, classes: Sequence[str]) -> np.ndarray:
+        names = np.array([name.replace(" ", "_") for name in classes], object)
+        words = names[metrics.ranked(chances, self.length)].tolist()
+        for row, confidence in zip(words, chances.max(axis=1), strict=True) if self.with_confidence else ():
+            row.append(np.format_float_positional(confidence, trim="0"))
+        return np.array([" ".join(row) for row in words], object)
 
 
 class Classification(Task):
@@ -67,7 +59,17 @@ class Classification(Task):
         assert data.targets is not None
         if config.balance != "weights":
             return {}
-        return {"weights": _even_weights(cls._counts(take(data.targets, rows), len(data.schema.classes)))}
+        targets = take(data.targets, rows)
+        if issubclass(cls, Multiclass):
+            hard, classes = targets.ndim == 1, len(data.schema.classes)
+            counts = np.bincount(targets, minlength=classes) if hard else targets.sum(axis=0, dtype=np.float64)
+        elif isinstance(targets, LabelSets):
+            counts = np.stack([len(targets) - targets.counts(), targets.counts()])
+        else:  # each label's no and yes
+            targets = targets.reshape(len(targets), -1)
+            positives = np.nansum(targets, axis=0, dtype=np.float64)
+            counts = np.stack([(~np.isnan(targets)).sum(axis=0) - positives, positives])
+        return {"weights": _even_weights(counts)}
 
     def answers(self, predictions: np.ndarray) -> pd.DataFrame:
         chosen = self.label_names(self.decide(predictions))
@@ -107,11 +109,6 @@ class Classification(Task):
         values = metrics.sigmoid(odds)
         return Guess(self.decide(values), values, odds)
 
-    @staticmethod
-    def _counts(targets: Any, classes: int) -> np.ndarray:
-        """The rows of each alternative, along the first axis."""
-        raise NotImplementedError
-
 
 class Multiclass(Classification):
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -143,10 +140,6 @@ class Multiclass(Classification):
         grades = grades_of(self.schema)
         return metrics.quadratic_kappa(grades[likeliest(targets)], grades[guess.labels])
 
-    @staticmethod
-    def _counts(targets: Any, classes: int) -> np.ndarray:
-        return np.bincount(targets, minlength=classes) if targets.ndim == 1 else targets.sum(axis=0, dtype=np.float64)
-
 
 class YesOrNo(Classification):
     """Each output is a question of its own."""
@@ -166,15 +159,6 @@ class YesOrNo(Classification):
 
     def predictions(self, outputs: Tensor) -> Tensor:
         return self._checked(outputs).sigmoid()
-
-    @staticmethod
-    def _counts(targets: Any, classes: int) -> np.ndarray:
-        if isinstance(targets, LabelSets):
-            positives, known = targets.counts().astype(np.float64), len(targets)
-        else:
-            targets = targets.reshape(len(targets), -1)
-            positives, known = np.nansum(targets, axis=0, dtype=np.float64), (~np.isnan(targets)).sum(axis=0)
-        return np.stack([known - positives, positives])
 
 
 class Binary(YesOrNo):
@@ -299,13 +283,8 @@ class Heads(Task):
         """Also a tensor for each head: in the columns' order, or in a dict under their names."""
         if isinstance(outputs, Mapping) and set(outputs) == set(self.heads):
             outputs = [outputs[column] for column in self.heads]
-        if isinstance(outputs, Mapping | tuple | list):
-            widths = [head.width for head in self.heads.values()]
-            if [getattr(part, "shape", ())[1:] for part in outputs] != [(width,) for width in widths]:
-                raise UserError(
-                    f"The model's outputs do not fit the heads {listed(self.heads)}, of {listed(widths)} classes.\n"
-                    "Return a tensor for each, in that order or under those names, or one of task.outputs columns."
-                )
+        widths = [(head.width,) for head in self.heads.values()]
+        if isinstance(outputs, tuple | list) and [part.shape[1:] for part in outputs] == widths:
             outputs = torch.cat([part.float() for part in outputs], dim=1)
         return super()._checked(outputs)
 

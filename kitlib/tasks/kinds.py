@@ -1,7 +1,7 @@
 """Making a task: the built-in one that the data calls for, with the recipe's subclass of kit.Task on top."""
 
+import contextlib
 import difflib
-import inspect
 import re
 from collections.abc import Callable
 from typing import Any
@@ -11,14 +11,14 @@ import pandas as pd
 from torch import nn
 
 from kitlib import metric_names
-from kitlib.base.errors import UserError, brief
+from kitlib.base.errors import UserError
 from kitlib.config import Config
 from kitlib.data import naming
 from kitlib.data.image_table import ImageTable
 from kitlib.data.label_sets import LabelSets
 from kitlib.data.meta import fit_meta
 from kitlib.data.schema import Schema
-from kitlib.data.tables import listed
+from kitlib.data.tables import listed, read_table
 from kitlib.tasks import submission
 from kitlib.tasks.classification import LIKELIEST, Binary, Heads, ManyClasses, ManyLabels, Multiclass, Multilabel
 from kitlib.tasks.regression import Regression
@@ -65,26 +65,23 @@ def make_task(
     schema: Schema, config: Config, fitted: dict[str, Any], metric: Metric | None = None, own: type[Task] | None = None
 ) -> Task:
     """`metric` and `own` are the recipe's function and its subclass of kit.Task."""
-    kind = BUILT_IN[schema.task] if keeps_all(metric, own) else _sparing(schema, fitted)
+    kind = BUILT_IN[schema.task] if _keeps_all(metric, own) else _sparing(schema, fitted)
     task = _on_top(own, kind)(schema, config, fitted, metric)
     if own:
         _check_made(task, kind(schema, config, fitted, metric))
     return task
 
 
-def keeps_all(metric: Metric | None, own: type[Task] | None) -> bool:
+def _keeps_all(metric: Metric | None, own: type[Task] | None) -> bool:
     """Whether the recipe is handed a validation's predictions, so that none can be spared."""
     return metric is not None or bool(own_members(own).keys() & {"metric", "answers"})
 
 
 def validation_note(data: ImageTable, config: Config, metric: Metric | None, own: type[Task] | None) -> str | None:
     """What the summary of the data says where validation cannot keep every output."""
-    if not isinstance(data.targets, LabelSets) or not _spares_labels(data, config) or keeps_all(metric, own):
+    if not isinstance(data.targets, LabelSets) or not _spares_labels(data, config) or _keeps_all(metric, own):
         return None
-    return (
-        f"With so many labels, validation keeps each image's {LIKELIEST} likeliest, its true ones and a sample of the "
-        f"others. auc is estimated from that sample, and accuracy and F scores give an image at most {LIKELIEST}."
-    )
+    return f"With so many labels, validation keeps each image's {LIKELIEST} likeliest, and auc is an estimate."
 
 
 def own_targets(own: type[Task] | None, config: Config) -> Callable[..., Any] | None:
@@ -117,11 +114,8 @@ def require_order(schema: Schema, metric: str) -> None:
 
 
 def check_subclass(own: type[Task], recipe: str) -> None:
-    """Refuse a hook that kitlib could not call, and a near miss of a hook's name that the recipe does not use."""
-    for name, value in own_members(own).items():
-        if name in HOOKS:
-            _require_callable(own, name, value)
-            continue
+    """Refuse a near miss of a hook's name that the recipe does not use: the built-in one would run in its place."""
+    for name in own_members(own).keys() - HOOKS:
         within = ["losses"] if "loss" in name else [hook for hook in HOOKS if hook in name]
         meant = within or difflib.get_close_matches(name, HOOKS, 1, 0.7)
         if meant and not name.startswith("_") and not re.search(rf"\.{name}\b", recipe):
@@ -129,8 +123,6 @@ def check_subclass(own: type[Task], recipe: str) -> None:
                 f"kitlib would never use {own.__name__}.{name}.\n"
                 f"Name it {meant[0]!r}, or begin its name with _ if it is a helper of your own."
             )
-    if not _accepts(own, 4):
-        raise _lost_arguments(own)
 
 
 def _on_top(own: type[Task] | None, built_in: type[Task]) -> type[Task]:
@@ -141,9 +133,10 @@ def _metric_name(data: ImageTable, config: Config) -> str:
     """Unless it is set, a sample that ranks several classes calls for map@k."""
     sample, schema = config.sample or data.sample, data.schema
     if sample and not config.metric and BUILT_IN[schema.task] is Multiclass and not schema.photographs:
-        count = submission.ranks_in_sample(sample, schema.classes)
-        if count:
-            return f"map@{min(count, metric_names.MOST_RANKS)}"
+        with contextlib.suppress(UserError):  # the check of the submission says what is wrong with it
+            ranking = submission.ranking_in(read_table(str(sample), rows=100).iloc[:, 1:2], schema.classes)
+            if ranking and not ranking.with_confidence:
+                return f"map@{ranking.length}"
     return metric_names.choose(str(schema.task), config.metric)
 
 
@@ -167,20 +160,12 @@ def _sparing(schema: Schema, fitted: dict[str, Any]) -> type[Task]:
 def _check_made(task: Task, built_in: Task) -> None:
     """What would pass unnoticed in a recipe's task."""
     name, members = type(task).__name__, own_members(type(task))
-    if not hasattr(task, "fitted"):
-        raise _lost_arguments(type(task))
     taken = [member for member in members if member in dir(built_in) and member not in HOOKS]
+    taken += ["metric"] if "metric" in members and built_in.own_metric else []  # the recipe has one of its own
+    taken += ["answers"] if "answers" in members and task.schema.kind.masks else []
+    taken += ["higher_is_better"] if "higher_is_better" in members and not task.own_metric else []
     if taken:
-        raise UserError(
-            f"{name}.{taken[0]} has a name that kitlib uses itself.\n"
-            f"Rename it. What a task may define is: {', '.join(HOOKS)}."
-        )
-    if "metric" in members and built_in.own_metric is not None:
-        raise UserError(f"The recipe has a metric, and so has {name}.\nKeep one.")
-    if "higher_is_better" in members and task.own_metric is None:
-        raise UserError(f"{name}.higher_is_better is set, without a metric.\nDefine one, or leave it out.")
-    if "answers" in members and task.schema.kind.masks:
-        raise UserError(f"{name}.answers cannot take masks.\nDefine submission in a kit.Competition.")
+        raise UserError(f"{name}.{taken[0]} cannot be defined here.\nRemove it, or rename it. See docs/recipes.md.")
     for member, value in (members | vars(task)).items():
         parameters = value.parameters() if isinstance(value, nn.Module) else [value]
         if any(isinstance(one, nn.Parameter) and one.requires_grad for one in parameters):
@@ -188,35 +173,5 @@ def _check_made(task: Task, built_in: Task) -> None:
                 f"{name}.{member} has weights, which a task neither trains nor saves.\n"
                 "Make it a part of the model, and let the model return what the loss needs."
             )
-    outputs = task.outputs() if callable(task.outputs) else task.outputs
-    if not isinstance(outputs, int | np.integer) or outputs < 1:
-        raise UserError(f"{name}.outputs is {brief(outputs)}.\nGive the number of the model's outputs.")
-    vars(task)["outputs"] = int(outputs)
-
-
-def _require_callable(own: type[Task], name: str, value: Any) -> None:
-    hook = getattr(Task, name, None)
-    if not inspect.isfunction(hook):  # `outputs` and `higher_is_better` are values
-        return
-    parameters = list(inspect.signature(hook).parameters)
-    fix = f"Write: def {name}({', '.join(parameters)}):"
-    if not callable(value):
-        raise UserError(f"{own.__name__}.{name} is not a method.\n{fix}")
-    method, count = getattr(object.__new__(own), name), len(parameters) - 1
-    if not _accepts(method, count) and not (name == "metric" and _accepts(method, count + 1)):  # with the table's rows
-        raise UserError(f"{own.__name__}.{name} does not take what kitlib gives it.\n{fix}")
-
-
-def _accepts(function: Callable[..., Any], count: int) -> bool:
-    try:
-        inspect.signature(function).bind(*range(count))
-    except TypeError:
-        return False
-    return True
-
-
-def _lost_arguments(own: type[Task]) -> UserError:
-    return UserError(
-        f"{own.__name__}.__init__ does not pass its arguments on.\n"
-        "Write def __init__(self, *arguments), and begin it with super().__init__(*arguments)."
-    )
+    if callable(task.outputs):  # written as a method
+        vars(task)["outputs"] = task.outputs()

@@ -76,10 +76,14 @@ def average_precision(hits: np.ndarray, wanted: np.ndarray | int = 1) -> float:
 
 
 def _complete(metric: Name, truth: np.ndarray, guess: Guess, exclusive: bool) -> float:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about folds with a single class, or with nearly as many classes as rows
+    from sklearn import metrics as sk  # it takes a second, which a process that only predicts is spared
+
+    with warnings.catch_warnings(action="ignore"):  # about folds with a single class, or nearly as many as rows
         if metric.family in ("rmse", "mae", "r2"):
-            return _of_values(metric.family, truth, guess.values)
+            score = {"rmse": sk.root_mean_squared_error, "mae": sk.mean_absolute_error, "r2": sk.r2_score}
+            return float(np.mean(score[metric.family](truth, guess.values, multioutput="raw_values")))
+        if metric.family in ("log_loss", "kl") and exclusive and truth.ndim == 1:
+            return float(sk.log_loss(truth.astype(np.int64), guess.values, labels=np.arange(guess.values.shape[1])))
         if metric.family in ("log_loss", "kl"):
             return _of_likelihood(metric.family, truth, guess, exclusive)
         if metric.family == "pf1":
@@ -104,20 +108,10 @@ def _column_mean(score: Callable[[np.ndarray, np.ndarray], float], truth: np.nda
     return defined_mean(list(map(score, truth.reshape(len(truth), -1).T, said.reshape(len(truth), -1).T)))
 
 
-def _of_values(family: str, truth: np.ndarray, values: np.ndarray) -> float:
-    from sklearn import metrics
-
-    score = {"rmse": metrics.root_mean_squared_error, "mae": metrics.mean_absolute_error, "r2": metrics.r2_score}
-    return float(np.mean(score[family](truth, values, multioutput="raw_values")))
-
-
 def _of_likelihood(family: str, truth: np.ndarray, guess: Guess, exclusive: bool) -> float:
     """KL is the log loss less the truth's own entropy. scikit-learn takes no soft labels."""
     from scipy.special import entr
-    from sklearn.metrics import log_loss
 
-    if exclusive and truth.ndim == 1:
-        return float(log_loss(truth.astype(np.int64), guess.values, labels=np.arange(guess.values.shape[1])))
     if exclusive:
         loss, entropy = (truth * np.logaddexp(0, -guess.odds)).sum(axis=1), entr(truth).sum(axis=1)
     else:
@@ -147,10 +141,8 @@ def _of_order(metric: Name, positive: np.ndarray, odds: np.ndarray) -> float:
 
 
 def _of_labels(metric: Name, truth: np.ndarray, labels: np.ndarray, exclusive: bool) -> float:
-    from sklearn import metrics
-
     if metric.family == "accuracy":
-        return float(metrics.accuracy_score(truth.ravel(), labels.ravel()))
+        return float(np.mean(truth.ravel() == labels.ravel()))
     if truth.size > len(truth):
         return f_beta(metric, truth, labels)
     if truth.ndim > 1:  # one label of a multilabel task: only its yes counts

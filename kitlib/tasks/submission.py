@@ -1,14 +1,13 @@
 """Filling a sample submission.
 
-Its rows and columns say which image, and which class or head, each cell stands for (`Layout`). The cells that it comes
-with show what to write there: a number, a label, a list of labels or a ranking (`Cells`).
+Its rows and columns say which image, and which class or head, each cell stands for. The cells that it comes with show
+what to write there: a number, a label, a list of labels or a ranking.
 """
 
 import copy
 import itertools
 import re
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,23 +15,21 @@ import numpy as np
 import pandas as pd
 
 from kitlib import metric_names
-from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.base.files import write_whole
 from kitlib.base.report import warn
 from kitlib.data import naming
 from kitlib.data.rle import empty_mark
 from kitlib.data.schema import Schema
-from kitlib.data.tables import Sample, listed, read_table
+from kitlib.data.tables import Sample, listed
 from kitlib.tasks.classification import Binary, Classification, Heads, Multilabel, Ranking
 from kitlib.tasks.regression import Regression
 from kitlib.tasks.segmentation import OBJECTS
 from kitlib.tasks.task import Task
 
-SHOWN_ROWS = 100  # these show how cells of several words are made
-_FRACTION = re.compile(r"\d*\.\d+(e-\d+)?|\d+\.")
 _FORMULA = re.compile(r"\s*[=+\-@].", re.DOTALL)
 _SIGNED_NUMBER = re.compile(r"[+\-]\d*[.,]?\d+(e[+\-]?\d+)?", re.IGNORECASE)
+OWN_FORM = "To write another form, define submission(predictions, sample) in a kit.Competition (docs/data.md)."
 Filled = dict[str, np.ndarray]  # the new cells, by the sample's column
 
 
@@ -42,19 +39,15 @@ def as_submitted(task: Task, schema: Schema, table: pd.DataFrame, sample: Sample
         return _in_form(task, schema, table, sample)
     # Each mask goes to its place as a tuple of run lengths, which then get a row each.
     ids, whole = table.iloc[:, :1], table.iloc[:, -task.width :]
-    by_object = schema.row_per_object
-    if by_object and task.width > 1 and (not sample or len(_class_columns(task, Layout(sample, schema))) > 1):
-        warn("The submission has a column for each class, so the objects of an image share one row.")
-        by_object = False
-    if by_object:
+    in_columns = task.width > 1 and (not sample or len(_class_columns(task, Layout(sample, schema))) > 1)
+    if schema.row_per_object and not in_columns:
         masks = table[[OBJECTS + name for name in task.classes]].map(tuple).set_axis(whole.columns, axis=1)
+        filled = _in_form(task, schema, pd.concat([ids, masks], axis=1), sample).drop_duplicates()
     else:
         masks = whole.map(lambda cell: () if cell == schema.rle_empty else (cell,))
-    filled = _in_form(task, schema, pd.concat([ids, masks], axis=1), sample)
-    if by_object:
-        filled = filled.drop_duplicates()  # a sample, too, may have several rows for an image
+        filled = _in_form(task, schema, pd.concat([ids, masks], axis=1), sample)
     columns = [name for name in filled.columns if filled[name].map(type).eq(tuple).all()]
-    shown = empty_mark(sample.cells[columns[0]]) if sample and not schema.photographs else ""
+    shown = empty_mark(sample.cells[columns[0]]) if sample else ""
     filled[columns] = filled[columns].map(lambda runs: runs or (shown or schema.rle_empty,))
     return filled.explode(columns, ignore_index=True)
 
@@ -68,11 +61,8 @@ def task_for(task: Task, schema: Schema, ids: pd.Series, sample: Sample | None) 
         task.ranking = Ranking(task.ranks) if task.ranks else None
         return task
     layout = Layout(sample, schema, ids)
-    column = layout.answer_column(layout.columns)
-    if _class_columns(task, layout) or layout.rows(task.classes).targets is not None:
-        task.each_class = True
-    elif column:
-        task.ranking = _ranking_for(task, layout.cells([column]))
+    task.each_class = bool(_class_columns(task, layout)) or layout.rows(task.classes).targets is not None
+    task.ranking = _ranking_for(task, sample.cells[layout.columns])
     return task
 
 
@@ -96,13 +86,15 @@ def target_mismatch(schema: Schema, sample: Sample, columns: Sequence[str]) -> s
     return None
 
 
-def ranks_in_sample(path: Location, classes: list[str]) -> int:
-    """How many labels a sample ranks without confidences. Otherwise 0."""
-    try:
-        ranking = Cells(read_table(str(path), rows=SHOWN_ROWS).iloc[:, 1:2]).ranking(classes)
-    except UserError:  # the check of the submission says what is wrong with it
-        return 0
-    return ranking.length if ranking and not ranking.has_confidences else 0
+def ranking_in(cells: pd.DataFrame, classes: Sequence[str]) -> Ranking | None:
+    """The one that a sample's cells show, as in `w_1 w_2 w_3` or `137790 0.1`."""
+    words = _several_words(cells, classes)
+    if len(words) == 2 and re.fullmatch(r"\d*\.\d+", words[1]):
+        return Ranking(1, with_confidence=True)
+    names = {name.replace(" ", "_") for name in classes}
+    mostly_classes = 2 * sum(word in names for word in words) > len(words)
+    is_box = 1 < len(set(words)) < len(words)  # as in 14 1 0 0 1 1
+    return Ranking(len(words)) if mostly_classes and not is_box else None
 
 
 def which_is_positive(cause: str, classes: list[str]) -> UserError:
@@ -143,7 +135,7 @@ class Layout:
 
     def __init__(self, sample: Sample, schema: Schema, ids: Any = ()) -> None:
         self.sample, self.schema, self.ids = sample, schema, pd.Index(ids)
-        self.key = _find(schema.id, list(sample.cells)) or sample.cells.columns[0]
+        self.key = _find(schema.id, sample.cells) or sample.cells.columns[0]
         self.columns = [column for column in sample.cells if column != self.key]
 
     def rows(self, names: Sequence[str] = ()) -> Rows:
@@ -178,24 +170,12 @@ class Layout:
             )
         return found
 
-    def answer_column(self, columns: list[str]) -> str | None:
-        if len(columns) == 1:
-            return columns[0]
-        return _find(self.schema.targets[0], columns) if len(self.schema.targets) == 1 else None
-
-    def cells(self, columns: Iterable[str], rows: Any = slice(None)) -> "Cells":
-        return Cells(self.sample.cells.loc[rows, list(columns)], self.sample.name)
-
 
 def _in_form(task: Task, schema: Schema, table: pd.DataFrame, sample: Sample | None) -> pd.DataFrame:
     if not sample:
         renamed = len(schema.targets) == 1 and schema.targets[0] not in table
         return table.rename(columns={"prediction": schema.targets[0]}) if renamed else table
     layout, answers = Layout(sample, schema, table.iloc[:, 0]), table.iloc[:, 1:]
-    if not layout.columns:
-        raise UserError(
-            f"{sample.name} has only the column {brief(layout.key)!r}.\nGive one with a column for the predictions."
-        )
     own_width = not task.knows_blank() and list(answers) != list(task.table(task.blank()))
     if "answers" in task.own_hooks or own_width:
         rows, filled = _fill_by_name(layout, answers)
@@ -206,7 +186,12 @@ def _in_form(task: Task, schema: Schema, table: pd.DataFrame, sample: Sample | N
         by_head = isinstance(task, Heads) and not _class_columns(task, layout)
         rows, filled = (_fill_heads if by_head else _fill_classes)(task, layout, answers)
     if not filled:
-        raise _unfilled(layout, list(task.heads) or task.classes)
+        names = list(answers) if "answers" in task.own_hooks or own_width else list(task.heads) or task.classes
+        raise UserError(
+            f"{sample.name} has the columns {listed(layout.columns, 4)}, and the run predicts {listed(names, 4)}.\n"
+            "Give a sample that says which class each cell is for: by the column's name, by ids that end in "
+            f"_{brief(names[0])} and so on, or by a class column. {OWN_FORM}"
+        )
     others = [column for column in rows.columns if column not in filled]
     if others:
         warn(f"{sample.name}: the run does not predict {listed(others, 4)}; the sample's values stay there.")
@@ -217,89 +202,57 @@ def _fill_by_name(layout: Layout, answers: pd.DataFrame) -> tuple[Rows, Filled]:
     """With the answers of a recipe's task."""
     rows, columns, names = layout.rows(), layout.columns, list(answers)
     named = {columns[0]: names[0]} if len(columns) == len(names) == 1 else _named_columns(columns, names)
-    if not named:
-        raise UserError(
-            f"{layout.sample.name} has the columns {listed(columns, 4)}, and the task answers {listed(names, 4)}.\n"
-            "Let the task's answers(self, predictions) return the sample's columns, under their names."
-        )
     answers = answers.iloc[layout.positions(rows)]
     return rows, {column: answers[name].to_numpy() for column, name in named.items()}
 
 
 def _fill_classes(task: Task, layout: Layout, answers: pd.DataFrame) -> tuple[Rows, Filled]:
     """A column for each class, a row for each class, or one cell for the whole answer."""
-    named = _class_columns(task, layout)
+    form, named = layout.sample.cells, _class_columns(task, layout)
     if named:
         rows, position = layout.rows(), {name: at for at, name in enumerate(task.classes)}
-        values = _by_class(task, answers, layout.cells(named))[layout.positions(rows)]
+        values = _by_class(task, answers, form[list(named)])[layout.positions(rows)]
         return rows, {column: values[:, position[name]] for column, name in named.items()}
-    rows = layout.rows(task.classes)
-    column = layout.answer_column(rows.columns)
+    rows, targets = layout.rows(task.classes), layout.schema.targets
+    column = rows.columns[0] if len(rows.columns) == 1 else len(targets) == 1 and _find(targets[0], rows.columns)
     if column and rows.targets is not None:
-        return rows, {column: _by_class(task, answers, layout.cells([column]))[layout.positions(rows), rows.targets]}
+        return rows, {column: _by_class(task, answers, form[[column]])[layout.positions(rows), rows.targets]}
     if column and (task.width == 1 or isinstance(task, Classification)):
-        return rows, {column: _one_cell(task, answers, layout.cells([column]))[layout.positions(rows)]}
+        return rows, {column: _one_cell(task, answers, form[[column]])[layout.positions(rows)]}
     return rows, {}
 
 
 def _fill_heads(task: Any, layout: Layout, answers: pd.DataFrame) -> tuple[Rows, Filled]:
-    """A column for each head, or a row for each. Such a row has one cell, or a column for each class of any head."""
-    heads, chances = task.heads, answers.iloc[:, -task.width :].to_numpy()
-    tables = {name: head.answers(chances[:, task.head_spans[name]]) for name, head in heads.items()}
-    named = _named_columns(layout.columns, list(heads))
-    if named:
-        rows = layout.rows()
-        cells = {column: _one_cell(heads[name], tables[name], layout.cells([column])) for column, name in named.items()}
-        return rows, {column: values[layout.positions(rows)] for column, values in cells.items()}
-    rows = layout.rows(list(heads))
-    if rows.targets is None:
-        return _fill_classes(task, layout, answers)
-    one_cell, positions = len(rows.columns) == 1, layout.positions(rows)
-    classes = list(dict.fromkeys(name for head in heads.values() for name in head.classes))
-    named = {rows.columns[0]: ""} if one_cell else _named_columns(rows.columns, classes)
-    # A head gives no chance to a class that it never saw.
-    filled = {column: np.zeros(len(positions), object if one_cell else np.float32) for column in named}
-    for at, (name, head) in enumerate(heads.items()):
-        own = rows.targets == at
-        shown = layout.cells(named, own)
-        for column, label in named.items() if own.any() else ():
-            if one_cell:
-                filled[column][own] = _one_cell(head, tables[name], shown)[positions[own]]
-            elif label in head.classes:
-                filled[column][own] = _by_class(head, tables[name], shown)[positions[own], head.classes.index(label)]
-    return rows, filled
+    """A column for each head, or a row for each."""
+    form, chances = layout.sample.cells, answers.iloc[:, -task.width :].to_numpy()
 
+    def cells_of(name: str, shown: pd.DataFrame) -> np.ndarray:
+        head = task.heads[name]
+        return _one_cell(head, head.answers(chances[:, task.head_spans[name]]), shown)
 
-def _unfilled(layout: Layout, names: list[str]) -> UserError:
-    first = layout.sample.cells[layout.columns[0]]
-    cause = (
-        f"{layout.sample.name} has the columns {listed(layout.columns, 4)}, and the run predicts {listed(names, 4)}."
-    )
-    if len(layout.columns) > 1 and 1 < first.nunique() == len(names):
-        cause += f" Its {brief(first.name)} names the classes otherwise: {listed(first.unique(), 4)}."
-    return UserError(
-        f"{cause}\nGive a sample that says which class each cell is for: by the column's name, by ids that end in "
-        f"_{brief(names[0])} and so on, or by a class column. Or define submission in a kit.Competition (docs/data.md)."
-    )
+    named = _named_columns(layout.columns, list(task.heads))
+    rows = layout.rows([] if named else list(task.heads))
+    if rows.targets is None or len(rows.columns) != 1:
+        return rows, {column: cells_of(name, form[[column]])[layout.positions(rows)] for column, name in named.items()}
+    each = [cells_of(name, form.loc[rows.targets == at, rows.columns]) for at, name in enumerate(task.heads)]
+    return rows, {rows.columns[0]: np.array(each, object)[rows.targets, layout.positions(rows)]}
 
 
 def _class_columns(task: Task, layout: Layout) -> dict[str, str]:
-    if len(layout.columns) == 1 and not task.schema.kind.masks and layout.cells(layout.columns).has_words:
+    if len(layout.columns) == 1 and not task.schema.kind.masks and _has_words(layout.sample.cells[layout.columns]):
         return {}  # a class may be called "label"
     return _named_columns(layout.columns, task.classes)
 
 
 def _named_columns(columns: list[str], names: Sequence[str]) -> dict[str, str]:
     """The name that each column such as `cat`, `Cat` or `class_cat` stands for. Empty unless one side is used up."""
-    spelled = set(columns)
-    for plain in str.lower, _snake_case:
+    for plain in str, _snake_case:
         alike = {plain(column): column for column in reversed(columns)}
-        found = {name: name if name in spelled else alike.get(plain(name)) for name in names}
-        named = {column: name for name, column in found.items() if column}
+        named = {alike[plain(name)]: name for name in names if plain(name) in alike}
         if len(named) in (len(names), len(columns)):  # a run may learn more targets than the sample asks for
             return named
     for prefix in sorted(column.removesuffix(names[0]) for column in columns if column.endswith(names[0])):
-        if len(names) > 1 and {prefix + name for name in names} <= spelled:
+        if len(names) > 1 and {prefix + name for name in names} <= set(columns):
             return {prefix + name: name for name in names}
     return {}
 
@@ -309,73 +262,16 @@ def _snake_case(name: str) -> str:
     return re.sub(r"[\s/_-]+", "_", name.lower())
 
 
-def _find(name: str, columns: list[str]) -> str | None:
+def _find(name: str, columns: Any) -> Any:
     return name if name in columns else next((column for column in columns if column.lower() == name.lower()), None)
 
 
-# What a cell holds.
+# What a cell holds. `cells` are what the sample has where the answers go.
 
 
-class Cells:
-    """Some columns of the sample that is called `where`."""
-
-    def __init__(self, frame: pd.DataFrame, where: str = "") -> None:
-        self.frame, self.where = frame, where
-
-    @cached_property
-    def numbers(self) -> pd.Series:
-        """Each different cell as a number, or NaN, under its text."""
-        distinct = pd.unique(self.frame.to_numpy().ravel())
-        return pd.to_numeric(pd.Series(distinct, distinct), errors="coerce")
-
-    @property
-    def has_words(self) -> bool:
-        return bool(self.numbers.drop("", errors="ignore").isna().any())
-
-    @property
-    def has_fractions(self) -> bool:
-        return bool((self.numbers % 1 > 0).any())
-
-    def compounds(self, classes: Sequence[str] = ()) -> list[str]:
-        """The cells of several words that are no class's name and no number such as 0,5. The longest come first."""
-        cells = pd.unique(self.frame.head(SHOWN_ROWS).to_numpy().ravel())
-        names = set(map(str.casefold, classes))
-        cells = [cell for cell in cells if cell.casefold() not in names and not re.fullmatch(r"-?\d+,\d+", cell)]
-        return sorted((cell for cell in cells if len(_split(cell)[0]) > 1), key=lambda cell: -len(_split(cell)[0]))
-
-    def ranking(self, classes: Sequence[str]) -> Ranking | None:
-        """The one that the longest cell shows, as in `w_1 w_2 w_3` or `137790 0.1`."""
-        compounds = self.compounds(classes)
-        if not compounds:
-            return None
-        words, separator = _split(compounds[0])
-        unknown, entry = _strangers(words, classes), "{label}"
-        fractions = [word in unknown and bool(_FRACTION.fullmatch(word)) for word in words]
-        if fractions == [False, True] * (len(words) // 2):
-            words, entry = words[::2], "{label}" + separator + "{confidence}"
-        elif fractions == [True, False] * (len(words) // 2):
-            words, entry = words[1::2], "{confidence}" + separator + "{label}"
-        unknown = _strangers(words, classes)
-        if 1 < len(set(words)) < len(words) or not _could_be_labels(unknown):  # a box repeats some: 14 1 0 0 1 1
-            return None
-        # A sample may show classes that the training data lacks. Numbers and codes are known by their length.
-        lengths = {len(name) for name in classes if re.search(r"\d", name)}
-        odd = [word for word in unknown if not (len(word) in lengths and re.search(r"\d", word))]
-        return Ranking(len(words), separator, entry) if 2 * len(odd) < len(words) or len(words) == 1 else None
-
-    def refusal(self, cell: str, offered: str, fix: str = "") -> UserError:
-        return UserError(
-            f"{self.where} has cells such as {brief(cell)!r}, and this run can only write {offered}.\n{fix}"
-            "To write another form, define submission(predictions, sample) in a kit.Competition (docs/data.md)."
-        )
-
-
-def _by_class(task: Task, answers: pd.DataFrame, cells: Cells) -> np.ndarray:
-    """A column for each class. `cells` are what the sample holds where they go."""
-    masks = task.schema.kind.masks
-    for cell in cells.compounds():
-        if re.search(r"\d", cell) and not (masks and re.fullmatch(r"[\d -]+", cell)):
-            raise cells.refusal(cell, "run lengths such as '1 3 10 5'" if masks else "one number in a cell")
+def _by_class(task: Task, answers: pd.DataFrame, cells: pd.DataFrame) -> np.ndarray:
+    """A column for each class."""
+    _require_form(cells, task.classes, r"[\d -]+" if task.schema.kind.masks else r"\D+")
     values = _class_values(task, answers)
     if isinstance(task, Multilabel | Regression) and _wants_labels(task, cells):
         decided = task.decide(values)
@@ -383,45 +279,54 @@ def _by_class(task: Task, answers: pd.DataFrame, cells: Cells) -> np.ndarray:
     return values
 
 
-def _one_cell(task: Task, answers: pd.DataFrame, cells: Cells) -> np.ndarray:
+def _one_cell(task: Task, answers: pd.DataFrame, cells: pd.DataFrame) -> np.ndarray:
     """Each image's whole answer."""
-    ranking = _ranking_for(task, cells)
-    if ranking and task.each_class:
-        return np.array(ranking.cells(_class_values(task, answers), task.classes), object)
+    ranking, classes = _ranking_for(task, cells), task.classes
     if ranking:
-        return answers[ranking.name].to_numpy()
-    if isinstance(task, Multilabel) and (task.width > 1 or task.schema.separator):
-        return _labels_that_apply(task, answers, cells)
-    if not task.schema.kind.one_class:
+        return (
+            ranking.cells(_class_values(task, answers), classes) if task.each_class else np.array(answers[ranking.name])
+        )
+    several = isinstance(task, Multilabel) and (task.width > 1 or task.schema.separator)
+    if not (several or task.schema.kind.one_class):
         return _by_class(task, answers, cells)[:, 0]
-    for cell in cells.compounds(task.classes):
-        # Where classes have spaces in their names, a few more words may be one that the training data lacks.
-        if re.search(r"\d", cell) or not any(" " in name for name in task.classes):
-            fix = f'If these stand for ranked labels, set metric="map@{len(_split(cell)[0])}". '
-            raise cells.refusal(cell, "a label, ranked labels, or labels with confidences", fix)
-    if isinstance(task, Binary) or (task.width == 2 and _wants_probabilities(task, cells)):
+    # Where classes have spaces in their names, a few more words may be one that the training data lacks.
+    spaced = r"\D+" if any(" " in name for name in classes) else ""
+    _require_form(cells, classes, r"(?!.*\d\.\d)[^\[{]+" if several else spaced)
+    wants_numbers = _has_fractions(cells) and not _has_fractions(pd.DataFrame(classes))
+    if isinstance(task, Binary) or (wants_numbers and task.width == 2 and not several):
         return _yes_or_no(task, answers, cells).to_numpy()
-    _check_room_for_labels(task, cells)
-    return answers["prediction"].to_numpy()
+    cause = f"The sample holds numbers in {brief(cells.columns[0])!r}, and the classes are {listed(classes, 4)}"
+    if wants_numbers and not task.schema.literal:
+        raise UserError(
+            f"{cause}: a label does not fit there.\n"
+            'Set `target` to what the sample asks for, task="regression" for an amount, or test=False.'
+        )
+    if wants_numbers or (_has_words(pd.DataFrame(classes)) and _numbers(cells).notna().all()):
+        warn(f"{cause}. The submission holds labels there: check it.")  # whole numbers may only hold a word's place
+    labels = answers["prediction"]
+    if several:  # apart as in the sample, or else as in the training table
+        shown = (mark for mark in "|;, " for cell in _first(cells) if len(set(cell.split(mark)) & set(classes)) > 1)
+        labels = labels.str.replace(task.schema.separator or "|", next(shown, task.schema.separator or " "))
+    return labels.to_numpy()
 
 
-def _ranking_for(task: Task, cells: Cells) -> Ranking | None:
+def _ranking_for(task: Task, cells: pd.DataFrame) -> Ranking | None:
     """As the cells show it, and at least as long as the metric scores."""
     # Without a metric of ranks, a multilabel task's several labels in a cell are just those that apply.
     if not isinstance(task, Classification) or (isinstance(task, Multilabel) and not task.ranks):
         return None
-    shown = cells.ranking(task.classes)
-    if shown is None:
-        return Ranking(task.ranks) if task.ranks else None
-    return shown if shown.has_confidences else shown._replace(length=max(shown.length, task.ranks))
+    shown = ranking_in(cells, task.classes)
+    if shown and (shown.with_confidence or shown.length > task.ranks):
+        return shown
+    return Ranking(task.ranks) if task.ranks else None
 
 
-def _yes_or_no(task: Task, answers: pd.DataFrame, cells: Cells) -> pd.Series:
+def _yes_or_no(task: Task, answers: pd.DataFrame, cells: pd.DataFrame) -> pd.Series:
     """Of two classes: the label, or else the probability of the one that the column asks for, or that as 0 and 1."""
     labels, wants_labels = answers["prediction"], _wants_labels(task, cells)
-    if cells.has_words or (wants_labels and cells.numbers.isna().any()):
+    if _has_words(cells) or (wants_labels and _numbers(cells).isna().any()):
         return labels
-    column, yes = cells.frame.columns[0], naming.yes_of(task.classes)
+    column, yes = cells.columns[0], naming.yes_of(task.classes)
     named = naming.named_class(column, task.classes, next(iter(task.schema.targets), ""))
     if named is not None:
         asked = named
@@ -430,39 +335,22 @@ def _yes_or_no(task: Task, answers: pd.DataFrame, cells: Cells) -> pd.Series:
     elif task.schema.ordered or task.schema.literal:
         asked = 1
     else:
-        raise which_is_positive(f"{cells.where} asks for a number in {brief(column)!r}", task.classes)
+        raise which_is_positive(f"The sample asks for a number in {brief(column)!r}", task.classes)
     if not wants_labels:
         return answers.iloc[:, -1] if asked == 1 else 1 - answers.iloc[:, -1]
-    if _classes(task).has_words or named not in (None, yes):  # the latter as for not_cancer, of 0 and 1
+    if _has_words(pd.DataFrame(task.classes)) or named not in (None, yes):  # the latter as for not_cancer, of 0 and 1
         return (labels == task.classes[asked]).astype(int)
     return labels
 
 
-def _labels_that_apply(task: Task, answers: pd.DataFrame, cells: Cells) -> np.ndarray:
-    """Apart as in the sample, or else as in the training table."""
-    separator = task.schema.separator or " "
-    for cell in cells.compounds(task.classes):
-        words, mark = _split(cell)
-        unknown = _strangers(words, task.classes)
-        if not _could_be_labels(unknown):
-            raise cells.refusal(cell, "the labels that apply")
-        if not unknown:
-            separator = mark
-    _check_room_for_labels(task, cells)
-    return answers["prediction"].str.replace(task.schema.separator or "|", separator).to_numpy()
-
-
-def _check_room_for_labels(task: Task, cells: Cells) -> None:
-    """Whole numbers may only hold the place of a word. Fractions ask for something else than a label."""
-    column, fractions = brief(cells.frame.columns[0]), _wants_probabilities(task, cells)
-    cause = f"{cells.where} holds numbers in {column!r}, and the classes are {listed(task.classes, 4)}"
-    if fractions and not task.schema.literal:
+def _require_form(cells: pd.DataFrame, classes: Sequence[str], allowed: str) -> None:
+    """A cell of several words, such as a box, must match the pattern of what can be written."""
+    cell = " ".join(_several_words(cells, classes))
+    if cell and not re.fullmatch(allowed, cell):
         raise UserError(
-            f"{cause}: a label does not fit there.\n"
-            'Set `target` to what the sample asks for, task="regression" for an amount, or test=False.'
+            f"The sample submission has cells such as {brief(cell)!r}, which this run cannot write.\n"
+            f'If these stand for ranked labels, set metric="map@{len(cell.split())}". {OWN_FORM}'
         )
-    if fractions or (_classes(task).has_words and cells.numbers.notna().all()):
-        warn(f"{cause}. The submission holds labels there: check it.")
 
 
 def _class_values(task: Task, answers: pd.DataFrame) -> np.ndarray:
@@ -470,31 +358,34 @@ def _class_values(task: Task, answers: pd.DataFrame) -> np.ndarray:
     return np.hstack([1 - values, values]) if isinstance(task, Binary) else values
 
 
-def _wants_labels(task: Task, cells: Cells) -> bool:
+def _wants_labels(task: Task, cells: pd.DataFrame) -> bool:
     """A sample full of zeros could mean either, and then the metric decides. One with 0.5 in it wants numbers."""
-    return metric_names.on_labels(task.fitted["metric"]) and not cells.has_fractions
+    return metric_names.on_labels(task.fitted["metric"]) and not _has_fractions(cells)
 
 
-def _wants_probabilities(task: Task, cells: Cells) -> bool:
-    return cells.has_fractions and not _classes(task).has_fractions
+def _first(cells: pd.DataFrame) -> np.ndarray:
+    """The different cells of the first rows, which are enough to show a form."""
+    return pd.unique(cells.head(100).to_numpy().ravel())
 
 
-def _classes(task: Task) -> Cells:
-    return Cells(pd.DataFrame(task.classes))
+def _several_words(cells: pd.DataFrame, classes: Sequence[str]) -> list[str]:
+    """Those of the longest cell that is no class's name, or none if each cell is one word."""
+    names = set(map(str.casefold, classes))
+    words: list[str] = max(
+        (cell.split() for cell in _first(cells) if cell.casefold() not in names), key=len, default=[]
+    )
+    return words if len(words) > 1 else []
 
 
-def _split(cell: str) -> tuple[list[str], str]:
-    """A cell's words, and what stands between them."""
-    mark = re.search(r"[|;,] ?", cell)
-    return (cell.split(mark[0]), mark[0]) if mark else (cell.split(), " ")
+def _numbers(cells: pd.DataFrame) -> pd.Series:
+    """Each different cell as a number, or NaN, under its text."""
+    distinct = pd.unique(cells.to_numpy().ravel())
+    return pd.to_numeric(pd.Series(distinct, distinct), errors="coerce")
 
 
-def _strangers(words: Sequence[str], classes: Sequence[str]) -> list[str]:
-    """The words that name no class. Between spaces, a name has underscores for its own."""
-    names = {*classes, *(name.replace(" ", "_") for name in classes)}
-    return [word for word in words if word not in names]
+def _has_words(cells: pd.DataFrame) -> bool:
+    return bool(_numbers(cells).drop("", errors="ignore").isna().any())
 
 
-def _could_be_labels(words: Sequence[str]) -> bool:
-    """Unlike a confidence, a coordinate or a piece of JSON."""
-    return all(re.fullmatch(r"[\w ./'-]+", word) and not _FRACTION.fullmatch(word) for word in words)
+def _has_fractions(cells: pd.DataFrame) -> bool:
+    return bool((_numbers(cells) % 1 > 0).any())

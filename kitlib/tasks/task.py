@@ -12,7 +12,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -61,7 +61,7 @@ class Task:
     heads: Mapping[str, "Task"] = {}
     rows: pd.DataFrame | None = None  # those that are being scored, for a recipe's metric that asks for them
     _valid: Tensor | None = None  # of the batch whose loss is being taken
-    _tried = False  # whether a validation has shown that the recipe's predictions and answers can be used
+    _tried = False  # whether a validation has shown that the recipe's predictions can be scored
     _read_targets: Callable[[pd.DataFrame], np.ndarray]
 
     def __init__(self, schema: Schema, config: Config, fitted: dict[str, Any], metric: Metric | None = None) -> None:
@@ -194,7 +194,7 @@ class Task:
         return pd.DataFrame()
 
     def _record_table(self, records: np.ndarray) -> pd.DataFrame:
-        return self.answers(self._guess(records.astype(np.float64), None).values.reshape(records.shape))
+        return self.answers(cast(np.ndarray, self.predictions_of(records)))
 
     def _loss_input(self, outputs: Any) -> Any:
         return outputs
@@ -295,9 +295,6 @@ class Task:
         """The metric of a whole fold. Rows of one group count once, with their predictions averaged."""
         if not len(records) or not np.isfinite(records).all():
             return math.nan
-        if "answers" in self.own_hooks and not self._tried:  # so that a slip shows after one epoch, not the last
-            self._own_answers(self.predictions_of(records))
-            self._tried = True
         if groups is not None:
             groups = np.unique(groups, return_inverse=True)[1]
             if targets is not None:
@@ -325,14 +322,12 @@ class Task:
         return self._guess(self._records_from(predictions.astype(np.float64)), groups)
 
     def _require_usual(self, predictions: Tensor) -> None:
-        name, fix = f"{type(self).__name__}.predictions", "or define metric and answers too."
-        if predictions.shape[1] != self.width:
+        outside = not self.schema.kind.numbers and ((predictions < -1e-3) | (predictions > 1 + 1e-3)).any()
+        if predictions.shape[1] != self.width or outside:
             raise UserError(
-                f"{name} has {predictions.shape[1]} for each image, and the built-in metric needs {self.width}.\n"
-                f"Return as many as this {self.name} task has, {fix}"
+                f"The built-in metric cannot score what {type(self).__name__}.predictions returns.\n"
+                f"Return {self.width} probabilities or values for each image, or define metric and answers too."
             )
-        if not self.schema.kind.numbers and ((predictions < -1e-3) | (predictions > 1 + 1e-3)).any():
-            raise UserError(f"{name} has numbers outside 0 to 1.\nReturn probabilities, {fix}")
 
     def _by_row(self, hook: str, losses: Any, targets: Tensor) -> Tensor:
         if not isinstance(losses, Tensor) or losses.shape[:1] != targets.shape[:1]:
@@ -345,13 +340,7 @@ class Task:
     # What prediction and blending call.
 
     def checked_predictions(self, outputs: Any) -> Tensor:
-        predictions = self.predictions(outputs)
-        if not isinstance(predictions, Tensor) or not predictions.ndim:
-            raise UserError(
-                f"{type(self).__name__}.predictions returned {_described(predictions)}.\n"
-                "Return one tensor, with a row for each image."
-            )
-        predictions = predictions.float()
+        predictions = self.predictions(outputs).float()
         return predictions if self.schema.kind.masks else predictions.reshape(len(predictions), -1)
 
     def predictions_of(self, records: np.ndarray) -> np.ndarray | None:
@@ -393,14 +382,9 @@ class Task:
 
     def _own_answers(self, predictions: Any) -> pd.DataFrame:
         answers = self.answers(predictions.astype(np.float32))
-        if not isinstance(answers, pd.DataFrame | dict) and np.ndim(answers) == 1:
-            answers = {"prediction": answers}
-        table = pd.DataFrame(answers) if isinstance(answers, pd.DataFrame | dict) else None
-        if table is None or len(table) != len(predictions):
-            raise UserError(
-                f"{type(self).__name__}.answers returned {_described(answers)}, for {len(predictions):,} images.\n"
-                "Return a DataFrame or a dict of columns, with a row for each image."
-            )
+        table = pd.DataFrame(answers if isinstance(answers, pd.DataFrame | dict) else {"prediction": answers})
+        if len(table) != len(predictions):
+            raise UserError(f"{type(self).__name__}.answers has {len(table):,} rows.\nReturn a row for each image.")
         return table.rename(columns=str).reset_index(drop=True)
 
 
@@ -431,13 +415,9 @@ def _is_number(loss: Any) -> bool:
 
 
 def _needs_rows(metric: Metric) -> bool:
-    """An optional third parameter is the metric's own affair, unless it is `rows=None`."""
-    try:
-        parameters = inspect.signature(metric).parameters.values()
-    except ValueError:  # a function written in C
-        return False
-    third = [one for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD][2:3]
-    return any(one.default is one.empty or (one.name == "rows" and one.default is None) for one in third)
+    """An optional third parameter is the metric's own affair, unless it is `rows`."""
+    third = [one for one in inspect.signature(metric).parameters.values() if one.kind <= one.POSITIONAL_OR_KEYWORD][2:3]
+    return any(one.default is one.empty or one.name == "rows" for one in third)
 
 
 def _described(value: Any) -> str:

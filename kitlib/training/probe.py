@@ -10,7 +10,7 @@ import itertools
 import math
 import zlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,10 +21,9 @@ from torch import Tensor, nn
 from kitlib.base import machine
 from kitlib.base.checks import pair
 from kitlib.base.errors import UserError
-from kitlib.base.files import require_version, writing
+from kitlib.base.files import require_version
 from kitlib.base.report import Progress, amount, say
 from kitlib.config import changed
-from kitlib.data.label_sets import take
 from kitlib.loading.loader import Batch, Loader
 from kitlib.loading.normalize import ChannelStats
 from kitlib.loading.pipeline import for_loader
@@ -42,7 +41,7 @@ from kitlib.training.experiment import Experiment
 VERSION = 1  # of a file of features
 INNER_FOLDS = 3  # of a fold's training rows; they choose the head's regularisation
 PENALTIES = 10 ** np.arange(-3, 2.1, 0.5)  # for each row, on features of variance 1
-CELLS = 2**22  # in a block of targets or of similarities
+CELLS = 2**22  # in a block of similarities
 WITHOUT = "Leave `probe` out."
 
 
@@ -123,14 +122,12 @@ class Embedder:
         if quota.host.keeps(self.path) and size > quota.free():
             say(f"The features ({amount(size)}) are not kept, because the output has no room for them.")
         elif parts:
-            with writing(self.path):
-                self.path.parent.mkdir(parents=True, exist_ok=True)
             write_state(self.path, {"version": VERSION, "features": np.concatenate(parts)})
 
     @torch.no_grad()
     def _embed(self, encoder: nn.Module, clock: Clock, parts: list[np.ndarray]) -> None:
         """Adds to `parts`. The GPUs take turns, and a result is read only once each has its next batch to work on."""
-        config, loader, replicas = self.experiment.settings, self.loader, self._replicas(encoder)
+        loader, replicas = self.loader, self._replicas(encoder)
         first = len(parts[0]) // loader.batch_size
         parts[0] = parts[0][: first * loader.batch_size]  # another session may have had another batch size
         pending: collections.deque[tuple[Tensor, int]] = collections.deque()
@@ -142,26 +139,21 @@ class Embedder:
                 if not np.isfinite(parts[-1]).all():
                     raise UserError('The backbone gives numbers that are not finite.\nSet precision="fp32".')
 
-        progress, saved = Progress("Embedding", len(loader), first), clock.now()
+        progress = Progress("Embedding", len(loader), first)
         with contextlib.closing(progress), contextlib.closing(loader.batches_from(0, first)) as batches:
             for number in range(first, len(loader)):
                 reason = clock.objection("embedding" if number > first else "first step")
-                if reason or clock.now() - saved > 60 * config.save_minutes:
+                if reason:
                     collect()
                     self._store(parts)
-                    saved = clock.now()
-                if reason:
                     raise Paused(f"{reason}, with {sum(map(len, parts)):,} of {len(loader.rows):,} images embedded")
                 batch, (device, model, normalise) = next(batches), replicas[number % len(replicas)]
                 count = int(batch.valid.sum())
                 batch.images = device.put_rows(batch.images) if len(replicas) == 1 else device.put(batch.images)
                 with device.autocast():
                     result = model(normalise(batch).images).flatten(1).float()
-                if number == first and 3 * len(loader.rows) * result[0].nbytes > machine.memory():
-                    raise UserError(
-                        f"The features of {len(loader.rows):,} images do not fit in memory.\n"
-                        "Use fewer rows, or a model with fewer features."
-                    )
+                if number == first:
+                    _require_memory(len(loader.rows), result.shape[1])
                 pending.append((device.whole(result), count))
                 device.flush()
                 collect(leave=len(replicas))
@@ -181,6 +173,11 @@ class Embedder:
             (device, device.place(model), Normalise(model, self.experiment.recipe.augment, device, self.levels))
             for device, model in zip(devices, models, strict=True)
         ]
+
+
+def _require_memory(rows: int, width: int) -> None:
+    if 3 * rows * width * 4 > machine.memory():  # float32, and copies of them
+        raise UserError(f"{width:,} numbers for each of {rows:,} images do not fit in memory.\nUse fewer rows.")
 
 
 # Heads
@@ -223,13 +220,13 @@ def fit_folds(
         train_rows, validation_rows = experiment.rows(fold)
         weight, bias = fit_head(task, blocks, experiment.data.targets, train_rows, experiment.split.groups)
         head.weight.data, head.bias.data = weight.reshape(head.weight.shape).contiguous(), bias
-        records = [np.zeros((0, 1), np.float32)] if not len(validation_rows) else []
-        for rows in _chunks(validation_rows, task.width):
-            outputs = torch.cat([block[rows] for block in blocks], 1) @ weight.T + bias
-            targets = torch.tensor(experiment.data.targets[rows])  # type: ignore[index]
-            losses, record = task.validation_losses(outputs, targets), task.record(outputs, targets)
-            records.append(torch.cat([losses[:, None], record], 1).numpy())
-        yield fold, {name: value.contiguous() for name, value in model.state_dict().items()}, np.concatenate(records)
+        records = np.zeros((0, 1), np.float32)
+        if len(validation_rows):
+            outputs = torch.cat([block[validation_rows] for block in blocks], 1) @ weight.T + bias
+            truth = torch.tensor(experiment.targets(validation_rows)[:])
+            losses = task.validation_losses(outputs, truth)
+            records = torch.cat([losses[:, None], task.record(outputs, truth)], 1).numpy()
+        yield fold, {name: value.contiguous() for name, value in model.state_dict().items()}, records
 
 
 @contextlib.contextmanager
@@ -283,33 +280,26 @@ def fit_head(
     spread = torch.cat([part.mean().sqrt().clamp(min=1e-6).expand(len(part)) for part in variances])
     inputs = inputs.sub_(centre).div_(spread)
 
-    def ideal(positions: np.ndarray) -> Tensor:
-        values = torch.tensor(task.ideal(targets[rows[positions]]))
-        return task.outputs_for(values) if task.schema.kind.numbers else values
-
-    total, known = torch.zeros(task.width), torch.zeros(task.width)
-    for values in map(ideal, _chunks(np.arange(len(rows)), task.width)):
-        total, known = total + values.nansum(0), known + (~values.isnan()).sum(0)
-    mean, known_share = total / known.clamp(min=1), known.clamp(min=1) / len(rows)
-
-    def wanted(positions: np.ndarray) -> Tensor:
-        return (ideal(positions) - mean).nan_to_num() / known_share  # the known targets stand in for the others
+    _require_memory(len(rows), task.width)
+    wanted = torch.tensor(task.ideal(targets[rows]))
+    wanted = task.outputs_for(wanted) if task.schema.kind.numbers else wanted
+    mean, known_share = wanted.nanmean(0).nan_to_num(), (~wanted.isnan()).float().mean(0).clamp(min=1e-9)
+    wanted = (wanted - mean).nan_to_num() / known_share  # the known targets stand in for the others
 
     parts = _inner_folds(rows, groups)
-    grams = [own.T @ own for own in (inputs[part] for part in parts)]
-    moments = [sum(inputs[some].T @ wanted(some) for some in _chunks(part, task.width)) for part in parts]
+    order = np.concatenate(parts)
+    grams = [inputs[part].T @ inputs[part] for part in parts]
+    moments = [inputs[part].T @ wanted[part] for part in parts]
     gram, moment = sum(grams), sum(moments)
-    held = [part[: max(CELLS // task.width // len(parts), 1)] for part in parts]
-    held_rows, held_wanted = rows[np.concatenate(held)], wanted(np.concatenate(held))
 
-    @functools.cache
     def held_out(at: int) -> Tensor:
         """What each inner fold gets from a fit on the others, under one of the penalties."""
         fits = (_ridge(gram - own, moment - moments[k], PENALTIES[at] * len(rows)) for k, own in enumerate(grams))
-        return torch.cat([inputs[part] @ fit for part, fit in zip(held, fits, strict=True)])
+        return torch.cat([inputs[part] @ fit for part, fit in zip(parts, fits, strict=True)])
 
+    @functools.cache
     def error(at: int) -> float:
-        return float((held_out(at) - held_wanted).square().mean().nan_to_num(torch.inf))
+        return float((held_out(at) - wanted[order]).square().mean().nan_to_num(torch.inf))
 
     # The error has one valley, so a walk downhill from the usual penalty spares most of the fits.
     best = int(np.abs(PENALTIES - 1).argmin())
@@ -318,18 +308,18 @@ def fit_head(
             best += step
     scale, bias = torch.ones(1), mean
     if not task.schema.kind.numbers:
-        scale, bias = _calibrate(task, held_out(best), mean, take(targets, held_rows))
+        scale, bias = _calibrate(task, held_out(best), mean, targets[rows[order]])
     weight = (_ridge(gram, moment, PENALTIES[best] * len(rows)) * scale).T / spread
     return weight, bias - weight @ centre
 
 
 def _inner_folds(rows: np.ndarray, groups: np.ndarray | None) -> list[np.ndarray]:
-    """Positions in `rows`, shuffled. A group stays whole, or its look-alikes would vote for learning by heart."""
+    """Positions in `rows`. A group stays whole, or its look-alikes would vote for learning by heart."""
     random = np.random.default_rng(0)
     units = np.unique(rows if groups is None else groups[rows], return_inverse=True)[1]
     units = units if units.max() else np.arange(len(rows))  # a single group cannot be held out
     folds = random.permutation(units.max() + 1)[units] % INNER_FOLDS
-    return [random.permutation(np.flatnonzero(folds == fold)) for fold in np.unique(folds)]
+    return [np.flatnonzero(folds == fold) for fold in np.unique(folds)]
 
 
 def _ridge(gram: Any, moment: Any, penalty: float) -> Tensor:
@@ -344,7 +334,7 @@ def _calibrate(task: Task, held_out: Tensor, shares: Tensor, targets: Any) -> tu
     usual = task.outputs_for(shares.clamp(1e-5, 1 - 1e-5)).float()
     drawn = task.sampling_weights(targets)
     counts = None if drawn is None else torch.tensor(drawn / drawn.mean()).float()
-    truth = torch.tensor(targets[:])
+    truth = torch.tensor(targets)
     log_scale, shift = torch.zeros_like(unit, requires_grad=True), torch.zeros_like(usual, requires_grad=True)
     optimizer = torch.optim.LBFGS([log_scale, shift], max_iter=40, line_search_fn="strong_wolfe")
 
@@ -361,21 +351,14 @@ def _calibrate(task: Task, held_out: Tensor, shares: Tensor, targets: Any) -> tu
     return log_scale.detach().exp() / unit, usual + shift.detach()
 
 
-def _chunks(rows: np.ndarray, width: int) -> list[np.ndarray]:
-    step = max(CELLS // width, 1)
-    return [rows[first : first + step] for first in range(0, len(rows), step)]
-
-
 # Duplicates
 
 
-class Alike(NamedTuple):
-    pairs: list[tuple[float, int, int]]  # the similarity and the two rows, the most alike first
-    groups: list[np.ndarray]  # rows that are linked by a similarity of at least the least
+def most_alike(features: np.ndarray, count: int, least: float) -> tuple[list[tuple[float, int, int]], list[np.ndarray]]:
+    """The `count` best pairs (their similarity and rows), and the sets of rows that a similarity of `least` links.
 
-
-def most_alike(features: np.ndarray, count: int, least: float) -> Alike:
-    """By the cosine of the centred features. Only one block of all the pairs is in memory at a time."""
+    Similarity is the cosine of the centred features. Only one block of all the pairs is in memory at a time.
+    """
     points = torch.tensor(features).sub_(torch.tensor(np.nanmean(features, axis=0))).nan_to_num_()
     points /= points.norm(dim=1, keepdim=True).clamp(min=1e-12)
     pairs: list[tuple[float, int, int]] = []
@@ -394,4 +377,4 @@ def most_alike(features: np.ndarray, count: int, least: float) -> Alike:
             links = np.ones(len(firsts), bool), (labels[top + firsts], labels[left + seconds])
             labels = connected_components(coo_array(links, shape=(len(labels),) * 2), directed=False)[1][labels]
     groups = np.split(np.argsort(labels, kind="stable"), np.bincount(labels).cumsum()[:-1])
-    return Alike([best for best in pairs if best[0] > -2], [group for group in groups if len(group) > 1])
+    return [best for best in pairs if best[0] > -2], [group for group in groups if len(group) > 1]
