@@ -15,10 +15,11 @@
 # ---
 
 # %% [markdown]
-# # How much faster is kitlib on this machine?
+# # Does kitlib work on this machine, and how much faster is it?
 #
-# This notebook trains one model twice, with the same augmentation and batch size: as a typical public starter does,
-# and as kitlib's starter does. It reports images a second, and how long the device waited for them.
+# This notebook first checks pausing and resuming, fp16, both GPUs and prediction, with a pass or a fail for each.
+# Then it trains one model twice, with the same augmentation and batch size: as a typical public starter does, and as
+# kitlib's starter does. If something fails, paste the last cell's output into a bug report.
 #
 # 1. **Add Input**: a competition or dataset of image files with one label each. Without one it takes the built-in
 #    digits, which are too small to tell anything. The model starts from random weights, which are just as fast.
@@ -28,12 +29,16 @@
 # From a terminal: `python notebooks/comparison.py DATA`.
 
 # %%
+import contextlib
+import io
+import math
 import os
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import timm
 import torch
@@ -49,23 +54,106 @@ settings = dict(
     model="tf_efficientnet_b0.aa_in1k",
     size=224,
     batch_size=64,
-    epochs=3,  # the first warms up, and is left out of the figures
+    epochs=None,  # the first warms up and is left out; None takes enough others for 100 steps
     device="auto",
 )
 
 # %% [markdown]
 # ## The images
 #
-# Both train on the same files: up to 2,000, drawn at random.
+# Everything below uses the same files: up to 2,000, drawn at random.
 
 # %%
 if "ipykernel" not in sys.modules and sys.argv[1:]:
     settings["data"] = sys.argv[1]
-data = kit.inspect(kit.Config(**settings))
+common = {name: value for name, value in settings.items() if name != "epochs"}
+data = kit.inspect(kit.Config(**common))
 if not hasattr(data.source, "paths") or data.schema.task not in ("binary", "multiclass"):
     raise kit.UserError("The typical starter needs image files with one class each.\nSet other `data` or `target`.")
 table = pd.DataFrame({"file": data.source.paths, "label": data.targets}).sample(min(len(data), 2000), random_state=0)
 table["id"] = [f"image{row}{Path(file).suffix}" for row, file in enumerate(table["file"])]
+
+scratch = tempfile.TemporaryDirectory()
+folder = Path(scratch.name)
+(folder / "images").mkdir()
+for row in table.itertuples():
+    (folder / "images" / row.id).symlink_to(row.file)
+(folder / "strong.py").write_text("import kitlib as kit\n\naugment = kit.Augment.strong()\n")
+
+
+def train(name, rows, **changes):
+    own = {"data": folder / "images", "labels": rows[["id", "label"]], "target": "label", "task": data.schema.task}
+    own |= {"recipe": folder / "strong.py", "name": name, "out": folder / name, "pretrained": False, "folds": 1}
+    return kit.train(kit.Config(**common | own | changes))
+
+
+# %% [markdown]
+# ## The checks
+#
+# Each trains for a few steps on small images. Without a GPU, two processes on the CPU stand in for two GPUs.
+
+# %%
+gpus = torch.cuda.device_count() if settings["device"] != "cpu" else 0
+
+
+def brief_run(name, **changes):
+    small = {"size": 32, "batch_size": 8, "epochs": 2, "folds": 2, "lr": 1e-3, "deterministic": True, "processes": 1}
+    return train(name, table.head(64), **small | changes)
+
+
+def require_the_same_weights(run, other):
+    assert run.state == other.state == "finished", f"the runs are {run.state} and {other.state}"
+    weights, others = run.model(0).state_dict(), other.model(0).state_dict()
+    differing = [name for name in weights if not torch.equal(weights[name], others[name])]
+    assert not differing, f"{len(differing)} tensors differ, first {differing[0]}"
+
+
+def pausing_and_resuming(name="paused", **changes):
+    assert brief_run(name, session_steps=3, **changes).state == "paused", "the run did not pause"
+    require_the_same_weights(brief_run(name, **changes), brief_run(f"{name}-never", **changes))
+
+
+def fp16():
+    half, full = (brief_run(kind, precision=kind, only_folds=[0]).history["train_loss"] for kind in ("fp16", "fp32"))
+    assert np.allclose(half, full, rtol=0.3), f"the losses are {list(half)}, and {list(full)} in fp32"
+
+
+def a_fold_on_each_of_two_devices():
+    require_the_same_weights(brief_run("two", processes=2), brief_run("paused-never"))
+
+
+def one_fold_on_two_devices_paused_and_resumed():
+    pausing_and_resuming("shared", processes=2, only_folds=[0])
+
+
+def prediction():
+    """The validation images, predicted as if they were a test set, get the answers that validation gave them."""
+    run = brief_run("predicting", folds=1)
+    (folder / "few").mkdir()
+    for name in run.oof["id"]:
+        (folder / "few" / name).symlink_to(folder / "images" / name)
+    answers = kit.predict(run, data=folder / "few", out=folder / "raw.csv", raw=True, device=settings["device"])
+    now, then = (frame.sort_values("id").filter(like="prob_").to_numpy() for frame in (answers, run.oof))
+    assert now.size and np.allclose(now, then, atol=0.02), f"the probabilities differ by {abs(now - then).max():.3f}"
+
+
+def verdict(check):
+    if "two_devices" in check.__name__ and gpus == 1:
+        return "not run: there is one GPU"
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            check()
+    except Exception as error:
+        return f"FAIL: {type(error).__name__}: {error}"
+    return "pass"
+
+
+verdicts = {}
+two = [a_fold_on_each_of_two_devices, one_fold_on_two_devices_paused_and_resumed]
+for check in (pausing_and_resuming, fp16, *two, prediction):
+    name = check.__name__.replace("_", " ")
+    verdicts[name] = verdict(check)
+    print(f"{name}: {verdicts[name]}")
 
 # %% [markdown]
 # ## kitlib's starter
@@ -73,27 +161,15 @@ table["id"] = [f"image{row}{Path(file).suffix}" for row, file in enumerate(table
 # Its default recipe, with the strong augmentation. It uses every GPU, and builds its cache before the first epoch.
 
 # %%
-with tempfile.TemporaryDirectory() as name:
-    folder = Path(name)
-    (folder / "images").mkdir()
-    for row in table.itertuples():
-        (folder / "images" / row.id).symlink_to(row.file)
-    (folder / "strong.py").write_text("import kitlib as kit\n\naugment = kit.Augment.strong()\n")
-    own = {"data": folder / "images", "labels": table[["id", "label"]], "target": "label", "task": data.schema.task}
-    own |= {
-        "recipe": folder / "strong.py",
-        "out": folder / "run",
-        "name": "comparison",
-        "pretrained": False,
-        "folds": 1,
-    }
-    began = time.perf_counter()
-    run = kit.train(kit.Config(**settings | own))
-    our_seconds = time.perf_counter() - began
-    if run.state != "finished":
-        raise kit.UserError(f"There is nothing to compare.\n{run.summary()}")
-    ours, used, device = run.history, run.config, run.status["device"]
-    held_out = table["id"].isin(run.oof["id"])
+steps_in_an_epoch = max(int(0.8 * len(table)) // settings["batch_size"], 1)
+began = time.perf_counter()
+run = train("comparison", table, epochs=max(settings["epochs"] or 1 + math.ceil(100 / steps_in_an_epoch), 2))
+our_seconds = time.perf_counter() - began
+if run.state != "finished":
+    raise kit.UserError(f"There is nothing to compare.\n{run.summary()}")
+ours, used, device = run.history, run.config, run.status["device"]
+held_out = table["id"].isin(run.oof["id"])
+scratch.cleanup()
 
 
 # %% [markdown]
@@ -173,19 +249,26 @@ their_seconds = time.perf_counter() - began
 # %% [markdown]
 # ## Result
 #
-# Images a second count the training and the validation images of an epoch. The whole time includes the first epoch, and
-# for kitlib also its cache and its checkpoints. Waiting is the share of an epoch in which the training
-# loop stood waiting for its next batch. A GPU may still be finishing a step then, so it idles for at most that long.
+# - **Images a second** are the training and validation images of an epoch, over its time. The first epoch is left out.
+#   This is what a long run gets.
+# - **Waiting** is the share of those epochs in which the loop stood waiting for its next batch. A GPU may still be
+#   finishing a step then, so it idles for at most that long.
+# - **Whole time** counts everything: the first epoch, and for kitlib also starting its processes, building its cache
+#   and writing its checkpoints. In a run as short as this one, those can outweigh faster epochs.
 
 # %%
 result = pd.DataFrame(
     {
-        "images a second": len(table) / epochs["seconds"].tail(max(len(epochs) - 1, 1)).mean(),
-        "waiting, %": 100 * epochs["data_wait"].tail(max(len(epochs) - 1, 1)).mean(),
+        "images a second": len(table) / epochs["seconds"].iloc[1:].mean(),
+        "waiting, %": 100 * epochs["data_wait"].iloc[1:].mean(),
         "whole time, s": seconds,
     }
     for epochs, seconds in ((ours, our_seconds), (theirs, their_seconds))
 ).set_axis(["kitlib", "typical starter"])
 speeds = result["images a second"]
-print(f"{len(table):,} images at {used.size} px, {used.model}, on {device}:\n{result.round(1)}")
-print(f"kitlib trains {speeds['kitlib'] / speeds['typical starter']:.2f} times as fast.")
+machine = f"{gpus} x {torch.cuda.get_device_name()}" if gpus else "the CPU"
+print(f"kitlib {kit.__version__}, torch {torch.__version__}, timm {timm.__version__}, on {machine}\n")
+print(*(f"{name:45}{said}" for name, said in verdicts.items()), sep="\n")
+print(f"\n{len(table):,} images at {used.size} px, {used.model}, {used.epochs} epochs:\n{result.round(1)}\n")
+print(f"After the first epoch, kitlib has {speeds['kitlib'] / speeds['typical starter']:.2f} times the other's speed.")
+print(f"Counting everything, it took {our_seconds / their_seconds:.2f} times as long.")

@@ -1,6 +1,7 @@
 """Each layer imports only from those below it, and a loop of your own loads little more than the core."""
 
 import ast
+import graphlib
 import json
 import subprocess
 import sys
@@ -10,23 +11,10 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parent.parent / "kitlib"
-# From the bottom, as in docs/architecture.md. Those on one line do not import each other.
-LAYERS = [
-    "base",
-    "session pictures spelling",
-    "handover feed",
-    "readers metric_names",
-    "config",
-    "tasks",
-    "models competition",
-    "training",
-    "checkup kaggle",
-    "api",
-    "plots cli",
-    "__main__",
-]
-HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names.split()}
-USES_THE_PUBLIC_NAMES = {"__init__.py", "training/recipes/default_recipe.py"}
+# From the bottom, as in docs/architecture.md.
+LAYERS = "base host runs session loading data metric_names config tasks models training inference api kaggle plots cli"
+HEIGHT = {name: height for height, name in enumerate([*LAYERS.split(), "__main__"])}
+USES_THE_PUBLIC_NAMES = {"kitlib", "kitlib.training.default_recipe"}
 OWN_LOOP = """
 import json, sys, torch
 import kitlib as kit
@@ -40,29 +28,41 @@ with kit.Session(sys.argv[1]) as session:
             with session.autocast():
                 loss = model(x).mean()
             session.step(loss, optimizer)
-print(json.dumps({name: getattr(module, "__file__", None) for name, module in sys.modules.items()}))
+
+heavy = {"cv2", "PIL", "timm", "pandas", "sklearn"} & sys.modules.keys()
+assert not heavy, heavy
+kit.cached(sys.argv[2:], 8, sys.argv[1] + "/cache")[0]
+print(json.dumps([module.__file__ for name, module in sys.modules.items() if name.split(".")[0] == "kitlib"]))
 """
 
 
-def imported_parts(file):
-    for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.ImportFrom):
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        else:
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        yield from (name.split(".")[1] for name in names if name.startswith("kitlib."))
+def imports():
+    """Each module with those of kitlib that it imports, also inside functions and for types alone."""
+    files = {
+        ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): file
+        for file in PACKAGE.rglob("*.py")
+    }
+    graph = {}
+    for module in files.keys() - USES_THE_PUBLIC_NAMES:
+        names = set()
+        for node in ast.walk(ast.parse(files[module].read_text())):
+            if isinstance(node, ast.ImportFrom):
+                names |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+            elif isinstance(node, ast.Import):
+                names |= {alias.name for alias in node.names}
+        graph[module] = names & files.keys() - {"kitlib"}
+    return graph
 
 
 def test_imports_lead_only_downwards():
-    upwards = []
-    for file in PACKAGE.rglob("*.py"):
-        path = file.relative_to(PACKAGE)
-        if path.as_posix() not in USES_THE_PUBLIC_NAMES:
-            own = path.parts[0].removesuffix(".py")
-            upwards += [
-                (str(path), part) for part in imported_parts(file) if part != own and HEIGHT[part] >= HEIGHT[own]
-            ]
-    assert not upwards
+    def height(module):
+        return HEIGHT[module.split(".")[1]]
+
+    assert not [(module, used) for module, all_ in imports().items() for used in all_ if height(used) > height(module)]
+
+
+def test_no_files_import_each_other():
+    assert len(list(graphlib.TopologicalSorter(imports()).static_order())) > 50  # a cycle raises, and is named
 
 
 def test_the_wheel_lists_every_package():
@@ -72,10 +72,7 @@ def test_the_wheel_lists_every_package():
 
 
 @pytest.mark.slow
-def test_a_loop_of_your_own_loads_only_the_core(tmp_path):
-    output = subprocess.check_output([sys.executable, "-c", OWN_LOOP, tmp_path], text=True)
-    loaded = json.loads(output.splitlines()[-1])
-    assert not {"cv2", "PIL", "timm", "pandas", "sklearn"} & loaded.keys()
-    files = [file for name, file in loaded.items() if name.partition(".")[0] == "kitlib"]
-    lines = {file: len(Path(file).read_text().splitlines()) for file in files}
-    assert sum(lines.values()) <= 2280, lines
+def test_a_loop_of_your_own_with_a_cache_loads_only_the_core(tmp_path, digits):
+    output = subprocess.check_output([sys.executable, "-c", OWN_LOOP, tmp_path, *digits.glob("test/*.png")], text=True)
+    lines = {file: len(Path(file).read_text().splitlines()) for file in json.loads(output.splitlines()[-1])}
+    assert sum(lines.values()) < 4500, lines

@@ -258,11 +258,11 @@ def test_two_processes_from_a_notebook_run_its_recipe_and_resume_bit_for_bit(kag
     assert_same_result(tmp_path / "cut", tmp_path / "whole")
 
 
-def test_the_comparison_runs_as_a_command_and_reports_both_starters(digits, tmp_path):
+def test_the_comparison_runs_as_a_command_and_reports_its_checks_and_both_starters(digits, tmp_path):
     script = (Path(__file__).parent.parent / "notebooks/comparison.py").read_text()
     for old, new in (
         ("size=224", "size=32"),
-        ("epochs=3", "epochs=2"),
+        ("epochs=None", "epochs=2"),
         ("tf_efficientnet_b0.aa_in1k", "test_efficientnet"),
     ):
         script = script.replace(old, new)
@@ -273,4 +273,5 @@ def test_the_comparison_runs_as_a_command_and_reports_both_starters(digits, tmp_
         "kitlib",
         "typical starter",
     ]
+    assert len(re.findall(r"^[a-z16 ]+  +pass$", said, re.MULTILINE)) == 5, said
     assert "42 images at 32 px" in said and [path.name for path in tmp_path.iterdir()] == ["comparison.py"]
