@@ -63,9 +63,12 @@ def write_competition(data, name, seed, folder):
 
 
 def run_notebook(job):
-    """The notebook's cells that train, in one shell. Notes the time and the submission whenever that changes."""
+    """The notebook's cells that train, in one shell. Notes the time and the submission after each."""
     from IPython.core.interactiveshell import InteractiveShell
 
+    Path("working").mkdir()
+    os.environ.update(KAGGLE_KERNEL_RUN_TYPE="Interactive", KITLIB_KAGGLE_ROOT=os.getcwd())
+    os.chdir("working")
     shell = InteractiveShell.instance()
     import timm  # noqa: F401  (imports are not timed)
 
@@ -84,7 +87,7 @@ def run_notebook(job):
         if "kit.plots." in source or "kit.doctor" in source:
             continue
         shell.run_cell(source).raise_error()
-        submission = Path("runs/submission.csv")
+        submission = Path("submission.csv")
         if submission.exists():
             labels = list(pd.read_csv(submission, dtype=str)["label"])
             answers.append({"seconds": time.perf_counter() - began, "labels": labels})

@@ -20,7 +20,7 @@ from kitlib.host.inputs import HOSTED
 from kitlib.kaggle.notebook import METADATA, Notebook, add_set_argument
 
 PACKAGE = Path(kitlib.__file__).parent
-NOTEBOOKS = ("gpu_starter", "tpu_starter", "own_loop", "resume", "inference", "comparison")
+NOTEBOOKS = ("gpu_starter", "tpu_starter", "overnight", "own_loop", "resume", "inference", "comparison")
 MAX_BYTES = 1_000_000  # the most that Kaggle accepts
 GPU, TPU = "NvidiaTeslaT4", "TpuV5E8"
 NO_USER = "your-username"
