@@ -43,7 +43,7 @@ def test_three_saved_versions_survive_a_failed_idea_and_inference_repeats_their_
     assert "The sweep is paused" in said
     assert (first / "submission.csv").read_bytes() == (first / "probe/submission.csv").read_bytes()
 
-    _, said = session("overnight", 2, *sets(session_steps=5))
+    _, said = session("overnight", 2, *sets(session_steps=7))
     assert "The experiment 'try-strong' failed" in said and "The sweep is paused" in said
 
     last, said = session("overnight", 3)
