@@ -57,9 +57,10 @@ def test_a_bundled_notebook_is_valid_small_private_and_offline(bundled, name):
     assert metadata["competition_sources"] == ["siim-isic-melanoma-classification"]
     machine = (False, True, "TpuV5E8") if name == "tpu_starter" else (True, False, "NvidiaTeslaT4")
     assert (metadata["enable_gpu"], metadata["enable_tpu"], metadata["machine_shape"]) == machine
-    if name in (*STARTERS, "own_loop"):
+    if name in (*STARTERS, "own_loop", "overnight"):
         assert (notebook.settings()["epochs"], notebook.settings()["name"]) == (3, "b0 large")
-        assert metadata["model_sources"] == ["timm/tf-efficientnet/PyTorch/tf-efficientnet-b0/1"]
+        dino = ["metaresearch/dinov2/PyTorch/small/1"] if name == "overnight" else []
+        assert metadata["model_sources"] == ["timm/tf-efficientnet/PyTorch/tf-efficientnet-b0/1", *dino]
         assert metadata["kernel_sources"] == []
     else:
         assert "b0 large" not in notebook.code()[2]["source"]
@@ -68,6 +69,14 @@ def test_a_bundled_notebook_is_valid_small_private_and_offline(bundled, name):
 
 def test_a_starter_that_asks_for_gpus_insists_on_them(bundled):
     assert [Notebook(bundled / name).settings()["device"] for name in STARTERS] == ["cuda", "xla"]
+
+
+def test_another_size_of_the_model_is_attached_or_its_tag_is_named(tmp_path, capsys):
+    command(bundle, "gpu_starter", "--out", tmp_path, "--set=model=tf_efficientnet_b3.aa_in1k")
+    (source,) = read_metadata(tmp_path / "gpu_starter")["model_sources"]
+    assert source.endswith("/tf-efficientnet-b3/1")
+    command(bundle, "gpu_starter", "--out", tmp_path, "--set=model=tf_efficientnet_b3")
+    assert "It has those of tf_efficientnet_b3.aa_in1k" in capsys.readouterr().out
 
 
 def test_the_library_cell_unpacks_every_module_outside_the_output(bundled, tmp_path):

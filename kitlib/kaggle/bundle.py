@@ -16,7 +16,7 @@ import kitlib
 from kitlib.base import report
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole
-from kitlib.host.inputs import HOSTED
+from kitlib.host.inputs import HOSTED, hosted_tag
 from kitlib.kaggle.notebook import METADATA, Notebook, add_set_argument
 
 PACKAGE = Path(kitlib.__file__).parent
@@ -178,6 +178,9 @@ def _model_sources(notebook: Notebook) -> list[str]:
     names_a_model = notebook.is_starter() or (notebook.is_own_loop() and notebook.takes("model"))
     if not (names_a_model and settings["pretrained"]):
         return []
+    hosted = hosted_tag(settings["model"])
+    if hosted and hosted != settings["model"]:
+        report.say(f"Kaggle has no weights for {settings['model']}, so none are attached. It has those of {hosted}.")
     code = "\n".join(cell["source"] for cell in notebook.code())
     named = [name for name in HOSTED if name == settings["model"] or f'"{name}"' in code]
     return list(dict.fromkeys(HOSTED[name] for name in named))
