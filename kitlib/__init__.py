@@ -29,7 +29,7 @@ _PUBLIC = {
     "inspect": "api.train",
     "train": "api.train",
     "resume": "api.train",
-    "sweep": "api.sweep",
+    "sweep": "api.train",
     "embed": "api.embed",
     "predict": "api.inference",
     "Predictor": "api.inference",

@@ -71,7 +71,7 @@ def test_a_killed_training_process_is_one_message_and_status_1(digits, tmp_path,
     def supervise(*arguments):
         raise launcher.Failed("The training process was ended by SIGKILL.")
 
-    monkeypatch.setattr(launcher, "supervise", supervise)
+    monkeypatch.setattr(launcher, "work_apart", supervise)
     assert main(["train", *flags(settings(digits, tmp_path / "run", processes=2))]) == 1
     assert capsys.readouterr().err == "The training process was ended by SIGKILL.\n"
 

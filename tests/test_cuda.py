@@ -84,7 +84,7 @@ def test_an_earlier_cells_memory_is_given_back_before_children_start(work, digit
     def start_children(*_):
         raise InterruptedError(torch.cuda.memory_reserved())
 
-    monkeypatch.setattr(launcher, "supervise", start_children)
+    monkeypatch.setattr(launcher, "_environment", start_children)
     cycle = [torch.empty(size := 2**28, dtype=torch.uint8, device="cuda")]
     cycle.append(cycle)  # as a model and its optimizer may refer to each other
     gc.collect()  # now it is old, and Python is in no hurry to look at it again

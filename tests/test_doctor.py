@@ -122,7 +122,7 @@ def test_a_step_that_compiles_is_no_hang_although_earlier_steps_were_fast(digits
     class Watched(Clock):
         def __init__(self, *arguments):
             super().__init__(*arguments)
-            _start_heartbeat(tmp_path / "beat", self, patience=1)
+            _start_heartbeat(tmp_path / "beat", self)
 
         def begin(self, work):
             super().begin(work)

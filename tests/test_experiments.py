@@ -73,7 +73,7 @@ def test_more_epochs_extend_the_experiment_whose_rate_was_chosen(digits, here):
         ({"lr": 0.5}, "lr="),
         ({"batch_size": 8, "accumulate": 2}, "batch_size=16"),
         ({"extra": {"margin": 1}}, "extra={}"),
-        ({"weights": "runs/first"}, "other starting weights"),
+        ({"weights": "runs/first"}, "weights=None"),
         ({"text": plain("loss = loss * 3"), "accept_edits": True, "epochs": 2}, "another recipe"),
     ],
 )
@@ -94,7 +94,6 @@ def test_another_metric_scores_a_run_again_and_trains_nothing(digits, here, caps
     run = kit.train(starter(digits, here, metric="log_loss"))
     assert (run.name, run.status["metric"], run.score) == ("first", "log_loss", straight.score)
     assert results(run.folder) == results(straight.folder) and "epoch 1" not in capsys.readouterr().out
-    assert "keeps the accuracy" in run.summary()
     assert kit.train(starter(digits, here)).score == before
 
 
@@ -151,22 +150,15 @@ def test_later_versions_find_each_experiment_in_the_last_output_alone(notebook):
     assert set(kit.compare()["name"]) == {"first", "first-exp2"}
 
 
-@pytest.mark.parametrize("accept_edits", [False, True])
-def test_elsewhere_a_finished_run_refuses_an_edit_before_it_goes_on(accept_edits, digits, here, capsys):
-    config = starter(digits, here, plain("loss = loss * 3"), if_changed="refuse", accept_edits=accept_edits)
-    before = files(here)
-    with pytest.raises(kit.UserError, match="would train nothing") as refusal:
+def test_elsewhere_a_finished_run_takes_an_edit_only_with_consent_and_predicts_again(digits, here):
+    config, before = starter(digits, here, plain() + SHOUTING, if_changed="refuse"), files(here)
+    with pytest.raises(kit.UserError, match="train nothing"):
         kit.train(config)
-    assert "accept_edits" not in str(refusal.value)
-    assert capsys.readouterr().out == "" and files(here) == before
-
-
-def test_an_edit_to_the_submission_predicts_again_and_is_stored_apart(digits, here):
-    run = kit.train(starter(digits, here, plain() + SHOUTING, accept_edits=True))
-    assert (run.name, run.recipe) == ("first", plain()) and "trained nothing" in run.summary()
-    assert set(pd.read_csv(kit.resume(run).folder / "submission.csv")["label"]) == {"LOUD"}
-    assert set(kit.predict(run)["label"]) == {"LOUD"}
-    assert "LOUD" not in (kit.train(starter(digits, here)).folder / "submission.csv").read_text()
+    assert files(here) == before
+    config.accept_edits = True
+    run = kit.train(config)
+    assert (run.name, len(run.history)) == ("first", 1) and "recipe_until_session1.py" in run.summary()
+    assert set(pd.read_csv(run.folder / "submission.csv")["label"]) == set(kit.predict(run)["label"]) == {"LOUD"}
 
 
 def test_the_doctor_is_skipped_for_a_finished_experiment(digits, here, capsys):

@@ -95,7 +95,7 @@ def test_every_task_has_its_plots(shared, tmp_path, drawn, make, changes, word):
 
     cells, data = drawn(kit.plots.mistakes, run), kit.inspect(config)
     worst = run.oof["loss"].idxmax()
-    row = np.flatnonzero(run.stored_folds() == 0)[worst]
+    row = np.flatnonzero(run.split.folds == 0)[worst]
     assert word in cells[0].get_title()
     assert (np.atleast_3d(cells[0].images[0].get_array()) == decode.load(data.source, row, 256)).all()
 

@@ -106,7 +106,7 @@ def test_an_edited_recipe_predicts_from_the_start(digits, tmp_path, pause_in_pre
     edited = plain() + "\ndef forward(model, batch):\n    return model(batch.images) * 0\n"
     run = kit.train(settings(digits, tmp_path / "run", edited, folds=1, accept_edits=True))
     assert set(read(run.folder / "submission.csv")["label"]) == {"one"}
-    assert run.recipe == plain() and "trained nothing" in run.summary()
+    assert "edited after it had trained" in run.summary()
 
 
 def with_forward(expression):

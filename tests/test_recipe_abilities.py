@@ -151,10 +151,10 @@ def test_two_processes_give_the_same_figures(whole, digits, tmp_path):
 
 def test_folds_stay_put_under_a_fold_seed(whole, digits, tmp_path):
     def folds(name, **changes):
-        return kit.train(settings(digits, tmp_path / name, plain(), epochs=0, **changes)).stored_folds().tolist()
+        return kit.train(settings(digits, tmp_path / name, plain(), epochs=0, **changes)).split.folds.tolist()
 
-    assert folds("kept", seed=1, fold_seed=0) == whole.stored_folds().tolist()
-    assert folds("released", seed=1) == folds("named", fold_seed=1) != whole.stored_folds().tolist()
+    assert folds("kept", seed=1, fold_seed=0) == whole.split.folds.tolist()
+    assert folds("released", seed=1) == folds("named", fold_seed=1) != whole.split.folds.tolist()
     assert kit.train(everything(digits, whole.folder, fold_seed=0)).state == "finished"  # the same folds, now by name
     with pytest.raises(kit.UserError, match="fold_seed"):
         kit.train(everything(digits, whole.folder, fold_seed=1))

@@ -14,11 +14,10 @@ import torch
 from runs import PLAIN_MODEL, plain, results, settings
 
 import kitlib as kit
+from kitlib.base.errors import Failed
 from kitlib.host import cells
 from kitlib.host.current import current_host
 from kitlib.runs.quota import GIB, DiskQuota, size_of
-from kitlib.training.launcher import Hung
-from kitlib.training.recipe import default_text
 
 WIDE_MODEL = """
 from torch import nn
@@ -105,7 +104,7 @@ def test_unfinished_runs_are_carried_first_and_what_does_not_fit_is_said(noteboo
     notebook.next_version()
     kit.train(notebook.config("new", output_gb=12 * MODEL_BYTES / GIB, session_steps=1))
     assert {path.parent.name for path in notebook.working.glob("*/settings.json")} == {"new", "paused"}
-    assert "no room in the output for the run 'a finished one'" in capsys.readouterr().err
+    assert "will not hold the run 'a finished one'" in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -227,26 +226,6 @@ def test_a_version_that_starts_after_its_deadline_hands_on_the_cache_and_the_run
     assert [path.read_bytes() for path in notebook.working.glob("kitlib-cache/*/images.bin")] == [before.read_bytes()]
 
 
-def test_a_run_from_a_kitlib_with_another_default_recipe_goes_on_in_its_starter(notebook):
-    run = kit.train(notebook.config(recipe=default_text(), session_steps=1))
-    older = default_text().replace("boost=2", "boost=open('ran', 'w')").replace("brightness=0.2", "brightness=0.4")
-    (run.folder / "recipe_defaults.py").write_text(older)
-    notebook.next_version()
-    assert kit.train(notebook.config(recipe=default_text(), session_steps=1)).status["step"] == 2
-    assert not Path("ran").exists()
-
-
-@pytest.mark.parametrize("recipe", [PLAIN_MODEL, "default_fit = fit\ndef fit(fold):\n    default_fit(fold)"])
-def test_another_default_that_the_recipe_leans_on_is_an_edit(recipe, notebook):
-    run = kit.train(notebook.config(recipe=recipe, session_steps=1))
-    (run.folder / "recipe_defaults.py").write_text(default_text().replace("boost=2", "boost=open('ran', 'w')"))
-    notebook.next_version()
-    with pytest.raises(kit.UserError, match=r"another default recipe(.|\n)*boost=2"):
-        kit.train(notebook.config(recipe=recipe))
-    assert kit.train(notebook.config(recipe=recipe, session_steps=1, accept_edits=True)).status["step"] == 2
-    assert not Path("ran").exists()
-
-
 @pytest.mark.parametrize("content", ['{"theme": "dark"}', "[" * 100_000, "no JSON"], ids=["other", "deep", "text"])
 def test_somebody_elses_settings_json_blocks_nothing(content, notebook, capsys):
     for folder, names in (("tool", ["status.json"]), ("damaged", ["status.json", "recipe_defaults.py"])):
@@ -259,15 +238,8 @@ def test_somebody_elses_settings_json_blocks_nothing(content, notebook, capsys):
         kit.train(notebook.config("damaged"))
 
 
-@pytest.mark.parametrize("inside", ["", "train"])
-def test_resuming_tries_the_only_data_when_its_slug_has_changed(inside, notebook, whole, capsys):
+def test_resuming_tries_the_only_data_when_its_slug_has_changed(notebook, whole, capsys):
     config = notebook.config(session_steps=4)
-    config.data, config.labels, config.test = (
-        notebook.data / inside,
-        notebook.data / "train.csv",
-        notebook.data / "test",
-    )
-    config.sample = notebook.data / "sample_submission.csv"
     kit.train(config)
     notebook.next_version()
     notebook.data.rename(notebook.root / "input/renamed")
@@ -334,24 +306,15 @@ def test_a_break_in_a_recipes_batch_loop_counts_its_step(digits, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_hang_is_ended_by_its_heartbeat_and_the_next_session_is_more_patient(digits, tmp_path, inject, monkeypatch):
+def test_a_hang_is_ended_by_its_heartbeat(digits, tmp_path, inject, monkeypatch):
     monkeypatch.setenv("HOURS_FILE", str(hours := tmp_path / "hours"))
     hours.touch()
     inject(clock=clocks.Shared)
-    # One step takes an hour of the nine. The first time it never returns; then it only lets the supervisor look.
-    slow = "if epoch and os.environ['RANK'] == '0' and os.path.getsize(HOURS) == SPENT:\n"
-    slow += "    open(HOURS, 'a').write('.')\n    time.sleep(0.5 if SPENT else 3600)"
-    text = "import os, time\nHOURS = os.environ['HOURS_FILE']\nSPENT = os.path.getsize(HOURS)\n" + plain(slow)
-    with pytest.raises(Hung, match="no sign of life"):
-        kit.train(settings(digits, tmp_path / "run", text, processes=2, save_minutes=0, only_folds=[0]))
-    assert kit.resume(tmp_path / "run").state == "finished"
-
-
-@pytest.mark.slow
-def test_processes_that_cannot_reach_each_other_give_way_to_one(digits, tmp_path, whole, monkeypatch, capsys):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "no-such-interface")
-    run = kit.train(settings(digits, tmp_path / "run", plain(), processes=2))
-    assert run.state == "finished" and "goes on in one process" in capsys.readouterr().err
+    hang = "if epoch and os.environ['RANK'] == '0':\n"
+    hang += "    open(os.environ['HOURS_FILE'], 'a').write('..')\n    time.sleep(3600)"
+    config = settings(digits, tmp_path / "run", "import os, time\n" + plain(hang), processes=2, only_folds=[0])
+    with pytest.raises(Failed, match="no sign of life"):
+        kit.train(config)
 
 
 @pytest.mark.slow

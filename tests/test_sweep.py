@@ -40,11 +40,11 @@ def states(table):
 
 def test_experiments_share_their_folds_and_cache_and_are_ranked(config, capsys):
     doubled = "def forward(model, batch):\n    return 2 * model(batch.images)"
-    experiments = [{}, {"seed": 1, "extra": {"b": True}}, {"name": "doubled", "recipe": doubled}]
+    experiments = [{}, {"name": "other", "seed": 1, "extra": {"b": True}}, {"name": "doubled", "recipe": doubled}]
     table = kit.sweep(config(extra={"a": 1}), experiments)
-    assert list(table.sort_values("experiment")["name"]) == ["a", "a-b-seed_1", "doubled"]
+    assert list(table.sort_values("experiment")["name"]) == ["a", "other", "doubled"]
     assert table["score"].is_monotonic_decreasing and "error" not in table
-    runs = [kit.find_run(name) for name in ("a", "a-b-seed_1", "doubled")]
+    runs = [kit.find_run(name) for name in ("a", "other", "doubled")]
     assert all(run.oof["fold"].equals(runs[0].oof["fold"]) for run in runs)
     assert runs[1].config.extra == {"a": 1, "b": True} and runs[2].recipe.startswith(plain())
     assert not runs[2].oof["loss"].equals(runs[0].oof["loss"])
@@ -57,7 +57,7 @@ def test_experiments_share_their_folds_and_cache_and_are_ranked(config, capsys):
 def test_an_edited_list_trains_only_what_is_new(config):
     kit.sweep(config(folds=1), [{"seed": 1}, {"label_smoothing": 0.1}])
     table = kit.sweep(config(folds=1), [{"seed": 2}, {"label_smoothing": 0.1}, {"seed": 1}])
-    assert states(table) == ["finished"] * 3
+    assert set(table["name"]) == {"a-seed_1", "a-seed_2", "a-label_smoothing_0.1"} and states(table) == ["finished"] * 3
     assert [kit.find_run(name).status["sessions"] for name in kit.compare()["name"]] == [1, 1, 1]
 
 
@@ -70,7 +70,7 @@ def test_a_screens_winner_goes_on_from_its_fold_while_the_screen_stays_as_it_was
     step = run.step
     assert states(kit.sweep(config(**whole, session_steps=1), winner)) == ["paused"] and run.step == step + 1
     again = kit.sweep(config(**screen), experiments)
-    assert set(again["name"]) == set(first["name"]) and states(again) == ["finished"] * 2
+    assert list(again["name"]) == list(first["name"]) and states(again) == ["finished"] * 2
     assert states(kit.sweep(config(**whole), winner)) == ["finished"]
     straight = kit.train(config(**whole, **winner[0], fold_seed=0))
     assert results(run.folder) == results(straight.folder)
@@ -84,15 +84,15 @@ def test_other_shared_epochs_are_another_experiment_and_each_is_found_again(conf
 def test_saved_versions_finish_the_queue_past_its_failures(notebook, monkeypatch):
     shields = []
     monkeypatch.setattr(cells, "shield_later_cells", shields.append)
-    experiments = [{"name": "broken", "recipe": BROKEN}, {"sise": 3}, {}, {"seed": 1}, {"seed": 2}]
+    experiments = [{"name": "broken", "recipe": BROKEN}, {"sise": 3}, {}, {"seed": 1}]
     seen = []
     for _ in range(3):
         notebook.next_version()
-        table = kit.sweep(notebook.config(folds=1, epochs=1, session_steps=7), experiments)
+        table = kit.sweep(notebook.config(folds=1, epochs=1, session_steps=4), experiments)
         seen.append(states(table)[2:])
-    assert seen == [["finished", "paused", "waiting"], ["finished", "finished", "paused"], ["finished"] * 3]
-    assert list(table["state"][3:]) == ["failed"] * 2 and shields
-    assert "ZeroDivisionError" in table["error"][3] and "'size'" in table["error"][4]
+    assert seen == [["paused", "waiting"], ["finished", "paused"], ["finished"] * 2]
+    assert list(table["state"][2:]) == ["failed"] * 2 and shields
+    assert "ZeroDivisionError" in table["error"][2] and "'size'" in table["error"][3]
 
     notebook.next_version()  # nothing is left to train, and still the output holds everything
     table = kit.sweep(notebook.config(folds=1, epochs=1), experiments[2:])
@@ -136,7 +136,7 @@ def test_a_list_that_cannot_be_meant_is_refused(experiments, told, config):
 
 @pytest.mark.parametrize("resume", ["require", "never"])
 def test_a_first_sweep_can_neither_require_nor_forbid_resuming(resume, config):
-    with pytest.raises(kit.UserError, match=resume):
+    with pytest.raises(kit.UserError, match="resume"):
         kit.sweep(config(resume=resume), [{}])
 
 

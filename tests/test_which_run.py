@@ -68,8 +68,8 @@ def test_require_refuses_to_start_from_zero(digits, tmp_path):
         ({"epochs": 1}, "epochs: 2 then, 1 now"),
         ({"folds": 3}, "folds: 2 then, 3 now"),
         ({"batch_size": 4}, "batch_size: 8 then, 4 now"),
-        ({"cache_size": 64}, "cache_size: 37 then, 64 now"),
-        ({"storage": "jpeg"}, "storage: 'raw' then, 'jpeg' now"),
+        ({"cache_size": 64}, "cache_size: None then, 64 now"),
+        ({"storage": "jpeg"}, "storage: 'auto' then, 'jpeg' now"),
     ],
 )
 def test_what_changes_the_result_is_refused_and_nothing_is_touched(changes, told, digits, paused):
@@ -87,10 +87,9 @@ def test_harmless_changes_and_moved_data_pass(digits, paused, tmp_path):
     assert results(run.folder) == results(kit.train(settings(digits, tmp_path / "whole", plain())).folder)
 
 
-def test_a_smaller_batch_with_more_accumulation_goes_on(paused, capsys):
+def test_a_smaller_batch_with_more_accumulation_goes_on(paused):
     run = kit.resume(paused, batch_size=4, accumulate=2)
     assert (run.state, run.status["step"]) == ("finished", 12)
-    assert "BatchNorm" in capsys.readouterr().err
 
 
 def test_an_edited_recipe_needs_consent(digits, paused):
@@ -234,6 +233,8 @@ def test_a_starter_never_runs_an_attached_runs_code(digits, kaggle, tmp_path):
     for _ in range(2):  # the second time it has been copied into the output
         with pytest.raises(kit.UserError, match="resume notebook"):
             kit.train(on_kaggle(digits))
+        with pytest.raises(kit.UserError, match="resume notebook"):
+            kit.train(on_kaggle(digits, if_changed="new_run"))
     assert not (tmp_path / "ran").exists()
 
 
@@ -288,7 +289,7 @@ def test_starting_weights_are_never_swapped_or_left_out(digits, tmp_path):
     run = kit.train(settings(digits, tmp_path / "run", plain(), folds=1, epochs=1, weights=small.folder))
     with pytest.raises(kit.UserError, match="no weights for fold 1"):
         kit.resume(run, folds=5)
-    with pytest.raises(kit.UserError, match="not what the run 'run' began with"):
+    with pytest.raises(kit.UserError, match="weights: "):
         kit.resume(run, weights=small.folder / "fold0" / "last.safetensors")
 
 

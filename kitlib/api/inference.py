@@ -32,9 +32,8 @@ from kitlib.inference.compare import comparison
 from kitlib.inference.ensemble import Ensemble, Server
 from kitlib.inference.member import Member, Request, lead_of
 from kitlib.runs.claim import warn_if_not_kept
-from kitlib.runs.handover import bring_run, carry_others
 from kitlib.runs.quota import DiskQuota
-from kitlib.runs.store import RunFolder, each_once, furthest, known_runs, runs_folder
+from kitlib.runs.store import RunFolder, bring_run, carry_others, each_once, furthest, known_runs, runs_folder
 from kitlib.session.clock import start_clock
 from kitlib.training import hardware
 from kitlib.training.recipe import has_run
@@ -314,7 +313,7 @@ def _write_on_top(ensemble: Ensemble, top: Path, quota: DiskQuota, present: Run 
     is_stale = not is_present and (scoring or (asked and answered and asked != answered))
     if (run.folder / SUBMISSION).is_file() and not (is_stale or ensemble.is_blend or ensemble.metric):
         _copy_on_top(run.folder / SUBMISSION, top, quota)
-    elif present and not scoring and ensemble.lead.needs_recipe and not has_run(run.predicting_recipe):
+    elif present and not scoring and ensemble.lead.needs_recipe and not has_run(run.recipe):
         raise UserError(f"it needs the recipe of {run.name!r}, and training runs no code from an input.")
     else:
         with quota.checking_writes():

@@ -12,21 +12,22 @@ from typing import Any, NamedTuple
 
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
-from kitlib.base.report import say, warn
+from kitlib.base.report import say
 from kitlib.config import Config, as_given, changed
 from kitlib.data.digits import write_practice_data
 from kitlib.data.image_table import ImageTable
 from kitlib.data.layout import lies_in_data
 from kitlib.host.current import current_host
 from kitlib.host.local import Host
-from kitlib.host.status import PRACTICE_DATA, is_run
-from kitlib.runs.store import RunFolder, attached_runs, each_once, furthest, known_runs, not_found, runs_folder, runs_in
+from kitlib.host.status import PRACTICE_DATA
+from kitlib.runs.store import RunFolder, attached_runs, each_once, furthest, known_runs, runs_folder, runs_in
 from kitlib.training.diff import Diff, other_data
 from kitlib.training.experiment import Experiment, read_data
 from kitlib.training.recipe import Recipe, chosen_text
 from kitlib.training.run import Run
 
 PATHS = [field.name for field in dataclasses.fields(Config) if field.metadata["kind"] in ("path", "table")]
+DETACHED = "The run {!r} trains on {}, and no data is attached or set now.\nAdd that input again, or set `data`."
 NUMBERED = re.compile(r"(.+)-exp([2-9]|[1-9][0-9]+)")
 
 
@@ -59,21 +60,19 @@ def resolved(config: Config, host: Host, quiet: bool = False) -> Config:
         raise UserError(f"Expected settings, but got a {type(config).__name__}.\nPass kit.Config(data=..., out=...).")
     config = changed(config)  # fields may have been assigned since
     out = absolute(config.out or runs_folder(host) / (config.name or "run"))
-    name = config.name or _name_of(out)
+    name = config.name or (RunFolder(out).name if RunFolder(out).exists() else out.resolve().name)
+    name = re.sub(r"[^\w .+-]", "_", name).lstrip(" .+-") or "run"
     found: dict[str, Any] = {"name": name, "out": out, "data": config.data or host.data()}
     if found["data"] is None:
-        _require_no_earlier_data(name, out, host)
+        for run in known_runs(host):  # a run on real data must not be compared with the built-in sample
+            data = Path(run.read("settings")["config"]["data"] or "")
+            if run.name == name and run.has_trained() and data.name != PRACTICE_DATA:
+                raise UserError(DETACHED.format(name, data))
         if not quiet:
             say("No data is set or attached, so this uses the built-in sample of digits: at 32 px, from scratch.")
         folder = host.scratch() if host.output else out.parent
         found |= {"data": folder / PRACTICE_DATA, "pretrained": False, "size": 32}
     return located(changed(config, **found), host)
-
-
-def _name_of(out: Path) -> str:
-    if RunFolder(out).exists():
-        return RunFolder(out).name
-    return re.sub(r"[^\w .+-]", "_", out.resolve().name).lstrip(" .+-") or "run"
 
 
 def located(config: Config, host: Host) -> Config:
@@ -109,36 +108,11 @@ def relocated(stored: Config, host: Host) -> Config:
         return stored
     mount = host.data()
     if mount is None:
-        raise _detached(stored.name, old)
-
-    def moved(path: Any) -> Any:
-        """The longest end of the path that the input holds."""
-        if not (isinstance(path, str) and os.path.isabs(path)) or host.locate(Path(path)).exists():
-            return path
-        ends = (mount.joinpath(*Path(path).parts[cut:]) for cut in range(1, len(Path(path).parts)))
-        return next((end for end in ends if end.exists()), mount if path == stored.data else path)
-
-    paths = {name: moved(getattr(stored, name)) for name in ("data", "labels", "images", "test", "sample")}
-    say(f"{old} is not here, so this tries {paths['data']}, the only data that is attached.")
-    cache = stored.cache if stored.cache and host.keeps(Path(stored.cache)) else None
-    return changed(stored, **paths, external=[moved(path) for path in stored.external or ()], cache=cache)
-
-
-def _require_no_earlier_data(name: str, out: Path, host: Host) -> None:
-    """A run that began on real data must not be compared with the built-in sample."""
-    here = [RunFolder(out)] if RunFolder(out).exists() else []
-    for run in here + attached_runs(host, name):
-        if run.name == name and run.has_trained():
-            data = Path(Run(run.folder).config.data or "")
-            if data.name != PRACTICE_DATA:
-                raise _detached(name, data)
-
-
-def _detached(name: str | None, data: Path) -> UserError:
-    return UserError(
-        f"The run {name!r} trains on {data}, and no data is attached or set now.\n"
-        "Add that input again (on Kaggle: Add Input), or give its place as `data`."
-    )
+        raise UserError(DETACHED.format(stored.name, old))
+    ends = (mount.joinpath(*old.parts[cut:]) for cut in range(1, len(old.parts)))
+    data = next((end for end in ends if end.exists()), mount)
+    say(f"{old} is not here, so this tries {data}, the only data that is attached.")
+    return changed(stored, data=data, cache=None)
 
 
 def absolute(path: Location) -> Path:
@@ -155,13 +129,16 @@ def find_run(name: str | None = None) -> Run:
     """
     host = current_host()
     runs = known_runs(host)
-    fitting = [run for run in runs if run.name == name] if name else _likeliest(runs)
+    if name:
+        fitting = [run for run in runs if run.name == name]
+    else:
+        fitting = [run for run in each_once(runs) if not run.status.get("carried")] or each_once(runs)
+        fitting = [run for run in fitting if run.has_trained() and run.state != "finished"] or fitting
     if len({run.name for run in fitting}) == 1:
         return Run(furthest(fitting).folder, host)
     listing = "".join(f"\n    {run.name!r}: {run.standing()}, in {run.folder}" for run in runs)
     if fitting:
-        example = f"kit.find_run({fitting[0].name!r})"
-        raise UserError(f"There are several runs:{listing}\nChoose one by its name, as in {example}.")
+        raise UserError(f"There are several runs:{listing}\nChoose one, as in kit.find_run({fitting[0].name!r}).")
     raise UserError(
         f"No run{f' named {name!r}' if name else ''} is in {runs_folder(host)} or among the inputs.{listing}\n"
         "Give its folder. On Kaggle, choose Add Input > Your Work, and attach the notebook that trained it."
@@ -190,36 +167,15 @@ def runs_at(given: Any, host: Host) -> list[Run]:
         return list({run.folder.resolve(): run for part in given for run in runs_at(part, host)}.values())
     folder = absolute(host.locate(Path(given))) if isinstance(given, (str, os.PathLike)) else None
     if given is None or folder == absolute(runs_folder(host)):
-        copies = known_runs(host)
-    else:
-        copies = runs_in(folder) if folder else []
-    if copies:
-        return [Run(run.folder, host) for run in each_once(copies)]
-    return [find_run() if folder == absolute(runs_folder(host)) else chosen_run(given, host)]
-
-
-def _likeliest(runs: list[RunFolder]) -> list[RunFolder]:
-    """Not those that a session only carried forward beside its own. Of several, the only one that could go on."""
-    worked_on = {run.name for run in runs if not run.carried}
-    runs = [run for run in runs if run.name in worked_on] or runs
-    latest = {run.name: run for run in sorted(runs, key=lambda run: run.progress)}
-    # One that failed before it trained was a mistake in the settings.
-    unfinished = [
-        name for name, run in latest.items() if run.state == "paused" or (run.has_trained() and run.state != "finished")
-    ]
-    return [run for run in runs if run.name in unfinished] if len(unfinished) == 1 else runs
+        return [Run(run.folder, host) for run in each_once(known_runs(host))] or [find_run()]
+    inside = each_once(runs_in(folder)) if folder else []
+    return [Run(run.folder, host) for run in inside] or [chosen_run(given, host)]
 
 
 class Chosen(NamedTuple):
-    """The experiment that some settings and a recipe mean."""
-
     config: Config  # resolved, and with the experiment's name and folder
-    diff: Diff | None = None  # against the run that goes on, if that has trained
+    run: Run | None = None  # that goes on, if it has trained
     words: str = ""  # what to tell the user of the choice
-
-    @property
-    def run(self) -> Run | None:
-        return Run(self.diff.run.folder, self.diff.run.host) if self.diff else None
 
 
 def chosen_experiment(config: Config, text: str | None, host: Host, in_sweep: bool = False) -> Chosen:
@@ -227,48 +183,32 @@ def chosen_experiment(config: Config, text: str | None, host: Host, in_sweep: bo
     series = _series(config, host) if config.if_changed == "new_run" and config.resume != "never" else {}
     if not series:
         return Chosen(config)
-    diffs = {number: Diff(run, config, text, not host.output, in_sweep) for number, run in series.items()}
-    objections = {number: diff.objection(as_experiment=True) or _other_data(diff) for number, diff in diffs.items()}
+    diffs = {number: Diff(run, config, text, True, in_sweep) for number, run in series.items()}
+    objections = {number: diff.objection() or _other_data(diff) for number, diff in diffs.items()}
     fitting = [number for number in series if not objections[number]]
     if fitting:  # the closest goes on, and of those the furthest
         number = min(fitting, key=lambda at: (bool(diffs[at].edits), len(diffs[at].settings), -series[at].step))
-        name = series[number].name
-        words = "" if name == config.name else f"These settings and this recipe belong to the run {name!r}."
-        return Chosen(_numbered(config, number), diffs[number], words)
+        return Chosen(_numbered(config, number), series[number])
     # A slip of the hand must not leave a paused run behind and spend the quota on another.
-    over = ("finished", "failed") if in_sweep else ("finished",)
-    unfinished = [number for number, run in series.items() if run.state not in over]
-    if unfinished:
-        name = series[max(unfinished)].name
-        raise UserError(f"{objections[max(unfinished)]}\nNone starts by itself until {name!r} is finished.")
+    for number, run in series.items():
+        if run.state != "finished" and not (in_sweep and run.state == "failed"):
+            raise UserError(f"{objections[number]}\nNone starts by itself until {run.name!r} is finished.")
     last, following = diffs[max(series)], _numbered(config, max(series) + 1)
-    if config.resume == "require" and not _has_begun(following, host):
-        raise UserError(f'{objections[max(series)]}\nNone starts by itself with resume="require".')
-    earlier = f"The {last.run.state} {last.run.name!r} has {last.contrast()}."
-    return Chosen(following, None, f"This is a new experiment, {following.name!r}. {earlier}")
+    differences = [f"{name}={was!r}" for name, (was, _) in last.refused.items()]
+    if last.edits:
+        differences.append("another recipe")
+    contrast = f"{last.run.name!r} has {', '.join(differences) or 'other data'}"
+    return Chosen(following, None, f"This is a new experiment, {following.name!r}. The run {contrast}.")
 
 
 def foreseen(given: Config, host: Host) -> Chosen:
-    """What training will do, for the doctor. Outside a series it may time any settings, so there it only warns."""
+    """What training will do, for the doctor."""
     config = resolved(given, host, quiet=True)
-    text = chosen_text(config.recipe)
-    if config.if_changed == "new_run":
-        chosen = chosen_experiment(config, text, host)
-        if config.resume == "require" and not _has_begun(chosen.config, host):
-            raise not_found(chosen.config.name or "", Path(chosen.config.out or ""))
-        return chosen
-    run = None if config.resume == "never" else _series(config, host).get(_split(config.name or "")[1])
-    if run is None:
-        return Chosen(config)
-    diff = Diff(run, config, text, trusted=not host.output)
-    objection = diff.objection() or _other_data(diff)
-    if objection:
-        warn(f"Training will refuse this. {objection}")
-    return Chosen(config, None if objection else diff)
+    return chosen_experiment(config, chosen_text(config.recipe), host)
 
 
 def _other_data(diff: Diff) -> str | None:
-    run = Run(diff.run.folder, diff.run.host)
+    run = diff.run
     opened = experiment_of(diff.new, diff.text, run.host)  # the reading that the notebook's other cells share
     experiment = Experiment(diff.new, opened.recipe, run.host, run)
     if not run.schema.literal:  # else it is read as the run's release read it
@@ -284,19 +224,9 @@ def _series(config: Config, host: Host) -> dict[int, Run]:
     for run in here + attached_runs(host, config.name):
         its_stem, number = _split(run.name)
         is_misplaced = run in here and str(run.folder) != _numbered(config, number).out
-        if its_stem == stem and run.has_trained() and not run.is_added and not is_misplaced:
+        if its_stem == stem and run.has_trained() and not run.status.get("added") and not is_misplaced:
             copies.setdefault(number, []).append(run)
-    series = {}
-    for number, same in sorted(copies.items()):
-        if same[0] in here:  # it goes on, and not a stranger of its name
-            same = [run for run in same if run.run_id == same[0].run_id]
-        series[number] = Run(furthest(same).folder, host)
-    return series
-
-
-def _has_begun(config: Config, host: Host) -> bool:
-    """It need not have trained: a first session may end while it builds the cache."""
-    return is_run(Path(config.out or "")) or any(run.name == config.name for run in attached_runs(host, config.name))
+    return {number: Run(furthest(same).folder, host) for number, same in sorted(copies.items())}
 
 
 def _split(name: str) -> tuple[str, int]:
@@ -305,8 +235,7 @@ def _split(name: str) -> tuple[str, int]:
 
 
 def _numbered(config: Config, number: int) -> Config:
-    name, out = config.name or "", Path(config.out or "")
-    if _split(name)[1] == number:
+    out, suffix = Path(config.out or ""), f"-exp{number}" if number > 1 else ""
+    if _split(config.name or "")[1] == number:
         return config
-    suffix = f"-exp{number}" if number > 1 else ""
-    return changed(config, name=_split(name)[0] + suffix, out=out.with_name(_split(out.name)[0] + suffix))
+    return changed(config, name=_split(config.name or "")[0] + suffix, out=out.with_name(_split(out.name)[0] + suffix))

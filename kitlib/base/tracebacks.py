@@ -8,7 +8,7 @@ from pathlib import Path
 from traceback import FrameSummary
 
 from kitlib.base import spelling
-from kitlib.base.errors import UserError
+from kitlib.base.errors import Failed, UserError
 
 RECIPE, DEFAULT_RECIPE = "<recipe>", "<default recipe>"  # the file names that their code is compiled under
 INTERRUPTED = "Interrupted. What was saved is kept: run the same again to go on from there."
@@ -21,7 +21,7 @@ def describe(error: BaseException) -> str:
 
 def short_form(error: BaseException) -> str | None:
     """None for an error that needs its traceback: a fault of kitlib, or one that has nothing to do with it."""
-    if isinstance(error, UserError):
+    if isinstance(error, (UserError, Failed)):  # a child process has put its own error into words already
         return "\n".join([str(error), *getattr(error, "__notes__", [])])
     frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, KeyboardInterrupt) and any(map(_in_kitlib, frames)):

@@ -66,20 +66,20 @@ class Claim:
         """Put the copy that goes on into the folder: the furthest one, or the `source` that the user chose."""
         if self.name is None and resume == "auto" and not self.host.output:
             return
-        from kitlib.runs import handover
+        from kitlib.runs import store
 
         with locked(self.folder) if self.lock is None else contextlib.nullcontext():
             if self.name is None:
-                handover.bring_session(self.folder, resume, self.quota)
+                store.bring_session(self.folder, resume, self.quota)
             else:
-                handover.bring_run(self.folder, self.name, resume, source, self.quota)
+                store.bring_run(self.folder, self.name, resume, source, self.quota)
 
     def carry_others(self) -> None:
         """This version will hide the one that is attached, so it must hold all of that one's work."""
         if self.host.output and not self.host.scoring:
-            from kitlib.runs import handover
+            from kitlib.runs import store
 
-            handover.carry_others(self.folder, self.name, self.quota)
+            store.carry_others(self.folder, self.name, self.quota)
 
     def shield(self) -> None:
         """From now on, no error in a later cell may fail a saved version."""

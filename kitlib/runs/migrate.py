@@ -1,24 +1,22 @@
 """What earlier releases stored, brought up to date as it is read. The rest of kitlib knows only today's formats."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from kitlib.base import files
 
 VERSION = 1  # of the JSON files in a run's folder
+FOR_PREDICTION = "recipe_for_prediction.py"  # where 0.2.0 kept an edit that came after all training
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """One of a run's JSON files, as this release would have written it."""
     content = files.read_json(path, VERSION)
-    upgrade = _UPGRADES.get(path.name)
-    return upgrade(content) if upgrade else content
-
-
-def fold_is_finished(status: dict[str, Any], fold: str) -> bool:
-    """0.1.0 did not list its finished folds."""
-    return fold in status["finished_folds"] if "finished_folds" in status else status["state"] == "finished"
+    if path.name == "data.json" and "literal" not in content["schema"]:
+        rules = content["schema"].pop("rules", 1)  # 0.2.0 stored 2, and 0.1.0 nothing
+        content["schema"]["literal"] = rules <= 2
+        content["schema"] |= dict.fromkeys(("photographs", "plain_labels", "listed_only"), rules == 1)
+    return content
 
 
 def fold_record(loop: dict[str, Any]) -> dict[str, Any]:
@@ -29,6 +27,11 @@ def fold_record(loop: dict[str, Any]) -> dict[str, Any]:
     return {"picks": picks, "validated_model": None, "logged": {}, "sampling": None} | loop
 
 
+def recipe_file(folder: Path) -> str:
+    edit = folder / FOR_PREDICTION
+    return edit.name if edit.is_file() and edit.stat().st_size else "recipe.py"
+
+
 def earlier_default(recipe: str) -> str:
     """The default recipe of 0.1.0 and 0.2.0, from today's. It flipped the images."""
     return recipe.replace("brightness=0.2)", "hflip=0.5, brightness=0.2)")
@@ -37,19 +40,3 @@ def earlier_default(recipe: str) -> str:
 def given_lr(stored: float | None, is_of_first_release: bool) -> float | None:
     """0.1.0 stored its default rate as if the user had given it."""
     return None if is_of_first_release and stored == 2e-3 else stored
-
-
-def _data(content: dict[str, Any]) -> dict[str, Any]:
-    schema = content["schema"]
-    if "literal" not in schema:  # 0.2.0 stored "rules": 2, and 0.1.0 nothing
-        rules = schema.pop("rules", 1)
-        schema |= {
-            "literal": rules <= 2,
-            "photographs": rules == 1,
-            "plain_labels": rules == 1,
-            "listed_only": rules == 1,
-        }
-    return content
-
-
-_UPGRADES: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {"data.json": _data}

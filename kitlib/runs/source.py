@@ -2,7 +2,6 @@
 
 import ast
 import difflib
-from collections.abc import Collection
 
 from kitlib.base.errors import UserError
 from kitlib.base.tracebacks import RECIPE
@@ -83,40 +82,3 @@ def definitions(text: str) -> dict[str, str]:
 
     add(normalised(text).body, "")
     return found
-
-
-def without_replaced(defaults: str, text: str) -> str:
-    """What still counts of a default recipe beneath this text: not the names that the text sets without using them."""
-    own = parse(text).body
-    # `default_fit = fit` keeps the default's function alive. A name inside a function is looked up only later.
-    evaluated = [statement for statement in own if not isinstance(statement, (ast.FunctionDef, ast.ClassDef))]
-    replaced = set(map(name_set_by, own)) - _names_read(evaluated) - {None}
-    return "\n".join(ast.unparse(part) for part in parse(defaults).body if name_set_by(part) not in replaced)
-
-
-def without_methods(text: str, names: Collection[str]) -> str:
-    """Without these methods of a kit.Competition or a kit.Task, and without the imports that only they use."""
-    kept: list[ast.stmt] = []
-    for statement in normalised(text).body:
-        if isinstance(statement, ast.ClassDef) and _is_hook(statement):
-            statement.body = [part for part in statement.body if getattr(part, "name", None) not in names]
-            if not statement.body:
-                continue
-        kept.append(statement)
-    used = _names_read(kept)
-    return "\n".join(ast.unparse(statement) for statement in kept if not _is_idle_import(statement, used))
-
-
-def _names_read(statements: list[ast.stmt]) -> set[str]:
-    nodes = (node for statement in statements for node in ast.walk(statement))
-    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
-
-
-def _is_hook(kind: ast.ClassDef) -> bool:
-    return any(ast.unparse(base).rpartition(".")[2] in ("Competition", "Task") for base in kind.bases)
-
-
-def _is_idle_import(statement: ast.stmt, used: set[str]) -> bool:
-    if not isinstance(statement, (ast.Import, ast.ImportFrom)):
-        return False
-    return not {(alias.asname or alias.name).partition(".")[0] for alias in statement.names} & {*used, "*"}

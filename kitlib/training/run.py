@@ -5,11 +5,12 @@ import shlex
 import pandas as pd
 import torch
 
+from kitlib.base import checks
 from kitlib.base.errors import UserError
 from kitlib.host.status import next_steps
 from kitlib.training import oof, predictions
 from kitlib.training.experiment import trained_model
-from kitlib.training.stored import FOR_PREDICTION, StoredRun
+from kitlib.training.stored import StoredRun
 
 FIRST_ROWS = 5  # of the submission, that a run shows
 
@@ -39,12 +40,9 @@ class Run(StoredRun):
         Example:
             torch.save(run.model(0).state_dict(), "fold0.pt")
         """
-        if weights not in ("best", "last"):
-            raise UserError(f'weights={weights!r} is not known.\nUse "best" or "last".')
-        folds = self.folds_with(f"{weights}.safetensors")
+        folds = self.folds_with(f"{checks.choice('weights', weights, ('best', 'last'))}.safetensors")
         if fold not in folds:
-            fix = f"Choose among {folds}." if folds else "Resume it until a fold has finished."
-            raise UserError(f"The run {self.name!r} has no weights of fold {fold!r}. {fix}")
+            raise UserError(f"The run {self.name!r} has no weights of fold {fold!r}.\nIt has those of {folds}.")
         self.show_recipe()
         return trained_model(self, self.load_recipe(), fold, weights)[0]
 
@@ -57,22 +55,14 @@ class Run(StoredRun):
         rows = "out-of-fold" if has_folds else "validation"
         score = "" if self.score is None else f", with {rows} {status['metric']} {self.score:.4f}"
         lines = [f"The run {self.name!r} is finished{score}."]
-        picked = [
-            f"epoch {epoch} of fold {fold}" if has_folds else f"epoch {epoch}"
-            for fold, epoch in status.get("picked_epochs", {}).items()
-        ]
-        if picked:
-            lines.append(
-                f"That score was picked as the best of the epochs ({', '.join(picked)}), "
-                "so expect a little less on unseen images."
+        if status.get("picked_epochs"):
+            picked = status["picked_epochs"].items()
+            epochs = ", ".join(
+                f"epoch {epoch} of fold {fold}" if has_folds else f"epoch {epoch}" for fold, epoch in picked
             )
-        if status.get("history_metric") not in (None, status.get("metric")):
-            lines.append(f"Its history keeps the {status['history_metric']} that each epoch was scored by.")
+            lines.append(f"That score was picked as the best of the epochs ({epochs}), so expect a little less.")
         if self.earlier_recipes():
-            earlier = " and ".join(self.earlier_recipes())
-            lines.append(f"Its recipe was edited midway, so {earlier} trained a part of it.")
-        if self.predicting_recipe != self.recipe:
-            lines.append(f"recipe.py trained it. The edits in {FOR_PREDICTION} trained nothing, and only predict.")
+            lines.append(f"Its recipe was edited after it had trained with {' and '.join(self.earlier_recipes())}.")
         lines.append(f"Its files are in {self.folder}.")
         own = self.folder / "submission.csv"
         if status.get("no_submission") and not own.is_file():
@@ -91,24 +81,17 @@ class Run(StoredRun):
             lines.append(status["error"] or "")
             if not self.has_trained():
                 return lines
-            lines.append(
-                "The last checkpoint is intact. To go on from it with a mended recipe, edit that where the run began "
-                "(the starter's cell, or the file), and set accept_edits=True there."
-            )
+            lines.append("The last checkpoint is intact. To go on from it with a mended recipe, set accept_edits=True.")
         elif status.get("reason"):
             lines.append(f"It stopped because {status['reason']}.")
         return [*lines, self._how_to_go_on()]
 
     def _how_to_go_on(self) -> str:
-        out_of_time = "session's time" in (self.status.get("reason") or "")
-        clicks = next_steps(self.name, self.status, self.host)
-        if clicks and self.host.interactive and not out_of_time:
-            return f"To go on here, run the training cell again.\n{clicks}"
-        if clicks:
-            return clicks
-        restart = "raise `hours`, or, as they count from the kernel's start, restart it and run all cells"
-        again = restart if out_of_time else "run the same cell again"
-        return f"To go on, {again}.\nFrom a terminal: python -m kitlib resume {shlex.quote(str(self.folder))}"
+        again = "run the same cell again"
+        if "session's time" in (self.status.get("reason") or ""):
+            again = "raise `hours`, or, as they count from the kernel's start, restart it and run all cells"
+        here = f"To go on, {again}.\nFrom a terminal: python -m kitlib resume {shlex.quote(str(self.folder))}"
+        return next_steps(self.name, self.status, self.host) or here
 
     def _on_top(self) -> str | None:
         """On Kaggle, whose submission is at the top of the output. It is the best of all runs."""
@@ -116,14 +99,11 @@ class Run(StoredRun):
 
     def __repr__(self) -> str:
         """As a notebook's last cell, it also shows how the submission begins."""
-        lines, is_finished = [self.summary()], self.state == "finished"
-        if self._on_top() and self.host.output:
-            submission = self.host.output / "submission.csv"
-            if not is_finished:
-                lines.append(str(self._on_top()))
-        else:
-            submission = self.folder / "submission.csv"
-        if submission.is_file() and (is_finished or self._on_top()):
+        lines, on_top = [self.summary()], self._on_top()
+        submission = (self.host.output if on_top and self.host.output else self.folder) / "submission.csv"
+        if on_top and self.state != "finished":
+            lines.append(on_top)
+        if submission.is_file() and (on_top or self.state == "finished"):
             rows = pd.read_csv(submission, nrows=FIRST_ROWS, dtype=str, keep_default_na=False)
             lines += ["", rows.to_string(index=False, max_cols=8, max_colwidth=40)]
         return "\n".join(lines)

@@ -1,10 +1,8 @@
 """What a recipe's run has stored, as training and inference read it. `Run` adds what only the user asks for."""
 
-import dataclasses
 import io
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from kitlib.base.checks import Location
@@ -17,13 +15,11 @@ from kitlib.data.image_table import Schema
 from kitlib.host.local import Host
 from kitlib.loading.cache import Form
 from kitlib.loading.normalize import ChannelStats
-from kitlib.runs import source
+from kitlib.runs import migrate, source
 from kitlib.runs.checkpoint import read_state, write_state
 from kitlib.runs.store import RunFolder
 from kitlib.training.recipe import Recipe, default_text, is_default
 from kitlib.training.record import HISTORY
-
-FOR_PREDICTION = "recipe_for_prediction.py"  # an edit that was accepted when nothing was left to train
 
 
 class StoredRun(RunFolder):
@@ -38,9 +34,6 @@ class StoredRun(RunFolder):
     def config(self) -> Config:
         """The settings of its last session, with the learning rate and the epochs that it trains at."""
         stored = self.read("settings")["config"]  # a setting that is newer than the run gets its default
-        unknown = stored.keys() - {field.name for field in dataclasses.fields(Config)}
-        if unknown:
-            raise UserError(f"{self.folder} has unknown settings: {', '.join(sorted(unknown))}.\nUse a newer kitlib.")
         # An empty path stands for a DataFrame, which is stored beside the settings.
         if stored["labels"] == "":
             stored["labels"] = self.folder / "labels.csv"
@@ -71,16 +64,7 @@ class StoredRun(RunFolder):
     @property
     def recipe(self) -> str:
         """The text of its recipe."""
-        return self.text("recipe.py")
-
-    @property
-    def predicting_recipe(self) -> str:
-        """The text that runs now. `recipe` is the one that trained."""
-        return self.text(self._predicting_file())
-
-    def _predicting_file(self) -> str:
-        is_edited = (self.folder / FOR_PREDICTION).is_file() and self.text(FOR_PREDICTION)
-        return FOR_PREDICTION if is_edited else "recipe.py"
+        return self.text(migrate.recipe_file(self.folder))
 
     def earlier_recipes(self) -> list[str]:
         """The files of other recipes that trained a part of the run."""
@@ -90,7 +74,7 @@ class StoredRun(RunFolder):
     def show_recipe(self, shown: set[str] | None = None) -> None:
         """A saved recipe is code, so what is not the default is shown before it runs. `shown` spares repeats."""
         shown = set() if shown is None else shown
-        for name in ("recipe_defaults.py", self._predicting_file()):
+        for name in ("recipe_defaults.py", migrate.recipe_file(self.folder)):
             text = self.text(name)
             if is_default(text):
                 continue
@@ -102,7 +86,7 @@ class StoredRun(RunFolder):
 
     def load_recipe(self) -> Recipe:
         """Runs the stored code, on the default recipe that the run began with."""
-        return Recipe(self.predicting_recipe, self.text("recipe_defaults.py"))
+        return Recipe(self.recipe, self.text("recipe_defaults.py"))
 
     @property
     def schema(self) -> Schema:
@@ -136,9 +120,6 @@ class StoredRun(RunFolder):
 
     def store_split(self, split: Split) -> None:
         write_state(self.folder / "folds.ckpt", split.stored())
-
-    def stored_folds(self) -> np.ndarray | None:
-        return self.split.folds if self.has("data") else None
 
     def start_weights(self, fold: int) -> Path | None:
         found = (self.folder / f"fold{fold}" / "start.safetensors", self.folder / "start.safetensors")
