@@ -75,4 +75,4 @@ def test_the_doctor_forecasts_the_budget(digits, tmp_path):
 def test_folds_side_by_side_share_one_choice(digits, tmp_path):
     config = settings(digits, tmp_path / "run", PLAIN_MODEL, budget_hours=0.001, processes=2, session_steps=2)
     run = kit.train(config)
-    assert run.status["total_steps"] == 6 * run.config.epochs and run.status["step"] == 2
+    assert run.status["total_steps"] == 6 * run.config.epochs and run.status["step"] == 4

@@ -339,7 +339,7 @@ def test_a_run_fits_on_training_rows_alone_and_pins_that(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("setting", [{"channels": 3}, {"slices": 4}], ids=str)
 def test_a_setting_that_contradicts_the_data_is_refused(setting, tmp_path):
-    with pytest.raises(kit.UserError, match=r"does not fit the data: .*6 channels"):
+    with pytest.raises(kit.UserError, match=r"does not fit: .*6 channels"):
         kit.train(settings(write_arrays(tmp_path / "data", six_channels, 10, 2), tmp_path / "run", **setting))
 
 

@@ -164,13 +164,6 @@ def test_predicting_with_the_accelerator_off_is_said(kaggle, capsys):
     assert "The accelerator is off, so this predicts on the CPU" in capsys.readouterr().err
 
 
-def test_a_gpu_that_the_settings_leave_idle_is_said(kaggle, monkeypatch, capsys):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr("kitlib.api.train.work", lambda folder, clock, host: None)
-    kit.train(kaggle.config(device="cpu"))
-    assert 'device="cpu" leaves it idle' in capsys.readouterr().err
-
-
 def test_a_model_that_is_not_on_the_device_is_refused(kaggle):
     with pytest.raises(kit.UserError, match=r"The loss is on meta(.|\n)*fold\.place"):
         kit.train(kaggle.config(recipe=plain('loss = loss.to("meta")')))

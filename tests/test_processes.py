@@ -57,7 +57,7 @@ def test_two_ranks_resume_bit_for_bit_under_any_launcher(digits, tmp_path, monke
     torchrun(
         "-m", "kitlib", "train", *flags(settings(digits, tmp_path / "cut", RANDOM_MODEL, session_steps=3, **given))
     )
-    assert kit.resume(tmp_path / "cut", processes=2, session_steps=16).status["step"] == 19
+    assert kit.resume(tmp_path / "cut", processes=2, session_steps=8).status["step"] == 19
     torchrun("-m", "kitlib", "resume", tmp_path / "cut", nodes=2)
     assert results(tmp_path / "cut") == results(whole.folder)
 

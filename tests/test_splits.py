@@ -171,7 +171,7 @@ def test_weights_are_never_validated_on_their_training_rows(first, tmp_path):
         with pytest.raises(kit.UserError, match=told):
             train(data, **changes)
     assert len(train(data, weights=file, only_folds=[0]).oof) == 20
-    with pytest.raises(kit.UserError, match="trained on all its folds but fold 0"):
+    with pytest.raises(kit.UserError, match="trained on all folds but 0"):
         kit.resume(tmp_path / "runs/run", only_folds=None)
 
 

@@ -102,7 +102,7 @@ class Trainer:
             if file.is_dir():
                 file, kept = file / f"fold{index}" / "best.safetensors", run.folder / f"fold{index}" / kept.name
             if not (given and file.is_file()):
-                raise UserError(f"weights={given!r} has none for fold {index}.\nSet `weights` again, or `only_folds`.")
+                raise UserError(f"{given} has no weights for fold {index}.\nSet `weights` again, or `only_folds`.")
             write_weights(kept, snapshot(read_weights(file)))
 
     # Before the first step
