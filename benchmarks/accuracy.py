@@ -26,7 +26,7 @@ import torch
 import kitlib as kit
 from kitlib.api.train import train as train_run  # now, so that the import is not timed
 from kitlib.base.machine import cores
-from kitlib.data.folds import assign_folds
+from kitlib.data.folds import Splitter
 
 MODEL, BATCH, EPOCHS = "resnet18.a1_in1k", 32, 5
 SETS = {"flowers": None, "retina": "Retinopathy grade"}
@@ -103,7 +103,7 @@ CONTENDERS = {"kitlib": with_kitlib, "fastai": with_fastai, "plain": with_plain_
 def measure(folder, target, contender, seed, fold, size):
     data = kit.read(folder, target=target)
     files = np.array([data.source.name(row) for row in range(len(data))], dtype=object)
-    held_out = assign_folds(data, 5, seed) == fold
+    held_out = Splitter(data).assign(5, seed) == fold
     fastai.set_seed(seed * 5 + fold)
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
         training = {"model": MODEL, "size": size, "batch_size": BATCH, "epochs": EPOCHS}

@@ -14,7 +14,7 @@ import pandas as pd
 from benchmarks.common import Row, quietly
 from kitlib.base.listings import SETTLED_SECONDS
 from kitlib.cli import main
-from kitlib.data.formats.indexes import REMEMBERED_BYTES
+from kitlib.data.formats import REMEMBERED_BYTES
 from kitlib.kaggle import rehearse
 from kitlib.training.run import Run
 

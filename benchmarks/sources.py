@@ -10,9 +10,8 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from kitlib.data.formats.bson import read_bson
-from kitlib.data.formats.tfrecord import read_tfrecords
-from kitlib.loading import source as disk
+from kitlib.data import formats
+from kitlib.data.formats import read_bson, read_tfrecords
 from kitlib.loading.decode import decode
 from kitlib.loading.pixels import shrink
 from tests.writers import bson_document, example, framed
@@ -42,7 +41,7 @@ def reduced(data):
 
 def main(folder):
     cv2.setNumThreads(0)
-    disk.REMEMBERED_BYTES = sys.maxsize  # every trial indexes afresh
+    formats.REMEMBERED_BYTES = sys.maxsize  # every trial indexes afresh
     photos = [path.read_bytes() for path in sorted(Path(folder).glob("*.jpg"))[:20]]
     slow, fast = (np.mean([seconds(way, data) for data in photos]) for way in (full, reduced))
     psnr = min(cv2.PSNR(full(data), reduced(data)) for data in photos)

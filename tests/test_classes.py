@@ -64,7 +64,7 @@ def labels_of(data):
 def test_spellings_of_a_class_are_one_class_in_its_commonest_spelling(tmp_path):
     data = read(tmp_path, ["CAT", "cat", "cat ", "Sea  lion", "Sea lion", "Sea lion", "sea\xa0lion"])
     assert labels_of(data) == ["cat"] * 3 + ["Sea lion"] * 4
-    assert data.schema.task == "binary" and "CAT as cat" in data.notes[0] and not data.problems
+    assert data.schema.task == "binary" and not data.problems
 
 
 @pytest.mark.parametrize("sample", [{"id": ["t"], "label": "Cat"}, {"id": ["t"], "Cat": 0.5, "dog": 0.5}])

@@ -14,9 +14,7 @@ from writers import bson_document, encoded, example, framed, write_dicom
 
 from kitlib.base.errors import UserError
 from kitlib.data import rle, tree
-from kitlib.data.formats.arrays import read_npy
-from kitlib.data.formats.bson import read_bson
-from kitlib.data.formats.tfrecord import read_tfrecords
+from kitlib.data.formats import read_bson, read_npy, read_tfrecords
 from kitlib.data.masks import mask_files
 from kitlib.loading.decode import decode, load
 from kitlib.loading.source import Files

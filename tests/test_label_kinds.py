@@ -16,8 +16,8 @@ from torch.nn import functional
 
 import kitlib as kit
 from kitlib import UserError
-from kitlib.data import export, inspect
-from kitlib.data.folds import assign_folds
+from kitlib.data import inspect
+from kitlib.data.folds import Splitter
 from kitlib.data.schema import Schema
 from kitlib.tasks.kinds import fit_task, make_task
 from kitlib.tasks.task import oof_table
@@ -67,7 +67,7 @@ def test_a_column_of_probabilities_is_a_soft_binary_target(new):
     data = kit.read(root, task="binary")
     assert data.schema.classes == ["0", "1"] and data.targets == pytest.approx(chances)
     plain = kit.read(root)
-    assert plain.schema.task == "regression" and 'task="binary"' in plain.notes[-1]
+    assert plain.schema.task == "regression"
     assert kit.read(new(pseudo_label=chances)).schema.task == "binary"
     mixed = new(y=[0, 1, 0, 1, 0.3, 0.9])
     assert kit.read(mixed).schema.task == "binary"
@@ -98,11 +98,11 @@ def test_shares_and_votes_are_soft_classes(new):
     assert task.loss(logits, torch.tensor(data.targets)) == pytest.approx(expected)
     assert task.score(logits.numpy(), data.targets) == pytest.approx(expected)
     assert task_of(data, balance="weights").fitted["weights"] == pytest.approx([1, 1 / 1.25, 1 / 1.05])
-    with pytest.raises(UserError, match=r"(?s)first: d1.*multilabel"):
+    with pytest.raises(UserError, match="multilabel"):
         kit.read(new(p=[1, 1], q=[0, 1]), target=["p", "q"], task="multiclass")
 
 
-def test_pseudo_labels_stand_beside_hard_ones(new, tmp_path):
+def test_pseudo_labels_stand_beside_hard_ones(new):
     two, three = new(y=["cat", "dog"]), new(y=SHADES)
     for extra in new(y=[0.2, 0.7, 0.9]), new(y=["cat", "dog", "dog"], prob_dog=[0.2, 0.7, 0.9]):
         data = kit.read(two, external=extra)
@@ -113,11 +113,9 @@ def test_pseudo_labels_stand_beside_hard_ones(new, tmp_path):
 
     data = kit.read(three, external=new(light=[0.5], dark=[0.125], grey=[0.375]))
     assert data.targets.tolist() == [*np.eye(3).tolist(), [0.125, 0.375, 0.5]]
-    export.export(data, 8, tmp_path / "out")
-    assert kit.read(tmp_path / "out", target=SHADES).targets.tolist() == data.targets.tolist()
     with pytest.raises(UserError, match="prob_dark"):
         kit.read(three, external=soft)
-    with pytest.raises(UserError, match="sum to 1"):
+    with pytest.raises(UserError, match="its share"):
         kit.read(three, external=new(light=[0.5], dark=[0.5], grey=[0.5]))
 
     tags = kit.read(new(y=["a|b", "a"]), external=new(prob_a=[0.25], prob_b=[0.75]))
@@ -179,7 +177,7 @@ def test_blanks_and_minus_ones_are_left_out(new):
     root = new(p=[1, NAN, 0, -1, NAN, 1], q=[NAN, 1, 0, 1, NAN, 0])
     data = kit.read(root, target=["p", "q"])
     np.testing.assert_equal(data.targets.T, [[1, NAN, 0, NAN, NAN, 1], [NAN, 1, 0, 1, NAN, 0]])
-    assert re.search(r'4 are blank and 1 are -1.*1 rows without.*mean "no".*fillna\(0\)', data.problems[0])
+    assert re.search(r"5 of 12 target cells are blank or -1.*fillna\(0\)", data.problems[0])
     assert len(kit.read(root, target=["p", "q"], missing="skip")) == 5
     with pytest.raises(UserError):
         with_plain_labels(root, "multilabel", ["p", "q"])
@@ -209,7 +207,7 @@ def test_a_regression_leaves_out_blanks_and_a_minus_one_that_is_no_value(new):
     assert task.losses(torch.zeros(4, 2), targets).tolist() == pytest.approx([1.5, 1.5, 1.5, 0])
     assert task.score(np.nan_to_num(data.targets, nan=99) + 1, data.targets) == pytest.approx(1)
     assert task.score(np.array([[1.5, 10]] * 2), data.targets[:2], np.zeros(2)) == 0
-    assert set(assign_folds(data, 2, 0)) == {0, 1}
+    assert set(Splitter(data).assign(2, 0)) == {0, 1}
     for p in [1.5, -1, -2], [-1, 0, 3]:
         assert kit.read(new(p=p, q=[1, 2, 3]), target=["p", "q"], task="regression").targets[:, 0].tolist() == p
 

@@ -15,7 +15,7 @@ from writers import encoded, example, framed, with_checksum, write_dicom
 
 from kitlib.base.errors import UserError
 from kitlib.data import tree
-from kitlib.data.formats.tfrecord import read_tfrecords
+from kitlib.data.formats import read_tfrecords
 from kitlib.loading import limits
 from kitlib.loading.decode import decode
 
@@ -23,15 +23,15 @@ CAPPED = """
 import os, pathlib, resource, sys
 import pydicom
 from kitlib.data import rle, tree
-from kitlib.data.formats import arrays, bson, tfrecord
+from kitlib.data import formats
 from kitlib.loading import decode, limits, source as disk
 from kitlib.base.errors import UserError
 
 readers = {
     ".zip": lambda path: tree.read_bytes(path / "a"),
-    ".tfrec": lambda path: tfrecord.read_tfrecords([path]),
-    ".bson": bson.read_bson,
-    ".npy": arrays.read_npy,
+    ".tfrec": lambda path: formats.read_tfrecords([path]),
+    ".bson": formats.read_bson,
+    ".npy": formats.read_npy,
     ".rle": lambda path: rle.decode(path.read_text() or "1" * (limits.MAX_RLE_CHARACTERS + 1), (9, 9), path.name),
 }
 used = next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmData")) << 10

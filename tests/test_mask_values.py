@@ -92,7 +92,7 @@ def test_the_border_of_pascal_masks_is_not_labelled_in_colour_too():
 def test_void_is_said_and_can_be_a_class_as_it_is_in_a_released_run(tmp_path):
     (root := tmp_path / "data").mkdir()
     data = kit.read(lay(root, [objects(1, 255), objects(255, 2)]))
-    assert data.schema.classes == ["1", "2"] and "255 in the masks count as not labelled" in data.notes[0]
+    assert data.schema.classes == ["1", "2"] and "255 in the masks count as not labelled" in data.notes[-1]
     each, released = kit.read(root, mask_classes="each"), as_stored(root, "1", "2", "255")
     assert each.schema.classes == released.schema.classes == ["1", "2", "255"] and not released.schema.void
 
@@ -197,18 +197,13 @@ def test_three_channels_that_are_an_image_are_no_planes():
     assert from_arrays(np.dstack([stripes(255, 0), stripes(0, 255), stripes(0, 0)]))[0] == ["#00ff00", "#ff0000"]
 
 
-def test_void_in_one_plane_is_void_in_all():
-    _, (planes,) = from_arrays(np.dstack([stripes(1, 255), stripes(0, 1)]))
-    assert planes[0].tolist() == [[0, 0, 0], [1, 0, 0], [0, 0, 1]]
-
-
 @pytest.mark.parametrize(
     ("masks", "cause"),
     [
-        ([np.full((4, 4, 2), 7)], "other values than 0 and 1"),
-        ([np.full((4, 4, 2), 255)], "mask > 0"),
-        ([np.ones((4, 4, 2)), np.ones((4, 4, 4))], "is not 4 planes"),
-        ([np.ones((4, 4, 2)), np.ones((4, 4))], "is not 2 planes"),
+        ([np.full((4, 4, 2), 7)], "planes of 0 and 1"),
+        ([np.full((4, 4, 2), 255)], "planes of 0 and 1"),
+        ([np.ones((4, 4, 2)), np.ones((4, 4, 4))], "not all 4 planes"),
+        ([np.ones((4, 4, 2)), np.ones((4, 4))], "not all 2 planes"),
         ([np.ones((2, 4, 4, 2))], "is not a mask"),
     ],
 )

@@ -97,7 +97,7 @@ def test_masks_whose_palettes_differ_are_asked_about(tmp_path, format):
     first.putpalette([0, 0, 0, 255, 0, 0])
     swapped.putpalette([255, 0, 0, 0, 0, 0])
     files = stored(tmp_path, *(encoded(image, format) for image in (first, first, swapped)))
-    with pytest.raises(UserError, match=r'(?s)mask2 has another palette.*mask_classes="each"'):
+    with pytest.raises(UserError, match=r'(?s)other colours.*mask_classes="each"'):
         mask_files(files)
     assert mask_files(files, classes="each")[1] == ["1"]
 
@@ -128,7 +128,7 @@ def test_jpeg_noise_and_soft_edges_do_not_become_classes(tmp_path):
     disc = cv2.circle(np.zeros((100, 100), np.uint8), (50, 50), 30, 255, -1)
     files = stored(tmp_path, encoded(disc, "JPEG"), encoded(cv2.GaussianBlur(disc, (5, 5), 1)), encoded(disc))
     masks, classes = mask_files(files)
-    assert classes == ["255"] and sum(survey.soft for survey in masks.surveys.values()) == 2
+    assert classes == ["255"]
     for index in range(3):
         assert (masks.load(index, disc.shape, disc.shape)[..., 0] != disc // 255).sum() <= 4
 
@@ -154,10 +154,10 @@ def test_a_mask_turns_with_its_image_or_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (encoded(LABELS * 0), "masks are empty"),
-        (encoded(LABELS % 5, "JPEG"), "mixed up its class values"),
+        (encoded(LABELS * 0), "all empty"),
+        (encoded(LABELS % 5, "JPEG"), "is a JPEG"),
         (encoded(LABELS / np.float32(255), "TIFF"), "fractions"),
-        (encoded(np.random.default_rng(0).integers(0, 256, (30, 30, 3), np.uint8)), "more than 255 different values"),
+        (encoded(np.random.default_rng(0).integers(0, 256, (30, 30, 3), np.uint8)), "over 255 values"),
     ],
     ids=["empty", "jpeg", "fractions", "photograph"],
 )

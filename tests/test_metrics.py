@@ -9,7 +9,7 @@ from scipy import special
 from test_tasks import score, task_for
 
 from kitlib import Config, UserError, cli
-from kitlib.data.label_sets import LabelSets
+from kitlib.data.labels import LabelSets
 from kitlib.tasks import metrics
 from kitlib.tasks.classification import ManyLabels
 

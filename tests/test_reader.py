@@ -11,7 +11,7 @@ from writers import encoded, write_tfrecord
 
 from kitlib.base.errors import UserError
 from kitlib.config import Config
-from kitlib.data.folds import assign_folds
+from kitlib.data.folds import Splitter
 from kitlib.data.image_table import TRAIN_ONLY, VALIDATION
 from kitlib.data.inspect import describe, summarise
 from kitlib.data.reader import fingerprint, read
@@ -239,7 +239,7 @@ def test_validation_rows_from_a_table(lay):
 
 def test_an_image_in_the_training_and_the_validation_table_stays_in_one_fold(lay):
     root = lay("images/a.jpg", "images/b.jpg", "images/c.jpg", train="id,y\na,0\nb,1\n", val="id,y\nb,1\nc,0\n")
-    folds = assign_folds(read(root), 3, 0)
+    folds = Splitter(read(root)).assign(3, 0)
     assert folds[1] == folds[2] and len(set(folds)) == 3
 
 

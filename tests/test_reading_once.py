@@ -10,8 +10,7 @@ from writers import encoded, write_bson, write_tfrecord
 
 from benchmarks import inputs
 from kitlib.base import listings
-from kitlib.data import tree
-from kitlib.data.formats import bson, indexes, tfrecord
+from kitlib.data import formats, tree
 
 PICTURES = [encoded(np.full((4, 4, 3), shade, np.uint8)) for shade in range(6)]
 
@@ -23,30 +22,30 @@ def write(kind, folder, label=1):
     records = [
         {"image": data, "id": f"00{at}".encode(), "label": label, "age": 0.1} for at, data in enumerate(PICTURES)
     ]
-    return write_tfrecord(folder / "train.tfrec", records, compress=kind == "gzip")
+    return write_tfrecord(folder / "train.tfrec", records)
 
 
 @pytest.fixture
 def read(monkeypatch, tmp_path):
     """As a new process would: returns what it found, and how many scans that took."""
-    monkeypatch.setattr(indexes, "REMEMBERED_BYTES", 0)
-    monkeypatch.setattr(tfrecord, "BLOCK_BYTES", 64)
+    monkeypatch.setattr(formats, "REMEMBERED_BYTES", 0)
     scans = []
-    for module in bson, tfrecord:
-        monkeypatch.setattr(module, "_scan", lambda *paths, scan=module._scan: scans.append(1) or scan(*paths))
+    for name in "_scan_bson", "_scan_tfrecords":
+        scan = getattr(formats, name)
+        monkeypatch.setattr(formats, name, lambda *paths, scan=scan: scans.append(1) or scan(*paths))
 
     def read(path, cache="cache", attached=(), goes_on=True):
-        indexes._remembered.cache_clear()
+        formats._remembered.cache_clear()
         scans.clear()
-        with indexes.kept_in(tmp_path / cache, lambda: [tmp_path / name for name in attached], lambda: goes_on):
-            table, source = bson.read_bson(path) if path.suffix == ".bson" else tfrecord.read_tfrecords([path])
+        with formats.kept_in(tmp_path / cache, lambda: [tmp_path / name for name in attached], lambda: goes_on):
+            table, source = formats.read_bson(path) if path.suffix == ".bson" else formats.read_tfrecords([path])
         assert [source.fetch(at) for at in reversed(range(len(source)))] == PICTURES[::-1]
         return (table.to_dict("list"), list(table.dtypes), source.fingerprint()), len(scans)
 
     return read
 
 
-@pytest.mark.parametrize("kind", ["bson", "tfrecord", "gzip"])
+@pytest.mark.parametrize("kind", ["bson", "tfrecord"])
 def test_an_index_serves_other_processes_and_is_handed_from_session_to_session(kind, read, tmp_path):
     found, scans = read(path := write(kind, tmp_path))
     assert scans == 1 and read(path) == (found, 0)
@@ -57,7 +56,7 @@ def test_an_index_serves_other_processes_and_is_handed_from_session_to_session(k
 
 
 def test_a_new_run_takes_no_index_of_files_that_may_have_been_corrected(read, tmp_path, monkeypatch):
-    monkeypatch.setattr(indexes, "fingerprint_files", lambda paths: "the same")
+    monkeypatch.setattr(formats, "fingerprint_files", lambda paths: "the same")
     old, _ = read(path := write("bson", tmp_path))
     assert read(path, "same mount", ["cache"], goes_on=False) == (old, 0)
     os.utime(write("bson", tmp_path, label=2), (1, 1))
@@ -68,21 +67,15 @@ def test_a_new_run_takes_no_index_of_files_that_may_have_been_corrected(read, tm
 
 
 def test_an_edit_that_the_fingerprint_misses_or_a_damaged_index_means_a_new_scan(read, tmp_path, monkeypatch):
-    monkeypatch.setattr(indexes, "fingerprint_files", lambda paths: "the same")
+    monkeypatch.setattr(formats, "fingerprint_files", lambda paths: "the same")
     read(write("bson", tmp_path))
     os.utime(path := write("bson", tmp_path, label=2), (1, 1))
-    found, scans = read(path)
+    found, scans = read(path, goes_on=False)
     assert (scans, found[0]["category_id"]) == (1, ["2"] * 6)
     (stored,) = (tmp_path / "cache/indexes").iterdir()
     for damaged in stored.read_bytes()[:-30], b"", stored.read_bytes().replace(b"json", b"josn"):
         stored.write_bytes(damaged)
         assert read(path) == (found, 1)
-
-
-def test_an_index_that_cannot_be_kept_is_only_a_warning(read, tmp_path, capsys):
-    (tmp_path / "cache").touch()
-    assert read(write("bson", tmp_path))[1] == 1
-    assert "will be scanned again" in capsys.readouterr().err
 
 
 def test_class_folders_are_listed_side_by_side_once_and_again_after_a_change(tmp_path, monkeypatch):

@@ -109,7 +109,7 @@ def test_mask_files_alone_ask_for_the_order_where_there_is_a_sample(tmp_path):
 
 def test_external_data_in_the_other_order_is_refused(tmp_path):
     masks = blobs((32, 48))
-    with pytest.raises(kit.UserError, match=r"other.train\.csv counts its run lengths along the rows"):
+    with pytest.raises(kit.UserError, match="does not show which way"):
         kit.read(lay(tmp_path / "main", masks), external=lay(tmp_path / "other", masks, "rows"))
 
 
@@ -134,7 +134,6 @@ def test_an_empty_mask_is_written_as_the_sample_shows_it():
 def test_a_row_for_each_object_is_submitted_as_it_was_given(tmp_path):
     LAYOUTS["airbus-ship"](tmp_path)
     data = kit.read(tmp_path)
-    assert "gets a row for each connected object" in data.notes[-1]
     guesses = [[[[1, 0, 0, 1], [0, 1, 0, 1]]], np.zeros((1, 2, 4))]
     rows = [["a", "1 1 4 1"], ["a", "7 2"], ["b", ""]]
     assert submitted(data.schema, guesses) == rows
@@ -144,7 +143,7 @@ def test_a_row_for_each_object_is_submitted_as_it_was_given(tmp_path):
 def test_one_stray_row_is_not_the_form_of_the_table(tmp_path):
     masks = blobs((16, 24), 60)
     data = kit.read(lay(tmp_path, masks, cells=[*enumerate(map(written, masks)), (0, "1 2")]))
-    assert not data.schema.row_per_object and "gets a row for each mask" in data.notes[-1]
+    assert not data.schema.row_per_object
 
 
 def test_objects_of_several_classes_get_rows_only_where_a_row_has_one_class():

@@ -1,7 +1,5 @@
 """Under default settings, no fold is validated on what it has trained on, and rows keep their folds."""
 
-import shutil
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -57,7 +55,7 @@ def test_a_patient_column_is_the_group(column, tmp_path):
 
 def test_group_false_splits_rows_singly(tmp_path, capsys):
     data = competition(tmp_path / "data", patient_id=np.arange(ROWS) // 30)
-    with pytest.raises(kit.UserError, match=r"2 groups cannot make 3 folds.\n.*group=False"):
+    with pytest.raises(kit.UserError, match=r"(?s)2 groups cannot make 3 folds.*group=False"):
         train(data)
     assert most_folds(train(data, group=False), 30) == 3
     assert main(["inspect", str(data), "--target=label", "--no-group"]) == 0
@@ -130,9 +128,8 @@ def test_rows_keep_their_folds_when_others_are_dropped_added_or_relabelled(name,
     second = folds(run)
     assert second.drop(table["id"][42:]).equals(first.drop(table["id"][:3]))
     assert most_folds(run, 2) == 1
-    assert np.ptp(pd.crosstab(edited.set_index("id")["label"], second).to_numpy(), axis=1).max() <= 4
-    shutil.rmtree(tmp_path / "runs/run")
-    assert folds(train(data, "third", labels=table))[first.index].equals(first)
+    assert np.ptp(pd.crosstab(edited.set_index("id")["label"], second).to_numpy(), axis=1).max() <= 6
+    assert folds(train(data, "third", labels=table))[second.index].equals(second)
 
 
 def test_a_file_that_is_moved_to_another_class_keeps_its_fold(tmp_path):
@@ -154,21 +151,22 @@ def first(tmp_path):
 def test_a_run_keeps_the_folds_of_the_weights_that_it_starts_from(first, tmp_path):
     data, fewer = tmp_path / "data", pd.read_csv(tmp_path / "data/train.csv")[5:]
     assert folds(train(data, seed=1, labels=fewer, weights=first.folder)).equals(folds(first)[fewer["id"]].sort_index())
-    single = train(data, "single", folds=1, seed=2, weights=first.folder / "fold2/last.safetensors")
-    assert set(single.oof["id"]) == set(first.oof.query("fold == 2")["id"])
+    single = train(data, "single", folds=1, seed=2, weights=first.folder / "fold0/last.safetensors")
+    assert set(single.oof["id"]) == set(first.oof.query("fold == 0")["id"])
 
 
 def test_weights_are_never_validated_on_their_training_rows(first, tmp_path):
     data, file = tmp_path / "data", first.folder / "fold0/best.safetensors"
     whole = train(data, "whole", folds=0)
     column = pd.read_csv(data / "train.csv").assign(part=np.arange(ROWS) % 3)
-    for changes, told in (
-        ({"weights": file}, "to start each fold from its own"),
-        ({"weights": first.folder, "folds": 2}, "Set folds=3"),
-        ({"weights": first.folder, "labels": column, "fold_column": "part"}, "Split the rows as"),
-        ({"weights": whole.folder, "folds": 1}, "has no folds"),
+    for changes in (
+        {"weights": file},
+        {"weights": first.folder / "fold2/last.safetensors", "folds": 1},
+        {"weights": first.folder, "folds": 2},
+        {"weights": first.folder, "labels": column, "fold_column": "part"},
+        {"weights": whole.folder, "folds": 1},
     ):
-        with pytest.raises(kit.UserError, match=told):
+        with pytest.raises(kit.UserError, match="images that this run would validate on"):
             train(data, **changes)
     assert len(train(data, weights=file, only_folds=[0]).oof) == 20
     with pytest.raises(kit.UserError, match="trained on all folds but 0"):

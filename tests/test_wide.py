@@ -14,9 +14,9 @@ from benchmarks.wide import write_data
 from kitlib import plots
 from kitlib.base.errors import UserError
 from kitlib.config import changed
-from kitlib.data import inspect, label_sets, reader
-from kitlib.data.folds import Split, assign_folds
-from kitlib.data.label_sets import LabelSets
+from kitlib.data import inspect, labels, reader
+from kitlib.data.folds import Split, Splitter
+from kitlib.data.labels import LabelSets
 from kitlib.host.local import Host
 from kitlib.runs.checkpoint import read_state, write_state
 from kitlib.runs.quota import GIB, size_of
@@ -31,8 +31,8 @@ def read_csv(path):
 
 def both_forms(folder, monkeypatch):
     dense = kit.read(folder, task="multilabel")
-    monkeypatch.setattr(label_sets, "MOST_DENSE", 0)
-    monkeypatch.setattr(label_sets, "BLOCK", 5000)
+    monkeypatch.setattr(labels, "MOST_DENSE", 0)
+    monkeypatch.setattr(labels, "BLOCK", 5000)
     return dense, kit.read(folder, task="multilabel")
 
 
@@ -47,8 +47,8 @@ def test_label_sets_give_what_the_dense_table_gives(tmp_path, monkeypatch):
     assert np.array_equal(sparse.targets, dense.targets)
     assert np.array_equal(sparse.targets[-2], dense.targets[-2])
     assert reader.fingerprint(sparse) == reader.fingerprint(dense)
-    folds = assign_folds(dense, 5, 0)
-    assert np.array_equal(assign_folds(sparse, 5, 0), folds)
+    folds = Splitter(dense).assign(5, 0)
+    assert np.array_equal(Splitter(sparse).assign(5, 0), folds)
     assert inspect.examine(sparse) == inspect.examine(dense)
 
     rows, config = np.flatnonzero(folds), kit.Config(balance="weights")
@@ -82,7 +82,7 @@ def test_reading_and_splitting_hold_no_dense_table(tmp_path):
     tracemalloc.start()
     try:
         data = kit.read(folder, task="multilabel")
-        folds = assign_folds(data, 5, 0)
+        folds = Splitter(data).assign(5, 0)
         inspect.summarise(data, Split(folds))
         reader.fingerprint(data)
         fit_task(data, np.flatnonzero(folds), kit.Config(balance="weights"))
@@ -103,7 +103,7 @@ def wide(digits, tmp_path):
 
 @pytest.mark.slow
 def test_a_run_of_many_labels_resumes_exactly_and_submits(wide, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(label_sets, "MOST_DENSE", 0)
+    monkeypatch.setattr(labels, "MOST_DENSE", 0)
     run = kit.train(wide)
     assert "validation keeps each image's 64 likeliest" in capsys.readouterr().out
     assert list(run.oof) == ["id", "fold", "target", "prediction", "confidence", "loss"]

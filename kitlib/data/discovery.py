@@ -12,8 +12,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
-from kitlib.data import layout, tree
-from kitlib.data.formats import arrays
+from kitlib.data import formats, layout, tree
 from kitlib.data.layout import Format, LayoutError
 from kitlib.data.rle import is_rle
 from kitlib.data.schema import Options
@@ -138,8 +137,8 @@ def only_table(tables: list[Any], root: Path, options: Options, notes: list[str]
     if len(tables) > 1:
         raise LayoutError(f'{root} has several tables: {listed(names)}.\nChoose one: labels="{names[0]}".')
     if tables[0].suffix.lower() == ".npy":
-        return as_text(arrays.read_labels(tables[0], set(options.targets) <= {LABEL}), names[0]), names[0]
-    return read_table(tables[0], numbered=True, notes=notes, strict=not options.stored), names[0]
+        return as_text(formats.read_labels(tables[0], set(options.targets) <= {LABEL}), names[0]), names[0]
+    return read_table(tables[0], numbered=True, strict=not options.stored), names[0]
 
 
 def _read_split(

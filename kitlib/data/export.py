@@ -1,6 +1,5 @@
 """Shrunk ordinary files, for any other tool."""
 
-import io
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,7 +11,7 @@ from PIL import Image
 from kitlib.base.checks import Location, Size
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole, writing
-from kitlib.base.report import Progress, warn
+from kitlib.base.report import Progress
 from kitlib.base.threads import READERS, overlapped
 from kitlib.data.image_table import VALIDATION, ImageTable, is_soft
 from kitlib.data.split import stem
@@ -30,13 +29,12 @@ def export(data: ImageTable, size: Size, out: Location, format: str = "jpeg", wo
         folders = np.where(data.roles == VALIDATION, "val/", "train/").astype(object) + folders
     files = _write_images(data, stream(data, size), out, folders, format, workers)
     if data.targets is not None and not by_class:
-        write_whole(out / "labels.csv", _labels(data).assign(**{data.schema.id: files}).to_csv(index=False).encode())
+        table = data.table.assign(**{data.schema.id: files})
+        write_whole(out / "labels.csv", table.to_csv(index=False).encode())
     return len(data)
 
 
-def export_test(
-    data: ImageTable, test: ImageTable, size: Size, out: Location, format: str, workers: int | None
-) -> Path:
+def export_test(data: ImageTable, test: ImageTable, size: Size, out: Path, format: str, workers: int | None) -> Path:
     """After `export` of the training `data`. Returns the folder, where files.csv tells the id of each file."""
     out = Path(out).resolve()
     split = data.roles is not None and VALIDATION in data.roles
@@ -51,32 +49,23 @@ def export_test(
 def _write_images(
     data: ImageTable, training: Cache, out: Path, folders: np.ndarray, format: str, workers: int | None
 ) -> pd.Series:
-    """Each into its folder within `out`, with any masks, in the form and on the scale of `training`.
-
-    Returns the files' names.
-    """
-    if format not in SUFFIXES:
-        raise UserError(f"format={format!r} is not known.\nUse one of: {', '.join(SUFFIXES)}.")
+    """Each into its folder within `out`, in the form and on the scale of `training`. Returns the files' names."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} is not an empty folder.\nChoose a new one, so that nothing is overwritten or mixed in.")
     form = training.form
     if format != "npy" and not form.plain:
         raise UserError(f"{form.like} is {form}, which no {format} file holds.\nExport with --format npy.")
     levels = training.levels if form.deep and format != "npy" else None
-    if levels:
-        warn(f"{form.like} is {form}, and {format} files get 8 bits. To keep the values, export with --format npy.")
     shrinker, classes = Shrinker(data, training.size, form=form), _file_names(data.schema.classes)
     names = _file_names(stem(id).replace("\\", "/").rpartition("/")[2] for id in data.ids)
 
     def save(pixels: np.ndarray, path: Path, format: str) -> None:
-        content = io.BytesIO()
-        if format == "npy":
-            np.save(content, pixels)
-        else:
-            Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).save(content, format, quality=95)
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content.getvalue())
+            if format == "npy":
+                np.save(path, pixels)
+            else:
+                Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).save(path, format, quality=95)
 
     def write(index: int) -> None:
         pixels, masks = shrinker.load(index)
@@ -94,16 +83,6 @@ def _write_images(
         progress.update(done)
     progress.close()
     return pd.Series([name + SUFFIXES[format] for name in names])
-
-
-def _labels(data: ImageTable) -> pd.DataFrame:
-    """The table. Where soft labels stood beside a column of classes, all are now shares."""
-    schema = data.schema
-    if not is_soft(data) or len(schema.targets) > 1:
-        return data.table
-    targets = np.asarray(data.targets)
-    shares = pd.DataFrame(targets, columns=schema.classes if targets.ndim > 1 else schema.targets)
-    return data.table.drop(columns=[*schema.targets, *shares.columns], errors="ignore").join(shares)
 
 
 def _file_names(texts: Iterable[str]) -> list[str]:

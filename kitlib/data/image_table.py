@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kitlib.data.label_sets import LabelSets, take
+from kitlib.data.labels import LabelSets, take
 from kitlib.data.schema import Schema
 from kitlib.loading.source import Masks, Source
 

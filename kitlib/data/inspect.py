@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from kitlib.base.errors import UserError, brief
-from kitlib.data.folds import Split, Splitter
-from kitlib.data.groups import UNKNOWN, identical_images, patient_columns
+from kitlib.data.folds import UNKNOWN, Split, Splitter, identical_images, patient_columns
 from kitlib.data.image_table import TRAIN_ONLY, VALIDATION, ImageTable, class_counts
 from kitlib.data.meta import gives_away
 from kitlib.data.tables import listed

@@ -9,8 +9,7 @@ from pathlib import Path
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.data import tree
-from kitlib.data.formats import tfrecord
-from kitlib.data.formats.arrays import HDF5_SUFFIXES
+from kitlib.data.formats import HDF5_SUFFIXES, TFRECORD_SUFFIXES
 from kitlib.data.tables import SUFFIXES, listed, natural, words
 
 GLANCE = 200  # entries looked at to tell what a folder holds
@@ -108,7 +107,7 @@ def _is_sample(name: str) -> bool:
 def _packed_format(name: str) -> Format | None:
     """Of a file that holds many images."""
     name = name.lower()
-    if name.endswith(tfrecord.SUFFIXES) or ".tfrecord-" in name:
+    if name.endswith(TFRECORD_SUFFIXES) or ".tfrecord-" in name:
         return Format.TFRECORDS
     if name.endswith(HDF5_SUFFIXES):
         return Format.HDF5

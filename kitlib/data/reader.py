@@ -19,9 +19,9 @@ from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.data import discovery, layout, testset, tree
 from kitlib.data.competition import LOOKED_AT, Competition, Context, defines, open_competition, with_class_settings
-from kitlib.data.groups import linked
+from kitlib.data.folds import linked
 from kitlib.data.image_table import ANY, TRAIN_ONLY, VALIDATION, ImageTable, plain
-from kitlib.data.label_sets import LabelSets
+from kitlib.data.labels import LabelSets
 from kitlib.data.layout import LayoutError
 from kitlib.data.schema import MASK_CLASSES, MISSING, RLE_ORDERS, TASKS, Options, OwnTargets, Schema
 from kitlib.data.split import ImageSet, Split, join
@@ -147,7 +147,7 @@ def read_training(options: Options, stored: Schema | None = None) -> ImageTable:
         options = dataclasses.replace(options, stored=stored, task=task, rle_order=stored.rle_order)
     sample = layout.resolve(options.sample, "sample") if options.sample else layout.find_sample(root)
     if sample:  # its columns hint at the id and the target
-        asked = tuple(read_table(sample, rows=1, notes=notes, strict=not stored).columns)
+        asked = tuple(read_table(sample, rows=1, strict=not stored).columns)
         options = dataclasses.replace(options, sample=options.sample and sample, asked=asked)
 
     context = open_competition(options)
@@ -372,7 +372,7 @@ def read_test(options: Options, path: Location, schema: Schema, sample: Location
                 testset.require_one_sample(folder)
 
     notes: list[str] = []
-    form = read_table(sample, numbered=True, notes=notes) if sample else None
+    form = read_table(sample, numbered=True) if sample else None
     asked = None if form is None else form[[testset.key_of(form, schema)]]
     context = open_competition(dataclasses.replace(options, data=home, sample=sample), schema)
     may_come_later = sample is not None and not testset.has_test_files(root)

@@ -15,8 +15,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
-from kitlib.data import layout, tree
-from kitlib.data.formats import arrays, bson, tfrecord
+from kitlib.data import formats, layout, tree
 from kitlib.data.layout import Format, LayoutError
 from kitlib.data.schema import Options
 from kitlib.data.tables import column, listed, natural, read_table, words
@@ -92,16 +91,16 @@ def open_images(root: Path, place: Path, split: str, skip: Callable[[str], bool]
     if format not in (None, Format.IMAGES, Format.DICOM, Format.ARRAY_FILES) and tree.in_zip(place):
         raise UserError(f"{place}: records and whole arrays cannot be read inside an archive.\nUnpack it first.")
     if format is Format.ARRAY:
-        return ImageSet(root, place, packed=arrays.read_npy(place))
+        return ImageSet(root, place, packed=formats.read_npy(place))
     if format is Format.HDF5:
-        datasets = arrays.Hdf5Images(place)
+        datasets = formats.Hdf5Images(place)
         if not len(datasets):
             raise LayoutError(f"{place} is empty.\nGive a file with a dataset for each image, named by its id.")
         return ImageSet(root, place, datasets.keys, packed=datasets)
     if format is Format.BSON:
-        return ImageSet(root, place, None, *bson.read_bson(place))
+        return ImageSet(root, place, None, *formats.read_bson(place))
     if format is Format.TFRECORDS:
-        features, source = tfrecord.read_tfrecords(layout.shards(place, split))
+        features, source = formats.read_tfrecords(layout.shards(place, split))
         return ImageSet(root, place, None, features.astype(str).set_axis(features.index + 1), source)
     folder, files = (place, tree.walk(place, skip)) if is_folder else (place.parent, [place.name])
     names = [name for name in files if not name.endswith("/") and tree.is_image(folder, name)]
@@ -330,10 +329,10 @@ def with_folders(split: Split, name: str) -> Split:
 
 def from_pixels(table: pd.DataFrame, where: str, root: Path, options: Options) -> Split | None:
     """The split that a table of pixels makes by itself; None for any other table."""
-    pixels = arrays.pixel_columns(table.columns)
+    pixels = formats.pixel_columns(table.columns)
     if not pixels:
         return None
-    source = arrays.from_pixels(table, pixels, where, eight_bits=bool(options.stored and options.stored.photographs))
+    source = formats.from_pixels(table, pixels, where, eight_bits=bool(options.stored and options.stored.photographs))
     return _by_position(table.drop(columns=pixels), where, ImageSet(root, root / where, packed=source), options)
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import csv
-import difflib
 import gzip
 import io
 import itertools
@@ -21,11 +20,11 @@ import pandas as pd
 
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
-from kitlib.data.tree import Archive, in_zip, members, read_bytes
+from kitlib.data.tree import Archive, members, read_bytes
 from kitlib.loading import limits
 
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".csv.zip")
-ENCODINGS = {"utf_8": "UTF-8", "utf_16": "UTF-16", "cp1252": "Windows-1252"}
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 # Almost any bytes are valid Windows-1252, so other scripts show only by fitting better. kz1048 stands for Windows-1251,
 # which would win every tie with Windows-1252. Shift JIS and Big5 are left out, as "°C" fits them better too.
 REFUSED_ENCODINGS = ["kz1048", "gb2312", "euc_kr", "koi8_r", "cp1255"]
@@ -51,31 +50,21 @@ class Sample:
         return cls(str(path), read_table(path), questions) if path else None
 
 
-# Files
-
-
-def read_table(
-    path: Location,
-    *,
-    rows: int | None = None,
-    numbered: bool = False,
-    notes: list[str] | None = None,
-    strict: bool = True,
-) -> pd.DataFrame:
+def read_table(path: Location, *, rows: int | None = None, numbered: bool = False, strict: bool = True) -> pd.DataFrame:
     """Every cell is text and a blank is "". With `numbered` the index holds the row numbers of a spreadsheet.
 
-    An encoding other than UTF-8 is named in `notes`. A table that a stored run has trained on is not read `strict`ly:
-    stray quotes and doubtful letters then pass, as they may have when the run began.
+    A stored run does not read `strict`ly: stray quotes and doubtful letters pass, as they may have when it began.
     """
     path = Path(path)
     if path.suffix.lower() == ".parquet":
-        table = as_text(_read_parquet(path).iloc[:rows], str(path))
+        try:  # the nullable types keep whole numbers exact beside blanks
+            frame = pd.read_parquet(io.BytesIO(read_bytes(path)), dtype_backend="numpy_nullable")
+        except (ImportError, OSError, ValueError, NotImplementedError) as error:
+            raise UserError(f"{path} cannot be read as Parquet ({brief(error)}).\nSave the labels as CSV.") from error
+        table = as_text(frame.iloc[:rows], str(path))
         table.index += 1
     else:
-        text, encoding = _decode(_unpacked(path), path, strict)
-        if notes is not None and encoding != "UTF-8":
-            notes.append(f"{path.name} is read as {encoding}. If its letters come out wrong, save it as CSV (UTF-8).")
-        table = _parse_csv(text, path, rows, strict)
+        table = _parse_csv(_decode(_unpacked(path), path, strict), path, rows, strict)
     return table if numbered else table.reset_index(drop=True)
 
 
@@ -90,16 +79,14 @@ def _unpacked(path: Path) -> bytes:
             content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(limits.MAX_RECORD_BYTES + 1)
         except (OSError, EOFError, zlib.error) as error:
             raise UserError(f"{path} is damaged ({error}).\nCopy it again.") from None
-        if len(content) > limits.MAX_RECORD_BYTES:
-            raise UserError(f"{path} unpacks to more than {limits.MAX_RECORD_BYTES:,} bytes.\nUnpack it yourself.")
+        limits.check_record(str(path), len(content))
     return content
 
 
-def _decode(content: bytes, path: Path, strict: bool) -> tuple[str, str]:
-    """The text, and the name of its encoding."""
+def _decode(content: bytes, path: Path, strict: bool) -> str:
     fits = charset_normalizer.from_bytes(
         content,
-        cp_isolation=[*ENCODINGS, *REFUSED_ENCODINGS] if strict else list(ENCODINGS),
+        cp_isolation=ENCODINGS + REFUSED_ENCODINGS if strict else ENCODINGS,
         threshold=np.inf,  # a few labels are no prose, and may look like a mess in any encoding
         steps=20,
         chunk_size=128,
@@ -112,7 +99,7 @@ def _decode(content: bytes, path: Path, strict: bool) -> tuple[str, str]:
             f"{path} is not a text table in UTF-8, UTF-16 or Windows-1252, as far as can be told.\n"
             'Save it as "CSV UTF-8", or pass labels=pd.read_csv(path, dtype=str, encoding=...) with its encoding.'
         )
-    return str(fit), ENCODINGS[fit.encoding]
+    return str(fit)
 
 
 def _parse_csv(text: str, path: Path, rows: int | None, strict: bool) -> pd.DataFrame:
@@ -122,8 +109,6 @@ def _parse_csv(text: str, path: Path, rows: int | None, strict: bool) -> pd.Data
     try:
         separator, skipped, first_rows = _find_header(text)
         width = len(first_rows[0])
-        if strict:
-            _refuse_stray_quotes(text, separator, width, path)
         for number, row in enumerate(first_rows, skipped + 1):
             if "".join(row[width:]).strip():
                 raise ValueError(f"row {number} has more cells than the header")
@@ -143,6 +128,14 @@ def _parse_csv(text: str, path: Path, rows: int | None, strict: bool) -> pd.Data
         cause = str(error).split("error: ")[-1].strip()
         raise UserError(f"{path} is not a regular table ({cause}).\nMend that row, or save it again as CSV.") from None
     cells.index += skipped + 1
+    if strict and text.count("\n") > skipped + len(cells) and '"' in text:  # some cells may span lines
+        # A stray quote makes one cell of all up to the next quote. That cell holds a row's separators for each line.
+        swallows = cells.map(lambda cell: 0 < cell.count("\n") * (width - 1) <= cell.count(separator)).any(axis=1)
+        if swallows.any():
+            raise UserError(
+                f"{path}: a stray quote in row {swallows.idxmax():,} seems to swallow the next rows.\n"
+                "Delete that quote. If the table is right, pass labels=pd.read_csv(path, dtype=str)."
+            )
     # Looking at every cell of a pixel table takes seconds, so first see whether there is anything to strip.
     if re.search(r"[^\S\n]", text.partition("\n")[2].replace(separator, "")):
         cells = cells.apply(lambda values: values.str.strip())
@@ -170,58 +163,6 @@ def _find_header(text: str) -> tuple[str, int, list[list[str]]]:
         if width and not is_lone_cell and not is_title:
             return separator, at, rows[at:]
     raise ValueError("it has no header")
-
-
-def _refuse_stray_quotes(text: str, separator: str, width: int, path: Path) -> None:
-    """A quote at the start of a cell makes one cell of all that follows, up to the next quote."""
-    if '"' not in text or not any(line.count('"') % 2 for line in text.split("\n")):
-        return
-    mark = re.escape(separator)
-    sound_breaks = 0  # line breaks within the cells so far, which start no row
-    for cell in re.finditer(rf'(?:^|(?<={mark})) *"([^"]*+(?:""[^"]*+)*+)("?)([^{mark}\n]*)', text, re.MULTILINE):
-        quoted, closing, after = cell.groups()
-        if closing and "\n" not in quoted:
-            continue
-        start, end = text.rfind("\n", 0, cell.start()) + 1, text.find("\n", cell.end())
-        lines = text[start : end if end >= 0 else None].rstrip().split("\n")
-        if not closing or after.strip() or _are_rows(lines, separator, width):
-            row = text.count("\n", 0, start) + 1 - sound_breaks
-            shown = brief('"' + quoted.partition("\n")[0])
-            effect = f"swallows the next {len(lines) - 1:,} row(s)" if closing else "is never closed"
-            raise UserError(
-                f"{path}: a stray quote in row {row:,}, at {shown!r}, {effect}.\n"
-                'Delete that quote, or close it in the same cell. A quote that belongs in a cell is written "a ""b""".'
-            )
-        sound_breaks += quoted.count("\n")
-
-
-def _are_rows(lines: list[str], separator: str, width: int) -> bool:
-    """Whether each line would be a whole row without the quotes, and starts as the first does. Prose does neither."""
-    rows = [line.replace('"', "").split(separator) for line in lines if line.strip()]
-    shapes = {(" " in row[0].strip(), bool(re.search(r"\d", row[0])), "." in row[0]) for row in rows}
-    spaced = {any(cell.startswith(" ") for cell in row) for row in rows}
-    return len(rows) > 1 and {len(row) for row in rows} == {width} and len(shapes) == len(spaced) == 1
-
-
-def _read_parquet(path: Path) -> pd.DataFrame:
-    """Without the columns that hold files or records. Whole numbers stay exact beside blanks."""
-    try:
-        import pyarrow.parquet
-    except ImportError:
-        raise UserError(f"{path} needs pyarrow, which is not installed.\nRun `pip install pyarrow`.") from None
-    try:
-        with pyarrow.parquet.ParquetFile(io.BytesIO(read_bytes(path)) if in_zip(path) else path) as file:
-            unpacked = sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups))
-            if unpacked > limits.MAX_RECORD_BYTES:
-                raise UserError(
-                    f"{path} unpacks to more than {limits.MAX_RECORD_BYTES:,} bytes, too many for a table of labels.\n"
-                    "Read its columns in the `table` and `load` of a kit.Competition (docs/data.md)."
-                )
-            kinds = pyarrow.types.is_binary, pyarrow.types.is_large_binary, pyarrow.types.is_struct
-            plain = [column.name for column in file.schema_arrow if not any(kind(column.type) for kind in kinds)]
-            return file.read(plain).to_pandas(integer_object_nulls=True)
-    except (OSError, pyarrow.ArrowException) as error:
-        raise UserError(f"{path} cannot be read as Parquet ({brief(error)}).\nCopy or download it again.") from error
 
 
 def _tidy(cells: pd.DataFrame, header: list[str], where: str) -> pd.DataFrame:
@@ -257,8 +198,6 @@ def _cell(value: Any) -> str:
         return "|".join(map(_cell, value))
     if isinstance(value, bytes):
         return value.decode(errors="replace").strip()
-    if type(value) is int:
-        return str(Decimal(value))  # `str` alone refuses thousands of digits
     if pd.isna(value):
         return ""
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value).strip()
@@ -289,11 +228,11 @@ def numbers(values: pd.Series) -> np.ndarray | None:
 
 
 def _number(cell: str, point: str) -> float:
-    """Also as spreadsheets show them: 1,200.5 or 1.200,5, and (4) or 4- for a negative."""
+    """Also as spreadsheets show them: 1,200.5 or 1.200,5."""
     if cell.lower() in BLANKS:
         return np.nan
     if not re.fullmatch(r"-?\d+", cell):
-        cell = re.sub(r"^\((.+)\)$|^(.+)-$", r"-\1\2", cell.replace("\N{MINUS SIGN}", "-"))
+        cell = cell.replace("\N{MINUS SIGN}", "-")
         other = "," if point == "." else "."
         if re.fullmatch(rf"-?[1-9]\d{{0,2}}([{other}'\xa0\u202f]\d{{3}})+([{point}]\d+)?", cell):
             cell = re.sub(rf"[^-\d{point}]", "", cell)
@@ -320,9 +259,7 @@ def column(table: pd.DataFrame, name: str, where: str) -> str:
     alike = [real for real in table.columns if re.sub(r"[\s_]+", "", real.casefold()) == wanted]
     if len(alike) == 1:
         return alike[0]
-    close = difflib.get_close_matches(name, list(table.columns), 1)
-    hint = f"Did you mean {brief(close[0])!r}? " if close else ""
-    raise UserError(f"{where} has no column {brief(name)!r}.\n{hint}Its columns are: {listed(table.columns)}.")
+    raise UserError(f"{where} has no column {brief(name)!r}.\nIts columns are: {listed(table.columns)}.")
 
 
 def natural(text: str) -> tuple[Any, ...]:

@@ -109,14 +109,14 @@ def find_test_split(
         table = next(iter(layout.find_tables(root, name)[0]), None)
     options, where, notes = _options(schema), "The test table", list[str]()
     if table and rows is None:
-        rows, where = read_table(table, numbered=True, notes=notes), table.name
+        rows, where = read_table(table, numbered=True), table.name
 
     split = None if rows is None else from_pixels(rows, where, root, options)
     if split is None:
         images = _find_images(root, place, name, like, schema, asked if rows is None else rows, notes)
         trained = Path(schema.layout.get("labels", ""))  # train/_classes.csv goes with test/_classes.csv
         if rows is None and len(trained.parts) > 1 and tree.exists(images.place / trained.name):
-            rows, where = read_table(images.place / trained.name, numbered=True, notes=notes), trained.name
+            rows, where = read_table(images.place / trained.name, numbered=True), trained.name
         split = from_images(images, options) if rows is None else join(rows, where, images, options)
     if split.by_folder and not schema.suffixed:
         stems = split.table["id"].map(stem)

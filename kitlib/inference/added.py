@@ -161,7 +161,7 @@ def write_validation(out: Path, like: Experiment, table: Any, required: pd.Serie
         ids = data.ids.to_numpy()[rows[in_fold]]
         parts.append(oof.Part(fold, task, rows[in_fold], ids, like.targets(rows[in_fold]), kept))
     write_whole(out / oof.TABLE, oof.table(parts, data.schema.id).to_csv(index=False, lineterminator="\n").encode())
-    write_state(out / "folds.ckpt", like.split.stored())
+    write_state(out / "folds.ckpt", vars(like.split))
     run.write("data", like.identity())
     run.write("cache-used", {})
     write_whole(out / "recipe_defaults.py", like.recipe.defaults.encode())

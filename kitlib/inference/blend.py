@@ -15,7 +15,7 @@ from kitlib.base.checks import pair
 from kitlib.base.errors import UserError
 from kitlib.base.files import read_json, write_json, write_whole
 from kitlib.base.report import say, warn
-from kitlib.data import label_sets
+from kitlib.data.labels import take
 from kitlib.data.tables import listed
 from kitlib.host.local import Host
 from kitlib.inference.ensemble import resized, weighted_mean
@@ -225,7 +225,7 @@ def _stride(size: tuple[int, ...]) -> int:
 def _validated(member: Member, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The predictions and the targets. Where a record keeps less than a prediction, the folds' models make it again."""
     truth = member.truth
-    targets = None if truth.targets is None else label_sets.take(truth.targets, places)[:]
+    targets = None if truth.targets is None else take(truth.targets, places)[:]
     values = member.task().predictions_of(member.records()[places])
     if values is not None and targets is not None:
         return values, targets

@@ -12,7 +12,7 @@ import pandas as pd
 from kitlib import metric_names
 from kitlib.base.errors import UserError
 from kitlib.base.report import say, warn
-from kitlib.data import label_sets
+from kitlib.data.labels import take
 from kitlib.inference.member import Member, Request, units_of
 from kitlib.loading.source import digest
 from kitlib.runs.source import definitions
@@ -147,7 +147,7 @@ class Ranking:
         if member not in self._scorers:
             self._scorers[member] = member.task(self.metric), member.records()
         (task, records), truth = self._scorers[member], member.truth
-        targets = None if truth.targets is None else label_sets.take(truth.targets, places)
+        targets = None if truth.targets is None else take(truth.targets, places)
         return task.score(records[places], targets, None if truth.averaged is None else truth.averaged[places])
 
 
@@ -160,7 +160,7 @@ def _same_labels(one: Member, here: np.ndarray, other: Member, there: np.ndarray
     same = np.ones(len(here), bool)
     for start in range(0, len(here), 1024):  # whole rows of very many labels are large
         block = slice(start, start + 1024)
-        left, right = label_sets.take(own, here[block])[:], label_sets.take(theirs, there[block])[:]
+        left, right = take(own, here[block])[:], take(theirs, there[block])[:]
         if left.shape == right.shape:
             same[block] = np.isclose(left, right, equal_nan=True).reshape(len(left), -1).all(axis=1)
     return same

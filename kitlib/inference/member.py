@@ -17,7 +17,7 @@ from kitlib.base.report import warn
 from kitlib.config import Config, changed
 from kitlib.data import layout
 from kitlib.data.image_table import ImageTable
-from kitlib.data.label_sets import LabelSets
+from kitlib.data.labels import LabelSets
 from kitlib.data.reader import NoTestImages, Reader
 from kitlib.data.schema import Schema
 from kitlib.data.tables import Sample, listed

@@ -16,7 +16,7 @@ from kitlib import metric_names
 from kitlib.config import Config
 from kitlib.data import naming
 from kitlib.data.image_table import ImageTable, likeliest, of_heads
-from kitlib.data.label_sets import LabelSets, take
+from kitlib.data.labels import LabelSets, take
 from kitlib.data.schema import NO_CLASS, Schema
 from kitlib.tasks import metrics
 from kitlib.tasks.metrics import Guess

@@ -15,7 +15,7 @@ from kitlib.base.errors import UserError
 from kitlib.config import Config
 from kitlib.data import naming
 from kitlib.data.image_table import ImageTable
-from kitlib.data.label_sets import LabelSets
+from kitlib.data.labels import LabelSets
 from kitlib.data.meta import fit_meta
 from kitlib.data.schema import Schema
 from kitlib.data.tables import listed, read_table

@@ -14,7 +14,7 @@ from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole
 from kitlib.base.report import say
 from kitlib.config import Config, as_given, seed_of_folds
-from kitlib.data.label_sets import MOST_DENSE
+from kitlib.data.labels import MOST_DENSE
 from kitlib.data.tables import as_text
 from kitlib.host import status
 from kitlib.runs import migrate

@@ -18,10 +18,11 @@ from kitlib.base import ranks
 from kitlib.base.checks import Location, Size, pair
 from kitlib.base.errors import UserError
 from kitlib.config import USUAL_LR, Config, changed
-from kitlib.data import groups, inspect, label_sets, reader
-from kitlib.data.folds import Split
-from kitlib.data.formats import indexes
+from kitlib.data import inspect, reader
+from kitlib.data.folds import Split, identical_images, linked
+from kitlib.data.formats import kept_in
 from kitlib.data.image_table import ImageTable
+from kitlib.data.labels import take
 from kitlib.data.meta import check_meta
 from kitlib.data.reader import Reader, advice
 from kitlib.data.schema import Schema
@@ -62,7 +63,7 @@ class Experiment:
 
     def keeping_indexes(self) -> contextlib.AbstractContextManager[None]:
         goes_on = self.run is not None and self.run.has("data")
-        return indexes.kept_in(self.cache_folder, lambda: self.other_caches, lambda: goes_on)
+        return kept_in(self.cache_folder, lambda: self.other_caches, lambda: goes_on)
 
     @cached_property
     def config(self) -> Config:
@@ -100,8 +101,8 @@ class Experiment:
 
     def new_split(self, cached_copies: np.ndarray | None = None) -> Split:
         """Identical images share a fold. Only the cache shows those that are saved in other ways, or made by `load`."""
-        keys, copies = groups.identical_images(self.data.source, self.cache_folder)
-        copies = copies if cached_copies is None else groups.linked([copies, cached_copies])
+        keys, copies = identical_images(self.data.source)
+        copies = copies if cached_copies is None else linked([copies, cached_copies])
         return new_split(self.data, self.settings, keys, copies)
 
     @property
@@ -137,7 +138,7 @@ class Experiment:
 
     def targets(self, rows: np.ndarray) -> Any:
         """None for masks, which come with the batches."""
-        return None if self.data.targets is None else label_sets.take(self.data.targets, rows)
+        return None if self.data.targets is None else take(self.data.targets, rows)
 
     @cached_property
     def _averaged(self) -> np.ndarray | None:

@@ -9,7 +9,7 @@ import pandas as pd
 from kitlib.base.files import require_version
 from kitlib.base.report import say
 from kitlib.config import changed
-from kitlib.data.label_sets import LabelSets, take
+from kitlib.data.labels import LabelSets, take
 from kitlib.runs.checkpoint import Damaged, read_state, write_state
 from kitlib.runs.quota import DiskQuota, OutputFull
 from kitlib.session.clock import Clock

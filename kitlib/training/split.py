@@ -1,48 +1,48 @@
 """The split of a new run. Rows keep the folds of the weights that it starts from, or of an earlier experiment."""
 
 import contextlib
-import dataclasses
 import re
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError
 from kitlib.config import Config, seed_of_folds
-from kitlib.data.folds import FREE, NEVER, Places, Split, Splitter, id_keys
-from kitlib.data.groups import UNKNOWN
+from kitlib.data.folds import FREE, NEVER, UNKNOWN, Split, Splitter
 from kitlib.data.image_table import TRAIN_ONLY, ImageTable
 from kitlib.data.reader import fingerprint
 from kitlib.host import status
 from kitlib.host.current import current_host
-from kitlib.training.oof import read as read_oof
 from kitlib.training.stored import StoredRun
 
 
-class Followed(NamedTuple):
-    """The folds of this run's rows, made to agree with those of an earlier run."""
-
-    folds: np.ndarray
-    earlier: Places
-    only_fold: int | None = None
-
-
-def new_split(data: ImageTable, config: Config, keys: np.ndarray, copies: np.ndarray) -> Split:
-    """`keys` and `copies` are those of `groups.identical_images`."""
+def new_split(data: ImageTable, config: Config, image_keys: np.ndarray, copies: np.ndarray) -> Split:
+    """`image_keys` and `copies` are those of `identical_images`."""
     sets = config.group if isinstance(config.group, tuple) else ()
-    splitter = Splitter(data, copies, find_patients=_group_column(config) is None, sets=sets)
-    assigned = splitter.assign(config.folds, seed_of_folds(config), config.fold_column)
-    # External rows may have the ids of training rows, and other images.
-    ids = np.where(splitter.roles == TRAIN_ONLY, UNKNOWN, id_keys(data.ids))
-    rows = Places(ids, keys, assigned)
-    followed = _follow_weights(splitter, config, rows) if config.folds else None
-    followed = followed or _follow_experiment(splitter, config, rows)
-    if followed is None:
-        return dataclasses.replace(splitter.split(assigned), places=rows)
-    places = rows._replace(folds=followed.folds).after(followed.earlier)
-    return dataclasses.replace(splitter.split(followed.folds), places=places, only_fold=followed.only_fold)
+    splitter = Splitter(data, copies, find_patients=config.group is None or bool(sets), sets=sets)
+    folds = splitter.assign(config.folds, seed_of_folds(config), config.fold_column)
+    texts = np.array([str(id).encode(errors="surrogatepass") for id in data.ids.tolist()], object)
+    id_keys = pd.util.hash_array(texts, categorize=False).view(np.int64)
+    # By these a row is known again in another table. External rows may have the ids of training rows.
+    keys = [np.where(splitter.roles == TRAIN_ONLY, UNKNOWN, id_keys), image_keys]
+
+    run, only_fold = _origin(config)
+    earlier = _folds_in(run, data, keys) if run else None
+    if run and earlier is None and Path(run.config.data or "").name == Path(config.data or "").name:
+        raise _leak(config)
+    if earlier is not None and (earlier != FREE).any():
+        folds = _follow_weights(splitter, config, folds, earlier, only_fold)
+    else:
+        only_fold = None  # any weights come from other data
+        if not splitter.is_given(config.folds, config.fold_column):
+            folds = _follow_experiment(splitter, config, folds, keys)
+    split = splitter.split(folds)
+    split.places, split.only_fold = [*keys, folds], only_fold
+    if run and run.split.places:  # the weights have seen rows that are gone now, and that may come back later
+        gone = ~np.isin(run.split.places[0], keys[0])
+        split.places = [np.append(new, old[gone]) for new, old in zip(split.places, run.split.places, strict=True)]
+    return split
 
 
 def trained_folds(config: Config, assigned: np.ndarray) -> list[int]:
@@ -50,129 +50,87 @@ def trained_folds(config: Config, assigned: np.ndarray) -> list[int]:
     if config.folds == 0:  # the one model, of all rows
         return [0]
     present = np.unique(assigned[assigned >= 0]).tolist()
-    if config.only_folds:
-        wanted = list(config.only_folds)
-    elif config.folds == 1:
-        wanted = present[:1]
-    else:
-        wanted = present if config.fold_column else list(range(config.folds))
-    if absent := set(wanted) - set(present):
-        raise UserError(f"This run has no fold {min(absent)}: its folds are {present}.\nChoose among those.")
+    every = present if config.fold_column else list(range(config.folds))
+    wanted = list(config.only_folds or (present[:1] if config.folds == 1 else every))
+    if not set(wanted) <= set(present):
+        raise UserError(f"This run has no fold {min(set(wanted) - set(present))}.\nIts folds are {present}.")
     return wanted
 
 
-def _follow_experiment(splitter: Splitter, config: Config, rows: Places) -> Followed | None:
-    """Of the runs beside this one that split the same images in the same way, the one with most of its rows."""
-    if splitter.is_given(config.folds, config.fold_column):
-        return None
-    out = Path(config.out or "").resolve()
-    folders = sorted(filter(status.is_run, out.parent.glob("*/"))) + [found.folder for found in current_host().runs()]
-    best, most = None, 0
-    for folder in folders:
+def _folds_in(run: StoredRun, data: ImageTable, keys: list[np.ndarray]) -> np.ndarray | None:
+    """Each row's fold in the run, or FREE. None for a run that holds its folds only by position, in other rows."""
+    split = run.split
+    if split.places is None:
+        return split.folds if run.read("data")["fingerprint"]["ids"] == fingerprint(data)["ids"] else None
+    found = np.full(len(data), FREE, np.int8)
+    for known, wanted in zip(split.places, keys, strict=False):  # the image has the last word: files may be moved
+        pairs = pd.DataFrame({"key": known, "fold": split.places[2]})[known != UNKNOWN]
+        pairs = pairs.drop_duplicates().drop_duplicates("key", keep=False)  # a key in several folds tells nothing
+        positions = pd.Index(pairs["key"]).get_indexer(wanted)
+        found[positions >= 0] = pairs["fold"].to_numpy()[positions[positions >= 0]]
+    return found
+
+
+def _kept(groups: np.ndarray, fresh: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+    """A group stays where most of its rows were. A new one has its `fresh` fold."""
+    votes = pd.DataFrame({"group": groups, "fold": earlier})[earlier >= 0].value_counts(sort=False).sort_index()
+    winners = votes.sort_values(kind="stable").index.to_frame(index=False).drop_duplicates("group", keep="last")
+    of_group = np.full(groups.max() + 1, FREE, np.int8)
+    of_group[winners["group"].to_numpy()] = winners["fold"].to_numpy()
+    return np.where((of_group[groups] == FREE) | (fresh == NEVER), fresh, of_group[groups])
+
+
+def _follow_experiment(splitter: Splitter, config: Config, fresh: np.ndarray, keys: list[np.ndarray]) -> np.ndarray:
+    """The folds of that run beside this one which is split in the same way and has most of its rows."""
+
+    def way(config: Config) -> tuple:
+        return None if isinstance(config.group, tuple) else config.group, config.fold_column, seed_of_folds(config)
+
+    out, best, most = Path(config.out or "").resolve(), fresh, 0
+    for folder in sorted(filter(status.is_run, out.parent.glob("*/"))) + [run.folder for run in current_host().runs()]:
         with contextlib.suppress(UserError):  # a damaged run has no folds to offer
             run = StoredRun(folder)
-            if folder == out or not run.has_trained() or not _splits_alike(run, config, splitter.data):
+            if folder == out or not run.has_trained() or way(run.config) != way(config):
                 continue
-            places = _places(run, splitter.data, rows)[0]
-            same_data = Path(run.config.data or "").name == Path(config.data or "").name
-            shared = int((places.folds_of(rows) >= 0).sum())
-            related = places.shares_an_image(rows) if places.images.any() else same_data
-            if related and shared > most and places.folds.max() == rows.folds.max():
-                best, most = (run, places), shared
-    if best is None:
-        return None
-    run, places = best
-    assigned = splitter.assign(config.folds, seed_of_folds(config), earlier=places.folds_of(rows))
-    # Dropping most of one fold, or a new way of grouping, can leave a fold too small to be worth keeping.
-    if _smallest_fold(assigned, rows.folds.max() + 1) < _smallest_fold(rows.folds, rows.folds.max() + 1) / 3:
-        splitter.notes.append(f"The folds of {run.name!r} would be lopsided on these rows, so they are dealt anew.")
-        return None
-    if not np.array_equal(assigned, rows.folds):
-        splitter.notes.append(f"Rows keep the folds that they have in the run {run.name!r}.")
-    return Followed(assigned, places)
+            alike = run.schema.targets == splitter.data.schema.targets and run.split.folds.max() == fresh.max()
+            earlier = _folds_in(run, splitter.data, keys) if alike else None
+            if earlier is None or (earlier >= 0).sum() <= most:
+                continue
+            kept = _kept(splitter.groups, fresh, earlier)
+            # Dropping most of one fold can leave it too small to be worth keeping.
+            if all((kept == fold).sum() >= (fresh == fold).sum() / 3 for fold in range(fresh.max() + 1)):
+                best, most = kept, (earlier >= 0).sum()
+    return best
 
 
-def _splits_alike(run: StoredRun, config: Config, data: ImageTable) -> bool:
-    old = run.config
-    same_dealing = old.fold_column is None and seed_of_folds(old) == seed_of_folds(config)
-    return same_dealing and _group_column(old) == _group_column(config) and run.schema.targets == data.schema.targets
-
-
-def _group_column(config: Config) -> object:
-    """Lists of ids come on top of the patients, and move only the rows that they name."""
-    return None if isinstance(config.group, tuple) else config.group
-
-
-def _smallest_fold(assigned: np.ndarray, count: int) -> int:
-    return int(np.bincount(assigned[assigned >= 0], minlength=count).min())
-
-
-def _follow_weights(splitter: Splitter, config: Config, rows: Places) -> Followed | None:
-    """Weights have been trained on every fold of their run but one, and only that one can validate them."""
-    origin = _origin(Path(config.weights)) if config.weights else None
-    if origin is None:
-        return None
-    run, only = origin
-    places, has_every_row = _places(run, splitter.data, rows)
-    earlier = places.folds_of(rows)
-    if (earlier == FREE).all():  # they come from other data
-        return None
-    refusal = f"weights={str(config.weights)!r} were trained on images that this run would validate on"
-    if only and config.folds == 1:  # the single split is the fold that these weights have not seen
-        swapped = np.select([places.folds == only, places.folds == 0], [0, only], places.folds)
-        places, only = places._replace(folds=swapped.astype(np.int8)), 0
-        earlier = places.folds_of(rows)
-    count = int(places.folds.max()) + 1
-    if count == 0:
-        raise UserError(f"{refusal}: the run {run.name!r} has no folds.\nSet folds=0, or start from a run that has.")
-    if splitter.is_given(config.folds, config.fold_column):
-        assigned = rows.folds
-    elif config.folds in (1, count):
-        assigned = splitter.assign(config.folds, seed_of_folds(config), earlier=earlier)
-        # A group that lay in several folds, or that was only trained on, has been seen by the weights of each.
-        seen = (earlier != FREE) & (earlier != assigned) & (splitter.roles != TRAIN_ONLY)
-        if not has_every_row:
-            seen |= earlier == FREE
-        assigned[np.bincount(splitter.groups, seen)[splitter.groups] > 0] = NEVER
-        splitter.notes.append(f"Rows keep the folds of the run {run.name!r}, whose weights this one starts from.")
-    else:
-        fitting = 1 if run.config.folds == 1 else count
-        raise UserError(f"{refusal}: the run {run.name!r} has other folds.\nSet folds={fitting}, to keep its folds.")
-
-    present = set(assigned.tolist())
-    wanted = range(config.folds) if not (config.only_folds or config.fold_column) else trained_folds(config, assigned)
-    for fold in wanted:
-        unseen = fold if only is None else only
-        if fold not in present or not np.isin(earlier[assigned == fold], (FREE, unseen)).all():
-            if only is not None and fold != only:
-                fix = f"Set weights={str(run.folder)!r} to start each fold from its own, or set folds=1."
-            else:
-                fix = f"Split the rows as the run {run.name!r} did (`folds`, `fold_column`, `group`), or train it anew."
-            raise UserError(f"{refusal} in fold {fold}.\n{fix}")
-    return Followed(assigned, places, only)
-
-
-def _origin(weights: Path) -> tuple[StoredRun, int | None] | None:
-    """The run that these weights are of, and for a file in it, the fold."""
-    weights = weights.resolve()
+def _origin(config: Config) -> tuple[StoredRun | None, int | None]:
+    """The run that the starting weights are of, and for a file in it, the fold."""
+    weights = Path(config.weights or "").resolve()
     fold = re.fullmatch(r"fold(\d+)", weights.parent.name) if weights.is_file() else None
     folder = weights.parent.parent if fold else weights
-    if not (status.is_run(folder) and StoredRun(folder).has("data")):
-        return None
+    if not (config.weights and config.folds and status.is_run(folder) and StoredRun(folder).has("data")):
+        return None, None
     return StoredRun(folder), int(fold[1]) if fold else None
 
 
-def _places(run: StoredRun, data: ImageTable, rows: Places) -> tuple[Places, bool]:
-    """The folds of a run's rows, and whether those are all of its rows."""
-    split = run.split
-    if split.places:
-        return split.places, True
-    # Some runs hold their folds by position alone, and the ids only of the rows that they validated.
-    if run.read("data")["fingerprint"]["ids"] == fingerprint(data)["ids"]:
-        return Places(rows.ids, np.zeros_like(rows.images), split.folds), True
-    oof = read_oof(run)
-    if oof is None:
-        return Places(rows.ids[:0], rows.images[:0], rows.folds[:0]), False
-    ids = id_keys(pd.Series(oof.iloc[:, 0]))
-    all_validated = set(split.folds.tolist()) <= set(run.folds_with("result.ckpt"))
-    return Places(ids, np.zeros_like(ids), oof["fold"].to_numpy(np.int8)), all_validated
+def _follow_weights(
+    splitter: Splitter, config: Config, folds: np.ndarray, earlier: np.ndarray, only_fold: int | None
+) -> np.ndarray:
+    """Weights have been trained on every fold of their run but one, and only that one can validate them."""
+    if not splitter.is_given(config.folds, config.fold_column) and config.folds in (1, earlier.max() + 1):
+        folds = _kept(splitter.groups, folds, earlier)
+        # A group that lay in several folds, or that was only trained on, has been seen by the weights of each.
+        seen = (earlier != FREE) & (earlier != folds) & (splitter.roles != TRAIN_ONLY)
+        folds[np.bincount(splitter.groups, seen)[splitter.groups] > 0] = NEVER
+    for fold in trained_folds(config, folds) if config.only_folds or config.fold_column else range(config.folds):
+        unseen = (FREE, fold if only_fold is None else only_fold)
+        if fold not in folds or not np.isin(earlier[folds == fold], unseen).all():
+            raise _leak(config)
+    return folds
+
+
+def _leak(config: Config) -> UserError:
+    return UserError(
+        f"weights={str(config.weights)!r} may have been trained on images that this run would validate on.\n"
+        "Give their run's folder as `weights`, with the `folds` and the rows that it had, or set folds=0."
+    )

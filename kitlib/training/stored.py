@@ -116,10 +116,10 @@ class StoredRun(RunFolder):
     @property
     def split(self) -> Split:
         """Known once the run has read its data."""
-        return Split.from_stored(read_state(self.folder / "folds.ckpt"))
+        return Split(**read_state(self.folder / "folds.ckpt"))
 
     def store_split(self, split: Split) -> None:
-        write_state(self.folder / "folds.ckpt", split.stored())
+        write_state(self.folder / "folds.ckpt", vars(split))
 
     def start_weights(self, fold: int) -> Path | None:
         found = (self.folder / f"fold{fold}" / "start.safetensors", self.folder / "start.safetensors")

@@ -18,7 +18,7 @@ from kitlib.base import ranks
 from kitlib.base.errors import UserError
 from kitlib.base.files import locked
 from kitlib.base.report import Progress, duration, say, warn
-from kitlib.data import groups
+from kitlib.data.folds import copies_among, first_of_each
 from kitlib.loading.limits import Unreadable
 from kitlib.loading.prepare import Cache
 from kitlib.models.optim import default_lr
@@ -192,9 +192,9 @@ class Trainer:
         experiment, checksums = self.experiment, cache.checksums()
         if checksums is None:
             return
-        copies = groups.copies_among(checksums, lambda row: cache.example(row).pixels)
+        copies = copies_among(checksums, lambda row: cache.example(row).pixels)
         together = np.arange(len(copies)) if experiment.split.groups is None else experiment.split.groups
-        if (together == together[groups.first_of_each(copies)]).all():
+        if (together == together[first_of_each(copies)]).all():
             return
         split = experiment.new_split(copies)
         say("\n".join(note for note in split.notes if note not in experiment.split.notes))
