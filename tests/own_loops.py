@@ -111,26 +111,16 @@ def assert_same(cut, whole):
 
 
 def under_torchrun(folder):
-    import clocks
-    import hosting
-
     rank = int(os.environ["RANK"])
 
     def shuffled(data, **options):
         return DataLoader(data, 7, shuffle=True, **options)  # the last batch has one row, so one process has none
-
-    def overrun(epoch, notes):
-        if rank == 1:
-            clocks.overrun()
 
     whole = train(folder / "whole", shuffled(Noisy()))
     cut = to_the_end(folder / "cut", lambda number: shuffled(Noisy(), num_workers=number % 2), 3)
     assert (cut.sessions, cut.seen, cut.inputs, cut.weights) == (5, whole.seen, whole.inputs, whole.weights)
     plain = train(folder / "plain", shuffled(Points()), random_layers=False, accumulate=3)
     own = train(folder / "own", DataLoader(Points(), 4, sampler=DistributedSampler(Points())), epochs=2)
-    with hosting.injected(clock=clocks.Manual):
-        late = train(folder / "late", shuffled(Noisy()), validate=overrun)
-    assert late.paused and train(folder / "late", shuffled(Noisy()), late).weights == whole.weights
     told = {"weights": whole.weights, "seen": whole.seen, "own": own.seen, "plain": plain.model[0].weight.tolist()}
     (folder / f"rank{rank}.json").write_text(json.dumps(told))
 

@@ -225,8 +225,6 @@ def test_a_pause_in_the_cache_does_not_decode_what_was_read_ahead(digits, tmp_pa
     assert len(decoded) == at_pause[0]  # more than 16 are waiting
 
 
-def test_a_schedule_that_needs_an_argument_is_named_at_the_first_step(digits, tmp_path):
-    keep = "plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)\n    fold.keep(plateau=plateau, "
-    text = plain().replace("fold.keep(", keep).replace("(loss, optimizer)", "(loss, optimizer, plateau)")
-    with pytest.raises(kit.UserError, match="ReduceLROnPlateau without arguments"):
-        kit.train(settings(digits, tmp_path / "run", text))
+def test_a_batch_too_small_for_batchnorm_gets_advice(digits, tmp_path):
+    with pytest.raises(kit.UserError, match="larger batch_size"):
+        kit.train(settings(digits, tmp_path / "run", batch_size=1))

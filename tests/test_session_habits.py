@@ -140,12 +140,12 @@ def test_a_cell_that_is_run_again_with_the_same_model_changes_nothing(tmp_path):
     assert run(freezing, tmp_path / "cut") == run(freezing, tmp_path / "whole")
 
 
-def test_a_session_works_without_its_block_as_released_but_not_again_after_a_pause(tmp_path, capsys):
+def test_a_session_works_without_its_block_as_released_but_not_again_after_a_pause(tmp_path):
     bare = kit.Session(tmp_path / "bare")
     bare.keep(done=(done := []))
     for epoch in bare.epochs(2):
         done.append(epoch)
-    assert done == [0, 1] and "a pause ends the program" in capsys.readouterr().err
+    assert done == [0, 1]
     with kit.Session(tmp_path / "late", hours=1e-9) as session:
         session.keep(done=[])
         list(session.epochs(1))
@@ -161,24 +161,15 @@ def test_folds_that_share_a_session_or_a_folder_are_told_that_nothing_is_trained
         assert ("Nothing was trained" in capsys.readouterr().out) == told
 
 
-def forgetting(name, out):
+@pytest.mark.parametrize(("forgotten", "told"), [("head", "trains weights"), ("schedule", "The schedule")])
+def test_what_was_forgotten_in_keep_is_refused_before_the_first_step(forgotten, told, tmp_path):
     model = network()
     optimizer = sgd(model)
     objects = {"body": model[0], "head": model[-1], "schedule": torch.optim.lr_scheduler.StepLR(optimizer, 1)}
-    with kit.Session(out) as session:
-        session.keep(optimizer=optimizer, **objects | {name: None})
+    with pytest.raises(kit.UserError, match=told), kit.Session(tmp_path) as session:
+        session.keep(optimizer=optimizer, **objects | {forgotten: None})
         for _ in session.epochs(2):
             epoch_of(session, model, optimizer)
-
-
-def test_a_module_that_was_forgotten_in_keep_is_named_once(tmp_path, capsys):
-    forgetting("head", tmp_path)
-    assert capsys.readouterr().err.count("trains weights of a module that is not kept") == 1
-
-
-def test_a_schedule_that_was_forgotten_in_keep_is_refused_before_the_first_step(tmp_path):
-    with pytest.raises(kit.UserError, match="schedule would begin again"):
-        forgetting("schedule", tmp_path)
 
 
 def test_a_rate_that_is_set_by_hand_needs_no_schedule(tmp_path):

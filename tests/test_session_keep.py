@@ -31,9 +31,11 @@ class Outer(torch.optim.Optimizer):
 
 
 class Lookahead(torch.optim.Optimizer):
+    """Skips its base class's __init__, and answers with its inner optimizer's state, as timm's does."""
+
     def __init__(self, inner):
         self.inner, self.param_groups, self.defaults = inner, inner.param_groups, inner.defaults
-        self.state, self.count = collections.defaultdict(dict), 0
+        self.state, self.count = inner.state, 0
 
     def state_dict(self):
         return self.inner.state_dict()
@@ -120,7 +122,8 @@ def generators(session, model):
 
 def loose_weight(session, model):
     scale = torch.nn.Parameter(torch.ones(()))
-    loop(session, model, torch.optim.AdamW([*model.parameters(), scale], 0.05), each=lambda loss: loss * scale)
+    optimizer = torch.optim.AdamW([*model.parameters(), scale], 0.05)
+    loop(session, model, optimizer, each=lambda loss: loss * scale, loose=torch.nn.ParameterList([scale]))
 
 
 def metrics(session, model):
@@ -150,6 +153,13 @@ def run(program, out, **options):
 def test_a_run_that_is_paused_again_and_again_ends_as_a_whole_one(program, steps, tmp_path):
     ends = [run(program, tmp_path / "cut", session_steps=steps) for _ in range(9 // steps + 2)]
     assert ends[0][0] and ends[-1] == run(program, tmp_path / "whole")
+
+
+def test_a_wrapper_whose_state_dict_may_leave_out_its_own_state_is_refused(tmp_path):
+    optimizer = Lookahead(adamw(network()))
+    optimizer.state = collections.defaultdict(dict)
+    with pytest.raises(kit.UserError, match="beside its inner"), kit.Session(tmp_path) as session:
+        session.keep(optimizer=optimizer)
 
 
 def test_an_optimizer_with_state_that_cannot_be_saved_is_refused_by_its_name(tmp_path):

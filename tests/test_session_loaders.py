@@ -91,7 +91,7 @@ def test_resuming_loads_only_one_batch_that_was_trained_on(tmp_path):
 
     cut = to_the_end(tmp_path, lambda number: DataLoader(Counted(), 4, shuffle=True), 4)
     assert collections.Counter(row for rows in cut.seen for row in rows) == dict.fromkeys(range(ROWS), 3)
-    assert len(loaded) == 3 * ROWS + 4 * cut.sessions  # to compare the data: at each resumption, and at the end
+    assert len(loaded) == 3 * ROWS + 4 * (cut.sessions - 1)  # to compare the data at each resumption
 
 
 @pytest.mark.parametrize(("persistent", "starts"), [(False, 3), (True, 1)])

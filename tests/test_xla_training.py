@@ -87,23 +87,6 @@ def test_the_steps_own_operations_compute_what_pytorchs_do_and_gather_no_batch(t
     assert gathers["own"] == 0 < gathers["native"]
 
 
-def test_a_step_works_where_torch_xla_is_told_to_use_bf16_for_everything(monkeypatch):
-    monkeypatch.setenv("XLA_USE_BF16", "1")
-    step = """
-import torch, kitlib as kit
-from kitlib.session import devices
-device = devices.select("xla", "fp32")
-model = device.place(torch.nn.BatchNorm1d(2))
-model(device.put_rows(torch.rand(8, 2))).sum().backward()
-device.clip(list(model.parameters()), 1.0)
-kit.adamw(model, 0.5).step()
-device.flush()
-print(model.bias.cpu().max().item())
-"""
-    *_, bias = subprocess.check_output([sys.executable, "-c", step]).splitlines()  # torch_xla prints a notice first
-    assert float(bias) == pytest.approx(-0.5, abs=0.02)
-
-
 @pytest.mark.long  # .ci/run always runs it on the TPU image's versions
 def test_a_small_run_ends_in_a_submission(digits, tmp_path):
     succeed("train", *flags(settings(digits, tmp_path / "run", plain(), device="xla", only_folds=[0], epochs=1)))

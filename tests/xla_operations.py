@@ -43,13 +43,6 @@ def trained(model, device, images):
     return [tensor.cpu() for tensor in (*model.state_dict().values(), *moments)]
 
 
-def penalty_gradient(model, device, images):
-    model, images = device.place(copy.deepcopy(model)), device.put(images).detach().requires_grad_()
-    (slope,) = torch.autograd.grad(model(images, 0).tanh().sum(), images, create_graph=True)
-    slope.square().sum().backward()
-    return model.usual.weight.grad.cpu()
-
-
 def gathers(norm, images):
     before = set(DUMP.glob("*after_optimizations.txt"))
     conv, weight = XLA.place(nn.Conv2d(3, 4, 1)), XLA.put(torch.ones(4)).requires_grad_()
@@ -63,8 +56,7 @@ def gathers(norm, images):
 if __name__ == "__main__":
     torch.manual_seed(0)
     model, images = Norms(), 3 * torch.randn(16, 3, 5, 6) + 2
-    for work in trained, penalty_gradient:
-        torch.testing.assert_close(work(model, XLA, images), work(model, CPU, images), atol=2e-4, rtol=1e-3)
+    torch.testing.assert_close(trained(model, XLA, images), trained(model, CPU, images), atol=2e-4, rtol=1e-3)
     kept = XLA.put(torch.zeros(4)), XLA.put(torch.ones(4))
     norms = {
         "own": lambda values, weight: nn.functional.batch_norm(values, *kept, weight, weight, True),

@@ -31,8 +31,7 @@ from kitlib.loading.limits import checked_size
 from kitlib.loading.normalize import ChannelStats
 from kitlib.loading.pipeline import Pipeline, for_loader, normalisation, normalize_step
 from kitlib.loading.prepare import Cache
-from kitlib.session.dataloader import EpochSlice, MicroBatch
-from kitlib.session.seeds import seed_globals
+from kitlib.session.dataloader import EpochSlice, MicroBatch, seed_globals
 
 VERSION = 1
 MOST_WORKERS = 32  # by default; more would only queue for the batches' one reader

@@ -1,12 +1,20 @@
-"""The user's loader as a source of batches that can go on in the middle of an epoch. `open_source` chooses how."""
+"""The user's loader as a source of batches that can go on in the middle of an epoch. `open_source` chooses how.
+
+Random state follows from the place in the run. None is stored, so any device and any number of workers can go on.
+"""
 
 import contextlib
 import functools
 import itertools
+import random
 import signal
+import sys
+import sysconfig
+import types
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
 
@@ -14,12 +22,14 @@ from kitlib.base import ranks
 from kitlib.base.errors import UserError
 from kitlib.base.report import say
 from kitlib.runs.checkpoint import map_tensors
-from kitlib.session.seeds import Generators, seed_at, seed_globals
-from kitlib.session.state import has_state
+from kitlib.session.state import GENERATORS, has_state
 
 LOADING, ORDERING = 1, 2  # these end a seed's place, so that it differs from every seed of the loop itself
 STEPS_AT_ONCE = 256  # drawn from the sampler under one seed; it may be endless, so it is never listed whole
 _OPTIONS = ("pin_memory", "timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers")
+MOST_ITEMS, MOST_OBJECTS = 256, 20_000  # in a search for generators. What is larger is data rather than a transform
+_STDLIB = sysconfig.get_path("stdlib")
+_PLAIN = (str, bytes, int, float, np.ndarray, np.generic, torch.Tensor, type(None))
 
 
 class EpochSlice(NamedTuple):
@@ -46,31 +56,21 @@ class Source(Protocol):
     def micro_batches(self, part: EpochSlice, /) -> Generator[MicroBatch, None, None]: ...
 
 
-def open_source(loader: Any, earlier: Source | None, keep_time: Callable[[], None]) -> Source:
-    """`earlier` is the source of the epoch before. `keep_time` is called while batches are replayed, and may pause."""
+def open_source(loader: Any, earlier: Source | None) -> Source:
+    """`earlier` is the source of the epoch before."""
     if hasattr(loader, "micro_batches"):
         return loader
-    from_accelerate = type(loader).__module__ == "accelerate.data_loader"
-    if type(loader).__name__ == "DataLoaderShard" and not isinstance(loader.dataset, IterableDataset):
-        return AccelerateLoader(loader, earlier)
-    if has_state(loader) and not from_accelerate:  # Accelerate's have the methods also where those do not work
-        return StatefulLoader(loader)
-    if can_seek(loader):
-        return SeekableLoader(loader, earlier)
-    source = ReplayedLoader(loader, keep_time)
-    if earlier is None:
-        say(
-            f"This {type(loader).__name__} cannot seek. After a pause, its epoch is read again up to that batch, "
-            "without training. That is exact only if it draws from no random generator but the global ones. If it "
-            "wraps a DataLoader, as tqdm or enumerate does, wrap session.batches(loader) instead."
-        )
+    if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
+        if type(loader).__name__ == "DataLoaderShard":
+            return AccelerateLoader(loader, earlier)
+        if type(loader).__iter__ is DataLoader.__iter__ and not has_state(loader):  # else a twin would leave that out
+            return SeekableLoader(loader, earlier)
+    if ranks.world() > 1 or not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
+        raise UserError(f"batches() got a {type(loader).__name__}.\nPass a DataLoader over a map-style Dataset.")
+    source = IteratedLoader(loader)
+    if earlier is None and not source.is_stateful:
+        say(f"This {type(loader).__name__} cannot seek, so after a pause its epoch is read again up to that batch.")
     return source
-
-
-def can_seek(loader: Any) -> bool:
-    """A subclass with an __iter__ of its own does something that a twin would leave out."""
-    plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
-    return plain and not isinstance(loader.dataset, IterableDataset)
 
 
 def length_of(loader: Any) -> int | None:
@@ -83,7 +83,7 @@ def peek(source: Source, part: EpochSlice) -> MicroBatch | None:
     """Load an epoch's first batch on the side. None if there is none, or if that would change the batches to come."""
     if isinstance(source, SeekableLoader):
         return source.peek(part._replace(first=0))
-    if isinstance(source, StatefulLoader) or isinstance(getattr(source, "loader", None), Iterator):
+    if isinstance(source, IteratedLoader) and (source.is_stateful or isinstance(source.loader, Iterator)):
         return None
     with contextlib.closing(source.micro_batches(part._replace(first=0))) as batches:
         return next(batches, None)
@@ -124,7 +124,7 @@ class SeekableLoader:
             type(item).__module__.startswith(("torch.", "builtins")) for item in self._samplers
         )
         self._orders = _Orders()
-        self._twin: DataLoader[Any] | None = None
+        self.twin: DataLoader[Any] | None = None
         self._next_epoch = 0  # the one that the sampler would give next
         self._peeked: Iterator[_Order] | None = None  # the pass before that one, if `peek` has begun it
         # A loop may make a new DataLoader for each epoch, round the same sampler.
@@ -135,9 +135,9 @@ class SeekableLoader:
 
     def micro_batches(self, part: EpochSlice) -> Generator[MicroBatch, None, None]:
         self._orders.pending = itertools.islice(self._begin_pass(part), part.first, None)
-        if self._twin is None or not self.loader.persistent_workers:
-            self._twin = self._make_twin(self._orders, self.loader.num_workers)
-        yield from self._twin
+        if self.twin is None or not self.loader.persistent_workers:
+            self.twin = self._make_twin(self._orders, self.loader.num_workers)
+        yield from self.twin
 
     def peek(self, part: EpochSlice) -> MicroBatch | None:
         passed = part.epoch < self._next_epoch - (self._peeked is not None)
@@ -148,10 +148,6 @@ class SeekableLoader:
         self._peeked = itertools.chain(first, orders) if self._hand_written else None
         loaded = list(self._make_twin(first, workers=min(self.loader.num_workers, 1)))
         return loaded[0] if loaded else None
-
-    def close(self) -> None:
-        """Persistent workers end with the last reference to their DataLoader."""
-        self._twin = None
 
     def _make_twin(self, orders: Iterable[_Order], workers: int) -> DataLoader[Any]:
         return DataLoader(
@@ -226,7 +222,7 @@ class _SeededDataset(torch.utils.data.Dataset[MicroBatch]):
         self.dataset, self.collate, self.batched = dataset, collate, batched
 
     @functools.cached_property
-    def generators(self) -> Generators:
+    def generators(self) -> "Generators":
         """Searched for in each worker, after the user's worker_init_fn."""
         return Generators(self.dataset, self.collate)
 
@@ -273,50 +269,104 @@ class AccelerateLoader(SeekableLoader):
             wrapper.end()
 
 
-class StatefulLoader:
-    """A loader with its own state_dict. The loop has put it back where it was, and it is simply read on."""
+class IteratedLoader:
+    """Any other iterable. One with a state_dict has been put back where it was. Others are read again up to there."""
 
     def __init__(self, loader: Any) -> None:
-        _require_one_process(loader)
         self.loader = loader
+        # Accelerate's have the methods also where those do not work.
+        self.is_stateful = has_state(loader) and type(loader).__module__ != "accelerate.data_loader"
 
     def micro_batches(self, part: EpochSlice) -> Generator[MicroBatch, None, None]:
-        return _read_in_steps(self.loader, part)
+        """A step's batches are read together: only so is a short last step known without a length."""
+        batches = None
+        for number in itertools.count(part.first if self.is_stateful else 0, part.accumulate):
+            seed_globals(seed_at(*part.seed, part.epoch, number, 0, LOADING))
+            batches = iter(self.loader) if batches is None else batches
+            step = list(itertools.islice(batches, part.accumulate))
+            short = len(step) < part.accumulate
+            for count, batch in enumerate(step if number >= part.first else (), 1):
+                last = count == len(step)
+                yield MicroBatch(batch, 1 / len(step), updates=last, exhausts=short and last)
+            if short:
+                return
 
 
-class ReplayedLoader:
-    """Any other iterable. It can only be read again up to the place, which `keep_time` may cut short."""
-
-    def __init__(self, loader: Iterable[Any], keep_time: Callable[[], None]) -> None:
-        if not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
-            raise UserError(f"batches() got a {type(loader).__name__}.\nPass a DataLoader, or any iterable of batches.")
-        _require_one_process(loader)
-        self.loader, self._keep_time = loader, keep_time
-
-    def micro_batches(self, part: EpochSlice) -> Generator[MicroBatch, None, None]:
-        with contextlib.closing(_read_in_steps(self.loader, part._replace(first=0))) as micro_batches:
-            for _ in itertools.islice(micro_batches, part.first):
-                self._keep_time()
-            yield from micro_batches
+# Seeds
 
 
-def _read_in_steps(loader: Iterable[Any], part: EpochSlice) -> Generator[MicroBatch, None, None]:
-    """A step's batches are read together: only so is a short last step known without a length."""
-    batches = None
-    for number in itertools.count(part.first, part.accumulate):
-        seed_globals(seed_at(*part.seed, part.epoch, number, 0, LOADING))
-        batches = iter(loader) if batches is None else batches
-        step = list(itertools.islice(batches, part.accumulate))
-        short = len(step) < part.accumulate
-        for count, batch in enumerate(step, 1):
-            yield MicroBatch(batch, 1 / len(step), updates=count == len(step), exhausts=short and count == len(step))
-        if short:
-            return
+def seed_at(*place: int) -> int:
+    return int(np.random.SeedSequence(place).generate_state(1)[0])
 
 
-def _require_one_process(loader: Any) -> None:
-    if ranks.world() > 1:
-        raise UserError(
-            f"The batches of this {type(loader).__name__} cannot be shared out among {ranks.world()} processes.\n"
-            "Pass a plain DataLoader over a map-style Dataset, or a kit.Loader."
-        )
+def seed_globals(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+class Generators:
+    """The generators that some objects draw from: the global ones, and those that they hold or their code names."""
+
+    def __init__(self, *owners: Any) -> None:
+        self.own = list(_search(owners))
+
+    def seed(self, *place: int) -> None:
+        first, *others = np.random.SeedSequence(place).generate_state(1 + len(self.own)).tolist()
+        seed_globals(first)
+        for generator, seed in zip(self.own, others, strict=True):
+            if isinstance(generator, torch.Generator):
+                generator.manual_seed(seed)
+            elif isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = type(generator.bit_generator)(seed).state
+            elif isinstance(generator, (np.random.RandomState, random.Random)):
+                generator.seed(seed)
+            else:  # albumentations' set_random_seed would give all the steps of a pipeline the same draws
+                generator.set_random_state(np.random.default_rng(seed), random.Random(seed))
+
+
+def _search(owners: Iterable[Any]) -> Iterator[Any]:
+    """Nearest first, in an order that is the same in every process."""
+    queue, seen = list(owners), set()
+    for item in itertools.islice(queue, MOST_OBJECTS):  # grows while it is read
+        if id(item) not in seen:
+            seen.add(id(item))
+            if isinstance(item, GENERATORS) or hasattr(type(item), "set_random_state"):
+                yield item
+            else:
+                queue += [part for part in _parts(item) if not isinstance(part, _PLAIN)]
+
+
+def _parts(item: Any) -> Iterable[Any]:
+    if isinstance(item, (list, tuple, dict)):
+        return itertools.islice(item.values() if isinstance(item, dict) else item, MOST_ITEMS)
+    if isinstance(item, functools.partial):
+        return item.func, item.args, item.keywords
+    if isinstance(item, (types.MethodType, types.BuiltinMethodType)):
+        return item.__self__, getattr(item, "__func__", None)
+    if isinstance(item, (staticmethod, classmethod)):
+        return [item.__func__]
+    if isinstance(item, types.FunctionType):
+        return _named_by(item) if _is_users(item.__module__) else ()
+    if isinstance(item, types.ModuleType):
+        return vars(item).values() if _is_users(item.__name__) else ()
+    if isinstance(item, type):
+        return [*vars(item).values(), *item.__bases__] if _is_users(item.__module__) else ()
+    return [*getattr(item, "__dict__", {}).values(), type(item)]
+
+
+def _named_by(function: types.FunctionType) -> list[Any]:
+    """Its defaults, its closure and the globals that it uses, such as a `transform` from another cell."""
+    codes, names = [function.__code__], list[str]()
+    for code in codes:  # grows while it is read
+        names += code.co_names
+        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+    cells = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
+    return [function.__defaults__, function.__kwdefaults__, *cells, *map(function.__globals__.get, names)]
+
+
+def _is_users(module: str) -> bool:
+    """Whether it is a notebook or a file of the user's, rather than an installed library."""
+    path = getattr(sys.modules.get(module), "__file__", None) or ""
+    installed = "-packages" in path or path.startswith(_STDLIB) or module in sys.builtin_module_names
+    return not installed and module.partition(".")[0] != "kitlib"

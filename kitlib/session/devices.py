@@ -12,8 +12,8 @@ from kitlib.base import ranks
 from kitlib.base.errors import UserError
 from kitlib.base.machine import has_tpu
 from kitlib.runs.checkpoint import map_tensors
+from kitlib.session.dataloader import seed_globals
 from kitlib.session.distributed import PATIENCE
-from kitlib.session.seeds import seed_globals
 
 KINDS = ("auto", "cpu", "cuda", "xla")
 PRECISIONS = ("auto", "fp32", "fp16", "bf16")

@@ -11,12 +11,11 @@ just done for the second time.
 
 import contextlib
 import dataclasses
-import enum
 import itertools
 import math
 import weakref
 from collections.abc import Callable, Collection, Generator, Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch.nn import Module
@@ -27,33 +26,17 @@ from kitlib.base.errors import UserError
 from kitlib.base.report import warn
 from kitlib.runs.checkpoint import Checkpoint, Checkpoints, snapshot
 from kitlib.session import distributed
-from kitlib.session.amp import Stepper, require_plain_step
-from kitlib.session.clock import TIME_IS_UP, Clock, Paused
-from kitlib.session.dataloader import EpochSlice, MicroBatch, Source, StatefulLoader, length_of, open_source
+from kitlib.session.clock import Clock, Paused
+from kitlib.session.dataloader import EpochSlice, MicroBatch, Source, length_of, open_source, seed_at
 from kitlib.session.devices import Device
-from kitlib.session.seeds import seed_at
-from kitlib.session.state import Kept, first_not_finite, is_plain, is_schedule
+from kitlib.session.state import Kept, first_not_finite, is_plain, is_schedule, parameters_of, unwrapped
 
 # The moments of an epoch at which the generators are seeded. Batch n is moment FIRST_BATCH + n.
 EPOCH_START, AFTER_BATCHES, FIRST_BATCH = 0, 1, 2
 OUTSIDE_THE_LOOP = 2**31 - 1
 WARM_AFTER = 2  # steps that may compile or tune, and are timed apart from the others
-
-# Opens what is left of an epoch, given the source, the slice and the loader's length.
-Reader = Callable[[Source, EpochSlice, int | None], contextlib.AbstractContextManager[Iterator[MicroBatch]]]
-
-
-class Urgency(enum.IntEnum):
-    GO_ON = 0
-    SAVE = 1
-    PAUSE = 2
-    OVERDUE = 3  # a process was interrupted by the alarm, and is in no state to be saved
-
-
-class Stop(NamedTuple):
-    """All processes have agreed to save, and perhaps to pause after that."""
-
-    pause: Paused | None
+GO_ON, SAVE, PAUSE = 0, 1, 2  # what is due; among several processes the highest counts
+Watch = Callable[[Iterator[MicroBatch], EpochSlice, int | None], Iterator[MicroBatch]]
 
 
 @dataclasses.dataclass
@@ -103,10 +86,11 @@ class TrainLoop:
         self.raised: Paused | None = None  # remembered, because a bare `except` may swallow it
         self._saved_at = clock.now()
         self._steps_here = 0  # in this session
-        self._free_steps = 0  # that several processes have agreed to take before they decide anything again
         self._loader: Any = None
         self._micro_batch: MicroBatch | None = None  # the one that the user's loop holds
         self._stepped = False  # on that batch
+        self._accumulated: dict[torch.Tensor, torch.Tensor] = {}  # each weight's gradient from this step's batches
+        self._updated: list[Optimizer] = []  # in this step
         self._open_batches: Callable[[], Generator[Any, None, None] | None] = lambda: None
         self.load_checkpoint(checkpoints)
 
@@ -116,14 +100,16 @@ class TrainLoop:
         self.found = checkpoints.latest()  # let go once all is restored
         found = self.found or {}
         self.state = LoopState.of(found.get("loop", {"seed": self._seed}))
-        self.stepper = Stepper(self.device, self._clip, found.get("scaler", {}))
+        self._scaler_state = found.get("scaler", {})  # a session that does not scale hands it on
+        self.use(self.device)
         self._loader_state = found.get("loader")  # until a loader takes it
         self._unsaved = not self.found  # whether the state may differ from the last checkpoint
 
     def use(self, device: Device) -> None:
         """Change the device, before the first step."""
-        self.device = device
-        self.stepper = Stepper(device, self._clip, self.stepper.scaler_state())
+        self.device, self.scaler = device, device.scaler()
+        if self._scaler_state:
+            self.scaler.load_state_dict(self._scaler_state)
 
     def place(self, model: Module) -> Module:
         self.device.place(model)
@@ -189,9 +175,9 @@ class TrainLoop:
 
     # Batches
 
-    def batches(self, loader: Any, accumulate: int, read: Reader | None = None) -> Generator[Any, None, None]:
-        """`read` is for a holder that looks at the data as it passes."""
-        batches = self._batches(loader, checks.whole("accumulate", accumulate, 1), read or _read)
+    def batches(self, loader: Any, accumulate: int, watch: Watch | None = None) -> Generator[Any, None, None]:
+        """`watch` may look at the data before the first step. It gets the loader's length too, and returns the data."""
+        batches = self._batches(loader, checks.whole("accumulate", accumulate, 1), watch)
         self._open_batches = weakref.ref(batches)  # weak, so that a `break` ends it and its workers at once
         return batches
 
@@ -201,7 +187,7 @@ class TrainLoop:
         if batches:
             batches.close()
 
-    def _batches(self, loader: Any, accumulate: int, read: Reader) -> Generator[Any, None, None]:
+    def _batches(self, loader: Any, accumulate: int, watch: Watch | None) -> Generator[Any, None, None]:
         if self.asked_for_batches or not self.loops_begun:
             raise UserError("batches() was called outside epochs(), or twice in one.\nCall it once in each epoch.")
         self.asked_for_batches = True
@@ -209,7 +195,8 @@ class TrainLoop:
         source, length = self._open(loader), length_of(loader)
         self.state.position = self.state.position or 0
         part = EpochSlice(self.state.seed, self.state.epoch, self.state.position * accumulate, accumulate)
-        with read(source, part, length) as micro_batches:
+        with contextlib.closing(source.micro_batches(part)) as opened:
+            micro_batches = watch(opened, part, length) if watch else opened
             if not self.state.exhausted:
                 yield from self._hand_out(micro_batches, part, length)
             if not self.state.position:
@@ -226,8 +213,8 @@ class TrainLoop:
 
     def _open(self, loader: Any) -> Source:
         if self.source is None or loader is not self._loader:
-            self._loader, self.source = loader, open_source(loader, self.source, self._keep_time_while_replaying)
-            if isinstance(self.source, StatefulLoader) and self._loader_state is not None:
+            self._loader, self.source = loader, open_source(loader, self.source)
+            if getattr(self.source, "is_stateful", False) and self._loader_state is not None:
                 loader.load_state_dict(self._loader_state)
             self._loader_state = None
         return self.source
@@ -251,15 +238,16 @@ class TrainLoop:
             except GeneratorExit:  # the loop was left by `break`
                 if self._stepped and micro_batch.updates:
                     self._count_step()
-                else:
-                    self.stepper.abandon_step(self.kept.of_type(Optimizer))
+                else:  # no checkpoint holds the gradients of half a step, so no session may use them
+                    self._accumulated.clear()
+                    for optimizer in self.kept.of_type(Optimizer):
+                        optimizer.zero_grad()
                 raise
             finally:
                 self._micro_batch = None
-            if ranks.world() > 1 and not (self._stepped or self._wrapped_in_ddp()):
-                raise UserError(
-                    f"A batch passed without {self._caller}.step.\nSeveral processes share their gradients there."
-                )
+            is_shared = ranks.world() == 1 or (self.placed and self._stepped)
+            if not (is_shared or self.kept.of_type(torch.nn.parallel.DistributedDataParallel)):
+                raise UserError(f"The processes would drift apart.\nUse {self._caller}.place and {self._caller}.step.")
             self.device.flush()
             between_steps = micro_batch.updates
             if micro_batch.updates:
@@ -272,38 +260,59 @@ class TrainLoop:
         """Whether the code between the batch loop and the epoch's end is running. `fallback` is the state before it."""
         return self.asked_for_batches and self.state.exhausted and self.fallback is not None
 
-    # Steps
+    # The optimizer step. It reads nothing back from the device
 
     def step(self, loss: torch.Tensor, optimizer: Optimizer, followers: tuple[Any, ...]) -> None:
-        followers = tuple(follower for follower in followers if follower is not None)
-        self._check_step(loss, optimizer, followers)
-        micro_batch = self._micro_batch or MicroBatch(None, 1 / ranks.world(), updates=True)
+        steppers = [optimizer, *(follower for follower in followers if follower is not None)]
+        for item in steppers:
+            if not self.kept.holds(item):
+                raise UserError(f"The {type(item).__name__} would be lost in a pause.\nPass it to {self._caller}.keep.")
+        if loss.device.type != self.device.kind:
+            raise UserError(f"The loss is on {loss.device}, not {self.device.where}.\nUse {self._caller}.place(model).")
         self._stepped = True
-        self.stepper.train_step(loss, micro_batch.share, micro_batch.updates, optimizer, followers)
+        self.train_step(loss, self._micro_batch or MicroBatch(None, 1 / ranks.world(), updates=True), steppers)
         if self.source is None:  # the loop has batches of its own
             self.device.flush()
             self._count_step()
 
-    def _check_step(self, loss: torch.Tensor, optimizer: Optimizer, followers: tuple[Any, ...]) -> None:
-        caller = self._caller
-        for item in (optimizer, *followers):
-            if not self.kept.holds(item):
-                raise UserError(f"The {type(item).__name__} would be lost in a pause.\nPass it to {caller}.keep too.")
-        if not self._steps_here:
-            for follower in followers:
-                require_plain_step(follower, caller)
-        if loss.device.type != self.device.kind:
-            raise UserError(
-                f"The loss is on {loss.device}, not on {self.device.describe()}.\nUse {caller}.place(model)."
-            )
-        if ranks.world() > 1 and not (self.placed or self._wrapped_in_ddp()):
-            raise UserError(f"Each process may have begun with other weights.\nUse {caller}.place(model).")
-
-    def _wrapped_in_ddp(self) -> bool:
-        return bool(self.kept.of_type(torch.nn.parallel.DistributedDataParallel))
+    def train_step(self, loss: torch.Tensor, micro_batch: MicroBatch, steppers: list[Any]) -> None:
+        """Backward under mixed precision. After a step's last batch, the optimizers update and the others follow."""
+        optimizers = [item for item in steppers if item is steppers[0] or isinstance(item, Optimizer)]
+        parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
+        for parameter in parameters if self._accumulated else ():
+            earlier = self._accumulated.pop(parameter, None)
+            if earlier is not None:  # the loop may have called backward itself since then
+                parameter.grad = earlier if parameter.grad is None else earlier.add_(parameter.grad)
+        # As data rather than as a constant, the share leaves a compiled graph the same.
+        (share,) = self.device.put(torch.tensor([micro_batch.share], dtype=torch.float32))
+        self.scaler.scale(loss * share).backward()
+        if not micro_batch.updates:  # the gradients wait where a leftover `zero_grad()` cannot clear them
+            for parameter in parameters:
+                if parameter.grad is not None:
+                    self._accumulated[parameter], parameter.grad = parameter.grad, None
+            return
+        if ranks.world() > 1:
+            distributed.sum_gradients(parameters, self.device.group)
+        if self._clip:
+            for optimizer in optimizers:
+                self.scaler.unscale_(optimizer)
+            self.device.clip(parameters, self._clip)
+        for optimizer in optimizers:
+            self.scaler.step(optimizer)
+            optimizer.zero_grad()
+            # The scaler may skip the first update. The schedule moves on all the same, and need not warn of that.
+            vars(unwrapped(optimizer))["_opt_called"] = True
+        self.scaler.update()
+        self._updated += optimizers
+        for follower in steppers:
+            if follower not in optimizers:
+                follower.step()
 
     def _count_step(self) -> None:
-        self.stepper.end_step()
+        # A later loss may have reached what an earlier optimizer trains, as a generator's reaches the discriminator.
+        for optimizer in self._updated[:-1]:
+            optimizer.zero_grad()
+        self._updated.clear()
         if self.state.position is not None:
             self.state.position += 1
         self.state.steps += 1
@@ -315,42 +324,21 @@ class TrainLoop:
     def _before(self, work: str, then: str | None = None) -> None:
         """Save if it is due. Pause unless there is time for `work` and `then`. All processes do the same."""
         self.repeat_pause()
-        plain_step = work == "step" and not then
-        if plain_step and self._free_steps:
-            self._free_steps -= 1
-            self.clock.begin(work)
-            return
-        stop = self.decide(self.clock.objection(work, then), ahead=plain_step)
-        if stop:
-            self.carry_out(stop)
+        reason = self.clock.objection(work, then)
+        due = self.decide(reason)
+        if due != GO_ON:
+            self.carry_out(due, reason)
             self.clock.begin(work)
 
-    def decide(self, reason_to_pause: str | None, ahead: bool = False) -> Stop | None:
-        """With `ahead`, several processes also settle how many steps may follow without another decision."""
-        until_save = self._saved_at + self._save_seconds - self.clock.now()
+    def decide(self, reason_to_pause: str | None) -> int:
         if reason_to_pause:
-            urgency = self.agree(Urgency.PAUSE)
-        elif until_save <= 0:
-            urgency = self.agree(Urgency.SAVE)
-        else:
-            free_steps = self.clock.safe_steps(until_save) if ahead and ranks.world() > 1 else 0
-            urgency = self.agree(Urgency.GO_ON, free_steps)
-        if urgency == Urgency.GO_ON:
-            return None
-        return Stop(distributed.shared_pause(reason_to_pause) if urgency == Urgency.PAUSE else None)
+            return distributed.agree(PAUSE)
+        return distributed.agree(SAVE if self.clock.now() >= self._saved_at + self._save_seconds else GO_ON)
 
-    def agree(self, urgency: Urgency, free_steps: int = 0) -> Urgency:
-        # One maximum tells both: the highest urgency, or without any, the fewest free steps as a negative number.
-        highest = distributed.agree(urgency or -free_steps)
-        self._free_steps = max(-highest, 0)
-        if highest == Urgency.OVERDUE and urgency != Urgency.OVERDUE:
-            self.pause(Paused(TIME_IS_UP))
-        return Urgency(max(highest, 0))
-
-    def carry_out(self, stop: Stop, taken: Checkpoint | None = None) -> None:
+    def carry_out(self, due: int, reason_to_pause: str | None, taken: Checkpoint | None = None) -> None:
         self.save_checkpoint(taken)
-        if stop.pause:
-            self.pause(stop.pause)
+        if due == PAUSE:
+            self.pause(distributed.shared_pause(reason_to_pause))
 
     def pause(self, pause: Paused) -> NoReturn:
         self.raised = pause
@@ -360,11 +348,6 @@ class TrainLoop:
         """After a swallowed pause nothing more may be trained or saved: some of the work in between was skipped."""
         if self.raised:
             raise self.raised
-
-    def _keep_time_while_replaying(self) -> None:
-        reason = self.clock.objection("replay")
-        if reason:
-            self.pause(Paused(reason))
 
     # Checkpoints
 
@@ -382,10 +365,10 @@ class TrainLoop:
         self.device.flush()
         checkpoint = {
             "loop": dataclasses.asdict(self.state),
-            "scaler": self.stepper.scaler_state(),
+            "scaler": self.scaler.state_dict() or self._scaler_state,
             **self.kept.save(in_epoch=self.state.position is not None),
         }
-        if isinstance(self.source, StatefulLoader):
+        if getattr(self.source, "is_stateful", False):
             checkpoint["loader"] = snapshot(self._loader.state_dict(), "The loader's state_dict")
         elif self._loader_state is not None:
             checkpoint["loader"] = self._loader_state
@@ -413,10 +396,10 @@ class TrainLoop:
         if self.state.position is not None:  # again, to undo what the top of the epoch has just repeated
             self._restore(self.kept.objects)
         odd = self.found["kept"].keys() ^ self.kept.objects.keys() if self.found else ()
-        if odd:
+        if odd and self.state.steps:
             warn(f"{', '.join(sorted(odd))}: in the checkpoint or in keep(), but not in both, and so not restored.")
-        if not self.state.steps:
-            self.kept.check_for_omissions(self._caller)
+        if not self.state.steps:  # a run that is under way must be able to go on
+            self.kept.require_complete(self._caller)
         self.found = None
 
     def require_finite(self, name: str, weights: dict[str, Any]) -> None:
@@ -430,7 +413,3 @@ class TrainLoop:
             'checkpoint is intact.\nIf fp16 overflowed, go on with precision="fp32". Otherwise check the loss and the '
             "targets, or start a new run with a lower lr."
         )
-
-
-def _read(source: Source, part: EpochSlice, length: int | None) -> contextlib.closing[Any]:
-    return contextlib.closing(source.micro_batches(part))

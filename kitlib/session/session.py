@@ -7,9 +7,11 @@ between two sessions, have several loops over epochs, leave them by `break`, and
 import contextlib
 import itertools
 import math
+import uuid
+import weakref
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -17,26 +19,18 @@ from kitlib.base import checks, ranks
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.base.report import say, warn
+from kitlib.host import status
 from kitlib.host.current import current_host
 from kitlib.runs.checkpoint import Checkpoint, Checkpoints, snapshot
-from kitlib.session import devices, distributed
-from kitlib.session.clock import OUT_OF_TIME, TIME_IS_UP, Overdue, Paused, open_clock, start_clock
-from kitlib.session.dataloader import EpochSlice, MicroBatch, SeekableLoader, Source, StatefulLoader, length_of
-from kitlib.session.experiment import DataCheck, Experiment, listing, remember_use
-from kitlib.session.folder import SessionFolder
-from kitlib.session.loop import OUTSIDE_THE_LOOP, Stop, TrainLoop, Urgency
-from kitlib.session.seeds import seed_at
-from kitlib.session.state import is_copy_of_weights, is_plain, load_object, save_object
+from kitlib.runs.claim import Claim
+from kitlib.session import devices, distributed, experiment
+from kitlib.session.clock import OUT_OF_TIME, Paused, open_clock, start_clock
+from kitlib.session.dataloader import EpochSlice, MicroBatch, SeekableLoader, length_of, seed_at
+from kitlib.session.experiment import Description, experiment_folder, experiment_statuses
+from kitlib.session.loop import GO_ON, OUTSIDE_THE_LOOP, TrainLoop
+from kitlib.session.state import is_plain, is_weights, load_object, save_object
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-
-
-class _Refused(UserError):
-    """The program is another experiment than the stored run, which was not touched."""
-
-
-class _Superseded(Paused):
-    """The stored run is left as it is, and the next session starts another."""
 
 
 class Batches:
@@ -52,7 +46,7 @@ class Batches:
     def __next__(self) -> Any:
         return next(self._items)
 
-    def __bool__(self) -> bool:
+    def __bool__(self) -> bool:  # tqdm asks, also where there is no length
         return True
 
     def __len__(self) -> int:
@@ -107,64 +101,65 @@ class Session:
         settings: Any = None,
         if_changed: str = "refuse",
     ) -> None:
-        out = Path(checks.path("out", out)).expanduser()
+        self._out = Path(checks.path("out", out)).expanduser()
         hours, save_minutes = checks.number("hours", hours, 1e-9), checks.number("save_minutes", save_minutes)
         steps = None if session_steps is None else checks.whole("session_steps", session_steps, 1)
         self._seed, clip = checks.whole("seed", seed, 0, 2**32 - 1), checks.number("clip", clip)
         kind = devices.resolve(checks.choice("device", device, devices.KINDS))
-        precision = checks.choice("precision", precision, devices.PRECISIONS)
+        self._unclaimed: tuple[str, str] | None = kind, checks.choice("precision", precision, devices.PRECISIONS)
         resume = checks.choice("resume", resume, ("auto", "require", "never"))
         self._if_changed = checks.choice("if_changed", if_changed, ("refuse", "new_run", "go_on"))
-        self._experiment = Experiment.begin(self._seed, clip, settings)  # as far as this program has built it
+        self._settings: dict[str, Description] = {"kit.Session": {("seed",): self._seed, ("clip",): clip}}
+        if settings is not None:
+            self._settings["settings"] = experiment.describe_settings(settings)
 
-        self.paused = False
-        self._host = current_host()
+        self.paused, self._host = False, current_host()
+        self._accelerator_is_off = device == "auto" and kind == "cpu" and self._host.output is not None
         self._inside = False  # the `with` block
         self._spent = False  # the block was left early, so what is in memory may be ahead of the checkpoint
-        self._held = contextlib.ExitStack()
-        self._unclaimed: tuple[str, str] | None = (kind, precision)
-        self._expects_accelerator = device == "auto" and self._host.output is not None
-        self._device_said = False
+        self._held, self._lock = contextlib.ExitStack(), contextlib.ExitStack()
+        self._built: dict[str, Description] = {}  # what was kept for the next loop over epochs
         self._notes: dict[str, Any] = {}  # the kept dicts and lists, as they were before a checkpoint filled them
         self._epochs_here = 0  # begun in this session
         self._reached = 0  # the count of the last loop that came to its end
-        self._open_loop: int | None = None  # the number of a loop that has not come to its end
+        self._is_looping = False  # a loop over epochs has not come to its end
         self._at_break: Checkpoint | None = None  # the state in which that loop was left
-        self._postponed: Stop | None = None  # a save or a pause that waits for the epoch's first batch
+        self._postponed: tuple[int, str | None] | None = None  # a save or pause that waits for the epoch's first batch
+        self._first_source: weakref.ref[Any] | None = None  # of this session's batches
 
         clock = start_clock(self._host, hours, steps=steps)
         distributed.join()
         distributed.gather(None)  # nobody reads a checkpoint while the first process still writes the last session's
-        self._folder = SessionFolder(out, resume, if_changed == "new_run", clock)
-        self.folder = self._folder.path
-        self._loop = TrainLoop(
-            Checkpoints(self.folder.absolute()),
-            clock,
-            devices.Device(),
-            seed=(self._seed,),
-            save_minutes=save_minutes,
-            clip=clip,
-            caller="session",
-            written=self._note_checkpoint,
-        )
-        self._loop.extend = self._extend_checkpoint
+        number = 1
+        if if_changed == "new_run":  # every fold follows the newest experiment
+            self._bring(1, "never" if resume == "never" else "auto")  # with it come the others
+            number = self._newest_experiment()
+            if number > 1 and self._status_file.exists():
+                self._note(carried=True)
+        options: dict[str, Any] = {"seed": (self._seed,), "save_minutes": save_minutes, "clip": clip}
+        checkpoints = self._bring(number, resume)
+        self._loop = TrainLoop(checkpoints, clock, devices.Device(), caller="session", written=self._saved, **options)
+        self._loop.extend = lambda checkpoint: checkpoint | self._own
         self._read_checkpoint()
-        self._check_experiment()
+
+    def _bring(self, number: int, resume: str) -> Checkpoints:
+        """On a host that ends sessions, copy this experiment from an attached output, and carry the other runs."""
+        self._number, self.folder = number, experiment_folder(self._out, number)
+        self._status_file = self.folder.absolute() / status.OF_SESSION
+        self._claim = Claim(self.folder, self._host)
+        distributed.on_first(lambda: self._claim.bring(resume))
+        distributed.on_first(self._claim.carry_others)
+        self._status_before = status.read(self._status_file)
+        return Checkpoints(self.folder.absolute())
 
     def _read_checkpoint(self) -> None:
-        """The entries that a session adds to the loop's."""
+        # What a session adds to the loop's checkpoints. `built` and `counts` go by the number of the loop over epochs.
         found = self._loop.found or {}
-        self._stored = Experiment.of(found)  # of the whole run
-        self._data = DataCheck(**found.get("data", {}))
-        self._best: dict[str, Any] = found.get("best", {})
-
-    def _extend_checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
-        return checkpoint | {"experiment": vars(self._stored), "data": self._data.stored(), "best": self._best}
-
-    def _note_checkpoint(self, checkpoint: Checkpoint) -> None:
-        epoch, steps = checkpoint["loop"]["epoch"], checkpoint["loop"]["steps"]
-        self._folder.note(step=steps, epoch=epoch, progress=f"step {steps}, epoch {epoch}")
-        self._folder.claim.shield()
+        self._own: dict[str, Any] = {key: found.get(key, {}) for key in ("built", "counts", "data", "best")}
+        # Settings are compared only if both this session and the stored run have some.
+        stored = self._own["built"].get(0, {})
+        self._own["built"][0] = self._settings | stored
+        self._compare(0, stored | self._settings)
 
     # What the user's loop calls
 
@@ -186,21 +181,18 @@ class Session:
         Example: session.keep(model=model, optimizer=optimizer, notes={"best": 0.0})
         """
         loop = self._loop
-        between_loops = self._open_loop is None or self._at_break is not None
         for name, item in objects.items():
             if item is None or loop.kept.holds(item):
                 continue
-            is_stored = loop.found is not None and name in loop.found["kept"]  # such a run must be able to go on
-            if is_copy_of_weights(item, loop.kept.objects | objects) and not is_stored:
+            if is_weights(item) and not (loop.found and name in loop.found["kept"]):  # a run that has one must go on
                 raise UserError(
-                    f"keep({name}=...) got a copy of a model's weights. After `{name} = ...` in your loop, this first "
-                    "copy would still be the one that is saved.\nCall session.best(score, model) after validating, and "
-                    "read session.best_weights. For weights that you change in place, keep a dict round them."
+                    f"keep({name}=...) got a copy of a model's weights, which `{name} = ...` in your loop would not "
+                    "change.\nCall session.best(score, model) instead, or keep a dict round the weights."
                 )
             if is_plain(item) and not loop.loops_begun:
                 self._notes[name] = save_object(item, name)
-            if between_loops:
-                self._experiment.add(name, item)
+            if self._at_break or not self._is_looping:
+                self._built[name] = experiment.describe_object(item, name)
         loop.keep(objects)
 
     def epochs(self, count: int) -> Iterator[int]:
@@ -210,8 +202,6 @@ class Session:
         Example: for epoch in session.epochs(10): ...
         """
         self._require_unspent()
-        if not self._inside:
-            warn("Outside `with kit.Session(...) as session:`, a pause ends the program like an error.")
         return self._epochs(checks.whole("count", count))
 
     def batches(self, loader: Any, accumulate: int = 1, *, numbered: bool = False) -> Batches:
@@ -223,7 +213,7 @@ class Session:
         numbered: give (i, batch), with i counted from the epoch's start, also after a pause. `len` counts those left.
         Example: for x, y in session.batches(loader): ...
         """
-        batches = self._loop.batches(loader, accumulate, self._read_batches)
+        batches = self._loop.batches(loader, accumulate, self._watch_data)
         state, length = self._loop.state, length_of(loader)
         first = length if state.exhausted and length else (state.position or 0) * accumulate
         return Batches(batches, first, length, checks.flag("numbered", numbered))
@@ -254,26 +244,30 @@ class Session:
         """
         with checks.wanting("score", score, "one number, and then the model: session.best(score, model)"):
             score = float(score)
-        if not hasattr(model, "state_dict"):
-            raise UserError(f"best() got a {type(model).__name__} as its model.\nPass the model itself.")
-        before = self._best.get("score", math.nan)
+        before = self._own["best"].get("score", math.nan)
         better = score > before if checks.flag("higher_is_better", higher_is_better) else score < before
         if not (better or math.isnan(before)):
             return False
         weights = snapshot(model.state_dict(), "The model")
         self._loop.require_finite("model", weights)
-        self._best = {"score": score, "weights": weights}
+        self._own["best"] = {"score": score, "weights": weights}
         return True
 
     @property
     def best_score(self) -> float | None:
         """The best that was given to `best` in any session, or None. Example: print(session.best_score)"""
-        return self._best.get("score")
+        return self._own["best"].get("score")
 
     @property
     def best_weights(self) -> dict[str, Any] | None:
         """The weights that scored it, on the CPU, or None. Example: model.load_state_dict(session.best_weights)"""
-        return self._best.get("weights")
+        return self._own["best"].get("weights")
+
+    def _claim_device(self) -> None:
+        """Not before it is needed: a loop that only wants the clock may drive its accelerator in its own way."""
+        if self._unclaimed:
+            self._loop.use(devices.select(*self._unclaimed))
+            self._unclaimed = None
 
     # The `with` block
 
@@ -281,13 +275,14 @@ class Session:
         self._require_unspent()
         loop = self._loop
         with contextlib.ExitStack() as held:  # an error here must not leave the folder locked for this kernel
-            held.callback(self._folder.release)
-            self._folder.hold(loop.state.steps if loop.found else None)
+            held.enter_context(self._lock)
+            self._hold_folder()
             if torch.initial_seed() >= 2**32:  # nobody has seeded this process, so its first weights would be chance
                 loop.device.seed(seed_at(*loop.state.seed))
             held.callback(open_clock.reset, open_clock.set(loop.clock))
             held.enter_context(loop.clock.listening())
-            held.enter_context(loop.clock.alarm(self._cut_short))
+            if ranks.world() == 1:  # of several, one would leave the others waiting
+                held.enter_context(loop.clock.alarm(self._cut_short))
             held.callback(self._close)
             self._held = held.pop_all()
         self._inside = True
@@ -297,11 +292,24 @@ class Session:
         if self._spent:
             raise UserError("This kit.Session was used already.\nTo go on, make a new one: `with kit.Session(...)`.")
 
+    def _hold_folder(self) -> None:
+        loop, before = self._loop, self._status_before
+        self._lock.enter_context(self._claim.held())
+        if loop.found:
+            say(f"{status.going_on(str(self.folder), before | {'step': loop.state.steps})}.")
+            self._claim.shield()
+        else:
+            say(f"Starting a new run in {self.folder}: no earlier session of it was found.")
+        # A fold that begins late in a session learns from the others whether an epoch still fits.
+        folds = [fold.get("durations", {}) for fold in experiment_statuses(self._out)[self._number]]
+        loop.clock.recall({"epoch": max((fold.get("epoch", 0) for fold in folds), default=0)})
+        loop.clock.recall(before.get("durations", {}))
+        run = {"name": str(self.folder), "run_id": before.get("run_id") or uuid.uuid4().hex}
+        self._note(**run, sessions=before["sessions"] + 1, state="running", error=None, reason=None, carried=False)
+
     def _cut_short(self) -> None:
-        """Among several processes, only where the next thing that they do together is to agree on a pause."""
-        loop = self._loop
-        if self._inside and not loop.saving and (ranks.world() == 1 or loop.after_batches):
-            loop.pause(Overdue(TIME_IS_UP))
+        if self._inside and not self._loop.saving:
+            self._loop.pause(Paused("the session's time is up, and what came after that step is done again"))
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
         self._inside = False
@@ -310,7 +318,7 @@ class Session:
                 return self._end_early(error)
             try:
                 self._save_break()
-                self._folder.note(state="finished")
+                self._note(state="finished")
             except (Paused, Exception) as late:
                 if not self._end_early(late):
                     raise
@@ -318,57 +326,57 @@ class Session:
 
     def _end_early(self, error: BaseException) -> bool:
         """Save what can be saved, and say how it stands. Returns whether the program goes on after the block."""
-        loop, folder = self._loop, self._folder
+        loop = self._loop
         self._spent = True
         loop.raised = None  # its traceback would hold the loop's tensors
         loop.clock.begin(None)
-        if isinstance(error, Overdue):
-            loop.agree(Urgency.OVERDUE)
         if loop.fallback:
             with contextlib.suppress(UserError):  # on a full disk the first error is the one to show
                 loop.write(loop.fallback)
-        if isinstance(error, _Refused) and not self._host.unattended:  # else only the status tells of the failure
-            folder.undo_notes()
-            return False
         if isinstance(error, Paused):
-            folder.note(state="paused", reason=str(error))
-            again = " What came after that is done again." if isinstance(error, Overdue) else ""
-            say(f"Paused at step {folder.status()['step']:,}: {error}.{again}")
+            self._note(state="paused", reason=str(error), durations=loop.clock.expected)
+            say(f"Paused at step {status.read(self._status_file)['step']:,}: {error}.")
         else:
-            folder.note(state="failed" if isinstance(error, Exception) else "paused", error=repr(error))
-            if not folder.claim.swallows(error):
+            self._note(state="failed" if isinstance(error, Exception) else "paused", error=repr(error))
+            if not self._claim.swallows(error):
                 return False
         self.paused = True
-        say(self._how_to_go_on(error))
+        clicks = status.next_steps(str(self.folder), status.read(self._status_file), self._host)
+        say(clicks or "To go on, run the same code again: in a new kernel if `hours` is used up.")
         return True
 
-    def _how_to_go_on(self, error: BaseException) -> str:
-        run_again, clock = "Run the same code again to go on.", self._loop.clock
-        if isinstance(error, _Superseded):
-            return self._host.how_to_go_on() or run_again
-        if not (clock.interrupted or clock.steps_left == 0):
-            run_again = "To go on, start the program again or restart the kernel: `hours` counts from its start."
-        return self._folder.next_steps() or run_again
-
     def _close(self) -> None:
-        loop = self._loop
-        self._open_loop = self._at_break = self._postponed = None
-        loop.seed(OUTSIDE_THE_LOOP)  # the next fold begins alike, however much of this one ran
-        if isinstance(loop.source, SeekableLoader):
-            loop.source.close()
-        remember_use(loop.kept.objects)
+        self._is_looping, self._at_break = False, None
+        if isinstance(self._loop.source, SeekableLoader):
+            self._loop.source.twin = None  # persistent workers end with the last reference to their DataLoader
+        self._loop.seed(OUTSIDE_THE_LOOP)  # the next fold begins alike, however much of this one ran
+
+    def _note(self, **changes: Any) -> None:
+        if ranks.is_first():
+            status.note(self._status_file, **changes)
+
+    def _saved(self, checkpoint: Checkpoint) -> None:
+        epoch, step = checkpoint["loop"]["epoch"], checkpoint["loop"]["steps"]
+        self._note(step=step, epoch=epoch, progress=f"step {step}, epoch {epoch}", durations=self._loop.clock.expected)
+        self._claim.shield()
 
     # Loops over epochs
 
     def _epochs(self, count: int) -> Iterator[int]:
-        loop = self._loop
+        loop, number = self._loop, self._loop.loops_begun + 1
         self._save_break()
-        self._experiment.epochs.append(count)
-        self._check_experiment()
-        self._open_loop = number = loop.loops_begun + 1
-        self._explain_idleness(count, number)
-        if loop.state.broken_loops >= number:
-            count = 0
+        if 0 < count <= self._reached:
+            raise UserError(
+                f"epochs({count}) trains nothing: it counts from the run's start, and {self._reached} are done.\n"
+                "Give a second stage the total of both, and each fold a kit.Session with a folder of its own."
+            )
+        self._compare(number, self._built, resized=self._own["counts"] != {number: count})
+        self._own["counts"][number], self._built, self._is_looping = count, {}, True
+        if loop.state.broken_loops == number:
+            say(f"Nothing was trained: the run in {self.folder} was stopped early, after step {loop.state.steps:,}.")
+        elif 0 < count <= loop.state.epoch and loop.state.loop <= number:
+            say(f"Nothing was trained: the run in {self.folder} had finished. To train anew, choose another folder.")
+        count = 0 if loop.state.broken_loops >= number else count
         try:
             for epoch in loop.epochs(count, before_epoch=self._before_epoch):
                 is_whole, began = not loop.state.position, loop.clock.now()
@@ -377,34 +385,22 @@ class Session:
                     loop.clock.learn("epoch", loop.clock.now() - began)
         except GeneratorExit:
             # A `break` or an error: only the block's end tells which, and by then the user may have changed things.
-            if self._open_loop == number and not loop.raised:
+            if self._is_looping and loop.loops_begun == number and not loop.raised:
                 with contextlib.suppress(Exception):  # `_save_break` tries again, where an error can be raised
                     self._at_break = self._snapshot_at_break()
             raise
-        self._open_loop, self._reached = None, count
-        loop.agree(Urgency.GO_ON)  # the alarm may have stopped another process
+        self._is_looping, self._reached = False, count
+        if self._first_source and self._first_source() is not loop.source:  # more epochs may bring yet another loader
+            self._own["data"] = {}
         loop.save_checkpoint()
         loop.seed(OUTSIDE_THE_LOOP)
-
-    def _explain_idleness(self, count: int, number: int) -> None:
-        state, run = self._loop.state, f"the run in {self.folder}"
-        if state.broken_loops == number:
-            say(f"Nothing was trained: {run} was stopped early, after step {state.steps:,}.")
-        elif 0 < count <= self._reached:
-            raise UserError(
-                f"epochs({count}) trains nothing: it counts from the run's start, and {self._reached} are done.\n"
-                "Give a second stage the total of both, and each fold a kit.Session with a folder of its own."
-            )
-        elif 0 < count <= state.epoch and state.loop <= number:
-            say(f"Nothing was trained: {run} had finished its {count} epochs. To train anew, choose another folder.")
 
     def _save_break(self) -> None:
         """If the last loop was left by `break`, save that: it is an early stop, and a rerun trains no further."""
         self._loop.repeat_pause()
-        if self._open_loop:
-            self._loop.agree(Urgency.GO_ON)
+        if self._is_looping:
             self._loop.save_checkpoint(self._at_break or self._snapshot_at_break())
-            self._open_loop = self._at_break = None
+            self._is_looping, self._at_break = False, None
 
     def _snapshot_at_break(self) -> Checkpoint:
         loop = self._loop
@@ -420,117 +416,93 @@ class Session:
         """
         loop, clock = self._loop, self._loop.clock
         loop.repeat_pause()
-        self._say_device()
+        if not (self._epochs_here or self._unclaimed):  # only now, since a finished run trains on nothing
+            say(f"Training on {loop.device.describe()} in {loop.device.precision}.")
+            if self._accelerator_is_off:
+                warn(f"The accelerator is off, so this trains on the CPU.\n{devices.CLICKS.format('GPU T4 x2')}")
         reason = clock.objection("epoch start")
         # Counters and sums stay right in an epoch that is not cut. A session that goes on must get somewhere, though.
         must_begin = loop.state.position is not None or (loop.found is not None and not self._epochs_here)
         if not (reason or must_begin) and clock.lacks_time_for_an_epoch():
             reason = OUT_OF_TIME
         batches_follow = loop.source is not None and not self._postponed  # the last epoch asked for them
-        stop = loop.decide(reason)
-        self._postponed = stop if batches_follow else None
-        if stop and not batches_follow:
-            loop.carry_out(stop)
-        elif stop or (loop.source is None and self._epochs_here):  # a loop without `batches` is saved only here
+        due, self._postponed = loop.decide(reason), None
+        if due != GO_ON and batches_follow:
+            self._postponed, loop.fallback = (due, reason), loop.snapshot()
+        elif due != GO_ON:
+            loop.carry_out(due, reason)
+        elif loop.source is None and self._epochs_here:  # a loop without `batches` can be saved nowhere but here
             loop.fallback = loop.snapshot()
         self._epochs_here += 1
         clock.begin("epoch start")
 
-    @contextlib.contextmanager
-    def _read_batches(self, source: Source, part: EpochSlice, length: int | None) -> Iterator[Iterator[MicroBatch]]:
-        """Compare the data with the stored run's, and summarize the epoch's first batch as it passes."""
-        loop = self._loop
-        differences = self._data.differences(loop.loops_begun, source, part, length)
-        if differences:
-            self._act_on(differences)
-        with contextlib.closing(source.micro_batches(part)) as micro_batches:
-            first = []
-            if not part.first:
-                if not isinstance(source, StatefulLoader):  # its own state must not get ahead of the checkpoint's
-                    first = list(itertools.islice(micro_batches, 1))
-                self._data.note(loop.loops_begun, first[0] if first else None, part, length)
-            stop, self._postponed = self._postponed, None
-            if stop and loop.fallback:
-                loop.carry_out(stop, loop.fallback | {"data": self._data.stored()})
-            yield _put_back(first, micro_batches)
-        if part.epoch + 1 == self._experiment.epochs[-1]:
-            loop.clock.begin(None)  # what follows is no part of the last step
-            self._data.end_loop(source, part, length)
-
     # Whether this is still the same experiment
 
-    def _check_experiment(self) -> None:
-        """Compare what is known of the program with the stored run, before that run's state is restored."""
-        differences = self._experiment.differences(self._stored)
-        if differences:
-            self._act_on(differences)
-            self._loop.state.seed = (self._seed,)
-        self._stored = self._experiment.take_over(self._stored, self._loop.found)
+    def _watch_data(self, batches: Iterator[MicroBatch], part: EpochSlice, length: int | None) -> Iterator[MicroBatch]:
+        """Compare a session's first loader with the stored run's, and summarize each epoch's first batch."""
+        loop, stored = self._loop, self._own["data"]
+        if self._first_source is None:
+            source = cast(Any, loop.source)
+            self._first_source = weakref.ref(source)
+            if stored.get("loop") == loop.loops_begun:
+                differences = distributed.on_first(lambda: experiment.compare_data(stored, source, part, length))
+                self._own["data"] = {} if self._goes_on_despite(differences) else stored
+        first = []
+        if not part.first:
+            if not getattr(loop.source, "is_stateful", False):  # its own state must not get ahead of the checkpoint's
+                first = list(itertools.islice(batches, 1))
+            summary = experiment.summarize(first[0] if first else None, part, length)
+            self._own["data"] = summary | {"loop": loop.loops_begun}
+        postponed, self._postponed = self._postponed, None
+        if postponed and loop.fallback:
+            loop.carry_out(*postponed, loop.fallback | {"data": self._own["data"]})
+        return itertools.chain(first, batches)
 
-    def _act_on(self, differences: list[Any]) -> None:
-        """Do as `if_changed` says. If this returns, the program goes on, perhaps in another folder."""
-        told = f"The run in {self.folder} is another experiment than this one:\n{listing(differences)}\n"
+    def _compare(self, number: int, built: dict[str, Description], resized: bool = False) -> None:
+        """What was built for this loop over epochs, or with 0 the settings, before the stored state is restored."""
+        loop, record = self._loop, self._own["built"]
+        changes = experiment.compare(record.get(number, built), built)
+        # More epochs make no other experiment, and nor do the lengths that follow from them.
+        if self._goes_on_despite([change for change in changes if not (resized and change.is_length)]):
+            loop.state.seed = (self._seed,)
+        # What is stored under a name may belong to the object that a later loop keeps in its place.
+        replaced = {name for later in record if later > number for name in record[later]}
+        for change in changes:
+            if number and loop.found and change.name not in replaced:
+                change.apply(loop.found)
+        self._own["built"][number] = built
+
+    def _goes_on_despite(self, differences: list[Any]) -> bool:
+        """Do as `if_changed` says. Returns whether this run goes on with new values."""
+        if not differences:
+            return False
+        lines = list(dict.fromkeys(map(str, differences)))
+        told = "\n    ".join([f"The run in {self.folder} is another experiment than this one:", *lines[:4]])
         if self._if_changed == "refuse":
-            raise _Refused(
-                f'{told}For a new experiment, choose another folder or pass if_changed="new_run" to kit.Session. '
+            raise UserError(
+                f'{told}\nFor a new experiment, choose another folder or pass if_changed="new_run" to kit.Session. '
                 'To go on with the new values, pass if_changed="go_on".'
             )
         if self._if_changed == "go_on":
-            say(f"Going on with new values:\n{listing(differences)}")
-        elif self._loop.loops_begun:  # the model holds the old run's weights by now, so this program cannot begin anew
-            number = distributed.on_first(self._folder.numbers)[0] + 1
-            following = self._folder.path_of(number)
-            self._folder.choose(number)
-            self._folder.note(progress=f"followed by {following}")
-            say(f"{told}This showed only after its state was restored.")
-            self._loop.pause(_Superseded(f"the next session starts the new experiment, in {following}"))
-        else:
-            number = distributed.on_first(self._fitting_experiment)
-            say(f"{told}It stays as it is. This experiment is in {self._folder.path_of(number)}.")
-            self._move_to(number)
+            say(f"{told}\nIt goes on with the new values.")
+            return True
+        self._start_next_experiment(told)
+        return False
 
-    def _fitting_experiment(self) -> int:
-        """An earlier one that was built as this program is, or else the next."""
-        numbers = self._folder.numbers()
-        for number in numbers:
-            stored = Experiment.of(Checkpoints(self._folder.path_of(number)).latest() or {})
-            if stored.sections and not self._experiment.differences(stored):
-                return number
-        return numbers[0] + 1
+    def _newest_experiment(self) -> int:
+        return distributed.on_first(lambda: max(experiment_statuses(self._out), default=1))
 
-    def _move_to(self, number: int) -> None:
-        loop = self._loop
-        self._folder.move_to(number)
-        self.folder = self._folder.path
-        loop.load_checkpoint(Checkpoints(self.folder.absolute()))
+    def _start_next_experiment(self, told: str) -> None:
+        loop, number = self._loop, self._newest_experiment() + 1
+        say(f"{told}\nIt stays as it is. This experiment is in {experiment_folder(self._out, number)}.")
+        self._note(**self._status_before | {"carried": True})
+        self._lock.close()
+        loop.load_checkpoint(self._bring(number, "auto"))
         self._read_checkpoint()
+        if self._inside:
+            self._hold_folder()
+        if loop.loops_begun:  # the model holds the old run's weights by now, so this program cannot begin anew
+            loop.fallback = {"loop": vars(loop.state), "kept": {}, "toggled": {}}  # so that the folder counts as a run
+            loop.pause(Paused("the change showed only after the old run was restored, so the next session begins it"))
         for name, before in self._notes.items():
             load_object(loop.kept.objects[name], snapshot(before), loop.device.where)
-        if self._inside:
-            self._folder.hold(loop.state.steps if loop.found else None)
-
-    # The device
-
-    def _claim_device(self) -> None:
-        """Not before it is needed: a loop that only wants the clock may drive its accelerator in its own way."""
-        if self._unclaimed:
-            self._loop.use(devices.select(*self._unclaimed))
-            self._unclaimed = None
-            if self._epochs_here:
-                self._say_device()
-
-    def _say_device(self) -> None:
-        """Only once an epoch begins, since a finished run trains on nothing."""
-        if self._unclaimed or self._device_said:
-            return
-        self._device_said, device = True, self._loop.device
-        say(f"Training on {device.describe()} in {device.precision}.")
-        if device.kind == "cpu" and self._expects_accelerator:
-            warn(f"The accelerator is off, so this trains on the CPU.\n{devices.CLICKS.format('GPU T4 x2')}")
-
-
-def _put_back(first: list[MicroBatch], rest: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
-    """Like itertools.chain, but the first batch is let go once it has been used."""
-    while first:
-        yield first.pop()
-    yield from rest

@@ -20,15 +20,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from kitlib.base.errors import UserError, brief
-from kitlib.base.report import warn
 from kitlib.runs.checkpoint import Checkpoint, map_tensors, snapshot
-from kitlib.session.seeds import GENERATORS
 
 # Where PyTorch's schedules hold their length. A run that is given more epochs needs the new one.
 LENGTHS = ("total_steps", "_schedule_phases", "T_max", "total_iters", "milestones", "_milestones")
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 KERNEL_OPTIONS = ("fused", "foreach", "capturable")  # they belong to this session's device, not to the last one's
 OBJECT = "kitlib.object"  # marks the place of an object or a function inside a stored state
-_OPTIMIZER_BASICS = ("defaults", "param_groups", "_optimizer_", "_opt_called", "_warned", "_zero_grad", "_step_supp")
+_OPTIMIZER_BASICS = ("defaults", "state", "param_groups", "_optimizer_", "_opt_", "_warned", "_zero_", "_step_supp")
 
 
 class Kept:
@@ -37,7 +36,7 @@ class Kept:
     def __init__(self) -> None:
         self.objects: dict[str, Any] = {}
         self._trainable: dict[str, bool] = {}  # as the loop began
-        self._groups_before: dict[str, int] = {}  # each optimizer's number of groups as the epoch began
+        self._groups_before: dict[str, list[Any]] = {}  # as the epoch began
 
     def add(self, objects: dict[str, Any]) -> None:
         for name, item in objects.items():
@@ -63,49 +62,44 @@ class Kept:
             if isinstance(item, Module):
                 yield from item.named_parameters(name)
 
-    def _optimizers(self) -> dict[str, Optimizer]:
-        return {name: item for name, item in self.objects.items() if isinstance(item, Optimizer)}
-
     def begin_loop(self) -> None:
         self._trainable = {name: parameter.requires_grad for name, parameter in self.parameters()}
 
     def begin_epoch(self) -> None:
-        self._groups_before = {name: len(item.param_groups) for name, item in self._optimizers().items()}
+        self._groups_before = self._groups()
 
-    def check_for_omissions(self, caller: str) -> None:
-        """A kept optimizer shows whether there is a module or a schedule that is not kept itself."""
-        weights = {id(parameter) for _, parameter in self.parameters()}
-        for optimizer in self.of_type(Optimizer):
-            is_scheduled = hasattr(unwrapped(optimizer).step, "_wrapped_by_lr_sched")  # PyTorch's schedules mark it
-            if is_scheduled and not any(map(is_schedule, self.objects.values())):
+    def _groups(self) -> dict[str, list[list[str | None]]]:
+        """The names of the weights in each optimizer's groups."""
+        names = {id(parameter): plain_name(name) for name, parameter in self.parameters()}
+        return {
+            name: [[names.get(id(parameter)) for parameter in group["params"]] for group in item.param_groups]
+            for name, item in self.objects.items()
+            if isinstance(item, Optimizer)
+        }
+
+    def require_complete(self, caller: str) -> None:
+        """A kept optimizer shows whether there are weights or a schedule that are not kept themselves."""
+        has_schedule = any(map(is_schedule, self.objects.values()))
+        for name, groups in self._groups().items():
+            is_scheduled = hasattr(unwrapped(self.objects[name]).step, "_wrapped_by_lr_sched")  # PyTorch's mark
+            if is_scheduled and not has_schedule:
+                raise UserError(f"The schedule of `{name}` would be lost in a pause.\nPass it to {caller}.keep too.")
+            if any(None in group for group in groups):
                 raise UserError(
-                    f"The learning rate's schedule would begin again after a pause.\nPass it to {caller}.keep too."
-                )
-            # No error, since a weight may stand alone, as a learned temperature does.
-            if any(id(parameter) not in weights for parameter in parameters_of(optimizer)):
-                warn(
-                    "The optimizer trains weights of a module that is not kept. They are saved, but its BatchNorm "
-                    f"statistics are not.\nPass that module to {caller}.keep too."
+                    f"`{name}` trains weights that would be lost in a pause.\nPass their module to {caller}.keep too, "
+                    "or a torch.nn.ParameterList of them."
                 )
 
     def save(self, in_epoch: bool) -> Checkpoint:
-        """A checkpoint's entries. `toggled` are the layers that the loop froze or thawed: no state_dict holds that."""
+        """A checkpoint's entries. No state_dict holds `groups`, nor the layers that the loop froze or thawed."""
         saved = {name: save_object(item, name) for name, item in self.objects.items()}
         flags = {name: parameter.requires_grad for name, parameter in self.parameters()}
         return {
             "kept": {name: both["state"] for name, both in saved.items()},
-            "hidden": {name: both["hidden"] for name, both in saved.items() if both["hidden"]},
+            "hidden": {name: both["hidden"] for name, both in saved.items()},
             "toggled": {name: flag for name, flag in flags.items() if flag != self._trainable.get(name, flag)},
-            "groups": self._save_groups(),
-            "groups_before": dict(self._groups_before) if in_epoch else {},
-        }
-
-    def _save_groups(self) -> dict[str, list[list[Any]]]:
-        """The members of each optimizer's groups: a weight's name, or the weight itself if no kept module holds it."""
-        names = {id(parameter): plain_name(name) for name, parameter in self.parameters()}
-        return {
-            name: [[names.get(id(item)) or snapshot(item) for item in group["params"]] for group in kept.param_groups]
-            for name, kept in self._optimizers().items()
+            "groups": self._groups(),
+            "groups_before": self._groups_before if in_epoch else self._groups(),
         }
 
     def restore(self, names: Collection[str], checkpoint: Checkpoint, device: torch.device, whole: bool = True) -> None:
@@ -115,37 +109,26 @@ class Kept:
         for name in sorted(names, key=lambda name: is_schedule(self.objects[name])):
             item, hidden = self.objects[name], checkpoint.get("hidden", {}).get(name, {})
             try:
-                if not isinstance(item, Optimizer) or self._restore_groups(name, checkpoint, whole):
+                if not isinstance(item, Optimizer) or self._add_groups(name, checkpoint, whole):
                     load_object(item, snapshot({"state": checkpoint["kept"][name], "hidden": hidden}), device)
             except (RuntimeError, ValueError, LookupError) as error:
                 raise UserError(
                     f"The checkpoint does not fit `{name}`: {brief(' '.join(str(error).split()))}\n"
                     "Build it as it was when the run began, or start a new run."
                 ) from None
-        if any(isinstance(self.objects[name], Module) for name in names):
-            self._toggle({plain_name(name): flag for name, flag in checkpoint["toggled"].items()})
-
-    def _restore_groups(self, name: str, checkpoint: Checkpoint, whole: bool) -> bool:
-        """Add the groups that the loop had added. Returns whether the optimizer is ready for its state."""
-        optimizer, groups = self.objects[name], checkpoint.get("groups", {}).get(name, [])
-        weights = {plain_name(key): parameter for key, parameter in self.parameters()}
-        count = len(groups) if whole else checkpoint.get("groups_before", {}).get(name, len(groups))
-        for members in groups[len(optimizer.param_groups) : count]:
-            if not all(isinstance(member, str) for member in members):
-                raise ValueError("a group was added to it with weights of a module that was not kept")
-            optimizer.add_param_group({"params": [weights[member] for member in members]})
-        for group, members in zip(optimizer.param_groups, groups, strict=False):
-            for parameter, member in zip(group["params"], members, strict=False):
-                if torch.is_tensor(member):
-                    parameter.detach().copy_(member)
-        return whole or len(optimizer.param_groups) >= len(checkpoint["kept"][name].get("param_groups", ()))
-
-    def _toggle(self, toggled: dict[str, bool]) -> None:
+        toggled = {plain_name(name): flag for name, flag in checkpoint["toggled"].items()}
         for name, parameter in self.parameters():
-            flag = toggled.get(plain_name(name))
-            if flag is not None:
-                parameter.requires_grad_(flag)
-                self._trainable[name] = not flag  # a cell that is run again brings its model toggled already
+            if plain_name(name) in toggled and name.partition(".")[0] in names:
+                parameter.requires_grad_(toggled[plain_name(name)])
+                self._trainable[name] = not parameter.requires_grad  # a cell that is run again brings it toggled
+
+    def _add_groups(self, name: str, checkpoint: Checkpoint, whole: bool) -> bool:
+        """Add the groups that the loop had added. Returns whether the optimizer is ready for its state."""
+        optimizer, groups = self.objects[name], checkpoint.get("groups" if whole else "groups_before", {}).get(name, [])
+        weights = {plain_name(key): parameter for key, parameter in self.parameters()}
+        for members in groups[len(optimizer.param_groups) :]:
+            optimizer.add_param_group({"params": [weights[member] for member in members]})
+        return whole or len(optimizer.param_groups) >= len(checkpoint["kept"][name].get("param_groups", ()))
 
 
 def has_state(item: Any) -> bool:
@@ -156,13 +139,10 @@ def is_plain(item: Any) -> bool:
     return isinstance(item, (dict, list)) and not has_state(item)
 
 
-def is_copy_of_weights(item: Any, others: dict[str, Any]) -> bool:
-    """Whether it is a state_dict, or has the keys of that of a module among the others."""
-    if not (is_plain(item) and isinstance(item, dict) and item):
-        return False
-    names = {plain_name(str(key)) for key in item}
-    modules = [other for other in others.values() if isinstance(other, Module)]
-    return hasattr(item, "_metadata") or any(names == set(map(plain_name, module.state_dict())) for module in modules)
+def is_weights(item: Any) -> bool:
+    """Whether it is a model's state_dict, or a copy of one."""
+    is_tensors = isinstance(item, dict) and all(map(torch.is_tensor, item.values()))
+    return is_tensors and any(str(key).rpartition(".")[2] == "weight" for key in item)
 
 
 def is_schedule(item: Any) -> bool:
@@ -203,15 +183,10 @@ def save_object(item: Any, name: str) -> dict[str, Any]:
         return {"state": snapshot(_generator_state(item)), "hidden": {}}
     if not has_state(item):
         return {"state": _save_plain(item, name), "hidden": {}}
-    try:
-        state = item.state_dict()
-    except AttributeError as error:  # a wrapper that skipped its base class's __init__
-        raise UserError(
-            f"{name}.state_dict() fails ({error}), so it cannot be saved.\nGive it one that works."
-        ) from None
+    state = item.state_dict()
     if isinstance(item, Module):
         return {"state": snapshot(state, name), "hidden": _save_metrics(item, name)}
-    hidden = {key: _save_attribute(item, value, f"{name}.{key}") for key, value in _hidden_attributes(item, state)}
+    hidden = {key: _save_nested(value, f"{name}.{key}") for key, value in _hidden_attributes(item, state).items()}
     return {"state": _save_nested(state, name), "hidden": hidden}
 
 
@@ -221,9 +196,8 @@ def load_object(item: Any, saved: dict[str, Any], device: torch.device) -> None:
     if isinstance(item, GENERATORS):
         _set_generator_state(item, state)
     elif not has_state(item):
-        content = _load_plain(state, device)
-        if _refilled(item, content) is not item:
-            raise ValueError(f"it was a {type(content).__name__}")
+        if _refilled(item, _load_plain(state, device)) is not item:
+            raise ValueError(f"it was no {type(item).__name__}")
     elif isinstance(item, Module):
         load_module(item, state)
         _load_metrics(item, hidden, device)
@@ -236,7 +210,7 @@ def load_object(item: Any, saved: dict[str, Any], device: torch.device) -> None:
         else:
             item.load_state_dict(state)
         for key, value in hidden.items():
-            _load_attribute(item, key, value, device)
+            setattr(item, key, _load_nested(value, getattr(item, key, None), device))
 
 
 # Dicts, lists and random generators
@@ -286,11 +260,13 @@ def _set_generator_state(generator: Any, state: Any) -> None:
 
 def _save_nested(value: Any, name: str) -> Any:
     """A state_dict may hold objects, as a warm-up holds its schedule, and functions, which the program makes anew."""
+    if isinstance(value, dict) and any(map(torch.is_tensor, value)):
+        raise UserError(f"{name} is a dict by weights, and cannot be saved.\nUse the optimizer's `state` for that.")
     if type(value) in (dict, collections.OrderedDict):
         return {snapshot(key, name): _save_nested(item, f"{name}[{key!r}]") for key, item in value.items()}
     if type(value) is list:
         return [_save_nested(item, name) for item in value]
-    if inspect.isroutine(value) or isinstance(value, (functools.partial, Optimizer)):
+    if inspect.isroutine(value) or isinstance(value, (functools.partial, torch.nn.Parameter)):
         return {OBJECT: None}
     if has_state(value) or isinstance(value, GENERATORS):
         return {OBJECT: save_object(value, name)}
@@ -307,54 +283,22 @@ def _load_nested(saved: Any, own: Any, device: torch.device) -> Any:
         return {key: _load_nested(item, own.get(key), device) for key, item in saved.items()}
     if type(saved) is list and isinstance(own, list) and len(saved) == len(own):
         return [_load_nested(item, part, device) for item, part in zip(saved, own, strict=True)]
-    return saved
+    return saved.to(own.device) if torch.is_tensor(saved) and torch.is_tensor(own) else saved
 
 
-def _hidden_attributes(item: Any, state: Any) -> Iterator[tuple[str, Any]]:
+def _hidden_attributes(item: Any, state: Any) -> dict[str, Any]:
     """Those that its state_dict leaves out. An optimizer's inherited state_dict leaves out all that a subclass adds."""
-    if type(item).__module__.startswith(("torch.", "kitlib.")):
-        return
-    inner = _inner_optimizers(item)
-    for key, value in getattr(item, "__dict__", {}).items():
-        if not isinstance(item, Optimizer):
-            hidden = has_state(value) and is_schedule(value) and not (isinstance(state, dict) and key in state)
-        elif key == "state":  # a wrapper may answer state_dict with its inner optimizer's alone
-            hidden = bool(inner) and all(value is not optimizer.state for optimizer in inner)
-        else:
-            hidden = not (key.startswith(_OPTIMIZER_BASICS) or callable(value))
-        if hidden:
-            yield key, value
-
-
-def _inner_optimizers(item: Any) -> list[Optimizer]:
-    values = getattr(item, "__dict__", {}).values()
-    parts = [part for value in values for part in (value if isinstance(value, (list, tuple)) else [value])]
-    return [part for part in parts if isinstance(part, Optimizer)]
-
-
-def _save_attribute(owner: Any, value: Any, name: str) -> dict[str, Any]:
-    parts = value if isinstance(value, (list, tuple)) and value else [value]
-    if all(has_state(part) or isinstance(part, GENERATORS) for part in parts):
-        return {"objects": [save_object(part, name) for part in parts]}
-    if all(isinstance(part, torch.nn.Parameter) for part in parts):
-        return {}  # the model's own
-    if isinstance(value, dict) and any(map(torch.is_tensor, value)):
-        by_number = {number: value[key] for number, key in enumerate(parameters_of(owner)) if key in value}
-        return {"by_parameter": _save_plain(by_number, name)}
-    return _save_plain(value, name)
-
-
-def _load_attribute(owner: Any, key: str, saved: dict[str, Any], device: torch.device) -> None:
-    own = getattr(owner, key, None)
-    if "objects" in saved:
-        for part, state in zip(own if isinstance(own, (list, tuple)) else [own], saved["objects"], strict=True):
-            load_object(part, state, device)
-    elif "by_parameter" in saved:
-        parameters = parameters_of(owner)
-        content = {parameters[number]: item for number, item in _load_plain(saved["by_parameter"], device).items()}
-        setattr(owner, key, _refilled(own, content))
-    elif saved:
-        setattr(owner, key, _refilled(own, _load_plain(saved, device)))
+    attributes = {} if type(item).__module__.startswith("torch.") else getattr(item, "__dict__", {})
+    if not isinstance(item, Optimizer):
+        return {key: part for key, part in attributes.items() if is_schedule(part) and key not in state}
+    inner_states = [part.state for part in attributes.values() if isinstance(part, Optimizer)]
+    has_own_state = inner_states and all(attributes.get("state", inner) is not inner for inner in inner_states)
+    if has_own_state and type(item).state_dict is not Optimizer.state_dict:  # it may answer with the inner one's alone
+        raise UserError(
+            f"This {type(item).__name__} has a `state` beside its inner optimizer's, which may not be saved.\n"
+            "Let it share that one's `state`, as timm's Lookahead does."
+        )
+    return {key: part for key, part in attributes.items() if not (key.startswith(_OPTIMIZER_BASICS) or callable(part))}
 
 
 # Modules
@@ -402,12 +346,8 @@ def _load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
         saved.update({key: group[key] for key in KERNEL_OPTIONS if key in group})
     # Loading replaces the groups and the state, which a wrapper shares with its inner optimizer. So the old ones are
     # filled with what was loaded, and put back.
-    shared = [
-        (vars(owner), key, vars(owner)[key])
-        for owner in (optimizer, *_inner_optimizers(optimizer))
-        for key in ("param_groups", "state")
-        if key in vars(owner)
-    ]
+    owners = [vars(part) for part in (optimizer, *vars(optimizer).values()) if isinstance(part, Optimizer)]
+    shared = [(owner, key, owner[key]) for owner in owners for key in ("param_groups", "state") if key in owner]
     optimizer.load_state_dict(state)
     for attributes, key, before in shared:
         if attributes[key] is not before:

@@ -31,9 +31,6 @@ import torch_xla.runtime as runtime
 from torch_xla.core.xla_builder import Op, Type
 from torch_xla.core.xla_op_registry import register
 
-# With these, torch_xla turns float32 into bfloat16 unseen, also our operations' constants. PyTorch's then serve.
-FUSE = all(os.environ.get(name, "0").lower() in ("", "0", "false") for name in ("XLA_USE_BF16", "XLA_DOWNCAST_BF16"))
-
 
 class Xla(Device):
     kind = "xla"
@@ -42,10 +39,11 @@ class Xla(Device):
         super().__init__(precision, compile)
         if self.shards > 1 or precision == "fp16":
             raise UserError('A TPU trains from one process, in bf16 or fp32.\nSet processes=1 and precision="auto".')
+        if any(os.environ.get(name, "") not in ("", "0") for name in ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")):
+            raise UserError("XLA_USE_BF16 or XLA_DOWNCAST_BF16 is set.\nUnset it: kitlib uses bf16 where that is safe.")
         if os.environ.get("PJRT_DEVICE") != "CPU":  # the doctor's graphs then serve training. A CPU cannot reload any
             os.environ.setdefault("XLA_PERSISTENT_CACHE_PATH", str(Path(tempfile.gettempdir(), "kitlib-xla")))
-        if FUSE:
-            _install_batch_norm()
+        _install_batch_norm()
         if not runtime.is_spmd():
             runtime.use_spmd()
         self.where = torch_xla.device()
@@ -71,10 +69,11 @@ class Xla(Device):
         return xm.send_cpu_data_to_device([tensor.contiguous()], self.where, sharding)[0]
 
     def clip(self, parameters: list[torch.Tensor], limit: float) -> None:
-        if FUSE:
-            _fused_clip(parameters, limit)
-        else:
-            super().clip(parameters, limit)
+        used = [parameter for parameter in parameters if parameter.grad is not None]
+        if used:
+            _, *gradients = CLIP(*(parameter.grad for parameter in used), limit=limit)
+            for parameter, gradient in zip(used, gradients, strict=True):
+                parameter.grad = gradient
 
     def seed(self, seed: int) -> None:
         super().seed(seed)
@@ -110,17 +109,8 @@ def _install_batch_norm() -> torch.library.Library:
     return library
 
 
-def _batch_norm(
-    values: torch.Tensor,
-    weight: Any,
-    bias: Any,
-    mean: Any,
-    var: Any,
-    training: bool,
-    momentum: float,
-    eps: float,
-    _: bool,
-) -> torch.Tensor:
+def _batch_norm(values: Any, weight: Any, bias: Any, mean: Any, var: Any, *options: Any) -> torch.Tensor:
+    training, momentum, eps, _ = options
     weight, bias, mean, var = (
         values.new_full((values.shape[1],), neutral) if given is None else given
         for given, neutral in ((weight, 1), (bias, 0), (mean, 0), (var, 1))
@@ -137,27 +127,14 @@ class BatchNorm(torch.autograd.Function):
         result, mean, var, *moved = FORWARD(values, weight, bias, *running, share, training=training, eps=eps)
         for old, new in zip(running, moved, strict=False):
             old.copy_(new)
-        ctx.save_for_backward(values, weight, bias)
+        ctx.save_for_backward(values, weight)
         ctx.statistics, ctx.options = (mean, var), {"training": training, "eps": eps}
         return result
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
-        inputs, unused = ctx.saved_tensors, (None,) * 4
-        if not torch.is_grad_enabled():
-            return *BACKWARD(*gradients, *inputs[:2], *ctx.statistics, **ctx.options), *unused
-        # A gradient of this gradient is wanted, so autograd has to see the arithmetic.
-        inputs = [item if item.requires_grad else item.detach().requires_grad_() for item in inputs]
-        result = _traced(*inputs, *ctx.statistics, **ctx.options)
-        return *torch.autograd.grad(result, inputs, gradients, create_graph=True), *unused
-
-
-def _traced(values: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, eps: float) -> torch.Tensor:
-    exact, axes = values.float().movedim(1, -1), list(range(values.dim() - 1))
-    if training:
-        mean = exact.mean(axes)
-        var = (exact - mean).square().mean(axes)
-    return ((exact - mean) * (var + eps).rsqrt() * weight + bias).movedim(-1, 1).to(values.dtype)
+    @torch.autograd.function.once_differentiable  # a gradient of this gradient is an error
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        return *BACKWARD(gradient, *ctx.saved_tensors, *ctx.statistics, **ctx.options), None, None, None, None
 
 
 def _forward(values: Op, weight: Op, bias: Op, old_mean: Op, old_var: Op, share: Op, training: bool, eps: float) -> Op:
@@ -214,14 +191,6 @@ def _spread(of_channels: Op, values: Op) -> Op:
 # Clipping and AdamW. PyTorch's own take a dozen operations for each parameter, which is most of a step's tracing.
 
 
-def _fused_clip(parameters: list[torch.Tensor], limit: float) -> None:
-    """As `torch.nn.utils.clip_grad_norm_`."""
-    if used := [parameter for parameter in parameters if parameter.grad is not None]:
-        _, *gradients = CLIP(*(parameter.grad for parameter in used), limit=limit)
-        for parameter, gradient in zip(used, gradients, strict=True):
-            parameter.grad = gradient
-
-
 def _clip(*gradients: Op, limit: float) -> Op:
     exact, zero = [gradient.cast(Type.F32) for gradient in gradients], Op.zero(gradients[0].builder(), Type.F32)
     norm = functools.reduce(operator.add, [(part * part).reduce_all(zero, operator.add) for part in exact]).sqrt()
@@ -236,7 +205,7 @@ class AdamW(torch.optim.AdamW):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        if closure or not FUSE or any(group["amsgrad"] or group["maximize"] for group in self.param_groups):
+        if closure or any(group["amsgrad"] or group["maximize"] for group in self.param_groups):
             return super().step(closure)
         for group in self.param_groups:
             by_count: dict[int, list[torch.Tensor]] = {}  # a layer that is sometimes skipped falls behind
@@ -248,7 +217,8 @@ class AdamW(torch.optim.AdamW):
         return None
 
     def _counted(self, parameter: torch.Tensor) -> int:
-        if not (state := self.state[parameter]):
+        state = self.state[parameter]
+        if not state:
             state["step"] = torch.tensor(0.0)
             # Zeros from the host are data, as the moments will be, so the first step needs no graph of its own.
             for name in "exp_avg", "exp_avg_sq":

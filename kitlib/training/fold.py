@@ -393,7 +393,7 @@ class _Meter:
         sums.rows, self._logged, self._losses = 0, [], device.put(torch.zeros(2))
         sums.seconds += time.monotonic() - self.lap
         self.lap = time.monotonic()
-        if sums.overflowed and not self.loop.stepper.scaler.is_enabled():  # a scaler skips the update, and goes on
+        if sums.overflowed and not self.loop.scaler.is_enabled():  # a scaler skips the update, and goes on
             raise self.loop.diverged("the loss is NaN or infinite")
 
     def end_epoch(self) -> None:
