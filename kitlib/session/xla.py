@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from kitlib.base.errors import UserError
-from kitlib.session.devices import COMPILE_SECONDS, Device
+from kitlib.session.amp import COMPILE_SECONDS, Device
 
 if os.environ.get("PJRT_DEVICE") == "CPU":
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # without a TPU there is no metadata server to ask
