@@ -143,7 +143,7 @@ def test_columns_of_classes_are_heads(new):
     for outputs in torch.cat(parts, dim=1), parts, {"side": parts[1], "root": parts[0]}:
         torch.testing.assert_close(task.losses(outputs, targets), expected)
         torch.testing.assert_close(task.losses(outputs, task.soft(targets)), expected)
-    with pytest.raises(UserError, match="root, side, of 3, 2 classes"):
+    with pytest.raises(UserError, match="multihead task needs"):
         task.losses(parts[::-1], targets)
 
     records = task.soft(targets).numpy() * 9
@@ -189,7 +189,7 @@ def test_blanks_and_minus_ones_are_left_out(new):
     assert task.fitted["weights"] == [[1.5, 1], [0.75, 1]]
     areas = [sk.roc_auc_score([1, 0, 1], [0, 2, 5]), sk.roc_auc_score([1, 0, 1, 0], [1, 2, 3, 5])]
     assert task.score(logits.detach().numpy(), data.targets) == pytest.approx(np.mean(areas))
-    with pytest.raises(UserError, match="hold no 0"):
+    with pytest.raises(UserError, match="nothing to learn"):
         kit.read(new(p=[1, NAN], q=[NAN, 1]), target=["p", "q"])
 
 
