@@ -19,7 +19,7 @@
 #
 # This is an ordinary PyTorch starter, with its own Dataset, model, loop and validation. The ten lines marked `# kitlib`
 # add fast loading and mixed precision. They also stop training before Kaggle's time limit, and let the next session go
-# on at the next batch. Copy them into any notebook of yours.
+# on at the next batch. Copy them into any notebook of yours. Only the last cell uses more of kitlib.
 #
 # 1. **Add Input**: your competition, and the model `timm/tf-efficientnet` (variation `tf-efficientnet-b0`).
 #    With no data attached, it practises on scikit-learn's digits, from scratch.
@@ -353,20 +353,26 @@ plt.show()
 # some time between `hours` and Kaggle's limit of 12.
 
 # %%
-Path("submission.csv").unlink(missing_ok=True)  # it may be an earlier experiment's, whose folder has a copy
+Path("submission.csv").unlink(
+    missing_ok=True
+)  # it may be an earlier experiment's, whose folder has it as predictions.csv
 if finished:
     print(f"{folder.parent} is finished, with a mean {METRIC} of {np.mean([s[-1] for s in history.values()]):.4f}.")
 else:
     print("Not finished, so there is no submission yet. The end of the training log says how to go on.")
-if finished and len(test):
+if finished:
     model = Net(pretrained=False).to("cuda" if torch.cuda.is_available() else "cpu")
     dataset = Images(range(len(test)), test_images, test_meta, np.zeros(len(test)), plain_transform)
-    chances = 0
-    for folder in finished_folders:
+    chances, held_out = np.zeros((len(test), len(classes))), []
+    for folder, (_, rows) in zip(finished_folders, splits, strict=False):
         model.load_state_dict(torch.load(folder / "model.pt"))
-        chances += predict(model, dataset) / len(finished_folders)
+        own_rows = Images(rows, train_images, train_meta, labels, plain_transform)
+        held_out.append(pd.DataFrame(predict(model, own_rows), train[ID].iloc[rows]))
+        if len(test):
+            chances += predict(model, dataset) / len(finished_folders)
+if finished and len(test):
     answers = chances[:, 1] if len(classes) == 2 else classes[chances.argmax(1)]
-    for file in (folder.parent / "submission.csv", "submission.csv"):
+    for file in (folder.parent / "predictions.csv", "submission.csv"):
         pd.DataFrame({ID: test[ID], TARGET: answers}).to_csv(file, index=False)
     print("Its predictions are in submission.csv.")
 
@@ -386,3 +392,28 @@ if len(results):
     main = ["metric", "score", "finished_folds", "model", "size", "epochs", "lr"]
     others = table.drop(columns=[*main, "data", "hours", "session_steps", "resume"]).astype(str)
     print(table[main].join(others.loc[:, others.nunique() > 1]).to_string())
+
+# %% [markdown]
+# ## Compare and blend
+#
+# This enters the experiment's predictions as a run of kitlib's, so that `kit.compare` and `kit.blend` take it beside
+# any other. On Kaggle, `submission.csv` then becomes that of your best run. Delete the cell if you do not want that.
+
+
+# %%
+def as_table(probabilities):
+    return probabilities.set_axis([f"prob_{name}" for name in classes], axis=1).reset_index()
+
+
+if finished:
+    image_folder = (data / settings["picture"].format(split="train", id="")).parent
+    reading = dict(data=data, images=image_folder, id=ID, target=TARGET, group=settings["group"] or False)
+    try:
+        kit.add_run(
+            f"{folder.parent.name}-run",
+            like=kit.Config(**reading, metric=METRIC.lower(), test=None if len(test) else False),
+            oof=as_table(pd.concat(held_out)),
+            predictions=as_table(pd.DataFrame(chances, test[ID])) if len(test) else None,
+        )
+    except kit.UserError as question:
+        print(f"The run was not entered. Answer this in `reading`, above:\n{question}")

@@ -17,6 +17,7 @@ from kitlib.kaggle.notebook import Notebook
 
 MODEL = "test_efficientnet.r160_in1k"
 SETTINGS = {"model": MODEL, "size": 32, "batch_size": 12, "epochs": 2, "folds": 2, "lr": 3e-3}
+RUNS = ("first-run", "first-exp2-run")
 STEPS = 2 * 2 * 4  # folds, epochs, and batches in half of 96 images
 # Reports each optimizer step without kitlib's help, by the weights that it leaves.
 WITNESS = """
@@ -31,7 +32,8 @@ register_optimizer_step_post_hook(witness);
 
 
 def test_at_most_ten_lines_use_kitlib_and_each_is_marked():
-    lines = [line for cell in Notebook(ROOT / "notebooks/own_loop.ipynb").code() for line in cell["source"].split("\n")]
+    *cells, _optional = Notebook(ROOT / "notebooks/own_loop.ipynb").code()
+    lines = [line for cell in cells for line in cell["source"].split("\n")]
     using = [line for line in lines if re.search(r"\bkit\b|\bsession\.\w", line)]
     assert using == [line for line in lines if line.endswith("# kitlib")]
     assert 0 < len(using) <= 10
@@ -92,10 +94,16 @@ def test_after_a_pause_a_finish_and_another_rate_the_output_holds_two_experiment
     code, (version,) = rehearsed(melanoma, tmp_path / "changed", *changed)
     second, text = version / "output", shown(version / "notebook.ipynb")
     assert (code, len(steps(version))) == (0, 12) and "lr was 0.003, and is now 0.01" in text
-    for name in ("first/fold0/model.pt", "first/submission.csv"):
+    for name in ("first/fold0/model.pt", "first/predictions.csv"):
         assert (second / name).read_bytes() == (first / name).read_bytes()
-    assert (second / "submission.csv").read_bytes() == (second / "first-exp2/submission.csv").read_bytes()
-    assert (second / "submission.csv").read_bytes() != (first / "submission.csv").read_bytes()
+    assert (second / "first-exp2/predictions.csv").read_bytes() != (first / "first/predictions.csv").read_bytes()
+    assert "was not entered" not in text and "FAILED" not in text
+    scores = {name: json.loads((second / name / "status.json").read_text())["score"] for name in RUNS}
+    own = [json.loads((second / name.removesuffix("-run") / "fold0/result.json").read_text())["score"] for name in RUNS]
+    assert list(scores.values()) == pytest.approx(own, abs=0.02)  # stored probabilities are rounded
+    assert (second / "submission.csv").read_bytes() == (
+        second / max(RUNS, key=scores.get) / "submission.csv"
+    ).read_bytes()
     assert re.search(r"first +AUC .* 0\.003\nfirst-exp2 +AUC .* 0\.010", text)
     assert re.search(r"Fold 0, epoch 2: loss \d", text)
 
@@ -120,7 +128,9 @@ def test_without_test_data_it_trains_and_a_changed_setting_starts_the_next_exper
     run_cells(tmp_path, meta=None)
     table = run_cells(tmp_path, meta=None, folds=3)["table"]
     assert table["finished_folds"].to_dict() == {"first": 2, "first-exp2": 3}
-    assert "makes no submission" in capsys.readouterr().out and not (tmp_path / "submission.csv").exists()
+    said = capsys.readouterr().out
+    assert "makes no submission" in said and "was not entered" not in said, said
+    assert not (tmp_path / "submission.csv").exists()
 
 
 @pytest.mark.parametrize(
