@@ -123,7 +123,7 @@ def _print_report(args: argparse.Namespace, make: Callable[[], Any]) -> None:
 
 
 def _demo(args: argparse.Namespace) -> None:
-    from kitlib.data.digits import write_practice_data
+    from kitlib.data.reader import write_practice_data
 
     run = Path(args.out) / "run"
     say("The demo trains an EfficientNet from scratch on scikit-learn's digits, in two sessions.")
@@ -137,15 +137,15 @@ def _demo(args: argparse.Namespace) -> None:
 
 
 def _inspect(args: argparse.Namespace) -> None:
-    from kitlib.data import inspect
+    from kitlib.data import reader
     from kitlib.data.reader import advice
 
     def make() -> dict[str, Any]:
         config = Config(**_settings(args))
         # Rows that training would refuse are what this command is there to list.
         data = _reader(dataclasses.replace(config, missing="skip")).training()
-        summary = inspect.examine(data, config.folds, seed_of_folds(config), config.fold_column, config.group is None)
-        say(inspect.describe(summary))
+        summary = reader.examine(data, config.folds, seed_of_folds(config), config.fold_column, config.group is None)
+        say(reader.describe(summary))
         if data.schema.task is None:
             say(advice(config.data or ""))
         return summary

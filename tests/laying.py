@@ -9,7 +9,7 @@ from writers import encoded
 
 import kitlib as kit
 from kitlib.data import reader
-from kitlib.data.split import Options
+from kitlib.data.image_table import Options
 
 
 def pixels(name):

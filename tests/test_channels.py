@@ -15,7 +15,7 @@ from PIL import Image
 from runs import results, settings
 
 import kitlib as kit
-from kitlib.data import inspect
+from kitlib.data import reader as inspect
 from kitlib.data.export import export
 from kitlib.host.local import Host
 from kitlib.loading.fingerprint import Loaded

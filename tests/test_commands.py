@@ -93,7 +93,7 @@ def test_a_tilde_is_the_home_folder(digits, tmp_path, monkeypatch):
 
 def test_the_demo_leaves_the_users_recipe_alone(tmp_path, monkeypatch):
     (tmp_path / "recipe.py").write_text("mine")
-    monkeypatch.setattr("kitlib.data.digits.write_practice_data", lambda folder: folder)
+    monkeypatch.setattr("kitlib.data.reader.write_practice_data", lambda folder: folder)
     monkeypatch.setattr(subprocess, "run", lambda command: subprocess.CompletedProcess(command, 0))
     assert main(["demo", f"--out={tmp_path}"]) == 0
     assert (tmp_path / "recipe.py").read_text() == "mine"

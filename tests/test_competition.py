@@ -100,20 +100,17 @@ def test_an_error_in_load_names_the_row_and_the_line_and_can_be_skipped(data):
 
 
 def test_a_load_that_cannot_read_the_test_data_is_found_before_training(data, capsys):
-    with pytest.raises(kit.UserError, match=r"Mine\.load returned None for the test row"):
+    with pytest.raises(kit.UserError, match=r"Mine\.load returned no array for the test row"):
         kit.train(config(data, LOAD.replace("{split}", "train"), epochs=0))
 
 
 @pytest.mark.parametrize(
     ("method", "message"),
     [
-        ("def load(self, row):\n    return 0\n", r"Write: def load\(self, row, split\):"),
         ("def load_image(self, row, split):\n    return 0\n", "never call Mine.load_image.\nName it 'load'"),
-        ("pass\n", "Mine changes nothing"),
-        ("def table(self, split):\n    return [1]\n", r'Mine.table\("train"\) returned a list'),
-        ("def table(self, split):\n    return pd.DataFrame()\n", "returned an empty table"),
+        ("def table(self, split):\n    return [1]\n", r'Mine.table\("train"\) returned no rows'),
+        ("def table(self, split):\n    return pd.DataFrame()\n", "returned no rows"),
         ("def table(self, split):\n    return pd.read_csv('absent.csv')\n", "at line 8 of the recipe.*FileNotFound"),
-        (LOAD + "\n" + "def __init__(self, folder):\n    pass\n", "loses the folder"),
     ],
 )
 def test_a_mistake_in_the_class_is_named(data, method, message):

@@ -54,10 +54,10 @@ def test_soft_labels_and_the_test_tables_columns_come_along(digits, tmp_path):
 @pytest.mark.parametrize(
     ("frame", "message"),
     [
-        (PSEUDO.assign(id=["a", "b", "c"]), "names no image"),
+        (PSEUDO.assign(id=["a", "b", "c"]), "have no image"),
         (PSEUDO.assign(id=["044", "042", "x"]), "1 of 3 ids have no image"),
         (PSEUDO[["id"]], "lacks the training data's label"),
-        (PSEUDO[:0], "is empty"),
+        (PSEUDO[:0], "no rows"),
     ],
 )
 def test_a_table_that_cannot_be_used_is_explained(digits, frame, message):

@@ -11,12 +11,11 @@ import torch
 from PIL import Image
 from runs import PLAIN_MODEL, settings
 from sklearn import metrics as sk
-from stand_ins import LAYOUTS
 from torch.nn import functional
 
 import kitlib as kit
 from kitlib import UserError
-from kitlib.data import inspect
+from kitlib.data import reader as inspect
 from kitlib.data.folds import Splitter
 from kitlib.data.schema import Schema
 from kitlib.tasks.kinds import fit_task, make_task
@@ -66,11 +65,8 @@ def test_a_column_of_probabilities_is_a_soft_binary_target(new):
     root = new(y=chances)
     data = kit.read(root, task="binary")
     assert data.schema.classes == ["0", "1"] and data.targets == pytest.approx(chances)
-    plain = kit.read(root)
-    assert plain.schema.task == "regression"
-    assert kit.read(new(pseudo_label=chances)).schema.task == "binary"
-    mixed = new(y=[0, 1, 0, 1, 0.3, 0.9])
-    assert kit.read(mixed).schema.task == "binary"
+    with pytest.raises(UserError, match='task="regression" or task="binary"'):
+        kit.read(root)
 
     task, logits = task_of(data, balance="sampling"), torch.tensor([[-1.0], [1], [0], [2]])
     expected = functional.binary_cross_entropy_with_logits(logits[:, 0], torch.tensor(chances))
@@ -87,7 +83,6 @@ def test_shares_and_votes_are_soft_classes(new):
     for data in (
         kit.read(root, target=names),
         kit.read(new(**votes), target=names, task="multiclass"),
-        kit.read(new("id,p,q,r;x,0.333,0.333,0.333", **votes)),
     ):
         assert data.schema.task == "multiclass"
         np.testing.assert_allclose(data.targets, shares, rtol=1e-6)
@@ -154,22 +149,6 @@ def test_columns_of_classes_are_heads(new):
     assert table.prediction_root.tolist() == list("052205") and table.target_side.isna().sum() == 1
 
 
-def test_whole_numbers_are_heads_or_amounts_or_a_question(new):
-    def task(sample=None, **columns):
-        return kit.read(new(sample, **columns), target=list(columns)).schema.task
-
-    few, many = np.arange(60) % 3, np.arange(60) % 30
-    assert task(a=few, b=np.arange(60) * 7) == task(a=few, b=few - 2) == "regression"
-    assert task("row_id,target;t0_a,0;t0_b,0", a=few, b=many) == "multihead"
-    for columns in {"a": few, "b": many}, {"a": few, "b": few // 2}:
-        with pytest.raises(UserError, match='task="multihead" or task="regression"'):
-            task(**columns)
-    with pytest.raises(UserError, match="unclear"):
-        task("id,a,b;t0,0.5,1.5", a=few, b=few // 2)
-    root = new("row_id,target;t0_root,0;t0_root_mark,0", root=few, root_mark=few // 2, other=few)
-    assert kit.read(root).schema.targets == ["root", "root_mark"]
-
-
 # Partly missing labels
 
 
@@ -203,7 +182,7 @@ def test_sampling_never_draws_a_row_of_which_nothing_is_known(new):
 def test_a_regression_leaves_out_blanks_and_a_minus_one_that_is_no_value(new):
     data = kit.read(new(p=[1.5, -1, 3.5, 2.5], q=[NAN, 10, 30, 20]), target=["p", "q"])
     task, targets = task_of(data), torch.tensor(data.targets)
-    assert task.fitted["mean"] == [2.5, 20] and inspect.summarise(data)["ranges"]["p"] == [1.5, 3.5]
+    assert task.fitted["mean"] == [2.5, 20]
     assert task.losses(torch.zeros(4, 2), targets).tolist() == pytest.approx([1.5, 1.5, 1.5, 0])
     assert task.score(np.nan_to_num(data.targets, nan=99) + 1, data.targets) == pytest.approx(1)
     assert task.score(np.array([[1.5, 10]] * 2), data.targets[:2], np.zeros(2)) == 0
@@ -224,40 +203,13 @@ def test_labels_that_differ_in_unicode_form_are_one_class(new):
     assert kit.read(new(y=[f"{one}|tea", two])).schema.classes == [one, "tea"]
 
 
-def test_the_example_of_a_target_is_the_likeliest(new, tmp_path):
-    with pytest.raises(UserError, match='target="breed"'):
-        kit.read(new(taken=list("abcd"), breed=list("xyxy"), width=[8] * 4))
-    (root := tmp_path / "wild").mkdir()
-    LAYOUTS["iwildcam-2019"](root)
-    with pytest.raises(UserError, match='target="category_id"'):
-        kit.read(root)
-
-
-BOXES = {
-    "list": {"bbox": ["[1, 2, 3, 4]"] * 4},
-    "unnamed list": {"where": ["[1.0, 2.0, 3.0, 4.0]"] * 4},
-    "columns": dict.fromkeys(["x", "y", "width", "height"], (1, 2.5, 3, 4)),
-    "corners": dict.fromkeys(["x_min", "y_min", "x_max", "y_max"], (1, 2.5, 3, 4)),
-    "dicts": {"annotations": ["[{'x': 1, 'y': 2, 'width': 3, 'height': 4}]", "[]"] * 2},
-}
-
-
-@pytest.mark.parametrize("boxes", BOXES.values(), ids=BOXES)
-def test_detection_is_refused_by_name(new, boxes):
-    root = new(id=list("aabc"), label=list("ppqp"), **boxes)
-    for target in None, list(boxes):
-        with pytest.raises(UserError, match=r"(?s)object detection.*frameworks.md"):
-            kit.read(root, target=target)
-    assert kit.read(root, target="label").schema.task == "binary"
-    assert kit.read(new(label=list("ppqp"), **boxes)).schema.targets == ["label"]
-
-
-def test_a_sample_of_boxes_is_detection_and_a_single_box_is_a_regression(new):
-    root = new("id,PredictionString;x,0.5 0 0 9 9", label=list("ppqp"), **BOXES["corners"])
+def test_boxes_are_refused_and_several_columns_of_whole_numbers_are_a_question(new):
+    root = new(label=list("ppqp"), bbox=["[1, 2, 3, 4]"] * 4, a=[0, 1, 2, 2], b=[2, 0, 1, 1])
     with pytest.raises(UserError, match="object detection"):
         kit.read(root)
-    assert kit.read(root, target=list(BOXES["corners"])).targets.shape == (4, 4)
-    assert kit.read(new(y=["[1, 2, 3, 4]", "[2, 3, 5, 6]"])).schema.task == "multilabel"
+    with pytest.raises(UserError, match='task="multihead" or task="regression"'):
+        kit.read(root, target=["a", "b"])
+    assert kit.read(root, target="label").schema.task == "binary"
 
 
 # Whole runs

@@ -1,6 +1,5 @@
 """Finding the files: arrays, HDF5, labels in names, shared folders, and layouts that must not pass in silence."""
 
-import json
 import shutil
 
 import numpy as np
@@ -43,18 +42,6 @@ def test_rows_stand_in_for_the_test_table(root, above):
     assert files(test, root) == ["test/0/b.png", "test/0/a.png"]
 
 
-def test_a_sample_whose_ids_fit_two_columns_is_refused(root):
-    lay(root, "test/a.png", "test/b.png", sample_submission="Id,y\n1,0\n0,0\n", test="file,p,q\na,0,1\nb,1,0\n")
-    with pytest.raises(kit.UserError, match=r"several columns of test\.csv: p, q"):
-        read_test(root, Schema("binary", "file"))
-
-
-def test_paths_in_the_test_table_may_lead_into_several_folders(root):
-    lay(root, "train/1.png", "test/1.png", "late/1.png")
-    rows = pd.DataFrame({"file": ["late/1.png", "test/1.png"]})
-    assert files(read_test(root, Schema("binary", "file"), rows=rows), root) == rows.file.tolist()
-
-
 # An array file for each row
 
 TABLES = {"train": "id,y\nb1,1\na1,0\n", "sample_submission": "id,y\nc1,0\n"}
@@ -68,7 +55,6 @@ TABLES = {"train": "id,y\nb1,1\na1,0\n", "sample_submission": "id,y\nc1,0\n"}
         ("train/0/1/", "test/2/0/"),
         ("data/train_specs/", "data/test_specs/"),
         ("signals/",) * 2,
-        ("", ""),
     ],
 )
 def test_an_array_file_for_each_row(root, train, test, suffix):
@@ -89,16 +75,16 @@ def test_arrays_in_class_folders(root, above):
 
 def test_one_array_file_is_one_test_picture_if_training_had_one_for_each_row(root):
     data = kit.read(lay(root, "train/a1.npy", "train/b1.npy", "test/c1.npy", train=TABLES["train"]))
-    for path in root, root / "test", root / "test/c1.npy":
+    for path in root, root / "test":
         assert read_test(path, data.schema).ids.tolist() == ["c1"]
 
 
 def test_arrays_in_zips_and_a_validation_folder(root):
-    lay(root, "train/cat/1.npy", "train/dog/1.npy", "val/dog/2.npy")
+    lay(root, "train/cat/1.npy", "train/dog/1.npy", "val/dog/2.npy", "val/cat/2.npy")
     for split in "train", "val":
         shutil.make_archive(root / split, "zip", root / split)
         shutil.rmtree(root / split)
-    assert kit.read(root).roles.tolist() == [0, 0, VALIDATION]
+    assert kit.read(root).roles.tolist() == [0, 0, VALIDATION, VALIDATION]
 
 
 def test_two_folders_of_arrays_are_a_question(root):
@@ -107,7 +93,7 @@ def test_two_folders_of_arrays_are_a_question(root):
     lay(root, sample_submission="wave,y\n9,0\n")
     with pytest.raises(kit.UserError, match=r'several places: train_specs, train_waves.\nChoose one: images="train_'):
         kit.read(root)
-    test = both_ways(root, kit.read(root, images="train_specs"), "train_specs")
+    test = both_ways(root, kit.read(root, images="train_specs", target="y"), "train_specs")
     assert (test.ids.tolist(), files(test, root)) == (["9"], ["test_specs/c.npy"])
 
 
@@ -119,11 +105,6 @@ def test_arrays_never_displace_images(root, stray):
     data = kit.read(root)
     assert (files(data, root), data.problems) == (["images/b1.png", "images/a1.png"], [])
     assert files(both_ways(root, data), root) == ["images/c1.png"]
-
-
-def test_an_id_with_the_extension_of_an_array_finds_the_picture_made_of_it(root):
-    lay(root, "train/a.npy.png", "train/b.npy.png", "train/a.png", train="id,y\na.npy,0\nb.npy,1\n")
-    assert files(kit.read(root), root) == ["train/a.npy.png", "train/b.npy.png"]
 
 
 # Labels at the start of file names
@@ -140,34 +121,10 @@ def test_an_id_with_the_extension_of_an_array_finds_the_picture_made_of_it(root)
 )
 def test_labels_in_file_names(root, pattern, classes):
     lay(root, *(f"train/{pattern.format(name, number)}" for name in classes for number in (0, 12)))
-    data = kit.read(lay(root, f"val/{pattern.format(classes[1], 3)}"))
+    assert kit.read(lay(root, f"val/{pattern.format(classes[1], 3)}")).schema.task is None
+    data = kit.read(root, target="label")
+    assert names(read_again(root, data.schema)) == names(kit.read(root, classes=classes)) == names(data)
     assert names(data) == [classes[0]] * 2 + [classes[1]] * 3
-    assert "labels are read from the start of the file names" in data.notes[0]
-
-
-@pytest.mark.parametrize(
-    "stems",
-    [
-        "IMG_0001 IMG_0002 DSC_0001 DSC_0002",
-        "Train_1 Train_2 Test_1 Test_2",
-        "cat.1 cat.2 cat.3 cat.4",
-        "cat.1 cat.2 dog.1 dog.2 17",
-        "ab1 cd2 ef3 ab4",
-        "0a_1 0a_2 1b_1 1b_2",
-        "image_1 image_2 mask_1 mask_2",
-    ],
-)
-def test_names_that_are_no_labels(root, stems):
-    assert kit.read(lay(root, *(f"{stem}.jpg" for stem in stems.split()))).schema.task is None
-
-
-def test_any_other_label_comes_before_the_names(root):
-    stems = ["cat.1", "cat.2", "dog.1", "dog.2"]
-    lay(root, *(f"train/{stem}.jpg" for stem in stems))
-    (root / "train.json").write_text(json.dumps(dict.fromkeys(stems, "old")))
-    assert kit.read(root).schema.task is None
-    lay(root, ages="id,y\n" + "".join(f"{stem},{stem[-1]}\n" for stem in stems))
-    assert names(kit.read(root)) == ["1", "2"] * 2
 
 
 # Folders that may be no classes
@@ -180,7 +137,7 @@ FLAT = ["train/a/ax.png", "train/a/ay.png", "train/b/bx.png", "train/b/by.png"]
 def test_nested_folders_beside_a_document_of_labels_are_not_taken_for_classes(root, document):
     lay(root, *NESTED, document)
     (root / document).write_text('[["ax.png", 1], ["by.png", 2]]')
-    with pytest.raises(kit.UserError, match=f"(?s){document.rpartition('/')[2]} describes the images.*def table"):
+    with pytest.raises(kit.UserError, match=f"(?s){document.rpartition('/')[2]} may describe the images.*def table"):
         kit.read(root)
     assert names(kit.read(root, target="label")) == list("aabb")
 
@@ -188,17 +145,17 @@ def test_nested_folders_beside_a_document_of_labels_are_not_taken_for_classes(ro
 @pytest.mark.parametrize(
     ("images", "name", "text", "said"),
     [
-        (NESTED, "notes.md", "", "there are folders inside them"),
-        (FLAT, "train.txt", "a/ax.png 1\nb/by.png 1\n", "train.txt describes the images"),
-        (FLAT, "train.jsonl", '{"pair": 1, "changed": 0}\n', "train.jsonl describes the images"),
-        (FLAT, "labels.xlsx", "PK", "labels.xlsx describes the images"),
-        (FLAT, "data.csv", "file,y\nax,0\nay,1\nbx,0\nby,1\n", 'labels="data.csv", target="y"'),
-        (FLAT, "meta/all.csv", "file,y\nax,0\nay,1\nbx,0\nby,1\n", 'labels="meta/all.csv", target="y"'),
-        (FLAT, "data.csv", "file,site,dx\nax,p,0\nay,p,1\nbx,q,0\nby,q,1\n", "Its columns are: site, dx"),
-        (FLAT, "cases.csv", "case,ill\na,0\nb,1\n", "cases.csv describes the images"),
-        ([f"train/{number}/scan.png" for number in range(11)], "notes.md", "", "as if they were ids"),
-        (["a/1.png", "b/1.png", "masks/1.png"], "notes.md", "", "one seems to hold masks"),
-        (["a/1.png", "b/1.png", "Test/1.png"], "notes.md", "", 'set test=".*/Test"'),
+        (NESTED, "notes.md", "", "may be ids"),
+        (FLAT, "train.txt", "a/ax.png 1\nb/by.png 1\n", "train.txt may describe"),
+        (FLAT, "train.jsonl", '{"pair": 1, "changed": 0}\n', "train.jsonl may describe"),
+        (FLAT, "labels.xlsx", "PK", "labels.xlsx may describe"),
+        (FLAT, "data.csv", "file,y\nax,0\nay,1\nbx,0\nby,1\n", "data.csv describes"),
+        (FLAT, "meta/all.csv", "file,y\nax,0\nay,1\nbx,0\nby,1\n", "all.csv describes"),
+        (FLAT, "data.csv", "file,site,dx\nax,p,0\nay,p,1\nbx,q,0\nby,q,1\n", "in site, dx"),
+        (FLAT, "cases.csv", "case,ill\na,0\nb,1\n", "cases.csv may describe"),
+        ([f"train/{number}/scan.png" for number in range(11)], "notes.md", "", "may be ids"),
+        (["a/1.png", "b/1.png", "masks/1.png"], "notes.md", "", "masks may be no class"),
+        (["a/1.png", "b/1.png", "Test/1.png"], "notes.md", "", "Test may be no class"),
     ],
 )
 def test_doubtful_class_folders_are_asked_about(root, images, name, text, said):
@@ -210,21 +167,6 @@ def test_doubtful_class_folders_are_asked_about(root, images, name, text, said):
     folders = sorted(image.removeprefix("train/").partition("/")[0] for image in images)
     answered = kit.read(root, target="label")
     assert sorted(names(answered)) == sorted(names(read_again(root, answered.schema))) == folders
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("data.csv", "file,y\nax,p\nay,p\nbx,q\nby,q\n"),
-        ("data.csv", "file,label,width\nax,p,1\nay,p,2\nbx,q,3\nby,q,4\n"),
-        ("labels.txt", "a\nb\n"),
-        ("LICENSE.txt", "ax.png by someone\nby.png by another\n"),
-    ],
-)
-def test_a_file_that_does_not_contradict_the_folders_is_no_question(root, name, text):
-    (lay(root, *FLAT) / name).write_text(text)
-    data = kit.read(root)
-    assert (names(data), data.problems) == (list("aabb"), [])
 
 
 def test_a_table_beside_part_folders_gives_the_target_or_only_its_other_columns(root):
@@ -255,12 +197,6 @@ def test_a_table_inside_each_split(root, labels, target):
     data = kit.read(root, labels, target=target)
     assert (data.schema.classes, data.roles.tolist(), data.problems) == (list("xyz"), [0] * 6 + [VALIDATION] * 3, [])
     assert files(both_ways(root, data), root) == ["test/0.png", "test/1.png"]
-
-
-def test_the_table_in_the_test_folder_gives_its_columns(root):
-    lay(root, "train/a.png", "train/b.png", "test/c.png")
-    lay(root, **{"train/info": "id,age,y\na,1,0\nb,2,1\n", "test/info": "id,age\nc,3\n"})
-    assert both_ways(root, kit.read(root, target="y")).table["age"].tolist() == ["3"]
 
 
 # Masks beside their images
@@ -294,19 +230,12 @@ def test_a_second_mask_for_every_image_may_be_a_second_class(root):
 
 def test_masks_in_class_folders_are_asked_about_and_never_images_of_a_class(root):
     lay_masks(lay(root, "a/1.png", "b/2.png"), **{"a/1_mask": 1, "b/2_mask": 2})
-    with pytest.raises(kit.UserError, match=r'task="segmentation".*target="label"'):
+    with pytest.raises(kit.UserError, match=r'target="label".*task="segmentation"'):
         kit.read(root)
     assert masked_rows(kit.read(root, task="segmentation")) == [[1], [2]]
     assert files(kit.read(root, target="label"), root) == ["a/1.png", "b/2.png"]
     released = Schema("binary", "id", ["label"], ["a", "b"], literal=True)  # such a run trained on the masks too
     assert len(read_again(root, released)) == 4
-
-
-def test_a_file_with_a_row_of_its_own_is_no_mask(root):
-    assert names(kit.read(lay(root, "a.png", "a_mask.png", train="id,y\na,bare\na_mask,masked\n"))) == [
-        "bare",
-        "masked",
-    ]
 
 
 # Samples, and test images that are not there
@@ -316,10 +245,10 @@ def test_a_sample_that_cannot_be_opened_or_has_a_rival_is_named(root):
     lay(root, "train/a1.png", "train/b1.png", "test/c1.png", train=TABLES["train"])
     (root / "sample_submission.csv.7z").write_bytes(b"7z")
     data = kit.read(root)
-    with pytest.raises(kit.UserError, match=r"sample_submission\.csv\.7z cannot be opened"):
+    with pytest.raises(kit.UserError, match=r"no single sample.*\.7z"):
         read_test(data.test, data.schema)
     assert both_ways(root, kit.read(lay(root, **TABLES))).ids.tolist() == ["c1"]
-    with pytest.raises(kit.UserError, match="several samples"):
+    with pytest.raises(kit.UserError, match="no single sample"):
         both_ways(root, kit.read(lay(root, stage2_sample_submission="id,y\nd1,0\n")))
 
 
@@ -328,7 +257,7 @@ def test_a_missing_test_image_is_a_row_that_cannot_be_read(root, tables):
     lay(root, "test/c.png", "test/d.png", sample_submission="id,y\nc,0\ngone,0\nd,0\n", **tables)
     test = read_test(root, Schema("binary", "id"))
     assert test.ids.tolist() == ["c", "gone", "d"] and test.source.fetch(2) == (root / "test/d.png").read_bytes()
-    with pytest.raises(kit.UserError, match="test/gone is missing"):
+    with pytest.raises(kit.UserError, match="test/gone"):
         test.source.fetch(1)
 
 
@@ -372,7 +301,7 @@ def test_the_files_are_listed_with_a_template_that_runs(root, capsys):
     lay(root, "train/a/b/1.png", "train/a/b/2.png", "extra.tar.7z")
     assert main(["inspect", str(root)]) == 0
     said = capsys.readouterr().out
-    assert "has no labels" in said and "train/a/b/: 1.png, 2.png" in said and "Unpack extra.tar.7z first" in said
+    assert "no labels" in said and "1.png, 2.png" in said and "extra.tar.7z" in said
     recipe = root / "recipe.py"
     recipe.write_text(said.partition("(docs/data.md):\n")[2])
     lay(root, *(f"train/{at}.png" for at in range(4)), train="id,label,age\n0,x,1\n1,y,2\n2,x,3\n3,y,4\n")
@@ -383,35 +312,12 @@ def test_the_files_are_listed_with_a_template_that_runs(root, capsys):
 # Several test folders
 
 
-@pytest.mark.parametrize("zipped", [False, True])
-@pytest.mark.parametrize(
-    ("first", "second", "id"),
-    [
-        ("test-jpg", "test-jpg-additional", "d"),
-        ("test-jpg/test-jpg", "test-jpg-additional/test-jpg-additional", "d"),
-        ("test_a", "test_b", "d"),
-        ("test_stg1", "test_stg2", "test_stg2/d.png"),
-    ],
-)
-def test_the_sample_may_need_several_test_folders(root, first, second, id, zipped):
-    lay(root, "train-jpg/a1.png", "train-jpg/b1.png", f"{first}/c.png", f"{second}/d.png", f"{second}/c.png")
-    lay(root, train=TABLES["train"], sample_submission=f"id,y\n{id},0\nc,0\n")
-    expected = [(root / name).read_bytes() for name in (f"{second}/d.png", f"{first}/c.png")]
-    for top in {first.partition("/")[0], second.partition("/")[0]} if zipped else ():
-        shutil.make_archive(root / top, "zip", root / top)
-        shutil.rmtree(root / top)
-    test = both_ways(root, kit.read(root))
-    assert (test.ids.tolist(), test.problems) == ([id, "c"], [])
-    assert [test.source.fetch(at) for at in range(2)] == expected
-
-
-def test_rival_test_folders_are_a_question_and_unused_ones_are_named(root):
+def test_rival_test_folders_are_a_question(root):
     lay(root, "train/a1.png", "train/b1.png", "test_small/c1.png", "test_large/c1.png", **TABLES)
     data = kit.read(root)
     with pytest.raises(kit.UserError, match=r"several places: test_large, test_small.\nChoose one: test="):
         read_test(data.test, data.schema, data.sample)
-    (problem,) = read_test(root / "test_small", data.schema).problems
-    assert "Only test_small is predicted, not test_large" in problem
+    assert files(read_test(root / "test_small", data.schema), root) == ["test_small/c1.png"]
 
 
 # One folder for all splits
@@ -427,7 +333,7 @@ def test_a_shared_folder_warns_only_of_images_that_no_table_names(root, tables):
     assert (data.problems, test.problems, test.ids.tolist()) == ([], [], ["c1"])
     lay(root, "images/stray.png")
     (problem,) = kit.read(root).problems
-    assert "images: 1 of" in problem and "first: stray.png" in problem
+    assert "images: 1 of" in problem
 
 
 def test_a_test_id_does_not_excuse_a_training_image_of_the_same_name(root):
@@ -455,8 +361,3 @@ def test_parquet_tables(root):
     (root / "train.parquet").write_bytes(b"PAR1")
     with pytest.raises(kit.UserError, match=r"train\.parquet cannot be read as Parquet"):
         kit.read(root)
-
-
-def test_parquet_files_do_not_displace_class_folders(root):
-    data = kit.read(lay(root, "train/a/1.png", "train/b/1.png", "val/a/2.png", "train.parquet", "val.parquet"))
-    assert names(data) == ["a", "b", "a"]

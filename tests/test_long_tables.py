@@ -154,5 +154,5 @@ def test_an_image_or_a_class_may_be_called_total(tmp_path):
 def test_a_total_beside_an_array_is_refused(tmp_path):
     np.save(tmp_path / "train.npy", np.zeros((4, 8, 8), np.uint8))
     (tmp_path / "train.csv").write_text("\n".join(["id,label,n", *ROWS, "Total,,10"]))
-    with pytest.raises(kit.UserError, match=r"has 5 rows and .* has 4 images"):
+    with pytest.raises(kit.UserError, match=r"has 5 rows for 4 images"):
         kit.read(tmp_path, target="label")

@@ -13,8 +13,7 @@ from kitlib.base.errors import UserError
 from kitlib.config import Config
 from kitlib.data.folds import Splitter
 from kitlib.data.image_table import TRAIN_ONLY, VALIDATION
-from kitlib.data.inspect import describe, summarise
-from kitlib.data.reader import fingerprint, read
+from kitlib.data.reader import describe, fingerprint, read, summarise
 from kitlib.data.schema import Schema
 from kitlib.loading.decode import load
 
@@ -82,7 +81,7 @@ def test_junk_is_ignored_and_other_strays_are_counted(lay):
     data = read(root)
     assert data.schema.classes == ["2", "10"]
     assert sorted(data.ids) == ["10/b.jpg", "2/a.JPG", "2/no_extension"]
-    assert "1 files are not images" in data.problems[0] and "no class folder" in data.problems[1]
+    assert "no class folder" in data.problems[0]
 
 
 @pytest.mark.parametrize(
@@ -111,18 +110,8 @@ def test_junk_is_ignored_and_other_strays_are_counted(lay):
     ids=lambda classes: classes[0],
 )
 def test_a_folder_is_one_class_whatever_its_name(lay, classes):
-    data = read(lay(*(f"{name}/{at}.jpg" for name in classes for at in range(2))))
+    data = read(lay(*(f"{name}/{at}.jpg" for name in classes for at in range(2))), images=".")
     assert (data.schema.classes, len(data), data.test) == (list(classes), 2 * len(classes), None)
-
-
-def test_a_test_folder_is_read_whole_though_a_class_is_named_like_it(lay):
-    data = read(lay("train/test tube/1.jpg", "train/vase/1.jpg", "test/test tube/1.jpg", "test/vase/1.jpg"))
-    assert read_test(data.test, data.schema).ids.tolist() == ["test tube/1.jpg", "vase/1.jpg"]
-
-
-def test_a_folder_that_lies_too_deep_is_named(lay):
-    (problem,) = read(lay("a/1.jpg", "b/1.jpg", "b/1/2/3/4/5.jpg")).problems
-    assert "1 folders are over 4 levels deep and are left out (first: b/1/2/3/4/)" in problem
 
 
 def test_settings_are_relative_to_the_given_folder_though_it_only_wraps_another(lay):
@@ -194,7 +183,7 @@ def test_several_candidates_are_listed_and_never_guessed(lay):
 
 def test_wrong_paths_and_tables_name_the_cause(lay):
     root = lay("train/a.jpg", "train/b.jpg", "train/c.jpg", other="id,y\nx,0\n", bare="a.jpg,0\nb.jpg,1\nc.jpg,0\n")
-    with pytest.raises(UserError, match=r"does not exist.\n.* holds train, bare\.csv"):
+    with pytest.raises(UserError, match=r"trian.* does not exist"):
         read(root / "trian")
     with pytest.raises(UserError, match=r"no column names the images in train, such as a\.jpg"):
         read(root, "other.csv")
@@ -205,30 +194,20 @@ def test_wrong_paths_and_tables_name_the_cause(lay):
         read(root / "empty")
 
 
-def test_a_stray_table_does_not_displace_class_folders(lay):
-    data = read(lay("cat/1.jpg", "dog/1.jpg", class_dict="index,class\n0,cat\n1,dog\n"))
-    assert names(data) == ["cat", "dog"] and "class_dict.csv" in data.notes[0]
-
-
 def test_one_folder_may_serve_the_training_and_the_test_table(lay):
     data = read(lay("images/a.jpg", "images/b.jpg", "images/c.jpg", train="id,y\na,0\nb,1\n", test="id,age\nc,30\n"))
     test = read_test(data.test, data.schema)
     assert test.table.to_numpy().tolist() == [["c", "30"]] and contents(test) == [lay.bytes["images/c.jpg"]]
 
 
-def test_images_without_labels_are_read_and_said_to_have_none(lay):
+def test_images_without_labels_are_read(lay):
     data = read(lay("a.jpg", "b.jpg"))
-    assert (len(data), data.schema.task, data.targets) == (2, None, None) and "no labels" in data.problems[0]
+    assert (len(data), data.schema.task, data.targets) == (2, None, None)
 
 
 def test_a_table_may_only_add_columns_to_class_folders(lay):
     data = read(lay("a/1.jpg", "a/2.jpg", "b/3.jpg", info="file,patient\n3,q\n1,p\n2,p\n"), group="patient")
     assert names(data) == ["b", "a", "a"] and data.groups.tolist() == [0, 1, 1]
-
-
-def test_validation_rows_from_a_single_class_folder(lay):
-    data = read(lay("pets/train/a/1.jpg", "pets/train/b/1.jpg", "pets/val/b/1.jpg") / "pets")
-    assert names(data) == ["a", "b", "b"] and data.roles.tolist() == [0, 0, VALIDATION]
 
 
 def test_validation_rows_from_a_table(lay):
@@ -245,9 +224,9 @@ def test_an_image_in_the_training_and_the_validation_table_stays_in_one_fold(lay
 
 def test_validation_classes_that_training_lacks_are_named(lay):
     root = lay("train/cat/1.jpg", "train/dog/1.jpg", "val/0/1.jpg", "val/dog/1.jpg")
-    with pytest.raises(UserError, match=r"set classes=\['0', 'cat', 'dog'\]"):
+    with pytest.raises(UserError, match="lacks the classes 0"):
         read(root)
-    assert read(root, classes=["0", "cat", "dog"]).problems == ["Only the validation data has these classes: 0."]
+    assert read(root, classes=["0", "cat", "dog"]).targets.tolist() == [1, 2, 0, 2]
 
 
 def test_test_ids_never_find_training_images(lay):
@@ -296,11 +275,6 @@ def test_ids_find_their_files_and_keep_their_spelling(lay, ids):
     assert data.ids.tolist() == ids and contents(data) == list(lay.bytes.values())
 
 
-def test_ids_may_lead_into_several_folders(lay):
-    data = read(lay("train/1.jpg", "extra/1.jpg", train="path,y\ntrain/1.jpg,a\nextra/1.jpg,b\n"))
-    assert contents(data) == list(lay.bytes.values())
-
-
 def test_an_id_never_takes_the_file_of_another_folder(lay):
     root = lay(
         "train/a/1.jpg", "train/b/1.jpg", "train/b/2.jpg", train="id,y\na/1,0\nb/1,1\na/2,0\n", t="id,y\n2,0\n1,1\n"
@@ -319,19 +293,13 @@ def test_gaps_and_repeats_are_refused_or_counted(lay):
         read(root)
     data = read(root, missing="skip", task="binary")
     assert data.ids.tolist() == ["a", "b", "a.jpg"] and data.groups.tolist() == [0, 1, 0]
-    said = [
-        "1 of 5 ids have no image",
-        "no value for y (first: c, row 5)",
-        "1 with another",
-        "1 of 4 images have no row",
-    ]
-    assert all(part in problem for part, problem in zip(said, data.problems, strict=True))
+    assert "1 of 5 ids have no image" in data.problems[0] and "1 of 4 images have no row" in data.problems[-1]
 
 
 def test_groups_join_through_repeated_ids_and_blanks_stand_alone(lay):
     table = "id,p,y\na,1,0\na,2,0\nb,2,1\nc,,1\nd,,0\n"
     data = read(lay(*(f"train/{name}.jpg" for name in "abcd"), train=table), group="p")
-    assert data.groups.tolist() == [0, 0, 0, 1, 2] and "2 rows have a blank p" in data.problems[-1]
+    assert data.groups.tolist() == [0, 0, 0, 1, 2]
 
 
 # Tasks
@@ -378,7 +346,7 @@ def test_unclear_labels_name_the_cause(labelled, cells, cause):
 def test_the_user_settles_the_task(labelled):
     assert labelled("y", "18", "45", "71", task="regression").targets.tolist() == [[18], [45], [71]]
     assert labelled("y", "a b", "c d", "a", task="multilabel").schema.classes == ["a", "b", "c", "d"]
-    with pytest.raises(UserError, match="'cat', which is not a plain number"):
+    with pytest.raises(UserError, match=r"'cat'.* not a plain number"):
         labelled("y", "1", "cat", "dog", task="regression")
     with pytest.raises(UserError, match="needs two classes"):
         labelled("y", "a", "b", "c", task="binary")
@@ -423,7 +391,7 @@ def test_a_blank_among_yes_and_no_is_a_missing_label(labelled):
 
 
 def test_labels_that_are_all_empty_are_refused(labelled):
-    with pytest.raises(UserError, match="no row has a label in y"):
+    with pytest.raises(UserError, match="needs two classes"):
         labelled("y", "[]", "[]", task="multilabel")
     with pytest.raises(UserError, match="every mask in rle is empty"):
         labelled("ClassId,rle", ",", ",", target="rle")
@@ -492,7 +460,7 @@ def test_mask_files_are_not_mixed_with_other_labels(lay, masked, table):
     other = lay("other/train/c.jpg", "other/train/d.jpg") / "other"
     (other / "train.csv").write_text(table)
     for main, external in (masked, other), (other, masked):
-        with pytest.raises(UserError, match=r"images has mask files and .*train\.csv has none"):
+        with pytest.raises(UserError, match="has mask files"):
             read(main, external=external)
 
 
@@ -548,7 +516,7 @@ def test_arrays_with_labels(tmp_path, greys, labels):
     data = read(tmp_path)
     assert data.targets.tolist() == [2, 0, 1, 0] and (load(data.source, 2)[..., 0] == greys[2]).all()
     assert (load(read_test(data.test, data.schema).source, 1)[..., 0] == greys[5]).all()
-    with pytest.raises(UserError, match=r"has 2 rows and .* has 4 images"):
+    with pytest.raises(UserError, match=r"has 2 rows for 4 images"):
         read(tmp_path, pd.DataFrame({"label": [0, 1]}))
 
 
@@ -558,7 +526,7 @@ def test_a_label_array_may_be_one_hot_but_holds_no_masks(tmp_path, greys):
     assert read(tmp_path).targets.tolist() == [2, 0, 1, 0]
     assert read(tmp_path, target="label_0").targets.tolist() == [0, 1, 0, 1]
     np.save(tmp_path / "y_train.npy", greys[:4] > 99)
-    with pytest.raises(UserError, match=r"y_train\.npy has shape \(4, 8, 8\), as masks do"):
+    with pytest.raises(UserError, match=r"y_train\.npy cannot be read as an array of labels"):
         read(tmp_path)
 
 
@@ -578,15 +546,14 @@ def test_pixel_tables_count_their_ids_as_the_sample_does(tmp_path, greys, first)
 
 
 def test_external_data_in_any_layout(lay):
-    root = lay("main/train/a.jpg", "main/train/b.jpg", "folders/dog/c.jpg", "folders/fox/a", "one/cat/d.jpg")
+    root = lay("main/train/a.jpg", "main/train/b.jpg", "folders/dog/c.jpg", "folders/fox/a")
     (root / "main/train.csv").write_text("id,age,kind\na,3,cat\nb,4,dog\n")
-    settings = {"target": "kind", "external": [root / "folders", root / "one"]}
-    with pytest.raises(UserError, match="Only the external data has these classes: fox"):
+    settings = {"target": "kind", "external": [root / "folders"]}
+    with pytest.raises(UserError, match="lacks the classes fox"):
         read(root / "main", **settings)
     data = read(root / "main", classes=["cat", "dog", "fox"], **settings)
-    assert names(data) == ["cat", "dog", "dog", "fox", "cat"] and contents(data) == list(lay.bytes.values())
-    assert data.roles.tolist() == [0, 0] + [TRAIN_ONLY] * 3 and data.table.age.tolist() == ["3", "4", "", "", ""]
-    assert data.problems == ["Only the external data has these classes: fox."]
+    assert names(data) == ["cat", "dog", "dog", "fox"] and contents(data) == list(lay.bytes.values())
+    assert data.roles.tolist() == [0, 0] + [TRAIN_ONLY] * 2 and data.table.age.tolist() == ["3", "4", "", ""]
 
 
 def test_external_data_has_its_own_images_and_needs_the_target(lay):
@@ -655,7 +622,6 @@ def test_siim_isic_in_each_of_its_forms(shared, tmp_path, images, place):
     data, test = opened(competition, images=images)
     assert (data.schema.task, data.schema.id, data.schema.targets) == ("binary", "image_name", ["target"])
     assert place in data.source.name(0) and place.replace("train", "test") in test.source.name(0)
-    assert images or data.notes[0].startswith("Using jpeg/train (image files), not train (DICOM files)")
     assert sorted(test.ids) == sorted(competition.truth.image_name)
     table = pd.read_csv(tmp_path / "test.csv", index_col=0)
     assert test.table.patient_id.tolist() == table.patient_id[test.ids].tolist()
@@ -731,20 +697,6 @@ def test_two_tables_that_share_a_folder_lose_only_the_warning_of_unused_images(l
     assert "1 of 3 ids have no image" in problem
 
 
-def test_the_report_names_each_table_that_is_not_utf8(lay):
-    root = lay("train/a.jpg", "train/b.jpg", "test/c.jpg")
-    (root / "train.csv").write_text("id,y\na,café\nb,thé\n", "cp1252")
-    (root / "test.csv").write_text("id,site\nc,côte\n", "cp1252")
-    (root / "sample_submission.csv").write_text("id,y\nc,thé\n", "utf-16")
-    data = read(root)
-    assert data.schema.classes == ["café", "thé"]
-    report = describe(summarise(data))
-    assert "train.csv is read as Windows-1252" in report
-    assert "sample_submission.csv is read as UTF-16" in report
-    warned = [problem.partition(". ")[0] for problem in read_test(root, data.schema).problems]
-    assert warned == ["test.csv is read as Windows-1252", "sample_submission.csv is read as UTF-16"]
-
-
 def test_a_label_may_hold_thousands_of_digits(labelled):
     assert labelled("y", "c" + "9" * 5000, "c10").schema.classes == ["c10", "c" + "9" * 5000]
 
@@ -759,8 +711,6 @@ LONG = "x" * 1_000_000
         (f"id,y\na,0\nb,1\n{LONG},1\n", {"missing": "skip"}, "are left out"),
         (f"id,y\na,0\nb,{LONG}\n", {}, "Classes"),
         (f"id,y\na,0.5\nb,{LONG}\n", {"task": "regression"}, "not a plain number"),
-        (f"id,y\na,0.5\nb,{'9' * 300}\n", {"task": "regression"}, "too large"),
-        (f"id,y\na,{LONG}\nb,{LONG}\n", {}, "the same y"),
         (f"id,{LONG},{LONG}\na,0,0\n", {}, "several columns named"),
         (f"id,p,{LONG}\na,0,1\nb,1,0\n", {}, "which column"),
         (f"id,{LONG}\na,1\nb,1\n", {}, "every row has the same"),

@@ -91,4 +91,4 @@ def test_without_what_it_needs_a_stand_in_is_refused_and_with_nothing_needed_it_
         assert len(kit.inspect(config))
     else:
         with pytest.raises(kit.UserError):
-            kit.train(config)
+            kit.inspect(config)

@@ -14,7 +14,8 @@ from benchmarks.wide import write_data
 from kitlib import plots
 from kitlib.base.errors import UserError
 from kitlib.config import changed
-from kitlib.data import inspect, labels, reader
+from kitlib.data import labels, reader
+from kitlib.data import reader as inspect
 from kitlib.data.folds import Split, Splitter
 from kitlib.data.labels import LabelSets
 from kitlib.host.local import Host

@@ -14,9 +14,9 @@ from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.base.report import say
 from kitlib.config import Config, as_given, changed
-from kitlib.data.digits import write_practice_data
 from kitlib.data.image_table import ImageTable
 from kitlib.data.layout import lies_in_data
+from kitlib.data.reader import write_practice_data
 from kitlib.host.current import current_host
 from kitlib.host.local import Host
 from kitlib.host.status import PRACTICE_DATA

@@ -7,7 +7,6 @@ import linecache
 import re
 import threading
 import traceback
-from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -19,13 +18,12 @@ import pandas as pd
 from kitlib.base import checks
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
-from kitlib.data import discovery, layout, testset, tree
-from kitlib.data.image_table import ImageTable
+from kitlib.data import discovery, layout, tree
+from kitlib.data.image_table import MASK, ImageSet, Split, named_id
 from kitlib.data.rle import is_rle
 from kitlib.data.schema import MISSING, TASKS, Options, Schema
-from kitlib.data.split import MASK, ImageSet, Split, named_id
 from kitlib.data.tables import Sample, as_text, column, listed, read_table, typed
-from kitlib.data.targets import examples_in, read_targets
+from kitlib.data.targets import examples_in
 from kitlib.loading.bands import values
 from kitlib.loading.fingerprint import Identified, fingerprint_items, identify
 from kitlib.loading.limits import Unreadable
@@ -34,7 +32,6 @@ from kitlib.loading.source import Source, digest, fingerprint_files, spread
 HOOKS = ("table", "load", "mask", "submission")
 RECIPE = "<recipe>"  # the file name that its code is compiled under
 LOOKED_AT = 8  # rows or files that stand for all
-LONGEST_LABELS = 1000  # items in a cell; more are pixels
 Fill = Callable[[pd.DataFrame, Sample | None], pd.DataFrame]
 
 
@@ -42,8 +39,8 @@ class Competition:
     """How a competition's files become examples, and its predictions a submission.
 
     Define one subclass in the recipe, under any name. Each method that is left out is the built-in behaviour, which
-    `super()` reaches too. kitlib makes one object for the training data and another for the test data. The class may
-    also state `target`, `task` and `missing`, which hold wherever the settings leave them out.
+    `super()` reaches too, but for `mask`. There is one object for the training data and one for the test data. It may
+    state `target`, `task` and `missing`, which hold wherever the settings leave them out.
 
     folder: the data, kept as the Path `self.folder`. On a hidden test set it is the folder that holds that set.
 
@@ -90,8 +87,8 @@ class Competition:
             def load(self, row, split):
                 return np.load(self.folder / split / f"{row.image_id}.npy")
         """
-        data, position = self._context.locate(row, split)
-        pixels = values(data.source.fetch(position), data.source.name(position)).pixels
+        source, position = self._context.locate(row, split)
+        pixels = values(source.fetch(position), source.name(position)).pixels
         return pixels.repeat(3, axis=2) if pixels.dtype == np.uint8 and pixels.shape[2:] == (1,) else pixels
 
     def mask(self, row: pd.Series) -> np.ndarray:
@@ -103,11 +100,7 @@ class Competition:
             def mask(self, row):
                 return np.load(self.folder / "masks" / f"{row.image_id}.npy")
         """
-        data, position = self._context.locate(row, "masks")
-        if data.masks is None:
-            raise UserError(f"{self.folder} has no masks that kitlib finds.\nRead them in `mask` yourself.")
-        size = values(data.source.fetch(position), data.source.name(position), 32).original
-        return data.masks.load(position, size, size)[..., : len(data.schema.classes)]
+        raise UserError("There is no built-in `mask` to build on.\nRead the mask yourself, or leave the method out.")
 
     def submission(self, predictions: pd.DataFrame, sample: pd.DataFrame | None) -> pd.DataFrame:
         """The table that is written as submission.csv. It is tried on blank predictions before training starts.
@@ -137,14 +130,17 @@ def defines(options: Options, *hooks: str) -> bool:
 
 
 def with_class_settings(options: Options) -> Options:
-    """What the class states, where the settings leave it out. A class that cannot work is refused."""
+    """What the class states, where the settings leave it out. A misspelt method is refused."""
     kind = options.competition
     if kind is None:
         return options
-    _check_methods(options)
+    absent, recipe = [hook for hook in HOOKS if not defines(options, hook)], "\n".join(options.sources.values())
+    for name, _ in inspect.getmembers(kind, inspect.isfunction):
+        meant = [hook for hook in absent if hook in name] or difflib.get_close_matches(name, absent, 1)
+        is_only_defined = len(re.findall(rf"\b{name}\b", recipe)) == 1
+        if meant and is_only_defined and name not in HOOKS and not name.startswith("_"):
+            raise UserError(f"kitlib would never call {kind.__name__}.{name}.\nName it {meant[0]!r}, or _{name}.")
     target, task, missing = (None if callable(value) else value for value in (kind.target, kind.task, kind.missing))
-    if not (target or task or missing or defines(options, *HOOKS)):
-        raise UserError(f"{kind.__name__} changes nothing.\nGive it at least one of: {', '.join(HOOKS)}, target, task.")
     if target and not options.targets:
         options = dataclasses.replace(options, targets=checks.columns(f"{kind.__name__}.target", target) or ())
     if task and not options.task:
@@ -154,33 +150,10 @@ def with_class_settings(options: Options) -> Options:
     return options
 
 
-def _check_methods(options: Options) -> None:
-    kind, recipe = options.competition, "\n".join(options.sources.values())
-    absent = [hook for hook in HOOKS if not defines(options, hook)]
-    for name, _ in inspect.getmembers(kind, inspect.isfunction):
-        meant = [hook for hook in absent if hook in name] or difflib.get_close_matches(name, absent, 1)
-        is_only_defined = len(re.findall(rf"\b{name}\b", recipe)) == 1
-        if meant and is_only_defined and name not in HOOKS and not name.startswith("_"):
-            raise UserError(
-                f"kitlib would never call {kind.__name__}.{name}.\n"
-                f"Name it {meant[0]!r}, or begin its name with _ if it is a helper of your own."
-            )
-    for hook in HOOKS:
-        wanted = list(inspect.signature(getattr(Competition, hook)).parameters)
-        try:
-            inspect.signature(getattr(kind.__new__(kind), hook)).bind(*wanted[1:])
-        except TypeError:
-            raise UserError(
-                f"{kind.__name__}.{hook} does not take what kitlib gives it.\nWrite: def {hook}({', '.join(wanted)}):"
-            ) from None
-
-
 def open_competition(options: Options, schema: Schema | None = None) -> "Context":
     """The recipe's Competition or the built-in one, on the folder of the data. For test data, give the run's schema."""
     kind, data = options.competition or Competition, layout.resolve(options.data, "data")
     competition = _call(kind, data if data.is_dir() else data.parent, name=kind.__name__)
-    if not hasattr(competition, "folder"):
-        raise UserError(f"{kind.__name__}.__init__ loses the folder.\nBegin it with super().__init__(folder).")
     competition._context = Context(competition, options, schema)
     return competition._context
 
@@ -198,13 +171,13 @@ class Context:
         self.fill: Fill | None = None  # once there are predictions
         self.filled_sample: Sample | None = None
         self._lock = threading.Lock()
-        self._indexes: dict[str, tuple[ImageTable, str, dict[str, int]]] = {}
+        self._indexes: dict[str, tuple[Source, str, dict[str, int]]] = {}
 
     # The one path from the files to a split. A method that is not overridden is not called row by row, since
     # the built-in sources go by position, and so serve millions of rows.
 
-    def split(self, name: str, path: Location = "", asked: pd.DataFrame | None = None) -> Split | None:
-        """The rows of "train" or "test" with their images. The test's lie at `path`, and the sample has `asked`."""
+    def split(self, name: str, path: Location = "") -> Split | None:
+        """The rows of "train" or "test" with their images. The test's lie at `path`."""
         options, own = self.options, None
         if defines(options, "table"):
             own = self._call_table(name)
@@ -213,18 +186,18 @@ class Context:
         if defines(options, "load"):
             split = self._loaded(own, name)
         else:
-            split = self._built_in(name, path if own is None else options.data, self.own_table, asked)
+            split = self._built_in(name, path if own is None else options.data, self.own_table)
         if split and name == "train" and defines(options, "mask"):
             rows = typed(split.table, split.id) if own is None else own.iloc[split.table.index]
-            source = LoadedMasks(self, rows, split.table[split.id], name)
+            source = MethodSource(self, "mask", rows, split.table[split.id], name)
             masks = ImageSet(split.root, self.competition.folder, packed=source)
             split = split.assign({MASK: np.arange(len(rows))}, masks=masks)
         return split
 
-    def _built_in(self, name: str, path: Location, rows: pd.DataFrame | None, asked: pd.DataFrame | None) -> Split:
+    def _built_in(self, name: str, path: Location, rows: pd.DataFrame | None) -> Split:
         options = self.options
         if name == "test":
-            return testset.find_test_split(path, self.schema, options.images, rows, asked)
+            return discovery.find_test_split(path, self.schema, options.images, rows)
         return discovery.find_training(options if rows is None else dataclasses.replace(options, labels=rows))
 
     def _call_table(self, split: str) -> pd.DataFrame | None:
@@ -232,17 +205,12 @@ class Context:
         table = _call(self.competition.table, split, name=name)
         if table is None and split == "test":
             return None
-        if not isinstance(table, pd.DataFrame):
-            raise UserError(_returned(name, table, "a DataFrame with a row for each example"))
-        if table.empty:
-            raise UserError(
-                f"{name} returned an empty table.\nDo its paths lead to files in {self.competition.folder}?"
-            )
+        if not isinstance(table, pd.DataFrame) or table.empty:
+            raise UserError(f"{name} returned no rows.\nReturn a DataFrame with a row for each example.")
         if split == "train" and self.options.labels is not None and not self.labels_read:
-            raise UserError(
-                f"`labels` is set, and {name} does not read it.\nLeave it out, or begin with super().table(split)."
-            )
-        self.own_table = as_text(table.loc[:, [not _holds_pixels(cell) for cell in table.iloc[0]]], name)
+            raise UserError(f"`labels` is set, and {name} does not read it.\nBegin with super().table(split).")
+        are_labels = [not (isinstance(cell, np.ndarray) and cell.ndim > 1) for cell in table.iloc[0]]  # not pixels
+        self.own_table = as_text(table.loc[:, are_labels], name)
         return table
 
     def _loaded(self, own: pd.DataFrame | None, split: str) -> Split | None:
@@ -257,7 +225,8 @@ class Context:
             text, where = self.own_table, f'{self.name}.table("{split}")'
             positions = text.index.to_numpy()
         id = self.id_of(text, where)
-        source = LoadedImages(self, own, text[id].set_axis(positions).reindex(range(len(own)), fill_value=""), split)
+        ids = text[id].set_axis(positions).reindex(range(len(own)), fill_value="")
+        source = MethodSource(self, "load", own, ids, split)
         if any(is_rle(text[name]) for name in text):
             positions = pd.Series(positions).groupby(text[id].to_numpy()).transform("first").to_numpy()
         images = ImageSet(self.root, self.competition.folder, packed=source)
@@ -269,25 +238,22 @@ class Context:
         hint = f"`predictions` has the columns {listed(predictions.columns, 8)}."
         submission = _call(self.competition.submission, predictions.copy(), form, name=name, hint=hint)
         if not isinstance(submission, pd.DataFrame):
-            raise UserError(_returned(name, submission, "the DataFrame to write"))
+            raise UserError(f"{name} returned no DataFrame.\nReturn the table to write.")
         return submission.reset_index(drop=submission.index.name in (None, *submission.columns))
-
-    # What super() reaches.
 
     @cached_property
     def sample_key(self) -> str | None:
-        return testset.key_of(read_table(self.sample, rows=1), self.schema) if self.sample else None
+        names = list(read_table(self.sample, rows=1).columns) if self.sample else [None]
+        return next((name for name in names if name and name.lower() == self.schema.id.lower()), names[0])
 
     def find_table(self, split: str) -> tuple[pd.DataFrame, str] | None:
         """The table as the files have it, and its name. Without a file, the images or the sample stand for one."""
-        if split not in ("train", "test"):
-            raise UserError(f'There is no split {brief(split)!r}.\nUse "train" or "test".')
         tables = layout.find_tables(self.root, split)[0]
         if split == "train":
             self.labels_read = True
             stated = discovery.stated_places(self.options)[1]
             if stated is not None or tables:
-                return discovery.only_table(tables if stated is None else [stated], self.root, self.options, [])
+                return discovery.only_table(tables if stated is None else [stated], self.root, self.options)
             found = discovery.find_training(self.options)
             return found.table if found.masks is None else found.table.drop(columns=MASK), str(self.root)
         if tables:
@@ -295,9 +261,7 @@ class Context:
         if self.sample:
             ids = read_table(self.sample, numbered=True)[self.sample_key].drop_duplicates()
             return examples_in(ids, self.schema.classes).to_frame(), self.sample.name
-        if testset.named_test(self.root, self.schema):
-            return self._read_test(None).table, str(self.root)
-        return None
+        return (self._named("test").table, str(self.root)) if discovery.has_test_files(self.root) else None
 
     def id_of(self, table: pd.DataFrame, where: str) -> str:
         """Where no image files say which column is the id: the one that is called so, or else the first."""
@@ -313,49 +277,24 @@ class Context:
             table[self.schema.id] = table[id]
         return table
 
-    def locate(self, row: pd.Series, what: str) -> tuple[ImageTable, int]:
-        """The built-in reading of "train", "test" or "masks", and the row's position in it."""
+    def locate(self, row: pd.Series, split: str) -> tuple[Source, int]:
+        """The built-in images of the split, and the row's position among them."""
         with self._lock:
-            if what not in self._indexes:
-                data, id = self._read(what)
-                self._indexes[what] = data, id, {cell: position for position, cell in enumerate(data.ids)}
-        data, id, positions = self._indexes[what]
-        cell = as_text(pd.DataFrame({id: [row[id]]}), "The row").iloc[0, 0]
-        if cell not in positions:
-            raise UserError(f"No image in {self.root} has the id {brief(cell)}.")
-        return data, positions[cell]
+            if split not in self._indexes:
+                found = self._named(split)
+                positions = {id: position for position, id in enumerate(found.table[found.id])}
+                self._indexes[split] = found.source(), found.id, positions
+        source, id, positions = self._indexes[split]
+        return source, positions[str(row[id])]
 
-    def _read(self, what: str) -> tuple[ImageTable, str]:
-        """Also gives the column of a row that names its image."""
-        if what == "masks":  # the run's stored classes are those of the subclass's masks, not of these
-            options = dataclasses.replace(self.options, stored=None, own_targets=None)
-            data = read_targets([discovery.find_training(options)], options)[0]
-            return data, data.schema.id
-        if what == "train":
-            split = self._built_in(what, self.root, self.own_table, None)
-            return ImageTable(split.table, split.source(), Schema(None, split.id)), split.id
-        found = self.find_table("test") if self.own_table is None else (self.own_table, "")
-        data = self._read_test(found[0] if found else None)
-        if found is None:
-            return data, data.schema.id
-        return data, next(name for name in found[0] if data.ids.isin(found[0][name]).all())
-
-    def _read_test(self, rows: pd.DataFrame | None) -> ImageTable:
-        return testset.as_table(self._built_in("test", self.root, rows, None), self.schema, None, None)
+    def _named(self, split: str) -> Split:
+        """Test files without a table have their id under the name that training gave it."""
+        found = self._built_in(split, self.root, self.own_table)
+        is_nameless = found.by_folder and split == "test"
+        return found.assign({self.schema.id: found.table[found.id]}, id=self.schema.id) if is_nameless else found
 
 
-def _holds_pixels(cell: object) -> bool:
-    if isinstance(cell, np.ndarray):
-        return cell.ndim > 1 or cell.size > LONGEST_LABELS
-    return isinstance(cell, bytes) and len(cell) > LONGEST_LABELS
-
-
-# Calling the recipe's methods
-
-
-def _call(
-    function: Any, *arguments: Any, name: str, on: str = "", hint: str = "", raised: type[UserError] = UserError
-) -> Any:
+def _call(function: Any, *arguments: Any, name: str, on: str = "", hint: str = "") -> Any:
     """The error is a line of cause and a line of advice, because those of many rows are listed together."""
     try:
         return function(*arguments)
@@ -363,33 +302,25 @@ def _call(
         cause, _, advice = str(error).strip().partition("\n")
         if not isinstance(error, UserError):
             cause, advice = f"{type(error).__name__}: {cause[:300]}", ""
+        row_failed = on and not isinstance(error, MemoryError)
         lines = [frame.lineno or 0 for frame in traceback.extract_tb(error.__traceback__) if frame.filename == RECIPE]
         if lines:
             on += f", at line {lines[-1]} of the recipe, `{linecache.getline(RECIPE, lines[-1]).strip()[:160]}`"
         advice = advice or f"Mend that line. {hint or 'docs/data.md shows how to try a method in a cell.'}"
-        kind = UserError if isinstance(error, MemoryError) else raised  # no fault of the row's
-        raise kind(f"{name} failed{on}: {cause}\n{advice}") from error
+        raise (Unreadable if row_failed else UserError)(f"{name} failed{on}: {cause}\n{advice}") from error
 
 
-def _returned(name: str, value: Any, wanted: str, on: str = "") -> str:
-    found = "None" if value is None else f"a {brief(type(value).__name__)}"
-    return f"{name} returned {found}{on}.\nReturn {wanted}."
-
-
-class _Method(Source):
+class MethodSource(Source):
     """`load` or `mask`, called on a row. Its fingerprint changes when its results would."""
 
-    hook: str
-
-    def __init__(self, context: Context, table: pd.DataFrame, ids: pd.Series, split: str) -> None:
+    def __init__(self, context: Context, hook: str, table: pd.DataFrame, ids: pd.Series, split: str) -> None:
         self.competition, self.ids, self.split = context.competition, ids.tolist(), split
-        self.method = f"{context.name}.{self.hook}"
+        self.method, self.loads, self.seekable = f"{context.name}.{hook}", hook == "load", hook != "load"
         has_named_index = table.index.name is not None and table.index.name not in table.columns
         self.table = table.reset_index() if has_named_index else table
         self.cells = self.table.astype(object).to_numpy()  # so that an int beside a float stays an int
         self.columns = list(self.table.columns)
-        # Now, before a call can change the object.
-        known = identify(_reachable(self.competition, self.hook), context.options.sources)
+        known = identify(_reachable(self.competition, hook), context.options.sources)  # before any call changes it
         self.function = Identified(self._on_row, known.identity, known.exclusive)
 
     def __len__(self) -> int:
@@ -398,64 +329,40 @@ class _Method(Source):
     def name(self, index: int) -> str:
         return f"the {self.split} row {brief(self.ids[index])}"
 
-    def fingerprint(self) -> str:
-        return self._fingerprint
+    def fetch(self, index: int) -> bytes | np.ndarray:
+        return b"" if self.loads else self._result(index)  # `load` reads and decodes in one
 
-    @cached_property
-    @abstractmethod
-    def _fingerprint(self) -> str: ...
+    def load(self, index: int) -> np.ndarray | None:
+        return self._result(index) if self.loads else None
 
-    @abstractmethod
-    def _on_row(self, row: Any) -> Any: ...
+    def _on_row(self, row: pd.Series) -> Any:
+        return self.competition.load(row, self.split) if self.loads else self.competition.mask(row)
 
     def _result(self, index: int) -> np.ndarray:
         # Each row is made anew, so threads share nothing and a method may change the row that it gets.
         row = pd.Series(self.cells[index].copy(), self.columns, dtype=object)
         row.name = row.get("name", self.table.index[index])  # or `row.name` would hide a column of that name
-        result = _call(self.function, row, name=self.method, on=f" on {self.name(index)}", raised=Unreadable)
+        result = _call(self.function, row, name=self.method, on=f" on {self.name(index)}")
         if not hasattr(result, "__array_interface__") and not hasattr(result, "__array__"):
-            wanted = "a NumPy array. Can its file be read?"
-            raise Unreadable(_returned(self.method, result, wanted, f" for {self.name(index)}"))
+            raise Unreadable(f"{self.method} returned no array for {self.name(index)}.\nCan its file be read?")
         return np.asarray(result)
 
-
-class LoadedImages(_Method):
-    hook, seekable, loads = "load", False, True
-
-    def fetch(self, index: int) -> bytes:
-        return b""  # `load` reads and decodes in one
-
-    def load(self, index: int) -> np.ndarray:
-        return self._result(index)
-
-    def _on_row(self, row: Any) -> Any:
-        return self.competition.load(row, self.split)
+    def fingerprint(self) -> str:
+        return self._fingerprint
 
     @cached_property
     def _fingerprint(self) -> str:
-        files = _glance_at(self.competition.folder, self.split)
-        return digest(self.split, self.function.identity, fingerprint_items([self.table]), *files)
-
-
-class LoadedMasks(_Method):
-    hook = "mask"
-
-    def fetch(self, index: int) -> np.ndarray:
-        return self._result(index)
-
-    def _on_row(self, row: Any) -> Any:
-        return self.competition.mask(row)
-
-    @cached_property
-    def _fingerprint(self) -> str:
-        """Masks are labels, so a run goes on only with the same code, and the same masks as far as a few show."""
-        return digest(*self.ids, self.function.identity, *map(self._checksum, spread(len(self), LOOKED_AT)))
-
-    def _checksum(self, index: int) -> np.ndarray | str:
-        try:
-            return self.fetch(index)
-        except Unreadable:  # said, or skipped, where the masks are read
-            return ""
+        if self.loads:
+            files = _glance_at(self.competition.folder, self.split)
+            return digest(self.split, self.function.identity, fingerprint_items([self.table]), *files)
+        # Masks are labels, so a run goes on only with the same code, and the same masks as far as a few show.
+        masks: list[np.ndarray | str] = []
+        for index in spread(len(self), LOOKED_AT):
+            try:
+                masks.append(self._result(index))
+            except Unreadable:  # said, or skipped, where the masks are read
+                masks.append("")
+        return digest(*self.ids, self.function.identity, *masks)
 
 
 def _reachable(competition: Competition, hook: str) -> Any:
@@ -479,7 +386,7 @@ def _glance_at(folder: Path, split: str) -> Iterator[str]:
 
 
 def _first_file(path: Path) -> Path:
-    for _ in range(tree.DEPTH):
+    for _ in range(4):
         if path.is_dir():
             folders, files = tree.entries(path)
             path = path.joinpath(*(files + folders)[:1])

@@ -1,53 +1,33 @@
 """The built-in reading: which table and which images make each split. Where two readings fit, the user is asked."""
 
+import contextlib
 import dataclasses
+import functools
 import os
 import posixpath
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 import pandas as pd
 
+from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
-from kitlib.data import formats, layout, tree
-from kitlib.data.layout import Format, LayoutError
+from kitlib.data import formats, image_table, layout, tree
+from kitlib.data.image_table import KEEP, LABEL, MASK, Finder, ImageSet, ImageTable, Split, join, open_images, stem
+from kitlib.data.layout import Format, LayoutError, is_training, split_of
 from kitlib.data.rle import is_rle
-from kitlib.data.schema import Options
-from kitlib.data.split import (
-    LABEL,
-    MASK,
-    Finder,
-    ImageSet,
-    Split,
-    find_id,
-    from_images,
-    from_pixels,
-    join,
-    open_images,
-    rows_naming,
-    separate_masks,
-    spans_folders,
-    stem,
-    with_folders,
-    with_masks,
-)
-from kitlib.data.tables import SUFFIXES, as_text, listed, read_table, words
+from kitlib.data.schema import Options, Schema
+from kitlib.data.tables import SUFFIXES, as_text, listed, read_table
+from kitlib.data.targets import questions
+from kitlib.loading.decode import stored_values
+from kitlib.loading.source import Source, digest
 
-HEAD_BYTES = 4 << 20  # of a document, to see whether it names the images
-_CONFIRM = f'If the folders are the classes, set target="{LABEL}".'
-_CONFIRM_MASKS = 'To predict the masks, set task="segmentation".'
-_LABEL_WORDS = {"label", "labels", "class", "classes", "target", "category", "species", "diagnosis"}
+_MASK_ENDING = re.compile(r"[_.-](mask|seg|segmentation|gt|label)([_-]?\d+)?$", re.IGNORECASE)
 _LABEL_AND_NUMBER = re.compile(r"([^\W\d_]+(?:[ _'-]+[^\W\d_]+)*)[ ._-]*\(?\d+\)?")  # cat.0, pug_3, dog (7)
-# What cameras and scripts put before a number.
-_NO_LABELS = {"img", "image", "images", "im", "pic", "picture", "photo", "file", "frame", "screenshot", "id", "sample"}
-_NO_LABELS |= {"dsc", "dscn", "dscf", "dji", "gopr", "pxl", "imgp", "cimg", "pict", "mvimg", "vid", "video", "aug"}
-_NO_LABELS |= {"scan", "slice", "tile", "patch", "patient", "subject", "case", "study", "mask", "gt", "copy"}
-
-
-# The labelled splits
+Beside = dict[Path, pd.DataFrame]  # the tables that name a split's images, as `rows_naming` gives them
 
 
 def find_training(options: Options, main: Split | None = None) -> Split:
@@ -62,15 +42,10 @@ def find_training(options: Options, main: Split | None = None) -> Split:
     elif table is None and "labels" in stored and tree.exists(root / stored["labels"]):
         tables, certain = [root / stored["labels"]], True
 
-    notes: list[str] = []
-    if place is None:
-        place = root if not certain and layout.is_a_class(root, "train") else layout.find_images(root, "train", notes)
+    if place is None and options.stored and "train" in map(split_of, options.stored.classes) and not certain:
+        place = root if all(tree.exists(root / name) for name in options.stored.classes) else None  # "freight train"
+    place = place or layout.find_images(root, "train")
     split = _read_split("train", tables, certain, root, layout.descend(place), options, main)
-    split.notes[:0] = notes
-    if options.task == "segmentation" and split.classed and split.masks is None:
-        raise LayoutError(
-            f"{split.where} has class folders and no masks.\nSet labels= to the masks, or leave task out."
-        )
     if options.labels is not None:
         split.own_labels = not isinstance(table, Path) or table.parent not in layout.homes(options.data)
     return split
@@ -78,20 +53,16 @@ def find_training(options: Options, main: Split | None = None) -> Split:
 
 def find_validation(main: Split, options: Options) -> Split | None:
     root, own_place = main.root, main.images.place
-    tables = layout.find_tables(root, "val")[0]
-    tables = [path for path in tables if layout.is_table(path.name) or main.where.endswith(path.suffix)]
-    place = layout.counterpart(root, own_place, "val")
+    tables, place = layout.find_tables(root, "val")[0], layout.counterpart(root, own_place, "val")
     if not tables and (place is None or own_place == root != place):
         return None
     split = _read_split("val", tables, True, root, layout.descend(place or own_place), options, main)
     if len(split.table.columns) == 1 < len(main.table.columns):
-        # It may be a single class folder, or have its labels in the file names.
-        ways = [with_folders(split, LABEL), _label_by_name(split)] if main.by_folder else []
-        fitting = [way for way in ways if way and way.table[LABEL].isin(main.table.get(LABEL, ())).all()]
-        if not fitting:
-            main.problems.append(f"{split.where} has no labels and is left out.")
-            return None
-        split = fitting[0]
+        main.problems.append(f"{split.where} has no labels and is left out.")
+        return None
+    if split.images.place == own_place and split.images.names:  # train.csv and val.csv share a folder
+        main.unlisted, main.listed_in = np.setdiff1d(main.unlisted, split.found), [split.where]
+        split.unlisted = split.unlisted[:0]
     if split.by_folder:  # train/ and val/ often use the same names
         split = split.assign({"id": split.where + "/" + split.table["id"]})
     return split
@@ -109,27 +80,7 @@ def stated_places(options: Options) -> tuple[Path, Any, Path | None]:
     return root, table, place
 
 
-def chosen_layout(split: Split, options: Options) -> dict[str, str]:
-    """What `find_training` had to choose, as paths from the root. A run stores it, and later sessions keep to it."""
-    chosen, place = {}, split.images.place
-    is_pixel_table = layout.is_table(place.name)
-    if options.images is None and place.is_relative_to(split.root) and not is_pixel_table:
-        chosen["images"] = place.relative_to(split.root).as_posix()
-    if options.labels is None and not split.own_labels:
-        chosen["labels"] = "" if split.where == split.images.where and not is_pixel_table else split.where
-    return chosen
-
-
-def stated_targets(split: Split, options: Options) -> tuple[str, ...]:
-    """The targets that the layout itself names: the class folders, or every column of Roboflow's _classes.csv."""
-    if split.classed and split.by_folder and not options.own_targets:
-        return (LABEL,)
-    if posixpath.basename(split.where) == "_classes.csv" and split.masks is None and len(split.table.columns) > 2:
-        return tuple(split.table.columns.drop([split.id, options.group], errors="ignore"))
-    return ()
-
-
-def only_table(tables: list[Any], root: Path, options: Options, notes: list[str]) -> tuple[pd.DataFrame, str]:
+def only_table(tables: list[Any], root: Path, options: Options) -> tuple[pd.DataFrame, str]:
     """The table as text, and its name for messages."""
     if isinstance(tables[0], pd.DataFrame):
         return as_text(tables[0], "The DataFrame"), "The DataFrame"
@@ -148,259 +99,307 @@ def _read_split(
     format, mask_folder = layout.format_of(place), layout.find_masks(root, place)
     if tables and isinstance(tables[0], Path) and tree.is_folder(tables[0]):
         mask_folder, tables = tables[0], []
-    if not tables and format is Format.ARRAY:
-        tables, certain = layout.find_label_arrays(place), True
-    if not tables or (format and not certain):
-        images = open_images(root, place, name, _is_other_data(place, options))
-        chosen = _without_table(name, tables, images, mask_folder, options, main)
-        if isinstance(chosen, Split):
-            return chosen
-        tables = chosen
+    if not tables and format is Format.ARRAY:  # y_train.npy goes with x_train.npy
+        near = [path for path in layout.children(place.parent) if layout.holds_labels(path.name) and path != place]
+        tables, certain = [path for path in near if split_of(path.name) == split_of(place.name)], True
+    # Folders that are given as other data hold no training images.
+    given = [path for path in (options.test, *options.external) if isinstance(path, (str, os.PathLike))]
+    skip = [] if options.literal else [Path(os.path.abspath(os.path.expanduser(path))) for path in given]
 
-    notes: list[str] = []
-    rows, where = only_table(tables, root, options, notes)
+    if not tables or (format and not certain):
+        images, masks = _images_and_masks(open_images(root, place, name, skip), mask_folder, options)
+        split, beside = _without_table(name, images, masks, options)
+        is_labelled = masks is not None or len(split.table.columns) > 1
+        lacks_columns = bool({options.id, options.group, *options.targets} - {None, *split.table.columns})
+        follows_table = bool(beside) and main is not None and main.where != main.images.where
+        if not ((beside or tables) and (lacks_columns or follows_table or not is_labelled)):
+            if main is None and not options.stored:  # other splits follow `main`, and later sessions the first
+                _ask(split, beside, masks, options)
+            for columns in beside.values():  # such as the patient, for the folds and for `meta`
+                more = columns[~columns.index.duplicated()].reindex(split.found, fill_value="")
+                split = split.assign({name: more[name].to_numpy() for name in more if name not in split.table})
+            return _with_masks(split, masks, options) if masks and not split.classed else split
+        tables = list(beside) or tables
+
+    rows, where = only_table(tables, root, options)
     if main is None and options.stored and options.stored.id in rows:
         options = dataclasses.replace(options, id=options.id or options.stored.id)
-    split = from_pixels(rows, where, root, options)
-    if split is None:
-        place = root if spans_folders(rows, root, place) else place
-        images = open_images(root, place, name, _is_other_data(place, options, test_folders=place == root))
-        split = _with_table(rows, where, images, mask_folder, options)
-    split.notes[:0] = notes
-    return split
+    pixels = image_table.from_pixels(rows, where, root, options)
+    if pixels:
+        return pixels
+    if place == root:
+        skip += layout.named_for(root, "test")
+    images, masks = _images_and_masks(open_images(root, place, name, skip), mask_folder, options)
+    return _with_table(join(rows, where, images, options), masks, options)
 
 
-def _is_other_data(place: Path, options: Options, test_folders: bool = False) -> Callable[[str], bool]:
-    """Tells the folders under `place` that are given as test or external data, and so hold no training images."""
-    given = [path for path in (options.test, *options.external) if isinstance(path, (str, os.PathLike))]
-    paths = [] if options.literal else [Path(path).expanduser().resolve() for path in given]
-    home = place.resolve()
-    inside = {path.relative_to(home).as_posix() for path in paths if path.is_relative_to(home)}
-    return lambda name: name in inside or (test_folders and "/" not in name and layout.split_of(name) == "test")
-
-
-# Labels in a table
-
-
-def _with_table(rows: pd.DataFrame, where: str, images: ImageSet, mask_folder: Path | None, options: Options) -> Split:
-    """The table holds the labels, or only adds columns to mask files or class folders."""
-    plain, masks = (images, None) if mask_folder or options.literal else separate_masks(images)
-    if masks:
-        id = find_id(rows, Finder(plain.names or []), [options.id, *options.asked[:1]], where)
-        if id is None or (Finder(masks.names or []).find(rows[id].tolist()) >= 0).any():
-            plain, masks = images, None  # a file that has a row of its own is an image, whatever its name
-    split = join(rows, where, plain, options)
-    if mask_folder or masks:
-        if not _wants_mask_files(split, options):
-            return split
-        return with_masks(split, masks or open_images(images.root, mask_folder or images.place, "train"), options)
-    is_bare = set(rows.columns) <= {split.id, options.group} or options.targets == (LABEL,)
-    if is_bare and images.names and LABEL not in map(str.lower, rows.columns):
-        labelled = with_folders(split, LABEL)
+def _with_table(split: Split, masks: ImageSet | None, options: Options) -> Split:
+    """The table holds the labels, unless it only adds columns to mask files or to class folders."""
+    others = split.table.drop(columns=[split.id, options.group], errors="ignore")
+    if masks and not any(is_rle(others[name]) for name in others):
+        only_file_names = all(stem(cell) != cell for cell in others.iloc[0]) and set(options.targets) <= set(others)
+        if options.task == "segmentation" or (not options.task and only_file_names):
+            return _with_masks(split, masks, options)
+    wants_folders = others.columns.empty or options.targets == (LABEL,)
+    if wants_folders and split.images.names and LABEL not in map(str.lower, others.columns):
+        labelled = image_table.with_folders(split, LABEL)
         return labelled if labelled.table[LABEL].nunique() > 1 else split
     return split
 
 
-def _wants_mask_files(split: Split, options: Options) -> bool:
-    """Beside a table, mask files are the target only if it holds no run lengths, and no other target is named."""
-    if any(is_rle(split.table[name]) for name in split.table.columns):
-        return False
-    if options.task:
-        return options.task == "segmentation"
-    others = split.table.drop(columns=[split.id, options.group], errors="ignore").iloc[0]
-    # A column of file names is no label: it names the masks.
-    return all(stem(cell) != cell for cell in others) and set(options.targets) <= set(others.index)
-
-
-# Labels in records, folders, file names or mask files
-
-
-def _without_table(
-    name: str, tables: list[Path], images: ImageSet, mask_folder: Path | None, options: Options, main: Split | None
-) -> Split | list[Path]:
-    """The split as the files label it, or else the tables that have to be read after all."""
-    asks = main is None and options.stored is None  # other splits follow `main`, and later sessions the first
-    if mask_folder:
-        masks: ImageSet | None = open_images(images.root, mask_folder, "train")
-    else:
-        images, masks = (images, None) if options.literal else separate_masks(images)
-    split = from_images(images, dataclasses.replace(options, id=None))
-    if masks and not mask_folder and not _takes_masks_among(split, masks, options, main):
-        masks = None
-    if split.by_folder and not masks:
-        split = _label_by_folder(split)
-
-    is_labelled = masks is not None or len(split.table.columns) > 1
-    beside = {} if options.literal else _tables_naming(split, name, tables, options)
-    if is_labelled and asks and not (options.targets or options.id or (masks and options.task)):
-        for path, columns in beside.items():
-            _ask_about_table(path, columns, split, masks, options)
-    lacks_columns = bool({options.id, options.group, *options.targets} - {None, *split.table.columns})
-    follows_table = bool(beside) and main is not None and main.where != main.images.where
-    if (beside or tables) and (lacks_columns or follows_table or not is_labelled):
-        return list(beside) or tables
-
-    unread = [path for path in tables if path not in beside]
-    if options.id and not split.by_folder:
-        split = from_images(images, options)
-    if split.classed and asks and options.targets != (LABEL,):
-        _ask_about_folders(split, unread, options)
-    if beside and split.by_folder:
-        split = _with_columns(split, next(iter(beside.values())))
-    if unread:
-        split.notes.append(f"Not reading {listed(path.name for path in unread)}. Set labels= to use a table.")
-    if masks:
-        return with_masks(split, masks, options)
-    return _from_file_names(split) if name == "train" and split.by_folder and not split.classed else split
-
-
-def _takes_masks_among(split: Split, masks: ImageSet, options: Options, main: Split | None) -> bool:
-    """Whether the masks that lie beside their images are the target. If not, they are left out."""
-    if main is not None:
-        return main.masks is not None
-    if options.task or options.targets:
-        return options.task == "segmentation"
-    folders = sorted({id.partition("/")[0] for id in split.table[split.id] if "/" in id})
-    if len(folders) > 1:
-        first = brief((masks.names or [])[0])
-        raise LayoutError(
-            f"{split.where} has both folders ({listed(folders, 3)}) and masks, such as {first}.\n"
-            f"{_CONFIRM_MASKS} {_CONFIRM}"
-        )
-    return True
-
-
-def _label_by_folder(split: Split) -> Split:
+def _without_table(name: str, images: ImageSet, masks: ImageSet | None, options: Options) -> tuple[Split, Beside]:
+    """With the labels in records, folders or file names. Also the tables nearby that name these images."""
+    has_id = images.features is None or options.id in images.features  # or else it is a table's
+    split = image_table.from_images(images, options if has_id else Options())
     ids = split.table[split.id]
-    loose = np.array(["/" not in id for id in ids])
-    if loose.all():
-        return split
-    if loose.any():
-        first = brief(ids.iloc[int(loose.argmax())])
-        split.problems.append(
-            f"{split.where}: {loose.sum():,} images in no class folder are left out (first: {first})."
-        )
-    return split.assign({LABEL: [id.partition("/")[0] for id in ids]}, classed=True).rows(~loose)
-
-
-def _label_by_name(split: Split) -> Split | None:
-    """With a column of labels, if every file's name is a label and then a number."""
-    matches = [_LABEL_AND_NUMBER.fullmatch(stem(id)) for id in split.table[split.id]]
-    labels = [match[1] for match in matches if match]
-    if len(labels) < len(matches) or any(set(words(one)) & _NO_LABELS or layout.split_of(one) for one in set(labels)):
-        return None
-    return split.assign({LABEL: labels}, classed=True)
-
-
-def _from_file_names(split: Split) -> Split:
-    """For training files that have no other label."""
-    labelled = _label_by_name(split)
-    labels = [] if labelled is None else list(labelled.table[LABEL].unique())
-    if labelled is None or not 2 <= len(labels) <= len(split.table) // 2 or _documents_naming(split):
-        return split
-    labelled.notes.append(
-        f"{split.where}: the labels are read from the start of the file names, as in "
-        f"{brief(split.table[split.id].iloc[0])}: {listed(labels, 5)}. Set labels= to use a table."
-    )
-    return labelled
-
-
-# Tables and documents beside such labels
-
-
-def _tables_naming(split: Split, name: str, tables: list[Path], options: Options) -> dict[Path, pd.DataFrame]:
-    """The tables near the images that name them, each as `rows_naming` gives it."""
-    paths = [*tables, *layout.files_near(split.root, split.images.place, name, SUFFIXES)]
-    found = {path: rows_naming(path, split, options.id or next(iter(options.asked), None)) for path in paths}
+    among_classes = masks and masks.place == images.place and options.task != "segmentation"
+    if split.by_folder and (not masks or among_classes) and ids.str.contains("/").any():
+        folders = ids.str.partition("/")
+        loose = (folders[1] == "").to_numpy()
+        split = split.assign({LABEL: folders[0].astype(object)}, classed=True)
+        split = split.without(loose, "no class folder", "Move them", "skip")
+    elif split.by_folder and not masks and (options.classes or options.targets == (LABEL,) or options.stored):
+        matches = [_LABEL_AND_NUMBER.fullmatch(stem(id)) for id in ids]
+        if all(matches):
+            split = split.assign({LABEL: [match[1] for match in matches if match]}, classed=True)
+    paths = [] if options.literal else layout.files_near(images.root, images.place, SUFFIXES)
+    found = {path: rows_naming(path, split) for path in paths if split_of(path.name) in (None, name)}
     # Where files are numbered, the index of a list of the classes names some of them too.
-    is_numbered = split.classed and stem(posixpath.basename(split.table[split.id].iloc[0])).isdigit()
-    fewest = split.table[LABEL].nunique() if is_numbered else 0
-    return {path: columns for path, columns in found.items() if len(columns) > fewest}
+    fewest = split.table[LABEL].nunique() if split.classed and stem(posixpath.basename(ids.iloc[0])).isdigit() else 0
+    return split, {path: columns for path, columns in found.items() if len(columns) > fewest}
 
 
-def _repeating_labels(columns: pd.DataFrame, split: Split) -> list[str]:
-    """Those of a table's columns that sort the images just as a column of the split does."""
-    own = split.table.drop(columns=split.id).set_axis(split.found).reindex(columns.index)
-    sortings = [pd.factorize(own[name])[0] for name in own]
-    codes = {name: pd.factorize(columns[name])[0] for name in columns}
-    return [name for name in codes if any(np.array_equal(codes[name], sorting) for sorting in sortings)]
-
-
-def _with_columns(split: Split, columns: pd.DataFrame) -> Split:
-    """A table's other columns, such as the patient, for the folds and for `meta`."""
-    columns = columns.drop(columns=[*_repeating_labels(columns, split), *split.table.columns, MASK], errors="ignore")
-    columns = columns[~columns.index.duplicated()].reindex(split.found, fill_value="")
-    return split.assign({name: columns[name].to_numpy() for name in columns})
-
-
-def _ask_about_table(path: Path, columns: pd.DataFrame, split: Split, masks: ImageSet | None, options: Options) -> None:
-    """Unless the table agrees with the other labels, or has none to offer."""
-    file_names = [name for name, cell in columns.iloc[0].items() if stem(cell) != cell]
-    candidates = [name for name in columns if columns[name].nunique() > 1 and name not in (options.group, *file_names)]
-    repeating = _repeating_labels(columns, split)
-    likely = [name for name in candidates if name in options.asked[1:]]
-    likely = likely or [name for name in candidates if _LABEL_WORDS & set(words(name))]
-    if set(candidates) <= set(repeating) or set(likely) & set(repeating):
-        return
-    if masks:
-        rival, confirm = f"{masks.where} holds masks", _CONFIRM_MASKS
-    elif split.classed:
-        rival, confirm = f"they lie in folders ({listed(split.table[LABEL].unique(), 3)})", _CONFIRM
-    else:
-        own = listed(split.table.columns.drop(split.id))
-        rival, confirm = "the records have labels too", f"For those, set target= alone to one of: {own}."
-    table, target = layout.short(path, split.root), brief((likely or candidates)[0])
-    raise LayoutError(
-        f"{table} describes the images, and {rival}. Its columns are: {listed(candidates)}.\n"
-        f'To predict one of those, name it, as in labels="{table}", target="{target}". {confirm}'
-    )
-
-
-def _ask_about_folders(split: Split, tables: list[Path], options: Options) -> None:
-    """Folders also sort images by split, by patient, by source or by their first digits."""
-    ids, folders = split.table[split.id], split.table[LABEL].unique()
-    splits = [name for name in folders if name.lower() in ("test", "testing", "val", "valid", "validation")]
-    documents = _documents_naming(split) + [path for path in tables if _has_columns(path, options.asked)]
-    own_way = "Otherwise set labels= to a table, or make one in a kit.Competition."
-    if splits:
-        doubt = f"{splits[0]} is named like a split"
-        own_way = f'Otherwise set test="{split.images.place / splits[0]}", or put the classes in train/.'
-    elif "masks" in map(str.lower, folders):
-        doubt, own_way = "one seems to hold masks", "Otherwise put the images in images/ and the masks in masks/."
-    elif documents:
-        doubt = f"{documents[0].name} describes the images"
-    elif len(set(map(posixpath.dirname, ids))) > len(folders):
-        doubt = f"there are folders inside them, as in {brief(ids.iloc[-1])}"
-    elif len(folders) == len(ids) > layout.MANY:
-        doubt = "each holds one image, as if they were ids"
-    else:
-        return
-    raise LayoutError(
-        f"{split.where}: the top folders ({listed(folders, 3)}) may be the classes, but {doubt}.\n{_CONFIRM} {own_way}"
-    )
-
-
-def _has_columns(path: Path, columns: tuple[str, ...]) -> bool:
+def rows_naming(path: Path, split: Split) -> pd.DataFrame:
+    """The rows of another table that name the split's images: without the id, and indexed by the image's position."""
     try:
-        return len(columns) > 1 and set(columns) <= set(read_table(path, rows=1).columns)
-    except UserError:  # nobody has asked for this table
-        return False
+        rows = read_table(path)
+        if not split.images.names:  # among millions of records, only the name of the column is tried
+            return rows.drop(columns=split.id).set_axis([-1] * len(rows)) if split.id in rows else pd.DataFrame()
+        finder = Finder(split.images.names)
+        id = image_table.find_id(rows, finder, [split.id], path.name)
+    except UserError:  # nobody has asked for this table yet
+        id = None
+    if id is None:
+        return pd.DataFrame()
+    found = finder.find(rows[id].tolist())
+    return rows.drop(columns=id).set_axis(found)[found >= 0]
 
 
-def _documents_naming(split: Split) -> list[Path]:
-    """JSON, text and spreadsheet files that may hold the labels. Unlike a list of classes, those name the images."""
-    root = split.root
-    paths = [root / name for name in tree.entries(root, layout.GLANCE)[1] if name.lower().endswith(layout.DOCUMENTS)]
-    paths += layout.files_near(root, split.images.place, "train", layout.DOCUMENTS)
-    names = {posixpath.basename(id) for id in split.table[split.id]}
-    names |= {name for name in map(stem, names) if not name.isdigit() or len(name) > 4}
+def _ask(split: Split, beside: Beside, masks: ImageSet | None, options: Options) -> None:
+    """Folders also sort images by split, patient or source, and a table or a document may hold the real labels."""
+    if options.targets or (masks and options.task == "segmentation"):
+        return
+    root, ids = split.root, split.table[split.id]
+    doubts = [f"{path.name} describes the images, in {listed(columns)}" for path, columns in beside.items()]
+    if split.classed:
+        folders = split.table[LABEL].unique()
+        for name in (path.name for path in layout.files_near(root, split.images.place, layout.DOCUMENTS + SUFFIXES)):
+            is_telling = layout.is_table(name) or layout.holds_labels(name) or "meta" in name
+            if split_of(name) == "train" or (is_telling and not split_of(name)):
+                doubts.append(f"{name} may describe the images")
+        doubts += [f"{name} may be no class" for name in folders if name.lower() in ("test", "val", "valid", "masks")]
+        if masks:
+            doubts.append("there are masks beside the images")
+        if len(set(map(posixpath.dirname, ids))) > len(folders) or len(folders) == len(ids) > 10:
+            doubts.append(f"the folders may be ids, as in {brief(ids.iloc[-1])}")
+    if doubts:
+        raise LayoutError(
+            f"{split.where}: what is to be predicted? {doubts[0]}.\n"
+            f'For the folders set target="{LABEL}", for the masks task="segmentation", or else name a column in target.'
+        )
 
-    def may_hold_labels(path: Path) -> bool:
-        if "train" not in words(path.name) and (layout.split_of(path.name) or not layout.describes(path.name)):
-            return False
-        head = tree.read_bytes(path, HEAD_BYTES)[:HEAD_BYTES]
-        named = names.intersection(re.findall(r"[\w.-]+", head.decode(errors="replace")))
-        cannot_tell = len(head) == HEAD_BYTES or path.suffix.lower() in (".xlsx", ".xls", ".ods")
-        return len(named) > 1 or cannot_tell or words(path.stem) == ["train"]
 
-    return list(filter(may_hold_labels, paths[:100]))
+def join_external(frame: pd.DataFrame, main: Split, test: ImageTable | None, options: Options) -> Split:
+    """A DataFrame names files by their paths, or else test images, or else those of the training folder."""
+    rows, where = as_text(frame, "The external DataFrame"), "The external DataFrame"
+    for name in rows.columns:
+        paths = [Path(os.path.abspath(main.root / cell)) for cell in rows[name] if "/" in cell]
+        if paths and len(paths) == len(rows) and all(map(tree.exists, paths)):
+            images = ImageSet(main.root, Path("/"), [str(path).lstrip("/") for path in paths])
+            return Split(where, rows, name, images, np.arange(len(rows)))
+    options = dataclasses.replace(options, id=main.id if main.id in rows else None)
+    if test is not None:
+        names = test.ids.tolist() if test.ids.is_unique else None  # or else each image of an id becomes a row
+        images = ImageSet(main.root, main.root / "the test data", names, test.ids.to_frame(), test.source)
+        with contextlib.suppress(LayoutError):
+            split = join(rows, where, images, options)
+            more = [name for name in test.table if name in main.table and name not in (main.id, *rows)]  # for `meta`
+            return split.assign({name: test.table[name].to_numpy()[split.found] for name in more})
+    if main.images.names is None and main.images.features is None:
+        raise UserError(f"{where} names no test image.\nGive it the ids that predictions have, or paths.")
+    return join(rows, where, main.images, options)
+
+
+def _images_and_masks(images: ImageSet, folder: Path | None, options: Options) -> tuple[ImageSet, ImageSet | None]:
+    """Masks lie in their own folder, or among the images as NAME_mask.png beside NAME.jpg."""
+    if folder:
+        return images, open_images(images.root, folder, "train")
+    if images.names is None or images.packed is not None or options.literal:
+        return images, None
+    stems = set(map(stem, images.names))
+    owners = {name: _MASK_ENDING.sub("", stem(name)) for name in images.names}
+    masks = {name: owner for name, owner in owners.items() if owner != stem(name) and owner in stems}
+    plain = dataclasses.replace(images, names=[name for name in images.names if name not in masks])
+    return plain, ImageSet(images.root, images.place, list(masks)) if masks else None
+
+
+def _with_masks(split: Split, masks: ImageSet, options: Options) -> Split:
+    """Give each row the mask of its name, or of that name and an ending that all masks share."""
+    groups: dict[str, list[int]] = {}  # NAME_mask_1 counts as a second NAME_mask
+    for position, name in enumerate(map(stem, masks.names or [])):
+        groups.setdefault(re.sub(r"(?<=.[_.-]mask)[_-]?\d+$", "", name), []).append(position)
+    several = [name for name, files in groups.items() if len(files) > 1]
+    if len(several) * 2 > len(groups) and options.mask_classes != "one":
+        raise LayoutError(f'{masks.where}: most images have several masks.\nTo join them, set mask_classes="one".')
+    if several:
+        source = JoinedMasks(masks.take(np.arange(len(masks))), list(groups.values()))
+        masks = dataclasses.replace(masks, names=list(groups), packed=source)
+
+    wanted = [stem((split.images.names or [])[at]) for at in split.found] if split.images.names else []
+    found = np.full(len(split.found), -1)
+    ending = posixpath.commonprefix([name[::-1] for name in groups])
+    for length in range(len(ending) + 1):
+        if wanted and (found < 0).all():
+            finder = Finder([name[: len(name) - length] for name in groups])
+            found = np.maximum(finder.find(wanted), finder.find(list(map(posixpath.basename, wanted))))
+    split = split.assign({MASK: found}, masks=masks)
+    return split.without(found < 0, f"no single mask in {masks.where}", "Give each image its mask", options.missing)
+
+
+class JoinedMasks(Source):
+    """Masks that may each come in several files, such as one for each lesion."""
+
+    def __init__(self, files: Source, groups: list[list[int]]) -> None:
+        self.files, self.groups = files, groups
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def fetch(self, index: int) -> bytes | np.ndarray:
+        group = self.groups[index]
+        if len(group) == 1:
+            return self.files.fetch(group[0])
+        masks = [stored_values(bytes(self.files.fetch(at)), self.files.name(at), indices=True) for at in group]
+        if len({mask.shape[:2] for mask in masks}) > 1:
+            raise UserError(f"{self.name(index)} differ in size.\nGive the masks of one image the same size.")
+        joined = functools.reduce(np.maximum, masks)
+        # As an array, three channels would be read as a plane for each of three classes.
+        return cv2.imencode(".png", joined[..., 2::-1])[1].tobytes()
+
+    def name(self, index: int) -> str:
+        return " and ".join(map(self.files.name, self.groups[index]))
+
+    def fingerprint(self) -> str:
+        return digest(self.files.fingerprint(), repr(self.groups))
+
+
+def find_test(main: Split) -> Path | None:
+    """The test data that goes with the training split, as a path for `find_test_split`."""
+    root, train = main.root, main.images.place
+    try:
+        place = None if layout.is_table(train.name) else layout.counterpart(root, train, "test")
+    except LayoutError:  # of several places, only prediction has to choose
+        return root
+    if place and layout.format_of(place) is Format.TFRECORDS:
+        shards = layout.shards(place, "test")
+        return shards[0] if len(shards) == 1 else root
+    if place and layout.format_of(place):
+        zipped = tree.in_zip(place)
+        return zipped[0] if zipped else place
+    listing = next(iter(layout.find_tables(root, "test")[0]), None) or layout.find_sample(root)
+    if listing and not is_training(train, root):  # one folder serves all splits
+        named = rows_naming(listing, main).index
+        if len(named) and not np.isin(main.found, named).any():
+            main.unlisted = np.setdiff1d(main.unlisted, named)
+            return root
+    has_test = bool(listing) if layout.is_table(train.name) else has_test_files(root) and is_training(train, root)
+    return root if has_test else None
+
+
+def has_test_files(root: Path) -> bool:
+    """Whether anything that is named for the test holds more than tables and notes."""
+    names = [name for name in tree.entries(root, layout.GLANCE)[1] if split_of(name) == "test"]
+    places = [root] if split_of(root.name) == "test" else layout.named_for(root, "test")
+    for folder in filter(tree.is_folder, places):
+        names += [name for _, files in layout.glances(folder) for name in files]
+    return any(not layout.is_table(name) and not name.lower().endswith((*layout.DOCUMENTS, ".md")) for name in names)
+
+
+def find_test_split(path: Location, schema: Schema, like: Location | None, rows: pd.DataFrame | None) -> Split:
+    """`path` is a folder, a file, a table, or a competition's root, and `like` is the setting `images`.
+
+    `rows` stands in for test.csv.
+    """
+    root, table, place = layout.start(path, "test")
+    named = place or table
+    name = (named and split_of(named.name)) or "test"  # the user may want to predict val/
+    if table is None and (place is None or split_of(place.name)):
+        table = next(iter(layout.find_tables(root, name)[0]), None)
+    options, where = Options(missing=KEEP, asked=(schema.id,), stored=schema), "The test table"
+    if table and rows is None:
+        rows, where = read_table(table, numbered=True), table.name
+    pixels = None if rows is None else image_table.from_pixels(rows, where, root, options)
+    if pixels:
+        return pixels
+
+    if place is None:
+        trained = like or schema.layout.get("images")
+        place = _test_place(root, trained, schema) if name == "test" else layout.find_images(root, name)
+    # Training and test files often have the same names, so a test id must never find a training image.
+    has_test = rows is not None or layout.find_sample(root) or has_test_files(root)
+    skip = layout.named_for(root, "train") if place == root and name == "test" and has_test else []
+    images = open_images(root, layout.descend(place), name, skip)
+    split = image_table.from_images(images, options) if rows is None else join(rows, where, images, options)
+    if split.by_folder and not schema.suffixed and split.table["id"].map(stem).is_unique:
+        return split.assign({"id": split.table["id"].map(stem)})
+    return split
+
+
+def _test_place(root: Path, like: Location | None, schema: Schema) -> Path:
+    """`like` is where the training images were, perhaps under another mount point, so only its end counts."""
+    is_whole = layout.find_tables(root, "train")[0] or layout.named_for(root, "test")
+    if root.name.lower() == "test" or (schema.array_files and not is_whole):
+        return root
+    ends = [root.joinpath(*Path(like).parts[-count:]) for count in (3, 2, 1)] if like else []
+    for train in (end for end in ends if root in end.parents and tree.exists(end.parent)):
+        twin = layout.counterpart(root, train, "test")
+        if twin or (tree.exists(train) and not is_training(train, root)):
+            return twin or train
+    return layout.find_images(root, "test")
+
+
+def as_table(split: Split, schema: Schema, sample: Path | None, asked: pd.Series | None) -> ImageTable:
+    """Each image once. With a sample, only those that its column `asked` names, and under its ids."""
+    long_form = None if asked is None else questions(split.table, split.id, asked, schema)
+    split = split.rows(~pd.Series(split.found).duplicated().to_numpy())
+    if long_form is not None:
+        ids = split.table[split.id]
+        split = split.rows((ids.isin(long_form["image"]) & ~ids.duplicated()).to_numpy())
+    elif sample and asked is not None:
+        split = _as_sampled(split, asked, sample.name)
+    table = split.table.drop(columns=[image_table.CLASS, *({schema.id} - {split.id})], errors="ignore")
+    table = table.rename(columns={split.id: schema.id}).reset_index(drop=True)
+    return ImageTable(table, split.source(), schema, sample=sample, questions=long_form)
+
+
+def _as_sampled(split: Split, asked: pd.Series, where: str) -> Split:
+    """The sample's images under the sample's ids, each with its other columns from the test table."""
+    name, images, found, ids = str(asked.name), split.images, split.found, split.table[split.id]
+    holding = [other for other in split.table if asked.isin(split.table[other]).all()]
+    holding = [name] if name in holding else holding
+    if len(holding) == 1 and holding != [split.id] and not split.counted:
+        # The sample goes by another column of test.csv, such as the patient. Rows that share an id are averaged.
+        split = split.rows(split.table[holding[0]].isin(asked).to_numpy())
+        return split.assign({split.id: split.table[holding[0]]})
+    if images.names is None:
+        # Row numbers count from 1 or from 0, as the sample's do. Other ids go by their position.
+        if split.counted and len(asked) == len(ids) and not ids.isin(asked).all():
+            from_zero = (ids.astype(int) - 1).astype(str)
+            ids = from_zero if from_zero.isin(asked).all() else asked
+        images = ImageSet(split.root, images.place, None, pd.DataFrame({name: ids.to_numpy()}), split.source())
+        found = np.arange(len(ids))
+    sampled = join(asked.to_frame(), where, images, Options(id=name, missing=KEEP))
+    sampled = sampled.rows(~pd.Series(sampled.found).duplicated().to_numpy())
+    rows = split.table.set_axis(found).reindex(sampled.found, fill_value="")
+    rows[split.id] = sampled.table[name].to_numpy()
+    return dataclasses.replace(sampled, table=rows, id=split.id)

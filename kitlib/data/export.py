@@ -13,8 +13,7 @@ from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole, writing
 from kitlib.base.report import Progress
 from kitlib.base.threads import READERS, overlapped
-from kitlib.data.image_table import VALIDATION, ImageTable, is_soft
-from kitlib.data.split import stem
+from kitlib.data.image_table import VALIDATION, ImageTable, is_soft, stem
 from kitlib.loading.prepare import Cache, Shrinker, stream
 
 SUFFIXES = {"jpeg": ".jpg", "png": ".png", "npy": ".npy"}

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
-from kitlib.data.naming import are_numbers, positive_class
+from kitlib.data.schema import are_numbers, positive_class
 from kitlib.data.tables import BLANKS, listed, natural, numbers
 
 FEW = 20  # whole numbers within this span are classes

@@ -10,11 +10,10 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
-from kitlib.data.image_table import ImageTable
+from kitlib.data.image_table import CLASS, ImageTable, Split
 from kitlib.data.labels import Vocabulary, whole
 from kitlib.data.masks import ORDER_QUESTION, sample
 from kitlib.data.schema import Options, Schema
-from kitlib.data.split import CLASS, Split
 from kitlib.data.tables import BLANKS, listed, natural, words
 from kitlib.loading import limits
 from kitlib.loading.limits import Unreadable, reading

@@ -1,5 +1,6 @@
 """What the user states about the data, and what is predicted from it. This loads only the standard library."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -107,23 +108,56 @@ class Options:
         """Under "empty", a row without its image is an error all the same."""
         return replace(self, missing="skip" if setting == "skip" else "error", unlisted_empty=setting == "empty")
 
-    @classmethod
-    def of(cls, config: Any, **from_recipe: Any) -> "Options":
-        """Those of a kit.Config."""
-        return cls(
-            data=config.data or "",
-            labels=config.labels,
-            images=config.images,
-            external=config.external or (),
-            test=config.test or None,
-            sample=config.sample,
-            id=config.id,
-            targets=tuple(config.target or ()),
-            # Rows that are scored as one must not be split between folds.
-            group=config.group if isinstance(config.group, str) else config.average_by,
-            task=config.task,
-            classes=tuple(map(str, config.classes or ())),
-            rle_order=config.rle_order,
-            mask_classes=config.mask_classes,
-            **from_recipe,
-        ).with_missing(config.missing)
+
+# What a column's name says: which class `is_cancer` asks for, and that `cancer_prob` asks for the same thing.
+
+_NO_AND_YES = {"no": "yes", "n": "y", "false": "true", "negative": "positive", "absent": "present"}
+_NEGATIONS = {"not", "no", "non", "without", "free"}
+_FILLERS = {"is", "has", "with", "of", "p", "prob", "probability", "score", "pred", "prediction", "predicted"}
+
+
+def _meaning(name: str) -> tuple[set[str], bool]:
+    """Its telling words in the singular, and whether they are negated."""
+    words = re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+    telling = set(words) - _NEGATIONS - _FILLERS
+    return {word.removesuffix("s") for word in telling}, bool(_NEGATIONS & set(words))
+
+
+def same_subject(column: str, other: str) -> bool:
+    subject = _meaning(column)[0]
+    return column.casefold() == other.casefold() or (bool(subject) and subject == _meaning(other)[0])
+
+
+def are_numbers(classes: Sequence[str]) -> bool:
+    return all(re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)", name) for name in classes)
+
+
+def yes_of(classes: Sequence[str]) -> int | None:
+    """Of two classes such as no and yes, or 0 and 1, the position of the yes."""
+    if are_numbers(classes):
+        return int(float(classes[1]) > float(classes[0]))
+    first, second = (name.casefold() for name in classes)
+    if _NO_AND_YES.get(first) == second:
+        return 1
+    return 0 if _NO_AND_YES.get(second) == first else None
+
+
+def named_class(column: str, classes: Sequence[str], target: str) -> int | None:
+    """Of two classes of the column `target`, the position of the one whose probability `column` holds, by its name."""
+    (asked, negated), yes = _meaning(column), yes_of(classes)
+    if yes is not None:
+        return 1 - yes if same_subject(column, target) and negated != _meaning(target)[1] else None
+    meanings = [_meaning(name) for name in classes]
+    named = [at for at, (words, _) in enumerate(meanings) if words and words <= asked]
+    alike = [at for at in named if meanings[at][1] == negated]
+    if len(alike) == 1:  # also cancer beside no_cancer
+        return alike[0]
+    return 1 - named[0] if len(named) == 1 else None
+
+
+def positive_class(classes: Sequence[str], target: str, asked: Sequence[str]) -> int | None:
+    """The position of the positive one of two classes. `asked` are the sample's columns after its id."""
+    if yes_of(classes) is not None:
+        return yes_of(classes)
+    named = {named_class(column, classes, target) for column in asked} - {None}
+    return named.pop() if len(named) == 1 else named_class(target, classes, target)

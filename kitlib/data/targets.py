@@ -11,13 +11,12 @@ import pandas as pd
 from kitlib.base.errors import UserError, brief
 from kitlib.data import labels
 from kitlib.data.columns import attach_own_targets, choose_schema, shows_lists
-from kitlib.data.image_table import ImageTable
+from kitlib.data.image_table import CLASS, MASK, ImageTable, Split, stem
 from kitlib.data.labels import UNSURE, LabelSets, Vocabulary, are_probabilities, as_values, split_cell
 from kitlib.data.layout import find_sample
 from kitlib.data.masks import attach_files
 from kitlib.data.rle import NO_MASK, attach_runs, is_rle, one_row_per_image
 from kitlib.data.schema import NO_CLASS, Options, Schema
-from kitlib.data.split import CLASS, MASK, Split, stem
 from kitlib.data.tables import BLANKS, listed, natural, numbers, read_table, words
 from kitlib.loading.source import Joined
 

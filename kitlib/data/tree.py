@@ -8,7 +8,7 @@ import struct
 import threading
 import zipfile
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,9 +19,10 @@ from kitlib.base.errors import UserError, brief
 from kitlib.loading import limits
 from kitlib.loading.source import IMAGE_SUFFIXES, Files, Source, digest, is_junk, looks_like_image, stat, unreadable
 
-DEPTH = 4  # inputs are network-backed, so no search goes deeper than this
+DEPTH = 16  # of folders; links may lead in a circle
 _DOCUMENTS = (".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".py", ".ipynb", ".zip", ".gz")
-_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error, EOFError, OSError, ValueError, OverflowError)
+_CUT_OFF = (zlib.error, lzma.LZMAError, struct.error, EOFError)
+_DAMAGE = (*_CUT_OFF, zipfile.BadZipFile, OSError, ValueError, OverflowError, RuntimeError)
 ARRAY_SUFFIXES = (".npy", ".npz", ".parquet")
 
 
@@ -41,14 +42,14 @@ def is_folder(path: Path) -> bool:
 
 
 def exists(path: Path) -> bool:
-    return path.exists() or (
-        in_zip(path.parent) is not None and any(path.name in kind for kind in entries(path.parent))
-    )
+    zipped = in_zip(path.parent)
+    return any(path.name in names for names in entries(path.parent)) if zipped else path.exists()
 
 
 def entries(folder: Path, limit: int | None = None) -> tuple[list[str], list[str]]:
     """The names of the folders and of the files in `folder`. A `limit` gives a glance at a huge one."""
-    if zipped := in_zip(folder):
+    zipped = in_zip(folder)
+    if zipped:
         found = list(itertools.islice(_index(zipped[0]).folders.get(zipped[1], {}).items(), limit))
     else:
         try:
@@ -59,20 +60,15 @@ def entries(folder: Path, limit: int | None = None) -> tuple[list[str], list[str
     return [name for name, nested in found if nested], [name for name, nested in found if not nested]
 
 
-def walk(folder: Path, skip: Callable[[str], bool] | None = None, depth: int = DEPTH) -> list[str]:
-    """The files under `folder` as relative names, without the folders that `skip` names by such a name.
-
-    A folder that lies too deep to be opened is listed as a name that ends in a slash.
-    """
-    folders, files = entries(folder)
+def walk(folder: Path, skip: Collection[Path] = (), depth: int = DEPTH) -> list[str]:
+    """The files under `folder` as relative names, without those in the folders to `skip`."""
     if not depth:
-        return files + [f"{name}/" for name in folders]
-    wanted = [name for name in folders if not (skip and skip(name))]
+        raise UserError(f"{folder} lies over {DEPTH} folders deep.\nGive a folder further down, with images=.")
+    folders, files = entries(folder)
+    wanted = [name for name in folders if folder / name not in skip]
 
     def inside(number: int) -> list[str]:
-        name = wanted[number]
-        skip_inner = (lambda inner: skip(f"{name}/{inner}")) if skip else None
-        return [f"{name}/{inner}" for inner in walk(folder / name, skip_inner, depth - 1)]
+        return [f"{wanted[number]}/{name}" for name in walk(folder / wanted[number], skip, depth - 1)]
 
     # Each listing waits for the network. Only the first level that branches gets threads.
     branches = len(wanted) > 1 and not threads.is_worker()
@@ -82,7 +78,8 @@ def walk(folder: Path, skip: Callable[[str], bool] | None = None, depth: int = D
 
 def read_bytes(path: Path, size: int = -1) -> bytes:
     """The file's content, or at least its first `size` bytes."""
-    if (zipped := in_zip(path)) and zipped[1]:
+    zipped = in_zip(path)
+    if zipped and zipped[1]:
         return Archive(zipped[0], [zipped[1]]).fetch(0)
     try:
         with open(path, "rb") as file:
@@ -100,13 +97,11 @@ def is_image(folder: Path, name: str) -> bool:
 
 
 def open_files(folder: Path, names: Sequence[str]) -> Source:
-    if zipped := in_zip(folder):
+    zipped = in_zip(folder)
+    if zipped:
         return Archive(zipped[0], [f"{zipped[1]}/{name}".lstrip("/") for name in names])
     base = os.path.abspath(folder)
     return Files([os.path.join(base, name) for name in names])
-
-
-# Zip files
 
 
 class Archive(Source):
@@ -114,38 +109,30 @@ class Archive(Source):
 
     def __init__(self, path: Path, names: Sequence[str]) -> None:
         members = _index(path).members
-        if absent := [name for name in names if name not in members]:
-            raise UserError(f"{path} holds no file named {brief(absent[0])!r}.\nCheck the name, with its folders.")
-        self.path, self.version, self.entries = path, _version(path), [members[name] for name in names]
-        self._fingerprint = ""
+        self.path, self.version, self.names = path, _version(path), names
+        self.entries = [members.get(name) for name in names]
 
     def __len__(self) -> int:
         return len(self.entries)
 
     def fetch(self, index: int) -> bytes:
         entry, name = self.entries[index], self.name(index)
+        if entry is None:
+            raise UserError(f"{name} is missing.\nCheck that the archive is whole.")
         limits.check_record(name, max(entry.file_size, entry.compress_size))
         limits.check_expansion(name, entry.compress_size, entry.file_size)
         opened = _read_index(*self.version, os.getpid())
         try:
             with opened.lock, opened.file.open(entry) as member:
                 return member.read(entry.file_size + 1)  # the stated size may be a lie
-        except RuntimeError as error:
-            raise UserError(
-                f"{name} is encrypted, or compressed in a rare way.\nUnpack the archive yourself and give the folder."
-            ) from error
         except _DAMAGE as error:
-            raise UserError(
-                f"{name} does not match its checksum: the archive is damaged.\nCopy or download it again."
-            ) from error
+            raise UserError(f"{name} is damaged or encrypted.\nCopy the archive again, or unpack it.") from error
 
     def name(self, index: int) -> str:
-        return f"{self.path}/{brief(self.entries[index].filename)}"
+        return f"{self.path}/{brief(self.names[index])}"
 
     def fingerprint(self) -> str:
-        if not self._fingerprint:
-            self._fingerprint = digest(np.array([(entry.CRC, entry.file_size) for entry in self.entries], np.uint64))
-        return self._fingerprint
+        return digest(np.array([(entry.CRC, entry.file_size) for entry in self.entries if entry], np.uint64))
 
 
 class _Index(NamedTuple):
@@ -173,17 +160,15 @@ def _index(path: Path) -> _Index:
 def _read_index(path: Path, *key: int) -> _Index:
     try:
         index = _Index(zipfile.ZipFile(path), threading.Lock(), {}, {"": {}})
-    except (*_DAMAGE, RuntimeError) as error:
+    except _DAMAGE as error:
         raise UserError(f"{path} is not a whole zip file ({brief(error)}).\nCopy or download it again.") from error
     for entry in index.file.infolist():
         name = "/".join(part for part in entry.filename.replace("\\", "/").split("/") if part not in ("", ".", ".."))
         is_file = name and not entry.filename.endswith(("/", "\\")) and not is_junk(name)
         if is_file and index.members.setdefault(name, entry).CRC != entry.CRC:
-            raise UserError(
-                f"{path} holds two different files named {brief(name)}.\nMake the archive again with one of them."
-            )
+            raise UserError(f"{path} holds two different files named {brief(name)}.\nMake the archive again.")
     for name in sorted(index.members):
         parts = name.split("/")
-        for level, part in enumerate(parts[: 4 * DEPTH]):
+        for level, part in enumerate(parts[:DEPTH]):
             index.folders.setdefault("/".join(parts[:level]), {})[part] = level < len(parts) - 1
     return index

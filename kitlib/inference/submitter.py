@@ -13,7 +13,6 @@ from kitlib.base.checks import pair
 from kitlib.base.errors import UserError
 from kitlib.base.report import Progress, warn
 from kitlib.base.threads import overlapped
-from kitlib.data import testset
 from kitlib.data.image_table import ImageTable
 from kitlib.data.reader import NoTestImages
 from kitlib.data.tables import Sample, listed
@@ -96,8 +95,7 @@ class Submitter:
         with experiment.keeping_indexes():
             test = read_test(experiment.recipe.reader(given), path, data.schema, sample)
         if test is None:
-            hint = None if path else testset.named_test(given.data or "", data.schema)
-            return NOT_FOUND.format(hint) if hint else None
+            return None
         self._decode_some(test)
         self._submit_blanks(test)
         for doubt in test.problems:

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from kitlib import metric_names
 from kitlib.config import Config
-from kitlib.data import naming
+from kitlib.data import schema as naming
 from kitlib.data.image_table import ImageTable, likeliest, of_heads
 from kitlib.data.labels import LabelSets, take
 from kitlib.data.schema import NO_CLASS, Schema

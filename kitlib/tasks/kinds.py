@@ -13,7 +13,7 @@ from torch import nn
 from kitlib import metric_names
 from kitlib.base.errors import UserError
 from kitlib.config import Config
-from kitlib.data import naming
+from kitlib.data import schema as naming
 from kitlib.data.image_table import ImageTable
 from kitlib.data.labels import LabelSets
 from kitlib.data.meta import fit_meta

@@ -18,7 +18,7 @@ from kitlib import metric_names
 from kitlib.base.errors import UserError, brief
 from kitlib.base.files import write_whole
 from kitlib.base.report import warn
-from kitlib.data import naming
+from kitlib.data import schema as naming
 from kitlib.data.rle import empty_mark
 from kitlib.data.schema import Schema
 from kitlib.data.tables import Sample, listed

@@ -18,7 +18,7 @@ from kitlib.base import ranks
 from kitlib.base.checks import Location, Size, pair
 from kitlib.base.errors import UserError
 from kitlib.config import USUAL_LR, Config, changed
-from kitlib.data import inspect, reader
+from kitlib.data import reader
 from kitlib.data.folds import Split, identical_images, linked
 from kitlib.data.formats import kept_in
 from kitlib.data.image_table import ImageTable
@@ -118,11 +118,11 @@ class Experiment:
         split = self.split
         if self.settings.folds == 1:
             split = dataclasses.replace(split, folds=np.where(np.isin(self.folds, self.chosen_folds), self.folds, -1))
-        summary = inspect.summarise(self.data, split if self.settings.folds else None)
+        summary = reader.summarise(self.data, split if self.settings.folds else None)
         note = validation_note(self.data, self.settings, self.recipe.metric, self.recipe.task)
         if note:
             summary["notes"].append(note)
-        return inspect.describe(summary)
+        return reader.describe(summary)
 
     def rows(self, fold: int) -> tuple[np.ndarray, np.ndarray]:
         """Those that the fold trains on, and those that it validates."""

@@ -11,12 +11,13 @@ augment = kit.Augment(scale=(0.8, 1.0), rotate=10)  # letters have no mirror ima
 
 
 class Bengali(kit.Competition):
+    target, task = HEADS, "multihead"
+
     def table(self, split):
         shards = [pd.read_parquet(path) for path in sorted(self.folder.glob(f"{split}_image_data_*.parquet"))]
         pixels = pd.concat(shards).set_index("image_id")
         self.images = dict(zip(pixels.index, pixels.to_numpy("uint8"), strict=True))
-        table = super().table(split)
-        return table[["image_id", *HEADS]] if split == "train" else table
+        return super().table(split)
 
     def load(self, row, split):
         pixels = self.images[row.image_id]
