@@ -26,6 +26,7 @@ PARTS = {
     "probe": "probe.rows",
     "wide": "wide.memory",
     "training": "training.rows",
+    "inference": "inference.rows",
     "own-loop": "own_loop.rows",
 }
 

@@ -310,7 +310,7 @@ def _validated(run: Run, what: str) -> pd.DataFrame | None:
         report.say("This run trained on all rows, so it has no validation images to show.")
         return None
     # A paused session has no time left to read the images.
-    oof = read_oof(run, probabilities=False) if run.state == "finished" else None
+    oof = read_oof(run) if run.state == "finished" else None
     if oof is None:
         report.say(f"The {what} are shown when the run is finished.")
     return oof

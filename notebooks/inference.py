@@ -36,19 +36,22 @@ import kitlib as kit
 # %%
 settings = dict(
     runs=None,  # None, as above; or names: ["a", "b"], or weights: {"a": 0.7, "b": 0.3}
+    hours=9,  # the competition's time limit for a notebook
     data=None,  # None takes the test images beside the training data; or a path
     sample=None,  # None takes the sample submission beside them; or a path
     weights="best",  # those that each run's score came from, or "last"
     tta=None,  # None does as the run did; 2 averages each image and its mirror image, 8 is every flip and turn
-    device="auto",  # the accelerator that is switched on
+    device="auto",  # every GPU that is switched on
 )
 
 # %% [markdown]
 # ## Predict
 #
-# The first line says whose submission this is. Every fold predicts each image, and the predictions are averaged. Images
-# are read as they are needed, so the hidden test set that Kaggle puts in when it scores can be large. Where there are
-# no test images until then, the saved version writes the sample submission, so that it can be submitted.
+# The first line says whose submission this is. Every fold predicts each image, and the predictions are averaged.
+#
+# When Kaggle scores this notebook, it puts in a hidden test set, which can be far larger. If not every model fits into
+# `hours`, the least useful ones are dropped, and every row is still written in time. Where there are no test images
+# until then, the saved version writes the sample submission, so that it can be submitted.
 #
 # A run's saved recipe builds its model. That is code, so attach only runs that you trust.
 

@@ -30,7 +30,7 @@ import torch._dynamo  # noqa: F401
 from runs import CASES, results, settings, write_digits
 
 import kitlib as kit
-from kitlib.inference.submitter import Submitter
+from kitlib.inference.ensemble import Submitter
 from kitlib.runs import checkpoint
 from kitlib.training import fold, trainer
 

@@ -63,7 +63,7 @@ def test_a_run_keeps_its_test_predictions_and_gives_its_models(three):
     np.testing.assert_allclose(chances(run.predictions), chances(submission), atol=1e-7)
     model = run.model(1)
     assert type(model).__name__ == "Reading" and not model.training and model(torch.zeros(2, 3, 8, 8)).shape == (2, 4)
-    with pytest.raises(kit.UserError, match=r"no weights of fold 2.*\[0, 1\]"):
+    with pytest.raises(kit.UserError, match=r"(?s)no weights of fold 2.*\[0, 1\]"):
         run.model(2)
 
 
@@ -103,8 +103,8 @@ def test_a_blend_that_does_not_beat_its_best_run_becomes_that_run(three, data, t
 
 
 def test_no_row_is_scored_by_what_was_fitted_on_it_or_on_its_group(three, monkeypatch):
-    fitted_on, weights = [], fitting._weights
-    monkeypatch.setattr(fitting, "_weights", lambda *given: fitted_on.append(given[1]) or weights(*given))
+    fitted_on, weights = [], fitting.Evidence.weights
+    monkeypatch.setattr(fitting.Evidence, "weights", lambda *given: fitted_on.append(given[1]) or weights(*given))
     kit.blend(three)
     ids = three[0].oof.sort_values("fold", kind="stable")["id"].astype(int).to_numpy()
     held_out = [np.delete(ids, rows) for rows in fitted_on[:-1]]
@@ -129,7 +129,7 @@ def test_a_regression_goes_with_a_classifier_and_gets_cut_points(three, data, tm
     assert alone.score > alone.scores["values"] + 0.1
     blend = kit.blend([three[0], values])
     assert blend.metric == "kappa" and min(blend.weights.values()) > 0.1 and blend.score > alone.score
-    written = assert_predict_repeats(blend)
+    written = kit.predict(blend, sample=data.parent / "sample.csv")
     assert list(written) == ["id", "grade"] and set(written["grade"]) == {0, 1, 2, 3}
     assert cohen_kappa_score(truth_for(data, written)["grade"], written["grade"], weights="quadratic") > 0.7
     assert not kit.blend(values, tune=False).tuning
@@ -137,11 +137,11 @@ def test_a_regression_goes_with_a_classifier_and_gets_cut_points(three, data, tm
 
 def test_what_cannot_be_blended_is_refused_by_name(three, data, tmp_path):
     words = reading(data, tmp_path / "words", 0, target="word", folds=1)
-    with pytest.raises(kit.UserError, match=r"'words' cannot be blended with 'red': only one of them predicts"):
+    with pytest.raises(kit.UserError, match=r"'words' cannot be blended with 'red': they predict word"):
         kit.blend([three[0], words])
     for given, message in (
         ({"runs": {three[0]: 1}}, "fits its own"),
-        ({"runs": []}, "no finished run"),
+        ({"runs": []}, "finished runs"),
         ({"runs": three, "metric": "dice"}, "cannot score"),
         ({"runs": three, "save": "mine.json"}, "end in blend.json"),
     ):
@@ -166,13 +166,15 @@ def test_rows_go_by_id_and_those_that_all_runs_validated_count(three, data, tmp_
 
 def test_a_run_without_stored_predictions_makes_them(three, tmp_path, capsys):
     folder = shutil.copytree(three[0].folder, tmp_path / "old")
-    for name in ("test_predictions.ckpt", "truth.ckpt"):
-        (folder / name).unlink()
+    (folder / "test_predictions.ckpt").unlink()
     expected = kit.blend(three[:2]).write("new.csv")
     pd.testing.assert_frame_equal(kit.blend([folder, three[1]]).write("old.csv"), expected)
     assert "".join(capsys.readouterr()).count(RAN) >= 1
-    with pytest.raises(kit.UserError, match=r"kit\.resume"):
+    with pytest.raises(kit.UserError, match="raw=True"):
         type(three[0])(folder).predictions  # noqa: B018
+    (folder / "truth.ckpt").unlink()
+    with pytest.raises(kit.UserError, match=r"kit\.resume"):
+        kit.blend([folder, three[1]])
     pd.testing.assert_frame_equal(kit.resume(folder).predictions, three[0].predictions)
 
 
@@ -283,15 +285,15 @@ def test_very_many_classes_are_kept_compact_and_validated_again(data, tmp_path, 
     runs = [reading(data, tmp_path / name, at) for at, name in enumerate("ab")]
     assert raw.read(runs[0]).values.dtype == np.float16 and chances(runs[0].predictions).shape == (30, 4)
     blend = kit.blend(runs)
-    assert "100 of the 120 rows" in capsys.readouterr().out and blend.score > max(blend.scores.values())
-    assert list(assert_predict_repeats(blend)) == list(pd.read_csv(runs[0].folder / "submission.csv"))
+    assert "100 validation rows" in capsys.readouterr().out and blend.score > max(blend.scores.values())
+    pd.testing.assert_frame_equal(kit.predict(blend), blend.write(), atol=1e-3)
 
 
 @slow
-def test_predictions_without_room_are_left_out(data, tmp_path, monkeypatch, capsys):
+def test_predictions_without_room_are_left_out(data, tmp_path, monkeypatch):
     monkeypatch.setattr(raw, "MOST_BYTES", 100)
     run = reading(data, tmp_path / "a", 0)
-    assert run.state == "finished" and "are not kept" in capsys.readouterr().out
+    assert run.state == "finished" and not (run.folder / "test_predictions.ckpt").exists()
     assert len(kit.blend(run).write()) == 30
 
 

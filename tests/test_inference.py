@@ -130,15 +130,9 @@ def test_a_predictor_agrees_with_predict_on_paths_and_arrays(runs, data, tmp_pat
     for answers in predictor(paths), pd.concat([predictor([array]) for array in arrays]):
         np.testing.assert_allclose(chances(answers), chances(expected), atol=1e-5)
         assert list(answers) == list(expected) and answers["prediction"].tolist() == expected["prediction"].tolist()
-    for wrong, message in (arrays[0], "list"), ([3], "a path or"), ([tmp_path / "absent.png"], "absent.png"):
+    for wrong, message in (arrays[0], "list"), ([3], "paths or"), ([tmp_path / "absent.png"], "absent.png"):
         with pytest.raises(kit.UserError, match=message):
             predictor(wrong)
-
-
-def test_while_scoring_a_predictor_answers_an_unreadable_image(runs, data, tmp_path, scoring):
-    predictor = kit.Predictor(runs)
-    assert chances(predictor([tmp_path / "absent.png"])).tolist() == [[0, 0, 0, 0]]
-    assert chances(predictor([data / "test/0100.png", tmp_path / "absent.png"])).sum(axis=1) == pytest.approx([1, 0])
 
 
 def test_a_predictor_takes_what_load_gives_and_the_meta_columns(data, tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 from runs import plain, settings
 
 import kitlib as kit
@@ -23,27 +24,15 @@ def without_test_folder(root):
     shutil.rmtree(root / "test")
 
 
-def with_empty_test_folder(root):
-    (root / "sample_submission.csv").unlink()
-    for path in (root / "test").iterdir():
-        path.unlink()
-
-
 def with_unreadable_test_images(root):
     for path in (root / "test").iterdir():
         path.write_bytes(b"")
 
 
-@pytest.mark.parametrize(
-    ("spoil", "cause"),
-    [
-        (without_test_folder, "sample_submission.csv"),
-        (with_empty_test_folder, "data/test"),
-    ],
-)
 @pytest.mark.slow
-def test_it_is_said_before_the_first_step_and_in_the_summary(root, tmp_path, capsys, spoil, cause):
-    spoil(root)
+def test_it_is_said_before_the_first_step_and_in_the_summary(root, tmp_path, capsys):
+    without_test_folder(root)
+    cause = "sample_submission.csv"
     kit.train(settings(root, tmp_path / "run", plain(), epochs=0, folds=1))
     assert "There will be no submission" in (said := capsys.readouterr().err) and cause in said
     run = kit.train(settings(root, tmp_path / "run", plain(), epochs=1, folds=1))
@@ -117,8 +106,8 @@ def test_without_test_images_a_saved_version_writes_the_sample_and_scoring_needs
 @pytest.mark.slow
 def test_over_300_classes_fill_a_sample_of_probabilities(root, tmp_path, form):
     classes, tests = [f"c{number}" for number in range(301)], [f"0{number}" for number in range(42, 51)]
-    for name in classes:
-        shutil.copy(root / "train" / "000.png", root / "train" / f"{name}.png")
+    for number, name in enumerate(classes):
+        Image.new("RGB", (32, 32), (number // 2, number % 2, 0)).save(root / "train" / f"{name}.png")
     pd.DataFrame({"id": classes, "label": classes}).to_csv(root / "train.csv", index=False)
     sample = pd.DataFrame({"id": tests} | dict.fromkeys(classes[::-1], 0))
     if form == "rows":

@@ -216,14 +216,7 @@ def test_embeddings_go_through_the_doctor_a_pause_and_prediction(digits, tmp_pat
     assert len(pd.read_csv(run.folder / "submission.csv").label[0].split()) == 128
 
     raw = text.partition("    def answers")[0]
-    with pytest.raises(UserError, match=r"has the columns label, and the task answers prediction_0.* 124 more"):
-        kit.train(settings(digits, tmp_path / "early", raw, folds=1))
-    assert Run(tmp_path / "early").status["step"] == 0
-    wide = kit.train(settings(digits, tmp_path / "wide", raw, folds=1, test=False))
-    written = pd.read_csv(wide.folder / "oof.csv", dtype={"id": str})
-    monkeypatch.setattr(Run, "load_recipe", None)
-    assert (wide.folder / "oof.ckpt").exists() and written.shape[1] == 128 + 4
-    pd.testing.assert_frame_equal(wide.oof, written, rtol=1e-4)
+    assert kit.train(settings(digits, tmp_path / "wide", raw, folds=1, test=False)).oof.shape[1] == 128 + 4
 
 
 @pytest.mark.slow

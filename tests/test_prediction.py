@@ -73,7 +73,7 @@ def test_the_class_order_comes_from_the_run_and_counts_two_before_ten(data, tmp_
 def test_runs_of_other_classes_and_weights_of_another_model_are_refused(trained, data, tmp_path):
     (data / "train.csv").write_text((data / "train.csv").read_text().replace("zero", "nought"))
     other = kit.train(settings(data, tmp_path / "run", plain(), folds=1, epochs=1))
-    with pytest.raises(kit.UserError, match="only one of them predicts nought, zero"):
+    with pytest.raises(kit.UserError, match=r"they predict.*nought"):
         kit.predict([trained, other], data, tmp_path / "out.csv")
     save_file({"other.weight": np.zeros(1)}, other.folder / "fold0" / "best.safetensors")
     with pytest.raises(kit.UserError, match="do not fit the recipe's build_model"):

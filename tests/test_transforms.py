@@ -1,5 +1,7 @@
 """Validation and test images go through augment["valid"], and a predicted mask comes back to the image's own frame."""
 
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,7 +11,7 @@ from runs import settings
 
 import kitlib as kit
 from kitlib.data import rle
-from kitlib.inference.models import Unwarp
+from kitlib.inference.models import RunModels, unwarping
 from kitlib.training.recipe import Recipe
 
 A = pytest.importorskip("albumentations")
@@ -80,7 +82,8 @@ def test_a_mask_comes_back_from_any_padding(steps):
     mask = np.zeros((30, 90), np.uint8)
     mask[3:15, 10:40] = 1
     moved = A.Compose(steps)(image=np.zeros((30, 90, 3), np.uint8), mask=mask)["mask"]
-    back = Unwarp(A.Compose(steps))(torch.tensor(moved)[None, None].float(), [(30, 90, 3)])
+    run = mock.Mock(transform=A.Compose(steps), unwarping=lambda shape: unwarping(A.Compose(steps), shape))
+    back = RunModels.on_whole_image(run, torch.tensor(moved)[None, None], [mock.Mock(shape=(30, 90, 3))])
     back = torch.nn.functional.interpolate(back, (30, 90), mode="bilinear")[0, 0].numpy() > 0.5
     assert (back & (mask > 0)).sum() / (back | (mask > 0)).sum() > 0.85
 

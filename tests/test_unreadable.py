@@ -136,7 +136,7 @@ def test_an_unreadable_test_image_gets_the_mean_of_the_others(digits, tmp_path, 
     assert np.allclose(run.predictions.set_index("id").filter(like="prob_").loc[written.index], written)
 
     again = kit.predict(run, out=tmp_path / "again.csv").set_index("id")
-    assert "the mean prediction of the other test images" in capsys.readouterr().err
+    assert "fallback is the mean" in capsys.readouterr().err
     assert np.allclose(again, written)
     sound = kit.predict(run, digits / "test", tmp_path / "sound.csv", root / "sample_submission.csv").set_index("id")
     assert np.allclose(sound.drop("042"), written.drop("042"))
@@ -170,7 +170,7 @@ def test_an_unreadable_test_image_gets_an_empty_mask(digits, tmp_path):
     (root / "test" / "042.png").write_bytes(b"")
     model = "import torch\ndef build_model(config, task):\n    layer = torch.nn.Conv2d(3, 1, 1)\n"
     model += "    torch.nn.init.constant_(layer.bias, 9)\n    return layer\n"
-    run = kit.train(settings(root, tmp_path / "run", model + PLAIN_LOOP, epochs=1, folds=1))
+    run = kit.train(settings(root, tmp_path / "run", model + PLAIN_LOOP, epochs=1, folds=1, rle_order="columns"))
     written = pd.read_csv(run.folder / "submission.csv", dtype=str, keep_default_na=False)
     assert written.iloc[:, 1].tolist() == [""] + ["1 1600"] * 8
     assert [np.asarray(cell).mean() > 0.9 for cell in run.predictions.iloc[:, 1]] == [False] + [True] * 8

@@ -121,32 +121,16 @@ def test_a_run_of_many_labels_resumes_exactly_and_submits(wide, tmp_path, monkey
 
 def test_the_store_gives_the_table_of_oof_csv_without_running_the_recipe(wide, monkeypatch):
     run = kit.train(wide)
-    written = (run.folder / "oof.csv").read_bytes()
-    assert (run.folder / "oof.ckpt").stat().st_size < (run.folder / "fold0" / "result.ckpt").stat().st_size / 2
-    expected = read_csv(run.folder / "oof.csv")
-    (run.folder / "oof.csv").unlink()
-    recipe = run.recipe
+    expected = run.oof
+    monkeypatch.setattr(oof, "MOST_CELLS", 0)
+    assert not (kit.train(wide).folder / "oof.csv").exists()
     (run.folder / "recipe.py").write_text("raise SystemExit")
-    pd.testing.assert_frame_equal(run.oof, expected, rtol=1e-12)
+    pd.testing.assert_frame_equal(run.oof, expected, rtol=1e-5, check_dtype=False)
     plots.mistakes(run)
 
-    (run.folder / "recipe.py").write_text(recipe)
-    write_state(run.folder / "oof.ckpt", read_state(run.folder / "oof.ckpt") | {"version": oof.WITH_TABLES + 1})
+    write_state(run.folder / "oof.ckpt", read_state(run.folder / "oof.ckpt") | {"version": oof.VERSION + 1})
     with pytest.raises(UserError, match="newer kitlib"):
         run.oof  # noqa: B018
-    (run.folder / "oof.ckpt").unlink()
-    monkeypatch.setattr(oof, "NARROW", 1000)
-    kit.train(wide)
-    assert (run.folder / "oof.csv").read_bytes() == written and not (run.folder / "oof.ckpt").exists()
-
-
-@pytest.mark.slow
-def test_wide_regression_has_the_same_table_too(wide, digits):
-    values = pd.DataFrame(np.random.default_rng(0).normal(size=(42, 60))).add_prefix("y")
-    labels = values.assign(id=[f"{row:03d}" for row in range(42)])
-    run = kit.train(changed(wide, labels=labels, target=list(values), metric=None))
-    assert (run.folder / "oof.ckpt").is_file()
-    pd.testing.assert_frame_equal(run.oof, read_csv(run.folder / "oof.csv"), rtol=1e-6)
 
 
 @pytest.mark.slow

@@ -7,9 +7,9 @@ import functools
 import math
 import numbers
 import os
-import shutil
 import time
-from collections.abc import Iterable, Mapping, Sequence
+import uuid
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,25 +23,32 @@ from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole
 from kitlib.base.report import say, warn
-from kitlib.config import Config, changed
+from kitlib.config import Config, as_given, changed
+from kitlib.data.image_table import ImageTable
+from kitlib.data.tables import Sample, as_text, listed, read_table
 from kitlib.host import status
 from kitlib.host.current import current_host
-from kitlib.inference import added, selection
+from kitlib.inference import compare as ranking
+from kitlib.inference import models
 from kitlib.inference.blend import FILE, Part, SavedBlend, carry_blends, fit, found_blends
-from kitlib.inference.compare import comparison
-from kitlib.inference.ensemble import Ensemble, Server
-from kitlib.inference.member import Member, Request, lead_of
-from kitlib.runs.claim import warn_if_not_kept
+from kitlib.inference.ensemble import Ensemble, questions
+from kitlib.inference.member import Member, Request, lead_of, members_of, store_truth
+from kitlib.loading.source import Files, digest
+from kitlib.runs.checkpoint import write_state
 from kitlib.runs.quota import DiskQuota
 from kitlib.runs.store import RunFolder, bring_run, carry_others, each_once, furthest, known_runs, runs_folder
 from kitlib.session.clock import start_clock
+from kitlib.tasks import kinds, metrics
+from kitlib.tasks.task import Task
 from kitlib.training import hardware
+from kitlib.training import oof as oof_files
+from kitlib.training.diff import store_tables
+from kitlib.training.experiment import Experiment
+from kitlib.training.predictions import Raw, store
 from kitlib.training.recipe import has_run
 from kitlib.training.run import Run
 
 SUBMISSION = "submission.csv"
-SHOWN = 6  # numbers of a tuning
-NO_RUNS = "The list of runs is empty.\nName at least one, or leave `runs` out."
 
 
 class Blend:
@@ -71,20 +78,12 @@ class Blend:
         Example:
             kit.blend(["a", "b"]).write("submission.csv")
         """
-        out = _file_to_write(path)
-        _ensemble(self, _request(stored=not current_host().scoring), out).submit(out)  # scoring swaps the images
-        return _as_written(out)
+        return _submit(_ensemble(self, _request(stored=not current_host().scoring), path), path)
 
     def __repr__(self) -> str:
-        rows = [(name, f"{weight:.3f}", self.scores[name]) for name, weight in self.weights.items()]
-        if self.tuning:
-            rows.append(("blend, untuned", "", self._saved.untuned))
-        rows.append(("blend", "", self.score))
-        width = max(len(name) for name, _, _ in rows)
-        lines = [f"{'':{width}}  weight  {self.metric}"]
-        lines += [f"{name:{width}}  {weight:6}  {score:.4f}" for name, weight, score in rows]
-        lines.append(f"Scored on {self._saved.rows:,} validation rows, each by a blend that was fitted without it.")
-        return "\n".join([*lines, *_tuning_lines(self.tuning), f"It is saved in {self.path}."])
+        table = pd.DataFrame({"weight": self.weights, self.metric: self.scores})
+        score = f"The blend's {self.metric} is {self.score:.4f} on {self._saved.rows:,} validation rows."
+        return f"{table.round(4).to_string()}\n{score} It is saved in {self.path}."
 
 
 Runs = Run | Location | Sequence[Run | Location] | Mapping[Run | Location, float] | Blend | None
@@ -120,16 +119,42 @@ def predict(
     Example:
         kit.predict({"large": 0.7, "small": 0.3}, out="submission.csv", hours=9)
     """
-    host, out = current_host(), _file_to_write(out)
-    clock = None if hours is None else start_clock(host, checks.number("hours", hours, 1e-9))
-    if clock and clock.left() <= 0 and not host.scoring:
+    clock = None if hours is None else start_clock(current_host(), checks.number("hours", hours, 1e-9))
+    if clock and clock.left() <= 0 and not current_host().scoring:
         raise UserError(f"hours={hours:g} count from the kernel's start, and are over.\nRaise `hours`, or restart it.")
     request = _request(data=data, sample=sample, weights=weights, tta=tta, device=device, processes=processes)
     ensemble = _ensemble(runs, request, "The prediction" if raw else out)
-    if raw:
-        return ensemble.raw(out, clock)
-    ensemble.submit(out, clock)
-    return _as_written(out)
+    if not raw:
+        return _submit(ensemble, out, clock)
+    with contextlib.ExitStack() as stack:
+        return ensemble.table(ensemble.chunks(clock, stack), ensemble.groups.ids, ensemble.groups.of_id)
+
+
+def _submit(ensemble: Ensemble, out: Location, clock: Any = None) -> pd.DataFrame:
+    ensemble.submit(absolute(out), clock)
+    return pd.read_csv(absolute(out), converters={0: str}, keep_default_na=False)
+
+
+class _Given(Files):
+    """Paths and arrays. With `loads`, the arrays stand for what a recipe's `load` returns."""
+
+    def __init__(self, images: Sequence[Any], loads: bool) -> None:
+        allowed = np.ndarray if loads else np.ndarray | str | os.PathLike
+        if not (isinstance(images, list | tuple) and images and all(isinstance(image, allowed) for image in images)):
+            wanted = "the arrays that the recipe's `load` would return" if loads else "paths or NumPy arrays"
+            raise UserError(f"A predictor takes a list of {wanted}.\nFor one image, write predictor([image]).")
+        self.arrays = {at: image for at, image in enumerate(images) if isinstance(image, np.ndarray)}
+        super().__init__([str(at) if at in self.arrays else image for at, image in enumerate(images)])
+        self.loads = loads
+
+    def fetch(self, index: int) -> Any:
+        return self.arrays[index] if index in self.arrays else super().fetch(index)
+
+    def load(self, index: int) -> np.ndarray | None:
+        return self.arrays[index] if self.loads else None
+
+    def fingerprint(self) -> str:
+        return ""
 
 
 class Predictor:
@@ -147,8 +172,11 @@ class Predictor:
 
     def __init__(self, runs: Runs = None, *, weights: str = "best", tta: int | None = None, device: str = "auto"):
         # It is given its images, so the runs' data need not be attached.
-        request = Request(_as_stored, weights=weights, tta=tta, device=device)
-        self._server = Server(_ensemble(runs, request, "The prediction"))
+        request = dataclasses.replace(_request(weights=weights, tta=tta, device=device), locate=lambda run: run.config)
+        self._ensemble = _ensemble(runs, request, "The prediction")
+        with hardware.flags_restored():
+            self._models = dict(enumerate(member.models() for member in self._ensemble.members))
+        self._loads = [run.recipe.reader(run.config).defines("load") for run in self._models.values()]
 
     def __call__(self, images: Sequence[Location | np.ndarray], meta: pd.DataFrame | None = None) -> pd.DataFrame:
         """A row for each image, in the columns of `run.predictions`. Its id is its path, or its place in the list.
@@ -156,18 +184,21 @@ class Predictor:
         images: paths, or arrays in RGB. For a recipe with a `load`, the arrays that it would return.
         meta: a row for each image, with the columns that the runs' `meta` names.
         """
-        if not isinstance(images, list | tuple | pd.Series) or not len(images):
-            raise UserError("A predictor takes a list of paths or arrays.\nFor one image, write predictor([image]).")
-        return self._server.answer(list(images), meta)
+        for run, loads in zip(self._models.values(), self._loads, strict=True):
+            source, schema = _Given(images, loads), run.task.schema
+            if run.config.meta and (meta is None or len(meta) != len(images)):
+                raise UserError(f"The run {run.name!r} also reads {listed(run.config.meta)}.\nGive `meta`, a row each.")
+            table = pd.DataFrame({schema.id: source.paths})
+            run.use(ImageTable(table if meta is None else as_text(meta, "meta").assign(**table), source, schema))
+        rows = np.arange(len(images))
+        workers = 0 if len(images) == 1 else run.config.workers
+        (result,) = models.predict_spans(self._models, models.spans_of(rows, len(rows)), workers)
+        if result.unreadable:
+            raise UserError(f"{min(result.unreadable)}\nGive a sound image file, or its pixels as an array.")
+        return self._ensemble.table([self._ensemble.mean(result)], source.paths, rows)
 
 
-def blend(
-    runs: Run | Location | Sequence[Run | Location] | None = None,
-    *,
-    metric: str | None = None,
-    tune: bool = True,
-    save: Location | None = None,
-) -> Blend:
+def blend(runs: Runs = None, *, metric: str | None = None, tune: bool = True, save: Location | None = None) -> Blend:
     """Fit the weights of several runs on their validation rows, tune what the metric needs, and save the result.
 
     A blend that does not beat its best run becomes that run.
@@ -186,25 +217,29 @@ def blend(
     path = absolute(save or runs_folder(host) / FILE)
     if not path.name.endswith(FILE):
         raise UserError(f"save={str(save)!r} would not be found again.\nLet its name end in {FILE}, as in wide.{FILE}.")
-    members = _members_to_blend(runs)
-    lead = lead_of(members)
+    named, request = runs_at(runs, host), _request()
+    members = [Member(run, request) for run in named if run.state == "finished" and run.score is not None]
+    if isinstance(runs, Mapping) or not members or (runs is not None and len(members) < len(named)):
+        raise UserError(
+            "A blend fits its own weights, and needs finished runs that have a score.\n"
+            'Give a list of such runs, or weights of your own, as in kit.predict({"a": 0.7, "b": 0.3}).'
+        )
+    if runs is None:
+        chosen = ranking.prefer(ranking.candidates(members), lambda member: not ranking.is_screen(member))
+        members = [member for member in members if member in ranking.prefer(chosen, ranking.submits)]
     with hardware.flags_restored():
-        fitted = fit(members, lead, metric and metric_names.known("metric", metric), tune)
-    quota = DiskQuota(host, lead.run.config.output_gb)
+        fitted = fit(members, metric and metric_names.known("metric", metric), tune)
+    quota = DiskQuota(host, members[0].run.config.output_gb)
     _carry(path, "", quota)
-    at_hand = {str(run.run_id): run.status for run in [*_begun_runs(), *(member.run for member in members)]}
-    known = {run_id: found["step"] for run_id, found in at_hand.items()}
-    metrics = {run_id: found.get("metric") for run_id, found in at_hand.items()}
-    dataclasses.replace(fitted, known=known, metrics=metrics, made=time.time()).write(path)
-    result = Blend(path)
-    say(repr(result))
-    whose = put_best_on_top(quota) if host.output and not host.scoring else None
-    if whose:
-        say(whose)
-    return result
+    known = {str(run.run_id): run.status.get("metric") for run in [*each_once(known_runs(host)), *named]}
+    dataclasses.replace(fitted, known=known, made=time.time()).write(path)
+    say(repr(Blend(path)))
+    if host.output and not host.scoring:
+        say(put_best_on_top(quota) or "There is no submission.")
+    return Blend(path)
 
 
-def compare(runs: Run | Location | Iterable[Run | Location] | None = None) -> pd.DataFrame:
+def compare(runs: Runs = None) -> pd.DataFrame:
     """A row for each run, the best first: its score, how far it is from the best, and the settings that differ.
 
     Runs are ranked on the validation `rows` that they share. A `difference` within its `uncertainty` may be luck.
@@ -215,16 +250,11 @@ def compare(runs: Run | Location | Iterable[Run | Location] | None = None) -> pd
     """
     chosen = runs_at(runs, current_host())
     if not chosen:
-        raise UserError(NO_RUNS)
-    return comparison(chosen, _request())
+        raise UserError("The list of runs is empty.\nName at least one, or leave `runs` out.")
+    return ranking.comparison(chosen, _request())
 
 
-def add_run(
-    name: str,
-    like: Run | Location | Config | None = None,
-    oof: pd.DataFrame | Location | None = None,
-    predictions: pd.DataFrame | Location | None = None,
-) -> Run:
+def add_run(name: str, like: Run | Location | Config | None = None, oof: Any = None, predictions: Any = None) -> Run:
     """Enter predictions from anywhere as a run, so that they are compared, blended and submitted like any other.
 
     name: what to call the run. An added run of that name is replaced.
@@ -236,44 +266,111 @@ def add_run(
         kit.add_run("lgbm", like="first", oof=validated, predictions=predicted)
     """
     host = current_host()
-    out = absolute(runs_folder(host) / str(Config(name=checks.text("name", name)).name))
+    out = absolute(runs_folder(host) / str(Config(name=name).name))
     earlier = [run for run in known_runs(host) if run.name == name]
-    if not all(run.status.get("added") for run in earlier) or (any(out.glob("*")) and not RunFolder(out).exists()):
+    if not all(run.status.get("added") for run in earlier) or (any(out.glob("*")) and not earlier):
         raise UserError(f"The name {name!r} is taken, by a run that has trained or by {out}.\nChoose another.")
-    only_test = like is None and oof is None and predictions is not None and bool(earlier)
-    if not only_test and (like is None or oof is None):
+    if (like is None) != (oof is None) or (oof is None and not earlier):
         raise UserError(f"The run {name!r} needs `like` and `oof`.\nOnce it is added, `predictions` may come alone.")
     quota = DiskQuota(host, Config().output_gb)
     if earlier:
         bring_run(out, name, "auto", None, quota)
-    with added.replacing(out):
-        if isinstance(like, Config):
-            added.write_validation(out, open_experiment(changed(like, name=name, out=out), host), oof, None)
-        elif like is not None:
-            other = Member(chosen_run(like, host), _request())
-            required = pd.Series(other.truth.ids) if other.run.config.folds and other.folds else None
-            added.write_validation(out, other.experiment, oof, required)
-        run = Run(out, host)
-        run.note(sessions=run.status["sessions"] + 1, worked=time.time(), carried=False)
-        if predictions is not None:
-            added.write_test(Member(run, _request()), predictions)
+    if isinstance(like, Config):
+        _add_validation(out, open_experiment(changed(like, name=name, out=out), host), oof, required=[])
+    elif like is not None:
+        other = Member(chosen_run(like, host), _request())
+        _add_validation(out, other.experiment, oof, required=other.truth.ids)
+    run = Run(out, host)
+    run.note(sessions=run.status["sessions"] + 1, worked=time.time(), carried=False)
+    if predictions is not None:
+        member = Member(run, _request())
+        ensemble, test = Ensemble({member: 1.0}, member), member.test
+        groups = ensemble.groups
+        given = _read_predictions(predictions, "predictions", member.task(), test.ids, groups.ids)
+        values = metrics.pool_mean(given.loc[groups.ids].to_numpy(), groups.of_id).astype(np.float32)
+        store(run, Raw(groups.ids, groups.of_id, values, None, test.source.fingerprint(), usual=True))
+        run.note(answers=questions(Sample.read(test.sample), test))
+        ensemble.submit(out / SUBMISSION)
     _carry(out, name, quota)
-    if host.output:
-        # While scoring, the other runs would have to predict first. That is left to kit.predict.
-        run.note(on_top=None if host.scoring else put_best_on_top(quota, run))
+    # While scoring, the other runs would have to predict first. That is left to kit.predict.
+    run.note(on_top=put_best_on_top(quota, run) if host.output and not host.scoring else None)
     return run
+
+
+def _read_predictions(given: Any, argument: str, task: Task, known: pd.Series, required: list[str]) -> pd.DataFrame:
+    """The user's table in the task's columns, by id. Its ids must be `known`, and include the `required` ones."""
+    text = read_table(given) if isinstance(given, str | Path) else as_text(pd.DataFrame(given), argument)
+    text = text.set_index(task.schema.id if task.schema.id in text else text.columns[0])
+    ids, wanted = text.index, pd.Index(required)
+    faults = {"repeated": ids[ids.duplicated()], "unknown": ids[~ids.isin(known)], "missing": wanted[~wanted.isin(ids)]}
+    for fault, odd in faults.items():
+        if len(odd):
+            raise UserError(
+                f"`{argument}`: {odd.nunique():,} of the ids are {fault} ({listed(odd.unique(), 5)}).\nGive each one "
+                f"row, spelled as in {listed(known[:3])}. pandas keeps an id such as 007 only with dtype=str."
+            )
+    usual = list(task.table(task.blank()))[-task.width :]
+    # A single prediction may have any name. Beside it, a column that is named like the target holds the truth.
+    others = [name for name in text if len(text.columns) == 1 or name not in ("fold", "target", *task.schema.targets)]
+    choices = usual, task.classes if task.width > 1 else others
+    columns = next((names for names in choices if len(names) == task.width and set(names) <= set(text)), [])
+    values = text[columns].apply(pd.to_numeric, errors="coerce").astype(np.float64)
+    is_probability = (values >= 0) & (values <= 1)
+    if not (columns and (np.isfinite(values) if task.schema.kind.numbers else is_probability).all(axis=None)):
+        raise UserError(
+            f"`{argument}` needs the columns {listed(usual, 6)}, as in `run.oof`, and has {listed(text, 6)}.\n"
+            "Fill each cell with a number: for a class, its probability from 0 to 1."
+        )
+    if task.schema.kind.one_class and task.width > 1:  # the classes' shares sum to 1, as a model's do
+        return values.clip(lower=1e-15).div(values.clip(lower=1e-15).sum(axis=1), axis=0)
+    return values
+
+
+def _add_validation(out: Path, like: Experiment, table: Any, required: list[str]) -> None:
+    """Make `out` the folder of an ordinary finished run, without weights."""
+    data, task = like.data, like.task(like.chosen_folds[0])
+    if data.schema.kind.masks or task.without_recipe() is None or not like.settings.folds:
+        raise UserError("kit.add_run takes no masks, no own `answers` and no folds=0.\nLet `like` name another run.")
+    if task.own_metric is None:  # whole predictions are kept, also of very many classes: no model can make them again
+        task = kinds.BUILT_IN[data.schema.task](data.schema, task.config, task.fitted)
+    given = _read_predictions(table, "oof", task, data.ids, required)
+    rows = np.flatnonzero(data.ids.isin(given.index).to_numpy() & (like.folds >= 0))
+    rows = rows[np.argsort(like.folds[rows], kind="stable")]
+    ids = data.ids.to_numpy()[rows]
+    records = task.records_of(given.loc[ids].to_numpy())
+    score, checksum = like.score(task, records, rows), digest(rows, records)
+
+    folder = RunFolder(out)
+    before = {"run_id": uuid.uuid4().hex, "began": time.time(), **folder.status}
+    folder.remove("fold*/*", SUBMISSION, "test_predictions.ckpt")
+    config = dataclasses.replace(like.config, name=out.name, out=out)
+    write_whole(out / "recipe_defaults.py", like.recipe.defaults.encode())
+    write_whole(out / "recipe.py", like.recipe.text.encode())
+    folder.write("settings", {"run_id": before["run_id"], "config": as_given(config) | store_tables(config, out)})
+    folder.write("data", like.identity())
+    folder.write("cache-used", {})
+    run, parts = Run(out), []
+    run.store_split(like.split)
+    for fold in np.unique(like.folds[rows]).tolist():
+        own = like.folds[rows] == fold
+        kept = np.column_stack([np.full(own.sum(), np.nan), records[own]])  # no loss is known
+        write_state(out / f"fold{fold}" / "result.ckpt", {"best": {"records": kept}})
+        run.write(f"fold{fold}/task", {"fitted": task.fitted})
+        parts.append(oof_files.Part(fold, task, rows[own], ids[own], like.targets(rows[own]), kept))
+    oof_files.write(run, parts)
+    store_truth(out, like, task, rows)
+    # Other predictions are another step, so that a blend which was fitted on the old ones is known for stale.
+    is_same = before.get("oof") == checksum or (before["step"] and like.host.scoring)
+    run.note(name=out.name, run_id=before["run_id"], began=before["began"], step=before["step"] + int(not is_same))
+    run.note(metric=task.metric_name, higher_is_better=task.higher_is_better, score=score)
+    run.note(state="finished", added=True, oof=checksum, answers=None)
 
 
 def _carry(new: Path, name: str, quota: DiskQuota) -> None:
     """The next notebook will see this output alone, so what is attached must travel with what is `new`."""
-    host = quota.host
-    if host.output and not host.scoring:
+    if quota.host.output and not quota.host.scoring:
         carry_others(new, name, quota)
-        carry_blends(host)
-        warn_if_not_kept(new, host)
-
-
-# The submission at the top of the output
+        carry_blends(quota.host)
 
 
 def put_best_on_top(quota: DiskQuota, present: Run | None = None) -> str | None:
@@ -284,234 +381,90 @@ def put_best_on_top(quota: DiskQuota, present: Run | None = None) -> str | None:
     """
     host = quota.host
     top = Path(host.output or "") / SUBMISSION
-    request = _request(stored=not host.scoring, models=host.scoring)
-    blends = found_blends(host)
-    for tried in [blends, {}] if blends else [{}]:
-        try:
-            choice = _best(request, tried, present)
-            if not (
-                choice and choice.ensemble.lead.run.state == "finished" and selection.submits(choice.ensemble.lead)
-            ):
-                _remove_if_stale(top)
-                return None
-            _write_on_top(choice.ensemble, top, quota, present)
-            return choice.describe(top)
-        except Exception as error:  # it may be a recipe's, and must not cost a session's work
-            if host.scoring:
-                raise
-            warn(f"The best submission cannot be written to {top}: {error}\nkit.predict() writes it.")
-    if present and present.state == "finished" and (present.folder / SUBMISSION).is_file():
-        _copy_on_top(present.folder / SUBMISSION, top, quota)
-        return f"{top} is from the run {present.name!r}, which may not be the best."
-    return None
-
-
-def _write_on_top(ensemble: Ensemble, top: Path, quota: DiskQuota, present: Run | None) -> None:
-    run, scoring = ensemble.lead.run, quota.host.scoring
-    is_present = present is not None and run.folder.resolve() == present.folder.resolve()
-    asked, answered = present and present.status.get("answers"), run.status.get("answers")
-    is_stale = not is_present and (scoring or (asked and answered and asked != answered))
-    if (run.folder / SUBMISSION).is_file() and not (is_stale or ensemble.is_blend or ensemble.metric):
-        _copy_on_top(run.folder / SUBMISSION, top, quota)
-    elif present and not scoring and ensemble.lead.needs_recipe and not has_run(run.recipe):
-        raise UserError(f"it needs the recipe of {run.name!r}, and training runs no code from an input.")
-    else:
-        with quota.checking_writes():
-            ensemble.submit(top)
-
-
-def _copy_on_top(own: Path, top: Path, quota: DiskQuota) -> None:
-    """No other run is left out for the sake of a second copy."""
-    if own.resolve() == top.resolve():
-        return
-    if quota.make_room(own.stat().st_size, drop_runs=False):
-        write_whole(top, own.read_bytes())
-    elif quota.host.keeps(own):
-        shutil.move(own, top)
-        say(f"The output has no room for two copies of the submission, so it is moved to {top}.")
-    else:
-        raise UserError(f"The output has no room for {own}.\n{quota.largest()}")
-
-
-def _remove_if_stale(top: Path) -> None:
-    """The copy of a run's file, such as the practice run's, must not pass for the answer. The user's own file stays."""
+    try:
+        ensemble, whose = _best(_request(stored=not host.scoring, models=host.scoring), present) or (None, "")
+        if ensemble and ensemble.lead.run.state == "finished" and ranking.submits(ensemble.lead):
+            with quota.checking_writes():
+                _write_on_top(ensemble, top, present)
+            return f"{top} is from {whose}."
+    except Exception as error:  # it may be a recipe's, and must not cost a session's work
+        if host.scoring:
+            raise
+        warn(f"The best submission cannot be written to {top}: {error}\nkit.predict() writes it.")
+    # The copy of a run's file, such as the practice run's, must not pass for the answer. The user's own file stays.
     originals = [path for path in top.parent.glob(f"*/*{SUBMISSION}") if status.is_run(path.parent)]
     if top.is_file() and any(filecmp.cmp(top, path, shallow=False) for path in originals):
         top.unlink()
+    return None
 
 
-# From what the user names to runs
+def _write_on_top(ensemble: Ensemble, top: Path, present: Run | None) -> None:
+    run, scoring = ensemble.lead.run, current_host().scoring
+    is_present = present is not None and run.run_id == present.run_id
+    asked, answered = present and present.status.get("answers"), run.status.get("answers")
+    is_stale = not is_present and (scoring or (asked and answered and asked != answered))
+    if (run.folder / SUBMISSION).is_file() and not (is_stale or ensemble.metric):  # a blend has a metric
+        write_whole(top, (run.folder / SUBMISSION).read_bytes())
+    elif present and not scoring and ensemble.lead.needs_recipe and not has_run(run.recipe):
+        raise UserError(f"it needs the recipe of {run.name!r}, and training runs no code from an input.")
+    else:
+        ensemble.submit(top)
 
 
 def _request(**asked: Any) -> Request:
+    checks.choice("weights", asked.get("weights", "best"), ("best", "last"))
     return Request(functools.partial(_on_this_machine, relocate=not asked.get("data")), **asked)
 
 
 def _on_this_machine(run: Run, relocate: bool) -> Config:
-    host = current_host()
-    return located(relocated(run.config, host) if relocate else run.config, host)
-
-
-def _as_stored(run: Run) -> Config:
-    return run.config
+    return located(relocated(run.config, current_host()) if relocate else run.config, current_host())
 
 
 def _ensemble(runs: Any, request: Request, result: object) -> Ensemble:
     """Of whatever `kit.predict` takes. `result` names what is made, for saying whose it is."""
-    named = _named_blend(runs)
-    choice = _best(request, found_blends(current_host())) if runs is None else None
-    if named:
-        ensemble = _blend_ensemble(named, request)
-    elif choice:
-        ensemble = choice.ensemble
-        _require_trained(ensemble.lead.run)
-        say(choice.describe(result))
-    else:  # with no run to choose, this says what is there instead
-        weights = {Member(run, request): share for run, share in _shares(runs)}
-        ensemble = Ensemble(weights, lead_of(list(weights)))
-    for member in ensemble.weights:
-        if member.run.state != "finished":
-            warn(f"The run {member.name!r} is {member.run.state}, not finished. It predicts with what it has so far.")
-    return ensemble
-
-
-def _begun_runs() -> list[Run]:
-    """The furthest copy of each run that has read its data, here or attached."""
     host = current_host()
-    return [Run(run.folder, host) for run in each_once(known_runs(host)) if run.folds_with("task.json")]
+    only = runs[0] if isinstance(runs, list | tuple) and len(runs) == 1 else runs
+    choice = _best(request) if runs is None else None
+    if isinstance(only, Blend) or str(only).endswith(".json"):
+        path = only.path if isinstance(only, Blend) else host.locate(Path(only).expanduser())
+        path = path if path.is_file() else next((one for one in found_blends(host) if one.name == str(only)), path)
+        saved = SavedBlend.read(path)
+        members = {part.run_id: Member(_run_of(part, path), request) for part in saved.needed()}
+        choice = saved.ensemble(members), saved.describe(path)
+    if choice:
+        say(f"{result} is from {choice[1]}.")
+        return choice[0]
+    if not isinstance(runs, Mapping):  # with no run to choose, this says what is there instead
+        runs = dict.fromkeys(runs_at(runs, host), 1.0)
+    are_numbers = all(isinstance(one, numbers.Real) and 0 <= float(one) < math.inf for one in runs.values())
+    if not (are_numbers and any(runs.values())):
+        raise UserError(f"The runs' weights are {list(runs.values())}.\nName some runs, with weights of at least 0.")
+    weights = {Member(chosen_run(run, host), request): float(weight) for run, weight in runs.items() if weight}
+    return Ensemble(weights, lead_of(list(weights)))
 
 
-def _best(request: Request, blends: dict[Path, SavedBlend], present: Run | None = None) -> selection.Choice | None:
+def _best(request: Request, present: Run | None = None) -> tuple[Ensemble, str] | None:
     """None if no run has begun."""
-    runs = _begun_runs()
-    if present and present.folds_with("task.json"):  # it may lie outside the output
-        runs.insert(0, present)
-    for path, saved in blends.items():  # and so may the runs of a blend
+    host = current_host()
+    blends = found_blends(host)
+    # The present run may lie outside the output, and so may those of a blend.
+    runs = [*filter(None, [present]), *(Run(run.folder, host) for run in each_once(known_runs(host)))]
+    for path, saved in blends.items():
         with contextlib.suppress(UserError):
             runs += [_run_of(part, path) for part in saved.needed()]
-    members: dict[str, Member] = {}
-    for run in runs:
-        try:
-            member = Member(run, request)
-            members.setdefault(member.run_id, member)
-        except UserError as error:
-            warn(f"A run is passed over: {error}")
-    return selection.choose(list(members.values()), blends) if members else None
-
-
-def _shares(given: Any) -> list[tuple[Run, float]]:
-    """From a run, a list or a dict. Runs whose weight is 0 are left out."""
-    if isinstance(given, Mapping):
-        for run, weight in given.items():
-            if not (isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf):
-                name = run.name if isinstance(run, Run) else str(run)
-                raise UserError(f"The weight of {name!r} is {weight!r}.\nGive each run a number of at least 0.")
-        if not any(given.values()):
-            raise UserError("No run has a weight above 0.\nGive at least one run a weight.")
-        shares = [(run, float(weight)) for run, weight in given.items() if weight]
-    elif isinstance(given, Iterable) and not isinstance(given, str):
-        shares = [(run, 1.0) for run in (given["folder"] if isinstance(given, pd.DataFrame) else given)]
-    else:
-        shares = [(given, 1.0)]
-    if not shares:
-        raise UserError(NO_RUNS)
-    return [(_require_trained(chosen_run(run, current_host())), share) for run, share in shares]
-
-
-def _require_trained(run: Run) -> Run:
-    if not run.has_trained() and not run.folds_with("*.safetensors"):
-        raise UserError(f"The run in {run.folder} has not trained yet.\nResume it until a fold has finished.")
-    return run
-
-
-def _named_blend(runs: Any) -> Blend | None:
-    if isinstance(runs, list | tuple) and len(runs) == 1:
-        runs = runs[0]
-    if isinstance(runs, Blend):
-        return runs
-    if not (isinstance(runs, str | os.PathLike) and str(runs).endswith(".json")) or Path(runs).is_dir():
-        return None
-    host = current_host()
-    path = host.locate(Path(runs).expanduser())
-    found = [path] if path.is_file() else [path for path in found_blends(host) if path.name == str(runs)]
-    if not found:
-        raise UserError(f"{runs} is not here or among the inputs.\nAttach the output that kit.blend saved it in.")
-    return Blend(found[0])
-
-
-def _blend_ensemble(blend: Blend, request: Request) -> Ensemble:
-    members = {}
-    for part in blend._saved.needed():
-        run = _run_of(part, blend.path)
-        if run.step != part.step:
-            warn(f"The run {part.name!r} has changed since it was blended. Call kit.blend again.")
-        members[part.run_id] = Member(run, request, part.name)
-    say(f"Applying {blend._saved.describe(blend.path)}.")
-    return selection.ensemble_of(blend._saved, members)
+    members = {member.run_id: member for member in reversed(members_of(runs, request))}
+    return ranking.choose(list(members.values()), blends) if members else None
 
 
 def _run_of(part: Part, path: Path) -> Run:
-    """The copy that the blend in `path` was fitted on, or else the furthest."""
+    """The copy that the blend in `path` was fitted on."""
     host = current_host()
     folders = (path.parent / Path(part.folder).name, host.locate(Path(part.folder)))
     copies = [*(RunFolder(folder) for folder in folders if status.is_run(folder)), *known_runs(host)]
-    copies = [copy for copy in copies if copy.run_id == part.run_id]
+    copies = [copy for copy in copies if (copy.run_id, copy.step) == (part.run_id, part.step)]
     if not copies:
         raise UserError(
-            f"{path} needs the run {part.name!r}, which is not in {part.folder} or among the inputs.\n"
-            "Attach the output that holds it, or blend the runs that are here."
+            f"{path} needs the run {part.name!r}, which has changed, or is not in {part.folder} or among the inputs.\n"
+            "Attach the output that holds it, or call kit.blend again."
         )
-    return Run(furthest([copy for copy in copies if copy.step == part.step] or copies).folder, host)
-
-
-def _members_to_blend(given: Any) -> list[Member]:
-    if isinstance(given, Mapping):
-        raise UserError("A blend fits its own weights.\nGive a list of runs, or pass these weights to kit.predict.")
-    runs = []
-    for run in runs_at(given, current_host()):
-        if run.state == "finished" and run.config.folds:
-            runs.append(run)
-            continue
-        cause = f"it is {run.state}" if run.state != "finished" else "it trained on all rows, and validated none"
-        if given is not None:
-            raise UserError(
-                f"The run {run.name!r} cannot be blended: {cause}.\nLeave it out, or give the weights yourself, as "
-                'in kit.predict({"a": 0.7, "b": 0.3}).'
-            )
-        say(f"The run {run.name!r} is left out of the blend: {cause}.")
-    if not runs:
-        raise UserError("There is no finished run to blend.\nFinish one, or name its folder in `runs`.")
-    names, request = [run.name for run in runs], _request()
-    members = [Member(run, request, run.name if names.count(run.name) == 1 else str(run.folder)) for run in runs]
-    if given is not None:
-        return members
-    candidates = selection.Candidates(members)
-    candidates.prefer(lambda member: not selection.is_screen(member), "only some folds")
-    candidates.prefer(lambda member: not member.is_added or selection.submits(member), "no test predictions")
-    if candidates.passed_over:
-        say(f"Left out of the blend: {candidates.left_out()}.")
-    return [member for member in members if member in candidates.members]
-
-
-def _tuning_lines(tuning: dict[str, Any], of_head: str = "") -> list[str]:
-    lines = []
-    for name, values in tuning.items():
-        if isinstance(values, dict):
-            lines += _tuning_lines(values, f" of {name}")
-            continue
-        shown = [f"{number:.3g}" for number in np.ravel(np.hstack(values))]
-        if len(shown) > SHOWN:
-            shown[SHOWN:] = ["..."]
-        lines.append(f"Tuned {name.replace('_', ' ')}{of_head}: {', '.join(shown)}")
-    return lines
-
-
-def _file_to_write(out: Location) -> Path:
-    path = Path(out).expanduser()
-    if path.is_dir():
-        raise UserError(f"out={str(path)!r} is a folder.\nGive a file, such as submission.csv.")
-    return path
-
-
-def _as_written(submission: Path) -> pd.DataFrame:
-    return pd.read_csv(submission, converters={0: str}, keep_default_na=False)
+    return Run(furthest(copies).folder, host)

@@ -41,7 +41,7 @@ from kitlib.data.image_table import ImageTable
 from kitlib.host.current import current_host
 from kitlib.host.local import Host
 from kitlib.inference.blend import carry_blends
-from kitlib.inference.submitter import Submitter
+from kitlib.inference.ensemble import Submitter
 from kitlib.loading.limits import Unreadable
 from kitlib.runs.claim import FAILED, Claim
 from kitlib.runs.store import RunFolder, carry_caches

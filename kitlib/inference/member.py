@@ -1,7 +1,7 @@
 """A run as the member of an ensemble: what it has kept of its validation, its test data, and its models."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,13 +20,11 @@ from kitlib.data.image_table import ImageTable
 from kitlib.data.labels import LabelSets
 from kitlib.data.reader import NoTestImages, Reader
 from kitlib.data.schema import Schema
-from kitlib.data.tables import Sample, listed
+from kitlib.data.tables import listed
 from kitlib.host.current import current_host
 from kitlib.inference.models import RunModels
-from kitlib.runs.checkpoint import Damaged, read_state, write_state
-from kitlib.runs.quota import DiskQuota
+from kitlib.runs.checkpoint import read_state, write_state
 from kitlib.tasks import kinds
-from kitlib.tasks.submission import target_mismatch
 from kitlib.tasks.task import Task
 from kitlib.training import hardware, predictions
 from kitlib.training.experiment import Experiment
@@ -34,7 +32,6 @@ from kitlib.training.recipe import Recipe
 from kitlib.training.run import Run
 
 TRUTH_VERSION, TRUTH_FILE = 1, "truth.ckpt"
-TRUTH_BYTES_A_ROW = 200  # beside its targets
 
 
 @dataclasses.dataclass
@@ -57,51 +54,23 @@ class Truth:
         """They name a row in any run."""
         return pd.MultiIndex.from_arrays([self.ids, self.repeats])
 
-    @classmethod
-    def of(cls, experiment: Experiment, task: Task, rows: np.ndarray) -> "Truth":
-        data, plain = experiment.data, task.without_recipe()
-        together = data.groups if experiment.split.groups is None else experiment.split.groups
-        return cls(
-            rows=rows,
-            folds=experiment.folds[rows],
-            ids=data.ids.iloc[rows].tolist(),
-            repeats=data.ids.groupby(data.ids).cumcount().to_numpy()[rows],
-            targets=task.stored_targets(experiment.targets(rows)),
-            together=None if together is None else together[rows],
-            averaged=experiment.score_groups(rows),
-            kind=type(plain).__name__ if plain else None,
-            own_metric=task.own_metric is not None,
-            own_test=experiment.recipe.reader(experiment.settings).defines("table", "load", "submission"),
-        )
 
-    @classmethod
-    def of_folds(cls, experiment: Experiment, folds: list[int]) -> "Truth":
-        rows = np.concatenate([experiment.rows(fold)[1] for fold in folds])
-        return cls.of(experiment, experiment.task(folds[0]), rows)
-
-    def store(self, run: Run) -> None:
-        """Only into free room, since the data gives it again."""
-        stored = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        numbers = self.targets
-        if isinstance(self.targets, LabelSets):
-            stored["targets"], numbers = vars(self.targets), self.targets.labels
-        (run.folder / TRUTH_FILE).unlink(missing_ok=True)
-        size = TRUTH_BYTES_A_ROW * len(self.rows) + getattr(numbers, "nbytes", 0)
-        if size < DiskQuota(run.host, run.config.output_gb).free() / 3:
-            write_state(run.folder / TRUTH_FILE, {"version": TRUTH_VERSION, "truth": stored})
-
-    @classmethod
-    def read(cls, run: Run) -> "Truth | None":
-        """As of the last time that the run was finished. It may have gone on to more folds since."""
-        try:
-            state = read_state(run.folder / TRUTH_FILE)
-        except Damaged:  # or absent
-            return None
-        require_version(run.folder / TRUTH_FILE, state["version"], TRUTH_VERSION)
-        truth = cls(**state["truth"])
-        if isinstance(truth.targets, dict):
-            truth.targets = LabelSets(**truth.targets)
-        return truth if set(np.unique(truth.folds)) <= set(run.folds_with("result.ckpt")) else None
+def store_truth(folder: Path, experiment: Experiment, task: Task, rows: np.ndarray) -> None:
+    data, plain, together = experiment.data, task.without_recipe(), experiment.split.groups
+    targets = task.stored_targets(experiment.targets(rows))
+    truth = Truth(
+        rows=rows,
+        folds=experiment.folds[rows],
+        ids=data.ids.iloc[rows].tolist(),
+        repeats=data.ids.groupby(data.ids).cumcount().to_numpy()[rows],
+        targets=vars(targets) if isinstance(targets, LabelSets) else targets,
+        together=None if together is None else together[rows],
+        averaged=experiment.score_groups(rows),
+        kind=type(plain).__name__ if plain else None,
+        own_metric=task.own_metric is not None,
+        own_test=experiment.recipe.reader(experiment.settings).defines("table", "load", "submission"),
+    )
+    write_state(folder / TRUTH_FILE, {"version": TRUTH_VERSION, "truth": vars(truth)})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,33 +88,32 @@ class Request:
     models: bool = True  # whether a run's models may predict
     shown: set[str] = dataclasses.field(default_factory=set)  # what has been shown of the runs' recipes
 
-    def __post_init__(self) -> None:
-        if self.weights not in ("best", "last"):
-            raise UserError(f'weights={self.weights!r} is not known.\nUse "best" or "last".')
-
 
 class Member:
     """Its recipe and its data are opened only if something is needed that the run has not stored."""
 
-    def __init__(self, run: Run, request: Request, name: str | None = None) -> None:
-        self.run, self.request, self.name = run, request, name or run.name
-        self.schema, self.run_id, self.status = run.schema, str(run.run_id), run.status
-        self.is_added = bool(self.status.get("added"))  # by kit.add_run: it has predictions, and no models
-        self.folds = run.folds_with("result.ckpt")
-        if not self.folds and request.weights == "best":  # its first fold is still training
-            self.folds = run.folds_with("best.safetensors")
+    def __init__(self, run: Run, request: Request) -> None:
+        if not run.folds_with("task.json"):
+            raise UserError(f"The run in {run.folder} has not trained yet.\nResume it until a fold has finished.")
+        self.run, self.request, self.name, self.run_id = run, request, run.name, str(run.run_id)
+        self.schema, self.status, self.has_truth = run.schema, run.status, (run.folder / TRUTH_FILE).is_file()
+        # While its first fold is still training, that predicts with what it has.
+        self.folds = run.folds_with("result.ckpt") or run.folds_with("best.safetensors")
+        self.fitted = run.read(f"fold{run.folds_with('task.json')[0]}/task")["fitted"]
+        score, metric = self.status.get("score"), self.status.get("metric")
+        self.sign = 1 if self.status.get("higher_is_better", metric not in metric_names.LOWER_IS_BETTER) else -1
+        self.merit = -np.inf if score is None else self.sign * score
 
-    def __reduce__(self) -> tuple[type, tuple[Run, Request, str]]:
+    def __reduce__(self) -> tuple[type, tuple[Run, Request]]:
         """Another device's process opens the recipe and the data for itself."""
-        return Member, (self.run, self.request, self.name)
+        return Member, (self.run, self.request)
 
     @cached_property
     def config(self) -> Config:
         request, config = self.request, self.request.locate(self.run)
         precision = "fp32" if config.precision == "fp32" else "auto"  # a run that asked for fp32 may overflow in less
-        tta = config.tta if request.tta is None else request.tta
-        machine = {"device": request.device, "processes": request.processes, "precision": precision, "compile": False}
-        return changed(config, tta=tta, **machine)
+        config = changed(config, device=request.device, processes=request.processes, precision=precision, compile=False)
+        return config if request.tta is None else changed(config, tta=request.tta)
 
     @cached_property
     def recipe(self) -> Recipe:
@@ -153,23 +121,18 @@ class Member:
         return self.run.load_recipe()
 
     def models(self, folds: list[int] | None = None) -> RunModels:
+        if self.status.get("added"):
+            fix = f"Supply its predictions for them, as in kit.add_run({self.name!r}, predictions=...)."
+            raise UserError(f"The run {self.name!r} has no model to predict these images with.\n{fix}")
+        if not self.request.models:
+            raise UserError(f"the run {self.name!r} has kept no predictions for this test data.")
+        if not self.folds:
+            raise UserError(f"The run in {self.run.folder} has no weights yet.\nResume it until a fold has finished.")
+        if self.status["state"] != "finished":
+            warn(f"The run {self.name!r} is {self.status['state']}, not finished. It predicts with what it has so far.")
         self.run.show_recipe(self.request.shown)
         device = hardware.device_for(self.config, [self.run])
         return RunModels(self.run, self.config, device, folds or self.folds, self.request.weights)
-
-    # Its validation
-
-    @property
-    def higher_is_better(self) -> bool:
-        return self.status.get("higher_is_better", self.status.get("metric") not in metric_names.LOWER_IS_BETTER)
-
-    @property
-    def merit(self) -> float:
-        """Its score, turned so that higher is better. The lowest of all without one."""
-        score = self.status.get("score")
-        if score is None:
-            return -np.inf
-        return score if self.higher_is_better else -score
 
     @cached_property
     def experiment(self) -> Experiment:
@@ -178,130 +141,92 @@ class Member:
         experiment = Experiment(self.config, Recipe(None) if needless else self.recipe, self.run.host, self.run)
         now = experiment.identity()["fingerprint"]
         if any(now.get(part) != value for part, value in self.run.read("data")["fingerprint"].items()):
-            raise UserError(
-                f"{self.config.data} is not the data that the run {self.name!r} trained on.\nBring back that data."
-            )
+            raise UserError(f"{self.config.data} is not the data that {self.name!r} trained on.\nBring that back.")
         return experiment
 
     @cached_property
-    def stored_truth(self) -> Truth | None:
-        return Truth.read(self.run)
+    def truth(self) -> Truth:
+        """As of the last time that the run was finished. It may have gone on to more folds since."""
+        if not self.has_truth:
+            fix = f"kit.resume({str(self.run.folder)!r}) stores them, and trains nothing."
+            raise UserError(f"The run {self.name!r} has not stored its validation rows.\n{fix}")
+        state = read_state(self.run.folder / TRUTH_FILE)
+        require_version(self.run.folder / TRUTH_FILE, state["version"], TRUTH_VERSION)
+        truth = Truth(**state["truth"])
+        truth.targets = LabelSets(**truth.targets) if isinstance(truth.targets, dict) else truth.targets
+        return truth
 
     @cached_property
-    def truth(self) -> Truth:
-        return self.stored_truth or Truth.of_folds(self.experiment, self.folds)
-
     def records(self) -> np.ndarray:
         """What validation kept of each row of `truth`."""
         files = [self.run.folder / f"fold{fold}" / "result.ckpt" for fold in np.unique(self.truth.folds)]
         return np.concatenate([read_state(file)["best"]["records"][:, 1:] for file in files])
 
-    # Its task
-
-    @cached_property
-    def fitted(self) -> dict[str, Any]:
-        return self.run.read(f"fold{(self.folds or self.run.folds_with('task.json'))[0]}/task")["fitted"]
-
-    def task(self, metric: str | None = None) -> Task:
-        """One that reads its records: a built-in one where that can. `metric` replaces the run's built-in one."""
-        kind = self.truth.kind
-        return self.own_task(metric) if kind is None else kinds.BY_NAME[kind](*self._task_arguments(metric))
-
-    def built_in_task(self, metric: str | None = None) -> Task:
-        """The one that takes whole predictions, also where the run's own records hold only the likeliest classes."""
-        return kinds.BUILT_IN[self.schema.task](*self._task_arguments(metric))
-
-    def own_task(self, metric: str | None = None) -> Task:
-        return kinds.make_task(*self._task_arguments(metric), self.recipe.metric, self.recipe.task)
-
-    def _task_arguments(self, metric: str | None) -> tuple[Schema, Config, dict[str, Any]]:
+    def task(self, metric: str | None = None, kind: str | None = "whole") -> Task:
+        """A built-in one: of this `kind`, or the one that takes whole predictions. With None it is the recipe's."""
         fitted = self.fitted | {"metric": metric or self.fitted["metric"]}
-        return self.schema, changed(self.run.config, task=self.schema.task), fitted
+        arguments = self.schema, changed(self.run.config, task=self.schema.task), fitted
+        if kind is None:
+            return kinds.make_task(*arguments, self.recipe.metric, self.recipe.task)
+        return (kinds.BUILT_IN[self.schema.task] if kind == "whole" else kinds.BY_NAME[kind])(*arguments)
 
     def as_of(self, lead: "Member", values: np.ndarray) -> np.ndarray:
         """Predictions in the columns of `lead`: by the classes' names, or as the expected value for a regression."""
         classes, wanted = self.schema.classes, lead.schema.classes
         if (self.schema.task, classes) == (lead.schema.task, wanted):
             return values
-        if values.shape[1] == 1 and len(classes) == 2:  # two classes share one output
+        if self.schema.task == "binary":  # two classes share one output
             values = np.hstack([1 - values, values])
-        if values.shape[1] != len(classes):
-            raise unlike(self, lead, "the predictions of its own task do not go by class")
         if self.schema.kind != lead.schema.kind:
-            return values @ _numbers(classes)[:, None].astype(np.float32)
+            return values @ np.array(classes, np.float32)[:, None]
         columns = pd.Index(classes).get_indexer(pd.Index(wanted))
         return values[:, columns[-1:] if lead.schema.task == "binary" else columns]
-
-    # Its test data
 
     @property
     def needs_recipe(self) -> bool:
         """Whether the run's test rows or its answers may be other than the built-in ones."""
-        known = self.stored_truth if self.status["state"] == "finished" else None
-        return known is None or known.own_test or known.kind is None
-
-    @cached_property
-    def test_path(self) -> Path:
-        place = self.request.data or self.config.test or self.config.data or ""
-        return current_host().locate(Path(place).expanduser())
-
-    @cached_property
-    def sample_path(self) -> Path | None:
-        request, config, test = self.request, self.config, self.test_path
-        if request.sample:
-            return current_host().locate(Path(request.sample))
-        if config.sample and not request.data:
-            return Path(config.sample)
-        folders = []
-        if config.data and not request.data and Path(config.data).exists():
-            folders.append(layout.start(config.data, "data")[0])
-        if "test" in test.name.lower():  # other images are not the sample's
-            folders += [test, test.parent, layout.start(test, "test")[0]]
-        samples = (layout.find_sample(folder) for folder in folders if folder.is_dir())
-        return next(filter(None, samples), None)
+        return not self.has_truth or self.truth.own_test or self.truth.kind is None
 
     @cached_property
     def test(self) -> ImageTable:
-        path, sample, config = self.test_path, self.sample_path, self.config
+        request, config, locate = self.request, self.config, current_host().locate
         reader = self.recipe.reader(config) if self.needs_recipe else Reader(config)
-        if not (sample or config.test) and self._has_only_training_images():
-            if not self.request.data:
-                raise UserError(
-                    f"No test images were found in {path}, so there is nothing to submit.\n"
-                    "Attach the test data, or set `data` to the images to predict."
-                )
-            warn(f"{path} has no test images, so its training images are predicted. That is no submission.")
-        test = read_test(reader, path, self.schema, sample)
+        path = locate(Path(request.data or config.test or config.data or "").expanduser())
+        sample = request.sample or (None if request.data else config.sample)
+        # A sample is looked for beside the training data, and beside a folder whose name says that it is the test set.
+        places = [path, path.parent] if "test" in path.name.lower() else []
+        if not request.data and Path(config.data or "").exists():
+            places.insert(0, layout.start(config.data or "", "data")[0])
+        for place in filter(Path.is_dir, places):
+            sample = sample or layout.find_sample(place)
+        # Without any sign of a test set, the reader would take the training images for one.
+        is_training_data = not (sample or request.data or config.test) and reader.training(self.schema).test is None
+        test = None if is_training_data else read_test(reader, path, self.schema, sample and locate(Path(sample)))
         if test is None:
-            raise UserError(
-                f"The recipe of {self.name!r} finds no test data in {path}.\nLet its table list the test rows."
-            )
+            raise UserError(f"No test images were found in {path}.\nAttach them, or set `data` to those to predict.")
         return test
-
-    def _has_only_training_images(self) -> bool:
-        """Whether the test path is the run's own data, and training finds no test images in it."""
-        if self.test_path.resolve() != Path(self.config.data or "").resolve():
-            return False
-        reader = self.recipe.reader(self.config) if self.needs_recipe else Reader(self.config)
-        try:
-            return reader.training(self.schema).test is None
-        except UserError:  # the training data is no longer there
-            return False
 
     def kept_predictions(self, lead: "Member") -> predictions.Raw | None:
         """Those that the run has stored, if they are of the lead's test data and may serve."""
-        raw = predictions.read(self.run) if self.request.stored or self.is_added else None
+        is_added = self.status.get("added")
+        raw = predictions.read(self.run) if self.request.stored or is_added else None
         if raw is None or not set(raw.ids) >= set(lead.test.ids):
             return None
         # A recipe's rows have a fingerprint of their own, which only that recipe could give again.
-        comparable = self is lead or not (self.needs_recipe or lead.needs_recipe)
-        test = lead.test if comparable else self.test if self.is_added else None
-        return raw if test is None or raw.images == test.source.fingerprint() else None
+        if self is not lead and not is_added and (self.needs_recipe or lead.needs_recipe):
+            return raw
+        return raw if raw.images == (self if is_added else lead).test.source.fingerprint() else None
 
-    def mismatch(self, sample: Sample, other_targets: list[str]) -> str | None:
-        """Why this run's target is not what the sample asks for. Early runs did not store their table's columns."""
-        columns = [name for name in self.fitted.get("columns", other_targets) if name not in self.schema.targets]
-        return target_mismatch(self.schema, sample, columns)
+
+def members_of(runs: Sequence[Run], request: Request) -> list[Member]:
+    """Of the runs that have read their data. A damaged one does not hide the others."""
+    members = []
+    for run in runs:
+        try:
+            members += [Member(run, request)] if run.folds_with("task.json") else []
+        except UserError as error:
+            warn(f"A run is passed over: {error}")
+    return members
 
 
 def read_test(reader: Reader, path: Location | None, schema: Schema, sample: Location | None) -> ImageTable | None:
@@ -309,51 +234,33 @@ def read_test(reader: Reader, path: Location | None, schema: Schema, sample: Loc
     test = reader.test(path, schema, sample) if path else None
     if test is None and sample:
         raise NoTestImages(Path(sample))
+    for doubt in test.problems if test else ():
+        warn(f"Test data: {doubt}")
     return test
 
 
-def lead_of(members: list[Member]) -> Member:
-    """The member whose task an ensemble takes. Runs that predict something else are refused."""
+def lead_of(members: Sequence[Member]) -> Member:
+    """The member whose task an ensemble takes: a regression, if one goes with classifiers of its values."""
     lead = next((member for member in members if member.schema.kind.numbers), members[0])
     for member in members:
         own, other = member.schema, lead.schema
-        odd = sorted(set(own.classes) ^ set(other.classes))
-        if own.kind.one_class and other.kind.numbers and len(other.classes) == 1:
-            if np.isnan(_numbers(own.classes)).any():
-                cause = f"that is a regression, and the classes {listed(own.classes, 4)} are no numbers"
-                raise unlike(member, lead, cause)
-        elif own.kind != other.kind:
-            raise unlike(member, lead, f"its task is {own.task}, and the other's is {other.task}")
-        elif odd:
-            raise unlike(member, lead, f"only one of them predicts {listed(odd, 4)}")
+        alike = own.kind == other.kind and set(own.classes) == set(other.classes)
+        grades = own.kind.one_class and other.kind.numbers  # of the same column, so the classes are its numbers
+        same_groups = member.run.config.average_by == lead.run.config.average_by
+        if not ((alike or grades) and set(own.targets) == set(other.targets) and same_groups):
+            told = [f"{listed(one.targets, 4)} as {one.task} ({listed(one.classes, 4)})" for one in (own, other)]
+            raise UserError(
+                f"The run {member.name!r} cannot be blended with {lead.name!r}: they predict {' and '.join(told)}.\n"
+                "Give `runs` that have the same target, classes and `average_by`."
+            )
     return lead
 
 
-def unlike(member: Member, lead: Member, cause: str) -> UserError:
-    return UserError(
-        f"The run {member.name!r} cannot be blended with {lead.name!r}: {cause}.\nLeave one of them out of `runs`."
-    )
-
-
 def units_of(places: dict[Member, np.ndarray]) -> np.ndarray:
-    """A number in random order for each row, shared by rows that any of the runs keeps together.
-
-    `places` says where the same rows are in each member's truth.
-    """
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    rows = np.arange(len(next(iter(places.values()))))
-    links = [rows]  # from each row to the first of its group
+    """For rows at these places in each member's truth: numbers in random order, shared by the rows of a group."""
+    units = np.arange(len(next(iter(places.values()))))
     for member, own in places.items():
         for groups in (member.truth.together, member.truth.averaged):
-            if groups is not None:
-                _, firsts, numbers = np.unique(groups[own], return_index=True, return_inverse=True)
-                links.append(firsts[numbers])
-    ends = np.tile(rows, len(links)), np.concatenate(links)
-    count, units = connected_components(coo_array((np.ones(len(ends[0])), ends), (len(rows),) * 2), directed=False)
-    return np.random.default_rng(0).permutation(count)[units]
-
-
-def _numbers(classes: list[str]) -> np.ndarray:
-    return pd.to_numeric(pd.Series(classes), errors="coerce").to_numpy(np.float64)
+            if groups is not None and len(np.unique(groups[own])) < len(np.unique(units)):  # the coarsest counts
+                units = np.unique(groups[own], return_inverse=True)[1]
+    return np.random.default_rng(0).permutation(units.max() + 1)[units]

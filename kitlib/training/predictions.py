@@ -11,17 +11,15 @@ import pandas as pd
 
 from kitlib.base.errors import UserError
 from kitlib.base.files import require_version
-from kitlib.base.report import amount, say
 from kitlib.config import changed
-from kitlib.runs.checkpoint import Damaged, read_state, write_state
-from kitlib.runs.quota import DiskQuota
+from kitlib.runs.checkpoint import read_state, write_state
 from kitlib.tasks import kinds
 from kitlib.tasks.task import Task
 from kitlib.training.stored import StoredRun
 
 VERSION, FILE = 1, "test_predictions.ckpt"
 WIDE = 1000  # more probabilities than these in a row are kept as float16
-MOST_BYTES = 500_000_000
+MOST_BYTES = 500_000_000  # that a run keeps
 LEVELS = 255  # of a pixel's probability
 
 
@@ -71,18 +69,6 @@ class Plane:
         return "<mask: use np.asarray>"
 
 
-def as_stored(values: np.ndarray) -> np.ndarray:
-    """Rounded as keeping them would round them."""
-    if values.ndim > 2:
-        return np.rint(values * LEVELS) / np.float32(LEVELS)
-    return values.astype(_type_for(values)).astype(np.float32)
-
-
-def _type_for(values: np.ndarray) -> type:
-    compact = values.shape[1] > WIDE and not (np.abs(values) > 1).any()
-    return np.float16 if compact else np.float32
-
-
 @dataclasses.dataclass
 class Collector:
     """Takes the chunks in order. Past `room` bytes it lets them all go."""
@@ -96,7 +82,8 @@ class Collector:
         if self.size > self.room:
             self.parts, self.masks = [], []
         elif chunk.values.ndim == 2:
-            self.parts.append(chunk.values.astype(_type_for(chunk.values)))
+            compact = chunk.values.shape[1] > WIDE and not (np.abs(chunk.values) > 1).any()
+            self.parts.append(chunk.values.astype(np.float16 if compact else np.float32))
             self.size += self.parts[-1].nbytes
         else:
             masks = np.rint(np.nan_to_num(chunk.values) * LEVELS).astype(np.uint8)
@@ -117,57 +104,38 @@ class Collector:
         return Raw(ids, groups, values, None, images, usual)
 
 
-def room_in(run: StoredRun) -> float:
-    """Nothing is given up for them. A pause keeps them too, and the old file stays while the new one is written."""
-    return min(MOST_BYTES, DiskQuota(run.host, run.config.output_gb).free() / 3)
-
-
-def store(run: StoredRun, raw: Raw | None) -> None:
-    """`raw` is None if they were too large to collect."""
-    (run.folder / FILE).unlink(missing_ok=True)
-    if raw is None or sum(map(len, raw.ids)) + raw.values.nbytes > room_in(run):
-        say(f"The raw test predictions are not kept: there is room for {amount(max(room_in(run), 0))} of them.")
-    else:
-        write_state(run.folder / FILE, {"version": VERSION, "step": run.status["step"], "raw": vars(raw)})
+def store(run: StoredRun, raw: Raw) -> None:
+    write_state(run.folder / FILE, {"version": VERSION, "step": run.step, "raw": vars(raw)})
 
 
 def read(run: StoredRun) -> Raw | None:
     """None if there are none of the run's present weights."""
     if not (run.folder / FILE).is_file():
         return None
-    try:
-        state = read_state(run.folder / FILE)
-    except Damaged as error:
-        raise Damaged(f"{error}\nResume the run, and that file is made again.") from error
+    state = read_state(run.folder / FILE)
     require_version(run.folder / FILE, state["version"], VERSION)
-    return Raw(**state["raw"]) if state["step"] == run.status["step"] else None
+    return Raw(**state["raw"]) if state["step"] == run.step else None
 
 
 def table(run: StoredRun) -> pd.DataFrame | None:
     """What `run.predictions` gives. None where there is no submission either."""
     raw = read(run)
     if raw:
-        schema = run.schema
-        fitted = run.read(f"fold{run.folds_with('result.ckpt')[0]}/task")["fitted"]
+        schema, fitted = run.schema, run.read(f"fold{run.folds_with('result.ckpt')[0]}/task")["fitted"]
         return as_table(raw, kinds.BUILT_IN[schema.task](schema, changed(run.config, task=schema.task), fitted))
-    if run.state != "finished" or not (run.folder / "submission.csv").is_file():
-        return None
-    raise UserError(
-        f"The run {run.name!r} kept no raw test predictions: it is from an earlier kitlib, or had no room for them.\n"
-        f"kit.predict({str(run.folder)!r}, raw=True) gives them. kit.resume trains nothing, and keeps them if it can."
-    )
+    if run.state == "finished" and (run.folder / "submission.csv").is_file():
+        raise UserError(f"The run has kept no raw predictions.\nkit.predict({run.name!r}, raw=True) gives them.")
+    return None
 
 
 def as_table(raw: Raw, task: Task) -> pd.DataFrame:
     """The ids, and the columns that `run.oof` has for its predictions. `task` is the built-in one."""
     rows = np.arange(len(raw.ids))
     if raw.masks is not None:
-        found = pd.DataFrame()
-        for channel, name in enumerate(task.classes):
-            found[f"prob_{name}"] = np.fromiter((Plane(raw, int(row), channel) for row in rows), object)
-    elif raw.usual:
-        found = task.table(raw.take(rows).values)
+        planes = [[Plane(raw, int(row), at) for row in rows] for at in range(len(task.classes))]
+        found = pd.DataFrame({f"prob_{name}": np.fromiter(planes[at], object) for at, name in enumerate(task.classes)})
     else:
-        found = pd.DataFrame(raw.take(rows).values).add_prefix("prediction_")
+        values = raw.take(rows).values
+        found = task.table(values) if raw.usual else pd.DataFrame(values).add_prefix("prediction_")
     found.insert(0, task.schema.id, raw.ids, allow_duplicates=True)
     return found

@@ -365,7 +365,7 @@ class Trainer:
         records = np.concatenate([part.records[:, 1:] for part in parts])
         self.run.note(metric=task.metric_name, score=experiment.score(task, records, rows))
         del records  # the table needs the memory
-        oof.write(self.run, parts, self.clock)
+        oof.write(self.run, parts)
 
 
 def rounds_of(run: Run, left: list[int]) -> list[list[int]]:
