@@ -38,7 +38,6 @@ def train(data, **given):
         ("cancer", "normal", "Cancer"),
         ("cancer_prob", "no_cancer", "cancer"),
         ("not_cancer", "cancer", "healthy"),
-        ("noncancer", "cancer", "benign"),
         ("hasCactus", "no cactus", "cactus"),
         ("has_finding", "No Finding", "Effusion"),
         ("is_abnormal", "normal", "abnormal"),
@@ -81,6 +80,7 @@ def test_a_metric_of_one_class_scores_that_of_a_sample_given_by_hand(tmp_path):
     ("sample", "labels", "metric", "message"),
     [
         ({"label": 0.5}, ["cancer", "normal"], None, r"classes=\['normal', 'cancer'\] or"),
+        ({"noncancer": 0.5}, ["benign", "cancer"], None, "positive one"),
         ({"cat_or_dog": 0}, ["cat", "dog"], "accuracy", "positive one"),
         ({"label": "cat"}, ["cat", "dog"], "f1", "positive one"),
         ({"label": "mild"}, ["none", "mild", "severe"], "kappa", "order of the grades"),

@@ -21,6 +21,7 @@ from runs import RANDOM_MODEL, WINNERS, plain, settings
 from torch.utils.data import DataLoader, TensorDataset
 
 import kitlib as kit
+from kitlib.config import changed
 from kitlib.host.kaggle import ROOT_VARIABLE, Kaggle
 from kitlib.session.clock import Clock
 from kitlib.training import doctor, launcher
@@ -230,3 +231,14 @@ def test_every_gpu_predicts(tmp_path, monkeypatch):
     given = {"more": readings.WATCHED, "batch_size": 8, "extra": {"name": "run"}, "test": False, "precision": "fp32"}
     run = readings.reading(tmp_path / "data", tmp_path / "run", 0, **given)
     readings.both_devices_predict(run, tmp_path, monkeypatch, {"cuda:0", "cuda:1"}, data=tmp_path / "data/test")
+
+
+@two_gpus
+def test_every_gpu_embeds_for_a_probe(digits, tmp_path):
+    config = settings(digits, tmp_path / "run", RANDOM_MODEL, probe=True, batch_size=2, precision="fp32", test=False)
+    used = set()
+    with torch.nn.modules.module.register_module_forward_hook(lambda layer, given, made: used.add(str(made.device))):
+        assert kit.train(changed(config, device="cuda")).state == "finished"
+    assert {"cuda:0", "cuda:1"} <= used
+    on_gpus, on_cpu = (kit.embed(changed(config, device=kind, cache=tmp_path / kind)) for kind in ("cuda", "cpu"))
+    torch.testing.assert_close(on_gpus, on_cpu, rtol=1e-2, atol=1e-3)

@@ -49,28 +49,28 @@ def start(digits, out, **changes):
 )
 def test_the_family_is_told_from_the_layers(name, family):
     with torch.device("meta"):
-        assert optim.family_of(timm.create_model(name)) == family
+        assert optim.family_rate(timm.create_model(name)) == family
 
 
 def test_a_new_decoder_does_not_change_the_family():
     config = kit.Config(model="test_convnext", task="segmentation", pretrained=False)
-    assert optim.family_of(kit.backbone(config, 1)) == optim.CONVNEXTS
+    assert optim.family_rate(kit.backbone(config, 1)) == optim.CONVNEXTS
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_convnext", "test_vit"])
 def test_only_layers_that_have_learned_get_a_lower_rate(name):
     new, old = timm.create_model(name), learned(name)
-    assert optim.default_lr(new, kit.Config(), 5000) == (2e-3, "the model starts from scratch")
-    assert optim.default_lr(old, kit.Config(freeze=1), 5000)[0] == 2e-3
+    assert optim.default_lr(new, kit.Config(), 5000) == 2e-3
+    assert optim.default_lr(old, kit.Config(freeze=1), 5000) == 2e-3
     assert optim.default_lr(new, kit.Config(weights="start.pth"), 5000) == optim.default_lr(old, kit.Config(), 5000)
-    assert optim.default_lr(old, kit.Config(), 5000)[0] < 2e-3
+    assert optim.default_lr(old, kit.Config(), 5000) < 2e-3
 
 
 def test_the_rate_falls_with_the_length_and_rises_with_the_batch_within_bounds():
     model = learned("test_efficientnet")
 
     def rate(steps, **changes):
-        return optim.default_lr(model, kit.Config(**changes), steps)[0]
+        return optim.default_lr(model, kit.Config(**changes), steps)
 
     assert 2e-3 == rate(1) > rate(500) > rate(3000) == rate(10**7) > 1e-4
     assert rate(2000, batch_size=8) < rate(2000) == rate(2000, batch_size=8, accumulate=4)

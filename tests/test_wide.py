@@ -103,10 +103,9 @@ def wide(digits, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_of_many_labels_resumes_exactly_and_submits(wide, tmp_path, monkeypatch, capsys):
+def test_a_run_of_many_labels_resumes_exactly_and_submits(wide, tmp_path, monkeypatch):
     monkeypatch.setattr(labels, "MOST_DENSE", 0)
     run = kit.train(wide)
-    assert "validation keeps each image's 64 likeliest" in capsys.readouterr().out
     assert list(run.oof) == ["id", "fold", "target", "prediction", "confidence", "loss"]
     assert run.oof["target"][5] == "a5|b5|c5"
     assert len(pd.read_csv(run.folder / "submission.csv")) == 9

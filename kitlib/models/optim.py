@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import importlib
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,32 +16,21 @@ from torch import nn
 
 from kitlib.base import checks
 from kitlib.config import USUAL_LR, Config
+from kitlib.loading.loader import Batch
 from kitlib.models.weights import body, timm_parts, unwrap
-
-if TYPE_CHECKING:
-    from kitlib.loading.loader import Batch
-    from kitlib.tasks.task import Task
+from kitlib.tasks.task import Task
 
 BLOCKS = 12  # of a body whose own are not known: as many as a usual transformer has
 
-
-class Family(NamedTuple):
-    name: str
-    rate: float  # for STEPS steps of BATCH images
-
-
-# The measurements behind these rates are in benchmarks/README.md.
-RESNETS = Family("a ResNet or its like", 1.6e-3)
-MOBILE = Family("an EfficientNet, a MobileNet or their like", 1.1e-3)
-CONVNEXTS = Family("a ConvNeXt", 3e-4)
-TRANSFORMERS = Family("a transformer or its like", 1.2e-4)
-DINO = Family("a DINO", 1.2e-5)  # it loses what it knows at rates that other transformers are given
+# The rate of each family of pretrained models, for STEPS steps of BATCH images. benchmarks/README.md has the evidence.
+RESNETS, MOBILE, CONVNEXTS, TRANSFORMERS = 1.6e-3, 1.1e-3, 3e-4, 1.2e-4
+DINO = 1.2e-5  # it loses what it knows at rates that other transformers are given
 STEPS, BATCH = 100, 16
 # Beyond these the rate stays as it is, so that it never lies far from one that was measured.
 FEWEST_STEPS, MOST_STEPS, LARGEST_BATCH = 10, 3000, 256
 
 
-def family_of(model: nn.Module) -> Family | None:
+def family_rate(model: nn.Module) -> float | None:
     """Told from the model itself, not from the `model` setting, since a recipe may build any."""
     parts = timm_parts(model)
     layers = [layer for part in parts or [model] for layer in part.modules()]
@@ -64,20 +53,15 @@ def _has_learned(model: nn.Module) -> bool:
     return any(isinstance(scale, nn.Parameter) and scale.ndim == 1 and scale.min() < scale.max() for scale in scales)
 
 
-def default_lr(model: nn.Module, config: Config, steps: int) -> tuple[float, str]:
-    """The peak rate for a fold of `steps` optimizer steps, and why. `model` is as the recipe's build_model left it."""
-    family, batch = family_of(model), config.batch_size * config.accumulate
-    if config.freeze == 1:
-        return USUAL_LR, "only new layers are trained"
-    if family is None:
-        return USUAL_LR, "the model is of no family that kitlib knows"
-    if not (config.weights or _has_learned(model)):
-        return USUAL_LR, "the model starts from scratch"
+def default_lr(model: nn.Module, config: Config, steps: int) -> float:
+    """The peak rate for a fold of `steps` optimizer steps. `model` is as the recipe's build_model left it."""
+    usual, batch = family_rate(model), config.batch_size * config.accumulate
+    if usual is None or config.freeze == 1 or not (config.weights or _has_learned(model)):
+        return USUAL_LR  # nothing that is trained has anything to forget
     # A longer run has time for smaller moves, and a larger batch has a steadier gradient.
     length = min(max(steps, FEWEST_STEPS), MOST_STEPS) / STEPS
-    rate = family.rate * (min(batch, LARGEST_BATCH) / BATCH / length) ** (1 / 3)
-    why = f"the model is {family.name}, pretrained, and takes {steps:,} steps of {batch} images"
-    return float(f"{min(rate, USUAL_LR):.1e}"), why
+    rate = usual * (min(batch, LARGEST_BATCH) / BATCH / length) ** (1 / 3)
+    return float(f"{min(rate, USUAL_LR):.1e}")
 
 
 def adamw(
@@ -210,7 +194,7 @@ class EMA:
         self.module.load_state_dict(state["module"])
 
 
-def mix(batch: "Batch", task: "Task", mixup: float = 0.0, cutmix: float = 0.0) -> "Batch":
+def mix(batch: Batch, task: Task, mixup: float = 0.0, cutmix: float = 0.0) -> Batch:
     """Blend each image with another of its batch, and the targets alike. Given both alphas, a batch gets either.
 
     batch: one of `fold.batches()`.

@@ -65,23 +65,12 @@ def make_task(
     schema: Schema, config: Config, fitted: dict[str, Any], metric: Metric | None = None, own: type[Task] | None = None
 ) -> Task:
     """`metric` and `own` are the recipe's function and its subclass of kit.Task."""
-    kind = BUILT_IN[schema.task] if _keeps_all(metric, own) else _sparing(schema, fitted)
+    sees_predictions = metric is not None or own_members(own).keys() & {"metric", "answers"}  # so none can be spared
+    kind = BUILT_IN[schema.task] if sees_predictions else _sparing(schema, fitted)
     task = _on_top(own, kind)(schema, config, fitted, metric)
     if own:
         _check_made(task, kind(schema, config, fitted, metric))
     return task
-
-
-def _keeps_all(metric: Metric | None, own: type[Task] | None) -> bool:
-    """Whether the recipe is handed a validation's predictions, so that none can be spared."""
-    return metric is not None or bool(own_members(own).keys() & {"metric", "answers"})
-
-
-def validation_note(data: ImageTable, config: Config, metric: Metric | None, own: type[Task] | None) -> str | None:
-    """What the summary of the data says where validation cannot keep every output."""
-    if not isinstance(data.targets, LabelSets) or not _spares_labels(data, config) or _keeps_all(metric, own):
-        return None
-    return f"With so many labels, validation keeps each image's {LIKELIEST} likeliest, and auc is an estimate."
 
 
 def own_targets(own: type[Task] | None, config: Config) -> Callable[..., Any] | None:

@@ -38,7 +38,7 @@ from kitlib.session.clock import Clock
 from kitlib.session.devices import Device
 from kitlib.session.loop import TrainLoop
 from kitlib.session.state import load_module
-from kitlib.tasks.kinds import Task, fit_task, make_task, validation_note
+from kitlib.tasks.kinds import Task, fit_task, make_task
 from kitlib.training.recipe import Recipe
 from kitlib.training.split import new_split, trained_folds
 from kitlib.training.stored import StoredRun
@@ -119,9 +119,6 @@ class Experiment:
         if self.settings.folds == 1:
             split = dataclasses.replace(split, folds=np.where(np.isin(self.folds, self.chosen_folds), self.folds, -1))
         summary = reader.summarise(self.data, split if self.settings.folds else None)
-        note = validation_note(self.data, self.settings, self.recipe.metric, self.recipe.task)
-        if note:
-            summary["notes"].append(note)
         return reader.describe(summary)
 
     def rows(self, fold: int) -> tuple[np.ndarray, np.ndarray]:

@@ -194,13 +194,11 @@ def fit_folds(
     experiment: Experiment, folds: list[int], cache: Cache, device: Device, clock: Clock
 ) -> Iterator[tuple[int, Weights, np.ndarray]]:
     """Each fold's whole model, and its validation's losses and records."""
-    embedder, model, embedded = (
-        Embedder(experiment, cache, device, experiment.run.levels(folds[0]) if experiment.run else None),
-        None,
-        None,
-    )
+    run, model, embedded = experiment.run, None, None
+    assert run is not None
+    embedder = Embedder(experiment, cache, device, run.levels(folds[0]))
     for fold in folds:
-        task, start = experiment.task(fold), experiment.run and experiment.run.start_weights(fold)
+        task, start = experiment.task(fold), run.start_weights(fold)
         if model is None or start != embedded:  # the folds of another run each have a backbone of their own
             config = changed(experiment.config, pretrained=False) if start else experiment.config
             with seeded(config.seed):

@@ -148,7 +148,7 @@ class Trainer:
         begins = config.epochs > 0 and not self.run.has_trained()
         model = first_model(experiment, config.pretrained and begins and not self.run.start_weights(left[0]))
         if begins and experiment.settings.lr is None and not config.probe:
-            lr = default_lr(model, config, experiment.steps(left[0]))[0]
+            lr = default_lr(model, config, experiment.steps(left[0]))
             self.run.write("rate", {"lr": lr})
             say(f"Chose lr={lr:g} for this model. Set `lr` to use another.")
         room = Room(experiment, self.quota, measure_model(model), left)
