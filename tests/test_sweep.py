@@ -12,6 +12,7 @@ from runs import plain, results, settings
 
 import kitlib as kit
 from kitlib.host import cells
+from kitlib.kaggle.outcome import read_status
 
 BROKEN = "def forward(model, batch):\n    return 1 / 0"
 ON_PRETEND_GPUS = """
@@ -90,6 +91,7 @@ def test_saved_versions_finish_the_queue_past_its_failures(notebook, monkeypatch
         notebook.next_version()
         table = kit.sweep(notebook.config(folds=1, epochs=1, session_steps=4), experiments)
         seen.append(states(table)[2:])
+        assert read_status(notebook.working)["state"] == ("paused" if "paused" in seen[-1] else "finished")
     assert seen == [["paused", "waiting"], ["finished", "paused"], ["finished"] * 2]
     assert list(table["state"][2:]) == ["failed"] * 2 and shields
     assert "ZeroDivisionError" in table["error"][2] and "'size'" in table["error"][3]
@@ -114,9 +116,9 @@ def test_an_interrupt_pauses_the_whole_queue(config):
     assert states(kit.sweep(config(text), [{}, {"seed": 1}])) == ["paused", "waiting"]
 
 
-def test_a_session_without_time_starts_nothing(config):
-    assert states(kit.sweep(config(hours=1e-6), [{}, {"seed": 1}])) == ["waiting"] * 2
-    assert not list(Path("runs").glob("*/"))
+def test_a_session_without_time_starts_nothing_and_counts_as_paused(notebook):
+    assert states(kit.sweep(notebook.config(hours=1e-6), [{}, {"seed": 1}])) == ["waiting"] * 2
+    assert read_status(notebook.working)["state"] == "paused" and not list(notebook.working.rglob("settings.json"))
 
 
 @pytest.mark.parametrize(

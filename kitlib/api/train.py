@@ -19,16 +19,7 @@ import pandas as pd
 
 from kitlib.api import kernel
 from kitlib.api.inference import compare, put_best_on_top
-from kitlib.api.places import (
-    PATHS,
-    absolute,
-    chosen_experiment,
-    chosen_run,
-    located,
-    open_experiment,
-    relocated,
-    resolved,
-)
+from kitlib.api.places import PATHS, chosen_experiment, chosen_run, located, open_experiment, relocated, resolved
 from kitlib.base import ranks
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
@@ -38,6 +29,7 @@ from kitlib.base.report import say, shout
 from kitlib.base.tracebacks import describe
 from kitlib.config import Config, changed, seed_of_folds
 from kitlib.data.image_table import ImageTable
+from kitlib.host import status
 from kitlib.host.current import current_host
 from kitlib.host.local import Host
 from kitlib.inference.blend import carry_blends
@@ -104,7 +96,7 @@ def resume(run: Run | Location | None = None, out: Location | None = None, **set
         out = host.output / source.name if host.output and not host.keeps(source.folder) else source.folder
     anew = _not_inherited(old, host) | {"out": out, "lr": source.given_lr}  # one that has not trained chooses again
     if old.labels == str(source.folder / "labels.csv"):
-        anew["labels"] = absolute(out) / "labels.csv"  # the copy, which stays when the source is gone
+        anew["labels"] = Path(out).expanduser().absolute() / "labels.csv"  # the copy outlasts its source
     if "epochs" in settings:
         anew["budget_hours"] = None
     config = located(changed(old, **anew | settings), host)
@@ -294,7 +286,7 @@ class Queue:
         self.last: Run | None = None  # that this session has looked at
 
     def work(self) -> None:
-        claim = Claim(self.entries[0].folder.with_name(".sweep"), self.host, "", self.shared.output_gb)
+        claim = Claim(Path(f"{self.entries[0].folder}.sweep"), self.host, "", self.shared.output_gb)
         claim.warn_of_losses()
         claim.carry_others()  # also if nothing is left to train, this version hides the one before
         carry_blends(self.host)
@@ -309,9 +301,13 @@ class Queue:
                 except BaseException:
                     self.clock.interrupted, self.clock.kill_at = True, 0  # the lanes end their processes at once
                     raise
+        state = "paused" if any(entry.state in ("paused", "waiting") for entry in self.entries) else "finished"
         if self.host.output:
             say(_end_session(claim, self.clock, self.last) or "There is no submission yet.")
-        if any(entry.state in ("paused", "waiting") for entry in self.entries):
+            # For relay and rehearse: a sweep may pause between two runs, and has not failed where one of them has.
+            progress = " ".join(entry.state for entry in self.entries)
+            status.note(claim.folder / status.OF_SESSION, state=state, progress=progress, sweep=True)
+        if state == "paused":
             say(f"The sweep is paused. {self.host.how_to_go_on() or 'To go on, run the same again.'}")
 
     def _take_entries(self, waiting: Iterator[Entry], lane: int) -> None:

@@ -21,6 +21,8 @@ def read_status(output: Path) -> dict[str, Any]:
                 if content["state"] in STATES and isinstance(content["progress"], str):
                     found.append(content)
     worked_on = [content for content in found if not content.get("carried")] or found
+    if any(content.get("sweep") for content in found):  # it goes on past an experiment that fails
+        worked_on = [content for content in worked_on if content["state"] != "failed"]
     if not worked_on:
         return {}
     least = min(worked_on, key=lambda content: STATES.index(content["state"]))

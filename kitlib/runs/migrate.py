@@ -16,6 +16,9 @@ def read_json(path: Path) -> dict[str, Any]:
         rules = content["schema"].pop("rules", 1)  # 0.2.0 stored 2, and 0.1.0 nothing
         content["schema"]["literal"] = rules <= 2
         content["schema"] |= dict.fromkeys(("photographs", "plain_labels", "listed_only"), rules == 1)
+        # The labels' hash covered the code of a `mask` method, in a way that is gone. The recipe itself is compared.
+        if rules == 2 and b"def mask(" in (path.parent / "recipe.py").read_bytes():
+            content["fingerprint"].pop("labels", None)
     return content
 
 
