@@ -137,20 +137,16 @@ def find_run(name: str | None = None) -> Run:
     if len({run.name for run in fitting}) == 1:
         return Run(furthest(fitting).folder, host)
     listing = "".join(f"\n    {run.name!r}: {run.standing()}, in {run.folder}" for run in runs)
-    if fitting:
-        raise UserError(f"There are several runs:{listing}\nChoose one, as in kit.find_run({fitting[0].name!r}).")
+    problem = "There are several runs" if fitting else f"No run{f' named {name!r}' if name else ''} is here or attached"
     raise UserError(
-        f"No run{f' named {name!r}' if name else ''} is in {runs_folder(host)} or among the inputs.{listing}\n"
-        "Give its folder. On Kaggle, choose Add Input > Your Work, and attach the notebook that trained it."
+        f"{problem}.{listing}\nGive a run's name or folder. On Kaggle, attach one by Add Input > Your Work."
     )
 
 
 def chosen_run(run: Run | Location | None, host: Host) -> Run:
     """From a folder, a name, or nothing."""
-    if isinstance(run, Run):
-        return run
-    if run is None:
-        return find_run()
+    if run is None or isinstance(run, Run):
+        return run or find_run()
     if not isinstance(run, (str, os.PathLike)):
         raise UserError(f"Expected a run, but got a {type(run).__name__}.\nPass a run, its folder or its name.")
     folder = host.locate(Path(run).expanduser())

@@ -36,7 +36,7 @@ from kitlib.inference.blend import carry_blends
 from kitlib.inference.ensemble import Submitter
 from kitlib.loading.limits import Unreadable
 from kitlib.runs.claim import FAILED, Claim
-from kitlib.runs.store import RunFolder, carry_caches
+from kitlib.runs.store import RunFolder, carry_caches, runs_in
 from kitlib.session import devices, distributed
 from kitlib.session.clock import Clock, Paused, start_clock
 from kitlib.training import hardware, launcher
@@ -74,10 +74,10 @@ def train(config: Config) -> Run:
         kernel.warn_of_an_unseen_recipe()
     config = resolved(config, host)
     text = chosen_text(config.recipe)
-    chosen = chosen_experiment(config, text, host)
-    if chosen.words:
-        say(chosen.words)
-    return _run_session(chosen.config, text, host)
+    config, _, words = chosen_experiment(config, text, host)
+    if words:
+        say(words)
+    return _run_session(config, text, host)
 
 
 def resume(run: Run | Location | None = None, out: Location | None = None, **settings: Any) -> Run:
@@ -250,15 +250,14 @@ def _end_session(claim: Claim, clock: Clock, present: Run | None) -> str | None:
 
 def release_last_error() -> None:
     """A notebook keeps its last error for the debugger, and with it the failed loop's model on the device."""
-    error = getattr(sys, "last_value", None)
-    if error is None:
-        return
+    last = error = getattr(sys, "last_value", None)
     while error:
         traceback.clear_frames(error.__traceback__)
         for frame, _ in traceback.walk_tb(error.__traceback__):
             frame.f_locals  # noqa: B018  (before Python 3.13, only this refreshes a frame's copy of its names)
         error = error.__context__
-    gc.collect()
+    if last:
+        gc.collect()
 
 
 @dataclasses.dataclass(eq=False)
@@ -305,8 +304,9 @@ class Queue:
         if self.host.output:
             say(_end_session(claim, self.clock, self.last) or "There is no submission yet.")
             # For relay and rehearse: a sweep may pause between two runs, and has not failed where one of them has.
-            progress = " ".join(entry.state for entry in self.entries)
-            status.note(claim.folder / status.OF_SESSION, state=state, progress=progress, sweep=True)
+            step = sum(run.step for run in runs_in(self.host.output, "**/"))
+            standing = {"state": state, "step": step, "progress": f"step {step}", "sweep": True}
+            status.note(claim.folder / status.OF_SESSION, name=self.shared.name, run_id=self.shared.name, **standing)
         if state == "paused":
             say(f"The sweep is paused. {self.host.how_to_go_on() or 'To go on, run the same again.'}")
 
@@ -338,14 +338,14 @@ class Queue:
             claim = stack.enter_context(Claim(entry.folder, self.host, config.name, config.output_gb).held(quiet=True))
             backup = _begin_session(config, text, claim)
         run = self.last = Run(entry.folder, self.host)
-        if self.lanes == 1:  # a clock learns the pace of one model, so each experiment has a copy
-            clock = copy.deepcopy(self.clock)
-            _guarded_work(run, clock, self.count, claim, backup)
-        else:
-            clock = self.clock
-            _guarded_work(run, clock, 1, claim, backup, launcher.Lane(lane, self.lanes, run.name))
+        step, is_alone = run.step, self.lanes == 1
+        clock = copy.deepcopy(self.clock) if is_alone else self.clock  # one in this process learns a model's pace
+        own_lane = None if is_alone else launcher.Lane(lane, self.lanes, run.name)
+        _guarded_work(run, clock, self.count if is_alone else 1, claim, backup, own_lane)
         entry.state = run.state
-        self.is_paused |= run.state == "paused" or clock.interrupted
+        if self.clock.steps_left is not None:
+            self.clock.steps_left = max(self.clock.steps_left - (run.step - step), 0)
+        self.is_paused |= run.state == "paused" or clock.interrupted or self.clock.steps_left == 0
 
     def _settings_of(self, entry: Entry) -> tuple[Config, str | None]:
         """The experiment's settings, and the text of its recipe."""

@@ -23,6 +23,9 @@ def read_status(output: Path) -> dict[str, Any]:
     worked_on = [content for content in found if not content.get("carried")] or found
     if any(content.get("sweep") for content in found):  # it goes on past an experiment that fails
         worked_on = [content for content in worked_on if content["state"] != "failed"]
+        worked_on.sort(
+            key=lambda content: (not content.get("sweep"), -content.get("step", 0))
+        )  # it speaks for its runs
     if not worked_on:
         return {}
     least = min(worked_on, key=lambda content: STATES.index(content["state"]))

@@ -26,7 +26,7 @@ class OutputFull(UserError):
 
 
 class DiskQuota:
-    """On a host without a cap there is always room. `own` is the run at work, whose cache is given up last."""
+    """On a host without a cap there is always room. `own` is the run at work, which gives up its checkpoints last."""
 
     def __init__(self, host: Host, output_gb: float, own: Path | None = None) -> None:
         self.host, self.output_gb, self.own = host, output_gb, own
@@ -86,9 +86,7 @@ class DiskQuota:
             return []
         folders = [(Path(parent), set(names)) for parent, _, names in os.walk(self.host.output)]
         runs = {folder: status.read(folder / status.OF_RUN) for folder, _ in folders if status.is_run(folder)}
-        in_use = Path(status.read(self.own / status.OF_RUN).get("cache") or "").name if self.own else None
         caches = [folder for folder, names in folders if {"cache.json", "images.bin", "index.bin"} <= names]
-        caches.sort(key=lambda cache: cache.name == in_use)
         found = [([cache], f"the cache {cache.name} is given up until it is needed.") for cache in caches]
         for run in sorted(runs, key=lambda run: run == self.own):
             for fold in sorted(path.parent for path in run.glob("fold*/result.ckpt")):

@@ -61,8 +61,7 @@ class Run(StoredRun):
                 f"epoch {epoch} of fold {fold}" if has_folds else f"epoch {epoch}" for fold, epoch in picked
             )
             lines.append(f"That score was picked as the best of the epochs ({epochs}), so expect a little less.")
-        if self.earlier_recipes():
-            lines.append(f"Its recipe was edited after it had trained with {' and '.join(self.earlier_recipes())}.")
+        lines += [f"Its recipe was edited after it had trained with {name}." for name in self.earlier_recipes()]
         lines.append(f"Its files are in {self.folder}.")
         own = self.folder / "submission.csv"
         if status.get("no_submission") and not own.is_file():

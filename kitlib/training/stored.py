@@ -76,9 +76,8 @@ class StoredRun(RunFolder):
         shown = set() if shown is None else shown
         for name in ("recipe_defaults.py", migrate.recipe_file(self.folder)):
             text = self.text(name)
-            if is_default(text):
-                continue
-            parts = [part for part in source.additions(default_text(), text) if part not in shown]
+            additions = [] if is_default(text) else source.additions(default_text(), text)
+            parts = [part for part in additions if part not in shown]
             shown.update(parts)
             if parts:
                 code = "\n".join(parts)
