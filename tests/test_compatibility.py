@@ -35,11 +35,11 @@ def public_items():
     for name in kit.__all__:
         yield f"kit.{name}", getattr(kit, name)
     methods = {
-        kit.plots: "samples balance curves mistakes",
+        kit.plots: "samples balance curves mistakes confusion duplicates",
         kit.Competition: "table load mask submission",
         kit.Augment: "strong",
         kit.Loader: "set_epoch state_dict load_state_dict",
-        kit.Session: "keep epochs batches place autocast step",
+        kit.Session: "keep epochs batches place autocast step best",
         kit.EMA: "step state_dict load_state_dict",
         Fold: "place keep epochs batches autocast step validate log table",
         Run: "name state status score config recipe history oof predictions model summary",
