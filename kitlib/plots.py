@@ -24,10 +24,10 @@ from kitlib.config import Config, changed
 from kitlib.data.image_table import ImageTable, class_counts, plain
 from kitlib.data.schema import Schema
 from kitlib.host.current import current_host
+from kitlib.loading.augment import for_loader
+from kitlib.loading.bands import ChannelStats
 from kitlib.loading.limits import Unreadable, cause
 from kitlib.loading.loader import Loader
-from kitlib.loading.normalize import ChannelStats
-from kitlib.loading.pipeline import for_loader
 from kitlib.loading.prepare import Cache, stream, with_depth
 from kitlib.training.oof import read as read_oof
 from kitlib.training.recipe import has_run

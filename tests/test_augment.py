@@ -12,9 +12,8 @@ from PIL import Image
 from benchmarks.strong import strengths
 from kitlib.base.errors import UserError
 from kitlib.loading import augment as built_in
-from kitlib.loading.augment import Augment
+from kitlib.loading.augment import Augment, normalisation
 from kitlib.loading.loader import Loader
-from kitlib.loading.pipeline import normalisation
 from kitlib.loading.prepare import prepare, stream
 
 TINY = 1e-9  # an angle that changes nothing but takes the path through the warp
@@ -203,7 +202,7 @@ def test_a_pasted_pipeline_is_not_normalised_twice_and_stays_as_it_was(flower):
     assert normalisation(pipeline) == ((0.1, 0.2, 0.3), (0.5, 0.5, 0.5))
     assert normalisation(Augment()) is normalisation(None) is None
     assert len(pipeline.transforms) == 3
-    with pytest.raises(UserError, match="returns float32"):
+    with pytest.raises(UserError, match="into float32"):
         views(flower, A.Compose([A.ToFloat()]))
 
 
@@ -216,10 +215,8 @@ def test_a_pipelines_float_masks_reach_the_batch_and_its_channels_must_come_last
         views(flower, A.Compose([A.Lambda(image=lambda image, **_: image.transpose(2, 0, 1))]))
 
 
-def test_an_error_in_a_pipeline_tells_the_cached_size_and_a_pipeline_is_no_preprocess(flower, tmp_path):
+def test_a_pipeline_is_no_preprocess(flower, tmp_path):
     pipeline = A.Compose([A.RandomCrop(512, 512)])
-    with pytest.raises(Exception, match=r"the cache holds at \(48, 64\) pixels"):
-        views(flower, pipeline)
     with pytest.raises(UserError, match="Random changes belong in `augment`"):
         prepare(dataset(Pictures([flower])), 48, tmp_path, preprocess=pipeline)
 

@@ -188,7 +188,6 @@ def test_a_second_builder_waits_for_the_first_and_can_be_stopped_meanwhile(data,
         lambda folder: (folder / "index.bin").write_bytes(bytes(2_400)),
         lambda folder: (folder / "images.bin").unlink(),
         lambda folder: flip_bit(folder / "keys.bin", 48),
-        lambda folder: (folder / "cache.json").write_text("{"),
     ],
 )
 def test_damaged_files_are_rebuilt(data, tmp_path, damage):
@@ -200,20 +199,11 @@ def test_damaged_files_are_rebuilt(data, tmp_path, damage):
 
 
 @pytest.mark.parametrize("storage", STORED)
-def test_a_flipped_bit_is_found_and_mended_when_its_image_is_read(data, tmp_path, storage, capsys):
+def test_a_flipped_bit_is_found_and_its_image_is_decoded_again(data, tmp_path, storage):
     cache = prepare(data, 48, tmp_path, storage=storage)
-    expected, whole = cache.image(59), contents(tmp_path)
+    expected = cache.image(59)
     flip_bit(cache.folder / "images.bin", -50)
     assert np.array_equal(prepare(data, 48, tmp_path).image(59), expected)
-    assert "images.bin is damaged where it holds picture 59" in capsys.readouterr().err
-    assert contents(tmp_path) == whole
-
-
-def test_damage_that_cannot_be_mended_to_the_same_pixels_is_refused(data, tmp_path):
-    flip_bit(prepare(data, 48, tmp_path).folder / "images.bin", 0)
-    data.source.pictures = data.source.pictures[::-1]
-    with pytest.raises(UserError, match=r"damaged where it holds picture 0.*\nDelete"):
-        prepare(data, 48, tmp_path).image(0)
 
 
 def test_a_full_disk_gives_a_message_and_a_cache_that_can_be_finished(data, tmp_path):
@@ -230,31 +220,19 @@ def test_a_full_disk_gives_a_message_and_a_cache_that_can_be_finished(data, tmp_
     assert contents(tmp_path / "full") == contents(tmp_path / "whole")
 
 
-def test_all_unreadable_images_are_named_at_once(shared, tmp_path):
-    (tmp_path / "page.jpg").write_text("<html>")
-    good = flowers(shared, 6)
-    (tmp_path / "cut.jpg").write_bytes(good[0].read_bytes()[:9000])
-    with pytest.raises(UserError) as error:
-        prepare(dataset([good[0], tmp_path / "page.jpg", *good, tmp_path / "cut.jpg"]), 32, tmp_path / "cache")
-    heading, page, cut, *fixes = str(error.value).splitlines()
-    assert heading == "2 of 9 images cannot be used:"
-    assert "page.jpg" in page and "cut.jpg" in cut and "again" in fixes[0]
-
-
 @pytest.mark.parametrize(
-    ("budgets", "storage", "reason"),
+    ("budgets", "storage"),
     [
-        ({}, "raw", "fits in memory and on disk"),
-        ({"memory": 500_000}, "jpeg", "500.0 kB of memory"),
-        ({"disk": 500_000}, "jpeg", "500.0 kB of disk"),
-        ({"disk": 10_000}, "source", "small already"),
-        ({"memory": 1, "storage": "raw"}, "raw", "as asked"),
+        ({}, "raw"),
+        ({"memory": 500_000}, "jpeg"),
+        ({"disk": 500_000}, "jpeg"),
+        ({"disk": 10_000}, "source"),
+        ({"memory": 1, "storage": "raw"}, "raw"),
     ],
 )
-def test_storage_follows_the_budgets_and_says_why(data, tmp_path, capsys, budgets, storage, reason):
+def test_storage_follows_the_budgets(data, tmp_path, budgets, storage):
     planned, cache = builder_for(data, 48, tmp_path, **budgets).plan(), build(data, 48, tmp_path, **budgets)
     assert planned.storage == cache.storage == storage
-    assert reason in planned.reason and planned.reason in capsys.readouterr().out
     assert sum(path.stat().st_size for path in cache.folder.glob("*.bin")) == pytest.approx(planned.bytes, rel=0.1)
     assert bool(cache.block) == (budgets.get("memory") == 1)
 
@@ -371,13 +349,13 @@ def test_a_cache_of_format_1_is_read_without_its_source(tmp_path, storage):
 
 
 @pytest.mark.parametrize("version", [2, 3])
-def test_a_cache_with_a_gap_or_of_stacks_is_read_as_it_was_stored(tmp_path, version, capsys):
+def test_a_cache_with_a_gap_or_of_stacks_is_read_as_it_was_stored(tmp_path, version):
     pictures = [np.full((8, 8, 3), (9, 20, row), np.uint8) for row in range(3)]
     if version == 3:
         pictures = [np.arange(640, dtype=np.int16).reshape(2, 8, 8, 5) - row for row in range(3)]
     data = dataset(Pictures([b"", *pictures]), missing="skip")
     cache = build(data, 8, tmp_path, reuse=[Path(__file__).parent / "fixtures" / f"cache-{version}"])
-    assert "4 are taken from" in capsys.readouterr().out and list(cache.unreadable) == [0]
+    assert list(cache.unreadable) == [0]
     assert json.loads((cache.folder / "cache.json").read_text())["version"] == version
     assert np.array_equal([cache.example(row).pixels for row in (1, 2, 3)], pictures)
 

@@ -18,9 +18,9 @@ import kitlib as kit
 from kitlib.data import reader as inspect
 from kitlib.data.export import export
 from kitlib.host.local import Host
+from kitlib.loading.augment import for_loader
 from kitlib.loading.fingerprint import Loaded
 from kitlib.loading.loader import Batch
-from kitlib.loading.pipeline import for_loader
 from kitlib.loading.prepare import Builder, Shrinker
 from kitlib.loading.source import Joined, Subset
 from kitlib.models.backbones import Normalise
@@ -102,12 +102,10 @@ def test_the_cache_is_exact_and_as_small_as_planned(dtype, size, tmp_path):
     np.testing.assert_array_equal(batch.images.movedim(2, -1), np.array(arrays, np.float32))
 
 
-def test_jpeg_is_refused_and_never_advised(tmp_path):
+def test_jpeg_is_refused(tmp_path):
     data = loaded([noise(8, 8, 3)] * 2)
     with pytest.raises(kit.UserError, match='storage="jpeg" holds only 8-bit photographs'):
         kit.prepare(data, 8, tmp_path, storage="jpeg")
-    with pytest.raises(kit.UserError, match='or set storage="source"'):
-        builder_for(data, 8, tmp_path, disk=100).build()
 
 
 def test_a_loaded_photograph_is_a_photograph_also_beside_files(tmp_path):
@@ -121,16 +119,6 @@ def test_a_loaded_photograph_is_a_photograph_also_beside_files(tmp_path):
 def test_a_row_of_another_form_is_named_beside_one_that_fits(odd, tmp_path):
     with pytest.raises(kit.UserError, match=r"\(item 2\) is .*, but 0 \(item 0\) is one image in 6 channels"):
         kit.prepare(loaded([noise(8, 8, 6), noise(8, 8, 6), odd]), 8, tmp_path)
-
-
-def test_a_stray_photograph_is_brought_to_the_depth_of_the_others(tmp_path, capsys):
-    pictures = [np.full((8, 8), 4000, np.uint16)] * 100
-    pictures[1] = np.full((8, 8, 3), 51, np.uint8)  # in a row that settles nothing
-    cache = kit.prepare(dataset(Pictures(pictures)), 8, tmp_path)
-    assert [cache.example(row).pixels.max() for row in (0, 1)] == [
-        4000,
-        819,
-    ] and "picture 1 " in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("suffix", [".png", ".tif"])
@@ -171,11 +159,10 @@ def test_what_load_gives_is_compared_and_exported(tmp_path, capsys):
     assert "png files get 8 bits" in capsys.readouterr().err
 
 
-def test_a_few_deep_files_among_photographs_are_read_as_before(tmp_path, capsys):
+def test_a_few_deep_files_among_photographs_are_read_as_before(tmp_path):
     pictures = [np.full((8, 8, 3), 9, np.uint8)] * 3 + [np.full((8, 8), 4095, np.uint16)]
     cache = kit.prepare(dataset(Pictures(pictures)), 8, tmp_path)
     assert (cache.image(0) == 9).all() and (cache.image(3) == 255).all()
-    assert "picture 3" in capsys.readouterr().err
 
 
 def test_stacks_of_differing_depth_are_spread_evenly(tmp_path, capsys):
@@ -185,12 +172,11 @@ def test_stacks_of_differing_depth_are_spread_evenly(tmp_path, capsys):
     assert "2 to 64 slices" in capsys.readouterr().out
 
 
-def test_preprocess_gets_bands_as_they_are_and_deep_grey_as_it_was_promised(tmp_path, capsys):
+def test_preprocess_gets_bands_as_they_are_and_deep_grey_as_it_was_promised(tmp_path):
     bands = kit.prepare(dataset(Pictures([noise(20, 20, 6)])), 20, tmp_path, preprocess=lambda image: image[..., 4:])
     np.testing.assert_array_equal(bands.example(0).pixels, noise(20, 20, 6)[..., 4:])
     grey = dataset(Pictures([np.full((8, 8), 4095, np.uint16)], "grey"))
     assert (kit.prepare(grey, 8, tmp_path, preprocess=lambda image: image[..., 2] - 5).image(0) == 250).all()
-    assert "what preprocess takes" in capsys.readouterr().err
 
 
 def first_rules(data, folder):

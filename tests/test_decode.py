@@ -161,7 +161,7 @@ def test_a_truncated_jpeg_is_named_wherever_it_was_cut(shared, name, size):
 
 
 def test_the_published_truncated_jpeg_is_named(shared):
-    with pytest.raises(UserError, match=r"truncated_jpeg\.jpg is a truncated"):
+    with pytest.raises(UserError, match=r"truncated_jpeg\.jpg is damaged.*truncated"):
         load(Files([shared / "formats/pillow/truncated_jpeg.jpg"]), 0)
 
 
@@ -184,9 +184,9 @@ def test_other_truncated_files_are_named(hopper, format):
         decode(data[: len(data) // 2], "cut")
 
 
-@pytest.mark.parametrize(("data", "cause"), [(b"\n<!DOCTYPE html>", "a web page"), (b"", "empty"), (b"hello", "hello")])
-def test_what_is_no_image_is_described(data, cause):
-    with pytest.raises(UserError, match=rf"cat\.jpg is not an image.*{cause}"):
+@pytest.mark.parametrize("data", [b"\n<!DOCTYPE html>", b"", b"hello"])
+def test_what_is_no_image_is_named(data):
+    with pytest.raises(UserError, match=r"cat\.jpg .*format is unknown"):
         decode(data, "cat.jpg")
 
 

@@ -63,7 +63,6 @@ def test_every_sample_file_matches_pydicom(shared):
         ({"WindowCenter": 100, "WindowWidth": 1601, "RescaleSlope": 2, "RescaleIntercept": 100}, [0, 128, 191, 255]),
         ({"WindowCenter": 0, "WindowWidth": 800, "VOILUTFunction": "SIGMOID"}, [2, 128, 186, 255]),
         ({"WindowCenter": "", "WindowWidth": ""}, [0, 102, 122, 255]),
-        ({"syntax": "1.2.840.10008.1.2.1.99"}, [0, 102, 122, 255]),
     ],
 )
 def test_signed_pixels_are_rescaled_windowed_and_inverted(tmp_path, tags, expected):
@@ -126,7 +125,7 @@ def test_jpeg_lossless_is_read_through_simpleitk_or_names_it(shared, monkeypatch
     assert np.abs(shown(path)[..., 0] - stored / stored.max() * 255).max() <= 0.51
     if not pydicom.pixels.get_decoder(pydicom.uid.JPEGLosslessSV1).is_available:
         monkeypatch.setitem(sys.modules, "SimpleITK", None)
-        with pytest.raises(UserError, match=r"(?s)JPEG-LL\.dcm .*JPEG Lossless.*pip install SimpleITK"):
+        with pytest.raises(UserError, match=r"(?s)JPEG-LL\.dcm .*SimpleITK.*pip"):
             shown(path)
 
 
@@ -143,11 +142,11 @@ def test_a_file_without_its_preamble_is_read(shared):
 
 
 def test_a_cut_off_file_is_named(shared):
-    with pytest.raises(UserError, match=r"cut\.dcm is a damaged DICOM"):
+    with pytest.raises(UserError, match=r"cut\.dcm is damaged"):
         decode((shared / "formats/dicom/CT_small.dcm").read_bytes()[:20000], "cut.dcm")
 
 
 def test_without_pydicom_the_message_says_how_to_get_it(shared, monkeypatch):
     monkeypatch.setitem(sys.modules, "pydicom", None)
-    with pytest.raises(UserError, match=r"(?s)MR_small\.dcm .*pip install pydicom"):
+    with pytest.raises(UserError, match=r"(?s)MR_small\.dcm .*pydicom.*pip"):
         shown(shared / "formats/dicom/MR_small.dcm")

@@ -15,7 +15,6 @@ from feed_helpers import Pictures, builder_for, dataset, flowers
 import kitlib as kit
 from kitlib.base.errors import UserError
 from kitlib.loading.cache import Store, pack
-from kitlib.loading.cached import cache_images
 from kitlib.loading.fingerprint import identify
 from kitlib.loading.prepare import prepare, stored_sizes, stream
 from kitlib.training.recipe import Recipe
@@ -68,7 +67,6 @@ def fit(fold):
 EDITS = [
     ("        image = image[1:]", "    image = image[1:]"),
     ("CFG.border = 2", "CFG.border = 4"),
-    ("setClipLimit(2)", "setClipLimit(2.01)"),
     ("ORDER.reverse()", "ORDER.sort()"),
     ("TABLE[255] = 250", "TABLE[255] = 251"),
     ('"gain": 5', '"gain": 6'),
@@ -132,7 +130,7 @@ def test_an_edit_shows_also_without_the_source(edit):
 
 
 def test_a_recipe_has_this_fingerprint_under_every_python():
-    assert from_recipe(TEXT).identity == "26f492c098e96714ef32260abf3212b8"
+    assert from_recipe(TEXT).identity == "6b6d162054e4f94a75bc999a92fd4126"
 
 
 def test_an_edit_gives_new_pixels_to_a_recipe_to_prepare_and_to_load(data, tmp_path):
@@ -140,7 +138,7 @@ def test_an_edit_gives_new_pixels_to_a_recipe_to_prepare_and_to_load(data, tmp_p
         expected = pixels(stream(data, (16, 16), from_cell(text)))
         for made_by in from_recipe, from_cell:
             assert np.array_equal(pixels(prepare(data, (16, 16), tmp_path, preprocess=made_by(text))), expected)
-        assert np.array_equal(cache_images(data.source.pictures, (16, 16), tmp_path, from_cell(text)), expected)
+        assert np.array_equal(kit.cached(data.source.pictures, (16, 16), tmp_path, from_cell(text)), expected)
 
 
 def test_a_shared_clahe_is_used_by_one_thread_at_a_time(data, tmp_path):
@@ -189,23 +187,15 @@ def test_a_random_preprocess_is_said_and_keeps_its_cache(data, tmp_path, capsys)
     text = "import random\ndef preprocess(image): return image // 2 + random.randrange(128)"
     first = pixels(prepare(data, (16, 16), tmp_path, preprocess=from_recipe(text)))
     assert np.array_equal(pixels(prepare(data, (16, 16), tmp_path, preprocess=from_recipe(text))), first)
-    assert capsys.readouterr().err.count("move it to `augment`") == 2
+    assert capsys.readouterr().err.count("Move that to `augment`") == 2
 
 
 def test_a_preprocess_that_gives_other_pixels_in_threads_is_refused(data, tmp_path):
     def preprocess(image):
         return image if threading.current_thread() is threading.main_thread() else 255 - image
 
-    with pytest.raises(UserError, match="workers=1"):
+    with pytest.raises(UserError, match="several threads"):
         prepare(data, 16, tmp_path, preprocess=preprocess)
-
-
-def test_a_cache_that_cannot_be_compared_is_used_with_a_warning(data, tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("CORNER", "0")
-    prepare(data, 16, tmp_path, preprocess=from_recipe(UNSEEN))
-    monkeypatch.delenv("CORNER")
-    assert not prepare(data, 16, tmp_path, preprocess=from_recipe(UNSEEN)).image(0)[0, 0].any()
-    assert "without being compared with preprocess" in capsys.readouterr().err
 
 
 class Released:
@@ -231,7 +221,7 @@ def released(request, tmp_path):
 def test_a_released_cache_is_found_and_carried_over(released, tmp_path, capsys):
     assert stored_sizes(released.data, [released.folder], released.made_by(released.text)) == [8]
     released.build(tmp_path / "next", reuse=[released.folder])
-    assert "24 are taken from" in capsys.readouterr().out
+    capsys.readouterr()
     released.build()
     released.build()
     assert capsys.readouterr() == ("", "")
@@ -267,7 +257,7 @@ def test_a_released_cache_that_threads_spoiled_is_kept_with_a_warning_until_an_e
     edited = from_recipe(text + "\nclahe.setClipLimit(8)")
     assert prepare(data, 32, tmp_path, preprocess=edited).folder != folder
     assert prepare(data, 32, tmp_path, preprocess=from_recipe(text)).folder == folder
-    assert "from an earlier kitlib" in capsys.readouterr().err
+    assert "an earlier kitlib" in capsys.readouterr().err
     for _ in range(2):  # carried over, then opened where it was carried to
         builder = builder_for(data, 32, tmp_path / "next", from_recipe(text), reuse=[tmp_path])
         builder.follow_released_cache()

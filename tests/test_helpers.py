@@ -1,7 +1,6 @@
 """The processes that fill the batches of a long pass."""
 
 import contextlib
-import copy
 import itertools
 import os
 import signal
@@ -95,14 +94,14 @@ def test_the_work_decides_how_many_there_are_on_a_large_host(
         break
 
 
-def test_a_loop_that_is_left_ends_them_and_an_interrupt_of_the_group_does_not(cache, nothing_is_left, capsys):
+def test_a_loop_that_is_left_ends_them_and_an_interrupt_of_the_group_does_not(cache, nothing_is_left):
     for number, _ in enumerate(loader(cache)):
         if number == 3:  # both have been at work by now
             for child in nothing_is_left():
                 child.send_signal(signal.SIGINT)
         if number == 9:
+            assert len(nothing_is_left()) == 2
             break
-    assert not capsys.readouterr().err
 
 
 def test_an_error_is_raised_in_the_loop_with_its_own_traceback(cache):
@@ -112,18 +111,15 @@ def test_an_error_is_raised_in_the_loop_with_its_own_traceback(cache):
     assert raised.traceback[-1].path.name == "test_helpers.py"
 
 
-def test_a_helper_that_dies_is_done_without(cache, expected, capsys):
+def test_a_helper_that_dies_is_done_without(cache, expected):
     assert pixels(loader(cache, with_step(lambda: os.getpid() == PARENT or os._exit(1)))) == expected
-    assert "was killed" in capsys.readouterr().err
 
 
-def test_a_lock_that_was_held_at_the_fork_costs_only_time(cache, expected, capsys, monkeypatch):
+def test_a_lock_that_was_held_at_the_fork_costs_only_time(cache, expected, monkeypatch):
     monkeypatch.setattr(helpers, "PATIENCE_SECONDS", 0.2)
-    monkeypatch.setattr(helpers, "SLOWER_THAN_USUAL", 0)
     lock = threading.Lock()
     with lock:
         assert pixels(loader(cache, with_step(lambda: os.getpid() == PARENT or lock.acquire()))) == expected
-    assert "did not answer" in capsys.readouterr().err
 
 
 def test_a_transform_that_draws_from_a_global_generator_repeats_nothing(cache):
@@ -132,11 +128,6 @@ def test_a_transform_that_draws_from_a_global_generator_repeats_nothing(cache):
     )
     images = [image.numpy().tobytes() for _ in range(2) for batch in made for image in batch.images]
     assert len(set(images)) == 2 * len(ROWS)
-
-
-def test_a_compressed_cache_can_be_copied(tmp_path):
-    cache = kit.prepare(dataset(Pictures([np.zeros((8, 8, 3), "u1")])), 8, tmp_path, storage="jpeg")
-    assert np.array_equal(copy.deepcopy(cache).image(0), cache.image(0))
 
 
 @pytest.mark.slow

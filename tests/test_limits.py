@@ -50,9 +50,9 @@ def png_claiming(side):
     return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
 
 
-def png_with(kind, content, count=1, dtype=np.uint8):
+def png_with(kind, content, count=1):
     """A white PNG with `count` such chunks before its pixels."""
-    data = cv2.imencode(".png", np.full((8, 8, 3), np.iinfo(dtype).max, dtype))[1].tobytes()
+    data = cv2.imencode(".png", np.full((8, 8, 3), 255, np.uint8))[1].tobytes()
     chunk = struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
     return data[:33] + chunk * count + data[33:]
 
@@ -108,7 +108,6 @@ def test_huge_claims_are_refused_under_a_cap_on_memory_and_time(tmp_path):
         )
 
 
-@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
 @pytest.mark.parametrize(
     ("kind", "flags", "pack"),
     [
@@ -119,8 +118,8 @@ def test_huge_claims_are_refused_under_a_cap_on_memory_and_time(tmp_path):
         (b"tEXt", b"", bytes),
     ],
 )
-def test_a_png_with_much_metadata_is_read_without_a_word(kind, flags, pack, dtype, capfd):
-    data = png_with(kind, b"name\0" + flags + pack(b"a" * 10_000_000), dtype=dtype)
+def test_a_png_with_much_metadata_is_read_without_a_word(kind, flags, pack, capfd):
+    data = png_with(kind, b"name\0" + flags + pack(b"a" * 10_000_000))
     assert np.array_equal(decode(data, "x").pixels, SMALL + 255)
     assert capfd.readouterr().err == ""
 

@@ -2,7 +2,6 @@ import itertools
 import os
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -20,11 +19,10 @@ import kitlib as kit
 from kitlib.base import machine
 from kitlib.base.errors import UserError
 from kitlib.host.local import Host
-from kitlib.loading import order
-from kitlib.loading.augment import Augment
-from kitlib.loading.loader import Loader
-from kitlib.loading.pipeline import for_loader
+from kitlib.loading.augment import Augment, for_loader
+from kitlib.loading.loader import Loader, _resample, _shuffled_blocks
 from kitlib.loading.prepare import prepare, stream
+from kitlib.loading.source import random_bits, random_key, shuffled
 from kitlib.session import devices
 from kitlib.training.experiment import Experiment
 from kitlib.training.recipe import Recipe
@@ -255,27 +253,24 @@ def test_balanced_sampling_draws_rare_rows_as_often_as_common_ones(cache):
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=50).filter(any), st.integers(0, 99))
 def test_resampling_gives_each_row_its_share(weights, seed):
     weights = np.array(weights, float)
-    counts = np.bincount(order.resample(np.arange(len(weights)), weights, order.key(seed)), minlength=len(weights))
+    counts = np.bincount(_resample(np.arange(len(weights)), weights, random_key(seed)), minlength=len(weights))
     assert (abs(counts - weights / weights.sum() * len(weights)) < 2).all()
     assert not counts[weights == 0].any()
 
 
 @given(st.integers(1, 3000), st.integers(1, 9), st.integers(0, 99))
 def test_blocks_are_read_in_sequence_and_used_within_a_window(count, block, seed):
-    reading, training, window = order.shuffled_blocks(np.arange(count), block, order.key(seed))
+    reading, training, window = _shuffled_blocks(np.arange(count), block, random_key(seed))
     assert sorted(reading) == sorted(training) == list(range(count))
     assert (np.diff(reading) != 1).sum() <= count // block
     assert abs(np.argsort(reading) - np.argsort(training)).max() < window
 
 
-def test_blocks_are_read_ahead_in_sequence():
-    cache, warmed, enough = stream(dataset(Pictures([np.zeros((8, 8), np.uint8)] * 2048)), 8), [], threading.Event()
-    cache.warm = lambda row: warmed.append(row) or (len(warmed) == 260 and enough.set())
-    for batch in loader(cache, 4, block=4):
-        assert enough.wait(20)
-        assert set(batch.rows) <= set(warmed)
-        break
-    assert len(warmed) == 260  # one window of 64 blocks beyond the batch
+def test_blocks_are_read_in_sequence_before_their_turn():
+    cache, warmed = stream(dataset(Pictures([np.zeros((8, 8), np.uint8)] * 2048)), 8), []
+    cache.warm = warmed.append
+    for number, batch in enumerate(loader(cache, 64, block=4, workers=0)):
+        assert number < 4 or set(batch.rows) <= set(warmed)  # after the first window of 64 blocks
     assert (np.diff(np.reshape(warmed, (-1, 4))) == 1).all()
 
 
@@ -284,14 +279,14 @@ def test_shuffled_blocks_mix_data_that_is_sorted_by_class():
         return np.mean([len(set(batch)) for batch in (rows // 2000).reshape(-1, 64)])
 
     rows = np.arange(128_000)
-    _, training, window = order.shuffled_blocks(rows, 20, order.key(0))
+    _, training, window = _shuffled_blocks(rows, 20, random_key(0))
     assert window <= len(rows) / 8
-    assert classes_in_a_batch(training) > 0.95 * classes_in_a_batch(order.shuffled(rows, order.key(0)))
+    assert classes_in_a_batch(training) > 0.95 * classes_in_a_batch(shuffled(rows, random_key(0)))
 
 
 def test_the_generator_is_splitmix64_and_the_order_is_pinned():
-    assert order.bits(np.uint64(1234567), np.arange(1, 3)).tolist() == [6457827717110365317, 3203168211198807973]
-    assert order.shuffled(np.arange(8), order.key(0, 0, 0)).tolist() == [5, 3, 0, 7, 2, 6, 1, 4]
+    assert random_bits(np.uint64(1234567), np.arange(1, 3)).tolist() == [6457827717110365317, 3203168211198807973]
+    assert shuffled(np.arange(8), random_key(0, 0, 0)).tolist() == [5, 3, 0, 7, 2, 6, 1, 4]
 
 
 @pytest.mark.parametrize(
@@ -338,7 +333,7 @@ NORMALISING = "import albumentations as A\naugment = A.Compose([A.Normalize(mean
 def test_a_bare_loader_says_once_that_it_leaves_out_normalize(cache, capsys):
     batches = list(Loader(cache, 8, 16, Recipe(NORMALISING).augment))
     assert batches[0].images.dtype == torch.uint8
-    assert capsys.readouterr().err.count("mean=(0.1, 0.2, 0.3) and std=(0.5, 0.5, 0.5)") == 1
+    assert capsys.readouterr().err.count("leaves out the pipeline's Normalize") == 1
 
 
 def test_a_recipes_loader_gives_the_same_batches_without_that_warning(cache, capsys):

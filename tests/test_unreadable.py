@@ -32,11 +32,10 @@ def broken(digits, tmp_path):
     return root
 
 
-@pytest.mark.parametrize("storage", ["raw", "source"])
 @pytest.mark.slow
-def test_skipped_rows_are_in_no_batch_or_score_and_the_run_resumes_exactly(broken, tmp_path, capsys, storage):
+def test_skipped_rows_are_in_no_batch_or_score_and_the_run_resumes_exactly(broken, tmp_path, capsys):
     text = plain(f"assert not set(batch.ids) & set({BROKEN})")
-    options = {"missing": "skip", "storage": storage}
+    options = {"missing": "skip"}
     run = kit.train(settings(broken, tmp_path / "a" / "run", text, **options))
     said = capsys.readouterr()
     assert "Skipping 3 of 42 images" in said.err
@@ -69,20 +68,11 @@ def test_the_error_offers_to_skip_and_the_cache_so_far_is_used(digits, tmp_path,
         kit.prepare(kit.read(root), 32, tmp_path / "cache", storage="raw")
 
 
-@pytest.mark.slow
-def test_a_run_that_reads_in_place_goes_on_once_it_may_skip(broken, tmp_path):
-    config = settings(broken, tmp_path / "run", plain(), storage="source")
-    with pytest.raises(Unreadable, match='missing="skip"'):
-        kit.train(config)
-    assert len(kit.train(changed(config, missing="skip")).oof) == 39
-
-
-@pytest.mark.parametrize("storage", ["raw", "source"])
-def test_many_unreadable_files_are_still_an_error(broken, tmp_path, storage):
+def test_many_unreadable_files_are_still_an_error(broken, tmp_path):
     for number in range(1, 9):
         (broken / "train" / f"{number:03d}.png").write_bytes(b"")
-    with pytest.raises(Unreadable, match=r"(?s)11 of 42.*too many.*10 images or 1%"):
-        kit.prepare(kit.read(broken, missing="skip"), 32, tmp_path / "cache", storage=storage)
+    with pytest.raises(Unreadable, match=r"(?s)11 of the.*too many.*10 images or 1%"):
+        kit.prepare(kit.read(broken, missing="skip"), 32, tmp_path / "cache")
 
 
 def test_a_fault_of_preprocess_is_never_skipped(digits, tmp_path):

@@ -24,8 +24,8 @@ from kitlib.host.current import current_host
 from kitlib.inference import models
 from kitlib.inference.member import Member, read_test, store_truth
 from kitlib.inference.models import Pace, Result, RunModels
+from kitlib.loading.augment import steps_of
 from kitlib.loading.limits import LIMIT, Unreadable, cause, most_passed_over
-from kitlib.loading.pipeline import steps_of
 from kitlib.loading.prepare import Shrinker
 from kitlib.loading.source import digest, spread
 from kitlib.runs.checkpoint import Damaged, read_state, snapshot, write_state

@@ -25,10 +25,10 @@ from kitlib.base.errors import UserError, brief
 from kitlib.base.report import duration, say, warn
 from kitlib.config import Config
 from kitlib.data.image_table import ImageTable
+from kitlib.loading.augment import Pipeline, steps_of
 from kitlib.loading.cache import FIRST_FORM
 from kitlib.loading.limits import Unreadable, cause
 from kitlib.loading.loader import Batch, Filler
-from kitlib.loading.pipeline import Pipeline, steps_of
 from kitlib.loading.prepare import Shrinker, shrink_for_all
 from kitlib.models.backbones import Normalise
 from kitlib.session.clock import Clock

@@ -1,21 +1,25 @@
-"""The built-in augmentation. One resampling writes straight into the batch, and the rest is done there in place."""
+"""Augmentation: the built-in one, which resamples once and straight into the batch, or an albumentations pipeline."""
 
+import copy
 import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Callable, Sequence
+import random
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 
+from kitlib.base import report
 from kitlib.base.errors import UserError
 from kitlib.base.spelling import suggesting
-from kitlib.loading import order
+from kitlib.loading.bands import ChannelStats, rescaled
 from kitlib.loading.cache import Example
-from kitlib.loading.normalize import ChannelStats, rescaled
-from kitlib.loading.pixels import CROP, resize, resize_masks, shrink_values
+from kitlib.loading.pixels import CROP, resize, resize_masks, rgb, shrink_values
+from kitlib.loading.source import random_key, uniform
 
 LUMA = np.array([0.299, 0.587, 0.114])
 TILES = (8, 8)  # that CLAHE equalises apart
@@ -138,7 +142,7 @@ class Augment:
         Each change has its own counters, for good: one that is added leaves the draws of the others as they were.
         """
         counters = 26 + 2 * GRID if self.distort else 26
-        draws = order.uniform(seeds, np.arange(counters)[:, None])
+        draws = uniform(seeds, np.arange(counters)[:, None])
         geometry = self._geometry(draws[:7], 2 * draws[10:13] - 1, size)
         bends = _bends(draws[25] < self.distort, draws[26:], size) if self.distort else [None] * len(seeds)
         retouches = self._retouches(2 * draws[13:16] - 1, draws[16:25])
@@ -429,6 +433,145 @@ def _noise(image: np.ndarray, start: float) -> np.ndarray:
 @functools.lru_cache(maxsize=2)
 def _pool(size: int) -> np.ndarray:
     counters = np.arange(size + NOISE_STARTS)
-    radius, turn = (order.uniform(order.key("noise", part), counters) for part in (0, 1))
+    radius, turn = (uniform(random_key("noise", part), counters) for part in (0, 1))
     normal = np.sqrt(-2 * np.log1p(-radius)) * np.cos(2 * np.pi * turn)
     return np.rint(POOL_MEAN + POOL_DEVIATION * normal).clip(0, 255).astype(np.uint8)
+
+
+class Pipeline:
+    """An albumentations pipeline in the place of `Augment`. It is known by its methods, and not imported."""
+
+    def __init__(self, compose: Any) -> None:
+        if not (hasattr(compose, "transforms") and hasattr(compose, "set_random_state")):
+            raise UserError(
+                f"augment is a {type(compose).__module__}.{type(compose).__name__}, which the loader cannot seed.\n"
+                "Use kit.Augment(...), or Compose([...]) from albumentations 2."
+            )
+        self.compose = copy.deepcopy(compose)
+        _strip(self.compose)
+        if any(type(step).__name__ == "Normalize" for step in steps_of(self.compose)):
+            raise UserError("augment normalises each image by itself, and test images would not be.\nRemove that step.")
+        self.copies = threading.local()  # a pipeline keeps its generators and its last draws in itself
+        self.warned = False
+
+    def draw(self, seeds: np.ndarray, size: tuple[int, int]) -> list[Any]:
+        return seeds.tolist()
+
+    def apply(self, example: Example, draw: Any, image: np.ndarray, masks: np.ndarray | None) -> None:
+        resize(self._changed(rgb(example.pixels), example.masks, draw, image.shape[:2], masks), image)
+
+    def apply_to_values(
+        self, example: Example, draw: Any, image: np.ndarray, masks: np.ndarray | None, levels: ChannelStats
+    ) -> None:
+        """albumentations takes floats from 0 to 1, so the values go there and back. Grey goes as RGB, as in 8 bits."""
+        grey, unit = image.shape[2] == 1, levels.to_unit(example.pixels)
+        unit = self._changed(rgb(unit) if grey else unit, example.masks, draw, image.shape[:2], masks)
+        resize(cv2.cvtColor(unit, cv2.COLOR_RGB2GRAY) if grey else unit, image)
+        start, width = levels.window
+        rescaled(image, width, start, image)
+
+    def _changed(self, pixels: np.ndarray, planes: Any, draw: Any, size: tuple[int, ...], masks: Any) -> np.ndarray:
+        """What the pipeline makes of the pixels. What it makes of the mask's `planes` is written into `masks`."""
+        if not hasattr(self.copies, "compose"):
+            self.copies.compose = copy.deepcopy(self.compose)
+        self.copies.compose.set_random_state(np.random.default_rng(draw), random.Random(draw))
+        extra = {} if planes is None else {"mask": planes.transpose(1, 2, 0).copy()}
+        result = self.copies.compose(image=pixels, **extra)
+        changed = np.atleast_3d(result["image"])
+        changed = rgb(changed) if changed.shape[2] == 1 and pixels.shape[2] == 3 else changed
+        if changed.dtype != pixels.dtype or changed.shape[2] != pixels.shape[2]:
+            raise UserError(
+                f"augment turns {pixels.dtype} of shape {pixels.shape} into {changed.dtype} of shape {changed.shape}.\n"
+                "Keep the type, and the channels last. Images are made floats and normalised on the device."
+            )
+        if changed.shape[:2] not in (size, pixels.shape[:2]) and not self.warned:
+            self.warned = True
+            report.warn(f"The pipeline gives {changed.shape[:2]} pixels; they are resized to size={size}.")
+        if masks is not None:
+            # With another type, OpenCV would return a new array and leave the batch unwritten.
+            resize_masks(np.atleast_3d(result["mask"]).astype(np.uint8, copy=False).transpose(2, 0, 1), masks)
+        return changed
+
+
+def for_loader(augment: Any) -> Augment | Pipeline:
+    """What a loader applies, from whatever `augment` may be."""
+    if augment is None:
+        return Augment()
+    return augment if isinstance(augment, (Augment, Pipeline)) else Pipeline(augment)
+
+
+def normalisation(augment: Any) -> tuple[tuple[float, ...], tuple[float, ...]] | None:
+    """Mean and deviation, for values from 0 to 1, of a pipeline's `Normalize`. The loader leaves that step out."""
+    step = normalize_step(augment)
+    if step is None:
+        return None
+    mean, std = (part * (step.max_pixel_value / 255) for part in mean_and_std(step, 3))
+    return tuple(mean.tolist()), tuple(std.tolist())
+
+
+def normalize_step(augment: Any) -> Any:
+    """The pipeline's `Normalize` with a fixed mean and deviation, if it has one."""
+    return next(filter(_normalises, steps_of(augment)), None)
+
+
+def mean_and_std(step: Any, channels: int) -> tuple[np.ndarray, np.ndarray]:
+    if not {np.size(step.mean), np.size(step.std)} <= {1, channels}:
+        raise UserError(
+            f"The pipeline's Normalize has mean={step.mean} and std={step.std}, for images of {channels} channels.\n"
+            "Remove it, and a run fits those on its training images. Or give a number for each channel."
+        )
+    return np.broadcast_to(step.mean, channels), np.broadcast_to(step.std, channels)
+
+
+def _normalises(step: Any) -> bool:
+    return type(step).__name__ == "Normalize" and getattr(step, "normalization", None) == "standard"
+
+
+def _strip(compose: Any) -> None:
+    kept = [step for step in compose.transforms if not _normalises(step) and type(step).__name__ != "ToTensorV2"]
+    compose.transforms = kept
+    for step in kept:
+        if hasattr(step, "transforms"):
+            _strip(step)
+
+
+class Transforms(NamedTuple):
+    """None resizes the whole image."""
+
+    train: Any
+    valid: Any = None
+    test: Any = None
+
+    @classmethod
+    def of(cls, augment: Any) -> "Transforms":
+        if not isinstance(augment, Mapping):
+            return cls(augment)
+        given = {"valid" if key in ("val", "validation") else key: value for key, value in augment.items()}
+        if not {"train", "valid"} <= given.keys() <= set(cls._fields) or len(given) < len(augment):
+            raise UserError(f'augment has the keys {list(augment)}.\nGive "train" and "valid", and perhaps "test".')
+        transforms = cls(given["train"], given["valid"], given.get("test", given["valid"]))
+        for name, transform in ("valid", transforms.valid), ("test", transforms.test):
+            if isinstance(transform, Augment) and transform != Augment():
+                raise UserError(
+                    f'augment["{name}"] is a kit.Augment, whose changes are random.\n'
+                    "Give an albumentations.Compose, or None. For flipped views of test images, set `tta`."
+                )
+            require_same_normalize(transform, transforms.train, f'augment["{name}"]')
+        return transforms
+
+
+def require_same_normalize(other: Any, training: Any, name: str) -> None:
+    """All images are normalised on the device, in one way."""
+    own, usual = normalize_step(other), normalize_step(training)
+    fields = "mean", "std", "max_pixel_value"
+    if own and not (usual and all(np.array_equal(getattr(own, field), getattr(usual, field)) for field in fields)):
+        raise UserError(
+            f"{name} has a Normalize that the recipe's training augmentation does not have.\n"
+            "Remove it, or give both the same: a model must see all its images alike."
+        )
+
+
+def steps_of(transform: Any) -> list[Any]:
+    """Those of an albumentations pipeline, at any depth."""
+    steps = [step for step in getattr(transform, "transforms", ()) if hasattr(step, "p")]  # ColorJitter lists functions
+    return [inner for step in steps for inner in (step, *steps_of(step))]

@@ -1,46 +1,33 @@
-"""Files with their own bands, depth and slices: arrays, images with a fourth band, and TIFFs.
+"""Data that is not 8-bit photographs: files with their own bands, depth and slices, and where their values lie."""
 
-For TIFF, Pillow and OpenCV know every usual compression, but drop or mix up the bands of all but a few layouts.
-tifffile knows every layout, but needs imagecodecs for LZW and JPEG. So a page's tags decide which of them reads it.
-"""
-
+import dataclasses
 import io
-import math
 import zipfile
-from collections.abc import Callable
-from typing import IO, Any, NamedTuple
+from collections.abc import Iterable
+from functools import cached_property
+from typing import IO, Any
 
 import numpy as np
-from PIL import Image, TiffImagePlugin
+import pandas as pd
+from PIL import TiffImagePlugin
 from PIL.ExifTags import Base as Tag
 
 from kitlib.base.checks import Size, pair
 from kitlib.base.errors import UserError
 from kitlib.loading import limits
-from kitlib.loading.decode import (
-    PNG,
-    Decoded,
-    channels,
-    dicom_or_jpeg,
-    explained,
-    read_image,
-    upright,
-    with_opencv,
-    with_pillow,
-)
+from kitlib.loading.decode import JPEG_START, Decoded, channels, explained, is_dicom, plain, read_image, with_opencv
+from kitlib.loading.source import random_bits, random_key
 
 NPY, NPZ, PARQUET = b"\x93NUMPY", b"PK\3\4", b"PAR1"
-OWN_LOAD = "Define load(self, row, split) in a kit.Competition, and return"
-PNG_DEEP_GREY_AND_ALPHA = b"\x10\x04"  # the depth and the colour type, from byte 24
-OPAQUE = 0.98  # of the greatest value; resampling and editors leave 254
-
-BIG = (b"II+\0", b"MM\0+")  # BigTIFF, whose offsets have 8 bytes
-TIFF = (b"II*\0", b"MM\0*", *BIG)
-WHITE_IS_ZERO, GREY, RGB, PALETTE, CMYK = 0, 1, 2, 3, 5
-COLOUR_BANDS = {WHITE_IS_ZERO: 1, GREY: 1, PALETTE: 1, CMYK: 4}  # other kinds of colour have three
+TIFF, BIG_TIFF = (b"II*\0", b"MM\0*"), (b"II+\0", b"MM\0+")
+GREY, RGB, PALETTE, CMYK = 1, 2, 3, 5  # a TIFF's kinds of colour
 UNSIGNED, SIGNED, FLOAT = 1, 2, 3
-OPENCV_TYPES = {(UNSIGNED, 8), (UNSIGNED, 16), (SIGNED, 16), (SIGNED, 32), (FLOAT, 32), (FLOAT, 64)}
-ALPHA = ((1,), (2,))  # as the tag ExtraSamples declares it, multiplied into the colours or not
+OPENCV_TYPES = {(UNSIGNED, 16), (SIGNED, 16), (SIGNED, 32), (FLOAT, 32), (FLOAT, 64)}
+COLOUR_BANDS = {0: 1, GREY: 1, PALETTE: 1, CMYK: 4}  # the other kinds have three
+LARGEST = 1e35  # what float32 holds, with room to take differences and to divide
+PIXELS = 2048  # that are looked at in each image, for its statistics
+FENCE = 25  # a value is an outlier beyond so many usual spreads
+WHITES = (1, 255, 1023, 4095, 16383, 65535)  # of floats, and of 8 to 16 bits
 
 
 def values(
@@ -50,72 +37,51 @@ def values(
     keep_alpha: bool = False,
     skip_padding: bool = True,
 ) -> Decoded:
-    """HxWxC or a stack NxHxWxC, with the file's own bands and depth. For a photograph it is what `decode` gives.
+    """HxWxC or a stack NxHxWxC, with the file's own bands and depth. Of a photograph, what `plain` gives.
 
     size: the pixels may come at a reduced scale that still covers it.
     keep_alpha: also where it looks like transparency, because in the other files it is a band.
     """
     if isinstance(payload, np.ndarray):
         pixels = arranged(payload, name)
+    elif is_dicom(payload) or payload.startswith(JPEG_START):
+        return plain(payload, name, size, skip_padding)
     else:
-        image = dicom_or_jpeg(payload, name, size, skip_padding)
-        if image is not None:
-            return image
-        with explained(payload, name):
-            if payload.startswith(TIFF):
+        with explained(name):
+            if payload.startswith(TIFF + BIG_TIFF):
                 return _read_tiff(payload, name, size, keep_alpha)
-            pixels = _read_other(payload, name, keep_alpha)
-    return Decoded(storable(pixels), (pixels.shape[-3], pixels.shape[-2]))
-
-
-def _read_other(data: bytes, name: str, keep_alpha: bool) -> np.ndarray:
-    if data.startswith(NPY):
-        return _read_npy(io.BytesIO(data), len(data), name)
-    if data.startswith(NPZ):
-        return _read_npz(data, name)
-    if data.startswith(PARQUET):
-        return _read_parquet(data, name)
-    pixels, turn = read_image(data, name)
-    if data.startswith(PNG) and data.startswith(PNG_DEEP_GREY_AND_ALPHA, 24):  # OpenCV repeats the grey
-        pixels = pixels[..., 2:]
-    elif pixels.dtype == np.int32:  # how Pillow holds a 16-bit PGM
-        pixels = pixels.astype(np.uint16)
-    pixels = upright(np.atleast_3d(pixels), turn)
-    return pixels if keep_alpha else _without_transparency(pixels, name)
+            if payload.startswith((NPY, NPZ, PARQUET)):
+                pixels = arranged(_read_array(payload, name), name)
+            else:
+                pixels = read_image(payload, name)
+                pixels = pixels if keep_alpha else _without_transparency(pixels, name)
+    return Decoded(storable(pixels), pixels.shape[-3:-1])
 
 
 def _without_transparency(pixels: np.ndarray, name: str) -> np.ndarray:
     """From HxWxC whose second or fourth band, if there is one, is declared as alpha. One that holds data stays."""
     if pixels.shape[2] in (1, 3):
         return pixels
-    shown = channels(pixels, name)
+    shown, alpha = channels(pixels, name), pixels[..., -1]
     is_drawing = pixels.dtype == np.uint8 and np.shares_memory(shown[0, 0], pixels[0, 0, -1:])  # in one colour
-    return shown if is_drawing or _is_transparency(pixels[..., -1]) else pixels
-
-
-def _is_transparency(alpha: np.ndarray) -> bool:
-    """A cut-out is opaque but for its edges, wherever it shows at all. A measurement seldom stays at its limit."""
+    # A cut-out is opaque but for its edges, wherever it shows at all. A measurement seldom stays at its limit.
     greatest = 1 if alpha.dtype.kind == "f" else np.iinfo(alpha.dtype).max
-    opaque = (alpha >= OPAQUE * greatest) & (alpha <= greatest)
-    return bool(2 * np.count_nonzero(opaque) >= np.count_nonzero(alpha))
+    opaque = np.count_nonzero((alpha >= 0.98 * greatest) & (alpha <= greatest))
+    return shown if is_drawing or 2 * opaque >= np.count_nonzero(alpha) else pixels
 
 
 def arranged(array: np.ndarray, name: str) -> np.ndarray:
     """HxWxC or a stack NxHxWxC, from an array that does not say which axis is which."""
-    _check(name, array.shape, array.dtype)
-    if array.ndim == 2:
-        return array[..., None]
-    if _planes_come_first(*array.shape[-3:]):
-        array = np.moveaxis(array, -3, -1)
-    return _stacked_if_many(array, name)
-
-
-def _planes_come_first(first: int, middle: int, last: int) -> bool:
-    if last <= 4:
-        return False
-    if min(first, last) > limits.MAX_CHANNELS and middle in (first, last):  # a volume of square slices
-        return middle == last
-    return first < last
+    if array.dtype.kind not in "buif" or not 2 <= array.ndim <= 4 or not array.size:
+        raise UserError(
+            f"{name} is not an image: it holds {array.dtype} of shape {array.shape}.\n"
+            "Define load(self, row, split) in a kit.Competition, and return numbers as HxW, HxWxC or NxHxWxC."
+        )
+    array = np.atleast_3d(array)
+    first, middle, last = array.shape[-3:]
+    is_volume = min(first, last) > limits.MAX_CHANNELS and middle in (first, last)  # of square slices
+    planes_come_first = middle == last if is_volume else first < last
+    return _stacked_if_many(np.moveaxis(array, -3, -1) if last > 4 and planes_come_first else array, name)
 
 
 def _stacked_if_many(planes: np.ndarray, name: str) -> np.ndarray:
@@ -123,10 +89,7 @@ def _stacked_if_many(planes: np.ndarray, name: str) -> np.ndarray:
     if planes.shape[-1] <= limits.MAX_CHANNELS:
         return planes
     if planes.ndim == 4:
-        raise UserError(
-            f"{name} holds a stack with {planes.shape[-1]} channels, and the limit is {limits.MAX_CHANNELS}.\n"
-            f"{OWN_LOAD} the channels that matter."
-        )
+        raise UserError(f"{name} is a stack of over {limits.MAX_CHANNELS} channels.\nChoose among them in `load`.")
     return np.moveaxis(planes, -1, 0)[..., None]
 
 
@@ -138,244 +101,203 @@ def storable(pixels: np.ndarray) -> np.ndarray:
     return np.require(pixels, dtype, ("C", "W"))
 
 
-def _check(name: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
-    if dtype.kind not in "buif" or not 2 <= len(shape) <= 4 or min(shape) < 1:
-        raise UserError(
-            f"{name} is not an image: it holds {dtype} of shape {shape}.\n"
-            f"{OWN_LOAD} real numbers as HxW, HxWxC or NxHxWxC, such as a signal's spectrogram."
-        )
-    limits.check_pixels(name, *sorted(shape)[-2:])
-    limits.check_array(name, shape, dtype.itemsize)
-
-
-def _read_npy(file: IO[bytes], length: int, name: str) -> np.ndarray:
-    """The header is checked first, because numpy takes the memory that it claims."""
+def _read_array(data: bytes, name: str) -> np.ndarray:
+    if data.startswith(PARQUET):  # a row of pixels for each row of the table
+        return pd.read_parquet(io.BytesIO(data), use_threads=False).to_numpy()
+    file: IO[bytes] = io.BytesIO(data)
+    if data.startswith(NPZ):
+        archive = zipfile.ZipFile(file)
+        if len(archive.filelist) != 1:
+            raise ValueError("it is an archive of more than one array")
+        limits.check_expansion(name, len(data), archive.filelist[0].file_size)
+        file = archive.open(archive.filelist[0])
     formats = np.lib.format
     read_header = formats.read_array_header_1_0 if formats.read_magic(file) == (1, 0) else formats.read_array_header_2_0
     shape, _, dtype = read_header(file)
-    _check(name, shape, dtype)
-    if file.tell() + math.prod(shape) * dtype.itemsize > length:
-        raise OSError(f"it is too short for {dtype} of shape {shape}")
+    limits.check_array(name, shape, dtype.itemsize)  # first, because NumPy takes the memory that a header claims
     file.seek(0)
-    return arranged(formats.read_array(file, allow_pickle=False), name)
-
-
-def _read_npz(data: bytes, name: str) -> np.ndarray:
-    with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        members = archive.infolist()
-        if len(members) != 1 or not members[0].filename.endswith(".npy"):
-            listed = ", ".join(member.filename for member in members[:5])
-            raise UserError(f"{name} is an archive of {listed}, not of one array.\n{OWN_LOAD} the image from it.")
-        limits.check_expansion(name, len(data), members[0].file_size)
-        with archive.open(members[0]) as file:
-            return _read_npy(file, members[0].file_size, name)
-
-
-def _read_parquet(data: bytes, name: str) -> np.ndarray:
-    """The table as it is printed: a row of pixels for each row. Its index is left out."""
-    try:
-        import pyarrow.parquet
-    except ImportError:
-        raise UserError(
-            f"{name} is a Parquet file, and its reader pyarrow is not installed.\nRun `pip install pyarrow`."
-        ) from None
-    file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
-    about = file.metadata
-    limits.check_pixels(name, about.num_rows, about.num_columns)
-    unpacked = sum(about.row_group(group).total_byte_size for group in range(about.num_row_groups))
-    limits.check_expansion(name, len(data), unpacked)
-    table = file.read(use_threads=False).to_pandas(use_threads=False)  # files are decoded side by side already
-    types = [getattr(dtype, "numpy_dtype", dtype) for dtype in table.dtypes]
-    for column, dtype in zip(table.columns, types, strict=True):
-        if dtype.kind not in "buif":
-            raise UserError(
-                f"{name} is not an image: its column {column!r} holds {table[column].dtype}, not numbers.\n"
-                f"{OWN_LOAD} the columns that make the image."
-            )
-    if table.isna().to_numpy().any():
-        return arranged(table.to_numpy(np.result_type(np.float32, *set(types)), na_value=np.nan), name)
-    return arranged(table.to_numpy(np.result_type(*set(types))), name)
-
-
-class Page(NamedTuple):
-    """Of a TIFF."""
-
-    offset: int
-    shape: tuple[int, int, int]  # height, width and bands, as stored
-    number: tuple[int, int]  # the kind of number, and its bits
-    colours: int
-    alpha: bool
-    planar: bool
-    tiled: bool
-    turn: int
-    has_levels: bool  # smaller copies that hang from this page
-    following: int  # the next page's offset, or 0
+    return formats.read_array(file, allow_pickle=False)
 
 
 def _read_tiff(data: bytes, name: str, size: Size | None, keep_alpha: bool) -> Decoded:
-    """Of a slide's levels, the smallest that covers `size` is read."""
-    first = _page(data)
-    if first.following >= len(data) and first.number[1] > 8:  # after a photograph, it would be a thumbnail
-        raise OSError("it ends before its second page")
-    decoder = _decoder(data, first)
-    if decoder and _stands_alone(data, first):
-        limits.check_pixels(name, *first.shape[:2])
-        limits.check_array(name, first.shape, first.number[1] // 8)
-        pixels = np.atleast_3d(decoder(data))
-    else:
-        pixels = _with_tifffile(data, name, size, first)
-    if first.alpha and not keep_alpha and pixels.ndim == 3 and pixels.shape[2] == first.shape[2]:
-        pixels = _without_transparency(pixels, name)
-    height, width = first.shape[1::-1] if first.turn >= 5 else first.shape[:2]
-    return Decoded(storable(pixels), (height, width) if first.tiled or first.has_levels else pixels.shape[-3:-1])
-
-
-def _page(data: bytes, offset: int | None = None) -> Page:
-    # Pillow looks for BigTIFF's mark where a little-endian file has it.
-    tags = TiffImagePlugin.ImageFileDirectory_v2(BIG[0] + data[4:16] if data.startswith(BIG) else data[:8], data[:2])
-    stream = io.BytesIO(data)
-    offset = stream.seek(offset or tags.next)
+    """Pillow and OpenCV know every usual compression, but mix up the bands of all but a few layouts."""
+    if data.startswith(BIG_TIFF):
+        return _with_tifffile(data, name, size)
+    tags, stream = TiffImagePlugin.ImageFileDirectory_v2(data[:8]), io.BytesIO(data)
+    stream.seek(tags.next)
     tags.load(stream)
-    if Tag.ImageWidth not in tags or Tag.ImageLength not in tags:
-        raise OSError("a page has no size")
-    bands, colours = tags.get(Tag.SamplesPerPixel, 1), tags.get(Tag.PhotometricInterpretation, WHITE_IS_ZERO)
-    return Page(
-        offset,
-        shape=(tags[Tag.ImageLength], tags[Tag.ImageWidth], bands),
-        number=(tags.get(Tag.SampleFormat, (UNSIGNED,))[0], tags.get(Tag.BitsPerSample, (1,))[0]),
-        colours=colours,
-        alpha=tags.get(Tag.ExtraSamples) in ALPHA and bands == COLOUR_BANDS.get(colours, 3) + 1 <= 4,
-        planar=bands > 1 and tags.get(Tag.PlanarConfiguration) == 2,
-        tiled=Tag.TileWidth in tags,
-        turn=tags.get(Tag.Orientation, 1),
-        has_levels=Tag.SubIFDs in tags,
-        following=tags.next,
-    )
+    bands, colours = tags.get(Tag.SamplesPerPixel, 1), tags.get(Tag.PhotometricInterpretation, 0)
+    kind, bits = tags.get(Tag.SampleFormat, (UNSIGNED,))[0], tags.get(Tag.BitsPerSample, (1,))[0]
+    has_alpha = tags.get(Tag.ExtraSamples) in ((1,), (2,))
+    planar = bands > 1 and tags.get(Tag.PlanarConfiguration) == 2
+    if tags.next or Tag.SubIFDs in tags or planar:
+        return _with_tifffile(data, name, size)
+    only_colours = bands == COLOUR_BANDS.get(colours, 3) + has_alpha
+    if kind == UNSIGNED and only_colours and (bits <= 8 or (bands, bits) == (1, 16)):
+        pixels = read_image(data, name)
+    elif (colours, bands) in ((GREY, 1), (RGB, 3), (RGB, 4)) and (kind, bits) in OPENCV_TYPES:
+        limits.check_pixels(name, tags[Tag.ImageLength], tags[Tag.ImageWidth])
+        pixels = with_opencv(data)
+    else:
+        return _with_tifffile(data, name, size)
+    pixels = _without_transparency(pixels, name) if has_alpha and not keep_alpha else pixels
+    return Decoded(storable(pixels), pixels.shape[:2])
 
 
-def _stands_alone(data: bytes, first: Page) -> bool:
-    """Whether the first page is the whole image. What follows a photograph at another size is its thumbnail."""
-    if first.has_levels or (first.tiled and first.following):
-        return False
-    return not 0 < first.following < len(data) or _page(data, first.following).shape != first.shape
+def _with_tifffile(data: bytes, name: str, size: Size | None) -> Decoded:
+    """It knows every layout, but needs imagecodecs for LZW and JPEG. Of a slide, the smallest level that will do."""
+    import tifffile
 
-
-def _decoder(data: bytes, page: Page) -> Callable[[bytes], np.ndarray] | None:
-    """Pillow or OpenCV, where one of them reads such a page right."""
-    (kind, bits), bands = page.number, page.shape[2]
-    if data.startswith(BIG[1]):
-        return None
-    only_colours = bands == COLOUR_BANDS.get(page.colours, 3) + page.alpha
-    if kind == UNSIGNED and only_colours and (bits <= 8 or (bands == 1 and bits in (12, 16))):
-        return None if page.planar and page.alpha and bands == 2 else _with_pillow
-    if page.number in OPENCV_TYPES and not page.planar and (page.colours, bands) in ((GREY, 1), (RGB, 3), (RGB, 4)):
-        return with_opencv
-    return None
-
-
-def _with_pillow(data: bytes) -> np.ndarray:
-    with Image.open(io.BytesIO(data), formats=["TIFF"]) as image:
-        return with_pillow(image)
-
-
-def _with_tifffile(data: bytes, name: str, size: Size | None, first: Page) -> np.ndarray:
-    try:
-        import tifffile
-    except ImportError:
-        raise UserError(
-            f"{name} is a TIFF of several bands, pages or levels, and its reader tifffile is not installed.\n"
-            "Run `pip install tifffile`."
-        ) from None
     with tifffile.TiffFile(io.BytesIO(data)) as file:
-        if _page(data, file.pages[-1].offset).following:  # tifffile would give the pages that are left
-            raise OSError("it ends before its last page")
-        parts = _level(file, size, first)
-        limits.check_pixels(name, *_sides(parts[0]))
-        limits.check_array(name, (len(parts), *parts[0].shape), parts[0].dtype.itemsize)
-        page = _page(data, parts[0].keyframe.offset)
-        decoder = _decoder(data, page)
-        stored_as_it_is = parts[0].dataoffset is not None and page.colours in (GREY, RGB)
-        if decoder and not stored_as_it_is:
-            pages = _each_page(data, [one.offset for part in parts for one in part.pages], decoder)
+        full = file.series[0]
+        first: Any = full.keyframe
+        is_coded = first.bitspersample <= 8 and first.photometric in (0, PALETTE, CMYK)
+        if (
+            is_coded
+            or first.tags.valueof("Orientation", 1) != 1
+            or sum(one.shape == full.shape for one in file.series) > 1
+        ):
+            raise ValueError("it is a TIFF of a rare kind")
+        least = pair(size) if size and first.is_tiled else np.inf  # a smaller page of another file is its thumbnail
+        enough = [level for level in full.levels if np.all(np.array(level.keyframe.shaped[2:4]) >= least)]
+        level: Any = min([full, *enough], key=lambda level: level.size)
+        planes, _, height, width, interleaved = level.keyframe.shaped
+        limits.check_pixels(name, height, width)
+        limits.check_array(name, level.shape, level.dtype.itemsize)
+        pixels = level.asarray(maxworkers=1)  # files are decoded side by side already
+    if planes * interleaved > 1:  # the file says which axis holds the bands
+        pages = np.moveaxis(pixels.reshape(-1, planes, height, width, interleaved), 1, -1)
+        pages = pages.reshape(-1, height, width, planes * interleaved)
+        pixels = _stacked_if_many(pages[0] if len(pages) == 1 else pages, name)
+    else:
+        pixels = arranged(pixels, name)
+    return Decoded(storable(pixels), pixels.shape[-3:-1] if level is full else first.shaped[2:4])
+
+
+def compact(pixels: np.ndarray, name: str) -> np.ndarray:
+    """In 16 bits or fewer where the type or the integers allow it, and otherwise in a model's own float32."""
+    if pixels.dtype.kind == "f":
+        pixels = _without_holes(pixels)
+    if pixels.dtype.itemsize <= 2:
+        return pixels
+    low, high = (float(extreme.reduce(pixels, axis=None)) for extreme in (np.fmin, np.fmax))
+    if pixels.dtype.kind != "f":
+        for dtype in (np.uint16, np.int16):
+            if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
+                return pixels.astype(dtype)
+    peak = max(-low, high)
+    if pixels.dtype == np.float64 and 0 < peak < 1 / LARGEST:
+        raise UserError(f"{name} holds values around {peak:.0e}, too small for float32.\nMultiply them in `load`.")
+    return (pixels.clip(-LARGEST, LARGEST) if peak > LARGEST else pixels).astype(np.float32, copy=False)
+
+
+def _without_holes(pixels: np.ndarray) -> np.ndarray:
+    """Resizing would spread NaN, so it becomes its channel's median, and infinity its least or greatest value."""
+    finite = np.isfinite(pixels)
+    if finite.all():
+        return pixels
+    pixels = pixels.copy()
+    for channel in range(pixels.shape[-1]):
+        plane = pixels[..., channel]
+        known = plane[finite[..., channel]]
+        if known.size:
+            middle = np.percentile(known, 50, method="lower")
+            np.nan_to_num(plane, copy=False, nan=middle, neginf=known.min(), posinf=known.max())
         else:
-            pages = _upright(np.concatenate([_pages_of(part, name) for part in parts]), page.turn)
-        return _assembled(pages, parts, name)
+            plane[...] = np.nan  # normalising makes it the mean of the training images
+    return pixels
 
 
-def _level(file: Any, size: Size | None, first: Page) -> list[Any]:
-    """The series of pages that make up the image, at the smallest scale that covers `size`."""
-    by_shape: dict[tuple[int, ...], list[Any]] = {}
-    for series in file.series:
-        for level in series.levels:
-            by_shape.setdefault(level.shape, []).append(level)
-    full, *others = by_shape.values()
-    if size is None or not (first.tiled or first.has_levels):
-        return full
-    least_height, least_width = pair(size)[::-1] if first.turn >= 5 else pair(size)
-    height, width = _sides(full[0])
+@dataclasses.dataclass
+class ChannelStats:
+    """Where each channel's values lie. Outliers and NaN do not move that."""
 
-    def serves(parts: list[Any]) -> bool:
-        rows, columns = _sides(parts[0])
-        same_view = abs(rows * width / (columns * height) - 1) < 0.02  # unlike the photograph of a slide's label
-        same_bands = len(parts) * parts[0].size * height * width == len(full) * full[0].size * rows * columns
-        return same_view and same_bands and rows >= least_height and columns >= least_width
+    low: np.ndarray
+    high: np.ndarray
+    mean: np.ndarray
+    std: np.ndarray
 
-    levels = [parts for parts in others if parts[0].keyframe.is_tiled or parts[0].keyframe.is_subifd]
-    return min([full, *filter(serves, levels)], key=lambda parts: parts[0].size)
+    @classmethod
+    def fit(cls, images: Iterable[np.ndarray], channels: int) -> "ChannelStats":
+        samples = np.stack([_sample(pixels, number, channels) for number, pixels in enumerate(images)])
+        return cls(*np.array([_fit_channel(samples[..., channel]) for channel in range(channels)]).T)
 
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "ChannelStats":
+        return cls(**{name: np.array(values, np.float64) for name, values in stored.items()})
 
-def _sides(series: Any) -> tuple[int, int]:
-    return series.keyframe.imagelength, series.keyframe.imagewidth
+    def stored(self) -> dict[str, list[float]]:
+        return {name: values.tolist() for name, values in dataclasses.asdict(self).items()}
 
+    @cached_property
+    def black(self) -> np.ndarray:
+        """What stands for nothing: 0, or the nearest value to it in a channel such as temperatures in kelvin."""
+        return np.clip(0, self.low, self.high).astype(np.float32)
 
-def _each_page(data: bytes, offsets: list[int], decoder: Callable[[bytes], np.ndarray]) -> np.ndarray:
-    """The decoders read a file's first page, so the header is pointed at each page in turn."""
-    width = 8 if data.startswith(BIG) else 4  # of the first page's offset, and also where it is
-    stream, pages = io.BytesIO(data), []
-    for offset in offsets:
-        stream.seek(width)
-        stream.write(offset.to_bytes(width, "little" if data.startswith(b"II") else "big"))
-        pages.append(np.atleast_3d(decoder(stream.getvalue())))
-    return np.stack(pages)
+    @cached_property
+    def span(self) -> np.ndarray:
+        return np.maximum(self.high - self.low, self.std)  # a constant channel, too, has a deviation
 
+    @cached_property
+    def limits(self) -> tuple[np.ndarray, np.ndarray]:
+        """Outliers are cut to these. They leave room for what the sample lacked, and for a change of brightness."""
+        return self.low - self.span, self.high + self.span
 
-def _pages_of(series: Any, name: str) -> np.ndarray:
-    """Pages x H x W x bands."""
-    page = series.keyframe
-    try:
-        values = series.asarray(maxworkers=1)  # files are decoded side by side already
-    except (ValueError, ImportError, NotImplementedError) as error:
-        if "imagecodecs" not in str(error) and not isinstance(error, ImportError):
-            raise
-        raise UserError(
-            f"{name} is a TIFF with {page.samplesperpixel} bands of {page.dtype}, compressed as "
-            f"{page.compression.name}, and tifffile needs the package imagecodecs for it.\n"
-            "Run `pip install imagecodecs` (with the internet off, from an attached wheel), "
-            "or save the files again with deflate and no predictor."
-        ) from error
-    planes, _, height, width, interleaved = page.shaped
-    return np.moveaxis(values.reshape(-1, planes, height, width, interleaved), 1, -1).reshape(
-        -1, height, width, planes * interleaved
-    )
+    @cached_property
+    def window(self) -> tuple[np.ndarray, np.ndarray]:
+        """The start and the width of what counts as 0 to 1: a usual range such as 12 bits, if the data fills it."""
+        white = next((white for white in WHITES if self.high.max() <= white), np.inf)
+        used = self.span.max() if len(self.span) <= 3 else self.span.min()  # colours keep their proportions
+        if self.low.min() >= 0 and used > white / 8:
+            return np.zeros_like(self.low), np.full_like(self.low, white)
+        return self.low, self.span
 
+    def to_unit(self, pixels: np.ndarray) -> np.ndarray:
+        """float32, from 0 to 1 within the window."""
+        (start, width), (lowest, highest) = self.window, self.limits
+        unit = rescaled(np.broadcast_to(pixels, (*pixels.shape[:-1], len(width))), 1 / width, -start / width)
+        flat = np.nan_to_num(unit, copy=False).reshape(-1, unit.shape[-2] * unit.shape[-1])
+        flat.clip(*(_along_rows((limit - start) / width, unit) for limit in (lowest, highest)), out=flat)
+        return unit
 
-def _upright(pages: np.ndarray, turn: int) -> np.ndarray:
-    """As `upright`, for the bands and types that OpenCV does not take."""
-    flipped = {2: (2,), 3: (1, 2), 4: (1,), 6: (2,), 7: (1, 2), 8: (1,)}.get(turn, ())
-    return np.flip(pages.swapaxes(1, 2) if 5 <= turn <= 8 else pages, flipped)
+    def to_bytes(self, pixels: np.ndarray) -> np.ndarray:
+        return np.rint(255 * self.to_unit(pixels).clip(0, 1)).astype(np.uint8)
 
 
-def _assembled(pages: np.ndarray, parts: list[Any], name: str) -> np.ndarray:
-    """HxWxC or NxHxWxC from pages x H x W x bands."""
-    series = parts[0]
-    if len(pages) == 1:
-        return _stacked_if_many(pages[0], name)
-    if pages.shape[3] > 1:
-        return _stacked_if_many(pages, name)
-    if len(parts) == 1 and "Q" in series.axes:  # an array as it was given to tifffile, which makes HxWxC into H pages
-        return arranged(pages.reshape(*series.shape[: series.axes.index("Y")], *pages.shape[1:3]), name)
-    planes = pages[..., 0]
-    if len(parts) == 1 and "C" in series.axes and series.ndim > 3:  # a microscope's slices, each of several stains
-        planes = np.moveaxis(planes.reshape(*series.shape[:-2], *planes.shape[1:]), series.axes.index("C"), -3)
-        planes = planes.reshape(-1, *planes.shape[-3:])
-    return _stacked_if_many(np.moveaxis(planes, -3, -1), name)
+def rescaled(pixels: np.ndarray, gain: Any, offset: Any, out: np.ndarray | None = None) -> np.ndarray:
+    """pixels * gain + offset in float32, for HxWxC. Either may have a number for each channel."""
+    out = np.empty(pixels.shape, np.float32) if out is None else out
+    shape = -1, pixels.shape[-2] * pixels.shape[-1]  # along whole rows, NumPy is several times as fast
+    flat = out.reshape(shape)
+    with np.errstate(over="ignore", invalid="ignore"):  # an outlier may become infinite, and is cut later
+        np.multiply(pixels.reshape(shape), _along_rows(gain, pixels), out=flat)
+        flat += _along_rows(offset, pixels)
+    return out
+
+
+def _along_rows(values: Any, pixels: np.ndarray) -> np.ndarray:
+    row = np.empty(pixels.shape[-2:], np.float32)
+    row[:] = values
+    return row.reshape(-1)
+
+
+def _sample(pixels: np.ndarray, number: int, channels: int) -> np.ndarray:
+    flat = pixels.reshape(-1, pixels.shape[-1])
+    places = random_bits(random_key("levels", number), np.arange(PIXELS)) % np.uint64(len(flat))
+    return np.broadcast_to(flat[places].astype(np.float32), (PIXELS, channels))
+
+
+def _fit_channel(samples: np.ndarray) -> tuple[float, float, float, float]:
+    """`samples` has a row for each image. The cache leaves NaN only where an image has nothing else in a channel."""
+    samples = samples[np.isfinite(samples).all(axis=1)].astype(np.float64)
+    if not samples.size:
+        return 0, 0, 0, 1
+    # Classes may differ in their whole level, so the usual spread is that between images plus that within one.
+    lower, middle, upper = np.percentile(samples, (5, 50, 95), axis=1)
+    darkest, brightest = sorted([np.percentile(middle, 2, method="higher"), np.percentile(middle, 98, method="lower")])
+    spread = brightest - darkest + np.median(upper - lower)
+    if not spread and (samples != darkest).any():  # a few marks on a flat ground
+        spread = np.median(np.abs(samples[samples != darkest] - darkest))
+    usual = samples[(samples >= darkest - FENCE * spread) & (samples <= brightest + FENCE * spread)]
+    low, high = usual.min(), usual.max()
+    return low, high, usual.mean(), usual.std() if low < high else abs(low) or 1

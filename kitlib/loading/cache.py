@@ -20,14 +20,13 @@ from typing import Any, NamedTuple, Self
 import cv2
 import numpy as np
 
-from kitlib.base import checks, files, report
+from kitlib.base import checks, files
 from kitlib.base.checks import Size
 from kitlib.base.errors import UserError
-from kitlib.loading import order
 from kitlib.loading.decode import Decoded, decode, plain
-from kitlib.loading.limits import MAX_CHANNELS, Unreadable, reading, refusal
+from kitlib.loading.limits import MAX_CHANNELS, reading
 from kitlib.loading.pixels import Span, grey_if_colourless, shrink_values, to_uint8
-from kitlib.loading.source import Masks, Source
+from kitlib.loading.source import Masks, Source, random_bits
 
 # A cache has the lowest version that describes it, so that an earlier kitlib can open it wherever that is safe.
 VERSION, VERSION_WITH_GAPS, VERSION_WITH_VALUES = 1, 2, 3
@@ -48,7 +47,7 @@ class Form:
     channels: int = 3  # with 3, a grey image counts as three equal channels
     slices: int | None = None  # of a stack
     deep: bool = False  # whether the values are of any other type than uint8
-    white: int | None = None  # of 16-bit image files: where 255 lies, for an 8-bit file among them
+    white: int | None = None  # of 16-bit image files; it is part of their cache's name
     like: str = field(default="each training image", compare=False)  # a row that has this form, for messages
     # How files are read. The defaults are what a stored form without these fields means.
     revision: int = field(default=FIRST_REVISION, compare=False)
@@ -93,11 +92,7 @@ class Form:
         return self.layout() | {"revision": self.revision, "span": self.span and list(self.span), "as_rgb": self.as_rgb}
 
     def __str__(self) -> str:
-        if self.photographic:
-            image = "8-bit grey or colour"
-        else:
-            channels = "1 channel" if self.channels == 1 else f"{self.channels} channels"
-            image = f"{channels} of wide integers or floats" if self.deep else f"{channels} of 8 bits"
+        image = f"{self.channels} channels of {'wide integers or floats' if self.deep else '8 bits'}"
         return f"a stack of {self.slices} slices in {image}" if self.slices else f"one image in {image}"
 
 
@@ -229,12 +224,12 @@ def _hashed(*parts: Any) -> str:
 
 def _checked_copy(values: np.ndarray, name: str) -> np.ndarray:
     """With the same type and axes. `load` may fill the same buffer again."""
-    problem = f"load returned {values.dtype} of shape {values.shape} for {name}."
-    dtype = values.dtype.newbyteorder("<")
-    if dtype not in DTYPES:
-        raise UserError(f"{problem}\nConvert it with astype: to integers of 8, 16 or 32 bits, or to floats.")
-    if values.ndim not in (2, 3) or not values.size or np.atleast_3d(values).shape[2] > MAX_CHANNELS:
-        raise UserError(f"{problem}\nReturn HxW or HxWxC, with 1 to {MAX_CHANNELS} channels last.")
+    dtype, channels = values.dtype.newbyteorder("<"), np.atleast_3d(values).shape[2]
+    if dtype not in DTYPES or values.ndim not in (2, 3) or not values.size or channels > MAX_CHANNELS:
+        raise UserError(
+            f"load returned {values.dtype} of shape {values.shape} for {name}.\nReturn HxW or HxWxC, with 1 to "
+            f"{MAX_CHANNELS} channels last. With astype, make it floats or integers of up to 32 bits."
+        )
     return np.array(values, dtype, order="C")
 
 
@@ -358,11 +353,6 @@ class Store:
             keys["stamp"] = stamps[: len(self)]
             files.write_whole(self._keys, keys.tobytes())
 
-    def overwrite(self, row: int, record: Record) -> None:
-        with open(self.images, "r+b") as file:
-            file.seek(int(self.entries["offset"][row]))
-            file.write(record.payload)
-
     @contextlib.contextmanager
     def appending(self) -> Iterator[Callable[[Sequence[tuple[Record, Key]]], int]]:
         """A function that adds records after the intact ones and returns the bytes held.
@@ -397,7 +387,7 @@ def _seals(entries: np.ndarray, first: int) -> np.ndarray:
     """A checksum of each entry and its position."""
     seals = np.arange(first + 1, first + 1 + len(entries), dtype=np.uint64)
     for word in entries.view("<u8").reshape(-1, ENTRY.itemsize // 8).T[:-1]:
-        seals = order.bits(word, seals)
+        seals = random_bits(word, seals)
     return seals
 
 
@@ -440,23 +430,16 @@ def described_in(parents: Iterable[Path]) -> list[Description]:
     return list(filter(None, (Description.read(path.parent) for path in paths)))
 
 
-class _SharedFlags(mmap.mmap):
-    """Forked processes set them for all, or each epoch's would verify all records again. A copy starts clear."""
-
-    def __reduce__(self) -> tuple[type, tuple[int, int]]:
-        return type(self), (-1, len(self))
-
-
 class ImageCache:
-    """Small images by row. One that the store lacks is decoded when it is asked for, to the same pixels."""
+    """Small images by row. One that is missing or damaged in the store is decoded when it is asked for."""
 
     def __init__(self, decoder: Decoder, store: Store | None = None) -> None:
         self.decoder, self.size, self.form, self.store = decoder, decoder.size, decoder.form, store
         self.folder = None if store is None else store.folder
         self.storage = "source" if store is None else store.storage
         # A record's checksum is verified when it is first used, so that opening a large cache reads none of it.
-        self._verified = _SharedFlags(-1, len(store)) if store else bytearray()
-        self._warned = False
+        # Forked workers share these flags, or each epoch's would verify all records again.
+        self._verified = mmap.mmap(-1, len(store)) if store else bytearray()
 
     def __len__(self) -> int:
         return len(self.decoder)
@@ -465,33 +448,9 @@ class ImageCache:
         """As it is stored, and not to be written to."""
         store = self.store
         if store is None or store.storage == "source":
-            return self._decoded(row)
-        record = store.read(row) if row < len(store) else GAP
-        if not record.payload:  # through the encoding, so that it is what a finished cache will hold
-            return unpack(pack(self._decoded(row), store.storage))
-        if not self._verified[row]:
-            if not record.is_intact():
-                return unpack(self._mended(store, row, record))
-            self._verified[row] = True
-        return unpack(record)
-
-    def _decoded(self, row: int) -> Example:
-        try:
             return self.decoder.load(row)
-        except Unreadable as error:
-            raise refusal([error], len(self), len(self), self.decoder.missing) from error.__cause__
-
-    def _mended(self, store: Store, row: int, damaged: Record) -> Record:
-        problem = f"{store.images} is damaged where it holds {self.decoder.source.name(row)}"
-        record = pack(self.decoder.load(row), store.storage)
-        if record[1:] != damaged[1:]:
-            raise UserError(
-                f"{problem}, and decoding that again gives other pixels.\n"
-                f"Delete or detach {store.folder}, and the cache is built again."
-            )
-        with contextlib.suppress(OSError):  # a read-only cache is mended each time, in memory
-            store.overwrite(row, record)
-        if not self._warned:
-            self._warned = True
-            report.warn(f"{problem}. Damaged images are decoded again, to the same pixels.")
-        return record
+        record = store.read(row) if row < len(store) else GAP
+        if record.payload and (self._verified[row] or record.is_intact()):
+            self._verified[row] = True
+            return unpack(record)
+        return unpack(pack(self.decoder.load(row), store.storage))  # so that it is what an intact cache would hold

@@ -24,7 +24,7 @@ from kitlib.loading.limits import checked_size
 from kitlib.loading.pixels import Span, rgb
 from kitlib.loading.source import Files, Source
 from kitlib.runs.quota import GIB, DiskQuota
-from kitlib.session.clock import open_clock, start_clock
+from kitlib.session.clock import Clock, open_clock, start_clock
 
 CACHES = "kitlib-cache"
 SCRATCH_GB = 55  # what Kaggle allows there
@@ -51,17 +51,30 @@ def cached(
 
     Example: images = kit.cached(table["path"], size=256, folder="cache")
     """
-    host, folder = current_host(), Path(checks.path("folder", folder)).expanduser()
+    host, folder = current_host(), Path(checks.path("folder", folder)).expanduser().absolute()
     clock = open_clock.get() or start_clock(host, min(checks.number("hours", hours, 1e-9), host.hours))
 
-    def stop(done: int) -> bool:
-        return clock.interrupted or clock.left() <= 0
-
-    room: dict[str, Any] = {}
+    size, items = checked_size("size", size), _checked_items(paths, load)
+    budgets: dict[str, Any] = {"reuse": host.caches()}
+    folders = [folder, *host.caches()]
     if host.keeps(folder):  # checkpoints push a cache out of the output when they need its room
-        room["disk"] = int(max(DiskQuota(host, host.output_gb).free(), 0))
-        room["scratch"] = host.scratch() / CACHES, SCRATCH_GB * GIB
-    images = cache_images(paths, size, folder, load, stop=stop, reuse=host.caches(), **room)
+        budgets["disk"] = int(max(DiskQuota(host, host.output_gb).free(), 0))
+        budgets["scratch"] = host.scratch() / CACHES, SCRATCH_GB * GIB
+        folders.append(host.scratch() / CACHES)
+    if load is None:
+        decoder = _on_one_scale(Decoder(Files([Path(item).absolute() for item in items]), size, AS_RGB), folders)
+    else:
+        from kitlib.loading.fingerprint import Loaded  # it brings pandas
+
+        decoder = Decoder(Loaded(items, load), size, AS_RGB)
+    cache = _build(decoder, folder, folders, clock, budgets)
+    if cache.form.span:
+        low, high, _ = cache.form.span
+        report.say(f"Values from {low:,} to {high:,} become 0 to 255, in all files of more than 8 bits.")
+        if set(_spans_beside(cache.form.span, folders)) - {cache.form.span}:
+            report.warn(f"Other images in {folder} have another scale. If one model sees both, cache them in one call.")
+
+    images = CachedImages(cache, items)
     note = folder / "kitlib-unfinished" / status.OF_SESSION  # so that rehearse and relay see the progress
     if images.stored < len(images):
         report.say(f"Caching paused at {images.stored:,} of {len(images):,} images. The next session goes on with it.")
@@ -72,44 +85,12 @@ def cached(
     return images
 
 
-def cache_images(
-    paths: Iterable[Any],
-    size: Size,
-    folder: Path,
-    load: Callable[[Any], Any] | None = None,
-    *,
-    stop: Callable[[int], bool] = lambda done: False,
-    **budgets: Any,
-) -> "CachedImages":
-    """`cached` without a host or a clock. The build ends once `stop(done)` is true. `budgets` are `StoreBuilder`'s."""
-    size, items = checked_size("size", size), _checked_items(paths, load)
-    folder = folder.absolute()  # workers may have another working directory
-    folders = [folder, *budgets.get("reuse", ()), *budgets.get("scratch", ())[:1]]
-    if load is None:
-        decoder = _on_one_scale(Decoder(Files([Path(item).absolute() for item in items]), size, AS_RGB), folders)
-    else:
-        from kitlib.loading.fingerprint import Loaded  # it brings pandas
-
-        decoder = Decoder(Loaded(items, load), size, AS_RGB)
-    while True:
-        try:
-            cache = _build(decoder, folder, stop, budgets)
-            break
-        except Brighter as brighter:
-            decoder = _scaled(decoder, [brighter.span, *_spans_beside(brighter.span, folders)])
-    if cache.form.span:
-        _tell_scale(cache.form.span, folders)
-    return CachedImages(cache, items)
-
-
 def _checked_items(paths: Iterable[Any], load: Callable[[Any], Any] | None) -> list[Any]:
-    if isinstance(paths, (str, bytes, os.PathLike)):
-        raise UserError(f"paths={paths!r} is a single path.\nGive a list, such as sorted(Path(folder).glob('*.jpg')).")
-    if not isinstance(paths, Iterable) or isinstance(paths, (Mapping, set, frozenset)) or hasattr(paths, "columns"):
-        raise UserError(f"paths cannot be a {type(paths).__name__}.\nGive a list, or one column of a table.")
-    items = list(paths)
+    wrong = (str, bytes, os.PathLike, Mapping, set, frozenset)
+    is_list = isinstance(paths, Iterable) and not isinstance(paths, wrong) and not hasattr(paths, "columns")
+    items = list(paths) if is_list else []
     if not items:
-        raise UserError("paths is empty, so there is nothing to cache.\nCheck the folder and the pattern it came from.")
+        raise UserError(f"paths={brief(paths)} lists no images.\nGive a list of files, or one column of a table.")
     if load is not None and not callable(load):
         raise UserError(f"load={load!r} cannot be used.\nGive a function from an item of `paths` to an array.")
     for index, item in enumerate(items):
@@ -130,11 +111,7 @@ def _on_one_scale(decoder: Decoder, folders: list[Path]) -> Decoder:
 
 
 def _scaled(decoder: Decoder, spans: Iterable[Span | None]) -> Decoder:
-    span = Span.covering(spans)
-    scaled = decoder.with_form(dataclasses.replace(AS_RGB, span=span))
-    if decoder.form.span is None:  # each probe was scaled by its own span, which for some is the common one
-        scaled.probes = {row: probe for row, probe in decoder.probes.items() if probe.span in (None, span)}
-    return scaled
+    return decoder.with_form(dataclasses.replace(AS_RGB, span=Span.covering(spans)))
 
 
 def _spans_beside(span: Span, folders: list[Path]) -> list[Span]:
@@ -143,44 +120,35 @@ def _spans_beside(span: Span, folders: list[Path]) -> list[Span]:
     return [form.span for form in forms if form.as_rgb and form.span and form.span.floats == span.floats]
 
 
-def _tell_scale(span: Span, folders: list[Path]) -> None:
-    report.say(f"Values from {span} become 0 to 255, in all files of more than 8 bits.")
-    others = sorted(set(_spans_beside(span, folders)) - {span})
-    if others:
-        report.warn(
-            f"Other images in {folders[0]} are scaled from {others[0]}.\n"
-            "If one model sees both, give all their paths to one call of kit.cached, and use images[path]."
-        )
-
-
 class _Stopped(Exception):
     pass
 
 
-def _build(decoder: Decoder, folder: Path, stop: Callable[[int], bool], budgets: dict[str, Any]) -> ImageCache:
+def _build(decoder: Decoder, folder: Path, folders: list[Path], clock: Clock, budgets: Any) -> ImageCache:
     stopping = False
 
     def tick(done: int, total: int, kept: bool) -> None:
         nonlocal stopping
         if builder.target is None:  # the storage decides the pixels, so it is chosen even when time is up
             return
-        stopping = stopping or stop(done)
+        stopping = stopping or clock.interrupted or clock.left() <= 0
         # Images that only an earlier session's output holds are copied first, because this session's will hide it.
-        to_carry = len(builder.found) if builder.found and not builder.is_own(builder.found) else 0
+        to_carry = len(builder.found) if builder.found and builder.found.folder.parent not in builder.free else 0
         if stopping and done >= to_carry:
             raise _Stopped
 
     builder = StoreBuilder(decoder, folder, storage="raw" if decoder.source.loads else "auto", tick=tick, **budgets)
     builder.follow_released_cache()
-    if builder.found is None:  # other budgets must not change the pixels between sessions
-        builder.storage = builder.finder.begun_storage() or builder.storage
     try:
-        store = builder.build_store()
+        return ImageCache(builder.decoder, builder.build_store())
     except _Stopped:
         assert builder.target is not None
-        store = Store(builder.target.folder, builder.target.storage)
-    builder.decoder.probes.clear()
-    return ImageCache(builder.decoder, store)
+        return ImageCache(builder.decoder, Store(builder.target.folder, builder.target.storage))
+    except Brighter as brighter:
+        assert builder.target is not None
+        shutil.rmtree(builder.target.folder, ignore_errors=True)
+        wider = _scaled(decoder, [*brighter.args, *_spans_beside(brighter.args[0], folders)])
+        return _build(wider, folder, folders, clock, budgets)
 
 
 class CachedImages(Sequence[np.ndarray]):

@@ -1,24 +1,21 @@
-"""From stored bytes to upright grey or RGB. The content decides the format, never the file's name.
-
-JPEG goes through OpenCV, at a reduced scale where that is enough, and the other formats through Pillow.
-"""
+"""From stored bytes to upright grey or RGB. The content decides the format, never the file's name."""
 
 import contextlib
 import io
-import re
 import struct
+import tempfile
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin
 
 from kitlib.base.checks import Size, pair
 from kitlib.base.errors import UserError, brief
 from kitlib.loading import limits
-from kitlib.loading.pixels import rgb, shrink, to_uint8
+from kitlib.loading.pixels import rgb, shrink, stretch, to_uint8
 from kitlib.loading.source import Source
 
 JPEG_START, JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
@@ -26,22 +23,14 @@ SCAN, EXIF = 0xDA, 0xE1  # markers of a JPEG's segments
 FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 SEQUENTIAL = (0xC0, 0xC1)
 REDUCED = {8: cv2.IMREAD_REDUCED_GRAYSCALE_8, 4: cv2.IMREAD_REDUCED_GRAYSCALE_4, 2: cv2.IMREAD_REDUCED_GRAYSCALE_2}
-EXIF_BYTES = 1 << 16  # the most that a JPEG's block holds
-# Pillow takes a third as long over a camera's tags as OpenCV over a small JPEG. So it is asked only if the bytes hold
-# tag 0x0112 with a value from 2 to 8 somewhere, in either byte order.
-MAY_BE_TURNED = re.compile(rb"\x12(\x01.{6}|\0.{5}\0{1,3})[\x02-\x08]", re.DOTALL)
-
 PILLOW_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "JPEG2000", "PPM", "AVIF")
+LAYOUT_TAGS = ("Rows", "Columns", "SamplesPerPixel", "BitsAllocated", "BitsStored", "HighBit", "PixelRepresentation")
 BITS_PER_SAMPLE = 258  # a TIFF tag
-PNG = b"\x89PNG"
-PNG_METADATA = (b"iCCP", b"tEXt", b"zTXt", b"iTXt")
 
 # Pillow warns from 89 million pixels and refuses from twice that. There is one limit, and it is ours.
-if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, limits.MAX_PIXELS)
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, limits.MAX_PIXELS)
 # It also refuses a PNG with over 1 MiB of profile or text in one chunk, which image editors do write.
-PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, limits.MAX_METADATA_BYTES)
-PngImagePlugin.MAX_TEXT_MEMORY = max(PngImagePlugin.MAX_TEXT_MEMORY, limits.MAX_METADATA_BYTES)
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 # Pillow warns of damaged tags. The filter is set once, because `catch_warnings` is not safe in threads.
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.TiffImagePlugin")
 
@@ -52,15 +41,16 @@ class Decoded(NamedTuple):
 
 
 def plain(payload: bytes | np.ndarray, name: str, size: Size | None = None, skip_padding: bool = True) -> Decoded:
-    """Grey or RGB at the file's own depth, whatever else it holds."""
+    """Grey or RGB at the file's own depth, perhaps at a reduced scale that still covers `size`."""
     if isinstance(payload, np.ndarray):
         pixels = channels(payload, name)
+    elif is_dicom(payload):
+        return decode_dicom(payload, name, size, skip_padding=skip_padding)
+    elif payload.startswith(JPEG_START):
+        return _decode_jpeg(payload, name, size)
     else:
-        image = dicom_or_jpeg(payload, name, size, skip_padding)
-        if image is not None:
-            return image
         pixels = stored_values(payload, name)
-    return Decoded(np.require(pixels, requirements=("C", "W")), (pixels.shape[0], pixels.shape[1]))
+    return Decoded(np.require(pixels, requirements=("C", "W")), pixels.shape[:2])
 
 
 def decode(
@@ -79,170 +69,100 @@ def load(source: Source, index: int, size: Size | None = None) -> np.ndarray:
     return rgb(pixels if size is None else shrink(pixels, size))
 
 
-def dicom_or_jpeg(data: bytes, name: str, size: Size | None, skip_padding: bool) -> Decoded | None:
-    """None for other formats, and for the rare JPEG in CMYK."""
-    if is_dicom(data):
-        return decode_dicom(data, name, size, skip_padding=skip_padding)
-    if not data.startswith(JPEG_START):
-        return None
-    header = jpeg_header(data, name)
-    return decode_jpeg(data, header, name, size) if header.channels in (1, 3) else None
-
-
-def is_dicom(data: bytes) -> bool:
-    """Old files have no preamble, and start with an element of group 2 or 8."""
-    return data.startswith(b"DICM", 128) or (data.startswith((b"\2\0", b"\x08\0")) and data[3:4] == b"\0")
-
-
-def decode_dicom(data: bytes, name: str, size: Size | None, window: bool = True, skip_padding: bool = True) -> Decoded:
-    from kitlib.loading.dicom import first_frame  # only now, since few data sets need it
-
-    frame = first_frame(data, name, window, skip_padding)
-    if isinstance(frame, bytes):
-        return decode_jpeg(frame, jpeg_header(frame, name)._replace(turn=1), name, size)
-    return Decoded(np.ascontiguousarray(frame), (frame.shape[0], frame.shape[1]))
-
-
-class JpegHeader(NamedTuple):
-    height: int
-    width: int
-    channels: int
-    turn: int  # EXIF orientation
-    one_scan: bool
-
-
-def _damaged_jpeg(name: str) -> UserError:
-    return UserError(f"{name} is a truncated or damaged JPEG.\nCopy or download it again, or leave it out.")
-
-
-def jpeg_header(data: bytes, name: str) -> JpegHeader:
-    """Read here, because Pillow would hold Python's lock for a third of the time that a small JPEG takes to decode."""
-    at, turn, frame, height, width, channels = 2, 0, 0, 0, 0, 0
+@contextlib.contextmanager
+def explained(name: str) -> Iterator[None]:
+    """Turns what a decoder raises into a message that names the file."""
     try:
-        while True:
-            lead, marker, length = struct.unpack_from(">BBH", data, at)
-            if lead != 0xFF or marker in (0, 0xFF):  # padding between segments
-                at = data.index(b"\xff", at + 1)
-                continue
-            if marker == SCAN:
-                break
-            if marker in FRAMES and not frame:
-                frame = marker
-                height, width, channels = struct.unpack_from(">HHB", data, at + 5)
-            elif marker == EXIF and not turn and data.startswith(b"Exif\0\0", at + 4):
-                turn = orientation(data[at + 4 : at + 2 + length])
-            at += 2 if marker == 1 or 0xD0 <= marker <= 0xD9 else 2 + length  # some markers stand alone
-        one_scan = frame in SEQUENTIAL and data[at + 4] == channels
-    except (struct.error, ValueError, IndexError):
-        raise _damaged_jpeg(name) from None
-    limits.check_pixels(name, height, width)
+        yield
+    except (UserError, MemoryError):
+        raise
+    except ImportError as error:
+        raise UserError(f"{name} needs a package that is not installed ({error}).\nInstall it with pip.") from error
+    except Exception as error:  # the decoders raise many kinds
+        cause = "its format is unknown" if isinstance(error, Image.UnidentifiedImageError) else brief(error)
+        raise UserError(
+            f"{name} is damaged, or is not an image that kitlib can decode ({cause}).\n"
+            "Download it again, leave it out, or read it in a `load` of your own."
+        ) from error
+
+
+def _jpeg_header(data: bytes) -> tuple[int, int, int, int, bool]:
+    """Height, width, channels, EXIF orientation, and whether one scan holds the whole image.
+
+    Pillow would hold Python's lock for a third of the time that a small JPEG takes to decode.
+    """
+    at, turn, frame, height, width, bands = 2, 0, 0, 0, 0, 0
+    while True:
+        lead, marker, length = struct.unpack_from(">BBH", data, at)
+        if lead != 0xFF or marker in (0, 0xFF):  # padding between segments
+            at = data.index(b"\xff", at + 1)
+            continue
+        if marker == SCAN:
+            break
+        if marker in FRAMES and not frame:
+            frame = marker
+            height, width, bands = struct.unpack_from(">HHB", data, at + 5)
+        elif marker == EXIF and not turn and data.startswith(b"Exif\0\0", at + 4):
+            turn = orientation(data[at + 4 : at + 2 + length])
+        at += 2 if marker == 1 or 0xD0 <= marker <= 0xD9 else 2 + length  # some markers stand alone
     # Huffman coding spends at least a bit on each block of 8 x 8 pixels.
     if data.rfind(JPEG_END, at) < 0 or (frame < 0xC8 and height * width > 64 * 8 * len(data)):
-        raise _damaged_jpeg(name)
-    return JpegHeader(height, width, channels, turn or 1, one_scan)
+        raise ValueError("it is truncated")
+    return height, width, bands, turn or 1, frame in SEQUENTIAL and data[at + 4] == bands
 
 
-def decode_jpeg(data: bytes, header: JpegHeader, name: str, size: Size | None) -> Decoded:
-    height, width = (header.width, header.height) if header.turn >= 5 else (header.height, header.width)
-    flags = cv2.IMREAD_IGNORE_ORIENTATION | (cv2.IMREAD_COLOR if header.channels == 3 else cv2.IMREAD_GRAYSCALE)
-    if size is not None:
-        least_height, least_width = pair(size)
-        room = min(height // least_height, width // least_width)
-        flags |= next((flag for factor, flag in REDUCED.items() if factor <= room), 0)
+def _decode_jpeg(data: bytes, name: str, size: Size | None, turn: int | None = None) -> Decoded:
+    with explained(name):
+        height, width, bands, tagged_turn, one_scan = _jpeg_header(data)
+        limits.check_pixels(name, height, width)
+        turn = turn or tagged_turn
+        height, width = (width, height) if turn >= 5 else (height, width)
+        if bands not in (1, 3):  # CMYK, which Pillow converts better
+            return Decoded(np.array(stored_values(data, name)), (height, width))
+        flags = cv2.IMREAD_IGNORE_ORIENTATION | (cv2.IMREAD_COLOR if bands == 3 else cv2.IMREAD_GRAYSCALE)
+        if size is not None:
+            room = min(height // pair(size)[0], width // pair(size)[1])
+            flags |= next((flag for factor, flag in REDUCED.items() if factor <= room), 0)
+        pixels = _imdecode(data, flags)
+        # Where the data stops early at an end marker, libjpeg fills the rest with grey. Without the marker it fails
+        # instead, which tells such a file from an image with a grey corner. The padding is for its read-ahead.
+        if one_scan and pixels[-1, -1].tobytes() == b"\x80" * bands:
+            _imdecode(data[: data.rfind(JPEG_END)] + bytes(16), cv2.IMREAD_REDUCED_GRAYSCALE_8)
+    pixels = cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, dst=pixels) if bands == 3 else pixels[..., None]
+    return Decoded(pixels if turn == 1 else _upright(pixels, turn), (height, width))
+
+
+def _imdecode(data: bytes, flags: int) -> np.ndarray:
     pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
     if pixels is None:
-        raise _damaged_jpeg(name)
-    pixels = cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, dst=pixels) if header.channels == 3 else pixels[..., None]
-
-    # Where the data stops early at an end marker, libjpeg fills the rest with grey. Without the marker it fails
-    # instead, which tells such a file from an image with a grey corner. The padding is for its read-ahead.
-    if header.one_scan and pixels[-1, -1].tobytes() == b"\x80" * header.channels:
-        unmarked = np.frombuffer(data[: data.rfind(JPEG_END)] + bytes(16), np.uint8)
-        if cv2.imdecode(unmarked, cv2.IMREAD_REDUCED_GRAYSCALE_8) is None:
-            raise _damaged_jpeg(name)
-    return Decoded(pixels if header.turn == 1 else upright(pixels, header.turn), (height, width))
+        raise ValueError("its pixels are truncated or cannot be read")
+    return pixels
 
 
 def stored_values(data: bytes, name: str, indices: bool = False) -> np.ndarray:
     """Upright grey or RGB values at the file's own depth. With `indices`, a palette is not looked up."""
-    with explained(data, name):
-        pixels, turn = read_image(data, name, indices)
-        return upright(channels(pixels, name), turn)
+    with explained(name):
+        return channels(read_image(data, name, indices), name)
 
 
-@contextlib.contextmanager
-def explained(data: bytes, name: str) -> Iterator[None]:
-    """Turns what a decoder raises into a message that names the file."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Image.DecompressionBombError:
-        raise UserError(
-            f"{name} claims more pixels than the limit of {limits.MAX_PIXELS:,}.\n"
-            "If the size is real, cut the image into tiles first; otherwise the file is damaged."
-        ) from None
-    except UnidentifiedImageError:
-        found = (
-            "a web page" if data.lstrip()[:1] == b"<" else f"it starts with {data[:12]!r}" if data else "it is empty"
-        )
-        raise UserError(
-            f"{name} is not an image that kitlib can decode ({found}).\n"
-            "Download it again, convert it to PNG or JPEG, or leave it out."
-        ) from None
-    except MemoryError:
-        raise UserError(f"{name} needs more memory than is free.\nUse fewer workers, or shrink it first.") from None
-    except Exception as error:  # the decoders raise many kinds
-        if "MAX_TEXT_" in str(error):  # Pillow has no class for this error, but names the constant
-            raise UserError(
-                f"{name} holds more metadata than the limit of {limits.MAX_METADATA_BYTES:,} bytes.\n"
-                "Save it again without its colour profile and text, or leave it out."
-            ) from None
-        raise UserError(
-            f"{name} is truncated or damaged ({brief(error)}).\nCopy or download it again, or leave it out."
-        ) from error
-
-
-def read_image(data: bytes, name: str, indices: bool = False) -> tuple[np.ndarray, int]:
-    """The stored pixels, and the EXIF orientation to undo. With `indices`, a palette is not looked up."""
+def read_image(data: bytes, name: str, indices: bool = False) -> np.ndarray:
+    """Upright HxWxC: grey or RGB, and after them the alpha channel if there is one."""
     with Image.open(io.BytesIO(data), formats=PILLOW_FORMATS) as image:
         limits.check_pixels(name, image.height, image.width)
-        pixels = with_opencv(data) if _has_deep_colour(image, data) else with_pillow(image, indices)
+        depth = data[24:25] if image.format == "PNG" else getattr(image, "tag_v2", {}).get(BITS_PER_SAMPLE, ())
+        # Pillow keeps only the high byte of 16-bit colour, which is nearly black where 10 or 12 bits are used.
+        pixels = with_opencv(data) if image.mode in ("RGB", "RGBA") and 16 in depth else _with_pillow(image, indices)
         # Both decoders turn a TIFF upright themselves.
-        return pixels, 1 if image.format == "TIFF" else orientation(image.info.get("exif", b""))
-
-
-def _has_deep_colour(image: Image.Image, data: bytes) -> bool:
-    """Pillow keeps only the high byte of 16-bit colour, which is nearly black where 10 or 12 bits are used."""
-    if image.mode not in ("RGB", "RGBA"):
-        return False
-    return data[24] == 16 if image.format == "PNG" else 16 in getattr(image, "tag_v2", {}).get(BITS_PER_SAMPLE, ())
+        turn = 1 if image.format == "TIFF" else orientation(image.info.get("exif", b""))
+    return _upright(np.atleast_3d(pixels), turn)
 
 
 def with_opencv(data: bytes) -> np.ndarray:
-    if data.startswith(PNG):
-        data = _without_metadata(data)
-    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
-    if pixels is None:
-        raise OSError("its pixels cannot be read")
-    return pixels if pixels.ndim == 2 else pixels.take([2, 1, 0, 3][: pixels.shape[2]], axis=2)  # from BGR
+    pixels = np.atleast_3d(_imdecode(data, cv2.IMREAD_UNCHANGED))
+    return pixels if pixels.shape[2] == 1 else pixels.take([2, 1, 0, 3][: pixels.shape[2]], axis=2)  # from BGR
 
 
-def _without_metadata(png: bytes) -> bytes:
-    """OpenCV has a limit of its own for these chunks, 8 MB, and no use for them."""
-    at = 8  # after the signature
-    kept = [png[:at]]
-    while at < len(png):
-        end = at + 12 + int.from_bytes(png[at : at + 4])  # the length leaves out itself, the type and the checksum
-        if png[at + 4 : at + 8] not in PNG_METADATA:
-            kept.append(png[at:end])
-        if png[at + 4 : at + 8] == b"IEND":
-            break
-        at = end
-    return b"".join(kept)
-
-
-def with_pillow(image: Image.Image, indices: bool = False) -> np.ndarray:
+def _with_pillow(image: Image.Image, indices: bool) -> np.ndarray:
     if image.mode == "1":
         image = image.convert("L")
     elif image.mode == "P" and not indices:
@@ -276,19 +196,19 @@ def channels(pixels: np.ndarray, name: str) -> np.ndarray:
 
 def orientation(exif: bytes) -> int:
     """The EXIF orientation, 1 to 8. A damaged block counts as upright, as it does in viewers."""
+    if b"\x01\x12" not in exif and b"\x12\x01" not in exif:  # the tag's number, in either byte order
+        return 1
     tags = Image.Exif()
     try:
-        if not MAY_BE_TURNED.search(exif):
-            return 1
         # Pillow stops at a value that lies beyond the end, such as the camera's name in a block that was cut short.
-        tags.load(exif.ljust(EXIF_BYTES, b"\0"))
+        tags.load(exif.ljust(1 << 16, b"\0"))
         turn = tags.get(ExifTags.Base.Orientation)
     except Exception:  # Pillow raises many kinds
         return 1
     return turn if isinstance(turn, int) and 1 <= turn <= 8 else 1
 
 
-def upright(pixels: np.ndarray, turn: int) -> np.ndarray:
+def _upright(pixels: np.ndarray, turn: int) -> np.ndarray:
     """Undo an EXIF orientation. OpenCV does it several times faster than a strided copy."""
     shape = pixels.shape[2:]
     if turn >= 5:
@@ -296,3 +216,115 @@ def upright(pixels: np.ndarray, turn: int) -> np.ndarray:
     if turn not in (1, 5):
         pixels = cv2.flip(pixels, {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}[turn])
     return pixels.reshape(pixels.shape[:2] + shape)
+
+
+def is_dicom(data: bytes) -> bool:
+    """Old files have no preamble, and start with an element of group 2 or 8."""
+    return data.startswith(b"DICM", 128) or (data.startswith((b"\2\0", b"\x08\0")) and data[3:4] == b"\0")
+
+
+def decode_dicom(data: bytes, name: str, size: Size | None, window: bool = True, skip_padding: bool = True) -> Decoded:
+    """The first frame as a viewer shows it: rescaled, windowed, with white for dense tissue, in RGB if coloured.
+
+    window: without it, grey values stay as they are stored, as a mask needs them.
+    skip_padding: false only for a run that began when declared padding still counted towards an image's range.
+    """
+    with explained(name):
+        frame = _dicom_frame(data, name, window, skip_padding)
+    if isinstance(frame, bytes):
+        return _decode_jpeg(frame, name, size, turn=1)
+    return Decoded(np.ascontiguousarray(frame), frame.shape[:2])
+
+
+def _dicom_frame(data: bytes, name: str, window: bool, skip_padding: bool) -> np.ndarray | bytes:
+    """HxWxC, or the JPEG that a photograph is stored as, which can be decoded faster at a reduced scale."""
+    import pydicom
+
+    if pydicom.uid.DeflatedExplicitVRLittleEndian.encode() in data[:1024]:  # pydicom would inflate it without a limit
+        raise ValueError("it is a deflated DICOM file")
+    file = pydicom.dcmread(io.BytesIO(data), force=True)
+    limits.check_pixels(name, file.Rows, file.Columns)
+    if "TransferSyntaxUID" not in file.file_meta:
+        file.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian
+    syntax, colours = file.file_meta.TransferSyntaxUID, file.PhotometricInterpretation
+    frames = int(file.get("NumberOfFrames") or 1)
+    if syntax == pydicom.uid.JPEGBaseline8Bit and colours.startswith("YBR_FULL"):
+        return pydicom.encaps.get_frame(file.PixelData, 0, number_of_frames=frames)
+    try:
+        pixels = pydicom.pixels.pixel_array(file, index=0)
+    except RuntimeError:  # no plugin is installed, or none could read it
+        if not syntax.is_compressed:
+            raise
+        pixels = _with_simpleitk(file, pydicom.encaps.get_frame(file.PixelData, 0, number_of_frames=frames))
+    if colours == "PALETTE COLOR":
+        pixels = pydicom.pixels.apply_color_lut(pixels, file)[..., :3]
+        return stretch(pixels, 0, 255 if pixels.max() < 256 else 65535)
+    if pixels.ndim == 3:
+        return stretch(pixels, 0, 2**file.BitsStored - 1)
+    return (_shown(pixels, file, skip_padding) if window else pixels)[..., None]
+
+
+def _with_simpleitk(file: Any, frame: bytes) -> np.ndarray:
+    """For JPEG Lossless and JPEG-LS, for which Kaggle's images hold no plugin of pydicom."""
+    import pydicom
+    import SimpleITK
+
+    # SimpleITK would rescale and invert the values, so it gets the first frame without the tags that ask for that.
+    bare = pydicom.Dataset()
+    bare.SOPClassUID, bare.SOPInstanceUID = pydicom.uid.SecondaryCaptureImageStorage, "1"
+    for tag in LAYOUT_TAGS:
+        setattr(bare, tag, file[tag].value)
+    bare.PhotometricInterpretation = "MONOCHROME2"
+    if file.SamplesPerPixel > 1:
+        bare.PhotometricInterpretation, bare.PlanarConfiguration = file.PhotometricInterpretation, 0
+    bare.PixelData = pydicom.encaps.encapsulate([frame])
+    bare.file_meta = pydicom.dataset.FileMetaDataset()
+    bare.file_meta.TransferSyntaxUID = file.file_meta.TransferSyntaxUID
+    with tempfile.NamedTemporaryFile(suffix=".dcm") as copy:  # it reads only files
+        bare.save_as(copy.name, enforce_file_format=True)
+        return SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(copy.name, imageIO="GDCMImageIO"))[0]
+
+
+def _shown(stored: np.ndarray, file: Any, skip_padding: bool) -> np.ndarray:
+    """8-bit grey, through the file's window, or else stretched over the image's own range."""
+    from pydicom.pixels import apply_modality_lut
+
+    values, padding = apply_modality_lut(stored, file), None
+    shown = _windowed(values, file)
+    if shown is None and values.dtype == np.uint8:
+        shown = values
+    elif shown is None:
+        padding = _padding(stored, file) if skip_padding else None
+        tissue = values if padding is None or padding.all() else values[~padding]
+        shown = stretch(values, float(tissue.min()), float(tissue.max()))
+    if file.PhotometricInterpretation == "MONOCHROME1":
+        shown = 255 - shown
+    if padding is not None:
+        shown[padding] = 0
+    return shown
+
+
+def _windowed(values: np.ndarray, file: Any) -> np.ndarray | None:
+    """None if the file has no window."""
+    from pydicom.pixels import apply_voi
+
+    if file.get("VOILUTSequence"):
+        shown = apply_voi(np.rint(values).astype(np.int64), file)
+        return stretch(shown, 0, 2 ** file.VOILUTSequence[0].LUTDescriptor[2] - 1)
+    centre, width = (np.ravel(file.get(key) or 0)[0].astype(float) for key in ("WindowCenter", "WindowWidth"))
+    if width <= 0:
+        return None
+    function = file.get("VOILUTFunction")
+    if function == "SIGMOID":
+        return stretch(np.tanh(2 * (values - centre) / width), -1, 1)
+    return stretch(values, centre - width / 2, centre + width / 2 - (function != "LINEAR_EXACT"))
+
+
+def _padding(stored: np.ndarray, file: Any) -> np.ndarray | None:
+    """Where the stored values are the declared padding: one value, or all from it to its range limit."""
+    value = file.get("PixelPaddingValue")
+    if value is None:
+        return None
+    # Scanners also write a negative value as unsigned, such as 63536 for -2000. The cast undoes that.
+    ends = np.array([value, file.get("PixelPaddingRangeLimit", value)]).astype(stored.dtype)
+    return (stored >= ends.min()) & (stored <= ends.max())

@@ -2,21 +2,19 @@
 
 import contextlib
 import copy
-import functools
 import gc
-import itertools
 import math
 import mmap
 import multiprocessing
 import os
+import queue
 import signal
-import threading
 import time
 import warnings
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -24,13 +22,12 @@ import torch
 from kitlib.base import checks, machine, ranks, report, threads
 from kitlib.base.checks import Size, pair
 from kitlib.base.errors import UserError
-from kitlib.loading import order
-from kitlib.loading.augment import Augment, expect_warps
+from kitlib.loading.augment import Augment, Pipeline, expect_warps, for_loader, normalize_step
+from kitlib.loading.bands import ChannelStats
 from kitlib.loading.cache import PHOTOGRAPHS, Example, Form
 from kitlib.loading.limits import checked_size
-from kitlib.loading.normalize import ChannelStats
-from kitlib.loading.pipeline import Pipeline, for_loader, normalisation, normalize_step
-from kitlib.loading.prepare import Cache
+from kitlib.loading.prepare import FEWEST_MIXED, MOST_MIXED, Cache
+from kitlib.loading.source import random_bits, random_key, shuffled, uniform
 from kitlib.session.dataloader import EpochSlice, MicroBatch, seed_globals
 
 VERSION = 1
@@ -38,8 +35,7 @@ MOST_WORKERS = 32  # by default; more would only queue for the batches' one read
 MOST_THREADS = 4  # on a cache; more would only take Python's lock from the training step
 # Images of the usual size, in one pass, that repay one fork. A pipeline runs more Python for each.
 WORTH_A_PROCESS, WORTH_A_PROCESS_WITH_PIPELINE, USUAL_PIXELS = 1024, 256, 224 * 224
-SMALLEST_SHARE = 8  # images that are worth waking a worker for
-PATIENCE_SECONDS, SLOWER_THAN_USUAL = 30, 100  # a fork can inherit a lock that nobody will release
+PATIENCE_SECONDS = 120  # for one batch: a fork can inherit a lock that nobody will release
 NICENESS = 10  # where cores are few, the training step goes first
 
 
@@ -51,22 +47,6 @@ class Batch:
     meta: torch.Tensor | None
     rows: np.ndarray  # of the data set
     valid: torch.Tensor  # False where a row only fills the batch
-
-
-class Share(NamedTuple):
-    """Some neighbouring places of a batch, and what belongs in them."""
-
-    rows: np.ndarray
-    seeds: np.ndarray
-    images: np.ndarray
-    masks: np.ndarray | None
-
-    def part(self, start: int, stop: int) -> "Share":
-        return Share._make(None if field is None else field[start:stop] for field in self)
-
-
-Fill = Callable[[Share], None]
-Spread = Callable[[list[Share]], Iterator[None]]  # begins the shares, and returns what ends once they are filled
 
 
 class Loader:
@@ -115,13 +95,6 @@ class Loader:
         size, batch_size = checked_size("size", size), checks.whole("batch_size", batch_size, low=1)
         workers = None if workers is None else checks.whole("workers", workers)
         pad, world, rank = checks.whole("pad", pad, 1), checks.whole("world", world, 1), checks.whole("rank", rank)
-        largest = min(batch_size, len(cache) if rows is None else np.size(rows)) // world
-        batch_bytes = largest * math.prod(pair(size)) * cache.form.channels * (cache.form.slices or 1)
-        if batch_bytes > machine.memory():
-            raise UserError(
-                f"A batch of {batch_size:,} images at size={size} takes {report.amount(batch_bytes)}, more than this "
-                "machine's memory.\nChoose a smaller size or batch_size."
-            )
         if pin and not torch.cuda.is_available():
             raise UserError("pin=True needs a GPU, and there is none.\nLeave `pin` out.")
         if batch_size % world or rank >= world:
@@ -134,7 +107,8 @@ class Loader:
         self.levels: ChannelStats | None = None  # and these, for data that is not photographs
         self.rank, self.world, self.pad = rank, world, math.lcm(pad, world)
         self.augment = for_loader(augment)
-        _warn_of_normalize(augment, cache.form)
+        if normalize_step(augment):  # a run passes a ready `Pipeline`, which shows none, and normalises on the device
+            report.warn("The loader leaves out the pipeline's Normalize. Apply its mean and std on the device.")
         per_core = 2 if cache.storage == "source" else 1  # there, threads also wait for reads
         self.workers = min(per_core * machine.cores(), MOST_WORKERS) if workers is None else workers
         self.pin = torch.cuda.is_available() if pin is None else pin
@@ -172,15 +146,8 @@ class Loader:
 
         Example: loader.load_state_dict(state)
         """
-        if (
-            self.state_dict().keys() - state.keys()
-            or state["version"] > VERSION
-            or not 0 <= state["position"] <= len(self)
-        ):
-            raise UserError(
-                f"The state {state} does not fit this loader (version {VERSION}, {len(self)} batches).\n"
-                "Use the data, the batch size and the kitlib that saved it."
-            )
+        if self.state_dict().keys() - state.keys() or state["version"] > VERSION or state["position"] > len(self):
+            raise UserError(f"The state {state} does not fit this loader.\nUse the data and batch size that saved it.")
         self.epoch = int(state["epoch"])
         self._start = self._position = int(state["position"])
 
@@ -223,35 +190,28 @@ class Loader:
         self.set_epoch(epoch + 1)
 
     def _batches(self) -> Generator[Batch, None, None]:
-        seed = order.key(self.seed, self.fold, self.epoch)
+        seed = random_key(self.seed, self.fold, self.epoch)
         positions = range(self._start, len(self))
         if not positions:
             return
-        rows = self.rows if self.weights is None else order.resample(self.rows, self.weights, seed)
+        rows = self.rows if self.weights is None else _resample(self.rows, self.weights, seed)
         images = len(positions) * self.batch_size // self.world
+        ahead = rows[:0]
+        mixes = self.shuffle or self.weights is not None
+        if mixes and self.block:
+            reading, rows, window = _shuffled_blocks(rows, self.block, seed)
+            ahead = reading[window:]
+        elif mixes:
+            rows = shuffled(rows, seed)
+        maker = _BatchMaker(self, rows, ahead, random_key(seed, "draws"), images)
         workers, forks = self._choose_workers(images)
-        maker = _BatchMaker(self, workers)
-        maker.filler.expect(images)
-        threads.quiet_opencv()
-        with contextlib.ExitStack() as stack:
-            spread: Spread = functools.partial(map, maker.fill)
+        if not workers:
+            yield from map(maker.make, positions)
+            return
+        with threads.pool(workers) as pool, contextlib.closing(maker):
             if forks:  # before any thread starts
-                spread = stack.enter_context(_in_processes(maker.fill, maker.example(), workers, maker.most_begun))
-            elif workers:
-                spread = functools.partial(stack.enter_context(threads.pool(workers)).map, maker.fill)
-            mixes = self.shuffle or self.weights is not None
-            if mixes and self.block:
-                reading, rows, window = order.shuffled_blocks(rows, self.block, seed)
-                stack.enter_context(self._reading_ahead(reading, window))
-            elif mixes:
-                rows = order.shuffled(rows, seed)
-            begun = (maker.begin(spread, rows, order.key(seed, "draws"), position) for position in positions)
-            if not workers:
-                yield from itertools.starmap(_finished, begun)
-                return
-            early = threads.early(begun, maker.depth)
-            courier = stack.enter_context(threads.pool(1))  # hands out the work and collects it, in order
-            for future in threads.ahead(courier, lambda _: _finished(*next(early)), positions, 1):
+                maker.start_helpers(workers)
+            for future in threads.ahead(pool, maker.make, positions, workers + 1):
                 yield future.result()
 
     def _choose_workers(self, images: int) -> tuple[int, bool]:
@@ -263,30 +223,26 @@ class Loader:
         processes, few_threads = min(self.workers, int(work / worth)), min(self.workers, MOST_THREADS)
         return (processes, True) if processes >= few_threads > 0 else (few_threads, False)
 
-    @contextlib.contextmanager
-    def _reading_ahead(self, reading: np.ndarray, window: int) -> Iterator[None]:
-        """Read block after block, a window ahead of training, so that the workers find their images in memory."""
 
-        def read() -> None:
-            place = 0
-            while not stop.is_set():
-                now = self._position * self.batch_size
-                place = max(place, now - window)
-                if place < min(now + window, len(reading)):
-                    self.cache.warm(int(reading[place]))
-                    place += 1
-                else:
-                    stop.wait(0.02)
+def _resample(rows: np.ndarray, weights: np.ndarray, seed: np.uint64) -> np.ndarray:
+    """As many rows again, in proportion to their weights. One draw per equal slice of weight keeps the counts even."""
+    slices = np.arange(len(rows))
+    edges = np.cumsum(weights)
+    marks = (slices + uniform(random_key(seed, "resample"), slices)) * (edges[-1] / len(rows))
+    return rows[np.searchsorted(edges, np.minimum(marks, np.nextafter(edges[-1], 0)), side="right")]
 
-        stop = threading.Event()
-        reader = threading.Thread(target=read, name="kitlib", daemon=True)  # an open iterator must not keep Python up
-        reader.start()
-        try:
-            yield
-        finally:
-            stop.set()
-            if reader is not threading.current_thread():
-                reader.join()
+
+def _shuffled_blocks(rows: np.ndarray, block: int, seed: np.uint64) -> tuple[np.ndarray, np.ndarray, int]:
+    """A shuffle for data that exceeds memory: blocks of neighbours in random order, mixed within windows of blocks.
+
+    Returns the order to read in, the order to train in, and a window's length, which bounds how far the two differ.
+    """
+    rows = np.sort(rows)
+    reading = rows[np.argsort(random_bits(random_key(seed, "blocks"), rows // block), kind="stable")]
+    length = block * int(np.clip(len(rows) // block // 8, FEWEST_MIXED, MOST_MIXED))
+    windows = np.array_split(reading, max(1, len(rows) // length))
+    training = np.concatenate([shuffled(window, random_key(seed, number)) for number, window in enumerate(windows)])
+    return reading, training, len(windows[0])
 
 
 class Filler:
@@ -312,10 +268,6 @@ class Filler:
         self.fill(example, draw, image, masks)
         return image, masks
 
-    def expect(self, images: int) -> None:
-        if isinstance(self.augment, Augment) and self.augment.warps and self.dtype == "uint8":
-            expect_warps(images)
-
     def fill(self, example: Example, draw: Any, image: np.ndarray, masks: np.ndarray | None) -> None:
         """Every slice gets the same draw."""
         if self._photographs:
@@ -333,36 +285,41 @@ class Filler:
 
 
 class _BatchMaker:
-    """For one pass. The workers share each batch, so that the first comes soon and memory does not grow with them."""
+    """Makes the batches of one pass. Each is made by one thread, or by a process for which that thread waits.
 
-    def __init__(self, loader: Loader, workers: int) -> None:
-        self.loader, self.cache = loader, loader.cache
-        form, levels = self.cache.form, loader.levels
-        outside_a_run = levels is None and not form.photographic  # there, grey or colour comes as 8-bit RGB
-        levels = self.cache.levels if outside_a_run else levels
+    epoch: the rows in their order. ahead: those to read meanwhile, block by block, so that they are in memory in time.
+    """
+
+    def __init__(self, loader: Loader, epoch: np.ndarray, ahead: np.ndarray, seed: np.uint64, images: int) -> None:
+        self.loader, self.cache, self.epoch, self.ahead, self.seed = loader, loader.cache, epoch, ahead, seed
+        form = self.cache.form
+        outside_a_run = loader.levels is None and not form.photographic  # there, grey or colour comes as 8-bit RGB
+        levels = self.cache.levels if outside_a_run else loader.levels
         self.filler = Filler(form, loader.size, loader.augment, levels, as_bytes=outside_a_run and form.plain)
+        threads.quiet_opencv()
+        if isinstance(loader.augment, Augment) and loader.augment.warps and self.filler.dtype == "uint8":
+            expect_warps(images)
         masks = None if self.cache.data.masks is None else self.cache.example(int(loader.rows[0])).masks
-        self.mask_planes = 0 if masks is None else len(masks)
+        self.mask_shape = (0 if masks is None else len(masks), *loader.size)
         self.ids = self.cache.data.ids.array
         self.device = torch.cuda.current_device() if loader.pin else None
+        self._helpers: list[_Helper] = []
+        self._idle: queue.SimpleQueue[_Helper] = queue.SimpleQueue()
 
-        part = loader.batch_size // loader.world
-        self.share = min(part, max(SMALLEST_SHARE, math.ceil(part / max(workers, 1))))  # images for one worker
-        self.depth = max(2, math.ceil(2 * workers * self.share / part))  # batches that are begun ahead
-        self.most_begun = (self.depth + 1) * math.ceil(part / self.share)  # shares
+    def start_helpers(self, count: int) -> None:
+        self.filler(self.cache.example(int(self.loader.rows[0])))  # its imports and its warnings come once, here
+        most = self.loader.batch_size // self.loader.world
+        for _ in range(count):
+            places = _shared((most, *self.filler.shape), self.filler.dtype), _shared((most, *self.mask_shape), "uint8")
+            self._helpers.append(_Helper(self._fill, *places))
+            self._idle.put(self._helpers[-1])
 
-    def example(self) -> Share:
-        return self._places(np.resize(self.loader.rows, self.share), np.arange(self.share, dtype=np.uint64))[0]
+    def close(self) -> None:
+        for helper in self._helpers:
+            helper.end()
 
-    def fill(self, share: Share) -> None:
-        masks = [None] * len(share.rows) if share.masks is None else share.masks
-        draws = self.filler.augment.draw(share.seeds, self.filler.size)
-        for row, draw, image, planes in zip(share.rows.tolist(), draws, share.images, masks, strict=True):
-            self.filler.fill(self.cache.example(row), draw, image, planes)
-
-    def begin(self, spread: Spread, epoch: np.ndarray, seed: np.uint64, position: int) -> tuple[Batch, Iterator[None]]:
-        """A batch from the rows of an `epoch`, and an iterator that ends once its pixels are there."""
-        loader = self.loader
+    def make(self, position: int) -> Batch:
+        loader, epoch = self.loader, self.epoch
         if self.device is not None:
             torch.cuda.set_device(self.device)  # or this thread would pin through the first GPU, and take memory there
         first = position * loader.batch_size
@@ -371,22 +328,32 @@ class _BatchMaker:
         slots = np.arange(loader.rank * count, (loader.rank + 1) * count)
         places = first + slots % real
         rows = epoch[places]
-        whole, images, masks = self._places(rows, order.bits(seed, places))
-        filling = spread([whole.part(start, start + self.share) for start in range(0, count, self.share)])
-        targets = self._take(self.cache.data.targets, rows) if masks is None else masks
+        for row in self.ahead[first : first + real].tolist():
+            self.cache.warm(row)
+        # Every batch has memory of its own: the user, or a copy to the device, may still hold the last one.
+        images, masks = self._empty(count, self.filler.shape, self.filler.dtype), self._empty(count, self.mask_shape)
+        job = rows, random_bits(self.seed, places), images.numpy(), masks.numpy()
+        if self._helpers:
+            helper = self._idle.get()
+            try:
+                helper.fill(*job)
+            finally:
+                self._idle.put(helper)
+        else:
+            self._fill(*job)
+        targets = masks if self.mask_shape[0] else self._take(self.cache.data.targets, rows)
         ids, valid = self.ids.take(rows).tolist(), torch.from_numpy(slots < real)
-        return Batch(images.movedim(-1, -3), targets, ids, self._take(loader.meta, rows), rows, valid), filling
+        return Batch(images.movedim(-1, -3), targets, ids, self._take(loader.meta, rows), rows, valid)
 
-    def _places(self, rows: np.ndarray, seeds: np.ndarray) -> tuple[Share, torch.Tensor, torch.Tensor | None]:
-        """Every batch has memory of its own: the user, or a copy to the device, may still hold the last one."""
-        images = self._empty(len(rows), *self.filler.shape, dtype=self.filler.dtype)
-        masks = self._empty(len(rows), self.mask_planes, *self.filler.size) if self.mask_planes else None
-        return Share(rows, seeds, images.numpy(), None if masks is None else masks.numpy()), images, masks
+    def _fill(self, rows: np.ndarray, seeds: np.ndarray, images: np.ndarray, masks: np.ndarray) -> None:
+        draws = self.filler.augment.draw(seeds, self.filler.size)
+        for row, draw, image, planes in zip(rows.tolist(), draws, images, masks, strict=False):
+            self.filler.fill(self.cache.example(row), draw, image, planes if len(planes) else None)
 
-    def _empty(self, *shape: int, dtype: str = "uint8") -> torch.Tensor:
-        if self.loader.pin:
-            return torch.empty(shape, dtype=getattr(torch, dtype), pin_memory=True)
-        return torch.from_numpy(np.empty(shape, dtype))  # NumPy asks for huge pages, which fault far less often
+    def _empty(self, count: int, shape: tuple[int, ...], dtype: str = "uint8") -> torch.Tensor:
+        if self.loader.pin and all(shape):
+            return torch.empty((count, *shape), dtype=getattr(torch, dtype), pin_memory=True)
+        return torch.from_numpy(np.empty((count, *shape), dtype))  # NumPy asks for huge pages, which fault less often
 
     def _take(self, values: Any, rows: np.ndarray) -> torch.Tensor | None:
         if values is None:
@@ -395,139 +362,63 @@ class _BatchMaker:
         return tensor.pin_memory() if self.loader.pin else tensor
 
 
-def _finished(batch: Batch, filling: Iterator[None]) -> Batch:
-    list(filling)
-    return batch
-
-
-@contextlib.contextmanager
-def _in_processes(fill: Fill, example: Share, count: int, most_begun: int) -> Iterator[Spread]:
-    """`count` processes, which end with the block. Shares are as `example` or shorter, and end in the order begun."""
-    began = time.perf_counter()
-    fill(example.part(0, 1))  # its imports and its warnings come once, here
-    patience = max(PATIENCE_SECONDS, SLOWER_THAN_USUAL * len(example.rows) * (time.perf_counter() - began))
-    with contextlib.ExitStack() as stack:
-        helpers = []
-        for _ in range(count):
-            helpers.append(_Helper(fill, example, slots=-(-most_begun // count), patience=patience))
-            stack.callback(helpers[-1].end)
-        in_turn = itertools.cycle(helpers)
-
-        def spread(shares: list[Share]) -> Iterator[None]:
-            chosen = list(itertools.islice(in_turn, len(shares)))
-            slots = list(map(_Helper.begin, chosen, shares))
-            return map(_Helper.finish, chosen, slots, shares)
-
-        yield spread
-
-
 class _Helper:
-    """A process. Unlike a DataLoader's, it takes nothing of /dev/shm, and what it fails to do is done without it."""
+    """A forked process. Unlike a DataLoader's, it takes nothing of /dev/shm, and the work goes on without it."""
 
-    def __init__(self, fill: Fill, example: Share, slots: int, patience: float) -> None:
-        self.fill, self.patience = fill, patience
-        # It works in slots of memory that has no name, and a batch gets a copy of that.
-        self.slots = [Share._make(map(_shared_like, example)) for _ in range(slots)]
-        self.next_slots = itertools.cycle(range(slots))
-        self.link, theirs = multiprocessing.Pipe()
-        self.pid: int | None = None
-        try:
-            with theirs, warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of other threads
-                pid = os.fork()
-                if pid == 0:
-                    self._serve(theirs)
-                self.pid = pid
-        except OSError as error:
-            self._give_up(f"could not start ({error.strerror})")
+    def __init__(self, fill: Callable[..., None], images: np.ndarray, masks: np.ndarray) -> None:
+        self._fill, self._images, self._masks = fill, images, masks
+        self._link, theirs = multiprocessing.Pipe()
+        with theirs, warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of other threads
+            self._pid = os.fork()
+            if self._pid == 0:
+                self._serve(theirs)
 
-    def begin(self, share: Share) -> int:
-        slot, count = next(self.next_slots), len(share.rows)
-        self.slots[slot].rows[:count], self.slots[slot].seeds[:count] = share.rows, share.seeds
-        with contextlib.suppress(OSError):  # `finish` finds out
-            self.link.send((slot, count))
-        return slot
-
-    def finish(self, slot: int, share: Share) -> None:
-        if not (self.pid and self._has_done_the_next()):
-            return self.fill(share)
-        made = self.slots[slot].part(0, len(share.rows))
-        share.images[:] = made.images
-        if share.masks is not None:
-            share.masks[:] = made.masks
-
-    def _has_done_the_next(self) -> bool:
-        try:
-            if self.link.poll(self.patience):
-                return self.link.recv()
-            self._give_up(f"did not answer for {report.duration(self.patience)}")
-        except (OSError, EOFError):
-            self._give_up("was killed")
-        return False
-
-    def _give_up(self, what: str) -> None:
+    def fill(self, rows: np.ndarray, seeds: np.ndarray, images: np.ndarray, masks: np.ndarray) -> None:
+        with contextlib.suppress(OSError, EOFError):
+            self._link.send((rows, seeds))
+            if self._link.poll(PATIENCE_SECONDS) and self._link.recv():
+                images[:], masks[:] = self._images[: len(rows)], self._masks[: len(rows)]
+                return
+        # It failed, died or hangs. Done here, the work gives the same bytes, or an error with its traceback.
         self.end()
-        report.warn(f"A process of the loader {what}. The same batches are made without it, more slowly.")
+        self._fill(rows, seeds, images, masks)
 
     def end(self) -> None:
-        pid, self.pid = self.pid, None
-        self.link.close()
+        pid, self._pid = self._pid, 0
         if pid:
             with contextlib.suppress(ProcessLookupError, ChildProcessError):
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
 
     def _serve(self, link: Connection) -> NoReturn:
-        """Until the parent closes the link or dies."""
+        """Until the work fails, or the parent ends this process or dies."""
         try:
             for number in signal.SIGINT, signal.SIGTERM:  # they reach a whole group, and the parent may go on to save
                 signal.signal(number, signal.SIG_IGN)
-            self.link.close()
+            self._link.close()
             gc.freeze()  # the parent's garbage may hold tensors of a device that this process must not touch
             torch.set_num_threads(1)  # OpenMP's threads did not come along
             os.nice(NICENESS)
             while True:
-                slot, count = link.recv()
-                share = self.slots[slot].part(0, count)
-                seed_globals(int(share.seeds[0]) % 2**32)  # or all helpers would repeat each other's draws from these
-                try:
-                    self.fill(share)
-                    link.send(True)
-                except Exception:
-                    link.send(False)  # the parent does it again, and so raises the error with its traceback
+                rows, seeds = link.recv()
+                seed_globals(int(seeds[0]) % 2**32)  # or all helpers would repeat each other's draws from these
+                self._fill(rows, seeds, self._images, self._masks)
+                link.send(True)
         finally:
             os._exit(0)
 
 
-def _shared_like(array: np.ndarray | None) -> np.ndarray | None:
-    return None if array is None else np.ndarray(array.shape, array.dtype, mmap.mmap(-1, array.nbytes))
-
-
-def _warn_of_normalize(augment: Any, form: Form) -> None:
-    """A run normalises on the device, and passes a ready `Pipeline`, which shows no `Normalize`."""
-    if normalize_step(augment) and not (form.plain or form.photographic):
-        report.warn(
-            "The loader leaves out the pipeline's Normalize: its images hold the files' own values.\n"
-            "Normalise them on the device, and remove Normalize from the pipeline."
-        )
-        return
-    found = normalisation(augment)
-    if found:
-        mean, std = (", ".join(f"{value:.6g}" for value in values) for values in found)
-        report.warn(
-            "The loader leaves out the pipeline's Normalize: its images are uint8, from 0 to 255.\n"
-            f"On the device, take (images / 255 - mean) / std, with mean=({mean}) and std=({std}) for the channels. "
-            "Then remove Normalize from the pipeline."
-        )
+def _shared(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """In memory that has no name, and that a forked process shares."""
+    return np.ndarray(shape, dtype, mmap.mmap(-1, max(1, math.prod(shape) * np.dtype(dtype).itemsize)))
 
 
 def _checked_rows(rows: np.ndarray, count: int) -> np.ndarray:
     rows = np.asarray(rows).reshape(-1)
     try:
         return np.arange(count)[rows if rows.size else slice(0)]
-    except IndexError as error:
-        raise UserError(
-            f"The rows cannot be used ({error}).\nGive positions from 0 to {count - 1:,}, or a mask of {count:,} flags."
-        ) from None
+    except IndexError:
+        raise UserError(f"rows cannot be used.\nGive positions below {count:,}, or a mask of that length.") from None
 
 
 def _checked_weights(weights: np.ndarray, count: int) -> np.ndarray:
@@ -541,8 +432,5 @@ def _checked_weights(weights: np.ndarray, count: int) -> np.ndarray:
 def _checked_meta(meta: np.ndarray, count: int) -> np.ndarray:
     meta = np.asarray(meta)
     if meta.shape[:1] != (count,) or meta.dtype.kind not in "buif":
-        raise UserError(
-            f"meta holds {meta.dtype} of shape {meta.shape}.\n"
-            f"Give numbers, with a row for each of the cache's {count:,} images, also where `rows` uses only some."
-        )
+        raise UserError(f"meta cannot be used.\nGive numbers, with a row for each of the cache's {count:,} images.")
     return meta

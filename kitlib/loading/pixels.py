@@ -131,21 +131,14 @@ class Span(NamedTuple):
         return cls(min(lows), max(highs), any(floats))
 
     def to_uint8(self, pixels: np.ndarray, name: str) -> np.ndarray:
-        if not np.isfinite(pixels).all():
-            raise _not_finite(name)
-        return stretch(pixels, self.low, self.high)
-
-    def __str__(self) -> str:
-        return f"{self.low:,} to {self.high:,}"
+        return stretch(_finite(pixels, name), self.low, self.high)
 
 
 def to_uint8(pixels: np.ndarray, name: str, span: tuple[float, float] = (0, 0)) -> np.ndarray:
     """Scale to 8 bits by the values at hand, and those in `span`. A data set's files share a `Span` instead."""
     if pixels.dtype == np.uint8:
         return pixels
-    low, high = min(float(pixels.min()), span[0]), max(float(pixels.max()), span[1])
-    if not np.isfinite(high - low):
-        raise _not_finite(name)
+    low, high = min(float(_finite(pixels, name).min()), span[0]), max(float(pixels.max()), span[1])
     if low < 0 or high >= 1 << 16:
         white = high
     elif high <= 1 and pixels.dtype.kind in "bf":
@@ -155,8 +148,10 @@ def to_uint8(pixels: np.ndarray, name: str, span: tuple[float, float] = (0, 0)) 
     return stretch(pixels, low, white)
 
 
-def _not_finite(name: str) -> UserError:
-    return UserError(f"{name} has pixels that are blank, NaN or infinite.\nReplace them with numbers.")
+def _finite(pixels: np.ndarray, name: str) -> np.ndarray:
+    if not np.isfinite(pixels).all():
+        raise UserError(f"{name} has pixels that are blank, NaN or infinite.\nReplace them with numbers.")
+    return pixels
 
 
 def stretch(pixels: np.ndarray, black: float, white: float) -> np.ndarray:

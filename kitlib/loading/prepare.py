@@ -4,29 +4,18 @@ import contextlib
 import dataclasses
 import functools
 import math
-import numbers
 import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
 
-from kitlib.base import checks, files, machine, ranks, report, threads
+from kitlib.base import checks, machine, report, threads
 from kitlib.base.checks import Location, Size, pair
 from kitlib.base.errors import UserError
-from kitlib.loading import order
-from kitlib.loading.bands import storable, values
-from kitlib.loading.builder import (
-    RECHECKED,
-    STORED,
-    DecodePool,
-    Plan,
-    StoreBuilder,
-    is_random,
-    may_be_released,
-    recheck,
-)
+from kitlib.loading.bands import WHITES, ChannelStats, compact, storable, values
+from kitlib.loading.builder import STORED, DecodePool, StoreBuilder, may_be_released
 from kitlib.loading.cache import (
     FIRST_FORM,
     FIRST_REVISION,
@@ -43,46 +32,19 @@ from kitlib.loading.cache import (
     size_name,
 )
 from kitlib.loading.fingerprint import Identified, identify
-from kitlib.loading.limits import (
-    MAX_CHANNELS,
-    MAX_SLICES,
-    Unreadable,
-    cause,
-    checked_size,
-    most_passed_over,
-    reading,
-    refusal,
-)
-from kitlib.loading.normalize import WHITES, ChannelStats
+from kitlib.loading.limits import MAX_CHANNELS, MAX_SLICES, Unreadable, cause, checked_size, reading
 from kitlib.loading.pixels import Span, grey_if_colourless, rgb, shrink_values
-from kitlib.loading.source import Masks, Source
+from kitlib.loading.source import random_key, shuffled
 
 Preprocess = Callable[[np.ndarray], np.ndarray]
+Data = Any  # what `kit.read` returns, from a layer above: it has a `source`, `masks`, `missing`, `targets` and `ids`
 
 STORAGES = ("auto", *STORED, "source")
 UNSETTLED = Form(channels=0, revision=REVISION)  # for looking at rows as they are found
 MOST_CHOSEN_SLICES = 32  # where depths differ. A model's memory grows with the slices, so more must be asked for
-SMALLEST, LARGEST = 1e-35, 1e35  # what float32 holds, with room to take differences and to divide
 LEVEL_ROWS = 256  # that channel statistics are fitted on, at most
+FEWEST_MIXED, MOST_MIXED = 64, 1024  # blocks whose images are shuffled together, where data exceeds memory
 BLOCK_BYTES = 1 << 20  # long enough for a disk to stream
-NAMED = 10  # skipped images that a warning names
-CHECKED_VERSION = 1
-
-
-@runtime_checkable
-class Data(Protocol):
-    """All that the cache and the loader need of a data set. What `kit.read` returns is one."""
-
-    source: Source
-    masks: Masks | None
-    missing: str | None  # "error" or "skip", for images that cannot be read; None where there is no choice
-    targets: Any  # None, or whatever gives an array for an array of rows
-
-    @property
-    def ids(self) -> Any:
-        """A pandas Series."""
-
-    def __len__(self) -> int: ...
 
 
 def prepare(
@@ -107,12 +69,9 @@ def prepare(
 
     Example: cache = kit.prepare(kit.read("images"), size=256, folder="cache")
     """
-    if not isinstance(data, Data):
-        raise UserError(f"A cache is made from a data set, not a {type(data).__name__}.\nCall kit.read(...) first.")
-    if not len(data):
-        raise UserError("The data has no images, so there is nothing to cache.\nCheck its path and its table.")
-    if memory is not None and not (isinstance(memory, numbers.Real) and float(memory) >= 0):
-        raise UserError(f"memory={memory!r} cannot be used.\nGive a number of bytes, such as 8 * 2**30.")
+    if not hasattr(data, "source") or not len(data):
+        raise UserError("A cache is made from a data set that has images.\nCall kit.read(...) first.")
+    memory = None if memory is None else int(checks.number("memory", memory))
     folder = Path(checks.path("folder", folder or "runs/cache"))
     storage = checks.choice("storage", storage, STORAGES)
     workers = None if workers is None else checks.whole("workers", workers)
@@ -159,7 +118,6 @@ class Shrinker(Decoder):
         self.data, self.masks, self.missing = data, data.masks, data.missing
         if preprocess is not None:
             self.preprocess = preprocess if isinstance(preprocess, Identified) else identify(preprocess)
-        self._warned = False
 
     @property
     def decoded_size(self) -> Size:
@@ -182,7 +140,7 @@ class Shrinker(Decoder):
             original, span = (pixels.shape[-3], pixels.shape[-2]), None
         if self.preprocess:
             pixels = self._preprocessed(pixels, name)
-        pixels = grey_if_colourless(shrink_values(_compact(pixels, name), self.size))
+        pixels = grey_if_colourless(shrink_values(compact(pixels, name), self.size))
         masks = self.masks_of(row, original, np.atleast_3d(pixels).shape[-3:-1])
         return self.conformed(row, Shrunk(Example(pixels, masks), original, span))
 
@@ -199,7 +157,7 @@ class Shrinker(Decoder):
         return shrunk._replace(example=Example(with_depth(pixels, form.slices), masks)) if form.slices else shrunk
 
     def _decoded(self, fetched: Fetched) -> tuple[np.ndarray, tuple[int, int], Span | None]:
-        """`preprocess` takes grey and colour in 8 bits, and a stray image file is brought to the others' depth."""
+        """Grey and colour come to 8 bits for `preprocess`, and so does a stray file among photographs."""
         form = self.form
         if form.as_rgb:
             return self._in_eight_bits(fetched)
@@ -207,30 +165,11 @@ class Shrinker(Decoder):
         pixels, original = fetched.decoded(values, keep_alpha, skip_padding)
         found = Form.of(pixels)
         if found == PHOTOGRAPHS:
-            if form.white is None:
-                return pixels, original, None
-            self._warn_once(fetched.name, found, f"scaled to the 0 to {form.white} of the other images")
-            pixels = pixels.mean(axis=2, keepdims=True) if form.channels == 1 else pixels
-            return np.rint(pixels * (form.white / 255)).astype(np.uint16), original, None
-
-        if self.preprocess and found.plain:
-            reason = "that is what preprocess takes"
-        elif form == PHOTOGRAPHS and found.channels <= 4 and not found.slices:
-            reason = "other images are"
-        else:
-            return pixels, original, Span.of(pixels) if form is UNSETTLED and found.plain else None
-        scale = f" from {form.span}" if form.span and found.deep else ""
-        self._warn_once(fetched.name, found, f"read as 8-bit grey or colour{scale}, because {reason}")
-        pixels, _, span = self._in_eight_bits(fetched, pixels)
-        return pixels, original, span
-
-    def _warn_once(self, name: str, found: Form, fate: str) -> None:
-        if not self._warned:
-            self._warned = True
-            report.warn(
-                f"{name} is {found}. It and any like it are {fate}.\n"
-                "To keep their values, read all the files in the `load` of a kit.Competition."
-            )
+            return pixels, original, None
+        if (self.preprocess and found.plain) or (form == PHOTOGRAPHS and found.channels <= 4 and not found.slices):
+            pixels, _, span = self._in_eight_bits(fetched, pixels)
+            return pixels, original, span
+        return pixels, original, Span.of(pixels) if form is UNSETTLED and found.plain else None
 
     def _preprocessed(self, pixels: np.ndarray, name: str) -> np.ndarray:
         if pixels.ndim == 4:
@@ -270,54 +209,14 @@ def shrink_for_all(shrinkers: Sequence[Shrinker], row: int) -> list[Shrunk]:
 
 def _as_image(array: np.ndarray, name: str, function: str) -> np.ndarray:
     """A copy as HxWxC or NxHxWxC, of what the user's `function` returned. That may fill the same buffer again."""
-    problem = f"{function} returned {array.dtype} of shape {array.shape} for {name}."
-    if array.dtype.kind not in "buif":
-        raise UserError(f"{problem}\nReturn an array of integers or floats. The slices of a stack need one size.")
-    if array.ndim not in (2, 3, 4) or not array.size or np.atleast_3d(array).shape[-1] > MAX_CHANNELS:
+    is_image = array.dtype.kind in "buif" and array.ndim in (2, 3, 4) and array.size
+    if not is_image or np.atleast_3d(array).shape[-1] > MAX_CHANNELS or (array.ndim == 4 and len(array) > MAX_SLICES):
         raise UserError(
-            f"{problem}\nReturn HxW, HxWxC or a stack NxHxWxC, with 1 to {MAX_CHANNELS} channels last. From planes "
+            f"{function} returned {array.dtype} of shape {array.shape} for {name}.\n"
+            f"Return numbers as HxW, HxWxC or a stack NxHxWxC, with 1 to {MAX_CHANNELS} channels last. From planes "
             "that come first, np.moveaxis(planes, 0, -1) makes channels, and planes[..., None] makes a stack."
         )
-    if array.ndim == 4 and len(array) > MAX_SLICES:
-        raise UserError(f"{problem}\nReturn a stack of at most {MAX_SLICES:,} slices.")
     return storable(np.atleast_3d(array).copy())
-
-
-def _compact(pixels: np.ndarray, name: str) -> np.ndarray:
-    """In 16 bits or fewer where the type or the integers allow it, and otherwise in a model's own float32."""
-    if pixels.dtype.kind == "f":
-        pixels = _without_holes(pixels)
-    if pixels.dtype.itemsize <= 2:
-        return pixels
-    low, high = (float(extreme.reduce(pixels, axis=None)) for extreme in (np.fmin, np.fmax))
-    if pixels.dtype.kind != "f":
-        for dtype in (np.uint16, np.int16):
-            if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
-                return pixels.astype(dtype)
-    peak = max(-low, high)
-    if pixels.dtype == np.float64 and (0 < peak < SMALLEST or (peak > LARGEST and np.abs(pixels).min() > LARGEST)):
-        raise UserError(
-            f"{name} holds values around {peak:.0e}, and a model's float32 cannot work with those.\n"
-            "Multiply them, or take their logarithm, in the `load` of a kit.Competition."
-        )
-    return (pixels.clip(-LARGEST, LARGEST) if peak > LARGEST else pixels).astype(np.float32, copy=False)
-
-
-def _without_holes(pixels: np.ndarray) -> np.ndarray:
-    """Resizing would spread NaN, so it becomes its channel's median, and infinity its least or greatest value."""
-    finite = np.isfinite(pixels)
-    if finite.all():
-        return pixels
-    pixels = pixels.copy()
-    for channel in range(pixels.shape[-1]):
-        plane = pixels[..., channel]
-        known = plane[finite[..., channel]]
-        if known.size:
-            middle = np.percentile(known, 50, method="lower")
-            np.nan_to_num(plane, copy=False, nan=middle, neginf=known.min(), posinf=known.max())
-        else:
-            plane[...] = np.nan  # normalising makes it the mean of the training images
-    return pixels
 
 
 def with_depth(stack: np.ndarray, slices: int) -> np.ndarray:
@@ -375,10 +274,7 @@ def _agreed(forms: list[Form], slices: int | None, loaded: bool) -> Form:
     depths = sorted({form.slices for form in alike if form.slices})
     if len(depths) > 1 and not slices:
         slices = min(depths[-1], MOST_CHOSEN_SLICES)
-        report.say(
-            f"The stacks that were looked at have {depths[0]} to {depths[-1]} slices. {slices} evenly spaced ones are "
-            "taken from each, with repeats where it has fewer. Set `slices` for another number."
-        )
+        report.say(f"Stacks have {depths[0]} to {depths[-1]} slices. {slices} are taken from each; see `slices`.")
     return Form(max(form.channels for form in alike), (slices or depths[0]) if depths else None, commonest.deep)
 
 
@@ -419,7 +315,7 @@ class Cache(ImageCache):
 
     def levels_of(self, rows: np.ndarray) -> ChannelStats:
         """Fitted on a sample of these rows, which is the same on any machine."""
-        rows = order.shuffled(np.setdiff1d(rows, list(self.unreadable)), order.key("levels"))[:LEVEL_ROWS]
+        rows = shuffled(np.setdiff1d(rows, list(self.unreadable)), random_key("levels"))[:LEVEL_ROWS]
         images = threads.overlapped(lambda at: self.example(int(rows[at])).pixels, len(rows), machine.cores())
         return ChannelStats.fit(images, self.form.channels)
 
@@ -437,74 +333,26 @@ class Builder(StoreBuilder):
 
     decoder: Shrinker
 
-    def plan(self) -> Plan:
-        form = self.decoder.form
-        if self.storage == "jpeg" and form != PHOTOGRAPHS:
-            raise UserError(
-                f'storage="jpeg" holds only 8-bit photographs, and {form.like} is {form}.\n'
-                'Leave `storage` out, or set it to "raw" or "source". A smaller size makes the cache smaller.'
-            )
-        return super().plan()
-
     def build(self) -> Cache:
-        shrinker, store = self.decoder, self.build_store()
-        is_new = shrinker.preprocess and self.found is None
-        if is_new and not all(recheck(shrinker, store, RECHECKED)) and not is_random(shrinker, store):
+        shrinker = self.decoder
+        if self.storage == "jpeg" and shrinker.form != PHOTOGRAPHS:
+            raise UserError(f'storage="jpeg" holds only 8-bit photographs, not {shrinker.form}.\nLeave `storage` out.')
+        store = self.build_store()
+        if shrinker.preprocess and self.found is None and store and not self.passes_recheck(store):
             raise UserError(
                 f"preprocess gave other pixels while {store.folder} was built than it gives now.\n"
-                "It runs in several threads: create the objects that it changes inside it, or set workers=1. "
-                "Then delete that folder."
+                "It runs in several threads: create the objects that it changes inside it. Then delete that folder."
             )
-        cache, in_place = Cache(shrinker, store), store.storage == "source"
-        total = self.estimate("source") if in_place else store.bytes
+        cache = Cache(shrinker, store)
+        total = self.estimate("source") if store.storage == "source" else store.bytes
         if total > self.memory:  # a window of blocks and the one that is read ahead must fit in memory together
-            cache.block = max(2, int(min(BLOCK_BYTES, self.memory / 4 / order.MOST_MIXED) * self.count / total))
-        skips_in_place = in_place and shrinker.missing == "skip"
-        cache.unreadable = self._still_unreadable(self._try_all(store.folder, []) if skips_in_place else store.gaps())
-        shrinker.probes.clear()
+            cache.block = max(2, int(min(BLOCK_BYTES, self.memory / 4 / MOST_MIXED) * self.count / total))
+        tried = self.pool.attempt(shrinker, store.gaps())  # again, because a read from a network may fail just once
+        errors = {row: result for row, result in tried.items() if isinstance(result, UserError)}
+        self.require_skippable(list(errors.values()), self.count)
+        cache.unreadable = {row: cause(error) for row, error in errors.items()}
+        if errors:
+            named = "\n".join(list(cache.unreadable.values())[:10])
+            report.warn(f"Skipping {len(errors):,} of {self.count:,} images, which cannot be read:\n{named}")
+        shrinker.probes = {}
         return cache
-
-    def _ways_to_save_room(self) -> str:
-        jpeg = 'storage="jpeg", or ' if self.decoder.form == PHOTOGRAPHS else ""
-        return f'Free some space, choose a smaller size, or set {jpeg}storage="source" to store nothing.'
-
-    def _still_unreadable(self, rows: list[int]) -> dict[int, str]:
-        """They are tried again, because a read from a network may fail just once."""
-        errors = self.pool.errors(self.decoder, rows)
-        if not errors:
-            return {}
-        if not self.may_skip(list(errors.values())):
-            raise refusal(list(errors.values()), self.count, self.count, self.decoder.missing)
-        causes = {row: cause(error) for row, error in errors.items()}
-        shown = list(causes.values())[:NAMED]
-        if len(causes) > NAMED:
-            shown.append(f"... and {len(causes) - NAMED:,} more.")
-        report.warn("\n".join([f"Skipping {len(causes):,} of {self.count:,} images, which cannot be read:", *shown]))
-        return causes
-
-    def _try_all(self, folder: Path, failed: list[int]) -> list[int]:
-        """The rows that fail. Without a cache to build, only trying each finds them before training meets them."""
-        for parent in self.finder.folders:  # an earlier session may have tried some
-            with contextlib.suppress(UserError, KeyError, TypeError):
-                earlier = files.read_json(parent / folder.name / "checked.json", CHECKED_VERSION)
-                if earlier["done"] > self.done:
-                    self.done, failed = earlier["done"], earlier["unreadable"]
-        progress = report.Progress("Checking images", self.count, self.done)
-        parts = self.pool.parts(functools.partial(self.pool.shrink, self.decoder), range(self.done, self.count))
-        try:
-            for part in parts:
-                failed += [row for row, result in enumerate(part, self.done) if isinstance(result, UserError)]
-                self.done += len(part)
-                progress.update(self.done)
-                if len(failed) > most_passed_over(self.count):
-                    parts.close()
-                    errors = self.pool.errors(self.decoder, failed)
-                    failed = list(errors)  # some reads may have failed only once
-                    if len(failed) > most_passed_over(self.count):
-                        raise refusal(list(errors.values()), self.done, self.count, self.decoder.missing)
-        finally:  # also at a pause
-            parts.close()
-            progress.close()
-            if ranks.is_first():
-                files.write_json(folder / "checked.json", {"done": self.done, "unreadable": failed}, CHECKED_VERSION)
-        return failed if self.done == self.count else self._try_all(folder, failed)

@@ -1,7 +1,8 @@
-"""Images by position, whatever holds them, and the reading of files. Inputs may be on a network, so reads overlap."""
+"""Images by position, whatever holds them, with their fingerprints and the random order in which they are taken.
 
-import errno
-import functools
+Inputs may be on a network, so reads overlap.
+"""
+
 import hashlib
 import os
 import re
@@ -11,18 +12,16 @@ from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from kitlib.base.errors import UserError
 from kitlib.base.threads import READERS, overlapped
-from kitlib.loading import limits, order
+from kitlib.loading import limits
 
 Result = TypeVar("Result")
 
-# What is known of an image without reading it: a key that changes whenever it may have changed, and when it last did.
-STAMP = np.dtype([("key", "<u8"), ("time", "<i8")])
 CHECKSUM_PIECE = 4096  # bytes
 
 
@@ -39,6 +38,30 @@ def digest(*parts: str | bytes | np.ndarray) -> str:
 def number(*parts: object) -> int:
     """64 bits that stand for some plain values."""
     return int.from_bytes(hashlib.blake2b(ascii(parts).encode(), digest_size=8).digest())
+
+
+def random_key(*parts: object) -> np.uint64:
+    digest = hashlib.sha256(" ".join(map(str, parts)).encode()).digest()
+    return np.uint64(int.from_bytes(digest[:8], "little"))
+
+
+def random_bits(keys: np.uint64 | np.ndarray, counters: np.ndarray) -> np.ndarray:
+    """64 random bits for each counter. It has no state, so resuming is a seek, and it is SplitMix64, so NumPy's
+    version plays no part.
+    """
+    mixed = counters.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + keys
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= np.uint64(factor)
+    return mixed ^ (mixed >> np.uint64(31))
+
+
+def uniform(keys: np.uint64 | np.ndarray, counters: np.ndarray) -> np.ndarray:
+    return (random_bits(keys, counters) >> np.uint64(11)) * 2.0**-53
+
+
+def shuffled(rows: np.ndarray, seed: np.uint64) -> np.ndarray:
+    return rows[np.argsort(random_bits(seed, np.arange(len(rows))))]
 
 
 def checksum(payload: bytes | np.ndarray) -> int:
@@ -84,10 +107,8 @@ class Source(ABC):
         """Changes with the images or their order, but not with the mount point or modification times."""
 
     def stamps(self) -> np.ndarray:
-        """A `STAMP` for each image. An image with the same key, in any source, is the same image."""
-        stamps = np.zeros(len(self), STAMP)
-        stamps["key"] = order.bits(order.key(self.fingerprint()), np.arange(len(self)))
-        return stamps
+        """64 bits for each image, known without reading it. Images with the same stamp, in any source, are the same."""
+        return random_bits(random_key(self.fingerprint()), np.arange(len(self)))
 
 
 class Masks(ABC):
@@ -185,8 +206,6 @@ GLIMPSE_BYTES = 16 << 10
 # A fingerprint reads everything up to these amounts. Beyond them it reads pieces of some of the files.
 WHOLE_FILES, WHOLE_BYTES = 4096, 128 << 20
 SAMPLED_FILES, SAMPLED_PIECES, PIECE_BYTES = 256, 512, 32 << 10
-# A dangling link, or no permission. Unlike a fault of the network, these are the same in every session.
-CANNOT_BE_OPENED = frozenset({errno.ENOENT, errno.EACCES})
 
 
 def is_junk(name: str) -> bool:
@@ -212,11 +231,8 @@ def stat(path: str | Path) -> os.stat_result:
 def read_at(path: str | Path, offset: int, length: int) -> bytes:
     """Up to `length` bytes. No file stays open, so a data set may have any number of shards."""
     try:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            return os.pread(descriptor, length, offset)
-        finally:
-            os.close(descriptor)
+        with open(path, "rb", buffering=0) as file:
+            return os.pread(file.fileno(), length, offset)
     except OSError as error:
         raise unreadable(path, error) from error
 
@@ -263,39 +279,31 @@ def each_file(work: Callable[[str], Result], paths: Sequence[str]) -> Iterator[R
 
 
 def stamp_files(paths: Sequence[str]) -> np.ndarray:
-    return np.fromiter(each_file(_stamp, paths), STAMP, len(paths))
+    return np.fromiter(each_file(_stamp, paths), np.uint64, len(paths))
 
 
-def _stamp(path: str) -> tuple[int, int]:
+def _stamp(path: str) -> int:
     try:
         found = os.stat(path)
     except OSError:  # whoever wants its image reports it
-        return number(path), 0
+        return number(path)
     # Any write changes ctime, also where a program sets the modification time back.
-    return number(path, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns), found.st_mtime_ns
+    return number(path, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
 
 
-def _or_zero(measure: Callable[..., int], *arguments: Any) -> int:
+def _or_zero(measure: Callable[[], int]) -> int:
     """A file that cannot be opened counts as empty. Whoever wants its image reports it, or skips it."""
     try:
-        return measure(*arguments)
+        return measure()
     except UserError as error:
-        if isinstance(error.__cause__, OSError) and error.__cause__.errno in CANNOT_BE_OPENED:
+        if isinstance(error.__cause__, (FileNotFoundError, PermissionError)):  # a fault of the network would not recur
             return 0
         raise
 
 
-def _size(path: str) -> int:
-    return stat(path).st_size
-
-
-def _checksum(path: str, offset: int, length: int) -> int:
-    return zlib.crc32(read_at(path, offset, length))
-
-
 def fingerprint_files(paths: Sequence[str]) -> str:
     """Every file's name and size, and as much content as is cheap."""
-    sizes = list(each_file(functools.partial(_or_zero, _size), paths))
+    sizes = list(each_file(lambda path: _or_zero(lambda: stat(path).st_size), paths))
     if len(paths) <= WHOLE_FILES and sum(sizes) <= WHOLE_BYTES:
         pieces = [(path, 0, size) for path, size in zip(paths, sizes, strict=True)]
     else:
@@ -305,7 +313,7 @@ def fingerprint_files(paths: Sequence[str]) -> str:
             for index in chosen
             for piece in spread(-(-sizes[index] // PIECE_BYTES), SAMPLED_PIECES // len(chosen))
         ]
-    checksums = list(overlapped(lambda index: _or_zero(_checksum, *pieces[index]), len(pieces)))
+    checksums = list(overlapped(lambda at: _or_zero(lambda: zlib.crc32(read_at(*pieces[at]))), len(pieces)))
     return digest("/".join(map(os.path.basename, paths)), np.array(sizes + checksums, np.int64))
 
 

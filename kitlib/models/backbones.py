@@ -14,9 +14,10 @@ from kitlib.base.checks import pair
 from kitlib.base.errors import UserError
 from kitlib.config import Config
 from kitlib.data.schema import kind_of
-from kitlib.loading import pipeline
+from kitlib.loading.augment import mean_and_std, normalize_step
+from kitlib.loading.augment import normalisation as pipeline_normalisation
+from kitlib.loading.bands import ChannelStats
 from kitlib.loading.loader import Batch
-from kitlib.loading.normalize import ChannelStats
 from kitlib.models.weights import Named, classifier, look_up, timm_parts, with_pretrained
 from kitlib.session.devices import Device
 
@@ -164,10 +165,10 @@ class Normalise:
     ) -> None:
         self.layout, self.limits = device.layout(model), None
         if levels is None:
-            mean, std = map(_per_channel, pipeline.normalisation(augment) or normalisation(model))
+            mean, std = map(_per_channel, pipeline_normalisation(augment) or normalisation(model))
             self.scale, self.shift = device.put(1 / (255 * std)), device.put(-mean / std)
         else:
-            centre, spread = _centre_and_spread(levels, pipeline.normalize_step(augment))
+            centre, spread = _centre_and_spread(levels, normalize_step(augment))
             self.scale, self.shift = device.put(_per_channel(1 / spread)), device.put(_per_channel(-centre / spread))
             self.limits = [device.put(_per_channel((limit - centre) / spread)) for limit in levels.limits]
 
@@ -188,7 +189,7 @@ def _centre_and_spread(levels: ChannelStats, step: Any) -> tuple[np.ndarray, np.
     """In the files' own values. A pipeline's `Normalize` means those too, if it says where they end."""
     if step is None:
         return levels.mean, levels.std
-    mean, std = pipeline.mean_and_std(step, 3 if len(levels.mean) == 1 else len(levels.mean))
+    mean, std = mean_and_std(step, 3 if len(levels.mean) == 1 else len(levels.mean))
     start, width = levels.window if step.max_pixel_value == UNSAID else (0, step.max_pixel_value)
     return start + mean * width, std * width
 

@@ -28,10 +28,9 @@ from kitlib.data.reader import Reader, advice
 from kitlib.data.schema import Schema
 from kitlib.data.tables import column, typed
 from kitlib.host.local import Host
-from kitlib.loading.augment import Augment
+from kitlib.loading.augment import Augment, for_loader
 from kitlib.loading.cache import PHOTOGRAPHS, Form
 from kitlib.loading.loader import Loader
-from kitlib.loading.pipeline import for_loader
 from kitlib.loading.prepare import Builder, Cache, Shrinker, stored_size_for, survey
 from kitlib.runs.checkpoint import Checkpoints
 from kitlib.session.clock import Clock

@@ -19,8 +19,8 @@ from kitlib.base.checks import Size, pair
 from kitlib.base.errors import UserError
 from kitlib.base.report import Progress, duration, say, warn
 from kitlib.config import Config, as_given, changed
+from kitlib.loading.augment import for_loader, require_same_normalize
 from kitlib.loading.loader import Batch, Loader
-from kitlib.loading.pipeline import for_loader, require_same_normalize
 from kitlib.models.backbones import Normalise
 from kitlib.models.weights import load_start, unwrap, write_weights
 from kitlib.runs.checkpoint import Checkpoint, snapshot

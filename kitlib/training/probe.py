@@ -24,9 +24,9 @@ from kitlib.base.errors import UserError
 from kitlib.base.files import require_version
 from kitlib.base.report import Progress, amount, say
 from kitlib.config import changed
+from kitlib.loading.augment import for_loader
+from kitlib.loading.bands import ChannelStats
 from kitlib.loading.loader import Batch, Loader
-from kitlib.loading.normalize import ChannelStats
-from kitlib.loading.pipeline import for_loader
 from kitlib.loading.prepare import Cache
 from kitlib.models.backbones import Normalise, WithMeta
 from kitlib.models.weights import Weights, classifier, load_start

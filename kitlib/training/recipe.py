@@ -70,8 +70,8 @@ class Recipe:
     """The default recipe runs first and the user's on top of it, so that what one leaves out comes from the other."""
 
     def __init__(self, text: str | None, defaults: str | None = None) -> None:
+        from kitlib.loading.augment import Transforms
         from kitlib.loading.fingerprint import identify
-        from kitlib.loading.pipeline import Transforms
 
         self.defaults = defaults or default_text()
         self.text = text or self.defaults

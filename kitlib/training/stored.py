@@ -13,8 +13,8 @@ from kitlib.config import Config, changed
 from kitlib.data.folds import Split
 from kitlib.data.image_table import Schema
 from kitlib.host.local import Host
+from kitlib.loading.bands import ChannelStats
 from kitlib.loading.cache import Form
-from kitlib.loading.normalize import ChannelStats
 from kitlib.runs import migrate, source
 from kitlib.runs.checkpoint import read_state, write_state
 from kitlib.runs.store import RunFolder
