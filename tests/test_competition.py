@@ -223,7 +223,7 @@ def test_load_gets_the_examples_of_a_sample_with_a_row_for_each_target(data):
     long = [(id, name, int(name == label)) for id, label in wide.to_numpy() for name in ("one", "two")]
     pd.DataFrame(long, columns=["id", "digit", "present"]).to_csv(data / "train.csv", index=False)
     (data / "sample_submission.csv").write_text("row_id,present\n042_one,0.5\n042_two,0.5\n050_one,0.5\n050_two,0.5\n")
-    written = pd.read_csv(kit.train(config(data, LOAD)).folder / "submission.csv")
+    written = pd.read_csv(kit.train(config(data, LOAD, target=["one", "two"])).folder / "submission.csv")
     assert list(written["row_id"]) == ["042_one", "042_two", "050_one", "050_two"] and written["present"].is_unique
 
 

@@ -393,7 +393,7 @@ def test_a_blank_among_yes_and_no_is_a_missing_label(labelled):
 def test_labels_that_are_all_empty_are_refused(labelled):
     with pytest.raises(UserError, match="needs two classes"):
         labelled("y", "[]", "[]", task="multilabel")
-    with pytest.raises(UserError, match="every mask in rle is empty"):
+    with pytest.raises(UserError, match=r"train\.csv"):
         labelled("ClassId,rle", ",", ",", target="rle")
 
 

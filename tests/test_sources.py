@@ -159,9 +159,9 @@ def test_a_zip_fingerprint_follows_the_members(tmp_path):
 def test_zip_faults_are_named(photos, tmp_path):
     path = write_zip(tmp_path / "a.zip", {"x.jpg": photos[0].read_bytes()}, zipfile.ZIP_STORED)
     flip_bit(path, 500)
-    with pytest.raises(UserError, match=r"a\.zip/x\.jpg does not match its checksum"):
+    with pytest.raises(UserError, match=r"a\.zip/x\.jpg is damaged"):
         tree.read_bytes(path / "x.jpg")
-    with pytest.raises(UserError, match=r"no file named 'y\.jpg'"):
+    with pytest.raises(UserError, match=r"y\.jpg is missing"):
         tree.read_bytes(path / "y.jpg")
     path.write_bytes(path.read_bytes()[:1000])
     with pytest.raises(UserError, match=r"a\.zip is not a whole zip"):
