@@ -103,7 +103,7 @@ def test_huge_claims_are_refused_under_a_cap_on_memory_and_time(tmp_path):
     assert set(refusals) == {path.name for path in tmp_path.iterdir()}
     for name, message in refusals.items():
         assert name in message
-        assert ("limit" in message) == (not name.startswith(("hollow", "lying", "far", "huge.tfrec", "huge.bson"))), (
+        assert ("limit" in message) == (not name.startswith(("hollow", "lying", "far", "huge.tfrec", "long.rle"))), (
             message
         )
 
