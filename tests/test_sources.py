@@ -171,7 +171,7 @@ def test_zip_faults_are_named(photos, tmp_path):
     with zipfile.ZipFile(path, "w") as file:
         file.writestr("a", b"1")
         file.getinfo("a").compress_type = 9  # Deflate64, which Windows writes
-    with pytest.raises(UserError, match="Unpack the archive yourself"):
+    with pytest.raises(UserError, match="damaged or encrypted"):
         opened(path).fetch(0)
 
 

@@ -14,10 +14,9 @@ from torch.nn import functional
 
 from kitlib import metric_names
 from kitlib.config import Config
-from kitlib.data import schema as naming
 from kitlib.data.image_table import ImageTable, likeliest, of_heads
 from kitlib.data.labels import LabelSets, take
-from kitlib.data.schema import NO_CLASS, Schema
+from kitlib.data.schema import NO_CLASS, Schema, are_numbers
 from kitlib.tasks import metrics
 from kitlib.tasks.metrics import Guess
 from kitlib.tasks.task import Metric, Task
@@ -416,7 +415,7 @@ class ManyLabels(Multilabel):
 def grades_of(schema: Schema) -> np.ndarray:
     """What kappa measures each class by: its value if all are numbers, and else its position, as older runs do."""
     positions = np.arange(len(schema.classes))
-    if schema.literal or not naming.are_numbers(schema.classes):
+    if schema.literal or not are_numbers(schema.classes):
         return positions
     values = np.array(schema.classes, np.float64)
     steps = np.diff(values)

@@ -13,11 +13,10 @@ from torch import nn
 from kitlib import metric_names
 from kitlib.base.errors import UserError
 from kitlib.config import Config
-from kitlib.data import schema as naming
 from kitlib.data.image_table import ImageTable
 from kitlib.data.labels import LabelSets
 from kitlib.data.meta import fit_meta
-from kitlib.data.schema import Schema
+from kitlib.data.schema import Schema, are_numbers, yes_of
 from kitlib.data.tables import listed, read_table
 from kitlib.tasks import submission
 from kitlib.tasks.classification import LIKELIEST, Binary, Heads, ManyClasses, ManyLabels, Multiclass, Multilabel
@@ -92,13 +91,13 @@ def require_order(schema: Schema, metric: str) -> None:
         return
     name = metric_names.parse(metric)
     for classes in [schema.classes] if schema.kind.one_class else schema.heads:
-        if name.family == "kappa" and len(classes) > 2 and not naming.are_numbers(classes):
+        if name.family == "kappa" and len(classes) > 2 and not are_numbers(classes):
             raise UserError(
                 f'metric="kappa" needs the order of the grades {listed(classes, 8)}.\n'
                 f"List them from low to high in `classes`. In alphabetical order, that is classes={classes[:30]}."
             )
     of_one_class = name.family in ("pauc", "pf1") or (name.family == metric_names.F_BETA and name.average is None)
-    if of_one_class and BUILT_IN[schema.task] is Binary and naming.yes_of(schema.classes) is None:
+    if of_one_class and BUILT_IN[schema.task] is Binary and yes_of(schema.classes) is None:
         raise submission.which_is_positive(f"metric={metric!r} scores one of two classes", schema.classes)
 
 

@@ -18,9 +18,8 @@ from kitlib import metric_names
 from kitlib.base.errors import UserError, brief
 from kitlib.base.files import write_whole
 from kitlib.base.report import warn
-from kitlib.data import schema as naming
 from kitlib.data.rle import empty_mark
-from kitlib.data.schema import Schema
+from kitlib.data.schema import Schema, named_class, same_subject, yes_of
 from kitlib.data.tables import Sample, listed
 from kitlib.tasks.classification import Binary, Classification, Heads, Multilabel, Ranking
 from kitlib.tasks.regression import Regression
@@ -73,12 +72,12 @@ def target_mismatch(schema: Schema, sample: Sample, columns: Sequence[str]) -> s
     others = [name for name in columns if name not in schema.targets]
     asked = Layout(sample, schema).columns
     for column in asked:
-        alike = [name for name in others if naming.same_subject(column, name)]
+        alike = [name for name in others if same_subject(column, name)]
         if not alike or (len(asked) > 1 and sample.cells[column].nunique() > 1):  # or it describes the row
             continue
         # Of `label` and `labels`, a sample means the one that it spells.
         predicted = schema.classes if column in others else [*schema.targets, *schema.classes]
-        if not any(naming.same_subject(column, name) for name in predicted):
+        if not any(same_subject(column, name) for name in predicted):
             return (
                 f"{sample.name} asks for {brief(column)}, and the run predicts {listed(schema.targets, 4)}.\n"
                 f"Let `target` name {brief(alike[0])!r}, or set test=False to train without a submission."
@@ -326,8 +325,8 @@ def _yes_or_no(task: Task, answers: pd.DataFrame, cells: pd.DataFrame) -> pd.Ser
     labels, wants_labels = answers["prediction"], _wants_labels(task, cells)
     if _has_words(cells) or (wants_labels and _numbers(cells).isna().any()):
         return labels
-    column, yes = cells.columns[0], naming.yes_of(task.classes)
-    named = naming.named_class(column, task.classes, next(iter(task.schema.targets), ""))
+    column, yes = cells.columns[0], yes_of(task.classes)
+    named = named_class(column, task.classes, next(iter(task.schema.targets), ""))
     if named is not None:
         asked = named
     elif yes is not None and not task.schema.ordered:
