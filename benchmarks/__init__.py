@@ -1,1 +1,1 @@
-"""Measurements behind the figures in docs/speed.md. Run `python -m benchmarks --help`."""
+"""Measurements behind the figures in benchmarks/README.md. Run `python -m benchmarks --help`."""

@@ -36,7 +36,7 @@ def main():
     parser.add_argument("data", type=Path, help="folder that holds retina/train/*.jpg and flowers/<class>/*.jpg")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--repeats", type=int, default=5, help="turns for each contender")
-    parser.add_argument("--charts", type=Path, default=ROOT / "docs", help="where `loaders` and `strong` draw")
+    parser.add_argument("--charts", type=Path, default=ROOT / "benchmarks", help="where `loaders` and `strong` draw")
     args = parser.parse_args()
     if args.repeats < 1 or not all((args.data / name).is_dir() for name in ("retina/train", "flowers")):
         parser.error(f"{args.data} must hold retina/train and flowers, and --repeats must be at least 1")

@@ -13,7 +13,7 @@ import kitlib as kit
 from kitlib.cli import parser
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
@@ -47,24 +47,14 @@ def test_commands_parse_and_links_exist(page):
 
 
 def settings_table():
-    rows = ["| Setting | Default | Meaning | Between sessions |", "|---|---|---|---|"]
+    rows = ["| Setting | Default | Meaning |", "|---|---|---|"]
     for field in dataclasses.fields(kit.Config):
-        kind, text = field.metadata["kind"], field.metadata["help"]
-        text = text[0].upper() + text[1:] + (f": {', '.join(f'`{word}`' for word in kind)}" * isinstance(kind, tuple))
-        checked = field.name in (
-            "epochs",
-            "folds",
-            "batch_size",
-            "accumulate",
-            "weights",
-            "recipe",
-            "cache_size",
-            "storage",
-        )
-        rule = "checked" if checked else "free" if field.metadata["free"] else "fixed"
-        rows.append(f"| `{field.name}` | {'' if field.default is None else f'`{field.default}`'} | {text} | {rule} |")
+        kind, text = field.metadata["kind"], field.metadata["help"].partition(": auc,")[0]
+        choices = f": {', '.join(f'`{word}`' for word in kind)}" if isinstance(kind, tuple) else ""
+        default = "" if field.default is None else f"`{field.default}`"
+        rows.append(f"| `{field.name}` | {default} | {text[0].upper()}{text[1:]}{choices} |")
     return "\n".join(rows)
 
 
-def test_the_settings_page_is_current():
-    assert settings_table() in (ROOT / "docs" / "settings.md").read_text(), f"Paste this:\n{settings_table()}"
+def test_the_table_of_settings_is_current():
+    assert settings_table() in (ROOT / "docs" / "reference.md").read_text(), f"Paste this:\n{settings_table()}"
