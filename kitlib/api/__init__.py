@@ -1,1 +1,1 @@
-"""What users call. Only this layer asks where it is running."""
+"""The public functions that join the layers below."""

@@ -1,1 +1,1 @@
-"""What every layer shares: errors, argument checks, files, printing, and the host. It imports no other part."""
+"""What every layer shares: errors, argument checks, files and printing. It imports no other part."""

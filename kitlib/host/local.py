@@ -1,4 +1,4 @@
-"""The place where this process runs, as a value. The top layer makes it, and the layers below are given it."""
+"""What kitlib needs to know of the place where it runs."""
 
 import math
 import tempfile
@@ -20,7 +20,7 @@ def is_submission(file: PurePath) -> bool:
 
 
 class Host:
-    """Your own machine: it has no inputs, no limits, and files stay. kaggle/host.py describes Kaggle."""
+    """Your own machine: it has no inputs, no limits, and files stay. kaggle.py describes Kaggle."""
 
     output: Path | None = None  # where a host that ends sessions keeps files; all else is gone afterwards
     output_gb = math.inf  # if the output holds more, none of it is kept

@@ -1,1 +1,1 @@
-"""Kaggle's particulars: its mounts and limits, bundling, rehearsing and its command line."""
+"""The commands for Kaggle: bundling notebooks, rehearsing them here, and relaying their sessions."""

@@ -1,1 +1,1 @@
-"""The store of runs: their folders, finding and carrying them, the output's quota, and child processes."""
+"""The store of runs: their folders and checkpoints, finding and carrying them, and the output's quota."""

@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from kitlib.base.errors import UserError
-from kitlib.base.names import global_names
 from kitlib.base.report import warn
 from kitlib.base.tracebacks import DEFAULT_RECIPE, RECIPE
 from kitlib.config import Config
@@ -81,7 +80,7 @@ class Recipe:
         for label, source in self.texts.items():
             self._execute(source, label)
         # Found now rather than hours into training, when the line first runs.
-        self._used, assigned = global_names(symtable.symtable(self.text, RECIPE, "exec"))
+        self._used, assigned = _global_names(symtable.symtable(self.text, RECIPE, "exec"))
         unknown = self._used - assigned - self.names.keys() - vars(builtins).keys() - {"__annotations__"}
         if unknown:
             raise _undefined(unknown, self.text)
@@ -152,3 +151,15 @@ def _undefined(names: set[str], text: str) -> UserError:
         f"The recipe uses {', '.join(sorted(names))}, which it does not define{place}\n"
         "A recipe runs alone in later sessions: define or import that inside the recipe."
     )
+
+
+def _global_names(scope: symtable.SymbolTable) -> tuple[set[str], set[str]]:
+    """The module-level names that the code reads, and those that it sets."""
+    symbols = [symbol for symbol in scope.get_symbols() if symbol.is_global()]
+    used = {symbol.get_name() for symbol in symbols if symbol.is_referenced()}
+    assigned = {symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()}
+    for child in scope.get_children():
+        more_used, more_assigned = _global_names(child)
+        used |= more_used
+        assigned |= more_assigned
+    return used, assigned
