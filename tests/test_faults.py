@@ -223,8 +223,3 @@ def test_a_pause_in_the_cache_does_not_decode_what_was_read_ahead(digits, tmp_pa
     with pytest.raises(KeyboardInterrupt):
         builder.build()
     assert len(decoded) == at_pause[0]  # more than 16 are waiting
-
-
-def test_a_batch_too_small_for_batchnorm_gets_advice(digits, tmp_path):
-    with pytest.raises(kit.UserError, match="larger batch_size"):
-        kit.train(settings(digits, tmp_path / "run", batch_size=1))

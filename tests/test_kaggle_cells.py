@@ -62,7 +62,7 @@ def test_predict_takes_this_sessions_run_and_not_its_attached_past(kaggle, capsy
 def test_predict_passes_over_a_notebook_that_only_built_the_cache(kaggle):
     kit.train(kaggle.config("cache", epochs=0))
     kaggle.attach("cache")
-    with pytest.raises(kit.UserError, match="has not trained yet"):
+    with pytest.raises(kit.UserError, match="has no weights yet"):
         kaggle.predict()
     kit.train(kaggle.config())
     kaggle.attach("trained")
