@@ -20,7 +20,7 @@ from PIL import Image
 import kitlib as kit
 from kitlib.base import machine
 from kitlib.base.errors import UserError
-from kitlib.loading.prepare import prepare, shrink_for_all, stored_size_for, stored_sizes, stream, survey
+from kitlib.loading.prepare import prepare, shrink_for_all, stored_size_for, stream, survey
 
 STORED = ("raw", "jpeg")
 FILES = ["cache.json", "images.bin", "index.bin", "keys.bin"]
@@ -360,11 +360,8 @@ def test_a_cache_with_a_gap_or_of_stacks_is_read_as_it_was_stored(tmp_path, vers
     assert np.array_equal([cache.example(row).pixels for row in (1, 2, 3)], pictures)
 
 
-def test_stored_sizes_lists_only_caches_of_this_data(data, tmp_path):
-    prepare(data, 48, tmp_path)
+def test_a_cache_of_photographs_has_the_first_version_and_room_to_crop(data, tmp_path):
     cache = prepare(data, (16, 24), tmp_path)
-    prepare(data, 32, tmp_path, preprocess=np.flipud)
-    assert stored_sizes(data, [tmp_path, tmp_path / "absent"]) == [(16, 24), 48]
     assert json.loads((cache.folder / "cache.json").read_text())["version"] == 1
     assert (stored_size_for(224), stored_size_for((224, 448))) == (256, (256, 512))
 

@@ -22,7 +22,7 @@ from kitlib.loading.augment import for_loader
 from kitlib.loading.fingerprint import Loaded
 from kitlib.loading.loader import Batch
 from kitlib.loading.prepare import Builder, Shrinker
-from kitlib.loading.source import Joined, Subset
+from kitlib.loading.views import Joined, Subset
 from kitlib.models.backbones import Normalise
 from kitlib.models.weights import load_start
 from kitlib.session.devices import Device

@@ -148,5 +148,7 @@ def test_a_cut_off_file_is_named(shared):
 
 def test_without_pydicom_the_message_says_how_to_get_it(shared, monkeypatch):
     monkeypatch.setitem(sys.modules, "pydicom", None)
+    monkeypatch.delitem(sys.modules, "kitlib.loading.dicom", raising=False)  # another test may have imported it
+    monkeypatch.delattr("kitlib.loading.dicom", raising=False)
     with pytest.raises(UserError, match=r"(?s)MR_small\.dcm .*pydicom.*pip"):
         shown(shared / "formats/dicom/MR_small.dcm")

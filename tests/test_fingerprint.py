@@ -16,7 +16,7 @@ import kitlib as kit
 from kitlib.base.errors import UserError
 from kitlib.loading.cache import Store, pack
 from kitlib.loading.fingerprint import identify
-from kitlib.loading.prepare import prepare, stored_sizes, stream
+from kitlib.loading.prepare import prepare, stream
 from kitlib.training.recipe import Recipe
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -219,7 +219,6 @@ def released(request, tmp_path):
 
 
 def test_a_released_cache_is_found_and_carried_over(released, tmp_path, capsys):
-    assert stored_sizes(released.data, [released.folder], released.made_by(released.text)) == [8]
     released.build(tmp_path / "next", reuse=[released.folder])
     capsys.readouterr()
     released.build()

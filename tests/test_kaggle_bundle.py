@@ -201,7 +201,7 @@ import pkgutil, sys, importlib
 sys.modules.update(dict.fromkeys({[*OPTIONAL, "pymongo", "bson", "jupytext", "kaggle"]}))
 import kitlib
 for module in pkgutil.walk_packages(kitlib.__path__, "kitlib."):
-    if not module.name.startswith(("kitlib.__main__", "kitlib.session.xla", "kitlib.loading.compiled_warp")):
+    if module.name.rpartition(".")[2] not in ("__main__", "xla", "compiled_warp", "dicom"):
         importlib.import_module(module.name)
 """
     subprocess.run([sys.executable, "-c", code], check=True)

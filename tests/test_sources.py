@@ -14,9 +14,11 @@ from writers import encoded, write_bson
 from kitlib.base.errors import UserError
 from kitlib.data import formats, tree
 from kitlib.data.formats import read_bson
+from kitlib.loading import scanning
 from kitlib.loading import source as disk
 from kitlib.loading.decode import decode
-from kitlib.loading.source import Files, Joined, Subset
+from kitlib.loading.source import Files
+from kitlib.loading.views import Joined, Subset
 
 
 @pytest.fixture
@@ -50,8 +52,8 @@ def opened(path):
 
 def test_junk_is_recognised_at_any_depth():
     junk = [".DS_Store", "a/._x.jpg", "THUMBS.DB", "__MACOSX/a/x.jpg", "a/.ipynb_checkpoints/x.jpg"]
-    assert all(map(disk.is_junk, junk))
-    assert not any(map(disk.is_junk, ["a/x.jpg", "1.2.826.jpg", "thumbs/_x.jpg"]))
+    assert all(map(scanning.is_junk, junk))
+    assert not any(map(scanning.is_junk, ["a/x.jpg", "1.2.826.jpg", "thumbs/_x.jpg"]))
 
 
 def test_subsets_and_joins_keep_pictures_and_names_together(photos):
@@ -104,7 +106,7 @@ def test_a_large_set_is_sampled_once_but_every_size_counts(tmp_path, monkeypatch
 
 @given(st.lists(st.binary(min_size=1, max_size=9)), st.lists(st.integers(0, 20)))
 def test_a_stream_reads_across_chunks(parts, lengths):
-    stream, rest = disk.Stream(part for part in parts), b"".join(parts)
+    stream, rest = scanning.Stream(part for part in parts), b"".join(parts)
     for length in lengths:
         assert stream.read(length) == rest[:length]
         rest = rest[length:]
@@ -176,7 +178,7 @@ def test_zip_faults_are_named(photos, tmp_path):
 
 
 def test_bson_gives_a_row_for_each_picture(photos, tmp_path, monkeypatch):
-    monkeypatch.setattr(disk, "CHUNK_BYTES", 10_000)
+    monkeypatch.setattr(scanning, "CHUNK_BYTES", 10_000)
     pictures = [{"picture": path.read_bytes()} for path in photos[:6]]
     products = [
         {"_id": 0, "imgs": pictures[:1], "category_id": 1000010653},

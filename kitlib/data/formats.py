@@ -25,7 +25,8 @@ from kitlib.base.report import Progress
 from kitlib.loading import limits
 from kitlib.loading.bands import arranged
 from kitlib.loading.pixels import to_uint8
-from kitlib.loading.source import Source, Stream, chunks, digest, fingerprint_files, read_at, spread, stat
+from kitlib.loading.scanning import Stream, chunks
+from kitlib.loading.source import Source, digest, fingerprint_files, read_at, spread, stat
 
 HDF5_SUFFIXES = (".h5", ".hdf5")
 TFRECORD_SUFFIXES = (".tfrec", ".tfrecord", ".tfrecords")

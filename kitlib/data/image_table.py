@@ -18,7 +18,9 @@ from kitlib.data.layout import Format, LayoutError
 from kitlib.data.schema import Options, Schema
 from kitlib.data.tables import column, listed, natural, words
 from kitlib.loading.limits import most_passed_over
-from kitlib.loading.source import IMAGE_SUFFIXES, Masks, Source, Subset
+from kitlib.loading.scanning import IMAGE_SUFFIXES
+from kitlib.loading.source import Masks, Source
+from kitlib.loading.views import Subset
 
 CLASS = "class in id"  # the column that takes the second half of ids such as 0011165.jpg_Fish
 LABEL = "label"  # the column for the names of class folders

@@ -18,7 +18,7 @@ from kitlib.data.masks import attach_files
 from kitlib.data.rle import NO_MASK, attach_runs, is_rle, one_row_per_image
 from kitlib.data.schema import NO_CLASS, Options, Schema
 from kitlib.data.tables import BLANKS, listed, natural, numbers, read_table, words
-from kitlib.loading.source import Joined
+from kitlib.loading.views import Joined
 
 PROBE = 1000  # rows that show a table's form
 

@@ -17,7 +17,8 @@ import numpy as np
 from kitlib.base import listings, threads
 from kitlib.base.errors import UserError, brief
 from kitlib.loading import limits
-from kitlib.loading.source import IMAGE_SUFFIXES, Files, Source, digest, is_junk, looks_like_image, stat, unreadable
+from kitlib.loading.scanning import IMAGE_SUFFIXES, is_junk, looks_like_image
+from kitlib.loading.source import Files, Source, digest, stat, unreadable
 
 DEPTH = 16  # of folders; links may lead in a circle
 _DOCUMENTS = (".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".py", ".ipynb", ".zip", ".gz")

@@ -2,4 +2,5 @@
 
 Read in this order. `kit.cached`: source, decode, pixels, cache, builder, cached.
 On top of it, `kit.prepare`: bands, prepare. Then `kit.Loader`: augment, loader.
+Only where needed: dicom, fingerprint for a user's function, and scanning and views for the data reader.
 """

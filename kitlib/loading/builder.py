@@ -105,7 +105,7 @@ class Donor:
         return bool(same) and all(same)
 
 
-def may_be_released(described: Description, decoder: Decoder) -> bool:
+def _may_be_released(described: Description, decoder: Decoder) -> bool:
     """Before kitlib 0.3.0 a user's function had another fingerprint, so only the pixels can tell such a cache."""
     if described.method is not None or decoder.user_function is None or described.images != len(decoder):
         return False
@@ -203,7 +203,7 @@ class StoreBuilder:
             report.warn(f"{self.found.folder} has an earlier kitlib's pixels. Delete it unless a paused run needs it.")
 
     def _may_be_ours(self, one: Description) -> bool:
-        is_guess = one.form == self.decoder.form and may_be_released(one, self.decoder)
+        is_guess = one.form == self.decoder.form and _may_be_released(one, self.decoder)
         return one.fingerprint == self.decoder.fingerprint() or is_guess
 
     def _is_current(self, store: Store) -> bool:

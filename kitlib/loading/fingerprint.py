@@ -26,7 +26,8 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import brief
-from kitlib.loading.source import Source, digest, each_file, fingerprint_files, is_junk, number, stamp_files
+from kitlib.loading.scanning import is_junk
+from kitlib.loading.source import Source, digest, each_file, fingerprint_files, number, stamp_files
 
 DEEPEST = 40  # objects within objects
 LOGS = ("", ".log", ".txt")  # suffixes of files that a function more likely writes than reads

@@ -15,7 +15,7 @@ from kitlib.base import checks, machine, report, threads
 from kitlib.base.checks import Location, Size, pair
 from kitlib.base.errors import UserError
 from kitlib.loading.bands import WHITES, ChannelStats, compact, storable, values
-from kitlib.loading.builder import STORED, DecodePool, StoreBuilder, may_be_released
+from kitlib.loading.builder import STORED, DecodePool, StoreBuilder
 from kitlib.loading.cache import (
     FIRST_FORM,
     FIRST_REVISION,
@@ -90,16 +90,6 @@ def stored_size_for(size: Size) -> Size:
     """A seventh more than the model's input, which leaves room to crop."""
     height, width = (math.ceil(side * 8 / 7) for side in pair(size))
     return height if isinstance(size, int) else (height, width)
-
-
-def stored_sizes(data: Data, folders: Sequence[Path], preprocess: Preprocess | None = None) -> list[Size]:
-    """The sizes at which these folders hold this data."""
-    shrinker, sizes = Shrinker(data, 0, preprocess), []
-    for cache in described_in(folders):
-        is_of_data = cache.fingerprint == shrinker.fingerprint(cache.form) or may_be_released(cache, shrinker)
-        if is_of_data and cache.storage in STORED and cache.size not in sizes:
-            sizes.append(cache.size)
-    return sizes
 
 
 class Shrinker(Decoder):

@@ -5,12 +5,9 @@ Inputs may be on a network, so reads overlap.
 
 import hashlib
 import os
-import re
 import zlib
 from abc import ABC, abstractmethod
-from bisect import bisect_right
-from collections.abc import Callable, Generator, Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -23,6 +20,10 @@ from kitlib.loading import limits
 Result = TypeVar("Result")
 
 CHECKSUM_PIECE = 4096  # bytes
+GLIMPSE_BYTES = 16 << 10
+# A fingerprint reads everything up to these amounts. Beyond them it reads pieces of some of the files.
+WHOLE_FILES, WHOLE_BYTES = 4096, 128 << 20
+SAMPLED_FILES, SAMPLED_PIECES, PIECE_BYTES = 256, 512, 32 << 10
 
 
 def digest(*parts: str | bytes | np.ndarray) -> str:
@@ -122,101 +123,6 @@ class Masks(ABC):
     def fingerprint(self) -> str: ...
 
 
-class _View(Source):
-    """A source whose images are those of other sources."""
-
-    @abstractmethod
-    def _locate(self, index: int) -> tuple[Source, int]: ...
-
-    def fetch(self, index: int) -> bytes | np.ndarray:
-        source, index = self._locate(index)
-        return source.fetch(index)
-
-    def glimpse(self, index: int) -> bytes | np.ndarray:
-        source, index = self._locate(index)
-        return source.glimpse(index)
-
-    def load(self, index: int) -> np.ndarray | None:
-        source, index = self._locate(index)
-        return source.load(index)
-
-    def span(self, index: int) -> tuple[float, float] | None:
-        source, index = self._locate(index)
-        return source.span(index)
-
-    def name(self, index: int) -> str:
-        source, index = self._locate(index)
-        return source.name(index)
-
-
-class Subset(_View):
-    """Some images of a source, in any order."""
-
-    def __init__(self, source: Source, rows: np.ndarray) -> None:
-        self.source, self.rows = source, np.asarray(rows, np.int64)
-        self.seekable, self.loads, self._fingerprint = source.seekable, source.loads, ""
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def _locate(self, index: int) -> tuple[Source, int]:
-        return self.source, int(self.rows[index])
-
-    def fingerprint(self) -> str:
-        self._fingerprint = self._fingerprint or digest(self.source.fingerprint(), self.rows)
-        return self._fingerprint
-
-    def stamps(self) -> np.ndarray:
-        return self.source.stamps()[self.rows]
-
-
-class Joined(_View):
-    """Several sources, one after another."""
-
-    def __init__(self, sources: list[Source]) -> None:
-        self.sources, self.seekable = sources, all(source.seekable for source in sources)
-        self.loads = any(source.loads for source in sources)
-        self.starts = [0, *accumulate(len(source) for source in sources)]
-
-    def __len__(self) -> int:
-        return self.starts[-1]
-
-    def _locate(self, index: int) -> tuple[Source, int]:
-        index = range(len(self))[index]
-        part = bisect_right(self.starts, index) - 1
-        return self.sources[part], index - self.starts[part]
-
-    def fingerprint(self) -> str:
-        return digest(*(source.fingerprint() for source in self.sources))
-
-    def stamps(self) -> np.ndarray:
-        return np.concatenate([source.stamps() for source in self.sources])
-
-
-IMAGE_SUFFIXES = frozenset(
-    ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .avif .jp2 .ppm .pgm .pbm .dcm .dicom".split()  # noqa: SIM905
-)
-# JPEG, PNG, GIF, TIFF, BMP, WebP, AVIF, JPEG 2000 and DICOM
-SIGNATURE = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|BM.{4}\0{4}|RIFF.{4}WEBP|.{4}ftypavi[fs]|.{4}jP  |.{128}DICM", re.DOTALL
-)
-JUNK = frozenset({"__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini"})
-CHUNK_BYTES = 4 << 20
-GLIMPSE_BYTES = 16 << 10
-# A fingerprint reads everything up to these amounts. Beyond them it reads pieces of some of the files.
-WHOLE_FILES, WHOLE_BYTES = 4096, 128 << 20
-SAMPLED_FILES, SAMPLED_PIECES, PIECE_BYTES = 256, 512, 32 << 10
-
-
-def is_junk(name: str) -> bool:
-    """Whether a file name, or any part of a relative path, is hidden or was left by a system or an editor."""
-    return any(part in JUNK or part.startswith(".") for part in name.lower().split("/"))
-
-
-def looks_like_image(head: bytes) -> bool:
-    return SIGNATURE.match(head) is not None
-
-
 def unreadable(path: str | Path, error: OSError) -> UserError:
     return UserError(f"{path} cannot be read ({error.strerror or error}).\nCheck that the data is attached and whole.")
 
@@ -235,34 +141,6 @@ def read_at(path: str | Path, offset: int, length: int) -> bytes:
             return os.pread(file.fileno(), length, offset)
     except OSError as error:
         raise unreadable(path, error) from error
-
-
-def chunks(path: str | Path) -> Generator[bytes, None, None]:
-    """A file from start to end, read ahead."""
-    starts = range(0, stat(path).st_size, CHUNK_BYTES)
-    return overlapped(lambda index: read_at(path, starts[index], CHUNK_BYTES), len(starts))
-
-
-class Stream:
-    """Exact reads from a series of chunks."""
-
-    def __init__(self, parts: Generator[bytes, None, None]) -> None:
-        self.parts, self.chunk, self.used = parts, b"", 0
-
-    def read(self, length: int) -> bytes:
-        """Fewer than `length` bytes come only at the end."""
-        pieces = [self.chunk[self.used : self.used + length]]
-        self.used += length
-        while self.used > len(self.chunk):
-            self.used -= len(self.chunk)
-            self.chunk = next(self.parts, b"")
-            if not self.chunk:
-                self.used = 0
-            pieces.append(self.chunk[: self.used])
-        return b"".join(pieces)
-
-    def close(self) -> None:
-        self.parts.close()
 
 
 def spread(count: int, most: int) -> list[int]:
