@@ -162,7 +162,8 @@ def rows(data: Path, repeats: int) -> list[Row]:
             together.append(pace_of_two(both))
             apart.append(pace_of_two(forward_times(folder, lambda: two_unrelated(small[-1], half))))
             calls.append(predictor_ratio(large[-1], array))
-        before, after = (peak_megabytes(small[0], images, folder / "out.csv") for images in (few, many))
+        # The lower of two, since one pass may also pay for something that Python allocates only once.
+        before, after = (min(peak_megabytes(small[0], one, folder / "out.csv") for _ in "ab") for one in (few, many))
     grown = (after - before) * 1000 / (9 * TILES_FOR_MEMORY)
     return [
         times("15 small models on 12-megapixel photographs, against the usual notebook", ours, usual, 10),
