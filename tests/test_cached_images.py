@@ -292,6 +292,10 @@ def read_grey(path):
     return cv2.imread(str(path), cv2.IMREAD_GRAYSCALE)
 
 
+def read_only_file(folder):
+    return read_grey(next(folder.iterdir()))
+
+
 @pytest.mark.parametrize("load", [None, read_grey])
 def test_a_file_that_was_edited_in_place_is_noticed_even_under_its_old_time(sampled, tmp_path, load):
     before, times = kit.cached(sampled, 8, tmp_path / "cache", load), sampled[2].stat()
@@ -300,6 +304,38 @@ def test_a_file_that_was_edited_in_place_is_noticed_even_under_its_old_time(samp
     for _ in range(2):
         assert shades(kit.cached(sampled, 8, tmp_path / "cache", load)) == [0, 1, 200, *range(3, 100)]
     assert shades(before) == list(range(100)) and len(list(tmp_path.rglob("images.bin"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("item_of", "load"),
+    [(lambda path: (path, 0), lambda item: read_grey(item[0])), (lambda path: path.parent, read_only_file)],
+    ids=["tuple", "folder"],
+)
+def test_an_edit_is_noticed_in_any_file_that_an_item_names(tmp_path, item_of, load):
+    paths = [write_flat(tmp_path / f"study{shade}", [shade], np.uint8)[0] for shade in range(100)]
+    paths = [path.rename(path.with_stem(path.parent.name)) for path in paths]
+    items = list(map(item_of, paths))
+    kit.cached(items, 8, tmp_path / "cache", load)
+    cv2.imwrite(str(paths[2]), np.full((8, 8), 200, np.uint8))
+    assert shades(kit.cached(items, 8, tmp_path / "cache", load)) == [0, 1, 200, *range(3, 100)]
+
+
+def test_items_with_one_file_name_in_two_folders_keep_their_own_images(tmp_path):
+    paths = write_flat(tmp_path / "first", range(100), np.uint8)
+    twin = shutil.copytree(tmp_path / "first", tmp_path / "second") / paths[2].name
+    cv2.imwrite(str(twin), np.full((8, 8), 200, np.uint8))
+    items = [(path, 0) for path in [*paths, twin]]
+    for count in 101, 100:
+        images = kit.cached(items[:count], 8, tmp_path / "cache", lambda item: read_grey(item[0]))
+        assert shades(images) == [*range(100), 200][:count]
+
+
+def test_a_change_is_noticed_in_an_array_that_items_share(tmp_path):
+    volume = np.zeros((100, 8, 8), np.uint8)
+    items = [(volume, index) for index in range(100)]
+    for shade in 0, 200:
+        volume[2] = shade
+        assert kit.cached(items, 8, tmp_path, lambda item: item[0][item[1]])[2].max() == shade
 
 
 def test_on_another_mount_an_attached_cache_is_used_and_an_edit_is_still_noticed(

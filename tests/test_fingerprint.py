@@ -141,6 +141,11 @@ def test_an_edit_gives_new_pixels_to_a_recipe_to_prepare_and_to_load(data, tmp_p
         assert np.array_equal(kit.cached(data.source.pictures, (16, 16), tmp_path, from_cell(text)), expected)
 
 
+def test_a_value_counts_though_a_list_with_a_longer_name_is_appended_to():
+    text = "bands = [0]\ndef preprocess(image):\n    kept_bands = []\n    kept_bands.append(image[..., bands])"
+    assert identify(from_cell(text)).identity != identify(from_cell(text.replace("[0]", "[1]"))).identity
+
+
 def test_a_shared_clahe_is_used_by_one_thread_at_a_time(data, tmp_path):
     clahe, busy, overlaps = cv2.createCLAHE(), threading.Lock(), []
 

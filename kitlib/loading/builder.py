@@ -133,7 +133,7 @@ class Plan(NamedTuple):
     bytes: int  # on disk
 
 
-class Brighter(Exception):
+class SpanTooNarrow(Exception):
     """A file needs the wider span in `args[0]`. `kit.cached` begins again with that."""
 
 
@@ -182,13 +182,12 @@ class StoreBuilder:
         digest = hashlib.sha256(f"{cache.VERSION} {self.decoder.fingerprint()}".encode()).hexdigest()
         return f"{cache.size_name(self.decoder.size)}-{storage}-{digest[:16]}"
 
-    @property
+    @cached_property
     def found(self) -> Store | None:
         """The cache of this very data that had got furthest. Among equals, one that need not be copied."""
-        if not hasattr(self, "_found"):
-            stores = [Store(folder, one.storage) for folder, one in self._described.items() if self._may_be_ours(one)]
-            self._found = next(filter(self._is_current, sorted(filter(len, stores), key=len, reverse=True)), None)
-        return self._found
+        stores = [Store(folder, one.storage) for folder, one in self._described.items() if self._may_be_ours(one)]
+        stores.sort(key=len, reverse=True)
+        return next((store for store in stores if len(store) and self._is_current(store)), None)
 
     def follow_released_cache(self) -> None:
         """A loop of the user's own may be paused on a cache from before today's rules. If so, its pixels stay."""
@@ -196,7 +195,7 @@ class StoreBuilder:
             return
         current = self.decoder
         self.decoder = current.with_form(dataclasses.replace(current.form, revision=FIRST_REVISION, span=None))
-        del self._found
+        del self.found  # so that it is looked for again, under those rules
         if self.found is None:
             self.decoder = current
         else:
@@ -318,6 +317,7 @@ class StoreBuilder:
         if storage == "source":
             report.say(f"Reading {self.count:,} images in place, without a cache.")
             return self._labelled(self._store_in(self.folder, storage))
+        # A folder with room to spare is taken before one in which the estimate only just fits.
         for headroom, (parent, free) in itertools.product((1 if whole else HEADROOM, 1), self.free.items()):
             target = self._store_in(parent, storage)
             room = free + target.bytes  # what is in place already needs no more
@@ -400,7 +400,7 @@ class StoreBuilder:
             shrunk = self.pool.shrink(decoder, row, fetched)
             widest = Span.covering([decoder.form.span, shrunk.span])
             if decoder.form.as_rgb and widest != decoder.form.span:
-                raise Brighter(widest)
+                raise SpanTooNarrow(widest)
             return pack(shrunk.example, storage), (int(stamps[row]), shrunk.checksum, *shrunk.original)
 
         return make

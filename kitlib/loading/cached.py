@@ -18,7 +18,7 @@ from kitlib.base.checks import Location, Size
 from kitlib.base.errors import UserError, brief
 from kitlib.host import status
 from kitlib.host.current import current_host
-from kitlib.loading.builder import Brighter, DecodePool, StoreBuilder
+from kitlib.loading.builder import DecodePool, SpanTooNarrow, StoreBuilder
 from kitlib.loading.cache import REVISION, Decoder, Form, ImageCache, Store, described_in, size_name
 from kitlib.loading.limits import checked_size
 from kitlib.loading.pixels import Span, rgb
@@ -27,7 +27,7 @@ from kitlib.runs.quota import GIB, DiskQuota
 from kitlib.session.clock import Clock, open_clock, start_clock
 
 CACHES = "kitlib-cache"
-SCRATCH_GB = 55  # what Kaggle allows there
+SCRATCH_GB = 55  # what Kaggle allows outside the output folder
 AS_RGB = Form(revision=REVISION, as_rgb=True)
 NAMES = (str, os.PathLike, tuple)  # items by which an image can be asked for
 
@@ -121,7 +121,7 @@ def _spans_beside(span: Span, folders: list[Path]) -> list[Span]:
 
 
 class _Stopped(Exception):
-    pass
+    """Time is up, or the user interrupted. What is stored so far is kept."""
 
 
 def _build(decoder: Decoder, folder: Path, folders: list[Path], clock: Clock, budgets: Any) -> ImageCache:
@@ -144,10 +144,11 @@ def _build(decoder: Decoder, folder: Path, folders: list[Path], clock: Clock, bu
     except _Stopped:
         assert builder.target is not None
         return ImageCache(builder.decoder, Store(builder.target.folder, builder.target.storage))
-    except Brighter as brighter:
+    except SpanTooNarrow as error:
         assert builder.target is not None
         shutil.rmtree(builder.target.folder, ignore_errors=True)
-        wider = _scaled(decoder, [*brighter.args, *_spans_beside(brighter.args[0], folders)])
+        (needed,) = error.args
+        wider = _scaled(decoder, [needed, *_spans_beside(needed, folders)])
         return _build(wider, folder, folders, clock, budgets)
 
 

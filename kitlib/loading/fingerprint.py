@@ -27,7 +27,7 @@ import pandas as pd
 
 from kitlib.base.errors import brief
 from kitlib.loading.scanning import is_junk
-from kitlib.loading.source import Source, digest, each_file, fingerprint_files, number, stamp_files
+from kitlib.loading.source import Source, digest, each_file, fingerprint_files, hash64, stamp_files
 
 DEEPEST = 40  # objects within objects
 LOGS = ("", ".log", ".txt")  # suffixes of files that a function more likely writes than reads
@@ -54,17 +54,18 @@ def identify(function: Callable[[Any], Any], texts: Mapping[str, str] | None = N
     describer = _Describer(texts or {})
     description = ascii(describer.describe(function))
     names = [name for name in describer.names if os.path.splitext(name)[1] not in LOGS]
-    return Identified(function, digest(description, fingerprint_files(_named_files(names, False))), describer.exclusive)
+    files = _all_of(_files_by_name(names, folders=False))
+    return Identified(function, digest(description, fingerprint_files(files)), describer.exclusive)
 
 
 def fingerprint_items(items: Sequence[Any]) -> str:
     """Of what a function will be given: ids count by their value, files and folders by what they hold."""
     describer = _Describer({})
     description = ascii([describer.describe(item) for item in items])
-    return digest(description, fingerprint_files(_named_files(describer.names, folders=True)))
+    return digest(description, fingerprint_files(_all_of(_files_by_name(describer.names, folders=True))))
 
 
-def _named_files(names: Sequence[str], folders: bool) -> list[str]:
+def _files_by_name(names: Sequence[str], folders: bool) -> dict[str, list[str]]:
     """The files that these texts name. With `folders`, also all the files in a folder that one names."""
 
     def files(name: str) -> list[str]:
@@ -75,7 +76,11 @@ def _named_files(names: Sequence[str], folders: bool) -> list[str]:
 
     here = set(os.listdir())  # one look settles ids, which are seldom files
     paths = [name for name in dict.fromkeys(names) if os.sep in name or name in here]
-    return [file for found in each_file(files, paths) for file in found]
+    return dict(zip(paths, each_file(files, paths), strict=True))
+
+
+def _all_of(files: dict[str, list[str]]) -> list[str]:
+    return [file for found in files.values() for file in found]
 
 
 class Loaded(Source):
@@ -100,10 +105,20 @@ class Loaded(Source):
         return self._fingerprint
 
     def stamps(self) -> np.ndarray:
-        describer = _Describer({})
-        stamps = [number(self.function.identity, describer.describe(item)) for item in self.items]
-        paths = [os.fspath(item) if isinstance(item, (str, os.PathLike)) else "" for item in self.items]
-        return np.array(stamps, np.uint64) ^ stamp_files(paths)
+        """Of the function, the item, and every file that the item names, in a tuple or through a folder too."""
+        describer, described = _Describer({}), []
+        for item in self.items:
+            describer.names, describer.repeats = [], False
+            description = describer.describe(item)
+            # An object that an earlier item holds is only referred to, so its value must come from the fingerprint.
+            shared = self._fingerprint if describer.repeats else None
+            described.append((hash64(self.function.identity, description, shared), describer.names))
+        files = _files_by_name([name for _, names in described for name in names], folders=True)
+        paths = _all_of(files)
+        of_path = dict(zip(paths, stamp_files(paths).tolist(), strict=True))
+        of_name = {name: hash64([of_path[path] for path in found]) for name, found in files.items()}
+        stamps = [hash64(value, [(name, of_name.get(name)) for name in names]) for value, names in described]
+        return np.array(stamps, np.uint64)
 
     def load(self, index: int) -> np.ndarray:
         try:
@@ -120,6 +135,7 @@ class _Describer:
         self.texts = texts
         self.names: list[str] = []  # every text that was met, since any may be a path
         self.exclusive = False
+        self.repeats = False  # whether an object was met again, and so was not described
         self._seen: dict[int, tuple[int, Any]] = {}  # each object is held, so that no other gets its id
 
     def describe(self, value: Any, depth: int = 0) -> Any:
@@ -132,6 +148,7 @@ class _Describer:
         if value is None or isinstance(value, (bytes, int, float, complex, range)):
             return value
         if id(value) in self._seen:
+            self.repeats = True
             return ["again", self._seen[id(value)][0]]
         if depth == DEEPEST:
             return "deeper"
@@ -196,8 +213,8 @@ class _Describer:
         # Code that was typed at a prompt, or made by `exec`, has only its bytecode.
         body = source.encode() or ascii(([inner.co_code for inner in codes], names, constants)).encode()
         # A list that the function adds to is a log, and decides nothing.
-        read = [(name, value) for name, value in variables.items() if f"{name}.append(" not in source]
-        values = [(name, _narrowed(name, value, source)) for name, value in read]
+        logs = re.findall(r"(?<![\w.])(\w+)\.append\(", source)
+        values = [(name, _narrowed(name, value, source)) for name, value in variables.items() if name not in logs]
         return [body, function.__defaults__, function.__kwdefaults__, values]
 
 

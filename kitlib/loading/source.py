@@ -36,14 +36,15 @@ def digest(*parts: str | bytes | np.ndarray) -> str:
     return total.hexdigest()[:32]
 
 
-def number(*parts: object) -> int:
+def hash64(*parts: object) -> int:
     """64 bits that stand for some plain values."""
     return int.from_bytes(hashlib.blake2b(ascii(parts).encode(), digest_size=8).digest())
 
 
 def random_key(*parts: object) -> np.uint64:
-    digest = hashlib.sha256(" ".join(map(str, parts)).encode()).digest()
-    return np.uint64(int.from_bytes(digest[:8], "little"))
+    """A seed for `random_bits`. The order of a paused run's batches depends on this very hash."""
+    hashed = hashlib.sha256(" ".join(map(str, parts)).encode()).digest()
+    return np.uint64(int.from_bytes(hashed[:8], "little"))
 
 
 def random_bits(keys: np.uint64 | np.ndarray, counters: np.ndarray) -> np.ndarray:
@@ -164,9 +165,9 @@ def _stamp(path: str) -> int:
     try:
         found = os.stat(path)
     except OSError:  # whoever wants its image reports it
-        return number(path)
+        return hash64(path)
     # Any write changes ctime, also where a program sets the modification time back.
-    return number(path, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+    return hash64(path, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
 
 
 def _or_zero(measure: Callable[[], int]) -> int:
