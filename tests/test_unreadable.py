@@ -164,3 +164,9 @@ def test_an_unreadable_test_image_gets_an_empty_mask(digits, tmp_path):
     written = pd.read_csv(run.folder / "submission.csv", dtype=str, keep_default_na=False)
     assert written.iloc[:, 1].tolist() == [""] + ["1 1600"] * 8
     assert [np.asarray(cell).mean() > 0.9 for cell in run.predictions.iloc[:, 1]] == [False] + [True] * 8
+
+
+def test_sampling_weights_on_unreadable_rows_alone_are_refused(broken, tmp_path):
+    cache = kit.prepare(kit.read(broken, missing="skip"), 32, tmp_path / "cache", storage="raw")
+    with pytest.raises(UserError, match="Only images that cannot be read have a sampling weight"):
+        kit.Loader(cache, weights=np.arange(len(cache)) == 0)

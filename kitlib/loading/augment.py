@@ -68,7 +68,7 @@ class Retouch(NamedTuple):
 
     @property
     def recolours(self) -> bool:
-        return self[:4] != (1, 1, 1, 0)
+        return (self.brightness, self.contrast, self.saturation, self.hue) != (1, 1, 1, 0)
 
 
 @suggesting
@@ -140,6 +140,7 @@ class Augment:
         """One entry for `apply` per seed. All the arithmetic is done here, for the whole batch at once.
 
         Each change has its own counters, for good: one that is added leaves the draws of the others as they were.
+        0-6 crop and flips, 7-9 cutout, 10-12 rotation and shift, 13-15 colour, 16-24 retouches, from 25 distortion.
         """
         counters = 26 + 2 * GRID if self.distort else 26
         draws = uniform(seeds, np.arange(counters)[:, None])

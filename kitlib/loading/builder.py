@@ -251,7 +251,7 @@ class StoreBuilder:
         began = time.monotonic()
         with contextlib.closing(self.pool.parts(is_edited, suspects.tolist())) as parts:
             for part in parts:
-                if True in part:  # an error is no edit: a cache is of use without its source
+                if any(edited is True for edited in part):  # an error is no edit: a cache is of use without its source
                     return True
                 if not unchanged.any() and time.monotonic() - began > REMOUNT_SECONDS:
                     break
@@ -306,7 +306,7 @@ class StoreBuilder:
         name = self._name(storage)
         names = [self.found.folder.name, name] if self.found else [name]
         beside = (f"{name}-{edition}" for edition in itertools.count(2))
-        stores = (Store(parent / name, storage) for name in itertools.chain(names, beside))
+        stores = (Store(parent / choice, storage) for choice in itertools.chain(names, beside))
         return next(store for store in stores if not len(store) or self._is_current(store))
 
     def build_store(self) -> Store:

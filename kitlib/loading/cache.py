@@ -291,7 +291,7 @@ def pack(example: Example, storage: str) -> Record:
 def unpack(record: Record) -> Example:
     payload, length, height, width, channels, _ = record
     pixels = np.frombuffer(payload, np.uint8, length)
-    if channels not in GREY_OR_COLOUR:
+    if channels not in GREY_OR_COLOUR:  # no photograph: the field also holds the type, a lone axis or slices
         stack = (channels >> SLICES_SHIFT,) if channels >> SLICES_SHIFT else ()
         pixels = pixels.view(DTYPES[channels >> 8 & 0xFF]).reshape(*stack, height, width, channels & 0xFF)
         if pixels.shape[2:] == (1,) and not channels & LONE_AXIS:

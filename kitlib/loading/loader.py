@@ -117,6 +117,8 @@ class Loader:
         if cache.unreadable:
             readable = ~np.isin(self.rows, list(cache.unreadable))
             self.rows, self.weights = self.rows[readable], None if self.weights is None else self.weights[readable]
+            if self.weights is not None and readable.any() and not self.weights.any():
+                raise UserError("Only images that cannot be read have a sampling weight.\nGive the others one too.")
         self.meta = None if meta is None else _checked_meta(meta, len(cache))
         self.epoch = 0
         self.waited = 0.0  # seconds, in the current pass
@@ -132,7 +134,9 @@ class Loader:
 
         Example: loader.set_epoch(3)
         """
-        self._start = self._position = self._start if epoch == self.epoch else 0
+        if epoch != self.epoch:
+            self._start = 0
+        self._position = self._start
         self.epoch = int(epoch)
 
     def state_dict(self) -> dict[str, int]:
@@ -195,7 +199,7 @@ class Loader:
         if not positions:
             return
         rows = self.rows if self.weights is None else _resample(self.rows, self.weights, seed)
-        images = len(positions) * self.batch_size // self.world
+        count = len(positions) * self.batch_size // self.world
         ahead = rows[:0]
         mixes = self.shuffle or self.weights is not None
         if mixes and self.block:
@@ -203,8 +207,8 @@ class Loader:
             ahead = reading[window:]
         elif mixes:
             rows = shuffled(rows, seed)
-        maker = _BatchMaker(self, rows, ahead, random_key(seed, "draws"), images)
-        workers, forks = self._choose_workers(images)
+        maker = _BatchMaker(self, rows, ahead, random_key(seed, "draws"), count)
+        workers, forks = self._choose_workers(count)
         if not workers:
             yield from map(maker.make, positions)
             return
@@ -214,11 +218,11 @@ class Loader:
             for future in threads.ahead(pool, maker.make, positions, workers + 1):
                 yield future.result()
 
-    def _choose_workers(self, images: int) -> tuple[int, bool]:
+    def _choose_workers(self, count: int) -> tuple[int, bool]:
         """How many make a pass of so many images, and whether they are processes. The work decides, not the host."""
         if self.cache.storage == "source":  # its open files and its locks may not survive a fork
             return self.workers, False
-        work = images * max(1, math.prod(self.size) * (self.cache.form.slices or 1) / USUAL_PIXELS)
+        work = count * max(1, math.prod(self.size) * (self.cache.form.slices or 1) / USUAL_PIXELS)
         worth = WORTH_A_PROCESS_WITH_PIPELINE if isinstance(self.augment, Pipeline) else WORTH_A_PROCESS
         processes, few_threads = min(self.workers, int(work / worth)), min(self.workers, MOST_THREADS)
         return (processes, True) if processes >= few_threads > 0 else (few_threads, False)
@@ -287,18 +291,18 @@ class Filler:
 class _BatchMaker:
     """Makes the batches of one pass. Each is made by one thread, or by a process for which that thread waits.
 
-    epoch: the rows in their order. ahead: those to read meanwhile, block by block, so that they are in memory in time.
+    order: the epoch's rows. ahead: those to read meanwhile, block by block, so that they are in memory in time.
     """
 
-    def __init__(self, loader: Loader, epoch: np.ndarray, ahead: np.ndarray, seed: np.uint64, images: int) -> None:
-        self.loader, self.cache, self.epoch, self.ahead, self.seed = loader, loader.cache, epoch, ahead, seed
+    def __init__(self, loader: Loader, order: np.ndarray, ahead: np.ndarray, seed: np.uint64, count: int) -> None:
+        self.loader, self.cache, self.order, self.ahead, self.seed = loader, loader.cache, order, ahead, seed
         form = self.cache.form
         outside_a_run = loader.levels is None and not form.photographic  # there, grey or colour comes as 8-bit RGB
         levels = self.cache.levels if outside_a_run else loader.levels
         self.filler = Filler(form, loader.size, loader.augment, levels, as_bytes=outside_a_run and form.plain)
         threads.quiet_opencv()
         if isinstance(loader.augment, Augment) and loader.augment.warps and self.filler.dtype == "uint8":
-            expect_warps(images)
+            expect_warps(count)
         masks = None if self.cache.data.masks is None else self.cache.example(int(loader.rows[0])).masks
         self.mask_shape = (0 if masks is None else len(masks), *loader.size)
         self.ids = self.cache.data.ids.array
@@ -319,15 +323,15 @@ class _BatchMaker:
             helper.end()
 
     def make(self, position: int) -> Batch:
-        loader, epoch = self.loader, self.epoch
+        loader, order = self.loader, self.order
         if self.device is not None:
             torch.cuda.set_device(self.device)  # or this thread would pin through the first GPU, and take memory there
         first = position * loader.batch_size
-        real = min(loader.batch_size, len(epoch) - first)
+        real = min(loader.batch_size, len(order) - first)
         count = min(loader.batch_size, math.ceil(real / loader.pad) * loader.pad) // loader.world
         slots = np.arange(loader.rank * count, (loader.rank + 1) * count)
         places = first + slots % real
-        rows = epoch[places]
+        rows = order[places]
         for row in self.ahead[first : first + real].tolist():
             self.cache.warm(row)
         # Every batch has memory of its own: the user, or a copy to the device, may still hold the last one.

@@ -22,7 +22,7 @@ class Filtering(NamedTuple):
 
 
 # Linear interpolation is six times as fast as averaging areas, but skips pixels when it shrinks by more than two.
-STORED = Filtering(math.inf, 1)  # done once for each image, so speed matters least
+FOR_CACHE = Filtering(math.inf, 1)  # done once for each image, so speed matters least
 WHOLE = Filtering(1.25, 2.25)  # what validation sees: a stricter limit, then a blur as far as three taps cover
 CROP = Filtering(math.inf, 2)
 
@@ -39,7 +39,7 @@ def shrink(pixels: np.ndarray, size: Size) -> np.ndarray:
     if (height, width) == tuple(size):
         return pixels
     out = np.empty((*size, *pixels.shape[2:]), pixels.dtype)
-    _resample(pixels, out, STORED)
+    _resample(pixels, out, FOR_CACHE)
     return out
 
 
