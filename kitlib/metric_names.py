@@ -7,15 +7,14 @@ from kitlib.base import checks
 from kitlib.base.errors import UserError, brief
 
 MAP, F_BETA = "map@5", "f1"  # each stands for its family
-MOST_RANKS = 999
-_OF_CHANCES = (F_BETA, "log_loss", "kl", "pauc", "pf1")
-_OF_CLASSES = ("accuracy", "auc", *_OF_CHANCES, "kappa", MAP)
+_COMMON = (F_BETA, "log_loss", "kl", "pauc", "pf1")  # they suit every kind of classification
+_ONE_OF_SEVERAL = ("accuracy", "auc", *_COMMON, "kappa", MAP)
 # The first of each task is its default.
 ALLOWED = {
-    "binary": ("auc", "accuracy", *_OF_CHANCES, "kappa", "rmse", "mae", "r2"),
-    "multiclass": _OF_CLASSES,
-    "multihead": _OF_CLASSES,
-    "multilabel": ("auc", "accuracy", *_OF_CHANCES, "rmse", "mae", "r2", MAP),
+    "binary": ("auc", "accuracy", *_COMMON, "kappa", "rmse", "mae", "r2"),
+    "multiclass": _ONE_OF_SEVERAL,
+    "multihead": _ONE_OF_SEVERAL,
+    "multilabel": ("auc", "accuracy", *_COMMON, "rmse", "mae", "r2", MAP),
     "regression": ("rmse", "mae", "r2", "kappa", "accuracy"),
     "segmentation": ("dice", "iou", "global_dice"),
 }
@@ -33,8 +32,8 @@ class Name(NamedTuple):
 
 
 def parse(name: str) -> Name:
-    ranked = re.fullmatch(r"map@([1-9][0-9]{0,8})", name)
-    if ranked and int(ranked[1]) <= MOST_RANKS:
+    ranked = re.fullmatch(r"map@([1-9][0-9]{0,2})", name)  # up to map@999
+    if ranked:
         return Name(MAP, k=int(ranked[1]))
     score = re.fullmatch(r"f((?:0|[1-9][0-9]?)(?:\.[0-9]+)?)(?:_(macro|micro|samples))?", name)
     if score and float(score[1]) > 0:

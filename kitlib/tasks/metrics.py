@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kitlib.metric_names import MAP, Name, parse
+from kitlib.metric_names import F_BETA, MAP, Name, parse
 
 MOST_GRADES = 30  # with more, a column holds amounts
 PARTIAL = 0.2  # pauc is the area above a true-positive rate of 80%, and at most this
@@ -34,12 +34,12 @@ def compute(name: str, truth: np.ndarray, guess: Guess) -> float:
     if not len(truth):
         return math.nan
     if exclusive or not missing.any():
-        return _complete(metric, np.nan_to_num(truth), guess, exclusive)
+        return _without_gaps(metric, np.nan_to_num(truth), guess, exclusive)
     if metric.family == MAP or metric.average in ("micro", "samples"):  # a missing label is neither true nor said
         guess = Guess(np.where(missing, 0, guess.labels), guess.values, np.where(missing, -np.inf, guess.odds))
-        return _complete(metric, np.nan_to_num(truth), guess, exclusive)
+        return _without_gaps(metric, np.nan_to_num(truth), guess, exclusive)
     columns = [np.ix_(~missing[:, at], [at]) for at in np.flatnonzero(~missing.all(axis=0))]
-    return defined_mean([_complete(metric, truth[known], guess.part(known), exclusive) for known in columns])
+    return defined_mean([_without_gaps(metric, truth[known], guess.part(known), exclusive) for known in columns])
 
 
 def defined_mean(scores: list[float]) -> float:
@@ -75,7 +75,7 @@ def average_precision(hits: np.ndarray, wanted: np.ndarray | int = 1) -> float:
     return float(np.mean(precisions.sum(axis=1) / np.clip(wanted, 1, count)))
 
 
-def _complete(metric: Name, truth: np.ndarray, guess: Guess, exclusive: bool) -> float:
+def _without_gaps(metric: Name, truth: np.ndarray, guess: Guess, exclusive: bool) -> float:
     from sklearn import metrics as sk  # it takes a second, which a process that only predicts is spared
 
     with warnings.catch_warnings(action="ignore"):  # about folds with a single class, or nearly as many as rows
@@ -96,7 +96,12 @@ def _complete(metric: Name, truth: np.ndarray, guess: Guess, exclusive: bool) ->
             # Only a regression on grades such as 1.5 decides on anything but whole numbers.
             grades = truth if guess.labels.dtype.kind == "f" else np.rint(truth)
             return _column_mean(quadratic_kappa, grades, guess.labels)
-        return _of_labels(metric, np.rint(truth).astype(np.int64), guess.labels.astype(np.int64), exclusive)
+        truth, labels = np.rint(truth).astype(np.int64), guess.labels.astype(np.int64)
+        if metric.family == "accuracy":
+            return float(np.mean(truth.ravel() == labels.ravel()))
+        if metric.family == F_BETA:
+            return _f_score(metric, truth, labels, exclusive)
+    raise NotImplementedError(f"{metric.family} is in metric_names.py, but nothing computes it")
 
 
 def _shares(truth: np.ndarray, guess: Guess, exclusive: bool) -> np.ndarray:
@@ -140,10 +145,8 @@ def _of_order(metric: Name, positive: np.ndarray, odds: np.ndarray) -> float:
     return _column_mean(area, positive, odds)
 
 
-def _of_labels(metric: Name, truth: np.ndarray, labels: np.ndarray, exclusive: bool) -> float:
-    if metric.family == "accuracy":
-        return float(np.mean(truth.ravel() == labels.ravel()))
-    if truth.size > len(truth):
+def _f_score(metric: Name, truth: np.ndarray, labels: np.ndarray, exclusive: bool) -> float:
+    if truth.size > len(truth):  # several labels
         return f_beta(metric, truth, labels)
     if truth.ndim > 1:  # one label of a multilabel task: only its yes counts
         return f_beta(metric._replace(average="binary"), truth, labels)
