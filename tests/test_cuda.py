@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import kitlib as kit
 from kitlib.config import changed
 from kitlib.host.kaggle import ROOT_VARIABLE, Kaggle
+from kitlib.session import devices
 from kitlib.session.clock import Clock
 from kitlib.training import doctor, launcher
 from kitlib.training.hardware import Flags, flags_restored
@@ -78,6 +79,13 @@ def test_a_notebook_leaves_the_gpus_to_its_children(digits, tmp_path, inject):
 
     kit.predict(run, out=tmp_path / "predictions.csv")
     assert torch.cuda.is_initialized()
+
+
+def test_every_gpu_is_seeded_as_data_parallel_needs(monkeypatch):
+    seeds = []
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", seeds.append)
+    devices.select("cuda").seed(7)
+    assert seeds == [7]
 
 
 @pytest.mark.parametrize("work", [kit.train, kit.doctor])

@@ -49,11 +49,13 @@ def new_optimizer_in_the_last_epoch(session, model):
         epoch_of(session, model, optimizer)
 
 
-def adversaries(session, model):
+def adversaries(session, model, accumulate=1, clear=False):
     body, head = sgd(model[0]), sgd(model[-1])
     session.keep(model=model, body=body, head=head)
     for _ in session.epochs(2):
-        for x, _ in session.batches(LOADER):
+        for x, _ in session.batches(LOADER, accumulate):
+            if clear:
+                head.zero_grad()
             session.step(model[-1](model[:-1](x).detach()).square().mean(), head)
             session.step(-model(x).mean(), body)
 
@@ -114,6 +116,23 @@ def test_two_optimizers_on_one_loss_step_as_one(options, tmp_path):
 
     one = run(with_optimizers(slice(None)), tmp_path / "one", **options)
     assert run(with_optimizers(0, -1), tmp_path / "two", **options) == one
+
+
+def test_a_generators_loss_is_not_accumulated_in_the_discriminator(tmp_path):
+    cleared = run(lambda *both: adversaries(*both, accumulate=3, clear=True), tmp_path / "cleared")
+    assert run(lambda *both: adversaries(*both, accumulate=3), tmp_path / "plain") == cleared
+
+
+def test_a_pause_after_a_step_whose_last_batch_was_skipped_changes_nothing(tmp_path):
+    def skipping(session, model):
+        session.keep(model=model, optimizer=(optimizer := sgd(model)))
+        for _ in session.epochs(1):
+            for number, (x, _) in session.batches(LOADER, accumulate=2, numbered=True):
+                if number != 1:
+                    session.step(model(x).square().mean(), optimizer)
+
+    assert run(skipping, tmp_path / "cut", session_steps=1)[0]
+    assert run(skipping, tmp_path / "cut") == run(skipping, tmp_path / "whole")
 
 
 def test_a_run_goes_on_with_and_without_data_parallel(tmp_path):

@@ -70,7 +70,7 @@ class Device:
 
     def seed(self, seed: int) -> None:
         seed_globals(seed)
-        if torch.cuda.is_initialized():  # also for a loop that puts its model there by itself
+        if torch.cuda.is_initialized():  # every GPU: a loop may go there by itself, or use DataParallel
             torch.cuda.manual_seed_all(seed)
 
     def whole(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -16,7 +16,6 @@ from kitlib.host.local import Host
 RING_AGAIN_SECONDS = 1  # the alarm may come during a save, or be swallowed by a bare `except`
 FAR_SECONDS = 10**8  # the system's timer takes no infinite limit
 OUT_OF_TIME = "the session's time is nearly up"
-OUT_OF_STEPS = "session_steps was reached"
 _IMPORTED = time.time()
 
 
@@ -85,7 +84,7 @@ class Clock:
         if self.interrupted:
             return "it was interrupted"
         if self.steps_left is not None and self.steps_left <= 0:
-            return OUT_OF_STEPS
+            return "session_steps was reached"
         unmeasured = self.expected.get("first step", 0)  # the slowest piece as a rule: it includes compilation
         needed = self.expected.get(work, unmeasured) + (self.expected.get(then, 0) if then else 0)
         if self.left() <= 1.5 * needed + 2 * self.expected.get("save", 0):

@@ -50,13 +50,13 @@ class MicroBatch(NamedTuple):
     exhausts: bool = False  # whether the loader was read to its end for it, and must not be asked again
 
 
-class Source(Protocol):
+class BatchSource(Protocol):
     """`kit.Loader` is one as it stands. The classes below make one of any other loader."""
 
     def micro_batches(self, part: EpochSlice, /) -> Generator[MicroBatch, None, None]: ...
 
 
-def open_source(loader: Any, earlier: Source | None) -> Source:
+def open_source(loader: Any, earlier: BatchSource | None) -> BatchSource:
     """`earlier` is the source of the epoch before."""
     if hasattr(loader, "micro_batches"):
         return loader
@@ -79,7 +79,7 @@ def length_of(loader: Any) -> int | None:
     return None
 
 
-def peek(source: Source, part: EpochSlice) -> MicroBatch | None:
+def peek(source: BatchSource, part: EpochSlice) -> MicroBatch | None:
     """Load an epoch's first batch on the side. None if there is none, or if that would change the batches to come."""
     if isinstance(source, SeekableLoader):
         return source.peek(part._replace(first=0))
@@ -89,8 +89,8 @@ def peek(source: Source, part: EpochSlice) -> MicroBatch | None:
         return next(batches, None)
 
 
-class _Order(NamedTuple):
-    """A batch for a worker to load."""
+class _Request(NamedTuple):
+    """Asks a worker to load one batch."""
 
     indices: Any
     place: tuple[int, ...]  # decides its seed
@@ -123,10 +123,10 @@ class SeekableLoader:
         self._hand_written = not all(
             type(item).__module__.startswith(("torch.", "builtins")) for item in self._samplers
         )
-        self._orders = _Orders()
+        self._requests = _Requests()
         self.twin: DataLoader[Any] | None = None
         self._next_epoch = 0  # the one that the sampler would give next
-        self._peeked: Iterator[_Order] | None = None  # the pass before that one, if `peek` has begun it
+        self._peeked: Iterator[_Request] | None = None  # the pass before that one, if `peek` has begun it
         # A loop may make a new DataLoader for each epoch, round the same sampler.
         if isinstance(earlier, SeekableLoader) and (
             loader.sampler is earlier.loader.sampler or self._sampler is earlier._sampler
@@ -134,26 +134,26 @@ class SeekableLoader:
             self._next_epoch, self._peeked = earlier._next_epoch, earlier._peeked
 
     def micro_batches(self, part: EpochSlice) -> Generator[MicroBatch, None, None]:
-        self._orders.pending = itertools.islice(self._begin_pass(part), part.first, None)
+        self._requests.pending = itertools.islice(self._begin_pass(part), part.first, None)
         if self.twin is None or not self.loader.persistent_workers:
-            self.twin = self._make_twin(self._orders, self.loader.num_workers)
+            self.twin = self._make_twin(self._requests, self.loader.num_workers)
         yield from self.twin
 
     def peek(self, part: EpochSlice) -> MicroBatch | None:
-        passed = part.epoch < self._next_epoch - (self._peeked is not None)
-        if isinstance(self._sampler, Iterator) or (self._hand_written and passed):
+        earliest = self._next_epoch - 1 if self._peeked else self._next_epoch  # a hand-written sampler cannot go back
+        if isinstance(self._sampler, Iterator) or (self._hand_written and part.epoch < earliest):
             return None
-        orders = self._begin_pass(part)
-        first = list(itertools.islice(orders, 1))
-        self._peeked = itertools.chain(first, orders) if self._hand_written else None
+        requests = self._begin_pass(part)
+        first = list(itertools.islice(requests, 1))
+        self._peeked = itertools.chain(first, requests) if self._hand_written else None
         loaded = list(self._make_twin(first, workers=min(self.loader.num_workers, 1)))
         return loaded[0] if loaded else None
 
-    def _make_twin(self, orders: Iterable[_Order], workers: int) -> DataLoader[Any]:
+    def _make_twin(self, requests: Iterable[_Request], workers: int) -> DataLoader[Any]:
         return DataLoader(
             _SeededDataset(self.loader.dataset, self.loader.collate_fn, self._batched),
             batch_size=None,
-            sampler=orders,
+            sampler=requests,
             num_workers=workers,
             collate_fn=_unchanged,
             worker_init_fn=functools.partial(_start_worker, self.loader.worker_init_fn),
@@ -161,7 +161,7 @@ class SeekableLoader:
             **{name: getattr(self.loader, name) for name in _OPTIONS},
         )
 
-    def _begin_pass(self, part: EpochSlice) -> Iterator[_Order]:
+    def _begin_pass(self, part: EpochSlice) -> Iterator[_Request]:
         """All of the epoch's batches. A hand-written sampler first makes the passes that it missed."""
         peeked, self._peeked = self._peeked, None
         if peeked and part.epoch == self._next_epoch - 1:
@@ -169,13 +169,13 @@ class SeekableLoader:
         length = length_of(self._sampler)
         if self._hand_written and length is not None:
             missed = (self._draw(part._replace(epoch=epoch)) for epoch in range(self._next_epoch, part.epoch))
-            for orders in (peeked or (), *missed):
-                for _ in itertools.islice(orders, length + 1):
+            for requests in (peeked or (), *missed):
+                for _ in itertools.islice(requests, length + 1):
                     pass
         self._next_epoch = part.epoch + 1
         return self._draw(part)
 
-    def _draw(self, part: EpochSlice) -> Iterator[_Order]:
+    def _draw(self, part: EpochSlice) -> Iterator[_Request]:
         rank, world, number = ranks.rank(), ranks.world(), 0
         for step in self._steps(part):
             sizes = [len(indices) if self._batched else 1 for indices in step]
@@ -185,7 +185,7 @@ class SeekableLoader:
                     own = indices[rank::world]
                     share = len(own) / sum(sizes)
                     indices = own or indices[:2]  # every process must step; at a share of 0 this changes nothing
-                yield _Order(indices, (*part.seed, part.epoch, number, rank, LOADING), share, count == len(step))
+                yield _Request(indices, (*part.seed, part.epoch, number, rank, LOADING), share, count == len(step))
                 number += 1
 
     def _steps(self, part: EpochSlice) -> Iterator[list[Any]]:
@@ -206,12 +206,12 @@ class SeekableLoader:
                 yield drawn[start : start + part.accumulate]
 
 
-class _Orders:
+class _Requests:
     """The twin's sampler. It stays the same object from epoch to epoch, as persistent workers need."""
 
-    pending: Iterator[_Order]
+    pending: Iterator[_Request]
 
-    def __iter__(self) -> Iterator[_Order]:
+    def __iter__(self) -> Iterator[_Request]:
         yield from self.pending
 
 
@@ -226,15 +226,15 @@ class _SeededDataset(torch.utils.data.Dataset[MicroBatch]):
         """Searched for in each worker, after the user's worker_init_fn."""
         return Generators(self.dataset, self.collate)
 
-    def __getitem__(self, order: _Order) -> MicroBatch:
-        self.generators.seed(*order.place)
+    def __getitem__(self, request: _Request) -> MicroBatch:
+        self.generators.seed(*request.place)
         if not self.batched:
-            items = self.dataset[order.indices]
+            items = self.dataset[request.indices]
         elif getattr(self.dataset, "__getitems__", None):
-            items = self.dataset.__getitems__(order.indices)
+            items = self.dataset.__getitems__(request.indices)
         else:
-            items = [self.dataset[index] for index in order.indices]
-        return MicroBatch(self.collate(items), order.share, order.updates)
+            items = [self.dataset[index] for index in request.indices]
+        return MicroBatch(self.collate(items), request.share, request.updates)
 
 
 def _start_worker(users_init: Callable[[int], None] | None, worker: int) -> None:

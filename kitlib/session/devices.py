@@ -9,7 +9,6 @@ import torch.distributed as dist
 from kitlib.base.errors import UserError
 from kitlib.base.machine import has_tpu
 from kitlib.session.amp import Device
-from kitlib.session.dataloader import seed_globals
 from kitlib.session.distributed import PATIENCE
 
 KINDS = ("auto", "cpu", "cuda", "xla")
@@ -80,10 +79,6 @@ class Cuda(Device):
         torch.cuda.current_stream().wait_stream(self.copies)
         copy.record_stream(torch.cuda.current_stream())
         return copy
-
-    def seed(self, seed: int) -> None:
-        seed_globals(seed)
-        torch.cuda.manual_seed(seed)
 
     def wait(self) -> None:
         torch.cuda.synchronize(self.where)

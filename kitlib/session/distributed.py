@@ -68,10 +68,11 @@ def on_first(work: Callable[[], T]) -> T:
 
 def share(tensors: Iterable[torch.Tensor], group: Any) -> None:
     """Give every process the first one's values."""
-    for tensor in tensors if dist.is_initialized() else ():
-        dense = tensor.detach().contiguous()
-        dist.broadcast(dense, 0, group)
-        tensor.detach().copy_(dense)
+    if dist.is_initialized():
+        for tensor in tensors:
+            dense = tensor.detach().contiguous()
+            dist.broadcast(dense, 0, group)
+            tensor.detach().copy_(dense)
 
 
 def sum_gradients(parameters: list[torch.Tensor], group: Any) -> None:

@@ -24,7 +24,7 @@ from kitlib.base.errors import UserError, brief
 from kitlib.host import status
 from kitlib.host.current import current_host
 from kitlib.runs.checkpoint import Checkpoint
-from kitlib.session.dataloader import EpochSlice, MicroBatch, Source, peek
+from kitlib.session.dataloader import BatchSource, EpochSlice, MicroBatch, peek
 from kitlib.session.state import KERNEL_OPTIONS, LENGTHS, is_schedule, plain_name, save_object, unwrapped
 
 Description = dict[tuple[Any, ...], Any]
@@ -177,13 +177,13 @@ def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 def _moments(tensor: torch.Tensor) -> list[float]:
     """The deviation, the mean, and sums under fixed random weights, which tell a flip or another order."""
-    stride = tensor.numel() // 4096 | 1  # odd, so that it does not fall on the same column of every row
+    stride = (tensor.numel() // 4096) | 1  # odd, so that it does not fall on the same column of every row
     sample = tensor.detach().to_dense().reshape(-1)[::stride].cpu().double().nan_to_num(0, 0, 0).numpy()
     weights = np.random.RandomState(0).standard_normal((4, len(sample))) / len(sample) ** 0.5
     return [float(sample.std()), float(sample.mean()), *(weights * (sample - sample.mean())).sum(1).tolist()]
 
 
-def compare_data(stored: dict[str, Any], source: Source, part: EpochSlice, length: int | None) -> list[str]:
+def compare_data(stored: dict[str, Any], source: BatchSource, part: EpochSlice, length: int | None) -> list[str]:
     """Load the batch that was summarized again, under the same seed. Returns a line for each difference."""
     if stored["processes"] != ranks.world():  # each of them sees another part of a batch
         return []

@@ -27,9 +27,9 @@ from kitlib.base.report import warn
 from kitlib.runs.checkpoint import Checkpoint, Checkpoints, snapshot
 from kitlib.session import distributed
 from kitlib.session.clock import Clock, Paused
-from kitlib.session.dataloader import EpochSlice, MicroBatch, Source, length_of, open_source, seed_at
+from kitlib.session.dataloader import BatchSource, EpochSlice, MicroBatch, length_of, open_source, seed_at
 from kitlib.session.devices import Device
-from kitlib.session.state import Kept, first_not_finite, is_plain, is_schedule, parameters_of, unwrapped
+from kitlib.session.state import Kept, first_not_finite, is_plain, is_schedule, unwrapped
 
 # The moments of an epoch at which the generators are seeded. Batch n is moment FIRST_BATCH + n.
 EPOCH_START, AFTER_BATCHES, FIRST_BATCH = 0, 1, 2
@@ -80,7 +80,7 @@ class TrainLoop:
 
         self.loops_begun = 0  # over epochs, in this session
         self.asked_for_batches = False  # in this epoch
-        self.source: Source | None = None  # reads the last loader that was passed to `batches`
+        self.source: BatchSource | None = None  # reads the last loader that was passed to `batches`
         self.saving = False  # a file is being written, which the alarm must not interrupt
         self.fallback: Checkpoint | None = None  # a state to save if the user's code is cut short before the next one
         self.raised: Paused | None = None  # remembered, because a bare `except` may swallow it
@@ -88,16 +88,15 @@ class TrainLoop:
         self._steps_here = 0  # in this session
         self._loader: Any = None
         self._micro_batch: MicroBatch | None = None  # the one that the user's loop holds
-        self._stepped = False  # on that batch
+        self._stepped: list[Optimizer] = []  # those that were given a loss on that batch
         self._accumulated: dict[torch.Tensor, torch.Tensor] = {}  # each weight's gradient from this step's batches
-        self._updated: list[Optimizer] = []  # in this step
         self._open_batches: Callable[[], Generator[Any, None, None] | None] = lambda: None
         self.load_checkpoint(checkpoints)
 
     def load_checkpoint(self, checkpoints: Checkpoints) -> None:
         """Go on from the newest in this folder, if any. The kept objects get their state when the loop begins."""
         self.checkpoints = checkpoints
-        self.found = checkpoints.latest()  # let go once all is restored
+        self.found = checkpoints.latest()  # the checkpoint to go on from; None again once all is restored
         found = self.found or {}
         self.state = LoopState.of(found.get("loop", {"seed": self._seed}))
         self._scaler_state = found.get("scaler", {})  # a session that does not scale hands it on
@@ -153,6 +152,7 @@ class TrainLoop:
             self.found = None  # it is from this loop's end, and must not undo what the code after the loop does
 
     def _begin_loop(self, idle: bool) -> None:
+        """`idle`: this loop has no epoch left to train."""
         if not self.loops_begun:
             self.kept.begin_loop()
         self.loops_begun += 1
@@ -160,7 +160,7 @@ class TrainLoop:
             objects = self.kept.objects.items()
             self._restore([name for name, item in objects if not (isinstance(item, Optimizer) or is_schedule(item))])
             return
-        self._restore(self.kept.objects, whole=self.state.position is None)
+        self._restore(self.kept.objects, all_groups=self.state.position is None)
         if self.state.loop or not idle:  # a checkpoint that names no loop may belong to any that follows
             self.state.loop = self.loops_begun
 
@@ -211,7 +211,7 @@ class TrainLoop:
         self.seed(AFTER_BATCHES)
         self.fallback = self.snapshot()
 
-    def _open(self, loader: Any) -> Source:
+    def _open(self, loader: Any) -> BatchSource:
         if self.source is None or loader is not self._loader:
             self._loader, self.source = loader, open_source(loader, self.source)
             if getattr(self.source, "is_stateful", False) and self._loader_state is not None:
@@ -232,7 +232,7 @@ class TrainLoop:
                 return
             batch = self.device.send(micro_batch.batch) if self.placed else micro_batch.batch
             self.seed(FIRST_BATCH + number)
-            self._micro_batch, self._stepped = micro_batch, False
+            self._micro_batch, self._stepped = micro_batch, []
             try:
                 yield batch
             except GeneratorExit:  # the loop was left by `break`
@@ -245,8 +245,8 @@ class TrainLoop:
                 raise
             finally:
                 self._micro_batch = None
-            is_shared = ranks.world() == 1 or (self.placed and self._stepped)
-            if not (is_shared or self.kept.of_type(torch.nn.parallel.DistributedDataParallel)):
+            stay_in_sync = ranks.world() == 1 or (self.placed and self._stepped)
+            if not (stay_in_sync or self.kept.of_type(torch.nn.parallel.DistributedDataParallel)):
                 raise UserError(f"The processes would drift apart.\nUse {self._caller}.place and {self._caller}.step.")
             self.device.flush()
             between_steps = micro_batch.updates
@@ -263,23 +263,29 @@ class TrainLoop:
     # The optimizer step. It reads nothing back from the device
 
     def step(self, loss: torch.Tensor, optimizer: Optimizer, followers: tuple[Any, ...]) -> None:
-        steppers = [optimizer, *(follower for follower in followers if follower is not None)]
-        for item in steppers:
+        """Backward under mixed precision. After a step's last batch, the optimizers update and the others follow."""
+        followers = tuple(follower for follower in followers if follower is not None)
+        for item in optimizer, *followers:
             if not self.kept.holds(item):
                 raise UserError(f"The {type(item).__name__} would be lost in a pause.\nPass it to {self._caller}.keep.")
         if loss.device.type != self.device.kind:
             raise UserError(f"The loss is on {loss.device}, not {self.device.where}.\nUse {self._caller}.place(model).")
-        self._stepped = True
-        self.train_step(loss, self._micro_batch or MicroBatch(None, 1 / ranks.world(), updates=True), steppers)
+        optimizers = [optimizer, *(item for item in followers if isinstance(item, Optimizer))]
+        parameters = [weight for item in optimizers for group in item.param_groups for weight in group["params"]]
+        micro_batch = self._micro_batch or MicroBatch(None, 1 / ranks.world(), updates=True)
+        self._backward(loss, micro_batch, parameters)
+        if micro_batch.updates:
+            self._update(optimizers, parameters, followers)
+        if self._micro_batch:
+            for earlier in self._stepped:  # this loss may reach their weights, as a generator's does a discriminator's
+                earlier.zero_grad()
+            self._stepped += optimizers
         if self.source is None:  # the loop has batches of its own
             self.device.flush()
             self._count_step()
 
-    def train_step(self, loss: torch.Tensor, micro_batch: MicroBatch, steppers: list[Any]) -> None:
-        """Backward under mixed precision. After a step's last batch, the optimizers update and the others follow."""
-        optimizers = [item for item in steppers if item is steppers[0] or isinstance(item, Optimizer)]
-        parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
-        for parameter in parameters if self._accumulated else ():
+    def _backward(self, loss: torch.Tensor, micro_batch: MicroBatch, parameters: list[torch.Tensor]) -> None:
+        for parameter in parameters:
             earlier = self._accumulated.pop(parameter, None)
             if earlier is not None:  # the loop may have called backward itself since then
                 parameter.grad = earlier if parameter.grad is None else earlier.add_(parameter.grad)
@@ -290,7 +296,8 @@ class TrainLoop:
             for parameter in parameters:
                 if parameter.grad is not None:
                     self._accumulated[parameter], parameter.grad = parameter.grad, None
-            return
+
+    def _update(self, optimizers: list[Optimizer], parameters: list[torch.Tensor], followers: tuple[Any, ...]) -> None:
         if ranks.world() > 1:
             distributed.sum_gradients(parameters, self.device.group)
         if self._clip:
@@ -303,16 +310,12 @@ class TrainLoop:
             # The scaler may skip the first update. The schedule moves on all the same, and need not warn of that.
             vars(unwrapped(optimizer))["_opt_called"] = True
         self.scaler.update()
-        self._updated += optimizers
-        for follower in steppers:
+        for follower in followers:
             if follower not in optimizers:
                 follower.step()
 
     def _count_step(self) -> None:
-        # A later loss may have reached what an earlier optimizer trains, as a generator's reaches the discriminator.
-        for optimizer in self._updated[:-1]:
-            optimizer.zero_grad()
-        self._updated.clear()
+        self._accumulated.clear()  # left if the loop skipped the step's last batch, and no checkpoint would hold them
         if self.state.position is not None:
             self.state.position += 1
         self.state.steps += 1
@@ -358,7 +361,7 @@ class TrainLoop:
             self.write(taken or self.snapshot())
             self.clock.begin(None)
             self.fallback = None
-            self._unsaved = self.asked_for_batches
+            self._unsaved = self.asked_for_batches  # amid an epoch, the state is about to change again
 
     def snapshot(self) -> Checkpoint:
         """A copy of all state on the CPU. Weights that have diverged are refused, and so replace no good ones."""
@@ -388,16 +391,18 @@ class TrainLoop:
             self.saving = False
         self._saved_at = self.clock.now()
 
-    def _restore(self, names: Collection[str], whole: bool = True) -> None:
+    def _restore(self, names: Collection[str], all_groups: bool = True) -> None:
         if self.found:
-            self.kept.restore(names, self.found, self.device.where, whole)
+            self.kept.restore(names, self.found, self.device.where, all_groups)
 
     def _finish_restoring(self) -> None:
         if self.state.position is not None:  # again, to undo what the top of the epoch has just repeated
             self._restore(self.kept.objects)
-        odd = self.found["kept"].keys() ^ self.kept.objects.keys() if self.found else ()
-        if odd and self.state.steps:
-            warn(f"{', '.join(sorted(odd))}: in the checkpoint or in keep(), but not in both, and so not restored.")
+        unmatched = self.found["kept"].keys() ^ self.kept.objects.keys() if self.found else ()
+        if unmatched and self.state.steps:
+            warn(
+                f"{', '.join(sorted(unmatched))}: in the checkpoint or in keep(), but not in both, and so not restored."
+            )
         if not self.state.steps:  # a run that is under way must be able to go on
             self.kept.require_complete(self._caller)
         self.found = None

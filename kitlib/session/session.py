@@ -106,7 +106,8 @@ class Session:
         steps = None if session_steps is None else checks.whole("session_steps", session_steps, 1)
         self._seed, clip = checks.whole("seed", seed, 0, 2**32 - 1), checks.number("clip", clip)
         kind = devices.resolve(checks.choice("device", device, devices.KINDS))
-        self._unclaimed: tuple[str, str] | None = kind, checks.choice("precision", precision, devices.PRECISIONS)
+        precision = checks.choice("precision", precision, devices.PRECISIONS)
+        self._device_to_claim: tuple[str, str] | None = kind, precision
         resume = checks.choice("resume", resume, ("auto", "require", "never"))
         self._if_changed = checks.choice("if_changed", if_changed, ("refuse", "new_run", "go_on"))
         self._settings: dict[str, Description] = {"kit.Session": {("seed",): self._seed, ("clip",): clip}}
@@ -117,9 +118,10 @@ class Session:
         self._accelerator_is_off = device == "auto" and kind == "cpu" and self._host.output is not None
         self._inside = False  # the `with` block
         self._spent = False  # the block was left early, so what is in memory may be ahead of the checkpoint
-        self._held, self._lock = contextlib.ExitStack(), contextlib.ExitStack()
+        self._held = contextlib.ExitStack()  # all that the block's end undoes
+        self._lock = contextlib.ExitStack()  # on the folder; apart, because a new experiment takes another
         self._built: dict[str, Description] = {}  # what was kept for the next loop over epochs
-        self._notes: dict[str, Any] = {}  # the kept dicts and lists, as they were before a checkpoint filled them
+        self._initial_values: dict[str, Any] = {}  # kept dicts and lists, before a checkpoint filled them
         self._epochs_here = 0  # begun in this session
         self._reached = 0  # the count of the last loop that came to its end
         self._is_looping = False  # a loop over epochs has not come to its end
@@ -132,17 +134,17 @@ class Session:
         distributed.gather(None)  # nobody reads a checkpoint while the first process still writes the last session's
         number = 1
         if if_changed == "new_run":  # every fold follows the newest experiment
-            self._bring(1, "never" if resume == "never" else "auto")  # with it come the others
+            self._open_experiment(1, "never" if resume == "never" else "auto")  # with it come the others
             number = self._newest_experiment()
             if number > 1 and self._status_file.exists():
                 self._note(carried=True)
         options: dict[str, Any] = {"seed": (self._seed,), "save_minutes": save_minutes, "clip": clip}
-        checkpoints = self._bring(number, resume)
+        checkpoints = self._open_experiment(number, resume)
         self._loop = TrainLoop(checkpoints, clock, devices.Device(), caller="session", written=self._saved, **options)
-        self._loop.extend = lambda checkpoint: checkpoint | self._own
+        self._loop.extend = lambda checkpoint: checkpoint | self._record
         self._read_checkpoint()
 
-    def _bring(self, number: int, resume: str) -> Checkpoints:
+    def _open_experiment(self, number: int, resume: str) -> Checkpoints:
         """On a host that ends sessions, copy this experiment from an attached output, and carry the other runs."""
         self._number, self.folder = number, experiment_folder(self._out, number)
         self._status_file = self.folder.absolute() / status.OF_SESSION
@@ -155,10 +157,10 @@ class Session:
     def _read_checkpoint(self) -> None:
         # What a session adds to the loop's checkpoints. `built` and `counts` go by the number of the loop over epochs.
         found = self._loop.found or {}
-        self._own: dict[str, Any] = {key: found.get(key, {}) for key in ("built", "counts", "data", "best")}
+        self._record: dict[str, Any] = {key: found.get(key, {}) for key in ("built", "counts", "data", "best")}
         # Settings are compared only if both this session and the stored run have some.
-        stored = self._own["built"].get(0, {})
-        self._own["built"][0] = self._settings | stored
+        stored = self._record["built"].get(0, {})
+        self._record["built"][0] = self._settings | stored
         self._compare(0, stored | self._settings)
 
     # What the user's loop calls
@@ -190,7 +192,7 @@ class Session:
                     "change.\nCall session.best(score, model) instead, or keep a dict round the weights."
                 )
             if is_plain(item) and not loop.loops_begun:
-                self._notes[name] = save_object(item, name)
+                self._initial_values[name] = save_object(item, name)
             if self._at_break or not self._is_looping:
                 self._built[name] = experiment.describe_object(item, name)
         loop.keep(objects)
@@ -244,30 +246,30 @@ class Session:
         """
         with checks.wanting("score", score, "one number, and then the model: session.best(score, model)"):
             score = float(score)
-        before = self._own["best"].get("score", math.nan)
+        before = self._record["best"].get("score", math.nan)
         better = score > before if checks.flag("higher_is_better", higher_is_better) else score < before
-        if not (better or math.isnan(before)):
+        if not (better or math.isnan(before)):  # the first counts even if it is NaN, so that there are weights
             return False
         weights = snapshot(model.state_dict(), "The model")
         self._loop.require_finite("model", weights)
-        self._own["best"] = {"score": score, "weights": weights}
+        self._record["best"] = {"score": score, "weights": weights}
         return True
 
     @property
     def best_score(self) -> float | None:
         """The best that was given to `best` in any session, or None. Example: print(session.best_score)"""
-        return self._own["best"].get("score")
+        return self._record["best"].get("score")
 
     @property
     def best_weights(self) -> dict[str, Any] | None:
         """The weights that scored it, on the CPU, or None. Example: model.load_state_dict(session.best_weights)"""
-        return self._own["best"].get("weights")
+        return self._record["best"].get("weights")
 
     def _claim_device(self) -> None:
         """Not before it is needed: a loop that only wants the clock may drive its accelerator in its own way."""
-        if self._unclaimed:
-            self._loop.use(devices.select(*self._unclaimed))
-            self._unclaimed = None
+        if self._device_to_claim:
+            self._loop.use(devices.select(*self._device_to_claim))
+            self._device_to_claim = None
 
     # The `with` block
 
@@ -370,8 +372,9 @@ class Session:
                 f"epochs({count}) trains nothing: it counts from the run's start, and {self._reached} are done.\n"
                 "Give a second stage the total of both, and each fold a kit.Session with a folder of its own."
             )
-        self._compare(number, self._built, resized=self._own["counts"] != {number: count})
-        self._own["counts"][number], self._built, self._is_looping = count, {}, True
+        self._compare(number, self._built, resized=self._record["counts"] != {number: count})
+        self._record["counts"][number] = count
+        self._built, self._is_looping = {}, True
         if loop.state.broken_loops == number:
             say(f"Nothing was trained: the run in {self.folder} was stopped early, after step {loop.state.steps:,}.")
         elif 0 < count <= loop.state.epoch and loop.state.loop <= number:
@@ -391,7 +394,7 @@ class Session:
             raise
         self._is_looping, self._reached = False, count
         if self._first_source and self._first_source() is not loop.source:  # more epochs may bring yet another loader
-            self._own["data"] = {}
+            self._record["data"] = {}
         loop.save_checkpoint()
         loop.seed(OUTSIDE_THE_LOOP)
 
@@ -416,7 +419,7 @@ class Session:
         """
         loop, clock = self._loop, self._loop.clock
         loop.repeat_pause()
-        if not (self._epochs_here or self._unclaimed):  # only now, since a finished run trains on nothing
+        if not (self._epochs_here or self._device_to_claim):  # only now, since a finished run trains on nothing
             say(f"Training on {loop.device.describe()} in {loop.device.precision}.")
             if self._accelerator_is_off:
                 warn(f"The accelerator is off, so this trains on the CPU.\n{devices.CLICKS.format('GPU T4 x2')}")
@@ -440,37 +443,37 @@ class Session:
 
     def _watch_data(self, batches: Iterator[MicroBatch], part: EpochSlice, length: int | None) -> Iterator[MicroBatch]:
         """Compare a session's first loader with the stored run's, and summarize each epoch's first batch."""
-        loop, stored = self._loop, self._own["data"]
+        loop, stored = self._loop, self._record["data"]
         if self._first_source is None:
             source = cast(Any, loop.source)
             self._first_source = weakref.ref(source)
             if stored.get("loop") == loop.loops_begun:
                 differences = distributed.on_first(lambda: experiment.compare_data(stored, source, part, length))
-                self._own["data"] = {} if self._goes_on_despite(differences) else stored
+                self._record["data"] = {} if self._goes_on_despite(differences) else stored
         first = []
         if not part.first:
             if not getattr(loop.source, "is_stateful", False):  # its own state must not get ahead of the checkpoint's
                 first = list(itertools.islice(batches, 1))
             summary = experiment.summarize(first[0] if first else None, part, length)
-            self._own["data"] = summary | {"loop": loop.loops_begun}
+            self._record["data"] = summary | {"loop": loop.loops_begun}
         postponed, self._postponed = self._postponed, None
         if postponed and loop.fallback:
-            loop.carry_out(*postponed, loop.fallback | {"data": self._own["data"]})
+            loop.carry_out(*postponed, loop.fallback | {"data": self._record["data"]})
         return itertools.chain(first, batches)
 
     def _compare(self, number: int, built: dict[str, Description], resized: bool = False) -> None:
         """What was built for this loop over epochs, or with 0 the settings, before the stored state is restored."""
-        loop, record = self._loop, self._own["built"]
-        changes = experiment.compare(record.get(number, built), built)
+        loop, stored = self._loop, self._record["built"]
+        changes = experiment.compare(stored.get(number, built), built)
         # More epochs make no other experiment, and nor do the lengths that follow from them.
         if self._goes_on_despite([change for change in changes if not (resized and change.is_length)]):
             loop.state.seed = (self._seed,)
         # What is stored under a name may belong to the object that a later loop keeps in its place.
-        replaced = {name for later in record if later > number for name in record[later]}
+        replaced = {name for later in stored if later > number for name in stored[later]}
         for change in changes:
             if number and loop.found and change.name not in replaced:
                 change.apply(loop.found)
-        self._own["built"][number] = built
+        self._record["built"][number] = built
 
     def _goes_on_despite(self, differences: list[Any]) -> bool:
         """Do as `if_changed` says. Returns whether this run goes on with new values."""
@@ -497,12 +500,12 @@ class Session:
         say(f"{told}\nIt stays as it is. This experiment is in {experiment_folder(self._out, number)}.")
         self._note(**self._status_before | {"carried": True})
         self._lock.close()
-        loop.load_checkpoint(self._bring(number, "auto"))
+        loop.load_checkpoint(self._open_experiment(number, "auto"))
         self._read_checkpoint()
         if self._inside:
             self._hold_folder()
         if loop.loops_begun:  # the model holds the old run's weights by now, so this program cannot begin anew
             loop.fallback = {"loop": vars(loop.state), "kept": {}, "toggled": {}}  # so that the folder counts as a run
             loop.pause(Paused("the change showed only after the old run was restored, so the next session begins it"))
-        for name, before in self._notes.items():
+        for name, before in self._initial_values.items():
             load_object(loop.kept.objects[name], snapshot(before), loop.device.where)

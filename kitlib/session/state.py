@@ -102,14 +102,14 @@ class Kept:
             "groups_before": self._groups_before if in_epoch else self._groups(),
         }
 
-    def restore(self, names: Collection[str], checkpoint: Checkpoint, device: torch.device, whole: bool = True) -> None:
-        """`whole` is false while the top of a paused epoch has yet to run again, and may add the groups that it did."""
+    def restore(self, names: Collection[str], checkpoint: Checkpoint, device: torch.device, all_groups: bool) -> None:
+        """`all_groups` is false while the top of a paused epoch has yet to run again, and to add its own groups."""
         names = [name for name in names if name in checkpoint["kept"]]
         # Schedules come last: one that has been lengthened sets its optimizer's rate.
         for name in sorted(names, key=lambda name: is_schedule(self.objects[name])):
             item, hidden = self.objects[name], checkpoint.get("hidden", {}).get(name, {})
             try:
-                if not isinstance(item, Optimizer) or self._add_groups(name, checkpoint, whole):
+                if not isinstance(item, Optimizer) or self._add_groups(name, checkpoint, all_groups):
                     load_object(item, snapshot({"state": checkpoint["kept"][name], "hidden": hidden}), device)
             except (RuntimeError, ValueError, LookupError) as error:
                 raise UserError(
@@ -122,13 +122,14 @@ class Kept:
                 parameter.requires_grad_(toggled[plain_name(name)])
                 self._trainable[name] = not parameter.requires_grad  # a cell that is run again brings it toggled
 
-    def _add_groups(self, name: str, checkpoint: Checkpoint, whole: bool) -> bool:
+    def _add_groups(self, name: str, checkpoint: Checkpoint, all_groups: bool) -> bool:
         """Add the groups that the loop had added. Returns whether the optimizer is ready for its state."""
-        optimizer, groups = self.objects[name], checkpoint.get("groups" if whole else "groups_before", {}).get(name, [])
+        optimizer = self.objects[name]
+        groups = checkpoint.get("groups" if all_groups else "groups_before", {}).get(name, [])
         weights = {plain_name(key): parameter for key, parameter in self.parameters()}
         for members in groups[len(optimizer.param_groups) :]:
             optimizer.add_param_group({"params": [weights[member] for member in members]})
-        return whole or len(optimizer.param_groups) >= len(checkpoint["kept"][name].get("param_groups", ()))
+        return all_groups or len(optimizer.param_groups) >= len(checkpoint["kept"][name].get("param_groups", ()))
 
 
 def has_state(item: Any) -> bool:
@@ -154,10 +155,6 @@ def unwrapped(item: Any) -> Any:
     if type(item).__module__ in ("accelerate.optimizer", "accelerate.scheduler"):
         return getattr(item, "optimizer" if isinstance(item, Optimizer) else "scheduler")
     return item
-
-
-def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def plain_name(name: str) -> str:

@@ -192,12 +192,10 @@ def _spread(of_channels: Op, values: Op) -> Op:
 
 
 def _clip(*gradients: Op, limit: float) -> Op:
-    exact, zero = [gradient.cast(Type.F32) for gradient in gradients], Op.zero(gradients[0].builder(), Type.F32)
+    exact, zero = list(map(_exact, gradients)), Op.zero(gradients[0].builder(), Type.F32)
     norm = functools.reduce(operator.add, [(part * part).reduce_all(zero, operator.add) for part in exact]).sqrt()
     factor = (norm.scalar_like(limit) / (norm + norm.scalar_like(1e-6))).min(norm.ones_like())
-    return Op.tuple(
-        [norm, *((part * factor).cast(old.shape().dtype) for part, old in zip(exact, gradients, strict=True))]
-    )
+    return Op.tuple([norm, *(_like(part * factor, old) for part, old in zip(exact, gradients, strict=True))])
 
 
 class AdamW(torch.optim.AdamW):
@@ -245,10 +243,10 @@ def _adamw(numbers: Op, *tensors: Op) -> Op:
     kept, rate, correction, first, second, eps = (numbers.slice([at], [at + 1]).reshape([]) for at in range(6))
     results = []
     for at in range(0, len(tensors), 4):
-        weights, gradient, mean, square = (tensor.cast(Type.F32) for tensor in tensors[at : at + 4])
+        weights, gradient, mean, square = map(_exact, tensors[at : at + 4])
         mean, square = mean + first * (gradient - mean), square + second * (gradient * gradient - square)
         weights = kept * weights - rate * mean / (square.sqrt() / correction + eps)
-        results += [result.cast(tensors[at].shape().dtype) for result in (weights, mean, square)]
+        results += [_like(result, tensors[at]) for result in (weights, mean, square)]
     return Op.tuple(results)
 
 
