@@ -46,10 +46,24 @@ def showing(cell):
         (["a b", "c", "d e", "f"], None, "d e", ["c", "a b"]),
         (["a b", "c", "d e", "f"], None, "not in training", ["c", "a b"]),
         ("1234", None, "137790 0.1", ["2 0.5", "1 0.5"]),
+        ("wxyz", "map@3", "1.0 w", ["0.5 x", "0.5 w"]),
+        ("wxyz", None, "w 0.9 x 0.1", ["x 0.5 z 0.3125", "w 0.5 y 0.3125"]),
     ],
 )
 def test_a_ranking_follows_the_sample_or_the_metric(classes, metric, cell, expected):
     assert filled(task_for("multiclass", classes, [0], metric=metric), CHANCES, showing(cell)) == expected
+
+
+def test_numbers_for_classes_in_words_are_asked_about_unless_they_are_all_the_same():
+    task, numbered = task_for("multiclass", "wxyz", [0]), [["id", "answer"], ["a", "0"], ["b", "3"]]
+    task.schema.ordered = False
+    assert filled(task, CHANCES, showing("0")) == ["x", "w"]
+    with pytest.raises(kit.UserError, match="Which number is which class"):
+        filled(task, CHANCES, numbered)
+    task.schema.ordered = True  # as `classes` makes it
+    assert filled(task, CHANCES, numbered) == [1, 0]
+    with pytest.raises(kit.UserError, match="Which number is which class"):
+        filled(task, CHANCES, [["id", "answer"], ["a", "1"], ["b", "2"]])
 
 
 def test_two_classes_get_a_confidence_too():
@@ -131,6 +145,8 @@ def test_heads_fill_rows_or_columns():
     assert cells(["id", "l1", "left_l1"], ["b", "", ""]) == ["Moderate", "Severe"]
     assert cells(["id", "l1", "left_l1"], ["a", "0.5", ""]) == [0.75, "Moderate"]
     assert cells(["id", *flat[::-1]], ["a", *"00000"]) == [0.75, 0.25, 0.375, 0.125, 0.5]
+    by_class = cells(["row", "normal_mild", "moderate", "severe"], ["a_l1", *"000"], ["a_left_l1", *"000"])
+    assert by_class == [[0.75, 0.25, 0], [0.125, 0.5, 0.375]]
     with pytest.raises(kit.UserError, match="the run predicts left_l1, l1"):
         cells(["id", "y"], ["a", "0"])
 

@@ -166,15 +166,13 @@ def test_rows_go_by_id_and_those_that_all_runs_validated_count(three, data, tmp_
 
 def test_a_run_without_stored_predictions_makes_them(three, tmp_path, capsys):
     folder = shutil.copytree(three[0].folder, tmp_path / "old")
-    (folder / "test_predictions.ckpt").unlink()
+    for name in "test_predictions.ckpt", "truth.ckpt":  # as 0.1.0 left a run
+        (folder / name).unlink()
     expected = kit.blend(three[:2]).write("new.csv")
     pd.testing.assert_frame_equal(kit.blend([folder, three[1]]).write("old.csv"), expected)
     assert "".join(capsys.readouterr()).count(RAN) >= 1
     with pytest.raises(kit.UserError, match="raw=True"):
         type(three[0])(folder).predictions  # noqa: B018
-    (folder / "truth.ckpt").unlink()
-    with pytest.raises(kit.UserError, match=r"kit\.resume"):
-        kit.blend([folder, three[1]])
     pd.testing.assert_frame_equal(kit.resume(folder).predictions, three[0].predictions)
 
 

@@ -263,8 +263,10 @@ def test_a_bright_file_that_no_probe_saw_sets_the_scale_for_all_and_for_later_ca
     for others in paths[:3], write_flat(tmp_path / "test", [1000] * 3):
         assert shades(kit.cached(others, 8, tmp_path / "cache")) == [62] * 3
     assert not capsys.readouterr().err
-    kit.cached(write_flat(tmp_path / "bright", [60000]), 8, tmp_path / "cache")
-    assert "another scale" in capsys.readouterr().err
+    bright = write_flat(tmp_path / "bright", [60000])
+    with pytest.raises(UserError, match="another scale"):
+        kit.cached(bright, 8, tmp_path / "cache")
+    assert shades(kit.cached(bright, 8, tmp_path / "unrelated")) == [233]
 
 
 def test_a_cache_that_an_earlier_kitlib_began_keeps_its_pixels(tmp_path, session, capsys):

@@ -121,6 +121,13 @@ def test_a_row_of_another_form_is_named_beside_one_that_fits(odd, tmp_path):
         kit.prepare(loaded([noise(8, 8, 6), noise(8, 8, 6), odd]), 8, tmp_path)
 
 
+def test_a_stray_photograph_is_brought_to_the_depth_of_the_others(tmp_path):
+    images = [np.full((8, 8), 4000, np.uint16)] * 100
+    images[1] = np.full((8, 8, 3), 51, np.uint8)  # in a row that the first look passes over
+    cache = kit.prepare(dataset(Pictures(images)), 8, tmp_path)
+    assert [cache.example(row).pixels.max() for row in (0, 1)] == [4000, 819]
+
+
 @pytest.mark.parametrize("suffix", [".png", ".tif"])
 @pytest.mark.parametrize("bands", [2, 4])
 def test_a_band_is_kept_also_in_a_file_where_it_looks_like_transparency(bands, suffix, tmp_path):

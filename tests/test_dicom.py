@@ -63,6 +63,7 @@ def test_every_sample_file_matches_pydicom(shared):
         ({"WindowCenter": 100, "WindowWidth": 1601, "RescaleSlope": 2, "RescaleIntercept": 100}, [0, 128, 191, 255]),
         ({"WindowCenter": 0, "WindowWidth": 800, "VOILUTFunction": "SIGMOID"}, [2, 128, 186, 255]),
         ({"WindowCenter": "", "WindowWidth": ""}, [0, 102, 122, 255]),
+        ({"syntax": "1.2.840.10008.1.2.1.99"}, [0, 102, 122, 255]),
     ],
 )
 def test_signed_pixels_are_rescaled_windowed_and_inverted(tmp_path, tags, expected):

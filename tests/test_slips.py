@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import clocks
@@ -171,10 +172,14 @@ def test_a_run_in_a_folder_of_runs_is_found_there_and_its_cache_is_not_doubled(n
     assert kit.find_run().state == "finished" and len(list(notebook.working.rglob("images.bin"))) == 1
 
 
-def test_a_run_outside_the_output_is_warned_of(notebook, capsys):
+def test_a_saved_version_trains_outside_the_output_only_in_a_temporary_folder(notebook, capsys):
     config = notebook.config(session_steps=1)
     config.out = notebook.root / "temp/first"
-    kit.train(config)
+    with pytest.raises(kit.UserError, match="would be gone"):
+        kit.train(config)
+    with tempfile.TemporaryDirectory() as folder:
+        config.out = Path(folder, "first")
+        assert kit.train(config).step == 1
     assert "is gone when this session ends" in capsys.readouterr().err
 
 
@@ -240,6 +245,8 @@ def test_somebody_elses_settings_json_blocks_nothing(content, notebook, capsys):
 
 def test_resuming_tries_the_only_data_when_its_slug_has_changed(notebook, whole, capsys):
     config = notebook.config(session_steps=4)
+    config.data, config.labels = notebook.data / "train", notebook.data / "train.csv"
+    config.test, config.sample = notebook.data / "test", notebook.data / "sample_submission.csv"
     kit.train(config)
     notebook.next_version()
     notebook.data.rename(notebook.root / "input/renamed")

@@ -144,7 +144,6 @@ def test_an_images_own_id_may_end_like_a_class(submit):
 def test_what_the_sample_leaves_open_is_said(submit, capsys):
     assert submit(task_for("multiclass", "xyz", [0]), np.eye(3)[:2], "id,other,label;b,5,x") == "id,other,label;b,5,y"
     assert "does not predict other" in capsys.readouterr().err
-    submit(task_for("multilabel", "xy", [[0, 1]]), np.eye(2), "id,target;a,0;b,0")
-    assert "holds numbers" in capsys.readouterr().err
+    assert submit(task_for("multilabel", "xy", [[0, 1]]), np.eye(2), "id,target;a,0;b,0") == "id,target;a,x;b,y"
     with pytest.raises(UserError, match="a label does not fit there"):
         submit(task_for("multilabel", "xy", [[0, 1]]), np.eye(2), "id,target;a,0.5;b,0.5")

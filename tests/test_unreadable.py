@@ -33,9 +33,10 @@ def broken(digits, tmp_path):
 
 
 @pytest.mark.slow
-def test_skipped_rows_are_in_no_batch_or_score_and_the_run_resumes_exactly(broken, tmp_path, capsys):
+@pytest.mark.parametrize("storage", ["raw", "source"])
+def test_skipped_rows_are_in_no_batch_or_score_and_the_run_resumes_exactly(broken, tmp_path, capsys, storage):
     text = plain(f"assert not set(batch.ids) & set({BROKEN})")
-    options = {"missing": "skip"}
+    options = {"missing": "skip", "storage": storage}
     run = kit.train(settings(broken, tmp_path / "a" / "run", text, **options))
     said = capsys.readouterr()
     assert "Skipping 3 of 42 images" in said.err
@@ -68,11 +69,22 @@ def test_the_error_offers_to_skip_and_the_cache_so_far_is_used(digits, tmp_path,
         kit.prepare(kit.read(root), 32, tmp_path / "cache", storage="raw")
 
 
-def test_many_unreadable_files_are_still_an_error(broken, tmp_path):
+def test_a_run_that_reads_in_place_goes_on_once_it_may_skip(digits, tmp_path):
+    root = shutil.copytree(digits, tmp_path / "data")
+    image = root / "train" / "040.png"
+    image.write_bytes(bytes(image.stat().st_size))
+    config = settings(root, tmp_path / "run", plain(), storage="source", save_minutes=0, workers=0)
+    with pytest.raises(Unreadable, match=r"040\.png"):
+        kit.train(config)
+    assert kit.resume(tmp_path / "run", missing="skip").oof["id"].nunique() == 41
+
+
+@pytest.mark.parametrize("storage", ["raw", "source"])
+def test_many_unreadable_files_are_still_an_error(broken, tmp_path, storage):
     for number in range(1, 9):
         (broken / "train" / f"{number:03d}.png").write_bytes(b"")
     with pytest.raises(Unreadable, match=r"(?s)11 of the.*too many.*10 images or 1%"):
-        kit.prepare(kit.read(broken, missing="skip"), 32, tmp_path / "cache")
+        kit.prepare(kit.read(broken, missing="skip"), 32, tmp_path / "cache", storage=storage)
 
 
 def test_a_fault_of_preprocess_is_never_skipped(digits, tmp_path):

@@ -72,8 +72,9 @@ def test_a_photograph_as_tiff_gives_the_pixels_of_decode(mode, compression):
     if (compression == "jpeg" and mode not in ("L", "RGB", "YCbCr")) or (mode, compression) == ("YCbCr", None):
         compression = "packbits"
     image = Image.fromarray(numbers((20, 24, 3), "u1")).convert(mode)
-    data = encoded(image, "TIFF", compression=compression)
-    assert_read_as(data, decode(data, "x").pixels, 8)
+    for thumbnails in [], [image.resize((12, 10))]:
+        data = encoded(image, "TIFF", compression=compression, save_all=True, append_images=thumbnails)
+        assert_read_as(data, decode(data, "x").pixels, 8)
 
 
 def test_a_thumbnail_is_not_taken_for_the_image():
@@ -149,8 +150,7 @@ def test_pages_are_bands_or_a_stack():
         with tifffile.TiffWriter(stream := io.BytesIO()) as writer:
             for plane in slices[:count]:
                 writer.write(plane)
-        with pytest.raises(UserError, match="rare kind"):
-            values(stream.getvalue(), "x")
+        assert_read_as(stream.getvalue(), expected)
     tiles = numbers((5, 20, 24, 3), "u1")
     assert_read_as(tiff(tiles, photometric="rgb"), tiles)
     stained = numbers((5, 2, 20, 24))
@@ -266,6 +266,9 @@ def test_a_parquet_table_is_a_picture_of_one_channel():
     array[3, 4] = np.nan
     table = pd.DataFrame(array, index=[f"row {row}" for row in range(20)]).add_prefix("hz_")
     assert_read_as(table.to_parquet(), array[..., None])
+    gaps = pd.DataFrame({"a": pd.array([1, None], "Int16"), "b": np.array([3, 4], "u1")})
+    assert_read_as(gaps.to_parquet(), np.array([[[1], [3]], [[np.nan], [4]]], "f4"))
+    assert_read_as(gaps[:1].to_parquet(), np.array([[[1], [3]]], "i2"))
     with pytest.raises(UserError, match=r"not an image.*\n.*kit\.Competition"):
         values(table.assign(note="text").to_parquet(), "x")
 

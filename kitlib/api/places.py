@@ -109,10 +109,18 @@ def relocated(stored: Config, host: Host) -> Config:
     mount = host.data()
     if mount is None:
         raise UserError(DETACHED.format(stored.name, old))
-    ends = (mount.joinpath(*old.parts[cut:]) for cut in range(1, len(old.parts)))
-    data = next((end for end in ends if end.exists()), mount)
-    say(f"{old} is not here, so this tries {data}, the only data that is attached.")
-    return changed(stored, data=data, cache=None)
+
+    def moved(path: Any) -> Any:
+        """The longest end of the path that the input holds."""
+        if not (isinstance(path, str) and os.path.isabs(path)) or host.locate(Path(path)).exists():
+            return path
+        parts = Path(path).parts
+        ends = (mount.joinpath(*parts[cut:]) for cut in range(1, len(parts)))
+        return next((end for end in ends if end.exists()), mount if path == stored.data else path)
+
+    paths = {name: moved(getattr(stored, name)) for name in ("data", "labels", "images", "test", "sample")}
+    say(f"{old} is not here, so this tries {paths['data']}, the only data that is attached.")
+    return changed(stored, **paths, external=[moved(path) for path in stored.external or ()], cache=None)
 
 
 def absolute(path: Location) -> Path:

@@ -8,6 +8,7 @@ import hashlib
 import os
 import re
 import sys
+import tempfile
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
@@ -126,6 +127,7 @@ def sweep(config: Config, experiments: Sequence[dict[str, Any]]) -> pd.DataFrame
         kernel.warn_of_an_unseen_recipe()
     release_last_error()
     queue = Queue(shared, _entries(shared, experiments))
+    _require_a_kept_folder(changed(shared, out=queue.entries[0].folder), queue.host)
     with kernel.shown_once(open_experiment(shared, queue.host).describe()):
         queue.work()
     return queue.table()
@@ -144,9 +146,23 @@ def _not_inherited(old: Config, host: Host) -> dict[str, Any]:
     return anew
 
 
+def _require_a_kept_folder(config: Config, host: Host) -> None:
+    """Nobody reads a saved version's warnings in time. A folder that `tempfile` made is meant to be thrown away."""
+    out = Path(config.out or "")
+    if not (host.output and host.shields_errors and config.epochs) or host.keeps(out):
+        return
+    temporary = Path(tempfile.gettempdir()), host.scratch()
+    if not any(one.parent in temporary and re.fullmatch(r"tmp\w{8}", one.name) for one in (out, *out.parents)):
+        raise UserError(
+            f"{out} is not in {host.output}, so the run would be gone when this version ends.\n"
+            "Leave `out` unset. For a run that you do not want to keep, set out=tempfile.mkdtemp()."
+        )
+
+
 @hardware.flags_restored()
 def _run_session(config: Config, text: str | None, host: Host, source: Run | None = None) -> Run:
     """`text` is the recipe, and `source` the run that the user chose to resume."""
+    _require_a_kept_folder(config, host)
     release_last_error()
     clock = start_clock(host, config.hours, config.margin_minutes, config.session_steps)
     count = hardware.process_count(config)

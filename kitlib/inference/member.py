@@ -55,21 +55,26 @@ class Truth:
         return pd.MultiIndex.from_arrays([self.ids, self.repeats])
 
 
-def store_truth(folder: Path, experiment: Experiment, task: Task, rows: np.ndarray) -> None:
-    data, plain, together = experiment.data, task.without_recipe(), experiment.split.groups
-    targets = task.stored_targets(experiment.targets(rows))
-    truth = Truth(
+def _truth_of(experiment: Experiment, task: Task, rows: np.ndarray) -> Truth:
+    data, plain = experiment.data, task.without_recipe()
+    together = data.groups if experiment.split.groups is None else experiment.split.groups
+    return Truth(
         rows=rows,
         folds=experiment.folds[rows],
         ids=data.ids.iloc[rows].tolist(),
         repeats=data.ids.groupby(data.ids).cumcount().to_numpy()[rows],
-        targets=vars(targets) if isinstance(targets, LabelSets) else targets,
+        targets=task.stored_targets(experiment.targets(rows)),
         together=None if together is None else together[rows],
         averaged=experiment.score_groups(rows),
         kind=type(plain).__name__ if plain else None,
         own_metric=task.own_metric is not None,
         own_test=experiment.recipe.reader(experiment.settings).defines("table", "load", "submission"),
     )
+
+
+def store_truth(folder: Path, experiment: Experiment, task: Task, rows: np.ndarray) -> None:
+    truth = _truth_of(experiment, task, rows)
+    truth.targets = vars(truth.targets) if isinstance(truth.targets, LabelSets) else truth.targets
     write_state(folder / TRUTH_FILE, {"version": TRUTH_VERSION, "truth": vars(truth)})
 
 
@@ -147,9 +152,12 @@ class Member:
     @cached_property
     def truth(self) -> Truth:
         """As of the last time that the run was finished. It may have gone on to more folds since."""
-        if not self.has_truth:
-            fix = f"kit.resume({str(self.run.folder)!r}) stores them, and trains nothing."
-            raise UserError(f"The run {self.name!r} has not stored its validation rows.\n{fix}")
+        if not self.has_truth:  # a run of 0.1.0, or one that has never finished: its data gives the same
+            folds = self.run.folds_with("result.ckpt")
+            if not (folds and self.run.config.folds):
+                raise UserError(f"The run {self.name!r} has validated no fold.\nResume it, or leave it out.")
+            rows = np.concatenate([self.experiment.rows(fold)[1] for fold in folds])
+            return _truth_of(self.experiment, self.experiment.task(folds[0]), rows)
         state = read_state(self.run.folder / TRUTH_FILE)
         require_version(self.run.folder / TRUTH_FILE, state["version"], TRUTH_VERSION)
         truth = Truth(**state["truth"])

@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import IO, Any
 
 import numpy as np
-import pandas as pd
 from PIL import TiffImagePlugin
 from PIL.ExifTags import Base as Tag
 
@@ -102,8 +101,8 @@ def storable(pixels: np.ndarray) -> np.ndarray:
 
 
 def _read_array(data: bytes, name: str) -> np.ndarray:
-    if data.startswith(PARQUET):  # a row of pixels for each row of the table
-        return pd.read_parquet(io.BytesIO(data), use_threads=False).to_numpy()
+    if data.startswith(PARQUET):
+        return _read_parquet(data, name)
     file: IO[bytes] = io.BytesIO(data)
     if data.startswith(NPZ):
         archive = zipfile.ZipFile(file)
@@ -119,6 +118,21 @@ def _read_array(data: bytes, name: str) -> np.ndarray:
     return formats.read_array(file, allow_pickle=False)
 
 
+def _read_parquet(data: bytes, name: str) -> np.ndarray:
+    """A row of pixels for each row of the table. A gap becomes NaN."""
+    import pyarrow.parquet
+
+    file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
+    limits.check_pixels(name, file.metadata.num_rows, file.metadata.num_columns)
+    table = file.read(use_threads=False).to_pandas(use_threads=False)  # files are decoded side by side already
+    types = {getattr(dtype, "numpy_dtype", dtype) for dtype in table.dtypes}  # a nullable type wraps one of NumPy's
+    if any(dtype.kind not in "buif" for dtype in types):
+        return table.to_numpy()  # which `arranged` refuses
+    if table.isna().to_numpy().any():
+        return table.to_numpy(np.result_type(np.float32, *types), na_value=np.nan)
+    return table.to_numpy(np.result_type(*types))
+
+
 def _read_tiff(data: bytes, name: str, size: Size | None, keep_alpha: bool) -> Decoded:
     """Pillow and OpenCV know every usual compression, but mix up the bands of all but a few layouts."""
     if data.startswith(BIG_TIFF):
@@ -130,7 +144,7 @@ def _read_tiff(data: bytes, name: str, size: Size | None, keep_alpha: bool) -> D
     kind, bits = tags.get(Tag.SampleFormat, (UNSIGNED,))[0], tags.get(Tag.BitsPerSample, (1,))[0]
     has_alpha = tags.get(Tag.ExtraSamples) in ((1,), (2,))
     planar = bands > 1 and tags.get(Tag.PlanarConfiguration) == 2
-    if tags.next or Tag.SubIFDs in tags or planar:
+    if planar or Tag.SubIFDs in tags or (tags.next and not _has_thumbnail(data)):
         return _with_tifffile(data, name, size)
     only_colours = bands == COLOUR_BANDS.get(colours, 3) + has_alpha
     if kind == UNSIGNED and only_colours and (bits <= 8 or (bands, bits) == (1, 16)):
@@ -144,6 +158,15 @@ def _read_tiff(data: bytes, name: str, size: Size | None, keep_alpha: bool) -> D
     return Decoded(storable(pixels), pixels.shape[:2])
 
 
+def _has_thumbnail(data: bytes) -> bool:
+    """Whether the file is one plain image and a small copy of it."""
+    import tifffile
+
+    with tifffile.TiffFile(io.BytesIO(data)) as file:
+        pages: Any = file.pages
+        return len(pages) == 2 and not pages[0].is_tiled and pages[1].size < pages[0].size
+
+
 def _with_tifffile(data: bytes, name: str, size: Size | None) -> Decoded:
     """It knows every layout, but needs imagecodecs for LZW and JPEG. Of a slide, the smallest level that will do."""
     import tifffile
@@ -152,23 +175,24 @@ def _with_tifffile(data: bytes, name: str, size: Size | None) -> Decoded:
         full = file.series[0]
         first: Any = full.keyframe
         is_coded = first.bitspersample <= 8 and first.photometric in (0, PALETTE, CMYK)
-        if (
-            is_coded
-            or first.tags.valueof("Orientation", 1) != 1
-            or sum(one.shape == full.shape for one in file.series) > 1
-        ):
+        if is_coded or first.tags.valueof("Orientation", 1) != 1:
             raise ValueError("it is a TIFF of a rare kind")
         least = pair(size) if size and first.is_tiled else np.inf  # a smaller page of another file is its thumbnail
         enough = [level for level in full.levels if np.all(np.array(level.keyframe.shaped[2:4]) >= least)]
         level: Any = min([full, *enough], key=lambda level: level.size)
         planes, _, height, width, interleaved = level.keyframe.shaped
         limits.check_pixels(name, height, width)
-        limits.check_array(name, level.shape, level.dtype.itemsize)
-        pixels = level.asarray(maxworkers=1)  # files are decoded side by side already
+        # Pages that were written one by one are a series each.
+        parts = [part for series in file.series for part in series.levels if part.shape == level.shape]
+        limits.check_array(name, (len(parts), *level.shape), level.dtype.itemsize)
+        arrays = [part.asarray(maxworkers=1) for part in parts]  # files are decoded side by side already
+    pixels = arrays[0] if len(arrays) == 1 else np.stack(arrays)
     if planes * interleaved > 1:  # the file says which axis holds the bands
         pages = np.moveaxis(pixels.reshape(-1, planes, height, width, interleaved), 1, -1)
         pages = pages.reshape(-1, height, width, planes * interleaved)
         pixels = _stacked_if_many(pages[0] if len(pages) == 1 else pages, name)
+    elif len(arrays) > 1:
+        pixels = _stacked_if_many(np.moveaxis(pixels.reshape(-1, height, width), 0, -1), name)
     else:
         pixels = arranged(pixels, name)
     return Decoded(storable(pixels), pixels.shape[-3:-1] if level is full else first.shaped[2:4])

@@ -71,8 +71,7 @@ def cached(
     if cache.form.span:
         low, high, _ = cache.form.span
         report.say(f"Values from {low:,} to {high:,} become 0 to 255, in all files of more than 8 bits.")
-        if set(_spans_beside(cache.form.span, folders)) - {cache.form.span}:
-            report.warn(f"Other images in {folder} have another scale. If one model sees both, cache them in one call.")
+        _require_one_scale(cache.form.span, folder, folders, host.scoring)
 
     images = CachedImages(cache, items)
     note = folder / "kitlib-unfinished" / status.OF_SESSION  # so that rehearse and relay see the progress
@@ -118,6 +117,21 @@ def _spans_beside(span: Span, folders: list[Path]) -> list[Span]:
     """Training and test images are often cached by two calls, and a model must see both on one scale."""
     forms = [cache.form for cache in described_in(folders)]
     return [form.span for form in forms if form.as_rgb and form.span and form.span.floats == span.floats]
+
+
+def _require_one_scale(span: Span, folder: Path, folders: list[Path], scoring: bool) -> None:
+    """An attached cache cannot be deleted, and nobody can be asked while a submission is scored."""
+    others = set(_spans_beside(span, folders)) - {span}
+    for other in described_in(folders):
+        if not (other.form.as_rgb and other.form.span in others):
+            continue
+        problem = f"The images in {other.folder} have another scale than these."
+        if other.folder.parent == folder and not scoring:
+            raise UserError(
+                f"{problem}\nIf one model sees both, delete that folder and give all the paths to one kit.cached. "
+                "If not, give these another `folder`."
+            )
+        report.warn(f"{problem} If one model sees both, cache them in one call.")
 
 
 class _Stopped(Exception):

@@ -2,6 +2,7 @@
 
 import io
 import tempfile
+import zlib
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,13 @@ from kitlib.loading import limits
 from kitlib.loading.pixels import stretch
 
 LAYOUT_TAGS = ("Rows", "Columns", "SamplesPerPixel", "BitsAllocated", "BitsStored", "HighBit", "PixelRepresentation")
+META_START = 144  # after the preamble, the magic word and the length of the meta group
 
 
 def first_frame(data: bytes, name: str, window: bool, skip_padding: bool) -> np.ndarray | bytes:
     """HxWxC, or the JPEG that a photograph is stored as, which can be decoded faster at a reduced scale."""
-    if pydicom.uid.DeflatedExplicitVRLittleEndian.encode() in data[:1024]:  # pydicom would inflate it without a limit
-        raise ValueError("it is a deflated DICOM file")
+    if pydicom.uid.DeflatedExplicitVRLittleEndian.encode() in data[:1024]:
+        _check_deflated(data, name)
     file = pydicom.dcmread(io.BytesIO(data), force=True)
     limits.check_pixels(name, file.Rows, file.Columns)
     if "TransferSyntaxUID" not in file.file_meta:
@@ -38,6 +40,17 @@ def first_frame(data: bytes, name: str, window: bool, skip_padding: bool) -> np.
     if pixels.ndim == 3:
         return stretch(pixels, 0, 2**file.BitsStored - 1)
     return (_shown(pixels, file, skip_padding) if window else pixels)[..., None]
+
+
+def _check_deflated(data: bytes, name: str) -> None:
+    """pydicom inflates such a file without a limit, so it is measured first."""
+    start = META_START + int.from_bytes(data[META_START - 4 : META_START], "little")
+    inflater, total = zlib.decompressobj(-zlib.MAX_WBITS), 0
+    for at in range(start, len(data), 1 << 14):
+        total += len(inflater.decompress(data[at : at + (1 << 14)]))
+        limits.check_expansion(name, len(data), total)
+    if not inflater.eof:
+        raise ValueError("its deflated data is truncated")
 
 
 def _with_simpleitk(file: Any, frame: bytes) -> np.ndarray:

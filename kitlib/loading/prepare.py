@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from kitlib.base import checks, machine, report, threads
+from kitlib.base import checks, files, machine, report, threads
 from kitlib.base.checks import Location, Size, pair
 from kitlib.base.errors import UserError
 from kitlib.loading.bands import WHITES, ChannelStats, compact, storable, values
@@ -45,6 +45,7 @@ MOST_CHOSEN_SLICES = 32  # where depths differ. A model's memory grows with the 
 LEVEL_ROWS = 256  # that channel statistics are fitted on, at most
 FEWEST_MIXED, MOST_MIXED = 64, 1024  # blocks whose images are shuffled together, where data exceeds memory
 BLOCK_BYTES = 1 << 20  # long enough for a disk to stream
+CHECKED, CHECKED_VERSION = "checked.json", 1  # which images have been tried, where there is no cache
 
 
 def prepare(
@@ -154,6 +155,9 @@ class Shrinker(Decoder):
         keep_alpha, skip_padding = form.channels in (2, 4), form.revision != FIRST_REVISION
         pixels, original = fetched.decoded(values, keep_alpha, skip_padding)
         found = Form.of(pixels)
+        if found == PHOTOGRAPHS and form.white:  # a stray one among 16-bit files gets their scale
+            pixels = pixels.mean(axis=2, keepdims=True) if form.channels == 1 else pixels
+            return np.rint(pixels * (form.white / 255)).astype(np.uint16), original, None
         if found == PHOTOGRAPHS:
             return pixels, original, None
         if (self.preprocess and found.plain) or (form == PHOTOGRAPHS and found.channels <= 4 and not found.slices):
@@ -337,7 +341,9 @@ class Builder(StoreBuilder):
         total = self.estimate("source") if store.storage == "source" else store.bytes
         if total > self.memory:  # a window of blocks and the one that is read ahead must fit in memory together
             cache.block = max(2, int(min(BLOCK_BYTES, self.memory / 4 / MOST_MIXED) * self.count / total))
-        tried = self.pool.attempt(shrinker, store.gaps())  # again, because a read from a network may fail just once
+        skips_in_place = store.storage == "source" and shrinker.missing == "skip"
+        failed = self._try_all(store.folder) if skips_in_place else store.gaps()
+        tried = self.pool.attempt(shrinker, failed)  # again, because a read from a network may fail just once
         errors = {row: result for row, result in tried.items() if isinstance(result, UserError)}
         self.require_skippable(list(errors.values()), self.count)
         cache.unreadable = {row: cause(error) for row, error in errors.items()}
@@ -346,3 +352,29 @@ class Builder(StoreBuilder):
             report.warn(f"Skipping {len(errors):,} of {self.count:,} images, which cannot be read:\n{named}")
         shrinker.probes = {}
         return cache
+
+    def _try_all(self, folder: Path) -> list[int]:
+        """The rows that fail. With no cache to build, only trying each finds them before training meets them."""
+        failed: list[int] = []
+        for parent in self.folders:  # an earlier session may have tried some
+            with contextlib.suppress(UserError):
+                earlier = files.read_json(parent / folder.name / CHECKED, CHECKED_VERSION)
+                if earlier["done"] > self.done:
+                    self.done, failed = earlier["done"], earlier["unreadable"]
+        errors: list[UserError] = []
+        parts = self.pool.parts(functools.partial(self.pool.shrink, self.decoder), range(self.done, self.count))
+        progress = report.Progress("Checking images", self.count, self.done)
+        try:
+            for part in parts:
+                new = {row: result for row, result in enumerate(part, self.done) if isinstance(result, UserError)}
+                errors += new.values()
+                self.require_skippable(errors, self.done + len(part))
+                failed += new
+                self.done += len(part)
+                progress.update(self.done)
+        finally:  # also at a pause
+            parts.close()
+            progress.close()
+            with contextlib.suppress(UserError, OSError):  # it only saves time
+                files.write_json(folder / CHECKED, {"done": self.done, "unreadable": failed}, CHECKED_VERSION)
+        return failed

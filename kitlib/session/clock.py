@@ -14,6 +14,7 @@ from kitlib.base.report import say, warn
 from kitlib.host.local import Host
 
 RING_AGAIN_SECONDS = 1  # the alarm may come during a save, or be swallowed by a bare `except`
+MOST_FREE_STEPS, MOST_FREE_SECONDS = 49, 20  # for which several processes may leave an interrupt unanswered
 FAR_SECONDS = 10**8  # the system's timer takes no infinite limit
 OUT_OF_TIME = "the session's time is nearly up"
 _IMPORTED = time.time()
@@ -98,6 +99,12 @@ class Clock:
         last_pieces = self.expected.get("step", 0) + self.expected.get("epoch end", 0)
         reserve = last_pieces / 2 + 2 * self.expected.get("save", 0)  # what `objection` will want to spare at its end
         return 0 < epoch < self.limit / 4 and self.left() <= 1.1 * epoch + reserve
+
+    def free_steps(self, seconds: float) -> int:
+        """How many steps may follow this one without a look at the clock, if they are to end within `seconds`."""
+        seconds = min(seconds, self.left() / 4 - self.expected.get("save", 0), MOST_FREE_SECONDS)
+        steps = min(int(seconds / max(self.expected.get("step", FAR_SECONDS), 1e-6)), MOST_FREE_STEPS)
+        return max(steps if self.steps_left is None else min(steps, self.steps_left - 1), 0)
 
     def require(self, work: str) -> None:
         reason = self.objection(work)

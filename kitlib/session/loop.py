@@ -86,6 +86,7 @@ class TrainLoop:
         self.raised: Paused | None = None  # remembered, because a bare `except` may swallow it
         self._saved_at = clock.now()
         self._steps_here = 0  # in this session
+        self._free_steps = 0  # that several processes have agreed to take before they decide anything again
         self._loader: Any = None
         self._micro_batch: MicroBatch | None = None  # the one that the user's loop holds
         self._stepped: list[Optimizer] = []  # those that were given a loss on that batch
@@ -327,16 +328,25 @@ class TrainLoop:
     def _before(self, work: str, then: str | None = None) -> None:
         """Save if it is due. Pause unless there is time for `work` and `then`. All processes do the same."""
         self.repeat_pause()
+        is_plain_step = work == "step" and not then
+        if is_plain_step and self._free_steps:
+            self._free_steps -= 1
+            self.clock.begin(work)
+            return
         reason = self.clock.objection(work, then)
-        due = self.decide(reason)
+        due = self.decide(reason, ahead=is_plain_step and ranks.world() > 1)
         if due != GO_ON:
             self.carry_out(due, reason)
             self.clock.begin(work)
 
-    def decide(self, reason_to_pause: str | None) -> int:
-        if reason_to_pause:
-            return distributed.agree(PAUSE)
-        return distributed.agree(SAVE if self.clock.now() >= self._saved_at + self._save_seconds else GO_ON)
+    def decide(self, reason_to_pause: str | None, ahead: bool = False) -> int:
+        """What is due. With `ahead` the processes also settle how many steps may follow before they meet again."""
+        until_save = self._saved_at + self._save_seconds - self.clock.now()
+        due = PAUSE if reason_to_pause else SAVE if until_save <= 0 else GO_ON
+        # One maximum tells both: the most that is due or, if nothing is, the fewest free steps as a negative number.
+        highest = distributed.agree(-self.clock.free_steps(until_save) if ahead and due == GO_ON else due)
+        self._free_steps = max(-highest, 0)
+        return max(highest, GO_ON)
 
     def carry_out(self, due: int, reason_to_pause: str | None, taken: Checkpoint | None = None) -> None:
         self.save_checkpoint(taken)

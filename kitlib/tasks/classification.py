@@ -34,6 +34,7 @@ class Ranking(NamedTuple):
 
     length: int
     with_confidence: bool = False
+    confidence_first: bool = False
 
     @property
     def name(self) -> str:
@@ -42,10 +43,13 @@ class Ranking(NamedTuple):
 
     def cells(self, chances: np.ndarray, classes: Sequence[str]) -> np.ndarray:
         names = np.array([name.replace(" ", "_") for name in classes], object)
-        words = names[metrics.ranked(chances, self.length)].tolist()
-        for row, confidence in zip(words, chances.max(axis=1), strict=True) if self.with_confidence else ():
-            row.append(np.format_float_positional(confidence, trim="0"))
-        return np.array([" ".join(row) for row in words], object)
+        best = metrics.ranked(chances, self.length)
+        words = names[best]
+        if self.with_confidence:
+            rows = np.take_along_axis(chances, best, axis=1)
+            numbers = np.array([[np.format_float_positional(one, trim="0") for one in row] for row in rows], object)
+            words = numbers + " " + words if self.confidence_first else words + " " + numbers
+        return np.array([" ".join(row) for row in words.tolist()], object)
 
 
 class Classification(Task):

@@ -26,6 +26,7 @@ from kitlib.tasks.regression import Regression
 from kitlib.tasks.segmentation import OBJECTS
 from kitlib.tasks.task import Task
 
+_FRACTION = re.compile(r"\d*\.\d+(e-\d+)?|\d+\.")
 _FORMULA = re.compile(r"\s*[=+\-@].", re.DOTALL)
 _SIGNED_NUMBER = re.compile(r"[+\-]\d*[.,]?\d+(e[+\-]?\d+)?", re.IGNORECASE)
 OWN_FORM = "To write another form, define submission(predictions, sample) in a kit.Competition (docs/data.md)."
@@ -88,9 +89,11 @@ def target_mismatch(schema: Schema, sample: Sample, columns: Sequence[str]) -> s
 def ranking_in(cells: pd.DataFrame, classes: Sequence[str]) -> Ranking | None:
     """The one that a sample's cells show, as in `w_1 w_2 w_3` or `137790 0.1`."""
     words = _several_words(cells, classes)
-    if len(words) == 2 and re.fullmatch(r"\d*\.\d+", words[1]):
-        return Ranking(1, with_confidence=True)
     names = {name.replace(" ", "_") for name in classes}
+    fractions = [word not in names and bool(_FRACTION.fullmatch(word)) for word in words]
+    pairs = len(words) // 2
+    if pairs and fractions in ([False, True] * pairs, [True, False] * pairs):
+        return Ranking(pairs, with_confidence=True, confidence_first=fractions[0])
     mostly_classes = 2 * sum(word in names for word in words) > len(words)
     is_box = 1 < len(set(words)) < len(words)  # as in 14 1 0 0 1 1
     return Ranking(len(words)) if mostly_classes and not is_box else None
@@ -222,7 +225,7 @@ def _fill_classes(task: Task, layout: Layout, answers: pd.DataFrame) -> tuple[Ro
 
 
 def _fill_heads(task: Any, layout: Layout, answers: pd.DataFrame) -> tuple[Rows, Filled]:
-    """A column for each head, or a row for each."""
+    """A column for each head, or a row for each. Such a row has one cell, or a column for each class of any head."""
     form, chances = layout.sample.cells, answers.iloc[:, -task.width :].to_numpy()
 
     def cells_of(name: str, shown: pd.DataFrame) -> np.ndarray:
@@ -231,8 +234,17 @@ def _fill_heads(task: Any, layout: Layout, answers: pd.DataFrame) -> tuple[Rows,
 
     named = _named_columns(layout.columns, list(task.heads))
     rows = layout.rows([] if named else list(task.heads))
-    if rows.targets is None or len(rows.columns) != 1:
+    if rows.targets is None:
         return rows, {column: cells_of(name, form[[column]])[layout.positions(rows)] for column, name in named.items()}
+    if len(rows.columns) != 1:
+        classes = pd.Index([name for head in task.heads.values() for name in head.classes]).unique()
+        # A head gives no chance to a class that it never saw.
+        table = np.zeros((len(task.heads), len(chances), len(classes)), chances.dtype)
+        for at, (name, head) in enumerate(task.heads.items()):
+            own = _by_class(head, head.answers(chances[:, task.head_spans[name]]), form[rows.columns])
+            table[at][:, classes.get_indexer(head.classes)] = own
+        values, named = table[rows.targets, layout.positions(rows)], _named_columns(rows.columns, list(classes))
+        return rows, {column: values[:, classes.get_loc(name)] for column, name in named.items()}
     each = [cells_of(name, form.loc[rows.targets == at, rows.columns]) for at, name in enumerate(task.heads)]
     return rows, {rows.columns[0]: np.array(each, object)[rows.targets, layout.positions(rows)]}
 
@@ -300,9 +312,19 @@ def _one_cell(task: Task, answers: pd.DataFrame, cells: pd.DataFrame) -> np.ndar
             f"{cause}: a label does not fit there.\n"
             'Set `target` to what the sample asks for, task="regression" for an amount, or test=False.'
         )
-    if wants_numbers or (_has_words(pd.DataFrame(classes)) and _numbers(cells).notna().all()):
-        warn(f"{cause}. The submission holds labels there: check it.")  # whole numbers may only hold a word's place
-    labels = answers["prediction"]
+    labels, numbers = answers["prediction"], _numbers(cells)
+    # One whole number in every row only holds the place of a label. Several stand for classes.
+    is_numbered = _has_words(pd.DataFrame(classes)) and numbers.notna().all() and numbers.nunique() > 1
+    if task.schema.literal and (wants_numbers or is_numbered):  # a run that began so goes on
+        warn(f"{cause}. The submission holds labels there: check it.")
+    elif is_numbered:
+        if task.schema.ordered and not several and numbers.min() == 0 and numbers.max() < len(classes):
+            return pd.Index(classes).get_indexer(labels)
+        raise UserError(
+            f"{cause}. Which number is which class?\n"
+            "If an image has one class and they count from 0, list them in that order: classes=[...]. Otherwise give "
+            "`labels` with those numbers, or a `sample` with a class's name in its cells."
+        )
     if several:  # apart as in the sample, or else as in the training table
         shown = (mark for mark in "|;, " for cell in _first(cells) if len(set(cell.split(mark)) & set(classes)) > 1)
         labels = labels.str.replace(task.schema.separator or "|", next(shown, task.schema.separator or " "))

@@ -167,6 +167,10 @@ class Trainer:
             used = {"size": experiment.cache_size, "storage": cache.storage, "block": cache.block}
             run.write("cache-used", used | {"skipped": skipped})
             self._write_status(progress="all images cached")
+        elif cache.storage == "source" and cache.unreadable.keys() - skipped and run.history.empty:
+            # Without a cache it is the first epoch that meets such an image, and nothing is validated yet.
+            skipped = sorted({*skipped, *cache.unreadable})
+            run.write("cache-used", experiment.pinned | {"skipped": skipped})
         for row in sorted(set(cache.unreadable) - set(skipped)):  # the order and the validations go by row
             raise Unreadable(f"{cache.unreadable[row]}\nThe run {run.name!r} has used that image. Attach it again.")
         if skipped:
