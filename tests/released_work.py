@@ -3,6 +3,7 @@
 test_released.py imports it too, and goes on with the same functions under today's kitlib.
 """
 
+import importlib.util
 import itertools
 import shutil
 import sys
@@ -103,11 +104,8 @@ def own_loop(data, folder, out, epochs=3, **options):
 
 def pausing_before(kind, time):
     """0.1.0 takes no clock from outside."""
-    try:
-        from kitlib.session.clock import Clock
-    except ImportError:
-        from kitlib.session.clock import Clock
-
+    package = "session" if importlib.util.find_spec("kitlib.session") else "training"
+    Clock = importlib.import_module(f"kitlib.{package}.clock").Clock
     real, times = Clock.objection, itertools.count(1)
 
     def objection(clock, work, *then):

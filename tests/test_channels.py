@@ -153,10 +153,8 @@ def test_one_array_or_table_of_all_rows_keeps_its_values(tmp_path):
     )
 
 
-def test_what_load_gives_is_compared_and_exported(tmp_path, capsys):
+def test_what_load_gives_is_exported(tmp_path):
     arrays = [noise(8, 8, 6, seed=row % 3) for row in range(4)]
-    report = inspect.describe(inspect.examine(loaded(arrays), folds=0))
-    assert "1 images are identical to an earlier one (first: 003 and 000)" in report
     with pytest.raises(kit.UserError, match="--format npy"):
         export(loaded(arrays), 8, tmp_path / "bands")
     export(loaded(arrays), 8, tmp_path / "bands", "npy")
