@@ -15,7 +15,6 @@ from PIL import Image
 from runs import results, settings
 
 import kitlib as kit
-from kitlib.data import reader as inspect
 from kitlib.data.export import export
 from kitlib.host.local import Host
 from kitlib.loading.augment import for_loader
