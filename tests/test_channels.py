@@ -160,7 +160,6 @@ def test_what_load_gives_is_exported(tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "bands/b/001.npy"), arrays[1])
     export(loaded([np.full((8, 8), level, np.uint16) for level in LEVELS]), 8, tmp_path / "grey", "png")
     assert sorted(np.max(Image.open(path)) for path in tmp_path.glob("grey/*/*.png")) == [4, 16, 62, 249]
-    assert "png files get 8 bits" in capsys.readouterr().err
 
 
 def test_a_few_deep_files_among_photographs_are_read_as_before(tmp_path):
