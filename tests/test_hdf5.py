@@ -26,8 +26,9 @@ def store(path, **datasets):
 @pytest.mark.parametrize(
     "value", [np.void(FILE), np.bytes_(FILE), np.frombuffer(FILE, np.uint8)], ids=str.split("void text numbers")
 )
-def test_the_bytes_of_a_file_come_back_whole(tmp_path, value):
-    source = Hdf5Images(store(tmp_path / "a.h5", **{"007": value}))
+@pytest.mark.parametrize("group", ["", "images/"])
+def test_the_bytes_of_a_file_come_back_whole(tmp_path, value, group):
+    source = Hdf5Images(store(tmp_path / "a.h5", **{f"{group}007": value}))
     assert (source.keys, source.fetch(0)) == (["007"], FILE)
 
 

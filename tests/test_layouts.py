@@ -361,3 +361,37 @@ def test_parquet_tables(root):
     (root / "train.parquet").write_bytes(b"PAR1")
     with pytest.raises(kit.UserError, match=r"train\.parquet cannot be read as Parquet"):
         kit.read(root)
+
+
+def test_paths_in_the_test_table_may_lead_into_several_folders(root):
+    lay(root, "train/1.png", "test/1.png", "late/1.png")
+    rows = pd.DataFrame({"file": ["late/1.png", "test/1.png"]})
+    assert files(read_test(root, Schema("binary", "file"), rows=rows), root) == rows.file.tolist()
+
+
+def test_the_table_in_the_test_folder_gives_its_columns(root):
+    lay(root, "train/a.png", "train/b.png", "test/c.png")
+    lay(root, **{"train/info": "id,age,y\na,1,0\nb,2,1\n", "test/info": "id,age\nc,3\n"})
+    assert both_ways(root, kit.read(root, target="y")).table["age"].tolist() == ["3"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "id"),
+    [("test", "test-additional", "d"), ("test_a", "test_b", "d"), ("test_stg1", "test_stg2", "test_stg2/d.png")],
+)
+def test_the_sample_may_need_several_test_folders(root, first, second, id):
+    lay(root, "train/a1.png", "train/b1.png", f"{first}/c.png", f"{second}/d.png")
+    lay(root, train=TABLES["train"], sample_submission=f"id,y\n{id},0\nc,0\n")
+    test = both_ways(root, kit.read(root))
+    assert (test.ids.tolist(), files(test, root)) == ([id, "c"], [f"{second}/d.png", f"{first}/c.png"])
+
+
+@pytest.mark.parametrize(("test", "classes"), [("1", ["cat", "dog"]), ("cat.1", [])])
+def test_words_in_file_names_are_labels_if_the_test_files_lack_them(root, test, classes):
+    lay(root, "train/cat.0.jpg", "train/dog.0.jpg", f"test/{test}.jpg", sample_submission=f"id,label\n{test},0.5\n")
+    assert kit.read(root).schema.classes == classes
+
+
+def test_external_data_may_be_a_single_class_folder(root):
+    lay(root, "main/a/1.png", "main/b/1.png", "more/b/2.png")
+    assert names(kit.read(root / "main", external=root / "more/b")) == list("abb")

@@ -222,3 +222,8 @@ def test_a_run_with_void_pixels_learns_its_classes(tmp_path):
     run = kit.train(config)
     assert run.status["score"] > 0.85
     kit.plots.samples(config), kit.plots.balance(config), kit.plots.mistakes(run)
+
+
+def test_void_in_one_plane_is_void_in_all():
+    _, (planes,) = from_arrays(np.dstack([stripes(1, 255), stripes(0, 1)]))
+    assert planes[0].tolist() == [[0, 0, 0], [1, 0, 0], [0, 0, 1]]

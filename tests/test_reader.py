@@ -726,3 +726,13 @@ def test_a_very_long_cell_is_cut_in_every_message(lay, table, settings, cause):
     assert cause in said
     assert " characters)" in said
     assert len(said) < 1000
+
+
+def test_validation_rows_from_a_single_class_folder(lay):
+    data = read(lay("pets/train/a/1.jpg", "pets/train/b/1.jpg", "pets/val/b/1.jpg") / "pets")
+    assert names(data) == ["a", "b", "b"] and data.roles.tolist() == [0, 0, VALIDATION]
+
+
+def test_ids_may_lead_into_several_folders(lay):
+    data = read(lay("train/1.jpg", "extra/1.jpg", train="path,y\ntrain/1.jpg,a\nextra/1.jpg,b\n"))
+    assert contents(data) == list(lay.bytes.values())

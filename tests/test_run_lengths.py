@@ -12,7 +12,8 @@ from stand_ins import LAYOUTS
 
 import kitlib as kit
 from kitlib.data import rle
-from kitlib.data.schema import Schema
+from kitlib.data.reader import read_training
+from kitlib.data.schema import Options, Schema
 from kitlib.data.tables import Sample
 from kitlib.tasks.kinds import make_task
 from kitlib.tasks.submission import as_submitted
@@ -34,7 +35,7 @@ def blobs(shape, count=12):
 
 
 def save(folder, pictures):
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     for number, pixels in enumerate(pictures):
         Image.fromarray(pixels).save(folder / f"p{number}.png", compress_level=0)
 
@@ -197,3 +198,52 @@ def test_the_order_is_pinned_for_later_sessions_and_for_prediction(tmp_path):
     run = kit.train(config)
     assert expected.check(run.folder / "submission.csv") is None
     assert expected.agreement(run.folder / "submission.csv") > 0.8
+
+
+@ORDERS
+def test_in_square_images_the_edges_decide(tmp_path, order):
+    lay(tmp_path, masks := blobs((40, 40)), order)
+    save(tmp_path / "train", [np.random.default_rng(1).integers(0, 60, (40, 40), np.uint8) + 90 * own for own in masks])
+    assert kit.read(tmp_path).schema.rle_order == order
+
+
+def test_edges_that_all_images_share_are_no_evidence(tmp_path):
+    masks = [np.pad(np.ones((4 + n % 3, 9), np.uint8), ((6, 30 - n % 3), (22 + n % 5, 9 - n % 5))) for n in range(24)]
+    lay(tmp_path, [masks[0].T] * 24, cells=[(n, written(mask)) for n, mask in enumerate(masks)])
+    save(tmp_path / "train", [masks[0].T * 90] * 24)
+    with pytest.raises(kit.UserError, match="does not show which way"):
+        kit.read(tmp_path)
+
+
+@pytest.mark.slow
+@ORDERS
+def test_real_optic_discs_in_square_images_show_the_order(shared, tmp_path, order):
+    real, side = kit.read(shared / "segmentation"), (96, 96)
+    images, masks = [], []
+    for row in range(12):
+        images.append(cv2.resize(cv2.imread(real.source.name(row), cv2.IMREAD_REDUCED_COLOR_8), side))
+        masks.append(real.masks.load(row, (2848, 4288), side)[..., 0])
+    lay(tmp_path, masks, order)
+    save(tmp_path / "retinas", images)
+    data = kit.read(tmp_path, images="retinas")
+    assert data.schema.rle_order == order and not data.problems
+
+
+@ORDERS
+@pytest.mark.parametrize("labels", [None, "train_masks"])
+def test_mask_files_and_a_table_beside_each_other_show_the_order(tmp_path, labels, order):
+    lay(tmp_path, masks := blobs((40, 40)), order)
+    save(tmp_path / "train_masks", masks)
+    assert kit.read(tmp_path, labels).schema.rle_order == order
+
+
+def test_a_competition_builds_on_the_usual_masks(tmp_path):
+    class Inverted(kit.Competition):
+        def mask(self, row):
+            return 1 - super().mask(row)
+
+    root = lay(tmp_path, masks := blobs((32, 48)), "rows")
+    data = read_training(Options(data=root, competition=Inverted))
+    again = read_training(Options(data=root, competition=Inverted), data.schema)
+    assert np.array_equal(loaded(data, (32, 48)), 1 - np.array(masks))
+    assert again.masks.fingerprint() == data.masks.fingerprint()

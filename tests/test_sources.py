@@ -201,8 +201,7 @@ def test_bson_gives_a_row_for_each_picture(photos, tmp_path, monkeypatch):
 def test_unlabelled_bson_from_pymongo_is_read(tmp_path):
     bson = pytest.importorskip("bson")
     product = {
-        "_id": "ab" * 12,
-        "key": bson.ObjectId(),
+        "_id": bson.ObjectId("ab" * 12),
         "new": True,
         "price": 1.5,
         "imgs": [{"url": None, "picture": b"jpeg"}],

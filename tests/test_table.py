@@ -138,7 +138,7 @@ def test_any_bytes_give_a_table_of_text_or_a_message(tmp_path_factory, content):
         (["1,5", "1,234", "7"], [1.5, 1.234, 7]),
         (["1,200.5", "1,234"], [1200.5, 1234]),
         (["1.200,5", "1\xa0300,5"], [1200.5, 1300.5]),
-        (["\N{MINUS SIGN}4", "#DIV/0!"], [-4, np.nan]),
+        (["(4.0)", "4-", "\N{MINUS SIGN}4", "#DIV/0!"], [-4, -4, -4, np.nan]),
         (["1.234"], [1.234]),
     ],
 )
@@ -166,3 +166,10 @@ def test_a_column_is_found_in_any_case_or_the_candidates_are_listed():
 def test_natural_order():
     names = ["-1", "1.5", "2", "10", "ant", "Bee", "c2", "c10"]
     assert sorted(reversed(names), key=natural) == names
+
+
+def test_a_parquet_table_has_a_limit(tmp_path, monkeypatch):
+    pd.DataFrame({"id": range(99)}).to_parquet(tmp_path / "t.parquet")
+    monkeypatch.setattr(limits, "MAX_RECORD_BYTES", 20)
+    with pytest.raises(UserError, match=r"t\.parquet.* bytes"):
+        read_table(tmp_path / "t.parquet")

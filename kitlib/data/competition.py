@@ -19,11 +19,11 @@ from kitlib.base import checks
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.data import discovery, layout, tree
-from kitlib.data.image_table import MASK, ImageSet, Split, named_id
+from kitlib.data.image_table import MASK, ImageSet, ImageTable, Split, named_id
 from kitlib.data.rle import is_rle
 from kitlib.data.schema import MISSING, TASKS, Options, Schema
 from kitlib.data.tables import Sample, as_text, column, listed, read_table, typed
-from kitlib.data.targets import examples_in
+from kitlib.data.targets import examples_in, read_targets
 from kitlib.loading.bands import values
 from kitlib.loading.fingerprint import Identified, fingerprint_items, identify
 from kitlib.loading.limits import Unreadable
@@ -39,7 +39,7 @@ class Competition:
     """How a competition's files become examples, and its predictions a submission.
 
     Define one subclass in the recipe, under any name. Each method that is left out is the built-in behaviour, which
-    `super()` reaches too, but for `mask`. There is one object for the training data and one for the test data. It may
+    `super()` reaches too. There is one object for the training data and one for the test data. It may
     state `target`, `task` and `missing`, which hold wherever the settings leave them out.
 
     folder: the data, kept as the Path `self.folder`. On a hidden test set it is the folder that holds that set.
@@ -100,7 +100,7 @@ class Competition:
             def mask(self, row):
                 return np.load(self.folder / "masks" / f"{row.image_id}.npy")
         """
-        raise UserError("There is no built-in `mask` to build on.\nRead the mask yourself, or leave the method out.")
+        return self._context.built_in_mask(row)
 
     def submission(self, predictions: pd.DataFrame, sample: pd.DataFrame | None) -> pd.DataFrame:
         """The table that is written as submission.csv. It is tried on blank predictions before training starts.
@@ -171,6 +171,7 @@ class Context:
         self.fill: Fill | None = None  # once there are predictions
         self.filled_sample: Sample | None = None
         self._lock = threading.Lock()
+        self._masked: tuple[ImageTable, dict[str, int]] | None = None
         self._indexes: dict[str, tuple[Source, str, dict[str, int]]] = {}
 
     # The one path from the files to a split. A method that is not overridden is not called row by row, since
@@ -286,6 +287,22 @@ class Context:
                 self._indexes[split] = found.source(), found.id, positions
         source, id, positions = self._indexes[split]
         return source, positions[str(row[id])]
+
+    def built_in_mask(self, row: pd.Series) -> np.ndarray:
+        """From mask files or run lengths, with a plane for each class."""
+        with self._lock:
+            if self._masked is None:
+                own = self.own_table
+                labels = own if own is not None and any(is_rle(own[name]) for name in own) else self.options.labels
+                # What a run has stored describes the masks of the subclass, not these.
+                options = dataclasses.replace(self.options, labels=labels, task="segmentation", stored=None)
+                data = read_targets([discovery.find_training(options)], dataclasses.replace(options, asked=()))[0]
+                self._masked = data, {id: position for position, id in enumerate(data.ids)}
+        data, positions = self._masked
+        assert data.masks
+        position = positions[str(row[data.schema.id])]
+        size = values(data.source.fetch(position), data.source.name(position), 32).original
+        return data.masks.load(position, size, size)[..., : len(data.schema.classes)]
 
     def _named(self, split: str) -> Split:
         """Test files without a table have their id under the name that training gave it."""

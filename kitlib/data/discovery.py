@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 import posixpath
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from kitlib.base.errors import UserError, brief
 from kitlib.data import formats, image_table, layout, tree
 from kitlib.data.image_table import KEEP, LABEL, MASK, Finder, ImageSet, ImageTable, Split, join, open_images, stem
 from kitlib.data.layout import Format, LayoutError, is_training, split_of
-from kitlib.data.rle import is_rle
+from kitlib.data.rle import is_rle, order_of_files
 from kitlib.data.schema import Options, Schema
 from kitlib.data.tables import SUFFIXES, as_text, listed, read_table
 from kitlib.data.targets import questions
@@ -57,6 +59,7 @@ def find_validation(main: Split, options: Options) -> Split | None:
     if not tables and (place is None or own_place == root != place):
         return None
     split = _read_split("val", tables, True, root, layout.descend(place or own_place), options, main)
+    split = as_one_class(split, main)
     if len(split.table.columns) == 1 < len(main.table.columns):
         main.problems.append(f"{split.where} has no labels and is left out.")
         return None
@@ -66,6 +69,15 @@ def find_validation(main: Split, options: Options) -> Split | None:
     if split.by_folder:  # train/ and val/ often use the same names
         split = split.assign({"id": split.where + "/" + split.table["id"]})
     return split
+
+
+def as_one_class(split: Split, main: Split) -> Split:
+    """Other data without labels may be a single class folder, under a name that the training data knows."""
+    if not split.by_folder or len(split.table.columns) > 1:
+        return split
+    labelled = image_table.with_folders(split, LABEL)
+    is_known = main.table.drop(columns=main.id).eq(labelled.table[LABEL].iloc[0]).any(axis=None)
+    return labelled if is_known else split
 
 
 def stated_places(options: Options) -> tuple[Path, Any, Path | None]:
@@ -99,6 +111,7 @@ def _read_split(
     format, mask_folder = layout.format_of(place), layout.find_masks(root, place)
     if tables and isinstance(tables[0], Path) and tree.is_folder(tables[0]):
         mask_folder, tables = tables[0], []
+        options = dataclasses.replace(options, task=options.task or "segmentation")
     if not tables and format is Format.ARRAY:  # y_train.npy goes with x_train.npy
         near = [path for path in layout.children(place.parent) if layout.holds_labels(path.name) and path != place]
         tables, certain = [path for path in near if split_of(path.name) == split_of(place.name)], True
@@ -108,7 +121,7 @@ def _read_split(
 
     if not tables or (format and not certain):
         images, masks = _images_and_masks(open_images(root, place, name, skip), mask_folder, options)
-        split, beside = _without_table(name, images, masks, options)
+        split, beside = _without_table(name, images, masks, options, main)
         is_labelled = masks is not None or len(split.table.columns) > 1
         lacks_columns = bool({options.id, options.group, *options.targets} - {None, *split.table.columns})
         follows_table = bool(beside) and main is not None and main.where != main.images.where
@@ -118,7 +131,10 @@ def _read_split(
             for columns in beside.values():  # such as the patient, for the folds and for `meta`
                 more = columns[~columns.index.duplicated()].reindex(split.found, fill_value="")
                 split = split.assign({name: more[name].to_numpy() for name in more if name not in split.table})
-            return _with_masks(split, masks, options) if masks and not split.classed else split
+            if not masks or split.classed:
+                return split
+            split = _with_masks(split, masks, options)
+            return dataclasses.replace(split, rle_order=order_of_files(split))
         tables = list(beside) or tables
 
     rows, where = only_table(tables, root, options)
@@ -127,10 +143,21 @@ def _read_split(
     pixels = image_table.from_pixels(rows, where, root, options)
     if pixels:
         return pixels
+    if options.images is None and _leads_into_several(rows, root, place):
+        place = root
     if place == root:
         skip += layout.named_for(root, "test")
     images, masks = _images_and_masks(open_images(root, place, name, skip), mask_folder, options)
     return _with_table(join(rows, where, images, options), masks, options)
+
+
+def _leads_into_several(rows: pd.DataFrame, root: Path, place: Path) -> bool:
+    """Whether a column holds paths from the root into `place` and into other folders beside it."""
+    for name in (name for name in rows if len(rows) and "/" in rows[name].iloc[0]):
+        tops = {root / cell.partition("/")[0] for cell in rows[name]}
+        if len(tops) > 1 and tops <= set(layout.children(root)) and any(map(place.is_relative_to, tops)):
+            return True
+    return False
 
 
 def _with_table(split: Split, masks: ImageSet | None, options: Options) -> Split:
@@ -140,6 +167,10 @@ def _with_table(split: Split, masks: ImageSet | None, options: Options) -> Split
         only_file_names = all(stem(cell) != cell for cell in others.iloc[0]) and set(options.targets) <= set(others)
         if options.task == "segmentation" or (not options.task and only_file_names):
             return _with_masks(split, masks, options)
+    elif masks and not (options.stored or options.rle_order):
+        with contextlib.suppress(UserError):  # the files are of something else
+            paired = _with_masks(dataclasses.replace(split, problems=[]), masks, Options(missing="skip"))
+            split = dataclasses.replace(split, rle_order=order_of_files(paired))
     wants_folders = others.columns.empty or options.targets == (LABEL,)
     if wants_folders and split.images.names and LABEL not in map(str.lower, others.columns):
         labelled = image_table.with_folders(split, LABEL)
@@ -147,7 +178,9 @@ def _with_table(split: Split, masks: ImageSet | None, options: Options) -> Split
     return split
 
 
-def _without_table(name: str, images: ImageSet, masks: ImageSet | None, options: Options) -> tuple[Split, Beside]:
+def _without_table(
+    name: str, images: ImageSet, masks: ImageSet | None, options: Options, main: Split | None
+) -> tuple[Split, Beside]:
     """With the labels in records, folders or file names. Also the tables nearby that name these images."""
     has_id = images.features is None or options.id in images.features  # or else it is a table's
     split = image_table.from_images(images, options if has_id else Options())
@@ -158,15 +191,32 @@ def _without_table(name: str, images: ImageSet, masks: ImageSet | None, options:
         loose = (folders[1] == "").to_numpy()
         split = split.assign({LABEL: folders[0].astype(object)}, classed=True)
         split = split.without(loose, "no class folder", "Move them", "skip")
-    elif split.by_folder and not masks and (options.classes or options.targets == (LABEL,) or options.stored):
-        matches = [_LABEL_AND_NUMBER.fullmatch(stem(id)) for id in ids]
-        if all(matches):
-            split = split.assign({LABEL: [match[1] for match in matches if match]}, classed=True)
+    elif split.by_folder and not masks:
+        labels = _labels_in_names(ids)
+        is_stated = options.classes or options.targets == (LABEL,) or options.stored
+        follows_main = main is not None and main.classed and set(labels) <= set(main.table[LABEL])
+        if labels and (is_stated or follows_main or (main is None and _test_withholds(labels, images, options))):
+            split = split.assign({LABEL: labels}, classed=True)
     paths = [] if options.literal else layout.files_near(images.root, images.place, SUFFIXES)
     found = {path: rows_naming(path, split) for path in paths if split_of(path.name) in (None, name)}
     # Where files are numbered, the index of a list of the classes names some of them too.
     fewest = split.table[LABEL].nunique() if split.classed and stem(posixpath.basename(ids.iloc[0])).isdigit() else 0
     return split, {path: columns for path, columns in found.items() if len(columns) > fewest}
+
+
+def _labels_in_names(names: Iterable[str]) -> list[str]:
+    """The words before the number, if every name is made so."""
+    matches = [_LABEL_AND_NUMBER.fullmatch(stem(name)) for name in names]
+    return [match[1] for match in matches if match] if all(matches) else []
+
+
+def _test_withholds(labels: list[str], images: ImageSet, options: Options) -> bool:
+    """Words in the names are the labels if a sample asks for one thing, and the test files have bare numbers."""
+    if len(options.asked) < 2 or len(set(labels)) < 2 or not is_training(images.place, images.root):
+        return False
+    tests = layout.named_for(images.root, "test")
+    names = [name for test in filter(tree.is_folder, tests) for _, files in layout.glances(test) for name in files]
+    return bool(names) and all(stem(name).isdigit() for name in names)
 
 
 def rows_naming(path: Path, split: Split) -> pd.DataFrame:
@@ -212,8 +262,8 @@ def _ask(split: Split, beside: Beside, masks: ImageSet | None, options: Options)
 def join_external(frame: pd.DataFrame, main: Split, test: ImageTable | None, options: Options) -> Split:
     """A DataFrame names files by their paths, or else test images, or else those of the training folder."""
     rows, where = as_text(frame, "The external DataFrame"), "The external DataFrame"
-    for name in rows.columns:
-        paths = [Path(os.path.abspath(main.root / cell)) for cell in rows[name] if "/" in cell]
+    for home, name in itertools.product((main.root, Path()), rows.columns):
+        paths = [Path(os.path.abspath(home / cell)) for cell in rows[name] if "/" in cell]
         if paths and len(paths) == len(rows) and all(map(tree.exists, paths)):
             images = ImageSet(main.root, Path("/"), [str(path).lstrip("/") for path in paths])
             return Split(where, rows, name, images, np.arange(len(rows)))
@@ -300,13 +350,15 @@ def find_test(main: Split) -> Path | None:
         place = None if layout.is_table(train.name) else layout.counterpart(root, train, "test")
     except LayoutError:  # of several places, only prediction has to choose
         return root
+    listing = next(iter(layout.find_tables(root, "test")[0]), None) or layout.find_sample(root)
+    if place and _test_folders_joined(root, listing, main.id):
+        return root
     if place and layout.format_of(place) is Format.TFRECORDS:
         shards = layout.shards(place, "test")
         return shards[0] if len(shards) == 1 else root
     if place and layout.format_of(place):
         zipped = tree.in_zip(place)
         return zipped[0] if zipped else place
-    listing = next(iter(layout.find_tables(root, "test")[0]), None) or layout.find_sample(root)
     if listing and not is_training(train, root):  # one folder serves all splits
         named = rows_naming(listing, main).index
         if len(named) and not np.isin(main.found, named).any():
@@ -314,6 +366,20 @@ def find_test(main: Split) -> Path | None:
             return root
     has_test = bool(listing) if layout.is_table(train.name) else has_test_files(root) and is_training(train, root)
     return root if has_test else None
+
+
+def _test_folders_joined(root: Path, listing: pd.DataFrame | Path | None, id: str) -> ImageSet | None:
+    """The images of all test folders, if the listing needs more than one, as when a second stage came later."""
+    folders = [path for path in layout.named_for(root, "test") if path.parent == root and path.is_dir()]
+    folders = [path for path in folders if layout.format_of(path) in (Format.IMAGES, Format.DICOM)]
+    if listing is None or len(folders) < 2:
+        return None
+    names = [f"{path.name}/{name}" for path in folders for name in open_images(root, path, "test").names or []]
+    rows, finder = read_table(listing) if isinstance(listing, Path) else listing, Finder(names)
+    key = image_table.find_id(rows, finder, [id], "The test table")
+    found = finder.find(rows[key].tolist() if key else [])
+    needed = {names[at].partition("/")[0] for at in found[found >= 0]}
+    return ImageSet(root, root, names) if len(needed) > 1 else None
 
 
 def has_test_files(root: Path) -> bool:
@@ -342,13 +408,20 @@ def find_test_split(path: Location, schema: Schema, like: Location | None, rows:
     if pixels:
         return pixels
 
-    if place is None:
+    listing = layout.find_sample(root) if rows is None else rows
+    images = None if place else _test_folders_joined(root, listing, schema.id)
+    if images is None:
         trained = like or schema.layout.get("images")
-        place = _test_place(root, trained, schema) if name == "test" else layout.find_images(root, name)
-    # Training and test files often have the same names, so a test id must never find a training image.
-    has_test = rows is not None or layout.find_sample(root) or has_test_files(root)
-    skip = layout.named_for(root, "train") if place == root and name == "test" and has_test else []
-    images = open_images(root, layout.descend(place), name, skip)
+        place = place or (_test_place(root, trained, schema) if name == "test" else layout.find_images(root, name))
+        if rows is not None and _leads_into_several(rows, root, place):
+            place = root
+        # Training and test files often have the same names, so a test id must never find a training image.
+        has_test = listing is not None or has_test_files(root)
+        skip = layout.named_for(root, "train") if place == root and name == "test" and has_test else []
+        images = open_images(root, layout.descend(place), name, skip)
+    labels = Path(schema.layout.get("labels", ""))  # train/info.csv goes with test/info.csv
+    if rows is None and len(labels.parts) > 1 and tree.exists(images.place / labels.name):
+        rows, where = read_table(images.place / labels.name, numbered=True), labels.name
     split = image_table.from_images(images, options) if rows is None else join(rows, where, images, options)
     if split.by_folder and not schema.suffixed and split.table["id"].map(stem).is_unique:
         return split.assign({"id": split.table["id"].map(stem)})

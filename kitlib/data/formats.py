@@ -22,14 +22,24 @@ from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.base.files import write_whole
 from kitlib.base.report import Progress
+from kitlib.data.shards import Shard
 from kitlib.loading import limits
 from kitlib.loading.bands import arranged
 from kitlib.loading.pixels import to_uint8
-from kitlib.loading.scanning import Stream, chunks
-from kitlib.loading.source import Source, digest, fingerprint_files, read_at, spread, stat
+from kitlib.loading.source import (
+    Source,
+    Stream,
+    chunks,
+    digest,
+    fingerprint_files,
+    looks_like_image,
+    spread,
+    stat,
+    unreadable,
+)
 
 HDF5_SUFFIXES = (".h5", ".hdf5")
-TFRECORD_SUFFIXES = (".tfrec", ".tfrecord", ".tfrecords")
+TFRECORD_SUFFIXES = (".tfrec", ".tfrecord", ".tfrecords", ".tfrec.gz", ".tfrecord.gz", ".tfrecords.gz")
 PIXEL_NAME = re.compile(r"(?:pixel|pix|px)[ _.]?(\d{1,9})|(\d{1,4})x(\d{1,4})", re.IGNORECASE)  # pixel7, or 1x8
 SPAN_BYTES = 128 << 20  # how much of an array is read to find the range of its values
 INDEX_VERSION = 1
@@ -138,8 +148,12 @@ class Hdf5Images(Source):
         with _parsing(path, "HDF5"):
             import h5py
 
-            with h5py.File(path, "r") as file:
-                self.keys = [key for key in file if isinstance(key, str)]
+            with h5py.File(path, "r") as group:
+                for _ in range(4):  # step through groups that hold only another; a group can hold itself
+                    only = _stored_in(group, next(iter(group))) if len(group) == 1 else None
+                    if isinstance(only, h5py.Group):
+                        group = only
+                self.inside, self.keys = group.name, [key for key in group if isinstance(key, str)]
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -150,10 +164,8 @@ class Hdf5Images(Source):
         name, key = self.name(index), self.keys[index]
         with _parsing(name, "HDF5"):
             if os.getpid() not in self._opened:
-                self._opened[os.getpid()] = h5py.File(self.path, "r")
-            file = self._opened[os.getpid()]
-            # Links are not followed, since they may lead to any file on the machine.
-            dataset = file[key] if isinstance(file.get(key, getlink=True), h5py.HardLink) else None
+                self._opened[os.getpid()] = h5py.File(self.path, "r")[self.inside]
+            dataset = _stored_in(self._opened[os.getpid()], key)
             if not isinstance(dataset, h5py.Dataset) or dataset.external or dataset.is_virtual:
                 raise UserError(f"{name} is a group or a link, not one image.\nRead it in a kit.Competition's `load`.")
             limits.check_record(name, dataset.nbytes)
@@ -164,40 +176,20 @@ class Hdf5Images(Source):
         return values.tobytes() if is_file else values
 
     def name(self, index: int) -> str:
-        return f"{self.path}/{brief(self.keys[index])}"
+        return f"{self.path}{self.inside.rstrip('/')}/{brief(self.keys[index])}"
 
     def fingerprint(self) -> str:
         return digest(fingerprint_files([str(self.path)]), "/".join(self.keys))
 
 
+def _stored_in(group: Any, key: str) -> Any:
+    """None for a link, which may lead to any file on the machine."""
+    import h5py
+
+    return group[key] if isinstance(group.get(key, getlink=True), h5py.HardLink) else None
+
+
 # Records are scanned once, and then read in place
-
-
-class Records(Source):
-    """Training may read from here, so the first file stays open and an image costs one system call."""
-
-    def __init__(self, paths: list[str], places: Sequence[np.ndarray], fingerprint: str) -> None:
-        self.paths, self._fingerprint = paths, fingerprint
-        self.parts, self.offsets, self.lengths = places  # of each image; its part is a position in `paths`
-        self.descriptor = os.open(paths[0], os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor)
-
-    def __len__(self) -> int:
-        return len(self.offsets)
-
-    def fetch(self, index: int) -> bytes:
-        part, offset, length = self.parts[index], int(self.offsets[index]), int(self.lengths[index])
-        if part == 0:
-            with contextlib.suppress(OSError):  # `read_at` explains it
-                return os.pread(self.descriptor, length, offset)
-        return read_at(self.paths[part], offset, length)
-
-    def name(self, index: int) -> str:
-        return f"{self.paths[self.parts[index]]}, the image at byte {self.offsets[index]}"
-
-    def fingerprint(self) -> str:
-        return self._fingerprint
-
 
 _kept: ContextVar[tuple[Path, Callable[[], list[Path]], Callable[[], bool]] | None] = ContextVar("kept", default=None)
 
@@ -251,10 +243,35 @@ def _remembered(scan: Callable[..., Index], paths: tuple[str, ...], stamps: tupl
 
 # BSON
 
-TEXT, DOCUMENT, LIST, BINARY, NULL, INT32, INT64 = 2, 3, 4, 5, 10, 16, 18
-FIXED_BYTES = {1: 8, 7: 12, 8: 1, 9: 8, NULL: 0, INT32: 4, 17: 8, INT64: 8, 19: 16}  # by type
+DOUBLE, TEXT, DOCUMENT, LIST, BINARY, OBJECT_ID, NULL, INT32, INT64 = 1, 2, 3, 4, 5, 7, 10, 16, 18
+FIXED_BYTES = {DOUBLE: 8, OBJECT_ID: 12, 8: 1, 9: 8, NULL: 0, INT32: 4, 17: 8, INT64: 8, 19: 16}  # by type
 EXTRA_BYTES = {TEXT: 4, DOCUMENT: 0, LIST: 0, BINARY: 5}  # beyond the length that the value starts with
 length_at = struct.Struct("<I").unpack_from
+
+
+class Products(Source):
+    """Training may read from here, so the file stays open and an image costs one system call."""
+
+    def __init__(self, path: str, offsets: np.ndarray, lengths: np.ndarray) -> None:
+        self.path, self.offsets, self.lengths = path, offsets, lengths
+        self._fingerprint = digest(fingerprint_files([path]), offsets)
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+
+    def __len__(self) -> int:
+        return len(self.offsets)
+
+    def fetch(self, index: int) -> bytes:
+        try:
+            return os.pread(self.descriptor, self.lengths[index], self.offsets[index])
+        except OSError as error:
+            raise unreadable(self.path, error) from error
+
+    def name(self, index: int) -> str:
+        return f"{self.path}, the image at byte {self.offsets[index]}"
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
 
 
 def read_bson(path: Location) -> tuple[pd.DataFrame, Source]:
@@ -262,8 +279,7 @@ def read_bson(path: Location) -> tuple[pd.DataFrame, Source]:
     name = os.fspath(path)
     index = _index(_scan_bson, name)
     columns = {key: np.repeat(np.array(cells, object), index["counts"]) for key, cells in index["columns"].items()}
-    places = np.zeros(len(index["offsets"]), np.int8), index["offsets"], index["lengths"]
-    return pd.DataFrame(columns), Records([name], places, digest(fingerprint_files([name]), index["offsets"]))
+    return pd.DataFrame(columns), Products(name, index["offsets"], index["lengths"])
 
 
 def _scan_bson(path: str) -> Index:
@@ -285,8 +301,9 @@ def _scan_bson(path: str) -> Index:
             _, start, end = fields[b"imgs"]
             images = _bson_fields(document, start + 4, end).values()
             counts.append(len(images))
-            for _, first, last in images:
-                _, first, last = _bson_fields(document, first + 4, last)[b"picture"]
+            for kind, first, last in images:
+                if kind != BINARY:
+                    _, first, last = _bson_fields(document, first + 4, last)[b"picture"]
                 offsets.append(offset + 4 + first + EXTRA_BYTES[BINARY])
                 lengths.append(last - first - EXTRA_BYTES[BINARY])
             if not images or lengths[-1] < 0:
@@ -314,46 +331,70 @@ def _bson_fields(document: bytes, at: int, stop: int) -> dict[bytes, tuple[int, 
 def _bson_text(document: bytes, kind: int, start: int, end: int) -> str:
     if kind in (INT32, INT64):
         return str(int.from_bytes(document[start:end], "little", signed=True))
-    if kind not in (TEXT, NULL):
-        raise ValueError("an id is neither a whole number nor text")
-    return document[start + 4 : end - 1].decode() if kind == TEXT else ""
+    if kind == TEXT:
+        return document[start + 4 : end - 1].decode()
+    if kind == DOUBLE:
+        return str(struct.unpack_from("<d", document, start)[0]).removesuffix(".0")
+    if kind in (OBJECT_ID, NULL):
+        return document[start:end].hex()
+    raise ValueError("an id is neither a number nor text")
 
 
 # TFRecords, each of which is a protocol buffer
 
 VARINT, FIXED64, SIZED, FIXED32 = 0, 1, 2, 5  # wire types
 BYTES_LIST, FLOAT_LIST, INT_LIST = 1, 2, 3  # kinds of feature
+IMAGE_NAMES = ["image", "image/encoded", "image_raw", "img", "encoded"]
+
+
+class Records(Source):
+    def __init__(self, shards: list[Shard], places: np.ndarray, fingerprint: str) -> None:
+        self.shards, self.places, self._fingerprint = shards, places, fingerprint
+        self.seekable = not any(shard.gzipped for shard in shards)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def fetch(self, index: int) -> bytes | np.ndarray:
+        part, _, offset, length, height, width = self.places[index].tolist()
+        data = self.shards[part].read(offset, length)
+        if len(data) < length:
+            raise UserError(f"{self.name(index)} is cut off: the file changed while in use.\nRestore it and run again.")
+        raw = height and not data.startswith((b"\xff\xd8\xff", b"\x89PNG"))  # a file may have just that length
+        return np.frombuffer(data, np.uint8).reshape(height, width, -1) if raw else data
+
+    def name(self, index: int) -> str:
+        part, number = self.places[index, :2].tolist()
+        return self.shards[part].name(number)
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
 
 
 def read_tfrecords(paths: Sequence[Location]) -> tuple[pd.DataFrame, Source]:
     """The features that are text or numbers, one row a record, and the images."""
     names = [os.fspath(path) for path in paths]
     index = _index(_scan_tfrecords, *names)
-    parts, _, offsets, lengths = index["places"].T[:4]
-    table = pd.DataFrame(index["columns"], index=range(len(parts)))
-    return table, Records(names, (parts, offsets, lengths), index["fingerprint"])
+    table = pd.DataFrame(index["columns"], index=range(len(index["places"])))
+    return table, Records(list(map(Shard, names)), index["places"], index["fingerprint"])
 
 
 def _scan_tfrecords(*paths: str) -> Index:
     rows, places, checksums, image = list[dict](), [], bytearray(), ""
-    progress = Progress("Indexing TFRecord shards", len(paths))
-    for part, path in enumerate(paths):
-        offset, size = 0, stat(path).st_size
-        with _parsing(path, "uncompressed TFRecords"), contextlib.closing(Stream(chunks(path))) as stream:
-            while offset < size or not rows:
-                length = int.from_bytes(stream.read(12)[:8], "little")  # its checksum follows it
-                if length + 16 > size - offset:
-                    raise ValueError(f"it is cut off or damaged at byte {offset:,}")
-                limits.check_record(path, length)
-                record = stream.read(length)
-                checksums += stream.read(4)
+    progress = Progress("Checking TFRecord shards", len(paths))
+    for part, shard in enumerate(map(Shard, paths)):
+        with _parsing(shard.path, "TFRecords"):
+            for number, (offset, record, checksum) in enumerate(shard.records()):
                 features = _features(record)
                 image = image or _image_feature(features, record)
                 (span,) = features.pop(image)
-                places.append((part, len(rows), offset + 12 + span.start, span.stop - span.start))
                 rows.append({key: _cell(values, record) for key, values in features.items()})
-                offset += length + 16
+                length = span.stop - span.start
+                places.append((part, number, offset + span.start, length, *_raw_shape(rows[-1], length)))
+                checksums += checksum
         progress.update(part)
+    if not rows:
+        raise UserError(f"{paths[0]} holds no records.\nGive shards that hold images.")
     progress.close()
     # A blank is "", as in a CSV. NaN would turn the long integer ids beside it into floats.
     columns = {key: [row.get(key, "") for row in rows] for key in sorted({key for row in rows for key in row})}
@@ -363,10 +404,19 @@ def _scan_tfrecords(*paths: str) -> Index:
 
 def _image_feature(features: dict[str, list], record: bytes) -> str:
     binary = [key for key, values in features.items() if _cell(values, record) is None]
-    found = [key for key in binary if key in ("image", "image/encoded", "image_raw", "img", "encoded")] or binary
+    named = [key for key in IMAGE_NAMES if key in binary]
+    found = named[:1] or [key for key in binary if looks_like_image(record[features[key][0]])]
     if len(found) != 1:
         raise ValueError("no single feature holds an image; name it `image`")
     return found[0]
+
+
+def _raw_shape(row: dict, length: int) -> tuple[int, int]:
+    """Height and width if the image can be bare uint8 pixels, else zeros."""
+    height, width = (row.get(key, row.get(f"image/{key}")) for key in ("height", "width"))
+    if isinstance(height, int) and isinstance(width, int) and height > 0 and width > 0:
+        return (height, width) if length in (height * width, 3 * height * width, 4 * height * width) else (0, 0)
+    return 0, 0
 
 
 def _cell(values: list, record: bytes) -> str | int | float | None:

@@ -237,6 +237,7 @@ class Split:
     classed: bool = False  # whether the labels are the names of folders or files
     counted: bool = False  # whether the ids are only row numbers
     own_labels: bool = False  # whether the table is the user's, and so perhaps a choice of the data's rows
+    rle_order: str | None = None  # where mask files beside the table's run lengths show it
     unlisted: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # the images that no table names
     listed_in: Sequence[str] = ()  # the tables of other splits that name some of its images
     notes: list[str] = field(default_factory=list)

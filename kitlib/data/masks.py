@@ -49,7 +49,7 @@ def read_mask(payload: bytes | np.ndarray, name: str) -> Mask:
             raise UserError(f"{name} is not a mask: it holds {payload.dtype} of shape {payload.shape}.\n{ARRAY_FIX}")
         limits.check_pixels(name, *pixels.shape[:2])
         # Three channels may be an image's instead: colours, or one grey three times.
-        is_image = depth == 3 and pixels.dtype != bool and (pixels.max() > 1 or _is_grey(pixels))
+        is_image = depth == 3 and pixels.dtype != bool and (_has_colours(pixels) or _is_grey(pixels))
         if depth > 1 and not is_image:
             return Mask(pixels, _distinct(pixels).astype(np.int64))
     elif is_jpeg:
@@ -81,6 +81,12 @@ def sample(mask: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 def _distinct(mask: np.ndarray) -> np.ndarray:
     flat = mask.ravel()
     return np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[0]))  # only where it changes: far fewer
+
+
+def _has_colours(pixels: np.ndarray) -> bool:
+    """Planes hold 0 and 1, and perhaps -1 or 255 for "not labelled"."""
+    values = set(_distinct(pixels).tolist())
+    return not values <= {-1, 0, 1, WHITE} or values == {0, WHITE}
 
 
 def _is_grey(pixels: np.ndarray) -> bool:
@@ -169,13 +175,15 @@ def mask_files(
         classes = classes or "each"  # as the run has read them
     planes = max(survey.planes for survey in surveys)
     if planes:
+        void = next((value for value in (WHITE, -1) if value in values), None)
         # Three planes that are alike were taken for a grey image, and mean the same as such.
-        if values != [1] or any(own.values and (own.planes or 3) != planes for own in surveys):
+        if set(values) - {void} != {1} or any(own.values and (own.planes or 3) != planes for own in surveys):
             raise UserError(
                 f"The masks, such as {source.name(0)}, are not all {planes} planes of 0 and 1.\n{ARRAY_FIX}"
             )
-        if classes != "one":
-            return FileMasks(source, [1] * planes), [str(at + 1) for at in range(planes)]
+        if classes == "one":
+            return FileMasks(source, [1], void=void, merged=True), ["1"]
+        return FileMasks(source, [1] * planes, void=void), [str(at + 1) for at in range(planes)]
     if classes != "each" and len(values) > 1 and all(survey.values in OBJECT_VALUES for survey in surveys):
         return FileMasks(source, [1], merged=True), ["1"]
     # The soft edge of a small object has too few shades to be told from classes, so the other masks decide.

@@ -142,7 +142,7 @@ def read_training(options: Options, stored: Schema | None = None) -> ImageTable:
     is_settled = stored is not None and not options.own_targets  # a task's own targets are made anew
     if stored:
         task = options.task or (stored.task if is_settled else None)
-        options = dataclasses.replace(options, stored=stored, task=task, rle_order=stored.rle_order)
+        options = dataclasses.replace(options, stored=stored, task=task)
     sample = layout.resolve(options.sample, "sample") if options.sample else layout.find_sample(root)
     if sample:  # its columns hint at the id and the target
         asked = tuple(read_table(sample, rows=1, strict=not stored).columns)
@@ -198,6 +198,7 @@ def _external(extra: Any, main: Split, options: Options, test: Location | None, 
         split = discovery.join_external(extra, main, tested, own)
         return dataclasses.replace(split, unlisted=split.unlisted[:0])
     split = discovery.find_training(dataclasses.replace(own, data=layout.resolve(extra, "external")), main)
+    split = discovery.as_one_class(split, main)
     return dataclasses.replace(split, where=str(split.root / split.where))
 
 

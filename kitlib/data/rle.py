@@ -6,13 +6,14 @@ import re
 from collections.abc import Sequence
 from typing import Literal
 
+import cv2
 import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
-from kitlib.data.image_table import CLASS, ImageTable, Split
+from kitlib.data.image_table import CLASS, MASK, ImageTable, Split
 from kitlib.data.labels import Vocabulary, whole
-from kitlib.data.masks import ORDER_QUESTION, sample
+from kitlib.data.masks import ORDER_QUESTION, read_mask, sample
 from kitlib.data.schema import Options, Schema
 from kitlib.data.tables import BLANKS, listed, natural, words
 from kitlib.loading import limits
@@ -25,6 +26,9 @@ DIGITS_AND_SPACES = re.compile(r"[0-9 \t\r\n]+")
 NUMPY_ORDER: dict[str, Literal["F", "C"]] = {"columns": "F", "rows": "C"}
 PROBE = 200  # cells that show what a column holds
 LOOKED_AT = 16  # masks that are read both ways
+MOST_LOOKED_AT = 60  # where only the images' edges can tell
+SIDE = 128  # of an image whose edges are compared
+STANDARD_ERRORS = 4  # by which one reading must follow the edges better
 STRAY = 0.02  # of the masks may take several rows without that being the table's form
 
 
@@ -204,6 +208,23 @@ def attach_runs(data: ImageTable, cells: pd.DataFrame, where: str, options: Opti
     data.masks = RleMasks(rows, data.ids.tolist(), schema.rle_order)
 
 
+def order_of_files(split: Split) -> str | None:
+    """The only reading under which the table's run lengths are the split's mask files, pixel for pixel."""
+    name = next((name for name in split.table.columns.drop([split.id, MASK]) if is_rle(split.table[name])), None)
+    if name is None or split.masks is None:
+        return None
+    rows = split.table[split.table[name].str.contains(" ")]
+    rows = rows.iloc[spread(len(rows), LOOKED_AT)]
+    files, shown = split.masks.take(rows[MASK].to_numpy()), set()
+    for at, cell in enumerate(rows[name]):
+        with contextlib.suppress(Unreadable), reading():
+            mask = np.atleast_3d(read_mask(files.fetch(at), files.name(at)).pixels).any(axis=2)
+            fitting = [order for order in NUMPY_ORDER if np.array_equal(decode(cell, mask.shape, order=order), mask)]
+            if len(fitting) == 1:
+                shown.add(fitting[0])
+    return shown.pop() if len(shown) == 1 else None
+
+
 def _find_order(data: ImageTable, cells: list[list[str]], where: str) -> str:
     """The wrong reading scatters a mask, unless its image is square. A model would learn it well enough to validate."""
     shrinker = Shrinker(dataclasses.replace(data, masks=None), 32, form=UNSETTLED)
@@ -221,8 +242,41 @@ def _find_order(data: ImageTable, cells: list[list[str]], where: str) -> str:
         return votes[0]
     if len(rows) < 4:  # nothing is learned from so few, so they are not worth a question
         return "columns"
+    order = _order_of_edges(data, {rows[at]: " ".join(cells[rows[at]]) for at in spread(len(rows), MOST_LOOKED_AT)})
+    if order:
+        return order
     names = listed(data.schema.targets, 3)
     raise UserError(f"{where}: the data does not show which way the run lengths in {names} count.\n{ORDER_QUESTION}")
+
+
+def _order_of_edges(data: ImageTable, cells: dict[int, str]) -> str | None:
+    """The reading whose outlines follow the images' edges clearly better. `cells` has some rows' run lengths."""
+    shrinker = Shrinker(dataclasses.replace(data, masks=None), SIDE, form=UNSETTLED)
+    outlines, edges = [], []
+    for row, text in cells.items():
+        with contextlib.suppress(Unreadable):
+            shrunk = shrinker.shrink(row)
+            with reading():
+                down, along = (decode(text, shrunk.original, order=order) * np.uint8(255) for order in NUMPY_ORDER)
+            pixels = np.nan_to_num(shrunk.example.pixels).astype(np.float32)
+            outlines.append(_edges(down) - _edges(along))
+            edges.append(_edges(pixels.mean(axis=0) if pixels.ndim == 4 else pixels))
+    if len(edges) < 6:
+        return None
+    # Edges that all images share, such as ribs in radiographs, could favour either, so only an image's own count.
+    leads = (np.array(outlines) * (edges - np.mean(edges, axis=0))).sum(axis=(1, 2))
+    leads = np.sign(leads) * np.sqrt(np.abs(leads))  # a few very clear masks must not count as noise
+    if abs(leads.mean()) > STANDARD_ERRORS * leads.std(ddof=1) / len(leads) ** 0.5 > 0:
+        return "columns" if leads.mean() > 0 else "rows"
+    return None
+
+
+def _edges(pixels: np.ndarray) -> np.ndarray:
+    """Where the values change, on a grid that is the same for all images. It sums to 1."""
+    small = cv2.resize(pixels, (SIDE, SIDE), interpolation=cv2.INTER_AREA).astype(np.float32)
+    down, across = np.gradient(np.atleast_3d(cv2.GaussianBlur(small, (0, 0), 1)), axis=(0, 1))
+    strength = np.hypot(down, across).sum(axis=2, dtype=np.float64)
+    return strength / (strength.sum() or 1)
 
 
 def _perimeter(mask: np.ndarray) -> int:

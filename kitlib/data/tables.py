@@ -20,7 +20,7 @@ import pandas as pd
 
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
-from kitlib.data.tree import Archive, members, read_bytes
+from kitlib.data.tree import Archive, in_zip, members, read_bytes
 from kitlib.loading import limits
 
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".csv.zip")
@@ -57,15 +57,28 @@ def read_table(path: Location, *, rows: int | None = None, numbered: bool = Fals
     """
     path = Path(path)
     if path.suffix.lower() == ".parquet":
-        try:  # the nullable types keep whole numbers exact beside blanks
-            frame = pd.read_parquet(io.BytesIO(read_bytes(path)), dtype_backend="numpy_nullable")
-        except (ImportError, OSError, ValueError, NotImplementedError) as error:
-            raise UserError(f"{path} cannot be read as Parquet ({brief(error)}).\nSave the labels as CSV.") from error
-        table = as_text(frame.iloc[:rows], str(path))
+        table = as_text(_read_parquet(path).iloc[:rows], str(path))
         table.index += 1
     else:
         table = _parse_csv(_decode(_unpacked(path), path, strict), path, rows, strict)
     return table if numbered else table.reset_index(drop=True)
+
+
+def _read_parquet(path: Path) -> pd.DataFrame:
+    """Without the columns that hold files or records. Whole numbers stay exact beside blanks."""
+    try:
+        from pyarrow import parquet, types
+
+        with parquet.ParquetFile(io.BytesIO(read_bytes(path)) if in_zip(path) else path) as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            limits.check_record(str(path), sum(group.total_byte_size for group in groups))
+            kinds = types.is_binary, types.is_large_binary, types.is_struct
+            plain = [field.name for field in file.schema_arrow if not any(kind(field.type) for kind in kinds)]
+            return file.read(plain).to_pandas(integer_object_nulls=True)
+    except UserError:
+        raise
+    except (ImportError, OSError, ValueError, NotImplementedError) as error:
+        raise UserError(f"{path} cannot be read as Parquet ({brief(error)}).\nSave the labels as CSV.") from error
 
 
 def _unpacked(path: Path) -> bytes:
@@ -228,11 +241,11 @@ def numbers(values: pd.Series) -> np.ndarray | None:
 
 
 def _number(cell: str, point: str) -> float:
-    """Also as spreadsheets show them: 1,200.5 or 1.200,5."""
+    """Also as spreadsheets show them: 1,200.5 or 1.200,5, and (4) or 4- for a negative."""
     if cell.lower() in BLANKS:
         return np.nan
     if not re.fullmatch(r"-?\d+", cell):
-        cell = cell.replace("\N{MINUS SIGN}", "-")
+        cell = re.sub(r"^\((.+)\)$|^(.+)-$", r"-\1\2", cell.replace("\N{MINUS SIGN}", "-"))
         other = "," if point == "." else "."
         if re.fullmatch(rf"-?[1-9]\d{{0,2}}([{other}'\xa0\u202f]\d{{3}})+([{point}]\d+)?", cell):
             cell = re.sub(rf"[^-\d{point}]", "", cell)

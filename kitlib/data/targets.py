@@ -286,6 +286,7 @@ def _with_masks(splits: list[Split], schema: Schema, options: Options) -> tuple[
     if options.stored:
         schema.rle_order, schema.rle_relative = options.stored.rle_order, options.stored.rle_relative
         schema.rle_empty, schema.row_per_object = options.stored.rle_empty, options.stored.row_per_object
+    options = dataclasses.replace(options, rle_order=options.rle_order or splits[0].rle_order)
     if splits[0].masks is not None:
         files = [split.masks.take(split.table[MASK].to_numpy()) for split in splits if split.masks is not None]
         data = _stacked(splits, schema, options.missing)
