@@ -55,6 +55,7 @@ TABLES = {"train": "id,y\nb1,1\na1,0\n", "sample_submission": "id,y\nc1,0\n"}
         ("train/0/1/", "test/2/0/"),
         ("data/train_specs/", "data/test_specs/"),
         ("signals/",) * 2,
+        ("", ""),
     ],
 )
 def test_an_array_file_for_each_row(root, train, test, suffix):
@@ -395,3 +396,19 @@ def test_words_in_file_names_are_labels_if_the_test_files_lack_them(root, test, 
 def test_external_data_may_be_a_single_class_folder(root):
     lay(root, "main/a/1.png", "main/b/1.png", "more/b/2.png")
     assert names(kit.read(root / "main", external=root / "more/b")) == list("abb")
+
+
+def test_parquet_files_do_not_displace_class_folders(root):
+    data = kit.read(lay(root, "train/a/1.png", "train/b/1.png", "val/a/2.png", "train.parquet", "val.parquet"))
+    assert names(data) == ["a", "b", "a"]
+
+
+def test_an_id_with_the_extension_of_an_array_finds_the_image_made_of_it(root):
+    lay(root, "train/a.npy.png", "train/b.npy.png", "train/a.png", train="id,y\na.npy,0\nb.npy,1\n")
+    assert files(kit.read(root), root) == ["train/a.npy.png", "train/b.npy.png"]
+
+
+def test_a_released_run_keeps_its_table_though_the_file_names_hold_words(root):
+    lay(root, "train/cat.1.jpg", "train/dog.1.jpg", ages="id,y\ncat.1,old\ndog.1,young\n")
+    stored = Schema("binary", "id", ["y"], ["old", "young"], literal=True)
+    assert names(read_again(root, stored)) == ["old", "young"]

@@ -90,5 +90,6 @@ def test_without_what_it_needs_a_stand_in_is_refused_and_with_nothing_needed_it_
     if needs(name) == "nothing":
         assert len(kit.inspect(config))
     else:
-        with pytest.raises(kit.UserError):
-            kit.inspect(config)
+        ask = kit.train if "classes" in needs(name) else kit.inspect
+        with pytest.raises(kit.UserError):  # in reading, or where the sample is tried before the first step
+            ask(config)

@@ -56,6 +56,7 @@ def find_training(options: Options, main: Split | None = None) -> Split:
 def find_validation(main: Split, options: Options) -> Split | None:
     root, own_place = main.root, main.images.place
     tables, place = layout.find_tables(root, "val")[0], layout.counterpart(root, own_place, "val")
+    tables = [path for path in tables if layout.is_table(path.name) or main.where.endswith(path.suffix)]  # of Parquet
     if not tables and (place is None or own_place == root != place):
         return None
     split = _read_split("val", tables, True, root, layout.descend(place or own_place), options, main)
@@ -193,7 +194,8 @@ def _without_table(
         split = split.without(loose, "no class folder", "Move them", "skip")
     elif split.by_folder and not masks:
         labels = _labels_in_names(ids)
-        is_stated = options.classes or options.targets == (LABEL,) or options.stored
+        is_stored = options.stored and set(labels) <= set(options.stored.classes)
+        is_stated = options.classes or options.targets == (LABEL,) or is_stored
         follows_main = main is not None and main.classed and set(labels) <= set(main.table[LABEL])
         if labels and (is_stated or follows_main or (main is None and _test_withholds(labels, images, options))):
             split = split.assign({LABEL: labels}, classed=True)

@@ -26,17 +26,8 @@ from kitlib.data.shards import Shard
 from kitlib.loading import limits
 from kitlib.loading.bands import arranged
 from kitlib.loading.pixels import to_uint8
-from kitlib.loading.source import (
-    Source,
-    Stream,
-    chunks,
-    digest,
-    fingerprint_files,
-    looks_like_image,
-    spread,
-    stat,
-    unreadable,
-)
+from kitlib.loading.scanning import Stream, chunks, looks_like_image
+from kitlib.loading.source import Source, digest, fingerprint_files, spread, stat, unreadable
 
 HDF5_SUFFIXES = (".h5", ".hdf5")
 TFRECORD_SUFFIXES = (".tfrec", ".tfrecord", ".tfrecords", ".tfrec.gz", ".tfrecord.gz", ".tfrecords.gz")

@@ -171,7 +171,8 @@ class Finder:
         for spell in str, stem, _loose:
             if spell not in self.indexes:
                 self.indexes[spell] = self._index(spell)
-            found = self.indexes[spell].get(spell(name), ABSENT)
+            index = self.indexes[spell]
+            found = index[name] if name in index else index.get(spell(name), ABSENT)  # a.npy may name a.npy.png
             if found != ABSENT:
                 break
         return found

@@ -182,7 +182,8 @@ def find_images(root: Path, split: str) -> Path:
     if len(folders) == 1 and _IMAGES & set(words(folders[0].name)):  # beside others, "images" would be a class
         return folders[0]
     loose = any(tree.is_image(root, name) for name in tree.entries(root, GLANCE)[1])
-    if folders or loose:
+    has_array_files = not named and sum(path.suffix == ".npy" for path in unsplit) > 2  # one for each row
+    if folders or loose or has_array_files:
         return root
     return _best(root, named) or _best(root, [path for path in unsplit if not tree.is_folder(path)]) or root
 

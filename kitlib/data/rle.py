@@ -264,7 +264,7 @@ def _order_of_edges(data: ImageTable, cells: dict[int, str]) -> str | None:
     if len(edges) < 6:
         return None
     # Edges that all images share, such as ribs in radiographs, could favour either, so only an image's own count.
-    leads = (np.array(outlines) * (edges - np.mean(edges, axis=0))).sum(axis=(1, 2))
+    leads = (np.array(outlines) * (edges - np.mean(edges, axis=0))).sum(axis=(1, 2)).round(12)
     leads = np.sign(leads) * np.sqrt(np.abs(leads))  # a few very clear masks must not count as noise
     if abs(leads.mean()) > STANDARD_ERRORS * leads.std(ddof=1) / len(leads) ** 0.5 > 0:
         return "columns" if leads.mean() > 0 else "rows"

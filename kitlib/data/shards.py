@@ -12,7 +12,8 @@ import numpy as np
 
 from kitlib.base.errors import UserError
 from kitlib.loading import limits
-from kitlib.loading.source import Stream, chunks, read_at
+from kitlib.loading.scanning import Stream, chunks
+from kitlib.loading.source import read_at
 
 BLOCK_BYTES = 4 << 20  # the inflater's state, about 70 kB, is kept for each block
 STEP_BYTES = 32 << 10  # a kept state holds on to the unused part of its last input
