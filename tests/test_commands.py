@@ -167,7 +167,9 @@ def test_predict_finds_the_sample_of_a_competition(trained, digits, tmp_path, pi
     assert list(kit.predict(trained, tmp_path / pictures, tmp_path / "out.csv")) == list(form)
 
 
-@pytest.mark.parametrize(("runs", "told"), [([], "is empty"), (kit.Config(), "got a Config")], ids=["none", "settings"])
+@pytest.mark.parametrize(
+    ("runs", "told"), [([], "Name some runs"), (kit.Config(), "got a Config")], ids=["none", "settings"]
+)
 def test_predict_says_what_is_no_run(runs, told):
     with pytest.raises(kit.UserError, match=told):
         kit.predict(runs)

@@ -160,7 +160,7 @@ def test_elsewhere_a_finished_run_takes_an_edit_only_with_consent_and_predicts_a
 
 def test_the_doctor_is_skipped_for_a_finished_experiment(digits, here, capsys):
     assert kit.doctor(starter(digits, here, label_smoothing=0.2)) == {}
-    assert "'first-exp2' has nothing left to train" in capsys.readouterr().out
+    assert "has nothing to time" in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -168,7 +168,7 @@ def test_the_doctor_shows_its_own_progress_for_the_next_experiment(digits, here,
     monkeypatch.setattr("kitlib.base.report.LOG_SECONDS", 0)
     assert kit.doctor(starter(digits, here, seed=1, hours=0.01))["sessions"] >= 1
     shown = capsys.readouterr().out
-    assert "The doctor times" in shown and "epoch 1 of" not in shown
+    assert "Timing" in shown and "epoch 1 of" not in shown
 
 
 def test_compare_shows_the_scores_and_only_what_differs(here, capsys):

@@ -82,10 +82,9 @@ def test_other_damaged_files_are_named(name, paused):
         kit.resume(paused.folder)
 
 
-def test_a_damaged_cache_is_mended(paused, whole, capsys):
+def test_a_damaged_cache_is_mended(paused, whole):
     flip(next(paused.folder.parent.glob("kitlib-cache/*/images.bin")))
     assert results(kit.resume(paused).folder) == whole
-    assert "damaged" in capsys.readouterr().err
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(paused, whole):

@@ -191,9 +191,11 @@ def test_a_recipe_cell_that_was_not_run_or_lost_its_first_line_is_not_ignored_in
 
 def test_when_the_hours_are_used_up_the_advice_is_one_that_works(kernel):
     kernel.recipe(plain())
-    late = kernel.train("late", "hours=1e-6").out
+    kernel.train("late", "hours=1e-6")
+    late = kernel.run("run").out
     assert "restart it and run all cells" in late and "same cell" not in late
-    assert "run the same cell" in kernel.train("late", "session_steps=1").out
+    kernel.train("late", "session_steps=1")
+    assert "run the same cell" in kernel.run("run").out
 
 
 def test_the_data_is_summarised_once_and_a_finished_run_says_that_nothing_was_trained(kernel):

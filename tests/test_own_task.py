@@ -163,11 +163,11 @@ def test_own_targets_see_the_settings_and_a_code_as_it_is_written(tmp_path):
         ("def predictions(self, outputs): return outputs", "probabilities"),
         ("def predictions(self, outputs): return outputs[:, :2]", "metric and answers too"),
         ("def answers(self, predictions): return ['dark']", "row for each image"),
-        ("def targets(self, table): return table.point", "not numbers"),
-        ("def targets(self, table): return table.grade[1:]", "has 36 rows"),
-        ("def targets(self, table): return table.grade.sort_values()", "another order"),
+        ("def targets(self, table): return table.point", "do not fit the table"),
+        ("def targets(self, table): return table.grade[1:]", "do not fit the table"),
+        ("def targets(self, table): return table.grade.sort_values()", "do not fit the table"),
         ("def targets(self, table): return table.grade - 1", "from 0"),
-        ("def targets(self, table): return table.grade.where(table.grade > 0)", "NaN in 12 rows"),
+        ("def targets(self, table): return table.grade.where(table.grade > 0)", "do not fit the table"),
     ],
 )
 def test_what_would_pass_unnoticed_is_refused(task, body, message):

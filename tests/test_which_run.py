@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ import torch
 from runs import plain, results, settings
 
 import kitlib as kit
+from kitlib.loading.prepare import Shrinker
 from kitlib.training.run import Run
 
 
@@ -209,12 +211,12 @@ def test_the_furthest_attached_session_goes_on(digits, kaggle, capsys):
         kit.find_run()
 
 
-def test_a_session_without_epochs_builds_the_cache_for_the_next(digits, kaggle, capsys):
+def test_a_session_without_epochs_builds_the_cache_for_the_next(digits, kaggle):
     assert kit.train(on_kaggle(digits, epochs=0, pretrained=True)).state == "paused"
     kaggle[1]("cache")
-    capsys.readouterr()
-    assert kit.train(on_kaggle(digits)).state == "finished"
-    assert "42 are taken from" in capsys.readouterr().out
+    with mock.patch.object(Shrinker, "shrink", autospec=True, side_effect=Shrinker.shrink) as shrink:
+        assert kit.train(on_kaggle(digits, test=False)).state == "finished"
+    assert shrink.call_count == 0
 
 
 def test_an_accelerator_that_is_off_is_said_before_training(digits, kaggle, capsys, monkeypatch):
@@ -247,12 +249,13 @@ def test_different_runs_of_one_name_are_not_guessed_between(digits, kaggle):
 
 
 def test_the_best_attached_run_predicts_even_among_runs_of_one_name(digits, kaggle, capsys):
+    scores = []
     for seed in (0, 1):
-        kit.train(on_kaggle(digits, seed=seed, folds=1, epochs=1, resume="never"))
+        scores.append(kit.train(on_kaggle(digits, seed=seed, fold_seed=0, folds=1, epochs=1, resume="never")).score)
         kaggle[1](f"seed-{seed}")
     capsys.readouterr()
     assert len(kit.predict(out=kaggle[0] / "working" / "submission.csv")) == 9
-    assert "the best of 2 runs" in capsys.readouterr().out
+    assert f"with accuracy {max(scores):.4f}" in capsys.readouterr().out
 
 
 def test_hours_cannot_exceed_kaggles_limit(digits, kaggle, capsys):

@@ -385,7 +385,7 @@ def put_best_on_top(quota: DiskQuota, present: Run | None = None) -> str | None:
         ensemble, whose = _best(_request(stored=not host.scoring, models=host.scoring), present) or (None, "")
         if ensemble and ensemble.lead.run.state == "finished" and ranking.submits(ensemble.lead):
             with quota.checking_writes():
-                _write_on_top(ensemble, top, present)
+                _write_on_top(ensemble, top, present, quota)
             return f"{top} is from {whose}."
     except Exception as error:  # it may be a recipe's, and must not cost a session's work
         if host.scoring:
@@ -398,13 +398,17 @@ def put_best_on_top(quota: DiskQuota, present: Run | None = None) -> str | None:
     return None
 
 
-def _write_on_top(ensemble: Ensemble, top: Path, present: Run | None) -> None:
+def _write_on_top(ensemble: Ensemble, top: Path, present: Run | None, quota: DiskQuota) -> None:
     run, scoring = ensemble.lead.run, current_host().scoring
     is_present = present is not None and run.run_id == present.run_id
     asked, answered = present and present.status.get("answers"), run.status.get("answers")
     is_stale = not is_present and (scoring or (asked and answered and asked != answered))
-    if (run.folder / SUBMISSION).is_file() and not (is_stale or ensemble.metric):  # a blend has a metric
-        write_whole(top, (run.folder / SUBMISSION).read_bytes())
+    own = run.folder / SUBMISSION
+    if own.is_file() and not (is_stale or ensemble.metric):  # a blend has a metric
+        if quota.make_room(own.stat().st_size, drop_runs=False) or not quota.host.keeps(own):
+            write_whole(top, own.read_bytes())
+        else:  # there is room for only one copy, and this is the one that Kaggle takes
+            own.replace(top)
     elif present and not scoring and ensemble.lead.needs_recipe and not has_run(run.recipe):
         raise UserError(f"it needs the recipe of {run.name!r}, and training runs no code from an input.")
     else:

@@ -182,9 +182,10 @@ def _run_session(config: Config, text: str | None, host: Host, source: Run | Non
         claim.shield()
         if host.output and ranks.is_first():
             run.note(on_top=_end_session(claim, clock, run))
-    # A notebook shows the summary in its last cell. An error is not left for that.
-    is_shown_later = kernel.current() is not None and run.state != "failed"
-    say(f"Now {run.standing()}. Show the run in a cell to see what comes next." if is_shown_later else run.summary())
+    summary = run.summary()
+    if kernel.current() is not None and run.state != "failed":  # a notebook's last cell shows all of it
+        summary = f"{summary.splitlines()[0]} Show the run in a cell to see what comes next."
+    say(summary)
     return run
 
 

@@ -477,7 +477,11 @@ class Pipeline:
             self.copies.compose = copy.deepcopy(self.compose)
         self.copies.compose.set_random_state(np.random.default_rng(draw), random.Random(draw))
         extra = {} if planes is None else {"mask": planes.transpose(1, 2, 0).copy()}
-        result = self.copies.compose(image=pixels, **extra)
+        try:
+            result = self.copies.compose(image=pixels, **extra)
+        except Exception as error:
+            error.add_note(f"augment raised this on an image that the cache holds at {pixels.shape[:2]} pixels")
+            raise
         changed = np.atleast_3d(result["image"])
         changed = rgb(changed) if changed.shape[2] == 1 and pixels.shape[2] == 3 else changed
         if changed.dtype != pixels.dtype or changed.shape[2] != pixels.shape[2]:

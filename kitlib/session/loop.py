@@ -263,7 +263,7 @@ class TrainLoop:
 
     # The optimizer step. It reads nothing back from the device
 
-    def step(self, loss: torch.Tensor, optimizer: Optimizer, followers: tuple[Any, ...]) -> None:
+    def train_step(self, loss: torch.Tensor, optimizer: Optimizer, followers: tuple[Any, ...]) -> None:
         """Backward under mixed precision. After a step's last batch, the optimizers update and the others follow."""
         followers = tuple(follower for follower in followers if follower is not None)
         for item in optimizer, *followers:

@@ -234,7 +234,7 @@ class Session:
         Example: session.step(loss, optimizer, schedule)
         """
         self._claim_device()
-        self._loop.step(loss, optimizer, followers)
+        self._loop.train_step(loss, optimizer, followers)
 
     def best(self, score: Any, model: torch.nn.Module, *, higher_is_better: bool = True) -> bool:
         """Keep the model's weights if this score is the best of all sessions. Returns whether it is.

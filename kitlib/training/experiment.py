@@ -29,7 +29,7 @@ from kitlib.data.schema import Schema
 from kitlib.data.tables import column, typed
 from kitlib.host.local import Host
 from kitlib.loading.augment import Augment, for_loader
-from kitlib.loading.cache import PHOTOGRAPHS, Form
+from kitlib.loading.cache import PHOTOGRAPHS, Form, described_in
 from kitlib.loading.loader import Loader
 from kitlib.loading.prepare import Builder, Cache, Shrinker, stored_size_for, survey
 from kitlib.runs.checkpoint import Checkpoints
@@ -196,6 +196,12 @@ class Experiment:
         usual = stored_size_for(self.settings.size)
         if self.recipe.transforms.valid is not None:  # stored at an exact size, images would reach it squashed
             usual = max(pair(usual))
+        if self.settings.cache and isinstance(self.settings.size, int):  # as `kitlib prepare` makes one
+            shrinker = Shrinker(self.data, usual, self.recipe.preprocess)
+            caches = described_in([self.cache_folder])
+            sizes = [cache.size for cache in caches if cache.fingerprint == shrinker.fingerprint(cache.form)]
+            enough = [size for size in sizes if isinstance(size, int) and size >= self.settings.size]
+            return usual if usual in enough else min(enough, default=usual)
         return usual
 
     def builder(self, **options: Any) -> Builder:

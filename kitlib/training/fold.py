@@ -174,7 +174,7 @@ class Fold:
 
         Example: fold.step(loss, optimizer, schedule)
         """
-        self._loop.step(loss, optimizer, followers)
+        self._loop.train_step(loss, optimizer, followers)
         self._meter.add_loss(loss, self._source.real_rows)
         self._read.add("accumulate")
 

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from kitlib.base.errors import UserError
 from kitlib.base.report import warn
-from kitlib.base.tracebacks import DEFAULT_RECIPE, RECIPE
+from kitlib.base.tracebacks import DEFAULT_RECIPE, RECIPE, in_the_recipe
 from kitlib.config import Config
 from kitlib.data.competition import Competition
 from kitlib.runs import migrate
@@ -102,6 +102,9 @@ class Recipe:
             raise not_python(error, source) if error.filename == label else error from None
         except NameError as error:
             raise _undefined({error.name or str(error)}, source) from error
+        except UserError as error:
+            error.add_note(in_the_recipe(error))
+            raise
 
     def warn_of_misspelt_hooks(self) -> None:
         for statement in parse(self.text).body:
