@@ -273,8 +273,6 @@ def read_test(options: Options, path: Location, schema: Schema, sample: Location
     form = layout.resolve(sample, "sample") if sample else None
     if form is None and (is_own or not (table or place)):
         form = layout.find_sample(layout.start(home, "test")[0] if is_own else root)
-        if form is None and layout.split_of(root.name) == "test":  # as in jpeg/test
-            form = layout.find_sample(root.parent) or layout.find_sample(root.parent.parent)
     samples = [name for name in tree.entries(home)[1] if layout.is_sample(name)]
     is_clear = len({name.partition(".")[0] for name in samples}) == 1 and layout.find_sample(home)
     if samples and not (is_clear or options.sample or defines(options, "submission") or schema.literal):

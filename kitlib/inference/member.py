@@ -202,7 +202,7 @@ class Member:
         path = locate(Path(request.data or config.test or config.data or "").expanduser())
         sample = request.sample or (None if request.data else config.sample)
         # A sample is looked for beside the training data, and beside a folder whose name says that it is the test set.
-        places = [path, path.parent] if "test" in path.name.lower() else []
+        places = [path, path.parent, layout.start(path, "test")[0]] if "test" in path.name.lower() else []
         if not request.data and Path(config.data or "").exists():
             places.insert(0, layout.start(config.data or "", "data")[0])
         for place in filter(Path.is_dir, places):
