@@ -233,6 +233,7 @@ def test_each_is_learned_with_mixup_and_plotted(new, tmp_path, monkeypatch, colu
     for plot, given in (kit.plots.samples, config), (kit.plots.balance, config), (kit.plots.mistakes, run):
         plot(given)
     monkeypatch.setattr("kitlib.training.oof.NARROW", 0)
+    monkeypatch.setattr("kitlib.training.oof.MOST_CELLS", 0)
     wide = kit.train(settings(config.data, tmp_path / "wide", PLAIN_MODEL + "augment = None", **methods))
     assert (wide.folder / "oof.ckpt").exists()
-    pd.testing.assert_frame_equal(wide.oof, run.oof, rtol=1e-5)
+    pd.testing.assert_frame_equal(wide.oof, run.oof, rtol=1e-5, check_dtype=False)

@@ -52,7 +52,9 @@ def test_balance_keeps_to_the_commonest_and_the_rarest_of_many_classes(shared, d
 
 def test_dollar_signs_in_a_name_are_no_formula(digits, tmp_path, drawn):
     labels = pd.read_csv(digits / "train.csv", dtype=str).assign(**{"$_$": np.linspace(0, 1, 42)})
-    (axes,) = drawn(kit.plots.balance, kit.Config(data=digits, labels=labels, target="$_$", out=tmp_path))
+    (axes,) = drawn(
+        kit.plots.balance, kit.Config(data=digits, labels=labels, target="$_$", task="regression", out=tmp_path)
+    )
     assert axes.get_legend().get_texts()[0].get_text() == "$_$"
 
 

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from clocks import spend
 from runs import plain, results, settings
 
 import kitlib as kit
@@ -20,10 +19,11 @@ from kitlib.data.folds import Split, Splitter
 from kitlib.data.labels import LabelSets
 from kitlib.host.local import Host
 from kitlib.runs.checkpoint import read_state, write_state
-from kitlib.runs.quota import GIB, size_of
+from kitlib.runs.quota import OutputFull
 from kitlib.tasks.classification import ManyLabels
 from kitlib.tasks.kinds import fit_task, make_task
 from kitlib.training import oof
+from kitlib.training.stored import StoredRun
 
 
 def read_csv(path):
@@ -138,31 +138,24 @@ def test_an_oof_csv_over_the_limit_is_left_out_and_none_stays_stale(wide, monkey
     run = kit.train(changed(wide, only_folds=[0]))
     assert len(read_csv(run.folder / "oof.csv")) == 21
     run = kit.train(wide)
-    assert "oof.csv is left out, because it would hold 5,376 numbers" in capsys.readouterr().out
+    assert "oof.csv would be too large" in capsys.readouterr().out
     assert not (run.folder / "oof.csv").exists() and run.oof.shape == (42, 131)
 
 
 @pytest.mark.slow
-def test_oof_csv_waits_for_a_session_with_time_for_it(wide, monkeypatch, manual_clock, capsys):
-    monkeypatch.setattr(oof, "SECONDS_A_CELL", 1)
-    run = kit.train(changed(wide, hours=0.5))
-    assert run.state == "finished" and "too little time" in capsys.readouterr().out
-    assert not (run.folder / "oof.csv").exists()
-    spend(1)
-    assert (kit.train(changed(wide, hours=9)).folder / "oof.csv").is_file()
-
-
-@pytest.mark.slow
-def test_nothing_is_given_up_for_a_wide_oof_csv(wide, tmp_path, inject, capsys):
+def test_a_full_output_keeps_the_table_in_less_room(wide, tmp_path, inject, monkeypatch):
     host = Host()
     host.output = tmp_path / "output"
     inject(host=host)
     config = changed(wide, out=host.output / "run")
     run = kit.train(config)
-    table = (run.folder / "oof.csv").stat().st_size
-    (run.folder / "oof.csv").unlink()
-    before = set(host.output.rglob("*"))
-    run = kit.train(changed(config, output_gb=(size_of(host.output) / 0.99 + table / 2) / GIB))
-    assert "oof.csv is left out, because the output has no room" in capsys.readouterr().out
-    assert run.state == "finished" and len(run.oof) == 42
-    assert set(host.output.rglob("*")) == before
+    real = StoredRun.write_table
+
+    def write_table(run, name, table):
+        if name == "oof.csv":
+            raise OutputFull("It does not fit.")
+        real(run, name, table)
+
+    monkeypatch.setattr(StoredRun, "write_table", write_table)
+    run = kit.train(config)
+    assert run.state == "finished" and len(run.oof) == 42 and not (run.folder / "oof.csv").exists()

@@ -127,6 +127,8 @@ def _task_of_numbers(name: str, distinct: np.ndarray, where: str) -> str:
         return "multiclass"
     if (distinct % 1 != 0).any():
         if distinct[0] >= 0 and distinct[-1] <= 1:
+            if {"prob", "proba", "probability", "pseudo", "soft"} & set(words(name)):
+                return "binary"
             raise _unclear(where, name, "may hold amounts or the probabilities of a class", "regression", "binary")
         return "regression"
     if np.ptp(distinct) <= FEW or {"id", "class", "category", "label", "labels"} & set(words(name)):

@@ -169,9 +169,7 @@ def read_training(options: Options, stored: Schema | None = None) -> ImageTable:
     if stored and is_settled and main.masks is None:
         targets = targets or tuple(stored.targets)
     data, splits = read_targets([main, *validation, *external], dataclasses.replace(options, targets=targets))
-    for split in (split for split in splits if len(split.unlisted)):
-        count = f"{len(split.unlisted):,} of {len(split.images):,}"
-        data.problems.append(f"{split.images.where}: {count} images have no row in {split.where} and are left out.")
+    data.problems += [_left_out(split) for split in splits if len(split.unlisted)]
     data.sample, data.test = layout.find_sample(root), test
     data.schema.array_files = array_files
     if defines(options, "load"):  # an edit to it changes the pixels, but it is still the same data
@@ -291,8 +289,15 @@ def read_test(options: Options, path: Location, schema: Schema, sample: Location
         if form and may_come_later and (isinstance(error, LayoutError) or defines(options, "table", "load")):
             raise NoTestImages(form) from error
         raise
+    if form is None and len(split.unlisted):
+        data.problems.append(_left_out(split))
     data.submission = context.submission if defines(options, "submission") else None
     return data
+
+
+def _left_out(split: Split) -> str:
+    count = f"{len(split.unlisted):,} of {len(split.images):,}"
+    return f"{split.images.where}: {count} images have no row in {split.where} and are left out."
 
 
 def _sampled_rows(split: Split, context: Context, sample: Path | None) -> ImageTable:

@@ -10,6 +10,7 @@ from kitlib.base.report import say
 from kitlib.config import changed
 from kitlib.data.labels import LabelSets
 from kitlib.runs.checkpoint import read_state, write_state
+from kitlib.runs.quota import OutputFull
 from kitlib.tasks import kinds
 from kitlib.tasks.task import Task, oof_table
 from kitlib.training.stored import StoredRun
@@ -42,8 +43,11 @@ def write(run: StoredRun, parts: list[Part]) -> None:
     needs_recipe = parts[0].task.without_recipe() is None
     run.remove(TABLE, STORE)
     if columns <= NARROW or columns * rows <= MOST_CELLS or needs_recipe:
-        run.write_table(TABLE, pd.concat([part.table(run.schema.id) for part in parts]).sort_index())
-        return
+        try:
+            return run.write_table(TABLE, pd.concat([part.table(run.schema.id) for part in parts]).sort_index())
+        except OutputFull:
+            if needs_recipe:
+                raise
     folds = []
     for part in parts:
         targets = part.task.stored_targets(part.targets)
