@@ -1,5 +1,6 @@
 """The out-of-fold table. One that is too large for text is oof.ckpt: the ids and the truth, beside the records."""
 
+import io
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,15 +62,25 @@ def write(run: StoredRun, parts: list[Part]) -> None:
 def read(run: StoredRun) -> pd.DataFrame | None:
     """No recipe is run."""
     if (run.folder / TABLE).is_file():
-        # A blank is text, such as no label, except where it stands for a target that is not known.
-        names = pd.read_csv(run.folder / TABLE, nrows=0).columns[1:]
-        unknown = {name: [""] for name in names if name.startswith(("target_", "true_")) or name == "loss"}
-        return pd.read_csv(run.folder / TABLE, converters={0: str}, keep_default_na=False, na_values=unknown)
+        return _read_csv((run.folder / TABLE).read_bytes())
     if not (run.folder / STORE).is_file():
         return None
     state = read_state(run.folder / STORE)
     require_version(run.folder / STORE, state["version"], VERSION)
-    return pd.concat([_restored(run, fold) for fold in state["folds"]]).sort_index().reset_index(drop=True)
+    table = pd.concat([_restored(run, fold) for fold in state["folds"]]).sort_index().reset_index(drop=True)
+    # The few columns of text pass through CSV, so that they get the types that oof.csv would give.
+    text = [0, *(at for at, dtype in enumerate(table.dtypes) if at and dtype.kind == "O")]
+    typed = _read_csv(table.iloc[:, text].to_csv(index=False).encode())
+    for at, (_, column) in zip(text, typed.items(), strict=True):
+        table.isetitem(at, column)
+    return table
+
+
+def _read_csv(content: bytes) -> pd.DataFrame:
+    """A blank is text, such as no label, except where it stands for a target that is not known."""
+    names = pd.read_csv(io.BytesIO(content), nrows=0).columns[1:]
+    unknown = {name: [""] for name in names if name.startswith(("target_", "true_")) or name == "loss"}
+    return pd.read_csv(io.BytesIO(content), converters={0: str}, keep_default_na=False, na_values=unknown)
 
 
 def _restored(run: StoredRun, stored: dict[str, Any]) -> pd.DataFrame:
