@@ -218,7 +218,7 @@ def test_a_recipe_that_raises_is_killed_or_hangs_loses_only_its_last_step(
     (training,) = (cell for cell in notebook.code() if cell["source"].startswith("run = kit.resume("))
     training["source"] = ON_THE_SHARED_CLOCK.format(folder=str(tmp_path))
     notebook.write(kaggle.folder / "faulty.ipynb")
-    for fault, error in {"raises": "a bug in hour eight", "is killed": "out of memory", "hangs": "hung"}.items():
+    for fault, error in {"raises": "a bug in hour eight", "is killed": "memory ran out", "hangs": "hung"}.items():
         monkeypatch.setenv("FAULT", fault)
         session = kaggle.session("faulty.ipynb", out=out)
         step += 2

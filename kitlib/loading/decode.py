@@ -84,7 +84,7 @@ def explained(name: str) -> Iterator[None]:
         ) from error
 
 
-def _jpeg_header(data: bytes) -> tuple[int, int, int, int, bool]:
+def _jpeg_header(data: bytes, name: str) -> tuple[int, int, int, int, bool]:
     """Height, width, channels, EXIF orientation, and whether one scan holds the whole image.
 
     Pillow would hold Python's lock for a third of the time that a small JPEG takes to decode.
@@ -103,6 +103,7 @@ def _jpeg_header(data: bytes) -> tuple[int, int, int, int, bool]:
         elif marker == EXIF and not turn and data.startswith(b"Exif\0\0", at + 4):
             turn = orientation(data[at + 4 : at + 2 + length])
         at += 2 if marker == 1 or 0xD0 <= marker <= 0xD9 else 2 + length  # some markers stand alone
+    limits.check_pixels(name, height, width)
     # Huffman coding spends at least a bit on each block of 8 x 8 pixels.
     if data.rfind(JPEG_END, at) < 0 or (frame < 0xC8 and height * width > 64 * 8 * len(data)):
         raise ValueError("it is truncated")
@@ -111,8 +112,7 @@ def _jpeg_header(data: bytes) -> tuple[int, int, int, int, bool]:
 
 def _decode_jpeg(data: bytes, name: str, size: Size | None, turn: int | None = None) -> Decoded:
     with explained(name):
-        height, width, bands, tagged_turn, one_scan = _jpeg_header(data)
-        limits.check_pixels(name, height, width)
+        height, width, bands, tagged_turn, one_scan = _jpeg_header(data, name)
         turn = turn or tagged_turn
         height, width = (width, height) if turn >= 5 else (height, width)
         if bands not in (1, 3):  # CMYK, which Pillow converts better
