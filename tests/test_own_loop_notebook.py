@@ -82,7 +82,7 @@ def test_two_folds_over_three_saved_versions_end_with_the_bytes_of_one(melanoma,
         assert not (paused / "output/submission.csv").exists()
     submission = pd.read_csv(whole / "output/submission.csv")
     assert list(submission.columns) == ["image_name", "target"]
-    assert list(submission["image_name"]) == list(pd.read_csv(melanoma / "siim/test.csv")["image_name"])
+    assert list(submission["image_name"]) == list(pd.read_csv(melanoma / "siim/sample_submission.csv")["image_name"])
 
 
 @pytest.mark.slow
