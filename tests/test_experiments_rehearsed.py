@@ -40,7 +40,7 @@ def test_three_versions_are_compared_and_blended_and_inference_repeats_the_blend
     third = save_a_version(starter, *sets(**SMALL))
     log = shown(third / "notebook.ipynb")
     assert "new experiment, 'first-exp3'" in log and "recipe.augment" in log
-    assert pictures(third / "notebook.ipynb") == 2  # this run's curves, and those of all three
+    assert pictures(third / "notebook.ipynb") == 3  # this run's curves and confusion, and the curves of all three
     blend = json.loads((third / "output/blend.json").read_text())
     assert sorted(run["name"] for run in blend["runs"]) == NAMES
     blended = pd.read_csv(third / "output/submission.csv")

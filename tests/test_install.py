@@ -48,7 +48,7 @@ def test_an_install_holds_every_module_and_bundles_as_the_checkout_does(installe
     run(library / "bin/kitlib", "bundle", "--out", "installed", cwd=tmp_path, library=library)
     run(sys.executable, "-m", "kitlib", "bundle", "--out", "checkout", cwd=tmp_path, library=ROOT)
     bundles = [[path.read_bytes() for path in sorted(tmp_path.glob(f"{top}/*/*"))] for top in ("installed", "checkout")]
-    assert len(bundles[0]) == 12  # six notebooks, each with its metadata
+    assert len(bundles[0]) == 14  # seven notebooks, each with its metadata
     assert bundles[0] == bundles[1]
 
 

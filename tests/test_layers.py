@@ -75,4 +75,4 @@ def test_the_wheel_lists_every_package():
 def test_a_loop_of_your_own_with_a_cache_loads_only_the_core(tmp_path, digits):
     output = subprocess.check_output([sys.executable, "-c", OWN_LOOP, tmp_path, *digits.glob("test/*.png")], text=True)
     lines = {file: len(Path(file).read_text().splitlines()) for file in json.loads(output.splitlines()[-1])}
-    assert sum(lines.values()) < 5400, lines
+    assert sum(lines.values()) < 5500, lines

@@ -105,6 +105,7 @@ def test_a_folder_that_has_just_changed_is_not_remembered(tmp_path, monkeypatch)
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_saved_versions_of_the_starter_scan_a_large_file_once(digits, tmp_path):
     products = inputs.write_products(sorted(digits.glob("train/*.png")), tmp_path / "data")
     tables = inputs.reads(products, tmp_path / "work")

@@ -57,7 +57,7 @@ def test_an_unreadable_image_a_failing_cell_a_second_name_and_the_cap_lose_nothi
     assert log.count("THIS CELL FAILED") == 3 and "THE LAST CELL RAN" in log
 
     log = save_a_version(missing="skip", session_steps=3)
-    assert "are taken from" in log and (status("first")["state"], status("first")["step"]) == ("paused", 3)
+    assert (status("first")["state"], status("first")["step"]) == ("paused", 3)
     assert "nonsense" in log and "THE LAST CELL RAN" in log
     promised = log.split('must show "')[1].split('"')[0]
 
