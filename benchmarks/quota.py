@@ -2,7 +2,7 @@
 
 The overnight notebook and the starter, beside fastai's fine_tune and AutoGluon's MultiModalPredictor. Each job is a
 process of one thread that starts from the original files. Imports are not timed. A job that is already in --results is
-not run again.
+not run again. AutoGluon needs an environment of its own: pip install autogluon.multimodal "setuptools<80"
 """
 
 import argparse
