@@ -289,7 +289,8 @@ def read_test(options: Options, path: Location, schema: Schema, sample: Location
         if form and may_come_later and (isinstance(error, LayoutError) or defines(options, "table", "load")):
             raise NoTestImages(form) from error
         raise
-    if form is None and len(split.unlisted):
+    is_shared = layout.split_of(split.images.place.name) != "test"  # then the other splits' images have no row here
+    if form is None and len(split.unlisted) and not is_shared:
         data.problems.append(_left_out(split))
     data.submission = context.submission if defines(options, "submission") else None
     return data
