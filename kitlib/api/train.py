@@ -183,7 +183,9 @@ def _run_session(config: Config, text: str | None, host: Host, source: Run | Non
         if host.output and ranks.is_first():
             run.note(on_top=_end_session(claim, clock, run))
     summary = run.summary()
-    if kernel.current() is not None and run.state != "failed":  # a notebook's last cell shows all of it
+    # A notebook's last cell shows all of it. An error, or how a saved version goes on, is not left for that.
+    is_urgent = run.state == "failed" or (run.state == "paused" and host.unattended)
+    if kernel.current() is not None and not is_urgent:
         summary = f"{summary.splitlines()[0]} Show the run in a cell to see what comes next."
     say(summary)
     return run
