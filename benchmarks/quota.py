@@ -26,8 +26,8 @@ METRICS = {"flowers": "accuracy", "retina": "kappa", "chest": "accuracy"}
 # Each peer with its learning rates. AutoGluon runs DINOv2 only at 518 px, which takes hours on a CPU.
 PEERS = {
     ("fastai", EFFICIENTNET): (2e-3, 6e-3, 2e-2),
-    ("fastai", DINO): (6e-4, 2e-3, 6e-3),
-    ("autogluon", EFFICIENTNET): (4e-4, 2e-3, 8e-3),
+    ("fastai", DINO): (2e-3, 6e-3, 2e-2),
+    ("autogluon", EFFICIENTNET): (2e-3, 8e-3, 3e-2),
 }
 
 
