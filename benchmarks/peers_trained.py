@@ -20,7 +20,7 @@ def tables(folder):
     return train[["file", "label"]], test[["file"]]
 
 
-def with_fastai(folder, model, size, lr, seed):
+def with_fastai(folder, model, size, lr, seed, epochs):
     import fastai.vision.all as fastai
     import torch
 
@@ -32,12 +32,12 @@ def with_fastai(folder, model, size, lr, seed):
     shape = {"img_size": size} if model.startswith("vit") else {}
     learner = fastai.vision_learner(loaders, model, path=folder / "fastai", **shape)
     learner.model.to(memory_format=torch.channels_last)
-    learner.fine_tune(EPOCHS - 1, lr)  # after its one frozen epoch
+    learner.fine_tune(epochs - 1, lr)  # after its one frozen epoch
     chances, _ = learner.get_preds(dl=loaders.test_dl(test))
     return [loaders.vocab[index] for index in chances.argmax(1)], time.perf_counter() - began
 
 
-def with_autogluon(folder, model, size, lr, seed):
+def with_autogluon(folder, model, size, lr, seed, epochs):
     from autogluon.multimodal import MultiModalPredictor
 
     began = time.perf_counter()
@@ -47,7 +47,7 @@ def with_autogluon(folder, model, size, lr, seed):
         "model.timm_image.checkpoint_name": model,
         "model.timm_image.image_size": size,
         "optim.lr": lr,
-        "optim.max_epochs": EPOCHS,
+        "optim.max_epochs": epochs,
         "env.batch_size": BATCH,  # with its default of 128, an epoch of these sets is one or two steps
         "env.per_gpu_batch_size": BATCH,
         "env.num_workers": 0,
@@ -62,5 +62,6 @@ def with_autogluon(folder, model, size, lr, seed):
 if __name__ == "__main__":
     job = json.loads(sys.argv[1])
     train = {"fastai": with_fastai, "autogluon": with_autogluon}[job["contender"]]
-    labels, seconds = train(Path(job["folder"]), job["model"], job["size"], job["lr"], job["seed"])
+    settings = job["model"], job["size"], job["lr"], job["seed"], job.get("epochs", EPOCHS)
+    labels, seconds = train(Path(job["folder"]), *settings)
     Path(job["folder"], "answers.json").write_text(json.dumps([{"seconds": seconds, "labels": list(map(str, labels))}]))

@@ -11,7 +11,7 @@ import torch
 import kitlib as kit
 from benchmarks.common import quietly
 from kitlib.config import changed
-from kitlib.training.probe import CELLS, most_alike
+from kitlib.training.features import CELLS, most_alike
 
 MODEL, SIZE = "vit_small_patch14_dinov2.lvd142m", 112
 FEW, MANY = 2_000, 20_000

@@ -6,7 +6,6 @@ not run again. AutoGluon needs an environment of its own: pip install autogluon.
 """
 
 import argparse
-import itertools
 import json
 import os
 import subprocess
@@ -29,6 +28,7 @@ PEERS = {
     ("fastai", DINO): (2e-3, 6e-3, 2e-2),
     ("autogluon", EFFICIENTNET): (2e-3, 8e-3, 3e-2),
 }
+STAGES = {"first probe": 0, "large probe": 1, "blend": -1}  # among the overnight notebook's submissions
 
 
 def labelled(data, name):
@@ -70,7 +70,8 @@ def run_notebook(job):
     os.environ.update(KAGGLE_KERNEL_RUN_TYPE="Interactive", KITLIB_KAGGLE_ROOT=os.getcwd())
     os.chdir("working")
     shell = InteractiveShell.instance()
-    import timm  # noqa: F401  (imports are not timed)
+    import sklearn.metrics  # noqa: F401  (imports are not timed, as for the peers)
+    import torch._dynamo  # noqa: F401
 
     import kitlib as kit
     from kitlib.kaggle.notebook import Notebook
@@ -78,12 +79,13 @@ def run_notebook(job):
     kit.train, kit.sweep, kit.blend  # noqa: B018
     folder, notebook = Path(job["folder"]), Notebook(ROOT / "notebooks" / f"{job['contender']}.ipynb")
     settings = {"data": str(folder), "size": job["size"], "seed": job["seed"], "metric": METRICS[job["set"]]}
+    if "budget" in job:
+        settings["budget_hours"] = job["budget"] / 3600
     for name, value in (settings | {"batch_size": 32, "workers": 0}).items():
         notebook.set(name, value)
     answers, began = [], time.perf_counter()
     for cell in notebook.code():
         source = cell["source"].replace("tf_efficientnet_b0.aa_in1k", EFFICIENTNET)
-        source = source.replace("HOURS = 8", f"HOURS = {job.get('budget', 0) / 3600}")
         if "kit.plots." in source or "kit.doctor" in source:
             continue
         shell.run_cell(source).raise_error()
@@ -130,7 +132,7 @@ def results_of(jobs, args):
             print(found, flush=True)
             with args.results.open("a") as file:
                 file.write(json.dumps(found) + "\n")
-        return job | {"first": found["points"][0], "last": found["points"][-1]}
+        return job | {"points": found["points"], "last": found["points"][-1]}
 
     with ThreadPoolExecutor(args.jobs) as pool:
         return list(pool.map(result, jobs))
@@ -146,25 +148,32 @@ def best_rates(name, args):
     return {(result["contender"], result["model"]): result["lr"] for result in tried}
 
 
+def peer_jobs(name, args):
+    """The overnight notebook also looks at twice the size, so the strongest peer may too, for half of its epochs."""
+    rates = best_rates(name, args)
+    peers = [{"contender": peer, "model": model, "lr": rates[peer, model]} for peer, model in PEERS]
+    peers.append(
+        {"contender": "fastai", "model": DINO, "lr": rates["fastai", DINO], "size": 2 * args.size, "epochs": 5}
+    )
+    return [{"set": name, "size": args.size, "seed": seed} | peer for seed in args.seeds for peer in peers]
+
+
 def compared(name, args):
     """A row for each contender and seed. The overnight notebook is given the time that the best peer took."""
-    bases = [{"set": name, "size": args.size, "seed": seed} for seed in args.seeds]
-    peers = [{"contender": peer, "model": model, "lr": lr} for (peer, model), lr in best_rates(name, args).items()]
-    jobs = [base | own for base, own in itertools.product(bases, [*peers, {"contender": "gpu_starter"}])]
-    rows = [{"who": title(result), "peer": "lr" in result, **result["last"]} for result in results_of(jobs, args)]
-    means = pd.DataFrame(rows).query("peer").groupby("who").mean()
+    rows = [{"who": title(result), **result["last"]} for result in results_of(peer_jobs(name, args), args)]
+    means = pd.DataFrame(rows).groupby("who").mean()
     budget = round(means.loc[means["score"].idxmax(), "seconds"])
+    bases = [{"set": name, "size": args.size, "seed": seed} for seed in args.seeds]
+    for result in results_of([base | {"contender": "gpu_starter"} for base in bases], args):
+        rows.append({"who": "the starter", **result["last"]})
     for result in results_of([base | {"contender": "overnight", "budget": budget} for base in bases], args):
-        rows.append({"who": "overnight, its first submission", **result["first"]})
-        rows.append({"who": "overnight, at its end", **result["last"]})
+        rows += [{"who": f"overnight, {stage}", **result["points"][at]} for stage, at in STAGES.items()]
     return pd.DataFrame(rows).assign(set=name)
 
 
 def title(result):
-    if "lr" not in result:
-        return "the starter"
     peer = {"fastai": "fastai", "autogluon": "AutoGluon"}[result["contender"]]
-    return f"{peer}, {'DINOv2' if result['model'] == DINO else 'EfficientNet'}"
+    return f"{peer}, {'DINOv2' if result['model'] == DINO else 'EfficientNet'}, {result['size']} px"
 
 
 def draw(summary, path):
@@ -176,6 +185,8 @@ def draw(summary, path):
         for who, point in summary.loc[name].iterrows():
             marker = "o" if who.startswith(("overnight", "the starter")) else "s"
             axes.errorbar(point["seconds"], point["score"], point["error"], fmt=marker, capsize=3, label=who)
+        night = summary.loc[name].filter(like="overnight", axis=0)
+        axes.step(night["seconds"], night["score"], where="post", color="0.6", zorder=1)
         axes.set(title=name, xlabel="seconds on one core", ylabel=f"{METRICS[name]} on unseen images", xlim=0)
         axes.grid(alpha=0.3)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)

@@ -17,7 +17,7 @@ import kitlib as kit
 from kitlib.base.errors import Failed, UserError
 from kitlib.base.files import write_whole
 from kitlib.base.report import say, warn
-from kitlib.config import Config, seed_of_folds
+from kitlib.config import SWITCHED_OFF, Config, seed_of_folds
 from kitlib.kaggle import bundle, rehearse, relay
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
@@ -37,7 +37,6 @@ READING = (
 )
 
 EXPORTING = (*READING, "test", "sample", "workers")
-SWITCHED_OFF = {"group": "split rows singly, although a column looks like a patient", "test": "make no submission"}
 FOLDING = ("folds", "fold_column", "seed", "fold_seed")
 DEMO_RECIPE = b"""import kitlib as kit
 

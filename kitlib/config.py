@@ -11,11 +11,13 @@ from kitlib import metric_names
 from kitlib.base import checks, spelling
 from kitlib.base.checks import Location, Size
 from kitlib.base.errors import UserError
-from kitlib.data.schema import TASKS
+from kitlib.data.schema import MASK_CLASSES, MISSING, RLE_ORDERS, TASKS
 from kitlib.loading.limits import checked_size
 
 METRICS = metric_names.spelled(metric_names.FAMILIES)
 USUAL_LR = 2e-3  # what a recipe gets for an `lr` that was left out, until one is chosen for its model
+# The settings that take False, and what that means.
+SWITCHED_OFF = {"group": "split rows singly, although a column looks like a patient", "test": "make no submission"}
 FOREMOST = (
     "data",
     "target",
@@ -53,7 +55,9 @@ class Config:
         None, "classes", "the classes in order: grades from low to high, and of two the positive one last", free=True
     )
     group: str | Sequence[Sequence[str]] | Literal[False] | None = _setting(
-        None, "text", "column, or lists of ids, whose rows share a fold; a patient column when left out; none if False"
+        None,
+        "groups",
+        "column, or lists of ids, whose rows share a fold; a patient column when left out; none if False",
     )
     meta: str | Sequence[str] | None = _setting(None, "names", "columns given to the model beside the image")
     external: Any = _setting(
@@ -61,12 +65,12 @@ class Config:
     )
     missing: str = _setting(
         "error",
-        ("error", "skip", "empty"),
+        MISSING,
         "skip rows that lack a label or an image, or take absent run lengths as empty",
         free=True,
     )
-    rle_order: str | None = _setting(None, ("columns", "rows"), "direction of run lengths; worked out when left out")
-    mask_classes: str | None = _setting(None, ("each", "one"), "in mask files, each value is a class, or all are one")
+    rle_order: str | None = _setting(None, RLE_ORDERS, "direction of run lengths; worked out when left out")
+    mask_classes: str | None = _setting(None, MASK_CLASSES, "in mask files, each value is a class, or all are one")
     test: Location | Literal[False] | None = _setting(
         None, "path", "data to predict; found beside the data when left out; False makes no submission", free=True
     )
@@ -204,16 +208,20 @@ def changed(config: Config, **changes: Any) -> Config:
 
 def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
     kind = field.metadata["kind"]
-    if field.name in ("test", "group") and value is False:
+    if value is False and field.name in SWITCHED_OFF:
         return value
-    if field.name == "group" and isinstance(value, (list, tuple)):
-        with checks.wanting("group", value, 'a column, or lists of ids, as in [["a1", "b7"], ["c2", "c9"]]'):
-            if not all(isinstance(ids, (list, tuple)) for ids in value):
-                raise TypeError
-            return tuple(tuple(map(str, ids)) for ids in value if ids) or None
     if isinstance(kind, tuple):
         return checks.choice(field.name, value, kind)
     return _CHECKS[kind](field.name, value, **field.metadata["bounds"])
+
+
+def _groups(name: str, value: Any) -> str | tuple[tuple[str, ...], ...] | None:
+    with checks.wanting(name, value, 'a column, or lists of ids, as in [["a1", "b7"], ["c2", "c9"]]'):
+        if isinstance(value, str):
+            return value
+        if not all(isinstance(ids, (list, tuple)) for ids in value):
+            raise TypeError
+        return tuple(tuple(map(str, ids)) for ids in value if ids) or None
 
 
 def _named_values(name: str, value: Any) -> dict[str, Any]:
@@ -240,6 +248,7 @@ _CHECKS: dict[str, Callable[..., Any]] = {
     "paths": checks.paths,
     "names": checks.columns,
     "classes": checks.classes,
+    "groups": _groups,
     "ints": checks.wholes,
     "values": _named_values,
     "size": checks.size,

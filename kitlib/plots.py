@@ -3,7 +3,6 @@
 import contextlib
 import io
 import math
-import re
 import textwrap
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -16,10 +15,10 @@ from matplotlib.ticker import MaxNLocator
 from sklearn import metrics
 from sklearn.preprocessing import MultiLabelBinarizer
 
+from kitlib.api.embed import features_of
 from kitlib.api.places import chosen_run, open_experiment, runs_at
 from kitlib.base import checks, report
 from kitlib.base.checks import Location
-from kitlib.base.errors import UserError
 from kitlib.config import Config, changed
 from kitlib.data.image_table import ImageTable, class_counts, plain
 from kitlib.data.schema import Schema
@@ -29,6 +28,8 @@ from kitlib.loading.bands import ChannelStats
 from kitlib.loading.limits import Unreadable, cause
 from kitlib.loading.loader import Loader
 from kitlib.loading.prepare import Cache, stream, with_depth
+from kitlib.runs.source import definitions
+from kitlib.training.features import most_alike
 from kitlib.training.oof import read as read_oof
 from kitlib.training.recipe import has_run
 from kitlib.training.record import HISTORY
@@ -44,7 +45,7 @@ MAX_CONFUSED = 15  # classes in a confusion matrix
 MAX_TARGETS = 6  # columns to predict, each with its own axes
 MASKS_COUNTED = 32  # counting masks means decoding them
 MAX_REREAD = 200_000  # indexing larger data again could outlast the session's margin
-READS_THE_DATA = re.compile(r"def (table|load|mask|targets)\(\s*self")  # in a Competition or a Task
+READING_HOOKS = {"table", "load", "mask", "targets"}  # the methods of a Competition or a Task that read the data
 
 
 @contextlib.contextmanager
@@ -90,7 +91,7 @@ def samples(config: Config, count: int = COLUMNS) -> None:
     Example: kit.plots.samples(config, count=4)
     """
     experiment = open_experiment(config, current_host())
-    data, rows = experiment.data, _spread(len(experiment.data), _counted(count))
+    data, rows = experiment.data, _spread(len(experiment.data), checks.whole("count", count, 1))
     images = stream(data, experiment.cache_size, experiment.recipe.preprocess, config.slices)
     if not len(rows := _readable(images, rows)):
         return
@@ -142,10 +143,14 @@ def balance(config: Config) -> None:
     if len(classes) > MAX_BARS:
         shown = np.argsort(-counts, kind="stable")[np.r_[: MAX_BARS // 2, -MAX_BARS // 2 : 0]]
         label += f" (the commonest and the rarest of {len(classes):,} classes)"
-    _, axes = plt.subplots(figsize=(8, 1 + 0.25 * len(shown)), layout="constrained")
-    bars = axes.barh(range(len(shown)), counts[shown], tick_label=[_short(classes[i], 40) for i in shown])
-    axes.bar_label(bars, fmt="{:,.0f}", padding=3)
-    axes.set(xlabel=label, ylabel="class", xmargin=0.1)
+    _bars(pd.Series(counts, classes).iloc[shown], "{:,.0f}", xlabel=label, ylabel="class", xmargin=0.1)
+
+
+def _bars(values: pd.Series, form: str, **options: Any) -> None:
+    _, axes = plt.subplots(figsize=(8, 1 + 0.25 * len(values)), layout="constrained")
+    bars = axes.barh(range(len(values)), values, tick_label=[_short(name, 40) for name in values.index])
+    axes.bar_label(bars, fmt=form, padding=3)
+    axes.set(**options)
     axes.invert_yaxis()
 
 
@@ -297,11 +302,7 @@ def _score_bars(scores: pd.Series, label: str) -> None:
     if len(scores) > MAX_BARS:
         label += f" (the lowest of {len(scores):,})"
         scores = scores.nsmallest(MAX_BARS)
-    _, axes = plt.subplots(figsize=(8, 1 + 0.25 * len(scores)), layout="constrained")
-    bars = axes.barh(range(len(scores)), scores, tick_label=[_short(name, 40) for name in scores.index])
-    axes.bar_label(bars, fmt="{:.2f}", padding=3)
-    axes.set(xlabel=label, xlim=(0, 1.08))
-    axes.invert_yaxis()
+    _bars(scores, "{:.2f}", xlabel=label, xlim=(0, 1.08))
 
 
 def _validated(run: Run, what: str) -> pd.DataFrame | None:
@@ -331,14 +332,14 @@ def mistakes(run: Run, count: int = 2 * COLUMNS) -> None:
         return None
     if current_host().unattended and len(oof) > MAX_REREAD:
         return report.say("The worst mistakes are the rows of run.oof with the highest loss.")
-    needed = READS_THE_DATA.search(run.recipe)
+    needed = any(name.partition(".")[2] in READING_HOOKS for name in definitions(run.recipe))
     if needed and not has_run(run.recipe):  # it may be a stranger's code
         return report.say(
             "This run's images are read by its recipe, and a plot never runs a saved one. Run that recipe's cell "
             "first, or look at the rows of run.oof with the highest loss."
         )
     data = open_experiment(changed(run.config, recipe=run.folder / "recipe.py" if needed else None), run.host).data
-    worst = oof.nlargest(_counted(count), "loss")
+    worst = oof.nlargest(checks.whole("count", count, 1), "loss")
     ids, all_ids = oof.iloc[:, 0], data.ids.reset_index(drop=True).drop(run.read("cache-used").get("skipped", []))
     rows = all_ids[all_ids.isin(worst.iloc[:, 0])]
     cells = _grid(-(-len(worst) // COLUMNS), COLUMNS, height=2.6).ravel()
@@ -392,10 +393,7 @@ def duplicates(config: Config, count: int = COLUMNS, similarity: float = 0.95) -
 
     Example: config.group = kit.plots.duplicates(config)
     """
-    from kitlib.api.embed import features_of  # these import timm, which the other plots do without
-    from kitlib.training.probe import most_alike
-
-    count, similarity = _counted(count), checks.number("similarity", similarity, 1e-9, 1)
+    count, similarity = checks.whole("count", count, 1), checks.number("similarity", similarity, 1e-9, 1)
     experiment = open_experiment(config, current_host())
     data, folds, features = experiment.data, experiment.folds, features_of(experiment)
     pairs, sets = most_alike(features, count, similarity)
@@ -420,12 +418,6 @@ def duplicates(config: Config, count: int = COLUMNS, similarity: float = 0.95) -
                 _show(axes, images.example(row).pixels, levels)
                 axes.set_xlabel(f"{_short(str(data.ids.iloc[row]))}\n{_short(_label(data, row))}", fontsize=8)
     return groups
-
-
-def _counted(count: int) -> int:
-    if not isinstance(count, (int, np.integer)) or count < 1:
-        raise UserError(f"count={count!r} cannot be used.\nGive the number of images to show, from 1.")
-    return count
 
 
 def _spread(length: int, count: int) -> np.ndarray:

@@ -29,6 +29,7 @@
 # If the work does not fit into one session, it pauses with the best submission so far, and says how to go on.
 
 # %%
+import pandas as pd
 from IPython.display import display
 
 import kitlib as kit
@@ -36,14 +37,13 @@ import kitlib as kit
 # %% [markdown]
 # ## Settings
 #
-# `HOURS` is shared out among the experiments below, and decides how many epochs each gets. Two GPUs take one experiment
-# each, and are then done in about half of it.
+# `budget_hours` is shared out among the experiments below, and decides how many epochs each gets. Two GPUs take one
+# experiment each, and are then done in about half of it.
 
 # %%
-HOURS = 8
-
 config = kit.Config(
     name="night",
+    budget_hours=8,  # the most to spend on all experiments together
     data=None,  # None takes the attached data; or a path such as "/kaggle/input/my-data"
     target=None,  # the column to predict; None works it out
     meta=None,  # columns such as ["age", "sex"] that the models see beside the image
@@ -55,6 +55,7 @@ config = kit.Config(
     hours=9,  # this session's limit; the work pauses before it
     device="auto",
 )
+config.cache_size = 2 * config.size  # enough for every experiment, so that each image is decoded once
 
 # %% [markdown]
 # The recipe that all experiments share. It can hold anything that a starter's recipe can, such as a `kit.Competition`.
@@ -66,10 +67,13 @@ import kitlib as kit
 augment = kit.Augment(scale=(0.6, 1.0), brightness=0.2)
 
 # %% [markdown]
-# Check what was understood of the data before you leave it for the night.
+# Check what was understood of the data before you leave it for the night. Small data gets fewer hours: more epochs
+# would only learn it by heart, and the quota is better kept.
 
 # %%
 data = kit.inspect(config)
+hours = min(config.budget_hours, len(data) / 4000)
+print(f"The experiments get {60 * hours:.0f} minutes in all.")
 
 # %% [markdown]
 # ## 1. A first submission
@@ -79,6 +83,7 @@ data = kit.inspect(config)
 
 # %%
 DINO = "vit_small_patch14_dinov2.lvd142m"
+PROBE = dict(probe=True, model=DINO, budget_hours=None)
 
 
 def is_over(table):
@@ -90,45 +95,65 @@ def finished(table):
     return table[table["state"] == "finished"]
 
 
-probes = kit.sweep(config, [dict(name="probe", probe=True, model=DINO)])
+probes = kit.sweep(config, [PROBE | dict(name="probe")])
+
+# %% [markdown]
+# A closer look costs four times as much, which is still little.
+
+# %%
+if is_over(probes):
+    probes = kit.sweep(config, [PROBE | dict(name="probe"), PROBE | dict(name="probe-large", size=2 * config.size)])
 display(probes)
 
 # %% [markdown]
 # ## 2. Try each idea on one fold
 #
-# An idea is a change of the settings, or a line for the recipe. Add your own, or delete some. One that fails is shown
-# in the table, and the others go on.
+# An idea is a change of the settings, or a line for the recipe. Add your own, or delete some. Each gets a sixteenth of
+# the hours, and at least one epoch. One that fails is shown in the table, and the others go on.
 
 # %%
 FLIP = "augment = kit.Augment(scale=(0.6, 1.0), brightness=0.2, hflip=0.5)"
+PROBED = next(iter(finished(probes).query("experiment == 0")["folder"]), None)  # masks have no probe
 
 ideas = [
     dict(name="plain"),
     dict(name="flip", recipe=FLIP),
     dict(name="strong", recipe="augment = kit.Augment.strong()"),
     dict(name="larger", size=config.size * 3 // 2),
-    dict(name="dino", model=DINO),
+    dict(name="dino", model=DINO, weights=PROBED),  # starts from the probe's last layer
 ]
 
 # %%
+ideas = [idea | dict(budget_hours=hours / 16) for idea in ideas]
 screen = probes
 if is_over(probes):
-    each = dict(only_folds=[0], budget_hours=0.3 * HOURS / len(ideas))
-    screen = kit.sweep(config, [idea | each | dict(name=f"try-{idea['name']}") for idea in ideas])
+    screen = kit.sweep(config, [idea | dict(only_folds=[0]) for idea in ideas])
     display(screen)
 
 # %% [markdown]
-# ## 3. Train the winners on all folds
+# ## 3. Train the winners on the other folds
 #
-# One fold is a noisy judge, so the best two go on.
+# One fold is a noisy judge, so the best ideas go on, as many as the hours allow. That is usually two.
+
 
 # %%
-WINNERS = 2
+def fold_hours(folder):
+    """How long each of a run's folds has taken."""
+    return pd.read_csv(f"{folder}/history.csv").groupby("fold")["seconds"].sum() / 3600
+
 
 final = screen
-if is_over(screen) and len(finished(screen)):
-    winners = [ideas[place] for place in finished(screen)["experiment"].head(WINNERS)]
-    final = kit.sweep(config, [idea | dict(budget_hours=0.65 * HOURS / len(winners)) for idea in winners])
+if is_over(screen):
+    left = 0.9 * hours  # caching and predicting take the rest
+    left -= sum(fold_hours(folder).sum() for folder in finished(probes)["folder"])
+    left -= sum(fold_hours(folder)[0] for folder in finished(screen)["folder"])
+    winners = []
+    for idea in finished(screen).itertuples():
+        needed = fold_hours(idea.folder)[0] * (config.folds - 1)
+        if needed <= left:
+            winners.append(ideas[idea.experiment])
+            left -= needed
+    final = kit.sweep(config, winners) if winners else probes
 
 # %% [markdown]
 # ## 4. Blend
@@ -136,8 +161,9 @@ if is_over(screen) and len(finished(screen)):
 # Different models often score better together. If the blend does not beat the best run, that run is submitted alone.
 
 # %%
-if is_over(final):
-    blend = kit.blend([*finished(probes)["folder"], *finished(final)["folder"]])
+members = [*finished(probes)["folder"], *finished(final)["folder"]]
+if is_over(final) and members:
+    blend = kit.blend(members)
     blend.write("submission.csv")
 
 # %% [markdown]

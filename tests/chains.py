@@ -35,9 +35,10 @@ from runs import PLAIN_LOOP, results, settings, write_digits
 from traitlets.config import Config
 
 import kitlib as kit
+from kitlib.base.files import size_of
 from kitlib.host.kaggle import OUTPUT_VARIABLE, ROOT_VARIABLE
 from kitlib.runs.checkpoint import Checkpoints
-from kitlib.runs.quota import GIB, size_of
+from kitlib.runs.quota import GIB
 from kitlib.session.clock import Clock
 
 MODEL_BYTES = 4 * 3 * 32 * 32 * 3

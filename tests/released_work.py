@@ -70,6 +70,7 @@ SINCE_SECOND = {
     "wide answers": (plain() + WIDE_ANSWERS, {}),
     "patients": (plain(), {}),
     "spellings": (plain(), {}),
+    "deep folders": (plain(), {}),
     "grades": (plain(), {"metric": "kappa"}),
 }
 
@@ -173,6 +174,12 @@ def write_variant(case, digits, folder):
     elif case == "spellings":
         table.loc[::4, "label"] = table["label"].str.title()
     table.to_csv(folder / "train.csv", index=False)
+    if case == "deep folders":  # class folders, with one image further down than 0.2.0 looked
+        (folder / "train.csv").unlink()
+        for row in table.itertuples():
+            place = folder / "train" / row.label / ("" if row.Index else "a/b/c/d")
+            place.mkdir(parents=True, exist_ok=True)
+            shutil.move(folder / "train" / f"{row.id}.png", place)
 
 
 def train_variant(folder, case, name, **more):

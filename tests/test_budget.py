@@ -66,6 +66,14 @@ def test_one_epoch_is_trained_although_it_does_not_fit(digits, tmp_path, capsys)
     assert "one epoch does not fit" in capsys.readouterr().err
 
 
+def test_the_budget_covers_predicting_the_test_images(digits, tmp_path):
+    epochs = [
+        train(digits, tmp_path / name, budget_hours=10.05 * EPOCH_HOURS, session_steps=1, tta=8, **test).config.epochs
+        for name, test in (("with", {}), ("without", {"test": False}))
+    ]
+    assert epochs[0] < epochs[1] == 10
+
+
 def test_the_doctor_forecasts_the_budget(digits, tmp_path):
     report = kit.doctor(settings(digits, tmp_path / "run", RECIPE, workers=0, budget_hours=100.5 * EPOCH_HOURS))
     assert report["epochs"] == 100 and report["total_seconds"] == pytest.approx(3600 * 100 * EPOCH_HOURS, rel=0.01)

@@ -1,5 +1,7 @@
 """The overnight notebook in real kernels, on real images."""
 
+import filecmp
+
 import competitions
 import pandas as pd
 import pytest
@@ -12,13 +14,13 @@ from kitlib.kaggle.notebook import Notebook
 pytestmark = pytest.mark.slow
 
 SETTINGS = dict(model="test_resnet", pretrained=False, size=32, batch_size=16, folds=2, workers=0)
-# Small models, one epoch each, and an idea that raises in place of two sound ones.
+# Small models, one epoch each, and an idea that raises in place of three sound ones.
 EDITS = {
-    "HOURS = 8": "HOURS = 1e-5",
+    "hours / 16": "1e-6",
     "vit_small_patch14_dinov2.lvd142m": "test_efficientnet",
     "augment = kit.Augment.strong()": "def forward(model, batch): return 1 / 0",
     '    dict(name="larger", size=config.size * 3 // 2),\n': "",
-    '    dict(name="dino", model=DINO),\n': "",
+    '    dict(name="plain"),\n': "",
 }
 
 
@@ -41,15 +43,18 @@ def test_three_saved_versions_survive_a_failed_idea_and_inference_repeats_their_
 
     first, said = session("overnight", 1, *sets(session_steps=1))
     assert "The sweep is paused" in said
-    assert (first / "submission.csv").read_bytes() == (first / "probe/submission.csv").read_bytes()
+    best = kit.compare(first)["name"][0]
+    assert best.startswith("probe") and filecmp.cmp(first / "submission.csv", first / best / "submission.csv", False)
 
-    _, said = session("overnight", 2, *sets(session_steps=7))
-    assert "The experiment 'try-strong' failed" in said and "The sweep is paused" in said
+    _, said = session("overnight", 2, *sets(session_steps=5))
+    assert "The experiment 'strong' failed" in said and "The sweep is paused" in said
 
     last, said = session("overnight", 3)
     assert "The sweep is paused" not in said
     states = kit.compare(last).set_index("name")["state"]
-    assert set(states[states == "finished"].index) == {"probe", "try-plain", "try-flip", "plain", "flip"}
+    assert set(states[states == "finished"].index) == {"probe", "probe-large", "flip", "dino"}
+    assert all(len(pd.read_csv(last / name / "history.csv")) == 2 for name in ("flip", "dino"))  # each fold once
+    assert len(list(last.glob("kitlib-cache/*/images.bin"))) == 1 and (last / "blend.json").is_file()
 
     again, _ = session("inference", 4, "--scoring")
     pd.testing.assert_frame_equal(*(pd.read_csv(output / "submission.csv") for output in (last, again)), atol=1e-5)

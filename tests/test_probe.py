@@ -15,6 +15,7 @@ import kitlib as kit
 from kitlib.config import changed
 from kitlib.session.clock import OUT_OF_TIME, Clock
 from kitlib.training import probe
+from kitlib.training.features import most_alike
 
 ROWS = np.arange(60)
 COLOUR = ROWS % 3
@@ -81,6 +82,26 @@ def test_all_folds_and_later_experiments_share_one_pass(config, tmp_path, seen):
     seen.clear()
     kit.train(changed(config, out=tmp_path / "other", folds=2, metric="log_loss"))
     assert max(seen) == 1
+
+
+def test_test_images_pass_the_backbone_once_for_all_folds(config, seen):
+    run = kit.train(changed(config, tta=2))
+    assert sum(seen) == 2 + len(ROWS) + 2 * 9  # two single images show that the model ends in its last layer
+    assert all(
+        torch.equal(*pair) for pair in zip(*(run.model(1, w).parameters() for w in ("best", "last")), strict=True)
+    )
+
+
+@pytest.mark.parametrize("model", ["test_vit", "test_efficientnet"])
+@pytest.mark.parametrize("meta", [None, "site"])
+def test_shared_features_predict_what_each_folds_whole_model_does(config, colours, tmp_path, model, meta):
+    sites = np.where(ROWS == 0, "rare", NAMES[ROWS % 2])  # one fold does not see it, and so has a narrower head
+    config = changed(labelled(config, y=COLOUR, site=sites), target="y", meta=meta, model=model, tta=2, freeze=1)
+    run = kit.train(config)
+    tuned = kit.train(changed(config, probe=False, weights=run.folder, out=tmp_path / "tuned", epochs=1, lr=1e-9))
+    images, table = sorted(colours.glob("test/*")), pd.DataFrame({"site": ["rare", "red", "green"] * 3})
+    shared, whole = (kit.Predictor(one, weights="last")(images, table).filter(like="prob_") for one in (run, tuned))
+    np.testing.assert_allclose(shared, whole, atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -195,12 +216,12 @@ def test_duplicates_are_shown_marked_and_kept_in_one_fold(config, colours, tmp_p
 
 
 def test_the_search_in_blocks_finds_what_the_matrix_of_all_pairs_shows(monkeypatch):
-    monkeypatch.setattr(probe, "CELLS", 7 * 7)
+    monkeypatch.setattr("kitlib.training.features.CELLS", 7 * 7)
     features = np.random.default_rng(0).normal(size=(50, 16)).astype(np.float32)
     features[[20, 49]], features[9] = features[3] + 0.01 * features[[1, 2]], features[8]
     centred = features - features.mean(0)
     unit = centred / np.linalg.norm(centred, axis=1, keepdims=True)
-    pairs, sets = probe.most_alike(features, 12, 0.99)
+    pairs, sets = most_alike(features, 12, 0.99)
     assert [value for value, *_ in pairs] == pytest.approx(np.sort(np.triu(unit @ unit.T, 1), None)[:-13:-1], 1e-4)
     assert all(value == pytest.approx(unit[first] @ unit[second], 1e-4) for value, first, second in pairs)
     assert sorted(rows.tolist() for rows in sets) == [[3, 20, 49], [8, 9]]

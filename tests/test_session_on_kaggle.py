@@ -9,8 +9,8 @@ from own_loops import Noisy, Result, train
 from torch.utils.data import DataLoader
 
 import kitlib as kit
+from kitlib.base.files import size_of
 from kitlib.kaggle.outcome import read_status
-from kitlib.runs.quota import size_of
 
 
 def loader():

@@ -16,9 +16,10 @@ from runs import PLAIN_MODEL, plain, results, settings
 
 import kitlib as kit
 from kitlib.base.errors import Failed
+from kitlib.base.files import size_of
 from kitlib.host import cells
 from kitlib.host.current import current_host
-from kitlib.runs.quota import GIB, DiskQuota, size_of
+from kitlib.runs.quota import GIB, DiskQuota
 
 WIDE_MODEL = """
 from torch import nn

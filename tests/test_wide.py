@@ -15,7 +15,8 @@ from kitlib.base.errors import UserError
 from kitlib.config import changed
 from kitlib.data import labels, reader
 from kitlib.data import reader as inspect
-from kitlib.data.folds import Split, Splitter
+from kitlib.data.folds import Splitter
+from kitlib.data.image_table import Split
 from kitlib.data.labels import LabelSets
 from kitlib.host.local import Host
 from kitlib.runs.checkpoint import read_state, write_state

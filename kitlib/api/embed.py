@@ -10,14 +10,14 @@ from kitlib.base import checks
 from kitlib.base.errors import UserError
 from kitlib.config import Config, changed
 from kitlib.host.current import current_host
-from kitlib.loading.prepare import Cache, Shrinker
+from kitlib.loading.prepare import Cache
 from kitlib.models.backbones import backbone
 from kitlib.models.weights import load_start
 from kitlib.runs.quota import DiskQuota
 from kitlib.session import devices
 from kitlib.session.clock import Clock, Paused, start_clock
 from kitlib.training.experiment import Experiment
-from kitlib.training.probe import Embedder, seeded, split_head
+from kitlib.training.features import Embedder, encoder_of, seeded
 from kitlib.training.room import Room
 
 
@@ -52,7 +52,7 @@ def features_of(experiment: Experiment, split: str = "train") -> np.ndarray:
             levels = None
             if not cache.form.photographic:  # test images are put on the scale of the training images
                 levels = (cache if split == "train" else Cache(experiment.surveyed)).levels
-            return Embedder(experiment, cache, device, levels).features(split_head(model)[0], clock)
+            return Embedder(experiment, cache, device, levels).features(encoder_of(model), clock)
     except Paused as pause:
         if host.shields_errors:  # the version must complete, or the part that is done would be lost
             host.shield_later_cells(quota.settle)
@@ -69,9 +69,7 @@ def _training_images(experiment: Experiment, quota: DiskQuota, clock: Clock) -> 
 
 def _test_images(experiment: Experiment) -> Cache:
     """They are seen once, so they are not stored."""
-    given, data = experiment.settings, experiment.data
-    path = given.test or data.test
-    test = experiment.recipe.reader(given).test(path, data.schema, given.sample or data.sample) if path else None
+    test = experiment.test
     if test is None:
         raise UserError('split="test" needs test images, and none were found.\nSet `test` to their folder.')
-    return Cache(Shrinker(test, experiment.cache_size, experiment.recipe.preprocess, experiment.surveyed.form))
+    return Cache(experiment.test_shrinker(test))

@@ -1,4 +1,4 @@
-"""kit.predict, kit.Predictor, kit.blend, kit.compare and kit.add_run, and the submission at the top of the output."""
+"""kit.predict, kit.Predictor, kit.blend and kit.compare, and the submission at the top of the output."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,6 @@ import math
 import numbers
 import os
 import time
-import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,34 +16,27 @@ import numpy as np
 import pandas as pd
 
 from kitlib import metric_names
-from kitlib.api.places import absolute, chosen_run, located, open_experiment, relocated, runs_at
+from kitlib.api.places import absolute, chosen_run, located, relocated, runs_at
 from kitlib.base import checks
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole
 from kitlib.base.report import say, warn
-from kitlib.config import Config, as_given, changed
+from kitlib.config import Config
 from kitlib.data.image_table import ImageTable
-from kitlib.data.tables import Sample, as_text, listed, read_table
+from kitlib.data.tables import as_text, listed
 from kitlib.host import status
 from kitlib.host.current import current_host
 from kitlib.inference import compare as ranking
 from kitlib.inference import models
-from kitlib.inference.blend import FILE, Part, SavedBlend, carry_blends, fit, found_blends
-from kitlib.inference.ensemble import Ensemble, questions
-from kitlib.inference.member import Member, Request, lead_of, members_of, store_truth
-from kitlib.loading.source import Files, digest
-from kitlib.runs.checkpoint import write_state
+from kitlib.inference.blend import FILE, BlendedRun, SavedBlend, carry_blends, fit, found_blends
+from kitlib.inference.ensemble import Ensemble
+from kitlib.inference.member import Member, Request, lead_of, members_of
+from kitlib.loading.source import Files
 from kitlib.runs.quota import DiskQuota
-from kitlib.runs.store import RunFolder, bring_run, carry_others, each_once, furthest, known_runs, runs_folder
+from kitlib.runs.store import RunFolder, carry_others, each_once, furthest, known_runs, runs_folder
 from kitlib.session.clock import start_clock
-from kitlib.tasks import kinds, metrics
-from kitlib.tasks.task import Task
 from kitlib.training import hardware
-from kitlib.training import oof as oof_files
-from kitlib.training.diff import store_tables
-from kitlib.training.experiment import Experiment
-from kitlib.training.predictions import Raw, store
 from kitlib.training.recipe import has_run
 from kitlib.training.run import Run
 
@@ -78,7 +70,7 @@ class Blend:
         Example:
             kit.blend(["a", "b"]).write("submission.csv")
         """
-        return _submit(_ensemble(self, _request(stored=not current_host().scoring), path), path)
+        return _submit(_ensemble(self, request_for(stored=not current_host().scoring), path), path)
 
     def __repr__(self) -> str:
         table = pd.DataFrame({"weight": self.weights, self.metric: self.scores})
@@ -122,7 +114,7 @@ def predict(
     clock = None if hours is None else start_clock(current_host(), checks.number("hours", hours, 1e-9))
     if clock and clock.left() <= 0 and not current_host().scoring:
         raise UserError(f"hours={hours:g} count from the kernel's start, and are over.\nRaise `hours`, or restart it.")
-    request = _request(data=data, sample=sample, weights=weights, tta=tta, device=device, processes=processes)
+    request = request_for(data=data, sample=sample, weights=weights, tta=tta, device=device, processes=processes)
     ensemble = _ensemble(runs, request, "The prediction" if raw else out)
     if not raw:
         return _submit(ensemble, out, clock)
@@ -172,7 +164,9 @@ class Predictor:
 
     def __init__(self, runs: Runs = None, *, weights: str = "best", tta: int | None = None, device: str = "auto"):
         # It is given its images, so the runs' data need not be attached.
-        request = dataclasses.replace(_request(weights=weights, tta=tta, device=device), locate=lambda run: run.config)
+        request = dataclasses.replace(
+            request_for(weights=weights, tta=tta, device=device), locate=lambda run: run.config
+        )
         self._ensemble = _ensemble(runs, request, "The prediction")
         with hardware.flags_restored():
             self._models = dict(enumerate(member.models() for member in self._ensemble.members))
@@ -217,7 +211,7 @@ def blend(runs: Runs = None, *, metric: str | None = None, tune: bool = True, sa
     path = absolute(save or runs_folder(host) / FILE)
     if not path.name.endswith(FILE):
         raise UserError(f"save={str(save)!r} would not be found again.\nLet its name end in {FILE}, as in wide.{FILE}.")
-    named, request = runs_at(runs, host), _request()
+    named, request = runs_at(runs, host), request_for()
     members = [Member(run, request) for run in named if run.state == "finished" and run.score is not None]
     if isinstance(runs, Mapping) or not members or (runs is not None and len(members) < len(named)):
         raise UserError(
@@ -230,7 +224,7 @@ def blend(runs: Runs = None, *, metric: str | None = None, tune: bool = True, sa
     with hardware.flags_restored():
         fitted = fit(members, metric and metric_names.known("metric", metric), tune)
     quota = DiskQuota(host, members[0].run.config.output_gb)
-    _carry(path, "", quota)
+    carry_inputs(path, "", quota)
     known = {str(run.run_id): run.status.get("metric") for run in [*each_once(known_runs(host)), *named]}
     dataclasses.replace(fitted, known=known, made=time.time()).write(path)
     say(repr(Blend(path)))
@@ -251,122 +245,10 @@ def compare(runs: Runs = None) -> pd.DataFrame:
     chosen = runs_at(runs, current_host())
     if not chosen:
         raise UserError("The list of runs is empty.\nName at least one, or leave `runs` out.")
-    return ranking.comparison(chosen, _request())
+    return ranking.comparison(chosen, request_for())
 
 
-def add_run(name: str, like: Run | Location | Config | None = None, oof: Any = None, predictions: Any = None) -> Run:
-    """Enter predictions from anywhere as a run, so that they are compared, blended and submitted like any other.
-
-    name: what to call the run. An added run of that name is replaced.
-    like: a run with the same data, target and metric, or the `kit.Config` that names them.
-    oof: its out-of-fold predictions, as a DataFrame or a CSV file: the ids, and the columns of `run.oof`.
-    predictions: those for the test set, in the same form. On a hidden test set, give them again, alone.
-
-    Example:
-        kit.add_run("lgbm", like="first", oof=validated, predictions=predicted)
-    """
-    host = current_host()
-    out = absolute(runs_folder(host) / str(Config(name=name).name))
-    earlier = [run for run in known_runs(host) if run.name == name]
-    if not all(run.status.get("added") for run in earlier) or (any(out.glob("*")) and not earlier):
-        raise UserError(f"The name {name!r} is taken, by a run that has trained or by {out}.\nChoose another.")
-    if (like is None) != (oof is None) or (oof is None and not earlier):
-        raise UserError(f"The run {name!r} needs `like` and `oof`.\nOnce it is added, `predictions` may come alone.")
-    quota = DiskQuota(host, Config().output_gb)
-    if earlier:
-        bring_run(out, name, "auto", None, quota)
-    if isinstance(like, Config):
-        _add_validation(out, open_experiment(changed(like, name=name, out=out), host), oof, required=[])
-    elif like is not None:
-        other = Member(chosen_run(like, host), _request())
-        _add_validation(out, other.experiment, oof, required=other.truth.ids)
-    run = Run(out, host)
-    run.note(sessions=run.status["sessions"] + 1, worked=time.time(), carried=False)
-    if predictions is not None:
-        member = Member(run, _request())
-        ensemble, test = Ensemble({member: 1.0}, member), member.test
-        groups = ensemble.groups
-        given = _read_predictions(predictions, "predictions", member.task(), test.ids, groups.ids)
-        values = metrics.pool_mean(given.loc[groups.ids].to_numpy(), groups.of_id).astype(np.float32)
-        store(run, Raw(groups.ids, groups.of_id, values, None, test.source.fingerprint(), usual=True))
-        run.note(answers=questions(Sample.read(test.sample), test))
-        ensemble.submit(out / SUBMISSION)
-    _carry(out, name, quota)
-    # While scoring, the other runs would have to predict first. That is left to kit.predict.
-    run.note(on_top=put_best_on_top(quota, run) if host.output and not host.scoring else None)
-    return run
-
-
-def _read_predictions(given: Any, argument: str, task: Task, known: pd.Series, required: list[str]) -> pd.DataFrame:
-    """The user's table in the task's columns, by id. Its ids must be `known`, and include the `required` ones."""
-    text = read_table(given) if isinstance(given, str | Path) else as_text(pd.DataFrame(given), argument)
-    text = text.set_index(task.schema.id if task.schema.id in text else text.columns[0])
-    ids, wanted = text.index, pd.Index(required)
-    faults = {"repeated": ids[ids.duplicated()], "unknown": ids[~ids.isin(known)], "missing": wanted[~wanted.isin(ids)]}
-    for fault, odd in faults.items():
-        if len(odd):
-            raise UserError(
-                f"`{argument}`: {odd.nunique():,} of the ids are {fault} ({listed(odd.unique(), 5)}).\nGive each one "
-                f"row, spelled as in {listed(known[:3])}. pandas keeps an id such as 007 only with dtype=str."
-            )
-    usual = list(task.table(task.blank()))[-task.width :]
-    # A single prediction may have any name. Beside it, a column that is named like the target holds the truth.
-    others = [name for name in text if len(text.columns) == 1 or name not in ("fold", "target", *task.schema.targets)]
-    choices = usual, task.classes if task.width > 1 else others
-    columns = next((names for names in choices if len(names) == task.width and set(names) <= set(text)), [])
-    values = text[columns].apply(pd.to_numeric, errors="coerce").astype(np.float64)
-    is_probability = (values >= 0) & (values <= 1)
-    if not (columns and (np.isfinite(values) if task.schema.kind.numbers else is_probability).all(axis=None)):
-        raise UserError(
-            f"`{argument}` needs the columns {listed(usual, 6)}, as in `run.oof`, and has {listed(text, 6)}.\n"
-            "Fill each cell with a number: for a class, its probability from 0 to 1."
-        )
-    if task.schema.kind.one_class and task.width > 1:  # the classes' shares sum to 1, as a model's do
-        return values.clip(lower=1e-15).div(values.clip(lower=1e-15).sum(axis=1), axis=0)
-    return values
-
-
-def _add_validation(out: Path, like: Experiment, table: Any, required: list[str]) -> None:
-    """Make `out` the folder of an ordinary finished run, without weights."""
-    data, task = like.data, like.task(like.chosen_folds[0])
-    if data.schema.kind.masks or task.without_recipe() is None or not like.settings.folds:
-        raise UserError("kit.add_run takes no masks, no own `answers` and no folds=0.\nLet `like` name another run.")
-    if task.own_metric is None:  # whole predictions are kept, also of very many classes: no model can make them again
-        task = kinds.BUILT_IN[data.schema.task](data.schema, task.config, task.fitted)
-    given = _read_predictions(table, "oof", task, data.ids, required)
-    rows = np.flatnonzero(data.ids.isin(given.index).to_numpy() & (like.folds >= 0))
-    rows = rows[np.argsort(like.folds[rows], kind="stable")]
-    ids = data.ids.to_numpy()[rows]
-    records = task.records_of(given.loc[ids].to_numpy())
-    score, checksum = like.score(task, records, rows), digest(rows, records)
-
-    folder = RunFolder(out)
-    before = {"run_id": uuid.uuid4().hex, "began": time.time(), **folder.status}
-    folder.remove("fold*/*", SUBMISSION, "test_predictions.ckpt")
-    config = dataclasses.replace(like.config, name=out.name, out=out)
-    write_whole(out / "recipe_defaults.py", like.recipe.defaults.encode())
-    write_whole(out / "recipe.py", like.recipe.text.encode())
-    folder.write("settings", {"run_id": before["run_id"], "config": as_given(config) | store_tables(config, out)})
-    folder.write("data", like.identity())
-    folder.write("cache-used", {})
-    run, parts = Run(out), []
-    run.store_split(like.split)
-    for fold in np.unique(like.folds[rows]).tolist():
-        own = like.folds[rows] == fold
-        kept = np.column_stack([np.full(own.sum(), np.nan), records[own]])  # no loss is known
-        write_state(out / f"fold{fold}" / "result.ckpt", {"best": {"records": kept}})
-        run.write(f"fold{fold}/task", {"fitted": task.fitted})
-        parts.append(oof_files.Part(fold, task, rows[own], ids[own], like.targets(rows[own]), kept))
-    oof_files.write(run, parts)
-    store_truth(out, like, task, rows)
-    # Other predictions are another step, so that a blend which was fitted on the old ones is known for stale.
-    is_same = before.get("oof") == checksum or (before["step"] and like.host.scoring)
-    run.note(name=out.name, run_id=before["run_id"], began=before["began"], step=before["step"] + int(not is_same))
-    run.note(metric=task.metric_name, higher_is_better=task.higher_is_better, score=score)
-    run.note(state="finished", added=True, oof=checksum, answers=None)
-
-
-def _carry(new: Path, name: str, quota: DiskQuota) -> None:
+def carry_inputs(new: Path, name: str, quota: DiskQuota) -> None:
     """The next notebook will see this output alone, so what is attached must travel with what is `new`."""
     if quota.host.output and not quota.host.scoring:
         carry_others(new, name, quota)
@@ -382,7 +264,7 @@ def put_best_on_top(quota: DiskQuota, present: Run | None = None) -> str | None:
     host = quota.host
     top = Path(host.output or "") / SUBMISSION
     try:
-        ensemble, whose = _best(_request(stored=not host.scoring, models=host.scoring), present) or (None, "")
+        ensemble, whose = _best(request_for(stored=not host.scoring, models=host.scoring), present) or (None, "")
         if ensemble and ensemble.lead.run.state == "finished" and ranking.submits(ensemble.lead):
             with quota.checking_writes():
                 _write_on_top(ensemble, top, present, quota)
@@ -415,7 +297,7 @@ def _write_on_top(ensemble: Ensemble, top: Path, present: Run | None, quota: Dis
         ensemble.submit(top)
 
 
-def _request(**asked: Any) -> Request:
+def request_for(**asked: Any) -> Request:
     checks.choice("weights", asked.get("weights", "best"), ("best", "last"))
     return Request(functools.partial(_on_this_machine, relocate=not asked.get("data")), **asked)
 
@@ -460,7 +342,7 @@ def _best(request: Request, present: Run | None = None) -> tuple[Ensemble, str] 
     return ranking.choose(list(members.values()), blends) if members else None
 
 
-def _run_of(part: Part, path: Path) -> Run:
+def _run_of(part: BlendedRun, path: Path) -> Run:
     """The copy that the blend in `path` was fitted on."""
     host = current_host()
     folders = (path.parent / Path(part.folder).name, host.locate(Path(part.folder)))

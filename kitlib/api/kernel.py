@@ -15,6 +15,7 @@ import kitlib
 from kitlib.base import tracebacks
 from kitlib.base.checks import Location
 from kitlib.base.report import say, warn
+from kitlib.host.cells import current_shell
 from kitlib.runs.source import difference
 from kitlib.training import recipe
 
@@ -24,13 +25,8 @@ SHOWN = "KITLIB_SHOWN"  # in the environment, which a process that trains for th
 _exported: dict[str, Any] = {}  # what %%recipe cells have put among the notebook's names
 
 
-def current() -> Any:
-    """The IPython shell that this runs in, or None."""
-    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-
-
 def install() -> None:
-    shell = current()
+    shell = current_shell()
     if shell is None or _magic_first in shell.input_transformers_cleanup:
         return
     warnings.filterwarnings("ignore", "IProgress not found")  # timm's imports want a widget that nothing here uses
@@ -46,7 +42,7 @@ def _run_recipe_cell(line: str, cell: str) -> None:
     names = recipe.Recipe(cell).names
     public = {name: value for name, value in names.items() if not name.startswith("_")}
     _exported.update(public)
-    current().user_ns.update(public)
+    current_shell().user_ns.update(public)
 
 
 def _magic_first(lines: list[str]) -> list[str]:
@@ -93,7 +89,7 @@ def _shorten_errors(shell: Any) -> None:
 def say_and_remember(summary: str) -> None:
     """In a notebook, the training cell does not repeat what the cell with kit.inspect shows."""
     say(summary)
-    if current() is not None:
+    if current_shell() is not None:
         os.environ[SHOWN] = hashlib.sha256(summary.encode()).hexdigest()
 
 
@@ -127,7 +123,7 @@ def which_recipe(path: Location | None) -> str:
 
 def warn_of_an_unseen_recipe() -> None:
     """A kernel knows only the cells that have run, so it cannot tell whether the notebook has a recipe."""
-    shell = current()
+    shell = current_shell()
     if shell is None:
         return
     strays = _defined_outside(shell.user_ns)

@@ -124,3 +124,14 @@ def _held_elsewhere(handle: int) -> bool:
     except OSError as error:  # some network file systems have no locks, and there the work goes on without one
         return isinstance(error, BlockingIOError)
     return False
+
+
+def size_of(*paths: Path) -> int:
+    """Of files and folders, each counted once. A link counts as itself, not as what it leads to."""
+    found = {os.fspath(path) for path in paths if not path.is_dir()}
+    found |= {os.path.join(parent, name) for path in paths for parent, _, names in os.walk(path) for name in names}
+    total = 0
+    for file in found:
+        with contextlib.suppress(OSError):  # removed meanwhile
+            total += os.lstat(file).st_size
+    return total

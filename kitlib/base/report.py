@@ -1,15 +1,17 @@
 """Everything that kitlib prints goes through here."""
 
+import contextlib
 import functools
 import os
 import sys
 import time
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 from kitlib.base import ranks
 
+Item = TypeVar("Item")
 LOG_SECONDS = 60  # in a log every refresh becomes a line, so there are few
 LIVE_SECONDS = 0.5
 
@@ -86,6 +88,14 @@ class Progress:
             self.bar.total = self.bar.n  # a notebook's bar that is closed short of its total stays, in red
             self.bar.close()
             self.bar = None
+
+
+def tracked(label: str, items: Iterable[Item], total: int) -> Iterator[Item]:
+    """The same items, with their progress shown."""
+    with contextlib.closing(Progress(label, total)) as progress:
+        for done, item in enumerate(items, 1):
+            yield item
+            progress.update(done)
 
 
 @functools.cache  # each `catch_warnings` makes Python show again the warnings that it has shown once

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import os
+import sysconfig
 import traceback
 from pathlib import Path
 from traceback import FrameSummary
@@ -71,7 +72,7 @@ def _wrong_attribute(error: Exception) -> str | None:
 def _places(frames: list[FrameSummary]) -> list[str]:
     """The recipe's lines, and those of other code of the user's that was called from there or from kitlib."""
     below = itertools.dropwhile(lambda frame: not (_in_recipe(frame) or _in_kitlib(frame)), frames)
-    own = [frame for frame in below if not (_in_library(frame) or _in_kitlib(frame))]
+    own = [frame for frame in below if is_users_file(frame.filename)]
     return list(dict.fromkeys(map(_place, own)))  # each once, in a recursion
 
 
@@ -89,5 +90,7 @@ def _in_kitlib(frame: FrameSummary) -> bool:
     return frame.filename.startswith(PACKAGE)
 
 
-def _in_library(frame: FrameSummary) -> bool:
-    return "-packages" in frame.filename or frame.filename.startswith((os.path.dirname(os.__file__), "<frozen"))
+def is_users_file(path: str) -> bool:
+    """Whether it is a notebook's cell or a file of the user's, rather than Python's, a library's or kitlib's."""
+    is_installed = "site-packages" in path or "dist-packages" in path
+    return not is_installed and not path.startswith((PACKAGE, sysconfig.get_path("stdlib"), "<frozen"))

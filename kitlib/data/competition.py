@@ -18,6 +18,7 @@ import pandas as pd
 from kitlib.base import checks
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
+from kitlib.base.tracebacks import RECIPE
 from kitlib.data import discovery, layout, tree
 from kitlib.data.image_table import MASK, ImageSet, ImageTable, Split, named_id
 from kitlib.data.rle import is_rle
@@ -30,7 +31,6 @@ from kitlib.loading.limits import Unreadable
 from kitlib.loading.source import Source, digest, fingerprint_files, spread
 
 HOOKS = ("table", "load", "mask", "submission")
-RECIPE = "<recipe>"  # the file name that its code is compiled under
 LOOKED_AT = 8  # rows or files that stand for all
 Fill = Callable[[pd.DataFrame, Sample | None], pd.DataFrame]
 

@@ -26,6 +26,7 @@ from kitlib.data.tables import SUFFIXES, as_text, listed, read_table
 from kitlib.data.targets import questions
 from kitlib.loading.decode import stored_values
 from kitlib.loading.source import Source, digest
+from kitlib.runs import migrate
 
 _MASK_ENDING = re.compile(r"[_.-](mask|seg|segmentation|gt|label)([_-]?\d+)?$", re.IGNORECASE)
 _LABEL_AND_NUMBER = re.compile(r"([^\W\d_]+(?:[ _'-]+[^\W\d_]+)*)[ ._-]*\(?\d+\)?")  # cat.0, pug_3, dog (7)
@@ -284,6 +285,9 @@ def join_external(frame: pd.DataFrame, main: Split, test: ImageTable | None, opt
 
 def _images_and_masks(images: ImageSet, folder: Path | None, options: Options) -> tuple[ImageSet, ImageSet | None]:
     """Masks lie in their own folder, or among the images as NAME_mask.png beside NAME.jpg."""
+    if options.literal and images.names and images.packed is None:
+        names = [name for name in images.names if name.count("/") < migrate.SEARCH_DEPTH]
+        images = dataclasses.replace(images, names=names)
     if folder:
         return images, open_images(images.root, folder, "train")
     if images.names is None or images.packed is not None or options.literal:

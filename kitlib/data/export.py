@@ -11,7 +11,7 @@ from PIL import Image
 from kitlib.base.checks import Location, Size
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole, writing
-from kitlib.base.report import Progress
+from kitlib.base.report import tracked
 from kitlib.base.threads import READERS, overlapped
 from kitlib.data.image_table import VALIDATION, ImageTable, is_soft, stem
 from kitlib.loading.prepare import Cache, Shrinker, stream
@@ -66,7 +66,7 @@ def _write_images(
             else:
                 Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).save(path, format, quality=95)
 
-    def write(index: int) -> None:
+    def write(index: int) -> str:
         pixels, masks = shrinker.load(index)
         pixels = levels.to_bytes(pixels) if levels else pixels
         save(pixels, out / folders[index] / (names[index] + SUFFIXES[format]), format)
@@ -76,12 +76,10 @@ def _write_images(
                 # Where 255 says "not labelled", the class is 1.
                 plane = masks[at] + masks[-1] * 255 if data.schema.void else masks[at] * 255
                 save(plane, folder / f"{names[index]}.png", "png")
+        return names[index] + SUFFIXES[format]
 
-    progress = Progress("Exporting", len(data))
-    for done, _ in enumerate(overlapped(write, len(data), READERS if workers is None else max(workers, 1)), 1):
-        progress.update(done)
-    progress.close()
-    return pd.Series([name + SUFFIXES[format] for name in names])
+    written = overlapped(write, len(data), READERS if workers is None else max(workers, 1))
+    return pd.Series(list(tracked("Exporting", written, len(data))))
 
 
 def _file_names(texts: Iterable[str]) -> list[str]:

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError, brief
-from kitlib.base.report import Progress
+from kitlib.base.report import tracked
 from kitlib.base.threads import READERS, overlapped
 from kitlib.data.image_table import TRAIN_ONLY, VALIDATION, ImageTable, plain
 from kitlib.data.labels import LabelSets
@@ -33,7 +33,7 @@ MOST_CELLS, MOST_GROUPS = 20_000_000, 10_000
 
 
 @dataclasses.dataclass
-class Split:
+class Folds:
     """Which rows each fold trains on and validates."""
 
     folds: np.ndarray  # int8, one for each row
@@ -97,7 +97,7 @@ class Splitter:
             assigned[rows] = _spread(_strata(data, rows, count), groups, count, seed)
         return assigned
 
-    def split(self, folds: np.ndarray) -> Split:
+    def split(self, folds: np.ndarray) -> Folds:
         """External rows, and those of a split that was given, may be related to rows of another fold."""
         withheld, notes, own = {}, list(self.notes), self.roles != TRAIN_ONLY
         for fold in np.unique(folds[folds >= 0]).tolist():
@@ -114,7 +114,7 @@ class Splitter:
                 withheld[fold] = rows
                 notes.append(f"Fold {fold} leaves out {len(rows):,} rows that share an image or a group with its own.")
         grouped = self.groups.max() + 1 < len(folds)
-        return Split(folds, withheld, self.groups.astype(np.int32) if grouped else None, notes=notes)
+        return Folds(folds, withheld, self.groups.astype(np.int32) if grouped else None, notes=notes)
 
 
 def _strata(data: ImageTable, rows: np.ndarray, folds: int) -> np.ndarray:
@@ -271,9 +271,5 @@ def _hashes(read: Callable[[int], bytes | np.ndarray], rows: np.ndarray) -> np.n
 
     # In batches, because handing a thread its work costs more than hashing a small record.
     batches = np.array_split(rows, max(READERS, len(rows) // 256))
-    found, progress = [], Progress("Looking for identical images", len(batches))
-    for hashes in overlapped(lambda at: list(map(one, batches[at].tolist())), len(batches)):
-        found.append(np.array(hashes, np.int64))
-        progress.update(len(found))
-    progress.close()
-    return np.concatenate(found)
+    hashes = overlapped(lambda at: np.array(list(map(one, batches[at].tolist())), np.int64), len(batches))
+    return np.concatenate(list(tracked("Looking for identical images", hashes, len(batches))))

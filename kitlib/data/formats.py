@@ -21,7 +21,7 @@ import pandas as pd
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.base.files import write_whole
-from kitlib.base.report import Progress
+from kitlib.base.report import Progress, tracked
 from kitlib.data.shards import Shard
 from kitlib.loading import limits
 from kitlib.loading.bands import arranged
@@ -372,8 +372,7 @@ def read_tfrecords(paths: Sequence[Location]) -> tuple[pd.DataFrame, Source]:
 
 def _scan_tfrecords(*paths: str) -> Index:
     rows, places, checksums, image = list[dict](), [], bytearray(), ""
-    progress = Progress("Checking TFRecord shards", len(paths))
-    for part, shard in enumerate(map(Shard, paths)):
+    for part, shard in enumerate(tracked("Checking TFRecord shards", map(Shard, paths), len(paths))):
         with _parsing(shard.path, "TFRecords"):
             for number, (offset, record, checksum) in enumerate(shard.records()):
                 features = _features(record)
@@ -383,10 +382,8 @@ def _scan_tfrecords(*paths: str) -> Index:
                 length = span.stop - span.start
                 places.append((part, number, offset + span.start, length, *_raw_shape(rows[-1], length)))
                 checksums += checksum
-        progress.update(part)
     if not rows:
         raise UserError(f"{paths[0]} holds no records.\nGive shards that hold images.")
-    progress.close()
     # A blank is "", as in a CSV. NaN would turn the long integer ids beside it into floats.
     columns = {key: [row.get(key, "") for row in rows] for key in sorted({key for row in rows for key in row})}
     columns = {key: cells for key, cells in columns.items() if None not in cells}

@@ -13,7 +13,7 @@ from PIL import Image
 
 from kitlib.base import machine
 from kitlib.base.errors import UserError
-from kitlib.base.report import Progress
+from kitlib.base.report import tracked
 from kitlib.base.threads import overlapped
 from kitlib.data.image_table import ImageTable
 from kitlib.data.schema import Options, Schema
@@ -229,12 +229,9 @@ def _value_name(value: int) -> str:
 
 def _survey_all(source: Source, missing: str | None) -> list[Survey]:
     """All masks are read, because a rare class may be in only one."""
-    found, progress = [], Progress("Finding the classes in the masks", len(source))
     threads = min(machine.cores(), 8)  # each holds a mask at full size
-    for survey in overlapped(lambda index: _survey(source, index), len(source), threads):
-        found.append(survey)
-        progress.update(len(found))
-    progress.close()
+    surveys = overlapped(lambda index: _survey(source, index), len(source), threads)
+    found = list(tracked("Finding the classes in the masks", surveys, len(source)))
     errors = [own for own in found if isinstance(own, Unreadable)]  # if they are to be skipped, the cache does that
     if len(errors) > (most_passed_over(len(source)) if missing == "skip" else 0):
         raise refusal(errors, len(source), len(source), missing)

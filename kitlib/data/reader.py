@@ -17,10 +17,10 @@ from kitlib.base import checks
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError, brief
 from kitlib.base.files import write_whole, writing
+from kitlib.base.report import warn
 from kitlib.data import discovery, layout, tree
 from kitlib.data.competition import Context, defines, open_competition, with_class_settings
-from kitlib.data.folds import Split as Folds
-from kitlib.data.folds import Splitter, identical_images, linked
+from kitlib.data.folds import Folds, Splitter, identical_images, linked
 from kitlib.data.image_table import ANY, LABEL, TRAIN_ONLY, VALIDATION, ImageTable, Split, class_counts, plain
 from kitlib.data.labels import LabelSets
 from kitlib.data.layout import LayoutError
@@ -131,8 +131,14 @@ class Reader:
     def training(self, stored: Schema | None = None) -> ImageTable:
         return read_training(self.options, stored)
 
-    def test(self, path: Location, schema: Schema, sample: Location | None) -> ImageTable | None:
-        return read_test(self.options, path, schema, sample)
+    def test(self, path: Location | None, schema: Schema, sample: Location | None) -> ImageTable | None:
+        """None if there is neither test data nor a sample. A sample alone raises NoTestImages."""
+        test = _read_test(self.options, path, schema, sample) if path else None
+        if test is None and sample:
+            raise NoTestImages(Path(sample))
+        for doubt in test.problems if test else ():
+            warn(f"Test data: {doubt}")
+        return test
 
 
 def read_training(options: Options, stored: Schema | None = None) -> ImageTable:
@@ -192,7 +198,7 @@ def _external(extra: Any, main: Split, options: Options, test: Location | None, 
     """`extra` is a path, or a DataFrame such as one of pseudo-labels. `like` is how to read the `test` data."""
     own = dataclasses.replace(options, labels=None, images=None, id=None, group=None, asked=(main.id,))
     if isinstance(extra, pd.DataFrame):
-        tested = read_test(options, test, like, options.sample) if test else None
+        tested = _read_test(options, test, like, options.sample) if test else None
         split = discovery.join_external(extra, main, tested, own)
         return dataclasses.replace(split, unlisted=split.unlisted[:0])
     split = discovery.find_training(dataclasses.replace(own, data=layout.resolve(extra, "external")), main)
@@ -258,7 +264,7 @@ def fingerprint(data: ImageTable, columns: Sequence[str] = ()) -> dict[str, str]
     } | {f"column {name}": of_text(data.table[column(data.table, name, "The table")].tolist()) for name in columns}
 
 
-def read_test(options: Options, path: Location, schema: Schema, sample: Location | None = None) -> ImageTable | None:
+def _read_test(options: Options, path: Location, schema: Schema, sample: Location | None = None) -> ImageTable | None:
     """Read without labels. A sample submission decides which images count, and how their ids are spelled.
 
     `path` is a folder, a file, a table, or a competition's root. None if the Competition has no test data.

@@ -7,9 +7,14 @@ from typing import Any
 from kitlib.base.report import shout
 
 
+def current_shell() -> Any:
+    """The IPython shell that this runs in, or None."""
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
 def shield_later_cells(after_each: Callable[[], None]) -> None:
     """From now on an error in a cell is shown loudly, and the notebook goes on with the next cell."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = current_shell()
     if shell is None or shell._showtraceback is _show:
         return
 

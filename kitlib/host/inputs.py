@@ -13,7 +13,6 @@ from kitlib.host.mounts import MAX_ENTRIES, OUTPUT_ZIP, listing, members
 
 Files = list[PurePosixPath]
 WEIGHTS = (".safetensors", ".pth", ".pt", ".bin")
-RUN_FILES = {"settings.json", "recipe_defaults.py"}  # the first alone is a common name
 CODE = (".py", ".pyc", ".so", ".ipynb")
 MOST_OWN_FILES = 100  # in a folder that travels with a run; one with more is data that the notebook has unpacked
 # Kaggle Models whose files are known to be these timm weights.
@@ -30,7 +29,7 @@ HOSTED = {
 def runs(files: Files) -> Files:
     present = set(files)
     folders = [file.parent for file in files if file.name == "settings.json"]
-    return [folder for folder in folders if all(folder / name in present for name in RUN_FILES)]
+    return [folder for folder in folders if all(folder / name in present for name in status.RUN_FILES)]
 
 
 def sessions(files: Files) -> Files:

@@ -31,7 +31,7 @@ MOST_NUMBERS = 2**26  # of one run's predictions; beyond them a sample of the ro
 MASK_SIDE = 128  # masks are thinned down to about this
 
 
-class Part(NamedTuple):
+class BlendedRun(NamedTuple):
     name: str
     folder: str  # where the run was; later it is known by its id
     run_id: str
@@ -42,7 +42,7 @@ class Part(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class SavedBlend:
-    runs: list[Part]
+    runs: list[BlendedRun]
     lead: int  # the run whose task the blend has
     metric: str
     built_in_metric: str  # it decides the form of the answers, also where the recipe's metric scores them
@@ -53,7 +53,7 @@ class SavedBlend:
     known: dict[str, str | int | None]  # the metric of each run that was at hand, by its id; in 0.2.0 its step
     made: float  # seconds since 1970
 
-    def needed(self) -> list[Part]:
+    def needed(self) -> list[BlendedRun]:
         """The runs without which it cannot be applied."""
         return [part for at, part in enumerate(self.runs) if part.weight or at == self.lead]
 
@@ -73,7 +73,7 @@ class SavedBlend:
     def read(cls, path: Path) -> Self:
         content = read_json(path, VERSION)
         try:
-            return cls(runs=[Part(**part) for part in content.pop("runs")], **content)
+            return cls(runs=[BlendedRun(**part) for part in content.pop("runs")], **content)
         except (KeyError, TypeError) as error:
             raise UserError(f"{path} is not a saved blend ({error}).\nMake it again with kit.blend.") from error
 
@@ -211,7 +211,7 @@ def fit(members: list[Member], metric: str | None, tune: bool) -> SavedBlend:
         weights, tuning = [float(at == best) for at in range(len(members))], {}
         score = untuned = scores[best]
     runs = [
-        Part(member.name, str(member.run.folder.absolute()), member.run_id, member.status["step"], weight, own)
+        BlendedRun(member.name, str(member.run.folder.absolute()), member.run_id, member.status["step"], weight, own)
         for member, weight, own in zip(members, weights, scores, strict=True)
     ]
     names = task.metric_name, task.fitted["metric"]

@@ -167,6 +167,8 @@ def comparison(runs: Sequence[Run], request: Request) -> pd.DataFrame:
 def _settings(run: Run) -> dict[str, Any]:
     settings = result_settings(run.config)
     del settings["metric"]  # it has a column of its own
+    if settings["probe"]:
+        settings["epochs"] = None  # they play no part
     settings |= {f"extra.{name}": value for name, value in settings.pop("extra").items()}
     return settings | {"weights": settings["weights"] and Path(settings["weights"]).name}
 

@@ -22,11 +22,10 @@ from kitlib.data.reader import NoTestImages
 from kitlib.data.tables import Sample
 from kitlib.host.current import current_host
 from kitlib.inference import models
-from kitlib.inference.member import Member, read_test, store_truth
-from kitlib.inference.models import Pace, Result, RunModels
+from kitlib.inference.member import Member, store_truth
+from kitlib.inference.models import Pacer, Result, RunModels
 from kitlib.loading.augment import steps_of
 from kitlib.loading.limits import LIMIT, Unreadable, cause, most_passed_over
-from kitlib.loading.prepare import Shrinker
 from kitlib.loading.source import digest, spread
 from kitlib.runs.checkpoint import Damaged, read_state, snapshot, write_state
 from kitlib.runs.quota import DiskQuota
@@ -277,7 +276,7 @@ class Ensemble:
         size = max((self.members[at].config.batch_size for at in live), default=size)
         spans = models.spans_of(self.groups.of_row, size)[number::count][start:]
         worth = [(weight, member.merit) for member, weight in self.weights.items()]
-        pace = Pace(runs, worth, clock) if clock else None
+        pace = Pacer(runs, worth, clock) if clock else None
         yield from models.predict_spans(runs, spans, self.lead.config.workers if runs else 0, pace)
 
 
@@ -316,8 +315,7 @@ class Submitter:
         experiment, given, data = self.experiment, self.experiment.settings, self.experiment.data
         reader, task = experiment.recipe.reader(given), experiment.task(experiment.chosen_folds[0])
         try:
-            with experiment.keeping_indexes():
-                test = read_test(reader, given.test or data.test, data.schema, given.sample or data.sample)
+            test = experiment.test
         except NoTestImages as absent:
             sample, is_own = Sample.read(absent.sample), experiment.recipe.task or reader.defines("submission")
             mismatch = sample and target_mismatch(data.schema, sample, task.fitted.get("columns", []))
@@ -330,7 +328,7 @@ class Submitter:
         if test is None:
             return None
         models.require_views(given.tta, given.size)
-        shrinker = Shrinker(test, experiment.cache_size, experiment.recipe.preprocess, experiment.surveyed.form)
+        shrinker = experiment.test_shrinker(test)
         transform, rows, unreadable = experiment.recipe.transforms.test, spread(len(test), TRIED), set[str]()
         for row in rows:
             try:

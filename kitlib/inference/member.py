@@ -12,14 +12,12 @@ import pandas as pd
 from kitlib import metric_names
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
-from kitlib.base.files import require_version
 from kitlib.base.report import warn
 from kitlib.config import Config, changed
 from kitlib.data import layout
 from kitlib.data.image_table import ImageTable
 from kitlib.data.labels import LabelSets
-from kitlib.data.reader import NoTestImages, Reader
-from kitlib.data.schema import Schema
+from kitlib.data.reader import Reader
 from kitlib.data.tables import listed
 from kitlib.host.current import current_host
 from kitlib.inference.models import RunModels
@@ -158,8 +156,7 @@ class Member:
                 raise UserError(f"The run {self.name!r} has validated no fold.\nResume it, or leave it out.")
             rows = np.concatenate([self.experiment.rows(fold)[1] for fold in folds])
             return _truth_of(self.experiment, self.experiment.task(folds[0]), rows)
-        state = read_state(self.run.folder / TRUTH_FILE)
-        require_version(self.run.folder / TRUTH_FILE, state["version"], TRUTH_VERSION)
+        state = read_state(self.run.folder / TRUTH_FILE, TRUTH_VERSION)
         truth = Truth(**state["truth"])
         truth.targets = LabelSets(**truth.targets) if isinstance(truth.targets, dict) else truth.targets
         return truth
@@ -172,11 +169,12 @@ class Member:
 
     def task(self, metric: str | None = None, kind: str | None = "whole") -> Task:
         """A built-in one: of this `kind`, or the one that takes whole predictions. With None it is the recipe's."""
-        fitted = self.fitted | {"metric": metric or self.fitted["metric"]}
-        arguments = self.schema, changed(self.run.config, task=self.schema.task), fitted
-        if kind is None:
-            return kinds.make_task(*arguments, self.recipe.metric, self.recipe.task)
-        return (kinds.BUILT_IN[self.schema.task] if kind == "whole" else kinds.BY_NAME[kind])(*arguments)
+        task = self.run.task(self.run.folds_with("task.json")[0], kinds.BY_NAME.get(kind or ""), metric)
+        return (
+            task
+            if kind
+            else kinds.make_task(task.schema, task.config, task.fitted, self.recipe.metric, self.recipe.task)
+        )
 
     def as_of(self, lead: "Member", values: np.ndarray) -> np.ndarray:
         """Predictions in the columns of `lead`: by the classes' names, or as the expected value for a regression."""
@@ -209,7 +207,7 @@ class Member:
             sample = sample or layout.find_sample(place)
         # Without any sign of a test set, the reader would take the training images for one.
         is_training_data = not (sample or request.data or config.test) and reader.training(self.schema).test is None
-        test = None if is_training_data else read_test(reader, path, self.schema, sample and locate(Path(sample)))
+        test = None if is_training_data else reader.test(path, self.schema, sample and locate(Path(sample)))
         if test is None:
             raise UserError(f"No test images were found in {path}.\nAttach them, or set `data` to those to predict.")
         return test
@@ -235,16 +233,6 @@ def members_of(runs: Sequence[Run], request: Request) -> list[Member]:
         except UserError as error:
             warn(f"A run is passed over: {error}")
     return members
-
-
-def read_test(reader: Reader, path: Location | None, schema: Schema, sample: Location | None) -> ImageTable | None:
-    """None if there is neither test data nor a sample. A sample alone raises NoTestImages."""
-    test = reader.test(path, schema, sample) if path else None
-    if test is None and sample:
-        raise NoTestImages(Path(sample))
-    for doubt in test.problems if test else ():
-        warn(f"Test data: {doubt}")
-    return test
 
 
 def lead_of(members: Sequence[Member]) -> Member:

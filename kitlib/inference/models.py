@@ -31,10 +31,13 @@ from kitlib.loading.limits import Unreadable, cause
 from kitlib.loading.loader import Batch, Filler
 from kitlib.loading.prepare import Shrinker, shrink_for_all
 from kitlib.models.backbones import Normalise
+from kitlib.models.weights import read_own_weights
 from kitlib.session.clock import Clock
 from kitlib.session.devices import Device
-from kitlib.training.experiment import trained_model
+from kitlib.training.experiment import trained_model, trained_task
+from kitlib.training.features import encoder_of
 from kitlib.training.predictions import Chunk
+from kitlib.training.probe import head_of
 from kitlib.training.stored import StoredRun
 
 FLIPS = ((), (-1,), (-2,), (-2, -1))  # views 4 to 7 are these, transposed
@@ -44,7 +47,7 @@ MOST_THREADS = 32
 Plan = dict[int, tuple[int, int]]  # the folds and the views that predict, by the run's place in the ensemble
 
 
-class Span(NamedTuple):
+class GroupBatch(NamedTuple):
     """About a batch of images. They are whole groups, whose images share one answer."""
 
     groups: range
@@ -62,20 +65,20 @@ class Image(NamedTuple):
 class Result(NamedTuple):
     """Of one span, by the runs' places."""
 
-    span: Span
+    span: GroupBatch
     chunks: dict[int, Chunk]  # a run that can read none of the images has none
     errors: dict[int, Exception]
     unreadable: set[str]  # the causes, each of which names its file
 
 
-def spans_of(group_of_row: np.ndarray, size: int, start: int = 0) -> list[Span]:
+def spans_of(group_of_row: np.ndarray, size: int, start: int = 0) -> list[GroupBatch]:
     """From the group `start` on, as many groups at a time as have `size` images."""
     order, edges = np.argsort(group_of_row, kind="stable"), np.append(0, np.bincount(group_of_row).cumsum())
     spans = []
     while start < len(edges) - 1:
         stop = max(int(edges.searchsorted(edges[start] + size, "right")) - 1, start + 1)
         own = edges[start : stop + 1]
-        spans.append(Span(range(start, stop), order[own[0] : own[-1]], own - own[0]))
+        spans.append(GroupBatch(range(start, stop), order[own[0] : own[-1]], own - own[0]))
         start = stop
     return spans
 
@@ -93,10 +96,18 @@ class RunModels:
         require_views(config.tta, config.size)
         self.name, self.config, self.device = run.name, config, device
         self.recipe, self.form, self.stored_size = run.load_recipe(), run.form, run.read("cache-used")["size"]
+        # The folds of a probe differ only in their heads, unless each began with weights of its own.
+        is_shared = config.probe and len(set(map(run.start_weights, folds))) == 1
+        whole = trained_model(run, self.recipe, folds[0], which) if is_shared else None
+        self.encoder = None if whole is None else device.place(encoder_of(whole))
         self.folds = []
         for fold in folds:
-            model, task = trained_model(run, self.recipe, fold, which)
-            normalise = Normalise(model, self.recipe.augment, device, run.levels(fold))
+            task = trained_task(run, self.recipe, fold)
+            if whole is None:
+                model = trained_model(run, self.recipe, fold, which)
+            else:
+                model = head_of(read_own_weights(run.weights_file(fold, which)), whole, task)
+            normalise = Normalise(model if whole is None else whole, self.recipe.augment, device, run.levels(fold))
             self.folds.append((device.place(model).eval(), task.to(device.where), normalise))
         self.task, self.transform, self.whole = task, self.recipe.transforms.test, (len(folds), config.tta)
         # Any fold's levels will do: they only make the filler keep the files' own values.
@@ -109,7 +120,7 @@ class RunModels:
         self.meta = [task.meta(data.table) for _, task, _ in self.folds]
         return self
 
-    def predict(self, span: Span, images: Sequence[Any], folds: int, views: int) -> Chunk | None:
+    def predict(self, span: GroupBatch, images: Sequence[Any], folds: int, views: int) -> Chunk | None:
         """The mean for each group, or NaN where none of its images can be read. `images` come from `decode`."""
         for image in images:
             if not isinstance(image, Image | Unreadable):
@@ -137,8 +148,9 @@ class RunModels:
         ids = self.data.ids.array.take(rows).tolist()
         batch = device.send(Batch(pixels, None, ids, None, rows, torch.from_numpy(slots < real)))
         for precision in (device.autocast, contextlib.nullcontext):  # what overflows in fp16 is tried in fp32
+            features: dict[int, torch.Tensor] = {}
             with precision():
-                mean = torch.stack([self._mean_of_views(fold, batch, views) for fold in range(folds)]).mean(0)
+                mean = torch.stack([self._mean_of_views(fold, batch, views, features) for fold in range(folds)]).mean(0)
             mean = device.whole(self.on_whole_image(mean, images))
             device.flush()
             values = mean.cpu().numpy()[:real]
@@ -150,7 +162,8 @@ class RunModels:
             "in fp32.\nLook at that image, and in the recipe for a division by zero or the logarithm of one."
         )
 
-    def _mean_of_views(self, fold: int, batch: Batch, views: int) -> torch.Tensor:
+    def _mean_of_views(self, fold: int, batch: Batch, views: int, features: dict[int, torch.Tensor]) -> torch.Tensor:
+        """`features` holds those of each view, for the folds that share an encoder."""
         (model, task, normalise), meta = self.folds[fold], self.meta[fold]
         meta_rows = None if meta is None else self.device.put_rows(torch.from_numpy(meta[batch.rows]))
         batch, results = normalise(dataclasses.replace(batch, meta=meta_rows)), []
@@ -158,7 +171,14 @@ class RunModels:
             flips, transposed = FLIPS[view % 4], view >= 4
             images = normalise.laid_out(batch.images.mT) if transposed else batch.images
             images = images.flip(flips) if flips else images
-            result = task.checked_predictions(self.recipe.forward(model, dataclasses.replace(batch, images=images)))
+            if self.encoder is None:
+                outputs = self.recipe.forward(model, dataclasses.replace(batch, images=images))
+            else:
+                if view not in features:
+                    features[view] = self.encoder(images).flatten(1).float()
+                with torch.autocast(self.device.kind, enabled=False):  # as the head was fitted
+                    outputs = model(features[view]) if batch.meta is None else model(features[view], batch.meta)
+            result = task.checked_predictions(outputs)
             if result.dim() == 4:  # a mask turns back
                 result = result.flip(flips) if flips else result
                 result = result.mT if transposed else result
@@ -218,7 +238,7 @@ def decode(runs: Sequence[RunModels], row: int) -> list[Any]:
         return [error] if len(runs) == 1 else [decode([run], row)[0] for run in runs]
 
 
-class Pace:
+class Pacer:
     """Measures the batches, and chooses the fullest plan with which the rest still fits in the time."""
 
     def __init__(self, runs: dict[int, RunModels], worth: Sequence[tuple[float, float]], clock: Clock) -> None:
@@ -275,7 +295,7 @@ class Pace:
 
 
 def predict_spans(
-    runs: dict[int, RunModels], spans: Sequence[Span], workers: int | None, pace: Pace | None = None
+    runs: dict[int, RunModels], spans: Sequence[GroupBatch], workers: int | None, pace: Pacer | None = None
 ) -> Generator[Result, None, None]:
     """On one device, until the time is over. With `workers=0` the images are decoded in this thread."""
     sharing: dict[str, list[int]] = {}

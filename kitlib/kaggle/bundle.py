@@ -181,6 +181,5 @@ def _model_sources(notebook: Notebook) -> list[str]:
     hosted = hosted_tag(settings["model"])
     if hosted and hosted != settings["model"]:
         report.say(f"Kaggle has no weights for {settings['model']}, so none are attached. It has those of {hosted}.")
-    code = "\n".join(cell["source"] for cell in notebook.code())
-    named = [name for name in HOSTED if name == settings["model"] or f'"{name}"' in code]
-    return list(dict.fromkeys(HOSTED[name] for name in named))
+    named = {settings["model"], *notebook.texts()}
+    return list(dict.fromkeys(source for name, source in HOSTED.items() if name in named))

@@ -7,7 +7,7 @@ import dataclasses
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,11 @@ class Notebook:
     def settings(self) -> dict[str, Any]:
         """The settings cell's literal values, over the defaults. Nothing is run."""
         return {field.name: field.default for field in dataclasses.fields(Config)} | self._literals()
+
+    def texts(self) -> list[str]:
+        """The strings in its code."""
+        nodes = (node for _, statement in self._statements() for node in ast.walk(statement))
+        return [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
 
     def check(self) -> None:
         """Refuse a starter's settings that do not go together, unless some are known only when it runs."""
@@ -115,14 +120,19 @@ class Notebook:
                 values[str(keyword.arg)] = ast.literal_eval(keyword.value)
         return values
 
-    def _settings_call(self) -> tuple[dict[str, Any], ast.Call] | None:
+    def _statements(self) -> Iterator[tuple[dict[str, Any], ast.stmt]]:
+        """Each with its cell. Magics are passed over, and so are cells that are not Python."""
         for cell in self.code():
             with contextlib.suppress(SyntaxError):
                 for statement in ast.parse(re.sub(r"(?m)^[%!]", "#", cell["source"])).body:
-                    match statement:
-                        case ast.Assign([ast.Name("config" | "settings")], ast.Call(args=[]) as call):
-                            if ast.unparse(call.func).rpartition(".")[2] in ("Config", "dict"):
-                                return cell, call
+                    yield cell, statement
+
+    def _settings_call(self) -> tuple[dict[str, Any], ast.Call] | None:
+        for cell, statement in self._statements():
+            match statement:
+                case ast.Assign([ast.Name("config" | "settings")], ast.Call(args=[]) as call):
+                    if ast.unparse(call.func).rpartition(".")[2] in ("Config", "dict"):
+                        return cell, call
         return None
 
 

@@ -23,13 +23,14 @@ def read_status(output: Path) -> dict[str, Any]:
     worked_on = [content for content in found if not content.get("carried")] or found
     if any(content.get("sweep") for content in found):  # it goes on past an experiment that fails
         worked_on = [content for content in worked_on if content["state"] != "failed"]
-        worked_on.sort(
-            key=lambda content: (not content.get("sweep"), -content.get("step", 0))
-        )  # it speaks for its runs
     if not worked_on:
         return {}
-    least = min(worked_on, key=lambda content: STATES.index(content["state"]))
-    return {**least, "overall": [content["progress"] for content in worked_on]}
+    return {**min(worked_on, key=_urgency), "overall": [content["progress"] for content in worked_on]}
+
+
+def _urgency(content: dict[str, Any]) -> tuple[int, int]:
+    """The least finished first. Among equals a sweep speaks for its runs, and the furthest sweep for the others."""
+    return STATES.index(content["state"]), -1 - content["step"] if content.get("sweep") else 0
 
 
 def made_progress(before: dict[str, Any], now: dict[str, Any]) -> bool:

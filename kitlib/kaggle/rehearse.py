@@ -19,7 +19,7 @@ from typing import Any
 
 from kitlib.base import checks, report
 from kitlib.base.errors import UserError
-from kitlib.base.files import locked, write_whole, writing
+from kitlib.base.files import locked, size_of, write_whole, writing
 from kitlib.host.kaggle import HOURS_VARIABLE, OUTPUT_VARIABLE, REHEARSAL_ROOT, ROOT_VARIABLE
 from kitlib.host.mounts import OUTPUT_ZIP
 from kitlib.kaggle.notebook import Notebook, add_set_argument, at_least
@@ -153,7 +153,7 @@ def _lay_out(root: Path, inputs: dict[str, Path], last: Path | None) -> None:
     shutil.rmtree(root, ignore_errors=True)
     for name in ("input", "working", "tmp"):
         (root / name).mkdir(parents=True)
-    if last and len(_files(last)) > ZIP_FILES:
+    if last and sum(len(names) for _, _, names in os.walk(last)) > ZIP_FILES:
         last = Path(shutil.make_archive(str(root / "zipped" / Path(OUTPUT_ZIP).stem), "zip", last)).parent
     for name, path in {**inputs, **({LAST_OUTPUT: last} if last else {})}.items():
         (root / "input" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -190,7 +190,7 @@ def _execute(
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(0.2)
             for folder, limit in (("working", limits["output_gb"]), ("temp", limits["scratch_gb"])):
-                if sum(_files(root / folder)) > limit * 2**30:
+                if size_of(root / folder) > limit * 2**30:
                     return f"wrote more than {limit:g} GiB to /kaggle/{folder}"
             if process.returncode is not None:
                 return "did not complete" if process.returncode else None
@@ -200,16 +200,6 @@ def _execute(
         if process.poll() is None:
             _kill_family(process.pid)
             process.wait()
-
-
-def _files(folder: Path) -> list[int]:
-    """The size of each file."""
-    sizes = []
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with contextlib.suppress(FileNotFoundError):  # the session is at work
-                sizes.append(os.lstat(os.path.join(parent, name)).st_size)
-    return sizes
 
 
 def _kill_family(pid: int) -> None:

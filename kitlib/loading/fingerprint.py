@@ -14,7 +14,6 @@ import linecache
 import os
 import re
 import sys
-import sysconfig
 import threading
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,12 +25,12 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import brief
+from kitlib.base.tracebacks import is_users_file
 from kitlib.loading.scanning import is_junk
 from kitlib.loading.source import Source, digest, each_file, fingerprint_files, hash64, stamp_files
 
 DEEPEST = 40  # objects within objects
 LOGS = ("", ".log", ".txt")  # suffixes of files that a function more likely writes than reads
-LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), f"{Path(__file__).parent.parent}{os.sep}", "<frozen")
 
 _one_at_a_time = threading.RLock()
 
@@ -174,7 +173,7 @@ class _Describer:
                 return [value.index.to_numpy(), *((name, column.to_numpy()) for name, column in value.items())]
             case pd.Series():
                 return [value.index.to_numpy(), value.to_numpy()]
-            case types.FunctionType() if not _is_library_file(value.__code__.co_filename):
+            case types.FunctionType() if is_users_file(value.__code__.co_filename):
                 return self._function_parts(value)
             case staticmethod() | classmethod():
                 return [value.__func__]
@@ -218,16 +217,12 @@ class _Describer:
         return [body, function.__defaults__, function.__kwdefaults__, values]
 
 
-def _is_library_file(path: str) -> bool:
-    return path.startswith(LIBRARY_FOLDERS) or "site-packages" in path or "dist-packages" in path
-
-
 def _is_own_class(kind: type) -> bool:
     """One from `exec` says that it is built in, but unlike those it was made by a `class` statement."""
     if kind.__module__ in sys.builtin_module_names:
         return kind.__module__ == "builtins" and "__module__" in vars(kind)
     package = sys.modules.get(kind.__module__.partition(".")[0])
-    return kind.__module__ == "__main__" or not _is_library_file(getattr(package, "__file__", None) or "")
+    return kind.__module__ == "__main__" or is_users_file(getattr(package, "__file__", None) or "")
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -255,7 +250,7 @@ def _narrowed(name: str, value: Any, source: str) -> Any:
     """Of `CFG.border` or `CFG["border"]` only the border counts, so that `CFG.lr` may change."""
     parts = [attribute or key for attribute, key in re.findall(rf"\b{name}\b(?:\.(\w+)|\['(\w+)'\])?", source)]
     is_module = isinstance(value, types.ModuleType)
-    if not parts or (is_module and _is_library_file(vars(value).get("__file__") or "<frozen")):
+    if not parts or (is_module and not is_users_file(vars(value).get("__file__") or "<frozen")):
         return value
     held = value if isinstance(value, dict) else getattr(value, "__dict__", {})
     if not all(part in held for part in parts):  # it is used whole, or through a method, which may read all of it

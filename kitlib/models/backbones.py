@@ -75,9 +75,9 @@ class WithMeta(nn.Module):
 
     def __init__(self, encoder: Any, meta: int, outputs: int, width: int = 64) -> None:
         super().__init__()
-        self.encoder = encoder
+        self.encoder, self.encoder_width = encoder, _width(encoder)
         self.meta = nn.Sequential(nn.Linear(meta, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU())
-        self.head = nn.Linear(_width(encoder) + width, outputs)
+        self.head = nn.Linear(self.encoder_width + width, outputs)
 
     def forward(self, images: Tensor, meta: Tensor | None = None) -> Tensor:
         if meta is None:

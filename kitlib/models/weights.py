@@ -157,15 +157,6 @@ def load_start(model: nn.Module, path: Location) -> None:
     say(f"Starting from {path}." + (f" Not in it, or of another shape, and so new: {listed(left, 4)}." if left else ""))
 
 
-def named_for(model: nn.Module, weights: Weights) -> Weights:
-    """The weights under this model's names, whichever of the two was inside a wrapper."""
-    own = model.state_dict().keys()
-    if weights.keys() == own:
-        return weights
-    names = {_plain(name): name for name in own}
-    return {names.get(_plain(name), name): value for name, value in weights.items() if name != "n_averaged"}
-
-
 def _digest(weights: Weights) -> str:
     digest = hashlib.sha256()
     for name in sorted(weights):

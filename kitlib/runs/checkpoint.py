@@ -109,7 +109,8 @@ def write_state(path: Path, state: dict[str, Any]) -> None:
     write_whole(path, MAGIC, hashlib.sha256(body).digest(), body)
 
 
-def read_state(path: Path) -> dict[str, Any]:
+def read_state(path: Path, version: int | None = None) -> dict[str, Any]:
+    """`version` is the newest that is known, of a state that carries one of its own."""
     try:
         with open(path, "rb") as file:
             head, body = file.read(len(MAGIC) + 32), file.read()
@@ -120,7 +121,10 @@ def read_state(path: Path) -> dict[str, Any]:
     tensors = safetensors.torch.load(body)
     tree = json.loads(tensors["tree"].numpy().tobytes())
     require_version(path, tree["version"], VERSION)
-    return _rebuild(tree["state"], tensors)
+    state = _rebuild(tree["state"], tensors)
+    if version:
+        require_version(path, state["version"], version)
+    return state
 
 
 class Checkpoints:

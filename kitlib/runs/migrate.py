@@ -1,11 +1,13 @@
 """What earlier releases stored, brought up to date as it is read. The rest of kitlib knows only today's formats."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 from kitlib.base import files
 
 VERSION = 1  # of the JSON files in a run's folder
+SEARCH_DEPTH = 4  # of the folders in which releases before 0.3.0 looked for images
 FOR_PREDICTION = "recipe_for_prediction.py"  # where 0.2.0 kept an edit that came after all training
 
 
@@ -43,3 +45,14 @@ def earlier_default(recipe: str) -> str:
 def given_lr(stored: float | None, is_of_first_release: bool) -> float | None:
     """0.1.0 stored its default rate as if the user had given it."""
     return None if is_of_first_release and stored == 2e-3 else stored
+
+
+def keeps_best_epoch(folder: Path) -> bool:
+    """A run that began before 0.3.0 has no validation.json, and goes on keeping its best epoch."""
+    return not (folder / "validation.json").is_file()
+
+
+def augment(folder: Path, given: Any, kind: type) -> Any:
+    """0.2.0 took the flip out of its default `kit.Augment` where classes mirrored each other, and noted that."""
+    path, default = folder / "augment.json", kind(scale=(0.6, 1.0), hflip=0.5, brightness=0.2)
+    return dataclasses.replace(given, **read_json(path)) if path.is_file() and given == default else given

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kitlib.base import files
 from kitlib.base.errors import UserError
+from kitlib.base.files import size_of
 from kitlib.base.report import amount, say, warn
 from kitlib.host import status
 from kitlib.host.local import Host
@@ -100,17 +101,6 @@ class DiskQuota:
             if drop_runs and runs[run].get("carried"):
                 found.append(([run], f"the run {run.name!r} is left out. {ELSEWHERE}"))
         return [(paths, words) for paths, words in found if paths]
-
-
-def size_of(*paths: Path) -> int:
-    """Of files and folders, each counted once. A link counts as itself, not as what it leads to."""
-    found = {os.fspath(path) for path in paths if not path.is_dir()}
-    found |= {os.path.join(parent, name) for path in paths for parent, _, names in os.walk(path) for name in names}
-    total = 0
-    for file in found:
-        with contextlib.suppress(OSError):  # removed meanwhile
-            total += os.lstat(file).st_size
-    return total
 
 
 def _remove(paths: list[Path]) -> None:

@@ -12,13 +12,13 @@ from typing import Any
 
 from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
-from kitlib.base.files import write_json, write_whole, writing
+from kitlib.base.files import size_of, write_json, write_whole, writing
 from kitlib.base.report import say, warn
 from kitlib.host import status
 from kitlib.host.local import Host, is_submission
 from kitlib.runs import migrate
 from kitlib.runs.checkpoint import Checkpoints
-from kitlib.runs.quota import ELSEWHERE, DiskQuota, OutputFull, size_of
+from kitlib.runs.quota import ELSEWHERE, DiskQuota, OutputFull
 
 RENAME = "For a new experiment, give the starter or `train` another `name` (or `out`)."
 COPYING = ".copying"  # marks a folder while a run is copied into it

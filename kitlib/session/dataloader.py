@@ -9,7 +9,6 @@ import itertools
 import random
 import signal
 import sys
-import sysconfig
 import types
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
@@ -21,6 +20,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, ge
 from kitlib.base import ranks
 from kitlib.base.errors import UserError
 from kitlib.base.report import say
+from kitlib.base.tracebacks import is_users_file
 from kitlib.runs.checkpoint import map_tensors
 from kitlib.session.state import GENERATORS, has_state
 
@@ -28,7 +28,6 @@ LOADING, ORDERING = 1, 2  # these end a seed's place, so that it differs from ev
 STEPS_AT_ONCE = 256  # drawn from the sampler under one seed; it may be endless, so it is never listed whole
 _OPTIONS = ("pin_memory", "timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers")
 MOST_ITEMS, MOST_OBJECTS = 256, 20_000  # in a search for generators. What is larger is data rather than a transform
-_STDLIB = sysconfig.get_path("stdlib")
 _PLAIN = (str, bytes, int, float, np.ndarray, np.generic, torch.Tensor, type(None))
 
 
@@ -366,7 +365,5 @@ def _named_by(function: types.FunctionType) -> list[Any]:
 
 
 def _is_users(module: str) -> bool:
-    """Whether it is a notebook or a file of the user's, rather than an installed library."""
     path = getattr(sys.modules.get(module), "__file__", None) or ""
-    installed = "-packages" in path or path.startswith(_STDLIB) or module in sys.builtin_module_names
-    return not installed and module.partition(".")[0] != "kitlib"
+    return is_users_file(path) and module not in sys.builtin_module_names

@@ -29,7 +29,7 @@ SAMPLED = 128  # labels of each image that serve as negatives
 NO_NEGATIVE = 1e30  # in the sample, where the image has that label; a record must be finite
 
 
-class Ranking(NamedTuple):
+class TopClasses(NamedTuple):
     """The likeliest classes in one cell, the best first."""
 
     length: int
@@ -55,7 +55,7 @@ class Ranking(NamedTuple):
 class Classification(Task):
     """The answers are `prediction`, the class by name, and a `prob_<class>` for each output."""
 
-    ranking: Ranking | None = None  # what the answers hold where they have no column for each class
+    ranking: TopClasses | None = None  # what the answers hold where they have no column for each class
 
     @classmethod
     def fitted_to(cls, data: ImageTable, rows: np.ndarray, config: Config) -> dict[str, Any]:
@@ -329,7 +329,7 @@ class ManyClasses(Multiclass):
         return by_chance[sums.indptr[:-1, None] + np.arange(self._kept)]
 
 
-class Kept(NamedTuple):
+class LabelRecords(NamedTuple):
     """A record's parts, with a row for each image."""
 
     log_loss: np.ndarray
@@ -342,7 +342,7 @@ class Kept(NamedTuple):
 
 
 class ManyLabels(Multilabel):
-    """A record is a `Kept`. Answers hold the labels that are predicted, with `confidence`."""
+    """A record is a `LabelRecords`. Answers hold the labels that are predicted, with `confidence`."""
 
     each_class = False
 
@@ -375,12 +375,12 @@ class ManyLabels(Multilabel):
         parts = loss, best, odds, torch.where(present > 0, true, -1), logits.gather(1, true), offset, negatives
         return torch.cat([part.float() for part in parts], dim=1)
 
-    def _parts(self, records: np.ndarray) -> Kept:
+    def _parts(self, records: np.ndarray) -> LabelRecords:
         most = self.fitted["most_labels"]
         widths = [1, self._kept, self._kept, most, most, 1]
-        return Kept(*np.split(records, np.cumsum(widths), axis=1))
+        return LabelRecords(*np.split(records, np.cumsum(widths), axis=1))
 
-    def _decided(self, kept: Kept) -> LabelSets:
+    def _decided(self, kept: LabelRecords) -> LabelSets:
         chosen = kept.likeliest_odds > 0
         chosen[:, 0] |= self.fitted["never_empty"]
         labels = np.sort(np.where(chosen, kept.likeliest, self.width), axis=1)
@@ -401,7 +401,7 @@ class ManyLabels(Multilabel):
             return metrics.f_beta(name, true, said)
         return float(1 - (true != said).nnz / (len(targets) * self.width))
 
-    def _auc(self, kept: Kept) -> float:
+    def _auc(self, kept: LabelRecords) -> float:
         """Each label's positives, all of them, against its sampled negatives."""
         labels, odds = kept.true[kept.true >= 0].astype(np.int64), kept.true_odds[kept.true >= 0]
         positives = np.split(odds[np.argsort(labels)], np.bincount(labels, minlength=self.width).cumsum()[:-1])

@@ -21,7 +21,7 @@ from kitlib.base.report import warn
 from kitlib.data.rle import empty_mark
 from kitlib.data.schema import Schema, named_class, same_subject, yes_of
 from kitlib.data.tables import Sample, listed
-from kitlib.tasks.classification import Binary, Classification, Heads, Multilabel, Ranking
+from kitlib.tasks.classification import Binary, Classification, Heads, Multilabel, TopClasses
 from kitlib.tasks.regression import Regression
 from kitlib.tasks.segmentation import OBJECTS
 from kitlib.tasks.task import Task
@@ -58,7 +58,7 @@ def task_for(task: Task, schema: Schema, ids: pd.Series, sample: Sample | None) 
         return task
     task = copy.copy(task)
     if not sample:
-        task.ranking = Ranking(task.ranks) if task.ranks else None
+        task.ranking = TopClasses(task.ranks) if task.ranks else None
         return task
     layout = Layout(sample, schema, ids)
     task.each_class = bool(_class_columns(task, layout)) or layout.rows(task.classes).targets is not None
@@ -86,17 +86,17 @@ def target_mismatch(schema: Schema, sample: Sample, columns: Sequence[str]) -> s
     return None
 
 
-def ranking_in(cells: pd.DataFrame, classes: Sequence[str]) -> Ranking | None:
+def ranking_in(cells: pd.DataFrame, classes: Sequence[str]) -> TopClasses | None:
     """The one that a sample's cells show, as in `w_1 w_2 w_3` or `137790 0.1`."""
     words = _several_words(cells, classes)
     names = {name.replace(" ", "_") for name in classes}
     fractions = [word not in names and bool(_FRACTION.fullmatch(word)) for word in words]
     pairs = len(words) // 2
     if pairs and fractions in ([False, True] * pairs, [True, False] * pairs):
-        return Ranking(pairs, with_confidence=True, confidence_first=fractions[0])
+        return TopClasses(pairs, with_confidence=True, confidence_first=fractions[0])
     mostly_classes = 2 * sum(word in names for word in words) > len(words)
     is_box = 1 < len(set(words)) < len(words)  # as in 14 1 0 0 1 1
-    return Ranking(len(words)) if mostly_classes and not is_box else None
+    return TopClasses(len(words)) if mostly_classes and not is_box else None
 
 
 def which_is_positive(cause: str, classes: list[str]) -> UserError:
@@ -331,7 +331,7 @@ def _one_cell(task: Task, answers: pd.DataFrame, cells: pd.DataFrame) -> np.ndar
     return labels.to_numpy()
 
 
-def _ranking_for(task: Task, cells: pd.DataFrame) -> Ranking | None:
+def _ranking_for(task: Task, cells: pd.DataFrame) -> TopClasses | None:
     """As the cells show it, and at least as long as the metric scores."""
     # Without a metric of ranks, a multilabel task's several labels in a cell are just those that apply.
     if not isinstance(task, Classification) or (isinstance(task, Multilabel) and not task.ranks):
@@ -339,7 +339,7 @@ def _ranking_for(task: Task, cells: pd.DataFrame) -> Ranking | None:
     shown = ranking_in(cells, task.classes)
     if shown and (shown.with_confidence or shown.length > task.ranks):
         return shown
-    return Ranking(task.ranks) if task.ranks else None
+    return TopClasses(task.ranks) if task.ranks else None
 
 
 def _yes_or_no(task: Task, answers: pd.DataFrame, cells: pd.DataFrame) -> pd.Series:

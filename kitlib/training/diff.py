@@ -128,6 +128,11 @@ def other_data(run: StoredRun, now: dict[str, Any], place: Location | None) -> s
     )
 
 
+def has_work_left(run: StoredRun, config: Config) -> bool:
+    """Whether a session with these settings would train."""
+    return config.epochs > 0 and (not run.has_trained() or trains_further(run, config))
+
+
 def trains_further(run: StoredRun, config: Config) -> bool:
     """Whether these settings leave any fold to train."""
     return not _finished_folds(run, run.with_pinned_epochs(config))

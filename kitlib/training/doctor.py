@@ -93,12 +93,19 @@ class Doctor:
         self.plan = builder.plan()
         self.sample = SampleCache(experiment, self.plan.storage, 2 * self.unit)
         uncached = 0 if self.plan.storage == "source" else len(experiment.data) - len(builder.found or ())
-        self.cache_seconds = uncached * max(self.sample.read_seconds, self.sample.decode_seconds)
+        self.file_seconds = max(self.sample.read_seconds, self.sample.decode_seconds)
+        self.cache_seconds, self.test_images = uncached * self.file_seconds, 0
+        if self.config.test is not False:
+            with contextlib.suppress(UserError):  # training says what is wrong with them
+                self.test_images = len(experiment.test or ())
 
     def total_seconds(self, pace: Pace, epochs: int) -> float:
         epoch = sum(pace.epoch_seconds(*split) for split in self.splits) / len(self.splits)
         rounds, shared = divmod(len(self.splits), pace.folds_at_once)  # a shared fold is at worst as slow as one alone
-        return self.cache_seconds + (pace.start + epoch * epochs) * (rounds + shared)
+        # Each test image comes from its file, and passes through every fold.
+        predicting = pace._replace(loader=self.file_seconds, model=pace.model * len(self.splits) * self.config.tta)
+        once = self.cache_seconds + predicting.epoch_seconds(0, self.test_images)
+        return once + (pace.start + epoch * epochs) * (rounds + shared)
 
     def fit_budget(self, pace: Pace) -> tuple[int, float]:
         """The most epochs that `budget_hours` allows, but at least one, and the seconds of the whole run with them."""

@@ -19,7 +19,7 @@ from kitlib.base.checks import Location, Size, pair
 from kitlib.base.errors import UserError
 from kitlib.config import USUAL_LR, Config, changed
 from kitlib.data import reader
-from kitlib.data.folds import Split, identical_images, linked
+from kitlib.data.folds import Folds, identical_images, linked
 from kitlib.data.formats import kept_in
 from kitlib.data.image_table import ImageTable
 from kitlib.data.labels import take
@@ -30,8 +30,11 @@ from kitlib.data.tables import column, typed
 from kitlib.host.local import Host
 from kitlib.loading.augment import Augment, for_loader
 from kitlib.loading.cache import PHOTOGRAPHS, Form, described_in
+from kitlib.loading.cached import CACHES
 from kitlib.loading.loader import Loader
 from kitlib.loading.prepare import Builder, Cache, Shrinker, stored_size_for, survey
+from kitlib.models.weights import read_own_weights
+from kitlib.runs import migrate
 from kitlib.runs.checkpoint import Checkpoints
 from kitlib.session.clock import Clock
 from kitlib.session.devices import Device
@@ -41,8 +44,6 @@ from kitlib.tasks.kinds import Task, fit_task, make_task
 from kitlib.training.recipe import Recipe
 from kitlib.training.split import new_split, trained_folds
 from kitlib.training.stored import StoredRun
-
-CACHES = "kitlib-cache"
 
 
 class Experiment:
@@ -59,6 +60,16 @@ class Experiment:
         stored = self.run.schema if self.run and self.run.has("data") else None
         with self.keeping_indexes():
             return read_data(self.settings, stored, self.recipe)
+
+    @cached_property
+    def test(self) -> ImageTable | None:
+        """The test data that the settings name, or that lies beside the training data."""
+        given, data = self.settings, self.data
+        with self.keeping_indexes():
+            return self.recipe.reader(given).test(given.test or data.test, data.schema, given.sample or data.sample)
+
+    def test_shrinker(self, test: ImageTable) -> Shrinker:
+        return Shrinker(test, self.cache_size, self.recipe.preprocess, self.surveyed.form)
 
     def keeping_indexes(self) -> contextlib.AbstractContextManager[None]:
         goes_on = self.run is not None and self.run.has("data")
@@ -92,13 +103,13 @@ class Experiment:
         return survey(self.data, self.cache_size, preprocess, folders, given.workers, given.slices)
 
     @cached_property
-    def split(self) -> Split:
+    def split(self) -> Folds:
         """A run keeps its own, since another kitlib or scikit-learn may deal the rows differently."""
         if self.run and self.run.has("data"):
             return self.run.split
         return self.new_split()
 
-    def new_split(self, cached_copies: np.ndarray | None = None) -> Split:
+    def new_split(self, cached_copies: np.ndarray | None = None) -> Folds:
         """Identical images share a fold. Only the cache shows those that are saved in other ways, or made by `load`."""
         keys, copies = identical_images(self.data.source)
         copies = copies if cached_copies is None else linked([copies, cached_copies])
@@ -243,17 +254,14 @@ class Experiment:
         return TrainLoop(Checkpoints(folder), clock, device, seed=(given.seed, fold), caller="fold", **options)
 
     def augment(self) -> Any:
-        """For the training loader. Version 0.2.0 took the flip out of its default where classes mirrored each other."""
-        default_then = Augment(scale=(0.6, 1.0), hflip=0.5, brightness=0.2)
-        if self.run and self.run.has("augment") and self.recipe.augment == default_then:
-            return dataclasses.replace(default_then, **self.run.read("augment"))
-        return for_loader(self.recipe.augment)
+        """For the training loader."""
+        given = self.recipe.augment
+        return for_loader(migrate.augment(self.run.folder, given, Augment) if self.run else given)
 
     @cached_property
     def default_keep(self) -> str:
-        """Which epoch `fold.validate` keeps unless it is told. A run that began before 0.3.0 goes on with the best."""
-        began_earlier = self.run is not None and not self.run.has("validation")
-        return "best" if self.settings.patience or began_earlier else "last"
+        """Which epoch `fold.validate` keeps unless it is told."""
+        return "best" if self.settings.patience or (self.run and migrate.keeps_best_epoch(self.run.folder)) else "last"
 
 
 def for_images(config: Config, form: Form | None) -> Config:
@@ -284,19 +292,22 @@ def averaging_groups(data: ImageTable, by: str | None) -> np.ndarray | None:
     return numbers if len(distinct) < len(numbers) else None
 
 
-def trained_model(run: StoredRun, recipe: Recipe, fold: int, which: str) -> tuple[torch.nn.Module, Task]:
-    """A fold's model, built by the run's recipe and filled with the weights that the fold kept."""
-    from kitlib.models.weights import named_for, read_own_weights  # timm, which a supervising process can do without
-
+def trained_task(run: StoredRun, recipe: Recipe, fold: int) -> Task:
     config = for_images(changed(run.config, task=run.schema.task, pretrained=False, weights=None), run.form)
-    task = make_task(run.schema, config, run.read(f"fold{fold}/task")["fitted"], recipe.metric, recipe.task)
-    model = recipe.build_model(config, task)
-    file = run.folder / f"fold{fold}" / f"{which}.safetensors"
+    return make_task(run.schema, config, run.read(f"fold{fold}/task")["fitted"], recipe.metric, recipe.task)
+
+
+def trained_model(run: StoredRun, recipe: Recipe, fold: int, which: str) -> torch.nn.Module:
+    """A fold's model, built by the run's recipe and filled with the weights that the fold kept."""
+    task, file = trained_task(run, recipe, fold), run.weights_file(fold, which)
+    model = recipe.build_model(task.config, task)
     try:
-        load_module(model, named_for(model, read_own_weights(file)))
+        weights = read_own_weights(file)
+        weights.pop("n_averaged", None)  # of a model that was validated inside PyTorch's AveragedModel
+        load_module(model, weights)
     except RuntimeError as error:
         raise UserError(f"The weights in {file} do not fit the recipe's build_model: {error}") from error
-    return model.eval(), task
+    return model.eval()
 
 
 def weights_identity(weights: Location | None) -> str | None:

@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from kitlib.base.files import require_version
 from kitlib.base.report import say
-from kitlib.config import changed
 from kitlib.data.labels import LabelSets
 from kitlib.runs.checkpoint import read_state, write_state
 from kitlib.runs.quota import OutputFull
@@ -21,7 +19,7 @@ TABLE, STORE = "oof.csv", "oof.ckpt"
 NARROW, MOST_CELLS = 100, 10_000_000  # a table with more columns is text only up to these cells, about 200 MB
 
 
-class Part(NamedTuple):
+class FoldRows(NamedTuple):
     """One fold's validation rows."""
 
     fold: int
@@ -39,7 +37,7 @@ class Part(NamedTuple):
         return table
 
 
-def write(run: StoredRun, parts: list[Part]) -> None:
+def write(run: StoredRun, parts: list[FoldRows]) -> None:
     columns, rows = parts[0].records.shape[1], sum(len(part.rows) for part in parts)
     needs_recipe = parts[0].task.without_recipe() is None
     run.remove(TABLE, STORE)
@@ -65,8 +63,7 @@ def read(run: StoredRun) -> pd.DataFrame | None:
         return _read_csv((run.folder / TABLE).read_bytes())
     if not (run.folder / STORE).is_file():
         return None
-    state = read_state(run.folder / STORE)
-    require_version(run.folder / STORE, state["version"], VERSION)
+    state = read_state(run.folder / STORE, VERSION)
     table = pd.concat([_restored(run, fold) for fold in state["folds"]]).sort_index().reset_index(drop=True)
     # The few columns of text pass through CSV, so that they get the types that oof.csv would give.
     text = [0, *(at for at, dtype in enumerate(table.dtypes) if at and dtype.kind == "O")]
@@ -85,10 +82,9 @@ def _read_csv(content: bytes) -> pd.DataFrame:
 
 def _restored(run: StoredRun, stored: dict[str, Any]) -> pd.DataFrame:
     fold, schema, targets = stored["fold"], run.schema, stored.get("targets")
-    kind = kinds.BY_NAME[stored["kind"]] if "kind" in stored else Task
-    task = kind(schema, changed(run.config, task=schema.task), run.read(f"fold{fold}/task")["fitted"])
+    task = run.task(fold, kinds.BY_NAME[stored["kind"]] if "kind" in stored else Task)
     records = read_state(run.folder / f"fold{fold}" / "result.ckpt")["best"]["records"]
     targets = LabelSets(**targets) if isinstance(targets, dict) else targets
-    part = Part(fold, task, stored["rows"], np.array(stored["ids"], object), targets, records)
+    part = FoldRows(fold, task, stored["rows"], np.array(stored["ids"], object), targets, records)
     # 0.2.0 stored the finished table of a recipe's own task.
     return part.table(schema.id, pd.DataFrame(dict(stored["table"])) if "table" in stored else None)

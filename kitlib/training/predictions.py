@@ -10,10 +10,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import UserError
-from kitlib.base.files import require_version
-from kitlib.config import changed
 from kitlib.runs.checkpoint import read_state, write_state
-from kitlib.tasks import kinds
 from kitlib.tasks.task import Task
 from kitlib.training.stored import StoredRun
 
@@ -112,8 +109,7 @@ def read(run: StoredRun) -> Raw | None:
     """None if there are none of the run's present weights."""
     if not (run.folder / FILE).is_file():
         return None
-    state = read_state(run.folder / FILE)
-    require_version(run.folder / FILE, state["version"], VERSION)
+    state = read_state(run.folder / FILE, VERSION)
     return Raw(**state["raw"]) if state["step"] == run.step else None
 
 
@@ -121,8 +117,7 @@ def table(run: StoredRun) -> pd.DataFrame | None:
     """What `run.predictions` gives. None where there is no submission either."""
     raw = read(run)
     if raw:
-        schema, fitted = run.schema, run.read(f"fold{run.folds_with('result.ckpt')[0]}/task")["fitted"]
-        return as_table(raw, kinds.BUILT_IN[schema.task](schema, changed(run.config, task=schema.task), fitted))
+        return as_table(raw, run.task(run.folds_with("result.ckpt")[0]))
     if run.state == "finished" and (run.folder / "submission.csv").is_file():
         raise UserError(f"The run has kept no raw predictions.\nkit.predict({run.name!r}, raw=True) gives them.")
     return None

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 
 from kitlib.base.errors import UserError
+from kitlib.base.files import size_of
 from kitlib.base.machine import free_disk
 from kitlib.base.report import amount
 from kitlib.config import changed
+from kitlib.loading.cached import CACHES
 from kitlib.runs.checkpoint import Checkpoints
-from kitlib.runs.quota import GIB, DiskQuota, OutputFull, size_of
-from kitlib.training.experiment import CACHES, Experiment
+from kitlib.runs.quota import GIB, DiskQuota, OutputFull
+from kitlib.training.experiment import Experiment
 
 # As multiples of the model. A checkpoint holds the weights and the best weights, and as a rule Adam's two moments.
 SMALLEST_CHECKPOINT, USUAL_CHECKPOINT = 2, 4

@@ -40,11 +40,11 @@ class Run(StoredRun):
         Example:
             torch.save(run.model(0).state_dict(), "fold0.pt")
         """
-        folds = self.folds_with(f"{checks.choice('weights', weights, ('best', 'last'))}.safetensors")
+        folds = self.folds_with(self.weights_file(fold, checks.choice("weights", weights, ("best", "last"))).name)
         if fold not in folds:
             raise UserError(f"The run {self.name!r} has no weights of fold {fold!r}.\nIt has those of {folds}.")
         self.show_recipe()
-        return trained_model(self, self.load_recipe(), fold, weights)[0]
+        return trained_model(self, self.load_recipe(), fold, weights)
 
     def summary(self) -> str:
         """How the run stands and what to do next, in words. Example: print(run.summary())"""

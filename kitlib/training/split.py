@@ -9,7 +9,7 @@ import pandas as pd
 
 from kitlib.base.errors import UserError
 from kitlib.config import Config, seed_of_folds
-from kitlib.data.folds import FREE, NEVER, UNKNOWN, Split, Splitter
+from kitlib.data.folds import FREE, NEVER, UNKNOWN, Folds, Splitter
 from kitlib.data.image_table import TRAIN_ONLY, ImageTable
 from kitlib.data.reader import fingerprint
 from kitlib.host import status
@@ -17,7 +17,7 @@ from kitlib.host.current import current_host
 from kitlib.training.stored import StoredRun
 
 
-def new_split(data: ImageTable, config: Config, image_keys: np.ndarray, copies: np.ndarray) -> Split:
+def new_split(data: ImageTable, config: Config, image_keys: np.ndarray, copies: np.ndarray) -> Folds:
     """`image_keys` and `copies` are those of `identical_images`."""
     sets = config.group if isinstance(config.group, tuple) else ()
     splitter = Splitter(data, copies, find_patients=config.group is None or bool(sets), sets=sets)

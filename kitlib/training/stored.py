@@ -10,7 +10,7 @@ from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole
 from kitlib.base.report import say
 from kitlib.config import Config, changed
-from kitlib.data.folds import Split
+from kitlib.data.folds import Folds
 from kitlib.data.image_table import Schema
 from kitlib.host.local import Host
 from kitlib.loading.bands import ChannelStats
@@ -18,6 +18,8 @@ from kitlib.loading.cache import Form
 from kitlib.runs import migrate, source
 from kitlib.runs.checkpoint import read_state, write_state
 from kitlib.runs.store import RunFolder
+from kitlib.tasks import kinds
+from kitlib.tasks.task import Task
 from kitlib.training.recipe import Recipe, default_text, is_default
 from kitlib.training.record import HISTORY
 
@@ -113,13 +115,24 @@ class StoredRun(RunFolder):
         write_whole(self.folder / name, table.to_csv(index=False, lineterminator="\n").encode())
 
     @property
-    def split(self) -> Split:
+    def split(self) -> Folds:
         """Known once the run has read its data."""
-        return Split(**read_state(self.folder / "folds.ckpt"))
+        return Folds(**read_state(self.folder / "folds.ckpt"))
 
-    def store_split(self, split: Split) -> None:
+    def store_split(self, split: Folds) -> None:
         write_state(self.folder / "folds.ckpt", vars(split))
 
     def start_weights(self, fold: int) -> Path | None:
         found = (self.folder / f"fold{fold}" / "start.safetensors", self.folder / "start.safetensors")
         return next((path for path in found if path.is_file()), None)
+
+    def weights_file(self, fold: int, which: str) -> Path:
+        """`which` is "best" or "last". A probe has one set of weights, which is both."""
+        is_probe = self.read("settings")["config"].get("probe")
+        return self.folder / f"fold{fold}" / f"{'best' if is_probe else which}.safetensors"
+
+    def task(self, fold: int, kind: type[Task] | None = None, metric: str | None = None) -> Task:
+        """A built-in one, so no recipe is run: of this `kind`, or the one that takes whole predictions."""
+        schema, fitted = self.schema, self.read(f"fold{fold}/task")["fitted"]
+        fitted["metric"] = metric or fitted["metric"]
+        return (kind or kinds.BUILT_IN[schema.task])(schema, changed(self.config, task=schema.task), fitted)

@@ -5,6 +5,7 @@ share. Every file here follows from the folds' checkpoints, so a kill loses noth
 """
 
 import copy
+import functools
 import gc
 import math
 from collections.abc import Callable
@@ -30,11 +31,12 @@ from kitlib.session.clock import Clock, Paused
 from kitlib.session.devices import Device
 from kitlib.session.distributed import on_first
 from kitlib.session.loop import LoopState
-from kitlib.training import hardware, oof, probe
-from kitlib.training.diff import other_data, trains_further
+from kitlib.training import hardware, oof
+from kitlib.training.diff import has_work_left, other_data
 from kitlib.training.doctor import Doctor
 from kitlib.training.experiment import Experiment, weights_identity
 from kitlib.training.fold import Fold
+from kitlib.training.probe import Probe
 from kitlib.training.record import HISTORY, Best, FoldRecord, SavedFold
 from kitlib.training.room import Room, first_model, measure_model
 from kitlib.training.run import Run
@@ -46,11 +48,12 @@ class Trainer:
     def __init__(self, run: Run, clock: Clock) -> None:
         self.run, self.clock = run, clock
         config = run.config
-        trains = config.epochs > 0 and (not run.has_trained() or trains_further(run, config))
+        trains = has_work_left(run, config)
         self.device = hardware.device_for(config if trains else hardware.without_absent_device(config), [run])
         self.experiment = Experiment(config, run.load_recipe(), run.host, run)
         self.quota = DiskQuota(run.host, config.output_gb, run.folder)
         self.folds: dict[int, SavedFold] = {}  # as far as they are known, without their weights
+        self.probe: Probe | None = None
         if run.status.get("device") == self.device.kind:
             clock.recall(run.status["durations"])
         hardware.allow_for_compiling(clock, self.device)
@@ -117,7 +120,7 @@ class Trainer:
         say(f"Training on {device.describe()} in {device.precision}, with {time_left} left in this session.")
         self.experiment.recipe.warn_of_misspelt_hooks()
         if settings.probe:
-            probe.require_suitable(self.experiment.task(left[0]))
+            self.probe = Probe(self.experiment, self.run)
             say("This is a probe: only the last layer is fitted, so epochs, lr and augmentation play no part.")
         elif settings.budget_hours and settings.epochs and not on_first(lambda: self.run.has("budget")):
             self._choose_epochs(settings.budget_hours)
@@ -146,8 +149,11 @@ class Trainer:
         """Choose the rate, and return the cache's limits. This early, a wrong model or missing weights cost nothing."""
         experiment, config = self.experiment, self.experiment.config
         begins = config.epochs > 0 and not self.run.has_trained()
-        model = first_model(experiment, config.pretrained and begins and not self.run.start_weights(left[0]))
-        if begins and experiment.settings.lr is None and not config.probe:
+        if self.probe and config.epochs:
+            model = self.probe.model(left[0])
+        else:
+            model = first_model(experiment, config.pretrained and begins and not self.run.start_weights(left[0]))
+        if begins and experiment.settings.lr is None and not self.probe:
             lr = default_lr(model, config, experiment.steps(left[0]))
             self.run.write("rate", {"lr": lr})
             say(f"Chose lr={lr:g} for this model. Set `lr` to use another.")
@@ -213,8 +219,8 @@ class Trainer:
         """Train these folds, round by round, until all are done or the clock raises `Paused`."""
         if not cache.form.photographic:
             on_first(lambda: self._pin_levels(left, cache))
-        if self.experiment.settings.probe:
-            return on_first(lambda: self._fit_probe(left, cache))
+        if self.probe:
+            return on_first(functools.partial(self._fit_probe, self.probe, left, cache))
         rounds = on_first(lambda: rounds_of(self.run, left))
         while left:
             reason = self.clock.objection("fold start")
@@ -235,8 +241,7 @@ class Trainer:
             if not self.run.has(f"fold{index}/levels"):
                 self.clock.begin(None)  # a sign of life
                 # The folds of a probe share one pass of the backbone, and so one scale.
-                shared = self.experiment.settings.probe
-                levels = cache.levels if shared else cache.levels_of(self.experiment.rows(index)[0])
+                levels = cache.levels if self.probe else cache.levels_of(self.experiment.rows(index)[0])
                 self.run.write(f"fold{index}/levels", levels.stored())
 
     def _train_fold(self, index: int, cache: Cache, device: Device, beside_others: bool) -> None:
@@ -277,22 +282,24 @@ class Trainer:
 
     # Results
 
-    def _fit_probe(self, left: list[int], cache: Cache) -> None:
+    def _fit_probe(self, probe: Probe, left: list[int], cache: Cache) -> None:
         """Its folds are fitted without a loop. They have no checkpoint, and no more epochs reopen them."""
         experiment = self.experiment
-        try:
-            for index, weights, records in probe.fit_folds(experiment, left, cache, self.device, self.clock):
-                loss = score = math.nan
-                if len(records):
-                    loss = float(records[:, 0].mean(dtype=np.float64))
-                    score = experiment.score(experiment.task(index), records[:, 1:], experiment.rows(index)[1])
-                row = {"fold": index, "epoch": 0, "step": 1, "val_loss": loss, "score": score}
-                record = FoldRecord([row], Best(math.nan, loss, score, records, weights, 1), stopped_early=True)
-                write_weights(self.run.folder / f"fold{index}" / "last.safetensors", weights)
-                self._publish(index, SavedFold(LoopState((experiment.settings.seed, index), epoch=1, steps=1), record))
-        except Paused as pause:
-            self.note(progress=str(pause))  # it says how many images are embedded
-            raise
+        for index in left:
+            began = self.clock.now()
+            try:
+                weights, records = probe.fit(index, cache, self.device, self.clock)
+            except Paused as pause:
+                self.note(progress=str(pause))  # it says how many images are embedded
+                raise
+            loss = score = math.nan
+            if len(records):
+                loss = float(records[:, 0].mean(dtype=np.float64))
+                score = experiment.score(experiment.task(index), records[:, 1:], experiment.rows(index)[1])
+            seconds = round(self.clock.now() - began, 3)
+            row = {"fold": index, "epoch": 0, "step": 1, "val_loss": loss, "score": score, "seconds": seconds}
+            record = FoldRecord([row], Best(math.nan, loss, score, records, weights, 1), stopped_early=True)
+            self._publish(index, SavedFold(LoopState((experiment.settings.seed, index), epoch=1, steps=1), record))
 
     def _load_folds(self) -> list[int]:
         """Read what is stored, and return the folds that are left to train."""
@@ -364,7 +371,9 @@ class Trainer:
         for index, fold in sorted(self.folds.items()):
             if fold.record.ended and fold.record.best:
                 rows, task = experiment.rows(index)[1], experiment.task(index)
-                parts.append(oof.Part(index, task, rows, ids[rows], experiment.targets(rows), fold.record.best.records))
+                parts.append(
+                    oof.FoldRows(index, task, rows, ids[rows], experiment.targets(rows), fold.record.best.records)
+                )
         task, rows = parts[0].task, np.concatenate([part.rows for part in parts])
         records = np.concatenate([part.records[:, 1:] for part in parts])
         self.run.note(metric=task.metric_name, score=experiment.score(task, records, rows))
