@@ -73,7 +73,7 @@ augment = kit.Augment(scale=(0.6, 1.0), brightness=0.2)
 # %%
 data = kit.inspect(config)
 hours = min(config.budget_hours, len(data) / 4000)
-print(f"The experiments get {60 * hours:.0f} minutes in all.")
+print(f"The experiments get {hours:.2g} hours in all.")
 
 # %% [markdown]
 # ## 1. A first submission
@@ -133,10 +133,12 @@ if is_over(probes):
 # %% [markdown]
 # ## 3. Train the winners on the other folds
 #
-# One fold is a noisy judge, so the best ideas go on, as many as the hours allow. That is usually two.
-
+# One fold is a noisy judge, so the best two go on, if the hours allow it.
 
 # %%
+WINNERS = 2
+
+
 def fold_hours(folder):
     """How long each of a run's folds has taken."""
     return pd.read_csv(f"{folder}/history.csv").groupby("fold")["seconds"].sum() / 3600
@@ -150,7 +152,7 @@ if is_over(screen):
     winners = []
     for idea in finished(screen).itertuples():
         needed = fold_hours(idea.folder)[0] * (config.folds - 1)
-        if needed <= left:
+        if needed <= left and len(winners) < WINNERS:
             winners.append(ideas[idea.experiment])
             left -= needed
     final = kit.sweep(config, winners) if winners else probes

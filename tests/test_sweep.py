@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 from runs import plain, results, settings
 
 import kitlib as kit
@@ -37,6 +38,13 @@ def config(digits, tmp_path, monkeypatch):
 
 def states(table):
     return list(table.sort_values("experiment")["state"])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_an_absent_gpu_is_one_error_before_any_experiment(config, tmp_path):
+    with pytest.raises(kit.UserError, match="no GPU"):
+        kit.sweep(config(device="cuda"), [{}, {"seed": 1}])
+    assert not list(tmp_path.glob("runs/*/status.json"))
 
 
 def test_experiments_share_their_folds_and_cache_and_are_ranked(config, capsys):

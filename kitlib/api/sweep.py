@@ -29,7 +29,8 @@ from kitlib.host import status
 from kitlib.host.current import current_host
 from kitlib.inference.blend import carry_blends
 from kitlib.runs.claim import Claim
-from kitlib.runs.store import RunFolder, runs_in
+from kitlib.runs.store import RunFolder, known_runs, runs_in
+from kitlib.session import devices
 from kitlib.session.clock import start_clock
 from kitlib.training import hardware, launcher
 from kitlib.training.diff import trains_further
@@ -63,6 +64,8 @@ def sweep(config: Config, experiments: Sequence[dict[str, Any]]) -> pd.DataFrame
     release_last_error()
     queue = Queue(shared, _entries(shared, experiments))
     require_a_kept_folder(changed(shared, out=queue.entries[0].folder), queue.host)
+    if not known_runs(queue.host):  # with no work to carry forward, one error is better than one for each experiment
+        devices.resolve(experiments[0].get("device", shared.device))
     with kernel.shown_once(open_experiment(shared, queue.host).describe()):
         queue.work()
     return queue.table()
