@@ -126,6 +126,14 @@ def test_added_predictions_are_compared_blended_and_submitted(runs, data, tmp_pa
         kit.Predictor()
 
 
+@pytest.mark.parametrize("names", [{0: 0, 1: 1}, {0: "prob_0"}, {1: 0}, {1: "lgbm"}, {0: "prob_0", 1: "prob_1"}])
+def test_of_two_classes_either_may_have_a_column(names, runs):
+    good = kit.find_run("good")
+    chances = good.oof.set_index("id")["prob_1"]
+    oof = pd.DataFrame({name: chances if label else 1 - chances for label, name in names.items()})
+    assert kit.add_run("other", like=good, oof=oof).score == pytest.approx(good.score)
+
+
 @pytest.mark.parametrize(
     ("target", "task", "columns"),
     [("word", None, list("abcd")), (["grade", "chance"], "regression", ["grade", "chance"])],

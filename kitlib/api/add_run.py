@@ -24,6 +24,7 @@ from kitlib.runs.checkpoint import write_state
 from kitlib.runs.quota import DiskQuota
 from kitlib.runs.store import RunFolder, bring_run, known_runs, runs_folder
 from kitlib.tasks import kinds, metrics
+from kitlib.tasks.classification import Binary
 from kitlib.tasks.task import Task
 from kitlib.training import oof as oof_files
 from kitlib.training.diff import store_tables
@@ -88,10 +89,7 @@ def _read_predictions(given: Any, argument: str, task: Task, known: pd.Series, r
                 f"row, spelled as in {listed(known[:3])}. pandas keeps an id such as 007 only with dtype=str."
             )
     usual = list(task.table(task.blank()))[-task.width :]
-    # A single prediction may have any name. Beside it, a column that is named like the target holds the truth.
-    others = [name for name in text if len(text.columns) == 1 or name not in ("fold", "target", *task.schema.targets)]
-    choices = usual, task.classes if task.width > 1 else others
-    columns = next((names for names in choices if len(names) == task.width and set(names) <= set(text)), [])
+    columns = _prediction_columns(text, task, usual)
     values = text[columns].apply(pd.to_numeric, errors="coerce").astype(np.float64)
     is_probability = (values >= 0) & (values <= 1)
     if not (columns and (np.isfinite(values) if task.schema.kind.numbers else is_probability).all(axis=None)):
@@ -99,9 +97,23 @@ def _read_predictions(given: Any, argument: str, task: Task, known: pd.Series, r
             f"`{argument}` needs the columns {listed(usual, 6)}, as in `run.oof`, and has {listed(text, 6)}.\n"
             "Fill each cell with a number: for a class, its probability from 0 to 1."
         )
+    # A lone column that pandas has called 0 is not named after that class.
+    if isinstance(task, Binary) and columns != ["0"] and columns[0].removeprefix("prob_") == task.classes[0]:
+        return 1 - values
     if task.schema.kind.one_class and task.width > 1:  # the classes' shares sum to 1, as a model's do
         return values.clip(lower=1e-15).div(values.clip(lower=1e-15).sum(axis=1), axis=0)
     return values
+
+
+def _prediction_columns(table: pd.DataFrame, task: Task, usual: list[str]) -> list[str]:
+    """Named as in `run.oof`, or after the classes. Empty if they are not there."""
+    choices = [usual]
+    if task.schema.kind.one_class or task.width > 1:
+        choices.append(task.classes[-task.width :])
+    if task.width == 1:  # it may have any name. Beside it, a column that is named like the target holds the truth
+        known = ("fold", "target", *task.schema.targets) if len(table.columns) > 1 else ()
+        choices.append([name for name in table if name not in known])
+    return next((names for names in choices if len(names) == task.width and set(names) <= set(table)), [])
 
 
 def _add_validation(out: Path, like: Experiment, table: Any, required: list[str]) -> None:
