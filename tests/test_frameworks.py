@@ -1,4 +1,4 @@
-"""Runs docs/frameworks.md and the examples in frameworks/ on real images."""
+"""Runs the frameworks of docs/own-loop.md and the examples in frameworks/ on real images."""
 
 import itertools
 import re
@@ -16,7 +16,7 @@ import kitlib as kit
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.slow]
 
-PAGE = (Path(__file__).parent.parent / "docs" / "frameworks.md").read_text()
+PAGE = (Path(__file__).parent.parent / "docs" / "own-loop.md").read_text().partition("## Other models")[2]
 *IN_SESSION, SETUP = re.findall(r"```py(?:thon)?\n(.*?)```", PAGE, re.DOTALL)
 WITH_LOADER = [file.read_text() for file in Path(__file__).with_name("frameworks").glob("with_*.py")]
 

@@ -1,4 +1,4 @@
-"""kit.Loader in fastai. This goes on from the last example of docs/frameworks.md."""
+"""kit.Loader in fastai. This goes on from the last example of docs/own-loop.md."""
 # ruff: noqa: F821
 
 from fastai.vision.all import CrossEntropyLossFlat, DataLoaders, Learner

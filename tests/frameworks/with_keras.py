@@ -1,4 +1,4 @@
-"""kit.Loader in Keras 3. This goes on from the last example of docs/frameworks.md."""
+"""kit.Loader in Keras 3. This goes on from the last example of docs/own-loop.md."""
 # ruff: noqa: F821
 
 import os
