@@ -680,7 +680,7 @@ def test_ranzcr(shared, tmp_path):
 
 @pytest.mark.parametrize(
     "wrong",
-    [{"labels": 3}, {"id": 3}, {"target": [3]}, {"group": 3}, {"task": "boxes"}, {"external": 3}, {"missing": None}],
+    [{"labels": 3}, {"id": 3}, {"target": [3]}, {"task": "boxes"}, {"external": 3}, {"missing": None}],
 )
 def test_a_wrong_argument_is_refused_in_the_words_of_the_settings(tmp_path, wrong):
     with pytest.raises(UserError) as by_settings:

@@ -48,7 +48,7 @@ def most_folds(run, size):
     return found.groupby(found.index.str[1:].astype(int) // size).nunique().max()
 
 
-@pytest.mark.parametrize("column", ["PatientID", "subjectid", "StudyInstanceUID", "lesion"])
+@pytest.mark.parametrize("column", ["PatientID", "subjectid", "StudyInstanceUID", "lesion", "id_patient", "pat_id"])
 def test_a_patient_column_is_the_group(column, tmp_path):
     assert most_folds(train(competition(tmp_path / "data", **{column: np.arange(ROWS) // 4})), 4) == 1
 

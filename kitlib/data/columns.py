@@ -1,7 +1,7 @@
 """Which columns are predicted, and what kind of task they make. Where two answers fit, the user is asked."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import pandas as pd
 from kitlib.base.errors import UserError, brief
 from kitlib.data.image_table import CLASS, LABEL, MASK, ImageTable, Options, Split
 from kitlib.data.labels import FEW, UNSURE, Vocabulary, as_digits, find_separator, split_cell, sum_to_one
-from kitlib.data.rle import is_rle
+from kitlib.data.rle import is_rle, rle_columns
 from kitlib.data.schema import NO_CLASS, OwnTargets, Schema
 from kitlib.data.tables import as_text, column, listed, numbers, stray, typed, words
 
@@ -21,7 +21,11 @@ def choose_schema(main: Split, options: Options, vocabulary: Vocabulary) -> Sche
     """All but the classes. The task is None without labels, and where a recipe's own targets will tell it."""
     schema, stored = Schema(options.task, main.id, suffixed=main.suffixed), options.stored
     if stored:
-        schema.literal, schema.photographs = stored.literal, stored.photographs
+        schema.literal, schema.photographs, schema.plain_labels = (
+            stored.literal,
+            stored.photographs,
+            stored.plain_labels,
+        )
     if main.masks is not None:
         if options.own_targets or options.task not in (None, "segmentation"):
             raise UserError(f"{main.where} has masks and no other labels.\nSet labels= to a table of those.")
@@ -60,7 +64,7 @@ def _sampled(table: pd.DataFrame, free: list[str], sample: pd.DataFrame) -> list
     """The columns that the sample submission asks for by name, or those that hold run lengths."""
     by_name = {name.casefold(): name for name in free}
     sampled = [by_name[name.casefold()] for name in sample.columns if name.casefold() in by_name]
-    masks = [name for name in free if is_rle(table[name])]
+    masks = rle_columns(table[free])
     if set(sampled) & set(masks):
         return [name for name in sampled if name in masks]
     # The sample may share only its column of classes with the table, and call the run lengths otherwise.
@@ -108,11 +112,6 @@ def _choose_task(main: Split, targets: list[str], vocabulary: Vocabulary) -> str
         example = odd or max(cells, key=len)
         raise _unclear(where, name, f"has cells such as {brief(example)!r}", "regression", "multilabel", "multiclass")
     return "multiclass"
-
-
-def shows_lists(cells: Sequence[str]) -> bool:
-    """Whether the distinct cells show that a space stands between labels, and is no part of a name."""
-    return any(" " in cell and not set(cell.split()).isdisjoint(cells) for cell in cells)
 
 
 def _distinct(column: pd.Series, vocabulary: Vocabulary) -> list[str]:

@@ -21,7 +21,7 @@ from kitlib.base.errors import UserError, brief
 from kitlib.base.tracebacks import RECIPE
 from kitlib.data import discovery, layout, tree
 from kitlib.data.image_table import MASK, ImageSet, ImageTable, Split, named_id
-from kitlib.data.rle import is_rle
+from kitlib.data.rle import rle_columns
 from kitlib.data.schema import MISSING, TASKS, Options, Schema
 from kitlib.data.tables import Sample, as_text, column, listed, read_table, typed
 from kitlib.data.targets import examples_in, read_targets
@@ -228,7 +228,7 @@ class Context:
         id = self.id_of(text, where)
         ids = text[id].set_axis(positions).reindex(range(len(own)), fill_value="")
         source = MethodSource(self, "load", own, ids, split)
-        if any(is_rle(text[name]) for name in text):
+        if rle_columns(text):
             positions = pd.Series(positions).groupby(text[id].to_numpy()).transform("first").to_numpy()
         images = ImageSet(self.root, self.competition.folder, packed=source)
         return Split(where, text, id, images, positions, own_labels=True)
@@ -293,7 +293,7 @@ class Context:
         with self._lock:
             if self._masked is None:
                 own = self.own_table
-                labels = own if own is not None and any(is_rle(own[name]) for name in own) else self.options.labels
+                labels = own if own is not None and rle_columns(own) else self.options.labels
                 # What a run has stored describes the masks of the subclass, not these.
                 options = dataclasses.replace(self.options, labels=labels, task="segmentation", stored=None)
                 data = read_targets([discovery.find_training(options)], dataclasses.replace(options, asked=()))[0]

@@ -20,7 +20,7 @@ from kitlib.base.errors import UserError, brief
 from kitlib.data import formats, image_table, layout, tree
 from kitlib.data.image_table import KEEP, LABEL, MASK, Finder, ImageSet, ImageTable, Split, join, open_images, stem
 from kitlib.data.layout import Format, LayoutError, is_training, split_of
-from kitlib.data.rle import is_rle, order_of_files
+from kitlib.data.rle import order_of_files, rle_columns
 from kitlib.data.schema import Options, Schema
 from kitlib.data.tables import SUFFIXES, as_text, listed, read_table
 from kitlib.data.targets import questions
@@ -28,7 +28,9 @@ from kitlib.loading.decode import stored_values
 from kitlib.loading.source import Source, digest
 from kitlib.runs import migrate
 
-_MASK_ENDING = re.compile(r"[_.-](mask|seg|segmentation|gt|label)([_-]?\d+)?$", re.IGNORECASE)
+# NAME_mask, or a further one such as NAME_mask_1. The group is the ending without the number.
+_MASK_ENDING = re.compile(r"([ _.-](?:masks?|seg|segmentation|gt|label|anno|annotation))(?:[ _-]?\(?\d+\)?)?$", re.I)
+_NO_CLASS = re.compile(r"(test(ing)?|val(id|idation)?|unlabell?ed|masks)[ _-]?(\d|set|data|images)?", re.I)
 _LABEL_AND_NUMBER = re.compile(r"([^\W\d_]+(?:[ _'-]+[^\W\d_]+)*)[ ._-]*\(?\d+\)?")  # cat.0, pug_3, dog (7)
 Beside = dict[Path, pd.DataFrame]  # the tables that name a split's images, as `rows_naming` gives them
 
@@ -66,7 +68,7 @@ def find_validation(main: Split, options: Options) -> Split | None:
         main.problems.append(f"{split.where} has no labels and is left out.")
         return None
     if split.images.place == own_place and split.images.names:  # train.csv and val.csv share a folder
-        main.unlisted, main.listed_in = np.setdiff1d(main.unlisted, split.found), [split.where]
+        main.unlisted, main.shares_images = np.setdiff1d(main.unlisted, split.found), True
         split.unlisted = split.unlisted[:0]
     if split.by_folder:  # train/ and val/ often use the same names
         split = split.assign({"id": split.where + "/" + split.table["id"]})
@@ -127,7 +129,8 @@ def _read_split(
         is_labelled = masks is not None or len(split.table.columns) > 1
         lacks_columns = bool({options.id, options.group, *options.targets} - {None, *split.table.columns})
         follows_table = bool(beside) and main is not None and main.where != main.images.where
-        if not ((beside or tables) and (lacks_columns or follows_table or not is_labelled)):
+        needs_table = lacks_columns or follows_table or not is_labelled
+        if not needs_table or not (beside or tables):
             if main is None and not options.stored:  # other splits follow `main`, and later sessions the first
                 _ask(split, beside, masks, options)
             for columns in beside.values():  # such as the patient, for the folds and for `meta`
@@ -165,7 +168,7 @@ def _leads_into_several(rows: pd.DataFrame, root: Path, place: Path) -> bool:
 def _with_table(split: Split, masks: ImageSet | None, options: Options) -> Split:
     """The table holds the labels, unless it only adds columns to mask files or to class folders."""
     others = split.table.drop(columns=[split.id, options.group], errors="ignore")
-    if masks and not any(is_rle(others[name]) for name in others):
+    if masks and not rle_columns(others):
         only_file_names = all(stem(cell) != cell for cell in others.iloc[0]) and set(options.targets) <= set(others)
         if options.task == "segmentation" or (not options.task and only_file_names):
             return _with_masks(split, masks, options)
@@ -200,7 +203,8 @@ def _without_table(
         follows_main = main is not None and main.classed and set(labels) <= set(main.table[LABEL])
         if labels and (is_stated or follows_main or (main is None and _test_withholds(labels, images, options))):
             split = split.assign({LABEL: labels}, classed=True)
-    paths = [] if options.literal else layout.files_near(images.root, images.place, SUFFIXES)
+    suffixes = (*SUFFIXES, ".parquet") if images.packed is None and not images.are_array_files else SUFFIXES
+    paths = [] if options.literal else layout.files_near(images.root, images.place, suffixes)
     found = {path: rows_naming(path, split) for path in paths if split_of(path.name) in (None, name)}
     # Where files are numbered, the index of a list of the classes names some of them too.
     fewest = split.table[LABEL].nunique() if split.classed and stem(posixpath.basename(ids.iloc[0])).isdigit() else 0
@@ -242,15 +246,15 @@ def _ask(split: Split, beside: Beside, masks: ImageSet | None, options: Options)
     """Folders also sort images by split, patient or source, and a table or a document may hold the real labels."""
     if options.targets or (masks and options.task == "segmentation"):
         return
-    root, ids = split.root, split.table[split.id]
+    ids = split.table[split.id]
     doubts = [f"{path.name} describes the images, in {listed(columns)}" for path, columns in beside.items()]
     if split.classed:
         folders = split.table[LABEL].unique()
-        for name in (path.name for path in layout.files_near(root, split.images.place, layout.DOCUMENTS + SUFFIXES)):
-            is_telling = layout.is_table(name) or layout.holds_labels(name) or "meta" in name
-            if split_of(name) == "train" or (is_telling and not split_of(name)):
-                doubts.append(f"{name} may describe the images")
-        doubts += [f"{name} may be no class" for name in folders if name.lower() in ("test", "val", "valid", "masks")]
+        near = layout.files_near(split.root, split.images.place, layout.DOCUMENTS + SUFFIXES)
+        doubts += [f"{path.name} may describe the images" for path in near if _may_describe(path, ids)]
+        doubts += [
+            f"{name} may be no class (give test data as `test`)" for name in filter(_NO_CLASS.fullmatch, folders)
+        ]
         if masks:
             doubts.append("there are masks beside the images")
         if len(set(map(posixpath.dirname, ids))) > len(folders) or len(folders) == len(ids) > 10:
@@ -260,6 +264,20 @@ def _ask(split: Split, beside: Beside, masks: ImageSet | None, options: Options)
             f"{split.where}: what is to be predicted? {doubts[0]}.\n"
             f'For the folders set target="{LABEL}", for the masks task="segmentation", or else name a column in target.'
         )
+
+
+def _may_describe(path: Path, ids: pd.Series) -> bool:
+    """Whether a file is called as labels are, or mentions many of the images."""
+    name = path.name
+    if split_of(name):
+        return split_of(name) == "train"
+    if layout.is_table(name) or layout.holds_labels(name) or "meta" in name or name.endswith(".xlsx"):
+        return True
+    if re.search("licen[cs]e|readme|credit|attribution", name.lower()):  # these list the photographers
+        return False
+    mentioned = re.findall(r"[\w.-]+", tree.read_bytes(path, 1 << 20).decode(errors="replace"))
+    images = {stem(posixpath.basename(id)) for id in ids}
+    return len(images & {stem(word) for word in mentioned if not word.isdigit()}) > min(len(ids) / 2, 100)
 
 
 def join_external(frame: pd.DataFrame, main: Split, test: ImageTable | None, options: Options) -> Split:
@@ -293,17 +311,43 @@ def _images_and_masks(images: ImageSet, folder: Path | None, options: Options) -
     if images.names is None or images.packed is not None or options.literal:
         return images, None
     stems = set(map(stem, images.names))
-    owners = {name: _MASK_ENDING.sub("", stem(name)) for name in images.names}
-    masks = {name: owner for name, owner in owners.items() if owner != stem(name) and owner in stems}
-    plain = dataclasses.replace(images, names=[name for name in images.names if name not in masks])
-    return plain, ImageSet(images.root, images.place, list(masks)) if masks else None
+    plain, masks = list[str](), list[str]()
+    for name in images.names:
+        owner = _owner(name)
+        (masks if owner != stem(name) and owner in stems else plain).append(name)
+    return dataclasses.replace(images, names=plain), ImageSet(images.root, images.place, masks) if masks else None
+
+
+def _owner(name: str) -> str:
+    """The stem of the image that this would be the mask of: a/1 for a/1_mask.png, and a/images/1 for a/masks/1.png."""
+    return _MASK_ENDING.sub("", stem(name)).replace("/masks/", "/images/")
+
+
+def _mask_groups(masks: ImageSet, images: ImageSet, options: Options) -> dict[str, list[int]]:
+    """The positions of the files that make each mask, by its name. NAME_mask_1 counts as a second NAME_mask."""
+    stems = list(map(stem, masks.names or []))
+    of_masks, of_images = set(stems), {stem(posixpath.basename(name)) for name in images.names or []}
+    groups: dict[str, list[int]] = {}
+    for position, name in enumerate(stems):
+        if masks.place == images.place and not options.literal:
+            name = _owner(name)
+        elif posixpath.basename(name) not in of_images and not options.literal:
+            name = _MASK_ENDING.sub(r"\1", name)
+            shorter = re.sub(r"[ _.-]+\(?[^\W_]+\)?$", "", name)  # NAME_b may belong to NAME, or to an absent image
+            if shorter != name and shorter in of_masks:
+                if options.mask_classes != "one":
+                    raise LayoutError(
+                        f"{masks.where}: is {brief(name)} a second mask of {brief(shorter)}?\n"
+                        'To join them as one class, set mask_classes="one". Otherwise move it away.'
+                    )
+                name = shorter
+        groups.setdefault(name, []).append(position)
+    return groups
 
 
 def _with_masks(split: Split, masks: ImageSet, options: Options) -> Split:
     """Give each row the mask of its name, or of that name and an ending that all masks share."""
-    groups: dict[str, list[int]] = {}  # NAME_mask_1 counts as a second NAME_mask
-    for position, name in enumerate(map(stem, masks.names or [])):
-        groups.setdefault(re.sub(r"(?<=.[_.-]mask)[_-]?\d+$", "", name), []).append(position)
+    groups = _mask_groups(masks, split.images, options)
     several = [name for name, files in groups.items() if len(files) > 1]
     if len(several) * 2 > len(groups) and options.mask_classes != "one":
         raise LayoutError(f'{masks.where}: most images have several masks.\nTo join them, set mask_classes="one".')
@@ -394,7 +438,7 @@ def has_test_files(root: Path) -> bool:
     places = [root] if split_of(root.name) == "test" else layout.named_for(root, "test")
     for folder in filter(tree.is_folder, places):
         names += [name for _, files in layout.glances(folder) for name in files]
-    return any(not layout.is_table(name) and not name.lower().endswith((*layout.DOCUMENTS, ".md")) for name in names)
+    return any(not layout.is_table(name) and not name.lower().endswith(layout.DOCUMENTS) for name in names)
 
 
 def find_test_split(path: Location, schema: Schema, like: Location | None, rows: pd.DataFrame | None) -> Split:
@@ -450,7 +494,7 @@ def _test_place(root: Path, like: Location | None, schema: Schema) -> Path:
 def as_table(split: Split, schema: Schema, sample: Path | None, asked: pd.Series | None) -> ImageTable:
     """Each image once. With a sample, only those that its column `asked` names, and under its ids."""
     long_form = None if asked is None else questions(split.table, split.id, asked, schema)
-    split = split.rows(~pd.Series(split.found).duplicated().to_numpy())
+    split = split.rows(~split.repeated)
     if long_form is not None:
         ids = split.table[split.id]
         split = split.rows((ids.isin(long_form["image"]) & ~ids.duplicated()).to_numpy())
@@ -478,7 +522,7 @@ def _as_sampled(split: Split, asked: pd.Series, where: str) -> Split:
         images = ImageSet(split.root, images.place, None, pd.DataFrame({name: ids.to_numpy()}), split.source())
         found = np.arange(len(ids))
     sampled = join(asked.to_frame(), where, images, Options(id=name, missing=KEEP))
-    sampled = sampled.rows(~pd.Series(sampled.found).duplicated().to_numpy())
+    sampled = sampled.rows(~sampled.repeated)
     rows = split.table.set_axis(found).reindex(sampled.found, fill_value="")
     rows[split.id] = sampled.table[name].to_numpy()
     return dataclasses.replace(sampled, table=rows, id=split.id)

@@ -26,7 +26,8 @@ NEVER = -1  # the fold of a row that is only trained on
 FREE = -2  # of one that has no fold yet
 UNKNOWN = 0  # the key of an image that cannot be read, or that only the user's code can
 PATIENT = re.compile(
-    r"(patient|subject|person|participant|user|case|lesion|study)(u?id|no|num|number|code|name|instanceuid)?"
+    r"(anon|id)?(patient|subject|subj|person|participant|user|case|lesion|study|(pat|exam)(?=id))"
+    r"(u?id|idx|identifier|key|hash|no|nr|nbr|num|number|code|name|instanceuid)?"
 )
 # scikit-learn takes time in proportion to groups x classes, and loops over the groups in Python.
 MOST_CELLS, MOST_GROUPS = 20_000_000, 10_000
@@ -61,7 +62,7 @@ class Splitter:
         self.copies = np.arange(len(data)) if copies is None else copies
         kinships = [np.arange(len(data)) if data.groups is None else data.groups]
         for name in patient_columns(data) if find_patients else ():
-            kinships.append(_alone_where_negative(pd.factorize(_names_in(data.table[name]))[0]))
+            kinships.append(kinship_of(_names_in(data.table[name])))
             self.notes.append(f"Rows with the same {brief(name)} stay in one fold. Set group=False to split them.")
         if sets:
             kinships.append(_in_sets(data.ids, sets))
@@ -199,10 +200,12 @@ def _in_sets(ids: pd.Series, sets: Sequence[Sequence[str]]) -> np.ndarray:
     if not members.isin(ids).any():
         raise UserError(f"`group` lists ids such as {brief(members[0])}.\nThe data's are like {brief(ids.iloc[0])}.")
     of_member = linked([np.repeat(np.arange(len(sets)), list(map(len, sets))), pd.factorize(members)[0]])
-    return _alone_where_negative(ids.map(dict(zip(members, of_member, strict=True))).fillna(-1).to_numpy(np.int64))
+    return kinship_of(ids.map(dict(zip(members, of_member, strict=True))))
 
 
-def _alone_where_negative(codes: np.ndarray) -> np.ndarray:
+def kinship_of(values: pd.Series) -> np.ndarray:
+    """Rows with the same value are related, and a row with NaN stands alone."""
+    codes = pd.factorize(values)[0]
     return pd.factorize(np.where(codes < 0, -1 - np.arange(len(codes)), codes))[0]
 
 
@@ -257,7 +260,7 @@ def copies_among(keys: np.ndarray, pixels_of: Callable[[int], np.ndarray]) -> np
             pixels = np.atleast_3d(pixels_of(int(rows[0])))
             if (pixels != pixels[..., :1, :1, :]).any():
                 codes[rows] = code
-    return _alone_where_negative(codes)
+    return kinship_of(pd.Series(codes).mask(codes < 0))
 
 
 def _hashes(read: Callable[[int], bytes | np.ndarray], rows: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A table joined to its images. Each split of the data is a `Split`, and together they make an `ImageTable`."""
 
 import dataclasses
+import itertools
 import posixpath
 import unicodedata
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -93,8 +94,10 @@ def plain(data: ImageTable, rows: Any = slice(None)) -> Any:
 def class_counts(data: ImageTable, rows: Any = slice(None)) -> np.ndarray | None:
     """The images of each class."""
     targets = plain(data, rows)
-    if targets is None or isinstance(targets, LabelSets):
-        return None if targets is None else targets.counts()
+    if targets is None:
+        return None
+    if isinstance(targets, LabelSets):
+        return targets.counts()
     return np.bincount(targets, minlength=len(data.schema.classes)) if targets.ndim == 1 else (targets > 0.5).sum(0)
 
 
@@ -114,6 +117,10 @@ class ImageSet:
     @property
     def where(self) -> str:
         return layout.short(self.place, self.root)
+
+    @property
+    def are_array_files(self) -> bool:
+        return any(name.lower().endswith(tree.ARRAY_SUFFIXES) for name in (self.names or [])[:1])
 
     def take(self, rows: np.ndarray) -> Source:
         if self.packed is None:
@@ -159,7 +166,7 @@ class Finder:
         ids = [name.replace("\\", "/").removeprefix("./") for name in ids]
         # Ids may start with folders that lie above ours, or on the machine where the table was made.
         above = posixpath.commonprefix([name for name in ids if "/" in name]).split("/")[:-1]
-        starts = ["".join(f"{folder}/" for folder in above[:count]) for count in range(len(above) + 1)]
+        starts = itertools.accumulate((f"{folder}/" for folder in above), initial="")
 
         def hits(start: str) -> int:
             return sum(self._one(name.removeprefix(start)) != ABSENT for name in ids[:PROBE])
@@ -240,8 +247,7 @@ class Split:
     own_labels: bool = False  # whether the table is the user's, and so perhaps a choice of the data's rows
     rle_order: str | None = None  # where mask files beside the table's run lengths show it
     unlisted: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # the images that no table names
-    listed_in: Sequence[str] = ()  # the tables of other splits that name some of its images
-    notes: list[str] = field(default_factory=list)
+    shares_images: bool = False  # whether the table of another split names some of its images
     problems: list[str] = field(default_factory=list)
 
     @property
@@ -252,6 +258,11 @@ class Split:
     def suffixed(self) -> bool:
         first = self.table[self.id].iloc[0]
         return stem(first) != first
+
+    @property
+    def repeated(self) -> np.ndarray:
+        """For each row, whether an earlier row has its image."""
+        return pd.Series(self.found).duplicated().to_numpy()
 
     def source(self) -> Source:
         return self.images.take(self.found)

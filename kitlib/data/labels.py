@@ -138,7 +138,8 @@ def _composed(label: str) -> str:
 
 
 def _folded(label: str) -> str:
-    return " ".join(_composed(label).casefold().split())
+    visible = _composed(label).casefold().replace("\N{ZERO WIDTH SPACE}", "")
+    return " ".join(re.sub(r"(?<=[a-z])[_-](?=[a-z])", " ", visible).split())  # sea_lion is sea lion
 
 
 class LabelSets:
@@ -175,7 +176,7 @@ class LabelSets:
             return self[[rows]][0]
         part = self.take(rows)
         dense = np.zeros(part.shape, np.float32)
-        dense[part.rows(), part.labels] = 1
+        dense[np.arange(len(part)).repeat(part.sizes()), part.labels] = 1
         return dense
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -194,10 +195,6 @@ class LabelSets:
     def counts(self) -> np.ndarray:
         """How many rows each label has."""
         return np.bincount(self.labels, minlength=self.width)
-
-    def rows(self) -> np.ndarray:
-        """The row of each entry of `labels`."""
-        return np.repeat(np.arange(len(self)), self.sizes())
 
     def lists(self) -> list[np.ndarray]:
         return np.split(self.labels, self.starts[1:-1])

@@ -17,6 +17,7 @@ DOCUMENTS = (".json", ".jsonl", ".txt", ".xml", ".xlsx", ".md")
 _SPLITS = {"train": {"train", "training"}, "val": {"val", "valid", "validation"}, "test": {"test", "testing"}}
 _IMAGES = {"images", "image", "img", "imgs", "jpeg", "jpg", "png", "pictures", "photos"}
 _LABELS = {"mask", "masks", "segmentations", "gt", "truth", "label", "labels", "annotation", "annotations"}
+_FOR_TABLES = ("annot", "meta", "label", "csv")  # how the names of such folders begin
 
 
 class Format(enum.IntEnum):
@@ -253,9 +254,11 @@ def find_tables(root: Path, split: str) -> tuple[list[Path], bool]:
 
 
 def files_near(root: Path, place: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    """The files that may describe the images at `place`: in the root, with the images, or in annotations/ or meta/."""
+    """The files that may describe the images at `place`: in the root, with the images, or in a folder such as meta/."""
     folders = [folder for folder in (root, place.parent, place) if folder.is_relative_to(root)]
-    folders += [folder for folder in children(root, GLANCE) if folder.name.lower().startswith(("annot", "meta"))]
+    folders += [folder for folder in children(root, GLANCE) if folder.name.lower().startswith(_FOR_TABLES)]
+    if tree.is_folder(place):  # each of a few part folders may have its own
+        folders += [folder for folder in children(place, GLANCE)[:4] if not split_of(folder.name)]
     found = []
     for folder in filter(tree.is_folder, dict.fromkeys(folders)):
         names = [name for name in tree.entries(folder)[1] if name.lower().endswith(suffixes) and not is_sample(name)]

@@ -181,9 +181,8 @@ def mask_files(
             raise UserError(
                 f"The masks, such as {source.name(0)}, are not all {planes} planes of 0 and 1.\n{ARRAY_FIX}"
             )
-        if classes == "one":
-            return FileMasks(source, [1], void=void, merged=True), ["1"]
-        return FileMasks(source, [1] * planes, void=void), [str(at + 1) for at in range(planes)]
+        count = 1 if classes == "one" else planes
+        return FileMasks(source, [1] * count, void=void, merged=classes == "one"), [str(at + 1) for at in range(count)]
     if classes != "each" and len(values) > 1 and all(survey.values in OBJECT_VALUES for survey in surveys):
         return FileMasks(source, [1], merged=True), ["1"]
     # The soft edge of a small object has too few shades to be told from classes, so the other masks decide.

@@ -20,7 +20,7 @@ from kitlib.base.files import write_whole, writing
 from kitlib.base.report import warn
 from kitlib.data import discovery, layout, tree
 from kitlib.data.competition import Context, defines, open_competition, with_class_settings
-from kitlib.data.folds import Folds, Splitter, identical_images, linked
+from kitlib.data.folds import Folds, Splitter, identical_images, kinship_of, linked
 from kitlib.data.image_table import ANY, LABEL, TRAIN_ONLY, VALIDATION, ImageTable, Split, class_counts, plain
 from kitlib.data.labels import LabelSets
 from kitlib.data.layout import LayoutError
@@ -133,7 +133,7 @@ class Reader:
 
     def test(self, path: Location | None, schema: Schema, sample: Location | None) -> ImageTable | None:
         """None if there is neither test data nor a sample. A sample alone raises NoTestImages."""
-        test = _read_test(self.options, path, schema, sample) if path else None
+        test = read_test(self.options, path, schema, sample) if path else None
         if test is None and sample:
             raise NoTestImages(Path(sample))
         for doubt in test.problems if test else ():
@@ -167,8 +167,7 @@ def read_training(options: Options, stored: Schema | None = None) -> ImageTable:
     validation, test = [found] if found else [], None if is_alone else discovery.find_test(main)
     if defines(options, "table", "load"):
         test = context.competition.folder
-    array_files = any(name.lower().endswith(tree.ARRAY_SUFFIXES) for name in (main.images.names or [])[:1])
-    like = Schema(None, main.id, suffixed=main.suffixed, array_files=array_files)
+    like = Schema(None, main.id, suffixed=main.suffixed, array_files=main.images.are_array_files)
     external = [_external(extra, main, options, options.test or test, like) for extra in options.external]
 
     targets = options.targets or _targets_of_layout(main, options)
@@ -177,7 +176,7 @@ def read_training(options: Options, stored: Schema | None = None) -> ImageTable:
     data, splits = read_targets([main, *validation, *external], dataclasses.replace(options, targets=targets))
     data.problems += [_left_out(split) for split in splits if len(split.unlisted)]
     data.sample, data.test = layout.find_sample(root), test
-    data.schema.array_files = array_files
+    data.schema.array_files = like.array_files
     if defines(options, "load"):  # an edit to it changes the pixels, but it is still the same data
         data.originals = digest("load", *(split.source().fingerprint() for split in external))
     else:
@@ -198,7 +197,7 @@ def _external(extra: Any, main: Split, options: Options, test: Location | None, 
     """`extra` is a path, or a DataFrame such as one of pseudo-labels. `like` is how to read the `test` data."""
     own = dataclasses.replace(options, labels=None, images=None, id=None, group=None, asked=(main.id,))
     if isinstance(extra, pd.DataFrame):
-        tested = _read_test(options, test, like, options.sample) if test else None
+        tested = read_test(options, test, like, options.sample) if test else None
         split = discovery.join_external(extra, main, tested, own)
         return dataclasses.replace(split, unlisted=split.unlisted[:0])
     split = discovery.find_training(dataclasses.replace(own, data=layout.resolve(extra, "external")), main)
@@ -237,9 +236,7 @@ def _groups(splits: list[Split], data: ImageTable, group: str | None) -> np.ndar
     same = pd.factorize(np.concatenate(keys))[0].astype(np.int64)
     if not group:
         return same if same.max() + 1 < len(same) else None
-    cells = data.table[group]
-    codes = np.where(cells == "", -1 - np.arange(len(cells)), pd.factorize(cells)[0])  # a blank stands alone
-    return linked([same, pd.factorize(codes)[0]]).astype(np.int64)
+    return linked([same, kinship_of(data.table[group].replace("", None))]).astype(np.int64)
 
 
 def fingerprint(data: ImageTable, columns: Sequence[str] = ()) -> dict[str, str]:
@@ -264,7 +261,7 @@ def fingerprint(data: ImageTable, columns: Sequence[str] = ()) -> dict[str, str]
     } | {f"column {name}": of_text(data.table[column(data.table, name, "The table")].tolist()) for name in columns}
 
 
-def _read_test(options: Options, path: Location, schema: Schema, sample: Location | None = None) -> ImageTable | None:
+def read_test(options: Options, path: Location, schema: Schema, sample: Location | None = None) -> ImageTable | None:
     """Read without labels. A sample submission decides which images count, and how their ids are spelled.
 
     `path` is a folder, a file, a table, or a competition's root. None if the Competition has no test data.

@@ -106,7 +106,16 @@ def is_rle(values: pd.Series) -> bool:
         return not cells or any(len(own) > 1 for own in lists)
     if not lists or any(len(own) % 2 for own in lists):
         return False
-    return bool(named & {"mask", "masks", "segmentation"}) or any(len(own) > 20 or len(own[-2]) > 4 for own in lists)
+    if named & {"mask", "masks", "segmentation"} or any(len(own) > 20 or len(own[-2]) > 4 for own in lists):
+        return True
+    # In small masks each run starts after the last has ended. Sorted class numbers may too, but they never fall.
+    masks = list(map(_pairs, cells))
+    in_turn = all((runs[1:, 0] >= runs[:-1].sum(axis=1)).all() for runs in masks)
+    return in_turn and any(len(runs) > 2 and (runs[:, 1] < runs[:, 0]).all() for runs in masks)
+
+
+def rle_columns(table: pd.DataFrame) -> list[str]:
+    return [name for name in table if is_rle(table[name])]
 
 
 def _are_relative(cells: pd.Series) -> bool:
@@ -145,6 +154,11 @@ def one_row_per_image(split: Split, schema: Schema, options: Options, is_main: b
     targets = schema.targets
     by = _class_column(split, targets[0], options) if len(targets) == 1 else None
     written = pd.concat([split.table[target] for target in targets])
+    first = next((cell for cell in written if cell.lower() not in NO_MASK), None)
+    if first and not re.search(r"\d\s", first) and not options.stored:
+        raise UserError(
+            f"{split.where}: {brief(first)!r} is no mask.\nSet labels= to a folder of masks or a table of run lengths."
+        )
     relative = _are_relative(written)
     gathered: dict[str, dict[int, list[str]]] = {}
     for target in targets:
@@ -159,7 +173,7 @@ def one_row_per_image(split: Split, schema: Schema, options: Options, is_main: b
         # In relative runs, several rows are the opinions of several readers, and one mask is submitted.
         are_objects = sum(size > 1 for size in sizes) > STRAY * sum(map(bool, sizes))
         schema.row_per_object = len(targets) == 1 and not relative and are_objects
-    split = split.rows(~pd.Series(split.found).duplicated().to_numpy())
+    split = split.rows(~split.repeated)
     split.table = split.table.drop(columns=[*targets, by] if by else targets)
     cells = {label: [_merged(images.get(at, ())) for at in split.found] for label, images in gathered.items()}
     return split, pd.DataFrame(cells, index=range(len(split.table)), dtype=object)
@@ -210,7 +224,7 @@ def attach_runs(data: ImageTable, cells: pd.DataFrame, where: str, options: Opti
 
 def order_of_files(split: Split) -> str | None:
     """The only reading under which the table's run lengths are the split's mask files, pixel for pixel."""
-    name = next((name for name in split.table.columns.drop([split.id, MASK]) if is_rle(split.table[name])), None)
+    name = next(iter(rle_columns(split.table.drop(columns=[split.id, MASK]))), None)
     if name is None or split.masks is None:
         return None
     rows = split.table[split.table[name].str.contains(" ")]

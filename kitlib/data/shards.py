@@ -116,6 +116,7 @@ def _block(file: Gzipped, number: int) -> bytes:
     return file.inflate(number)
 
 
+@functools.cache
 def _crc_table() -> list[int]:
     table = np.arange(256)
     for _ in range(8):
@@ -123,12 +124,9 @@ def _crc_table() -> list[int]:
     return table.tolist()
 
 
-CRC_TABLE = _crc_table()
-
-
 def crc32c(data: bytes) -> int:
     """The checksum of TFRecords, at NumPy's speed without a compiled package."""
-    crc = 0xFFFFFFFF
+    crc, table = 0xFFFFFFFF, _crc_table()
     if len(data) > SHORT:
         rest = np.frombuffer(data, np.uint8).copy()
         rest[:4] ^= 0xFF  # takes the place of the initial value
@@ -142,7 +140,7 @@ def crc32c(data: bytes) -> int:
             rest = rest[count:]
         crc, data = 0, rest.tobytes()
     for byte in data:
-        crc = CRC_TABLE[(crc ^ byte) & 0xFF] ^ (crc >> 8)
+        crc = table[(crc ^ byte) & 0xFF] ^ (crc >> 8)
     return crc ^ 0xFFFFFFFF
 
 

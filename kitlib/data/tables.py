@@ -30,7 +30,7 @@ ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 REFUSED_ENCODINGS = ["kz1048", "gb2312", "euc_kr", "koi8_r", "cp1255"]
 # What people and spreadsheets write for "no value". Among words, "none" is a value like any other.
 BLANKS = frozenset(
-    {"", "na", "n/a", "n.a.", "<na>", "nan", "null", "none", "-", "--", "?"}
+    {"", "na", "n/a", "n.a.", "n.a", "<na>", "nan", "null", "none", "-", "--", "?"}
     | {"#n/a", "#na", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
 )
 # Only what a number gives back as it was written: 007 and a 19-digit id stay text.

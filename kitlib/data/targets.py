@@ -10,7 +10,7 @@ import pandas as pd
 
 from kitlib.base.errors import UserError, brief
 from kitlib.data import labels
-from kitlib.data.columns import attach_own_targets, choose_schema, shows_lists
+from kitlib.data.columns import attach_own_targets, choose_schema
 from kitlib.data.image_table import CLASS, MASK, ImageTable, Split, stem
 from kitlib.data.labels import UNSURE, LabelSets, Vocabulary, are_probabilities, as_values, split_cell
 from kitlib.data.layout import find_sample
@@ -32,7 +32,6 @@ def read_targets(splits: Sequence[Split], options: Options) -> tuple[ImageTable,
     sample = read_table(path, rows=PROBE, strict=stored is None) if path else pd.DataFrame()
     vocabulary = Vocabulary(options.classes, sample, stored.classes if stored else ())
     schema = choose_schema(main, options, vocabulary)
-    schema.plain_labels = bool(stored and stored.plain_labels)
     if options.classes and (schema.kind.masks or schema.kind.numbers):
         raise UserError(f"`classes` is for classification, and {main.where} is read as {schema.task}.\nLeave it out.")
     if schema.kind.masks:
@@ -74,13 +73,12 @@ def _renamed(split: Split, main: Split, schema: Schema) -> Split:
 
 
 def _stacked(splits: list[Split], schema: Schema, missing: str) -> ImageTable:
-    table = splits[0].table
+    table, source = splits[0].table, splits[0].source()
     if len(splits) > 1:
         table = pd.concat([split.table.astype(str).reindex(columns=table.columns, fill_value="") for split in splits])
-    source = splits[0].source() if len(splits) == 1 else Joined([split.source() for split in splits])
-    notes = [note for split in splits for note in split.notes]
+        source = Joined([source, *(split.source() for split in splits[1:])])
     problems = [problem for split in splits for problem in split.problems]
-    return ImageTable(table.reset_index(drop=True), source, schema, notes=notes, problems=problems, missing=missing)
+    return ImageTable(table.reset_index(drop=True), source, schema, problems=problems, missing=missing)
 
 
 # Labels
@@ -94,7 +92,7 @@ def _labelled_rows(split: Split, schema: Schema, options: Options, vocabulary: V
         split = split.without(blank, f"no value for {listed(schema.targets, 3)}", fix, options.missing)
     if np.bincount(split.found).max() < 2:
         return split
-    again = pd.Series(split.found).duplicated().to_numpy()
+    again = split.repeated
     if not schema.separator:
         cells = split.table[schema.targets].astype(str).map(vocabulary.key)
         differ = again & ~cells.assign(**{"": split.found}).duplicated().to_numpy()
@@ -110,7 +108,9 @@ def _labelled_rows(split: Split, schema: Schema, options: Options, vocabulary: V
     target = schema.targets[0]
     lists = split.table[target].groupby(split.found, sort=False).agg(list)
     adds = any(len(set(cells)) > 1 for cells in lists)
-    if schema.separator == " " and adds and not shows_lists(split.table[target].unique()):
+    distinct = set(split.table[target])
+    shows_lists = any(" " in cell and distinct & set(cell.split()) for cell in distinct)  # "scab rust" beside "scab"
+    if schema.separator == " " and adds and not shows_lists:
         schema.separator = "|"  # one label a row, so spaces are part of the names
     split = split.rows(~again)
     split.table = split.table.assign(**{target: lists.map(schema.separator.join).to_numpy()})
@@ -311,7 +311,7 @@ def _with_unlisted(split: Split, schema: Schema, options: Options) -> Split:
     if not options.unlisted_empty:
         for_training = "train" in images.where.lower()
         is_empty = split.table[schema.targets].map(lambda cell: cell[:10].lower() in NO_MASK).all(axis=1)
-        if split.own_labels or split.listed_in or not for_training or is_empty.any():
+        if split.own_labels or split.shares_images or not for_training or is_empty.any():
             return split
         if not options.stored and options.missing != "skip":
             raise UserError(

@@ -179,7 +179,8 @@ def _in_form(task: Task, schema: Schema, table: pd.DataFrame, sample: Sample | N
         return table.rename(columns={"prediction": schema.targets[0]}) if renamed else table
     layout, answers = Layout(sample, schema, table.iloc[:, 0]), table.iloc[:, 1:]
     own_width = not task.knows_blank() and list(answers) != list(task.table(task.blank()))
-    if "answers" in task.own_hooks or own_width:
+    by_name = "answers" in task.own_hooks or own_width
+    if by_name:
         rows, filled = _fill_by_name(layout, answers)
     else:
         mismatch = target_mismatch(schema, sample, task.fitted.get("columns", []))
@@ -188,7 +189,7 @@ def _in_form(task: Task, schema: Schema, table: pd.DataFrame, sample: Sample | N
         by_head = isinstance(task, Heads) and not _class_columns(task, layout)
         rows, filled = (_fill_heads if by_head else _fill_classes)(task, layout, answers)
     if not filled:
-        names = list(answers) if "answers" in task.own_hooks or own_width else list(task.heads) or task.classes
+        names = list(answers) if by_name else list(task.heads) or task.classes
         raise UserError(
             f"{sample.name} has the columns {listed(layout.columns, 4)}, and the run predicts {listed(names, 4)}.\n"
             "Give a sample that says which class each cell is for: by the column's name, by ids that end in "
@@ -216,7 +217,8 @@ def _fill_classes(task: Task, layout: Layout, answers: pd.DataFrame) -> tuple[Ro
         values = _by_class(task, answers, form[list(named)])[layout.positions(rows)]
         return rows, {column: values[:, position[name]] for column, name in named.items()}
     rows, targets = layout.rows(task.classes), layout.schema.targets
-    column = rows.columns[0] if len(rows.columns) == 1 else len(targets) == 1 and _find(targets[0], rows.columns)
+    named_as_target = _find(targets[0], rows.columns) if len(targets) == 1 else None
+    column = rows.columns[0] if len(rows.columns) == 1 else named_as_target
     if column and rows.targets is not None:
         return rows, {column: _by_class(task, answers, form[[column]])[layout.positions(rows), rows.targets]}
     if column and (task.width == 1 or isinstance(task, Classification)):
@@ -294,9 +296,9 @@ def _one_cell(task: Task, answers: pd.DataFrame, cells: pd.DataFrame) -> np.ndar
     """Each image's whole answer."""
     ranking, classes = _ranking_for(task, cells), task.classes
     if ranking:
-        return (
-            ranking.cells(_class_values(task, answers), classes) if task.each_class else np.array(answers[ranking.name])
-        )
+        if task.each_class:
+            return ranking.cells(_class_values(task, answers), classes)
+        return np.array(answers[ranking.name])
     several = isinstance(task, Multilabel) and (task.width > 1 or task.schema.separator)
     if not (several or task.schema.kind.one_class):
         return _by_class(task, answers, cells)[:, 0]
@@ -392,9 +394,8 @@ def _first(cells: pd.DataFrame) -> np.ndarray:
 def _several_words(cells: pd.DataFrame, classes: Sequence[str]) -> list[str]:
     """Those of the longest cell that is no class's name, or none if each cell is one word."""
     names = set(map(str.casefold, classes))
-    words: list[str] = max(
-        (cell.split() for cell in _first(cells) if cell.casefold() not in names), key=len, default=[]
-    )
+    others = [cell.split() for cell in _first(cells) if cell.casefold() not in names]
+    words: list[str] = max(others, key=len, default=[])
     return words if len(words) > 1 else []
 
 
