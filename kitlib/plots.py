@@ -21,6 +21,7 @@ from kitlib.base import checks, report
 from kitlib.base.checks import Location
 from kitlib.config import Config, changed
 from kitlib.data.image_table import ImageTable, class_counts, plain
+from kitlib.data.labels import whole
 from kitlib.data.schema import Schema
 from kitlib.host.current import current_host
 from kitlib.loading.augment import for_loader
@@ -235,8 +236,8 @@ def confusion(run: Run | Location) -> None:
         scores = answers.drop(columns=answers.filter(regex="^pixels_")).astype(float).mean()
         return _score_bars(scores, "mean over the validation images")
     # Each column of the truth, such as `target` or `target_age`, beside its prediction.
-    names = {column: column.replace("target", "prediction", 1) for column in answers.filter(regex="^target")}
-    pairs = {column: answers[[column, said]].dropna() for column, said in names.items() if said in answers}
+    partners = {column: column.replace("target", "prediction", 1) for column in answers.filter(regex="^target")}
+    pairs = {column: answers[[column, said]].dropna() for column, said in partners.items() if said in answers}
     if not pairs:
         return report.say("This run's task gives answers of its own kind. They are in run.oof.")
     if kind.labels:
@@ -251,7 +252,8 @@ def confusion(run: Run | Location) -> None:
             axes.axline((true.mean(), true.mean()), slope=1, color="0.5")
             axes.set(xlabel="true", ylabel="predicted")
         else:
-            _confusion_matrix(axes, true.astype(str), said.astype(str), run.schema.classes)
+            true, said = (names.astype(str).map(whole) for names in (true, said))  # beside a blank, 3 is read as 3.0
+            _confusion_matrix(axes, true, said, run.schema.classes)
     return None
 
 
@@ -402,6 +404,12 @@ def duplicates(config: Config, count: int = COLUMNS, similarity: float = 0.95) -
     groups = [ids for ids in groups if len(ids) > 1]  # the images of one id share a fold anyway
     split = sum(len(set(folds[rows])) > 1 for rows in sets)
     report.say(f"Sets of images that are at least {similarity:g} alike: {len(groups):,}. Across folds: {split:,}.")
+    if isinstance(config.group, str):
+        by_column = f"kit.inspect(config).table.groupby({config.group!r})[{data.schema.id!r}].agg(list).tolist()"
+        report.warn(
+            f"As `group`, these sets would take the place of {config.group!r}. To keep both, call them `sets`:\n"
+            f"config.group = sets + {by_column}"
+        )
     if not pairs:
         return groups
     images = Cache(experiment.surveyed)

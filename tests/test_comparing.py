@@ -189,3 +189,28 @@ def test_an_added_run_is_carried_forward_and_supplied_again_for_a_hidden_test_se
     np.testing.assert_allclose(kit.predict()["sick"], alone["prob_1"], atol=1e-6)
     kit.add_run("lgbm", predictions=alone.assign(prob_1=0.75))
     np.testing.assert_allclose(kit.predict()["sick"], weight * 0.75 + (1 - weight) * alone["prob_1"], atol=1e-6)
+
+
+def test_predictions_are_read_as_people_save_them(runs):
+    good = kit.find_run("good")
+    oof = good.oof[["prob_1", "id"]].rename(columns={"prob_1": "guess", "id": "ID"})
+    oof.to_csv("oof.csv", sep=";", decimal=",", index=False)
+    for given in "oof.csv", pd.Series(oof["guess"].to_numpy(), oof["ID"].to_numpy()):
+        assert kit.add_run("other", like=good, oof=given).score == pytest.approx(good.score)
+
+
+def test_the_truth_beside_several_predictions_is_not_taken_for_them(data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    oof = pd.read_csv(data / "train.csv", dtype=str)[["id", "grade", "chance"]].assign(pred_grade=1, pred_chance=0.5)
+    with pytest.raises(kit.UserError, match="needs the columns prediction_grade"):
+        kit.add_run("other", kit.Config(data=data, target=["grade", "chance"], task="regression"), oof)
+
+
+def test_a_row_with_other_labels_is_not_shared(data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    table = pd.read_csv(data / "train.csv", dtype=str)[["id"]].assign(a=np.arange(200) % 2, b=np.arange(200) // 2 % 2)
+    cleaned = table.assign(b=table["b"] ^ (table.index < 10))
+    for name, labels in ("first", table), ("cleaned", cleaned):
+        kit.add_run(name, kit.Config(data=data, labels=labels, target=["a", "b"], task="multilabel"), table)
+    compared = kit.compare()
+    assert set(compared["rows"]) == {190} and set(compared["difference"]) == {0}

@@ -148,3 +148,11 @@ def test_a_picture_cannot_fail_a_saved_version(stopped, monkeypatch, capsys):
     kit.plots.curves(stopped)
     assert "could not be drawn" in capsys.readouterr().err
     assert not plt.get_fignums()
+
+
+def test_confusion_matches_numbered_classes_where_some_are_unknown(digits, tmp_path, drawn):
+    table = pd.read_csv(digits / "train.csv", dtype=str)
+    table["number"] = table["label"].map({"zero": "0", "one": "1", "two": "2"}).mask(table.index % 7 == 0, "")
+    given = {"labels": table, "target": ["number", "label"], "task": "multihead", "probe": True, "test": False}
+    axes, _ = drawn(kit.plots.confusion, kit.train(settings(digits, tmp_path / "run", **given)))
+    assert [name.get_text() for name in axes.get_xticklabels()] == ["0", "1", "2"]

@@ -225,3 +225,29 @@ def test_the_search_in_blocks_finds_what_the_matrix_of_all_pairs_shows(monkeypat
     assert [value for value, *_ in pairs] == pytest.approx(np.sort(np.triu(unit @ unit.T, 1), None)[:-13:-1], 1e-4)
     assert all(value == pytest.approx(unit[first] @ unit[second], 1e-4) for value, first, second in pairs)
     assert sorted(rows.tolist() for rows in sets) == [[3, 20, 49], [8, 9]]
+
+
+def test_a_recipes_model_that_computes_otherwise_gets_its_own_features(config, tmp_path):
+    """The two have the same layers and weights."""
+    for pool in "avg", "max":
+        recipe = tmp_path / f"{pool}.py"
+        call = f"kit.backbone(config, task.outputs, global_pool={pool!r})"
+        recipe.write_text(f"def build_model(config, task):\n    return {call}\n")
+        run = kit.train(changed(config, recipe=recipe, out=tmp_path / pool, folds=1, test=False))
+    alone = kit.train(changed(run.config, out=tmp_path / "other/max"))
+    pd.testing.assert_frame_equal(run.oof, alone.oof)
+
+
+def test_a_skipped_test_image_gets_no_features(config, colours, tmp_path):
+    data = shutil.copytree(colours, tmp_path / "data")
+    (data / "test/067.png").write_bytes(b"cut")
+    features = kit.embed(changed(config, data=data, missing="skip"), "test")
+    assert np.isnan(features).any(axis=1).tolist() == [False, True] + [False] * 7
+
+
+def test_duplicates_say_how_to_keep_a_group_column(config, capsys):
+    config = changed(labelled(config, label=NAMES[COLOUR], site=ROWS // 2), target="label", group="site")
+    sets = kit.plots.duplicates(config, similarity=0.9)
+    line = capsys.readouterr().err.strip().splitlines()[-1]
+    exec(line, {"kit": kit, "config": config, "sets": sets})
+    assert ["000", "001"] in config.group and sets[0] in config.group

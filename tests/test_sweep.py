@@ -1,6 +1,7 @@
 """A queue of experiments: their names, their pauses and failures, and one GPU for each."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -179,3 +180,31 @@ def test_each_experiment_is_given_one_of_the_visible_gpus(digits, tmp_path, monk
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     subprocess.run([sys.executable, "-c", ON_PRETEND_GPUS, digits, tmp_path / "run"], check=True)
     assert {(tmp_path / name / "gpu").read_text() for name in "ab"} == {"3", "5"}
+
+
+def test_another_metric_also_ranks_the_winner_of_a_screen(config):
+    ideas = [{"seed": 1}, {"seed": 2}]
+    screen = [idea | {"only_folds": [0]} for idea in ideas]
+    kit.sweep(config(), screen)
+    kit.sweep(config(), ideas[:1])
+    table = kit.sweep(config(metric="log_loss"), screen)
+    assert set(table["metric"]) == {"log_loss"} and table["difference"].notna().all()
+    assert kit.find_run("a-seed_1").oof["fold"].nunique() == 2
+
+
+def test_finished_experiments_answer_a_new_test_set(config, digits, tmp_path):
+    shared = config(folds=1)
+    shared.data = data = shutil.copytree(digits, tmp_path / "data")
+    for test in False, None, None:
+        shared.test = test
+        kit.sweep(shared, [{}])
+    assert len(pd.read_csv("runs/a/submission.csv")) == 9 and kit.find_run("a").status["sessions"] == 2
+    pd.read_csv(data / "sample_submission.csv", dtype=str)[:4].to_csv(data / "sample_submission.csv", index=False)
+    kit.sweep(shared, [{}])
+    assert len(pd.read_csv("runs/a/submission.csv")) == 4
+
+
+def test_weights_that_name_an_experiment_are_those_of_this_sweep(config):
+    for smoothing in 0.0, 0.1:
+        kit.sweep(config(folds=1, label_smoothing=smoothing), [{"name": "base"}, {"name": "next", "weights": "base"}])
+    assert [Path(kit.find_run(name).config.weights).name for name in ("next", "next-exp2")] == ["base", "base-exp2"]

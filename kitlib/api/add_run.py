@@ -15,7 +15,7 @@ from kitlib.base.checks import Location
 from kitlib.base.errors import UserError
 from kitlib.base.files import write_whole
 from kitlib.config import Config, as_given, changed
-from kitlib.data.tables import Sample, as_text, listed, read_table
+from kitlib.data.tables import Sample, as_text, listed, numbers, read_table
 from kitlib.host.current import current_host
 from kitlib.inference.ensemble import Ensemble, questions
 from kitlib.inference.member import Member, store_truth
@@ -78,8 +78,7 @@ def add_run(name: str, like: Run | Location | Config | None = None, oof: Any = N
 
 def _read_predictions(given: Any, argument: str, task: Task, known: pd.Series, required: list[str]) -> pd.DataFrame:
     """The user's table in the task's columns, by id. Its ids must be `known`, and include the `required` ones."""
-    text = read_table(given) if isinstance(given, str | Path) else as_text(pd.DataFrame(given), argument)
-    text = text.set_index(task.schema.id if task.schema.id in text else text.columns[0])
+    text = _by_id(given, argument, task.schema.id)
     ids, wanted = text.index, pd.Index(required)
     faults = {"repeated": ids[ids.duplicated()], "unknown": ids[~ids.isin(known)], "missing": wanted[~wanted.isin(ids)]}
     for fault, odd in faults.items():
@@ -90,29 +89,43 @@ def _read_predictions(given: Any, argument: str, task: Task, known: pd.Series, r
             )
     usual = list(task.table(task.blank()))[-task.width :]
     columns = _prediction_columns(text, task, usual)
-    values = text[columns].apply(pd.to_numeric, errors="coerce").astype(np.float64)
+    values = pd.DataFrame({name: numbers(text[name]) for name in columns}, ids, dtype=np.float64)
     is_probability = (values >= 0) & (values <= 1)
     if not (columns and (np.isfinite(values) if task.schema.kind.numbers else is_probability).all(axis=None)):
         raise UserError(
             f"`{argument}` needs the columns {listed(usual, 6)}, as in `run.oof`, and has {listed(text, 6)}.\n"
             "Fill each cell with a number: for a class, its probability from 0 to 1."
         )
-    # A lone column that pandas has called 0 is not named after that class.
-    if isinstance(task, Binary) and columns != ["0"] and columns[0].removeprefix("prob_") == task.classes[0]:
+    named = columns[0].removeprefix("prob_")
+    is_first_class = named.lower() == task.classes[0].lower() and named not in task.classes[1:]
+    if isinstance(task, Binary) and is_first_class and columns != ["0"]:  # pandas calls a lone column 0
         return 1 - values
     if task.schema.kind.one_class and task.width > 1:  # the classes' shares sum to 1, as a model's do
         return values.clip(lower=1e-15).div(values.clip(lower=1e-15).sum(axis=1), axis=0)
     return values
 
 
+def _by_id(given: Any, argument: str, id_column: str) -> pd.DataFrame:
+    """As text. The ids are in the column of that name, or else come first."""
+    if isinstance(given, str | Path):
+        text = read_table(given)
+    else:
+        frame = pd.DataFrame(given)
+        holds_ids = frame.index.name is None and frame.index.inferred_type == "string"  # numbers may only count rows
+        text = as_text(frame.rename_axis(id_column) if holds_ids else frame, argument)
+    return text.set_index(next((name for name in text if name.lower() == id_column.lower()), text.columns[0]))
+
+
 def _prediction_columns(table: pd.DataFrame, task: Task, usual: list[str]) -> list[str]:
     """Named as in `run.oof`, or after the classes. Empty if they are not there."""
     choices = [usual]
-    if task.schema.kind.one_class or task.width > 1:
+    others = [name for name in table if name not in ("fold", "target", *task.schema.targets)]
+    # Beside enough other columns, those that are named like the targets hold the truth.
+    has_truth = set(task.classes) <= set(task.schema.targets) and len(others) >= task.width
+    if (task.schema.kind.one_class or task.width > 1) and not has_truth:
         choices.append(task.classes[-task.width :])
-    if task.width == 1:  # it may have any name. Beside it, a column that is named like the target holds the truth
-        known = ("fold", "target", *task.schema.targets) if len(table.columns) > 1 else ()
-        choices.append([name for name in table if name not in known])
+    if task.width == 1:  # it may have any name
+        choices.append(others if len(table.columns) > 1 else list(table))
     return next((names for names in choices if len(names) == task.width and set(names) <= set(table)), [])
 
 

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 
 from kitlib.api.places import open_experiment
-from kitlib.base import checks
+from kitlib.base import checks, machine, threads
 from kitlib.base.errors import UserError
 from kitlib.config import Config, changed
 from kitlib.host.current import current_host
+from kitlib.loading.limits import Unreadable
 from kitlib.loading.prepare import Cache
 from kitlib.models.backbones import backbone
 from kitlib.models.weights import load_start
@@ -72,4 +73,14 @@ def _test_images(experiment: Experiment) -> Cache:
     test = experiment.test
     if test is None:
         raise UserError('split="test" needs test images, and none were found.\nSet `test` to their folder.')
-    return Cache(experiment.test_shrinker(test))
+    images = Cache(experiment.test_shrinker(test))
+
+    def look_at(row: int) -> None:
+        try:
+            images.example(row)
+        except Unreadable as error:
+            images.unreadable[row] = str(error)
+
+    if experiment.settings.missing == "skip":
+        list(threads.overlapped(look_at, len(images), machine.cores()))
+    return images

@@ -17,7 +17,7 @@ import pandas as pd
 
 from kitlib.api import kernel
 from kitlib.api.inference import compare
-from kitlib.api.places import PATHS, chosen_experiment, open_experiment, resolved
+from kitlib.api.places import PATHS, chosen_experiment, experiment_of, open_experiment, resolved
 from kitlib.api.train import begin_session, end_session, guarded_work, release_last_error, require_a_kept_folder
 from kitlib.base import ranks
 from kitlib.base.errors import UserError
@@ -25,9 +25,12 @@ from kitlib.base.machine import cores
 from kitlib.base.report import say, shout
 from kitlib.base.tracebacks import describe
 from kitlib.config import Config, changed, seed_of_folds
+from kitlib.data.reader import NoTestImages
+from kitlib.data.tables import Sample
 from kitlib.host import status
 from kitlib.host.current import current_host
 from kitlib.inference.blend import carry_blends
+from kitlib.inference.ensemble import questions
 from kitlib.runs.claim import Claim
 from kitlib.runs.store import RunFolder, known_runs, runs_in
 from kitlib.session import devices
@@ -75,8 +78,9 @@ def sweep(config: Config, experiments: Sequence[dict[str, Any]]) -> pd.DataFrame
 class Entry:
     """One experiment of the list, and how it stands."""
 
+    name: str
     changes: dict[str, Any]
-    folder: Path  # named after its run
+    folder: Path  # named after its run, which may be NAME-exp2
     state: str = "waiting"
     error: str = ""
 
@@ -89,8 +93,8 @@ class Queue:
         self.clock = start_clock(self.host, shared.hours, shared.margin_minutes, shared.session_steps)
         self.count = hardware.process_count(shared)
         # An experiment that starts from another's weights has to wait for it.
-        sources = {Path(str(entry.changes.get("weights"))).name for entry in entries}
-        self.lanes = 1 if sources & {entry.folder.name for entry in entries} else min(self.count, len(entries))
+        sources = {part for entry in entries for part in Path(str(entry.changes.get("weights"))).parts}
+        self.lanes = 1 if sources & {entry.name for entry in entries} else min(self.count, len(entries))
         self.turn = threading.Lock()  # one lane at a time reads recipes and copies runs
         self.has_begun = self.is_paused = False
         self.last: Run | None = None  # that this session has looked at
@@ -137,7 +141,10 @@ class Queue:
             config, text = self._settings_of(entry)
             config, found, words = chosen_experiment(config, text, self.host, in_sweep=True)
             entry.folder = Path(config.out or "")
-            if found and _is_done(found, config):
+            has_gone_on = found is not None and _has_more_folds(found, config)
+            if found and has_gone_on:  # a screen's winner keeps them, and only the sweep that asks for them trains them
+                config = changed(config, folds=found.config.folds, only_folds=found.config.only_folds)
+            if found and (_is_up_to_date(found, config, text) if found.state == "finished" else has_gone_on):
                 entry.state, entry.folder = "finished", found.folder
                 if not self.host.scoring:  # then it holds the answers for other images
                     self.last = found
@@ -169,6 +176,9 @@ class Queue:
             changes["extra"] = shared.extra | changes["extra"]
         if "seed" in changes:  # the folds would follow it
             changes.setdefault("fold_seed", seed_of_folds(shared))
+        for earlier in self.entries[: self.entries.index(entry)]:
+            if changes.get("weights") == earlier.name:  # and not an older run of that name, with other shared settings
+                changes["weights"] = earlier.folder
         if self.lanes > 1:
             changes["processes"] = 1
             changes.setdefault("workers", max(cores() // self.lanes, 1) if shared.workers is None else shared.workers)
@@ -192,14 +202,24 @@ class Queue:
         return table
 
 
-def _is_done(run: Run, config: Config) -> bool:
-    """Whether the run holds all that is asked for, so that it need not even predict again."""
-    if trains_further(run, config):
+def _has_more_folds(run: Run, config: Config) -> bool:
+    """Whether the run has trained the folds that are asked for, and has gone on to others."""
+    own, asked = (set(trained_folds(settings, run.split.folds)) for settings in (run.config, config))
+    return own > asked and not trains_further(run, config)
+
+
+def _is_up_to_date(run: Run, config: Config, text: str | None) -> bool:
+    """Whether a finished run holds all that is asked for, so that it need not even predict again."""
+    answers_alike = all(getattr(run.config, name) == getattr(config, name) for name in ("metric", "tta", "mask_size"))
+    if trains_further(run, config) or not answers_alike:
         return False
-    old, folds = run.config, run.split.folds
-    has_gone_on = set(trained_folds(old, folds)) > set(trained_folds(config, folds))  # as a screen's winner does
-    answers_alike = all(getattr(old, name) == getattr(config, name) for name in ("metric", "tta", "mask_size"))
-    return has_gone_on or (run.state == "finished" and answers_alike)
+    if config.test is False or run.host.scoring:  # a hidden test set is predicted by the best run alone
+        return True
+    try:
+        test = experiment_of(config, text, run.host).test
+    except NoTestImages:
+        return True
+    return test is None or run.status.get("answers") == questions(Sample.read(test.sample), test)
 
 
 def _entries(shared: Config, experiments: Sequence[dict[str, Any]]) -> list[Entry]:
@@ -214,7 +234,7 @@ def _entries(shared: Config, experiments: Sequence[dict[str, Any]]) -> list[Entr
         name = Config(name=changes.get("name") or "-".join([shared.name or "", *words])).name or ""
         if name in entries:
             raise UserError(f"Two experiments are named {name!r}.\nLeave one out, or give it another `name`.")
-        entries[name] = Entry(changes, Path(shared.out or "").with_name(name))
+        entries[name] = Entry(name, changes, Path(shared.out or "").with_name(name))
     return list(entries.values())
 
 

@@ -34,6 +34,13 @@ def _metric(member: Member) -> tuple[Any, ...]:
     return name, *(text for key, text in _code(member.run).items() if key.rpartition(".")[2] in ("metric", name))
 
 
+def _agree(own: Any, theirs: Any) -> np.ndarray:
+    """For each row, whether these targets are the same."""
+    if isinstance(own, label_sets.LabelSets):
+        return np.array(list(map(np.array_equal, own.lists(), theirs.lists())))
+    return np.isclose(own, theirs, equal_nan=True).reshape(len(own), -1).all(axis=1)
+
+
 class Ranking:
     """Runs scored by one metric, on the rows that they have all validated and whose labels they agree on.
 
@@ -84,9 +91,9 @@ class Ranking:
         there = member.truth.keys.get_indexer(first.truth.keys[here])
         shared, own, theirs = there >= 0, first.truth.targets, member.truth.targets
         count = shared.sum()
-        if member.schema.classes == first.schema.classes and isinstance(own, np.ndarray):
-            if isinstance(theirs, np.ndarray) and own.shape[1:] == theirs.shape[1:]:
-                shared &= np.isclose(own[here], theirs[there], equal_nan=True).reshape(len(here), -1).all(axis=1)
+        if member.schema.classes == first.schema.classes and own is not None:
+            if type(own) is type(theirs) and own.shape[1:] == theirs.shape[1:]:
+                shared &= _agree(label_sets.take(own, here), label_sets.take(theirs, there))
         elif member.schema.targets != first.schema.targets:
             return False
         sizes = len(here), len(member.truth.ids)

@@ -74,9 +74,12 @@ class Embedder:
         self.loader = Loader(cache, size, config.size, view, workers=config.workers, **options)
         self.loader.levels = levels
 
-    def features(self, encoder: nn.Module, clock: Clock) -> np.ndarray:
-        """A row for each image, of NaN for one that is skipped. A pause keeps the rows that are done."""
-        experiment, rows, name = self.experiment, self.loader.rows, f"features-{self._key(encoder)}.ckpt"
+    def features(self, encoder: nn.Module, clock: Clock, code: str = "") -> np.ndarray:
+        """A row for each image, of NaN for one that is skipped. A pause keeps the rows that are done.
+
+        `code` has built an encoder of the user's own, whose layers and weights do not show all that it computes.
+        """
+        experiment, rows, name = self.experiment, self.loader.rows, f"features-{self._key(encoder, code)}.ckpt"
         self.path = experiment.cache_folder / (self.cache.folder.name if self.cache.folder else "features") / name
         parts = [self._stored(name)]
         done = len(parts[0])
@@ -93,14 +96,14 @@ class Embedder:
         features[rows] = found
         return features
 
-    def _key(self, encoder: nn.Module) -> str:
+    def _key(self, encoder: nn.Module, code: str) -> str:
         """Of all that decides the features: the network, its weights, and the pixels that reach it."""
         config, cache = self.experiment.settings, self.cache
         weights = [zlib.crc32(value.reshape(-1).view(torch.uint8).numpy()) for value in encoder.state_dict().values()]
         normalise = Normalise(encoder, self.experiment.recipe.augment, Device(), self.levels)
         pixels = cache.shrinker.fingerprint(), cache.size, cache.storage, sorted(cache.unreadable)
         view = config.size, self.experiment.recipe.transforms.valid, normalise.scale.tolist(), normalise.shift.tolist()
-        digest = hashlib.sha256(repr((repr(encoder), weights, pixels, view)).encode())
+        digest = hashlib.sha256(repr((repr(encoder) + code, weights, pixels, view)).encode())
         checksums = cache.checksums()  # these show an image that was edited in place
         digest.update(b"" if checksums is None else checksums.tobytes())
         return digest.hexdigest()[:16]

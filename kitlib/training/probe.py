@@ -15,6 +15,7 @@ from kitlib.loading.loader import Batch
 from kitlib.loading.prepare import Cache
 from kitlib.models.backbones import WithMeta
 from kitlib.models.weights import Weights, load_start
+from kitlib.runs.source import definitions
 from kitlib.session.clock import Clock
 from kitlib.session.devices import Device
 from kitlib.tasks.classification import YesOrNo
@@ -60,7 +61,7 @@ class Probe:
             encoder = encoder_of(model)
             _require_linear(experiment, model, encoder)
             embedder = Embedder(experiment, cache, device, self.run.levels(fold))
-            self._features = torch.from_numpy(embedder.features(encoder, clock))
+            self._features = torch.from_numpy(embedder.features(encoder, clock, _own_code(experiment)))
         clock.require("head")
 
         blocks, meta = [self._features], task.meta(experiment.data.table)
@@ -79,6 +80,12 @@ class Probe:
             losses = task.validation_losses(outputs, truth)
             records = torch.cat([losses[:, None], task.record(outputs, truth)], 1).numpy()
         return {name: value.contiguous() for name, value in model.state_dict().items()}, records
+
+
+def _own_code(experiment: Experiment) -> str:
+    """The recipe and its `extra` settings, if it builds a model of its own."""
+    usual, own = map(definitions, (experiment.recipe.defaults, experiment.recipe.text))
+    return "" if own.get("build_model") in (None, usual["build_model"]) else repr((own, experiment.settings.extra))
 
 
 def head_of(weights: Weights, like: nn.Module, task: Task) -> nn.Module:
