@@ -404,12 +404,9 @@ def duplicates(config: Config, count: int = COLUMNS, similarity: float = 0.95) -
     groups = [ids for ids in groups if len(ids) > 1]  # the images of one id share a fold anyway
     split = sum(len(set(folds[rows])) > 1 for rows in sets)
     report.say(f"Sets of images that are at least {similarity:g} alike: {len(groups):,}. Across folds: {split:,}.")
-    if isinstance(config.group, str):
-        by_column = f"kit.inspect(config).table.groupby({config.group!r})[{data.schema.id!r}].agg(list).tolist()"
-        report.warn(
-            f"As `group`, these sets would take the place of {config.group!r}. To keep both, call them `sets`:\n"
-            f"config.group = sets + {by_column}"
-        )
+    if isinstance(config.group, str):  # the result is going to take that column's place
+        report.say(f"The sets of rows with the same {config.group} are returned too, so that they stay in one fold.")
+        groups += [ids for ids in data.ids.groupby(data.groups).agg(list) if len(ids) > 1]
     if not pairs:
         return groups
     images = Cache(experiment.surveyed)

@@ -155,7 +155,7 @@ if is_over(screen):
         if needed <= left and len(winners) < WINNERS:
             winners.append(ideas[idea.experiment])
             left -= needed
-    final = kit.sweep(config, winners) if winners else probes
+    final = kit.sweep(config, winners) if winners else screen.head(1)
 
 # %% [markdown]
 # ## 4. Blend

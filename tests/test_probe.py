@@ -245,9 +245,7 @@ def test_a_skipped_test_image_gets_no_features(config, colours, tmp_path):
     assert np.isnan(features).any(axis=1).tolist() == [False, True] + [False] * 7
 
 
-def test_duplicates_say_how_to_keep_a_group_column(config, capsys):
+def test_duplicates_keep_the_groups_of_a_column(config):
     config = changed(labelled(config, label=NAMES[COLOUR], site=ROWS // 2), target="label", group="site")
-    sets = kit.plots.duplicates(config, similarity=0.9)
-    line = capsys.readouterr().err.strip().splitlines()[-1]
-    exec(line, {"kit": kit, "config": config, "sets": sets})
-    assert ["000", "001"] in config.group and sets[0] in config.group
+    config.group = kit.plots.duplicates(config, similarity=0.999)
+    assert (kit.train(config).oof.groupby(ROWS // 2)["fold"].nunique() == 1).all()

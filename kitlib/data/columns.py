@@ -21,11 +21,8 @@ def choose_schema(main: Split, options: Options, vocabulary: Vocabulary) -> Sche
     """All but the classes. The task is None without labels, and where a recipe's own targets will tell it."""
     schema, stored = Schema(options.task, main.id, suffixed=main.suffixed), options.stored
     if stored:
-        schema.literal, schema.photographs, schema.plain_labels = (
-            stored.literal,
-            stored.photographs,
-            stored.plain_labels,
-        )
+        schema.literal, schema.photographs = stored.literal, stored.photographs
+        schema.plain_labels = stored.plain_labels
     if main.masks is not None:
         if options.own_targets or options.task not in (None, "segmentation"):
             raise UserError(f"{main.where} has masks and no other labels.\nSet labels= to a table of those.")
