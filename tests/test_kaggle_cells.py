@@ -122,7 +122,8 @@ def test_running_the_training_cell_again_goes_on_and_then_trains_no_more(kaggle,
 
 
 def test_a_notebook_gets_the_closing_lines_once_from_the_run_that_it_shows(kaggle, capsys, monkeypatch):
-    monkeypatch.setattr("kitlib.api.kernel.current", lambda: types.SimpleNamespace(user_ns={}))
+    for module in "kernel", "train":
+        monkeypatch.setattr(f"kitlib.api.{module}.current_shell", lambda: types.SimpleNamespace(user_ns={}))
     run = kit.train(kaggle.config(session_steps=1))
     assert "paused" in (printed := capsys.readouterr().out) and "Add Input" not in printed
     assert "Add Input" in repr(run)
