@@ -1,5 +1,6 @@
 """Five folds of a probe against one bare pass of its backbone, and how embedding and the search for duplicates grow."""
 
+import statistics
 import tempfile
 import time
 import tracemalloc
@@ -9,11 +10,12 @@ import numpy as np
 import torch
 
 import kitlib as kit
-from benchmarks.common import quietly
+from benchmarks.common import quietly, spread
 from kitlib.config import changed
 from kitlib.training.features import CELLS, most_alike
 
-MODEL, SIZE = "vit_small_patch14_dinov2.lvd142m", 112
+MODELS = {"DINOv2-small": "vit_small_patch14_dinov2.lvd142m", "EfficientNet-B0": "tf_efficientnet_b0.ns_jft_in1k"}
+PROBES = ("DINOv2-small", 112), ("EfficientNet-B0", 112), ("EfficientNet-B0", 224)
 FEW, MANY = 2_000, 20_000
 
 
@@ -26,21 +28,25 @@ def timed(work, *arguments):
 
 def bare_pass(config, count):
     """The backbone alone, on a batch that is ready: no reading, and no building of the model."""
-    model, images = kit.backbone(config, 0).eval(), torch.randn(config.batch_size, 3, SIZE, SIZE)
+    model = kit.backbone(config, 0).eval().to(memory_format=torch.channels_last)
+    images = torch.randn(config.batch_size, 3, config.size, config.size).to(memory_format=torch.channels_last)
     with torch.no_grad():
         model(images)
         return timed(lambda: [model(images[: count - first]) for first in range(0, count, config.batch_size)])
 
 
-def five_folds(data, folder):
+def five_folds(data, model, size, repeats):
     """The whole of kit.train, from a cache of the images that holds no features yet."""
-    config = kit.Config(data=data / "flowers", out=folder / "run", model=MODEL, size=SIZE, probe=True, device="cpu")
-    with quietly():
-        kit.train(changed(config, out=folder / "cache-only", epochs=0))
-        count = len(kit.read(config.data))
-    bare, whole = bare_pass(config, count), timed(kit.train, config)
-    name = f"Five folds of a probe on {count:,} flowers, against one bare pass of DINOv2-small at {SIZE} px"
-    return name, f"{whole / bare:.2f} times ({whole:.1f} s, {bare:.1f} s)", "at most 1.3 times", whole <= 1.3 * bare
+    ratios = []
+    for _ in range(repeats):
+        with tempfile.TemporaryDirectory() as folder:
+            config = kit.Config(data=data / "flowers", model=MODELS[model], size=size, probe=True, device="cpu")
+            with quietly():
+                kit.train(changed(config, out=Path(folder, "cache-only"), epochs=0))
+            bare = bare_pass(config, len(kit.read(config.data)))
+            ratios.append(timed(kit.train, changed(config, out=Path(folder, "run"))) / bare)
+    name = f"Five folds of a probe on the flowers, against one bare pass of {model} at {size} px ({bare:.1f} s)"
+    return name, f"{spread(ratios, '.2f')} times", "at most 1.3 times", statistics.median(ratios) <= 1.3
 
 
 def embedding(folder, count):
@@ -67,13 +73,12 @@ def search(count):
 
 def rows(data, repeats):
     with tempfile.TemporaryDirectory() as name:
-        folds = five_folds(data, Path(name))
         few = embedding(Path(name), FEW)
         seconds, memory = embedding(Path(name), MANY) / few
     (short, _, _), (long, largest, own) = search(FEW), search(MANY)
     most, growth = max(own, 4 * CELLS), f"at {MANY:,} images against {FEW:,}"
     return [
-        folds,
+        *(five_folds(data, model, size, repeats) for model, size in PROBES),
         (f"Time of kit.embed {growth}", f"{seconds:.1f} times", "at most 11 times", seconds <= 11),
         (f"Memory of kit.embed {growth}", f"{memory:.1f} times", "at most 11 times", memory <= 11),
         (

@@ -68,18 +68,17 @@ class Progress:
     def due(self) -> bool:
         return not self.hidden and self.now() - self.shown >= (LIVE_SECONDS if self.live else LOG_SECONDS)
 
-    def update(self, done: int, note: str = "") -> None:
+    def update(self, done: int) -> None:
         if not self.due() or not ranks.is_first():
             return
         tqdm = _tqdm()
         self.shown = self.now()
         if not self.live:
             elapsed = self.shown - self.started
-            say(tqdm.format_meter(done, self.total, elapsed, 0, self.label, postfix=note, initial=self.first))
+            say(tqdm.format_meter(done, self.total, elapsed, 0, self.label, initial=self.first))
             return
         if self.bar is None:
             self.bar = tqdm(desc=self.label, total=self.total, initial=done, leave=False, file=sys.stdout, miniters=1)
-        self.bar.set_postfix_str(note, refresh=False)
         self.bar.update(done - self.bar.n)
 
     def close(self) -> None:

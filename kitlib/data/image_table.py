@@ -91,9 +91,9 @@ def plain(data: ImageTable, rows: Any = slice(None)) -> Any:
     return likeliest(targets) if is_soft(data) else targets
 
 
-def class_counts(data: ImageTable, rows: Any = slice(None)) -> np.ndarray | None:
+def class_counts(data: ImageTable) -> np.ndarray | None:
     """The images of each class."""
-    targets = plain(data, rows)
+    targets = plain(data)
     if targets is None:
         return None
     if isinstance(targets, LabelSets):
