@@ -123,10 +123,11 @@ def million(data: Path, repeats: int) -> list[Row]:
         with contextlib.suppress(TimeoutError):
             Builder(survey(many, 32), folder, storage="jpeg", tick=stop).build()
         store = Store(next(Path(folder).iterdir()), "jpeg")
-        records = [(store.read(row), (0, 0, 0, 0)) for row in range(len(pictures))]
+        records, stamps = [store.read(row) for row in range(len(pictures))], many.source.stamps().tolist()
         with store.appending() as append:
             for first in range(len(store), MILLION, 10_000):
-                append([records[row % len(records)] for row in range(first, min(first + 10_000, MILLION))])
+                rows = range(first, min(first + 10_000, MILLION))
+                append([(records[row % len(records)], (stamps[row], 0, 0, 0)) for row in rows])
         seconds = [open_and_seek(int(step)) for step in np.linspace(MILLION // BATCH - 1, 0, repeats)]
         each = peak_memory(lambda: open_and_seek(9000)) / MILLION
     return [

@@ -43,7 +43,7 @@ import kitlib as kit
 # %%
 config = kit.Config(
     name="night",
-    budget_hours=8,  # the most to spend on all experiments together
+    budget_hours=8,  # for all experiments together
     data=None,  # None takes the attached data; or a path such as "/kaggle/input/my-data"
     target=None,  # the column to predict; None works it out
     meta=None,  # columns such as ["age", "sex"] that the models see beside the image

@@ -14,6 +14,7 @@ from kitlib.base.errors import Failed, UserError
 RECIPE, DEFAULT_RECIPE = "<recipe>", "<default recipe>"  # the file names that their code is compiled under
 INTERRUPTED = "Interrupted. What was saved is kept: run the same again to go on from there."
 PACKAGE = str(Path(__file__).parent.parent) + os.sep
+STDLIB = sysconfig.get_path("stdlib")
 
 
 def describe(error: BaseException) -> str:
@@ -93,4 +94,4 @@ def _in_kitlib(frame: FrameSummary) -> bool:
 def is_users_file(path: str) -> bool:
     """Whether it is a notebook's cell or a file of the user's, rather than Python's, a library's or kitlib's."""
     is_installed = "site-packages" in path or "dist-packages" in path
-    return not is_installed and not path.startswith((PACKAGE, sysconfig.get_path("stdlib"), "<frozen"))
+    return not is_installed and not path.startswith((PACKAGE, STDLIB, "<frozen"))
