@@ -131,6 +131,7 @@ def balance(config: Config) -> None:
         if not len(rows := _readable(images, rows)):
             return
         counts = np.sum([np.any(images.mask(row), axis=(0, 1)) for row in rows], axis=0)
+        counts = counts[: len(classes)]  # a last plane may mark what is not labelled
         label = f"images with such a mask, of {len(rows)} looked at"
     elif data.schema.kind.numbers:
         _, axes = plt.subplots(figsize=(8, 3), layout="constrained")

@@ -15,8 +15,7 @@ from kitlib.base.errors import UserError
 from kitlib.config import changed
 from kitlib.data import labels, reader
 from kitlib.data import reader as inspect
-from kitlib.data.folds import Splitter
-from kitlib.data.image_table import Split
+from kitlib.data.folds import Folds, Splitter
 from kitlib.data.labels import LabelSets
 from kitlib.host.local import Host
 from kitlib.runs.checkpoint import read_state, write_state
@@ -85,7 +84,7 @@ def test_reading_and_splitting_hold_no_dense_table(tmp_path):
     try:
         data = kit.read(folder, task="multilabel")
         folds = Splitter(data).assign(5, 0)
-        inspect.summarise(data, Split(folds))
+        inspect.summarise(data, Folds(folds))
         reader.fingerprint(data)
         fit_task(data, np.flatnonzero(folds), kit.Config(balance="weights"))
         peak = tracemalloc.get_traced_memory()[1]

@@ -6,6 +6,7 @@ import fcntl
 import itertools
 import json
 import os
+import sysconfig
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -14,6 +15,8 @@ from typing import Any
 
 from kitlib.base.errors import UserError
 
+PACKAGE = str(Path(__file__).parent.parent) + os.sep
+STDLIB = sysconfig.get_path("stdlib")
 _check: ContextVar[Callable[[Path, int], None] | None] = ContextVar("check", default=None)
 _locks: set[int] = set()  # the handles of the folders that this process holds
 
@@ -135,3 +138,9 @@ def size_of(*paths: Path) -> int:
         with contextlib.suppress(OSError):  # removed meanwhile
             total += os.lstat(file).st_size
     return total
+
+
+def is_users_file(path: str) -> bool:
+    """Whether it is a notebook's cell or a file of the user's, rather than Python's, a library's or kitlib's."""
+    is_installed = "site-packages" in path or "dist-packages" in path
+    return not is_installed and not path.startswith((PACKAGE, STDLIB, "<frozen"))

@@ -2,19 +2,15 @@
 
 import inspect
 import itertools
-import os
-import sysconfig
 import traceback
-from pathlib import Path
 from traceback import FrameSummary
 
 from kitlib.base import spelling
 from kitlib.base.errors import Failed, UserError
+from kitlib.base.files import PACKAGE, is_users_file
 
 RECIPE, DEFAULT_RECIPE = "<recipe>", "<default recipe>"  # the file names that their code is compiled under
 INTERRUPTED = "Interrupted. What was saved is kept: run the same again to go on from there."
-PACKAGE = str(Path(__file__).parent.parent) + os.sep
-STDLIB = sysconfig.get_path("stdlib")
 
 
 def describe(error: BaseException) -> str:
@@ -89,9 +85,3 @@ def _in_recipe(frame: FrameSummary) -> bool:
 
 def _in_kitlib(frame: FrameSummary) -> bool:
     return frame.filename.startswith(PACKAGE)
-
-
-def is_users_file(path: str) -> bool:
-    """Whether it is a notebook's cell or a file of the user's, rather than Python's, a library's or kitlib's."""
-    is_installed = "site-packages" in path or "dist-packages" in path
-    return not is_installed and not path.startswith((PACKAGE, STDLIB, "<frozen"))

@@ -25,7 +25,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import brief
-from kitlib.base.tracebacks import is_users_file
+from kitlib.base.files import is_users_file
 from kitlib.loading.scanning import is_junk
 from kitlib.loading.source import Source, digest, each_file, fingerprint_files, hash64, stamp_files
 

@@ -19,8 +19,8 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, ge
 
 from kitlib.base import ranks
 from kitlib.base.errors import UserError
+from kitlib.base.files import is_users_file
 from kitlib.base.report import say
-from kitlib.base.tracebacks import is_users_file
 from kitlib.runs.checkpoint import map_tensors
 from kitlib.session.state import GENERATORS, has_state
 
