@@ -73,7 +73,7 @@ def _test_images(experiment: Experiment) -> Cache:
     test = experiment.test
     if test is None:
         raise UserError('split="test" needs test images, and none were found.\nSet `test` to their folder.')
-    images = Cache(experiment.test_shrinker(test))
+    images = Cache(experiment.shrinker_for(test))
 
     def look_at(row: int) -> None:
         try:

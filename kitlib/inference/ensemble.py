@@ -328,7 +328,7 @@ class Submitter:
         if test is None:
             return None
         models.require_views(given.tta, given.size)
-        shrinker = experiment.test_shrinker(test)
+        shrinker = experiment.shrinker_for(test)
         transform, rows, unreadable = experiment.recipe.transforms.test, spread(len(test), TRIED), set[str]()
         for row in rows:
             try:

@@ -170,11 +170,9 @@ class Member:
     def task(self, metric: str | None = None, kind: str | None = "whole") -> Task:
         """A built-in one: of this `kind`, or the one that takes whole predictions. With None it is the recipe's."""
         task = self.run.task(self.run.folds_with("task.json")[0], kinds.BY_NAME.get(kind or ""), metric)
-        return (
-            task
-            if kind
-            else kinds.make_task(task.schema, task.config, task.fitted, self.recipe.metric, self.recipe.task)
-        )
+        if kind is None:
+            return kinds.make_task(task.schema, task.config, task.fitted, self.recipe.metric, self.recipe.task)
+        return task
 
     def as_of(self, lead: "Member", values: np.ndarray) -> np.ndarray:
         """Predictions in the columns of `lead`: by the classes' names, or as the expected value for a regression."""

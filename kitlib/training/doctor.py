@@ -26,7 +26,7 @@ from kitlib.host.local import Host
 from kitlib.loading.cache import Example, pack, unpack
 from kitlib.loading.limits import Unreadable
 from kitlib.loading.loader import Batch
-from kitlib.loading.prepare import Cache, Shrinker
+from kitlib.loading.prepare import Cache
 from kitlib.runs.quota import DiskQuota
 from kitlib.session import devices, distributed
 from kitlib.session.clock import Clock, Paused
@@ -177,8 +177,8 @@ class SampleCache(Cache):
     """A few of the images in memory, stored as the real cache will store them."""
 
     def __init__(self, experiment: Experiment, storage: str, seconds: float) -> None:
-        data, form = experiment.data, experiment.surveyed.form
-        super().__init__(Shrinker(data, experiment.cache_size, experiment.recipe.preprocess, form))
+        data = experiment.data
+        super().__init__(experiment.shrinker_for(data))
         self.storage = storage
         rows = np.random.default_rng(0).permutation(len(data))[:MOST_IMAGES].tolist()
         fetched, self.read_seconds = _timed(self.shrinker.fetch, rows, READERS, seconds)

@@ -68,8 +68,9 @@ class Experiment:
         with self.keeping_indexes():
             return self.recipe.reader(given).test(given.test or data.test, data.schema, given.sample or data.sample)
 
-    def test_shrinker(self, test: ImageTable) -> Shrinker:
-        return Shrinker(test, self.cache_size, self.recipe.preprocess, self.surveyed.form)
+    def shrinker_for(self, data: ImageTable) -> Shrinker:
+        """Gives these images the size, preprocessing and form of the training images."""
+        return Shrinker(data, self.cache_size, self.recipe.preprocess, self.surveyed.form)
 
     def keeping_indexes(self) -> contextlib.AbstractContextManager[None]:
         goes_on = self.run is not None and self.run.has("data")
